@@ -1,0 +1,297 @@
+//! Builds a graph of primitives, inferring types and merging equal nodes.
+//!
+//! Nothing here validates the user's arguments: an operator's lowering does that first, or declines.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Coord, Failure, Graph, Node, Prim, Value, broadcast_index, broadcast_sizes};
+use crate::{
+    Call, DType, Device, Element, ElementOp, Outcome, Reduction, Scalar, Size, SourceLoc, TensorType,
+    contiguous_strides, dense_strides,
+};
+
+#[derive(Default)]
+pub struct Builder {
+    graph: Graph,
+    known: FxHashMap<(Prim, TensorType), Value>,
+    op: Arc<str>,
+    loc: SourceLoc,
+}
+
+impl Builder {
+    /// Names the operator and the line that the next nodes belong to.
+    pub fn begin(&mut self, op: Arc<str>, loc: SourceLoc) {
+        (self.op, self.loc) = (op, loc);
+    }
+
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    pub fn ty(&self, value: Value) -> &TensorType {
+        self.graph.ty(value)
+    }
+
+    pub fn finish(self, outputs: Vec<Value>, overwrites: Vec<(usize, Value)>) -> Graph {
+        Graph { outputs, overwrites, ..self.graph }
+    }
+
+    pub fn input(&mut self, ty: TensorType) -> Value {
+        let value = self.append(Prim::Input, ty);
+        self.graph.inputs.push(value);
+        value
+    }
+
+    pub fn full(&mut self, element: Element, device: Device, sizes: &[Size]) -> Value {
+        self.intern(Prim::Const(element), TensorType::contiguous(element.dtype, device, sizes.to_vec()))
+    }
+
+    pub fn undefined(&mut self, ty: &TensorType) -> Value {
+        self.append(Prim::Undefined, ty.densified())
+    }
+
+    /// `scalar` converted to `dtype`, with no dimensions.
+    pub fn scalar(&mut self, scalar: &Scalar, dtype: DType, device: Device) -> Value {
+        if let Some(element) = scalar.as_const() {
+            return self.full(element.cast(dtype), device, &[]);
+        }
+        let ty = TensorType::contiguous(scalar.kind().dtype(), device, Vec::new());
+        let value = self.intern(Prim::Scalar(scalar.clone()), ty);
+        self.cast(value, dtype)
+    }
+
+    /// A tensor on `device` as it is, or a CPU tensor with no dimensions brought there.
+    pub fn host_scalar(&mut self, value: Value, device: Device) -> Value {
+        let ty = TensorType { device, ..self.ty(value).clone() };
+        match self.graph.nodes[value].prim {
+            _ if self.ty(value).device == device => value,
+            Prim::Const(element) => self.intern(Prim::Const(element), ty),
+            _ => self.intern(Prim::HostScalar(value), ty),
+        }
+    }
+
+    /// An `I64` tensor whose element at `index` is `position(index)`.
+    pub fn position(&mut self, device: Device, sizes: &[Size], position: impl FnOnce(&[Size]) -> Size) -> Value {
+        let prim = Prim::Position(position(&Size::indices(sizes)));
+        self.intern(prim, TensorType::contiguous(DType::I64, device, sizes.to_vec()))
+    }
+
+    /// # Panics
+    /// If `op` does not take the operands' types.
+    pub fn map(&mut self, op: ElementOp, operands: &[Value]) -> Value {
+        let types: Vec<&TensorType> = operands.iter().map(|&operand| self.ty(operand)).collect();
+        let dtypes: Vec<DType> = types.iter().map(|ty| ty.dtype).collect();
+        let dtype = op.result_type(&dtypes).unwrap_or_else(|| panic!("{}: {op:?} does not take {dtypes:?}", self.op));
+        let sizes = broadcast_sizes(types.iter().map(|ty| &ty.sizes[..]));
+        let strides = dense_strides(&sizes, &pointwise_order(&sizes, &types));
+        let ty = TensorType { dtype, device: types[0].device, sizes, strides, opaque: false };
+        let constant =
+            |&value| if let Prim::Const(element) = self.graph.nodes[value].prim { Some(element) } else { None };
+        match operands.iter().map(constant).collect::<Option<Vec<_>>>() {
+            Some(elements) => self.intern(Prim::Const(op.apply(&elements)), ty),
+            None => self.intern(Prim::Map(op, operands.into()), ty),
+        }
+    }
+
+    pub fn cast(&mut self, value: Value, dtype: DType) -> Value {
+        if self.ty(value).dtype == dtype { value } else { self.map(ElementOp::Cast(dtype), &[value]) }
+    }
+
+    /// The same elements, laid out by `strides`. Free if it has those already.
+    pub fn with_strides(&mut self, value: Value, strides: &[Size]) -> Value {
+        if self.ty(value).strides == strides {
+            return value;
+        }
+        let ty = TensorType { strides: strides.to_vec(), ..self.ty(value).clone() };
+        match &self.graph.nodes[value].prim {
+            prim @ Prim::Const(_) => self.intern(prim.clone(), ty),
+            Prim::Undefined => self.append(Prim::Undefined, ty),
+            &Prim::Copy(source) => self.with_strides(source, strides),
+            _ => self.intern(Prim::Copy(value), ty),
+        }
+    }
+
+    /// A tensor of `sizes` whose element at `index` is `source[at(index)]`.
+    pub fn view(&mut self, source: Value, sizes: &[Size], at: impl FnOnce(&[Size]) -> Vec<Size>) -> Value {
+        let index = Size::indices(sizes);
+        let (at, from) = (at(&index), self.ty(source));
+        if at == index && from.sizes == sizes {
+            return source;
+        }
+        let mut ty = TensorType::contiguous(from.dtype, from.device, sizes.to_vec());
+        if let Prim::Const(element) = self.graph.nodes[source].prim {
+            return self.intern(Prim::Const(element), ty);
+        }
+        if let Some((_, mut strides)) = Size::dot(&at, &from.strides).rejoin_digits().as_affine(sizes.len()) {
+            for dim in (0..sizes.len()).rev().filter(|&dim| sizes[dim] == 1) {
+                strides[dim] = strides.get(dim + 1).map_or(Size::ONE, |inner| inner * &sizes[dim + 1]);
+            }
+            ty.strides = strides;
+            if ty.strides.iter().any(|stride| stride.hint() < 0) {
+                ty.strides = dense_strides(sizes, &ty.order());
+            }
+        }
+        self.intern(Prim::Read { source, at: at.into_iter().map(Coord::Index).collect() }, ty)
+    }
+
+    /// As [`Self::view`], with coordinates that may come from data.
+    pub fn gather(&mut self, source: Value, sizes: &[Size], at: impl FnOnce(&[Size]) -> Vec<Coord>) -> Value {
+        let (at, from) = (at(&Size::indices(sizes)), self.ty(source));
+        self.intern(Prim::Read { source, at }, TensorType::contiguous(from.dtype, from.device, sizes.to_vec()))
+    }
+
+    pub fn expand(&mut self, source: Value, sizes: &[Size]) -> Value {
+        let from = self.ty(source).sizes.clone();
+        self.view(source, sizes, |index| broadcast_index(&from, index))
+    }
+
+    /// Dimension `d` of the result is dimension `dims[d]` of the source.
+    pub fn permute(&mut self, source: Value, dims: &[usize]) -> Value {
+        let sizes: Vec<Size> = dims.iter().map(|&dim| self.ty(source).sizes[dim].clone()).collect();
+        self.view(source, &sizes, |index| {
+            let mut at = index.to_vec();
+            dims.iter().zip(index).for_each(|(&dim, index)| at[dim] = index.clone());
+            at
+        })
+    }
+
+    /// The same elements in row-major order, as `sizes`.
+    pub fn reshape(&mut self, source: Value, sizes: &[Size]) -> Value {
+        let from = self.ty(source).sizes.clone();
+        if from.iter().any(|size| *size == 0) {
+            return self.full(Element::from_bits(self.ty(source).dtype, 0), self.ty(source).device, sizes);
+        }
+        let wide = |sizes: &[Size]| (0..sizes.len()).filter(|&dim| sizes[dim] != 1).collect::<Vec<_>>();
+        let (old, new) = (wide(&from), wide(sizes));
+        self.view(source, sizes, |index| {
+            // Dimensions that agree at either end map directly, so that they need no proof about symbolic sizes.
+            let same = |pair: &(&usize, &usize)| from[*pair.0] == sizes[*pair.1];
+            let head = old.iter().zip(&new).take_while(same).count();
+            let tail = old[head..].iter().rev().zip(new[head..].iter().rev()).take_while(same).count();
+            let pick = |all: &[Size], dims: &[usize]| dims.iter().map(|&dim| all[dim].clone()).collect::<Vec<_>>();
+            let middle = &new[head..new.len() - tail];
+            let flat = Size::dot(&pick(index, middle), &contiguous_strides(&pick(sizes, middle)));
+            let digits = flat.unflatten(&pick(&from, &old[head..old.len() - tail]));
+            let mut at = vec![Size::ZERO; from.len()];
+            let placed = [pick(index, &new[..head]), digits, pick(index, &new[new.len() - tail..])].concat();
+            old.iter().zip(placed).for_each(|(&dim, index)| at[dim] = index);
+            at
+        })
+    }
+
+    /// `length` elements along `dim`, from `start` and `step` apart, all of them in range.
+    pub fn slice(&mut self, source: Value, dim: usize, start: &Size, length: &Size, step: &Size) -> Value {
+        let mut sizes = self.ty(source).sizes.clone();
+        sizes[dim] = length.clone();
+        self.view(source, &sizes, |index| {
+            let mut at = index.to_vec();
+            at[dim] = &at[dim] * step + start;
+            at
+        })
+    }
+
+    /// Keeps the reduced dimensions, with size 1. The source's dtype must be widened, and not bool.
+    pub fn reduce(&mut self, op: Reduction, source: Value, dims: &[usize]) -> Value {
+        let from = self.ty(source);
+        let dims: Vec<usize> = (0..from.rank()).filter(|dim| dims.contains(dim) && from.sizes[*dim] != 1).collect();
+        if dims.is_empty() {
+            return source;
+        }
+        let mut sizes = from.sizes.clone();
+        dims.iter().for_each(|&dim| sizes[dim] = Size::ONE);
+        let ty = TensorType { strides: dense_strides(&sizes, &from.order()), sizes, ..from.clone() };
+        self.intern(Prim::Reduce { op, source, dims }, ty)
+    }
+
+    /// Joins one or more pieces of one dtype and rank.
+    pub fn concat(&mut self, dim: usize, pieces: &[Value]) -> Value {
+        let filled: Vec<Value> = pieces.iter().copied().filter(|&piece| self.ty(piece).sizes[dim] != 0).collect();
+        if filled.len() < 2 {
+            return *filled.first().unwrap_or(&pieces[0]);
+        }
+        let varied = filled.iter().find(|&&piece| !matches!(self.graph.nodes[piece].prim, Prim::Const(_)));
+        let mut ty = self.ty(*varied.unwrap_or(&filled[0])).clone();
+        let order = if ty.sizes[dim] == 1 { (0..ty.rank()).collect() } else { ty.order() };
+        ty.sizes[dim] = filled.iter().fold(Size::ZERO, |sum, &piece| sum + &self.ty(piece).sizes[dim]);
+        ty.strides = dense_strides(&ty.sizes, &order);
+        self.intern(Prim::Concat { dim, pieces: filled }, ty)
+    }
+
+    /// `base` with `source[index]` written, or added if `add`, at `at(index)`. The two have one dtype. Coordinates
+    /// that depend on no data may repeat a place only when adding, or when all write the same value there.
+    pub fn update(&mut self, base: Value, source: Value, add: bool, at: impl FnOnce(&[Size]) -> Vec<Coord>) -> Value {
+        let at = at(&Size::indices(&self.ty(source).sizes));
+        self.intern(Prim::Update { base, source, at, add }, self.ty(base).densified())
+    }
+
+    pub fn check(&mut self, holds: Value, witness: Value, failure: Failure) {
+        if !matches!(self.graph.nodes[holds].prim, Prim::Const(element) if element.is_true()) {
+            self.intern(Prim::Check { holds, witness, failure: Box::new(failure) }, self.ty(holds).densified());
+        }
+    }
+
+    /// A library call, whose operands arrive in the order of their strides. Its tensors must be in fresh memory, so a
+    /// view operator goes by its `_copy` name.
+    pub fn call(&mut self, call: Call<Value>, results: &[Outcome<TensorType>]) -> Vec<Outcome<Value>> {
+        let node = self.append(Prim::Undefined, TensorType::contiguous(DType::Bool, Device::Cpu, Vec::new()));
+        let results: Vec<_> = results.iter().map(|r| r.map(|ty| self.append(Prim::Result(node), ty.clone()))).collect();
+        self.graph.nodes[node].prim = Prim::Call(Box::new(Call { results: results.clone(), ..call }));
+        results
+    }
+
+    /// Runs `build`, and forgets its nodes if it fails: a lowering that declines must leave no check behind.
+    pub fn attempt<T, E>(&mut self, build: impl FnOnce(&mut Self) -> Result<T, E>) -> Result<T, E> {
+        let first = self.graph.nodes.len();
+        let outcome = build(self);
+        if outcome.is_err() {
+            for node in self.graph.nodes.values_mut().skip(first) {
+                self.known.remove(&(std::mem::replace(&mut node.prim, Prim::Undefined), node.ty.clone()));
+            }
+        }
+        outcome
+    }
+
+    fn intern(&mut self, prim: Prim, ty: TensorType) -> Value {
+        let key = (prim, ty);
+        if let Some(&value) = self.known.get(&key) {
+            return value;
+        }
+        let value = self.append(key.0.clone(), key.1.clone());
+        self.known.insert(key, value);
+        value
+    }
+
+    fn append(&mut self, prim: Prim, ty: TensorType) -> Value {
+        self.graph.nodes.push(Node { prim, ty, op: self.op.clone(), loc: self.loc.clone() })
+    }
+}
+
+/// The order in memory of a pointwise result, outermost first: for each pair of dimensions, the first operand that
+/// moves along both decides.
+fn pointwise_order(sizes: &[Size], operands: &[&TensorType]) -> Vec<usize> {
+    let stride = |ty: &TensorType, dim: usize| {
+        let own = (dim + ty.rank()).checked_sub(sizes.len())?;
+        (ty.sizes[own] != 1 && ty.strides[own] != 0).then(|| ty.strides[own].hint())
+    };
+    let is_inside = |a: usize, b: usize| {
+        let strides = operands.iter().filter_map(|ty| stride(ty, a).zip(stride(ty, b)));
+        strides.filter(|(a, b)| a != b).map(|(a, b)| a < b).next()
+    };
+    let mut order: Vec<usize> = (0..sizes.len()).collect();
+    for first in (0..order.len()).rev() {
+        let mut moving = first;
+        for other in first + 1..order.len() {
+            match is_inside(order[moving], order[other]) {
+                Some(true) => {
+                    order.swap(moving, other);
+                    moving = other;
+                }
+                Some(false) => break,
+                None => {}
+            }
+        }
+    }
+    order
+}

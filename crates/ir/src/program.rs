@@ -1,0 +1,82 @@
+//! What the runtime executes: kernels and library calls over buffers, in order.
+//!
+//! A buffer is defined once, by the caller, an `Allocate`, a `Reuse` or a `Call`, and is dead after its `Release`
+//! or `Reuse`. Only an input that the graph overwrites is ever written among the caller's tensors.
+
+use cranelift_entity::{PrimaryMap, entity_impl};
+
+use crate::kernel::Kernel;
+use crate::prim::Failure;
+use crate::{Call, Device, Scalar, Size, SourceLoc, TensorType};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Buffer(u32);
+entity_impl!(Buffer, "b");
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Program {
+    pub inputs: Vec<Buffer>,
+    /// Kernels rely on these strides. An input or a library's result that has others is first copied into them.
+    pub buffers: PrimaryMap<Buffer, TensorType>,
+    /// No two are equal.
+    pub kernels: Vec<Kernel>,
+    pub steps: Vec<Step>,
+    /// Each covers a buffer of its own exactly once, and must reach the caller as an ordinary tensor, not a view.
+    pub outputs: Vec<View>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    Allocate(Buffer),
+    /// `to` takes over the memory of `from`, contents and all. They have one dtype and span the same elements.
+    Reuse {
+        from: Buffer,
+        to: Buffer,
+    },
+    Launch(Launch),
+    /// Defines the buffers of its results, which are whole views. It changes the operands in [`Call::writes`] in
+    /// place, and at this stage has no results for them.
+    Call(Call<View>),
+    /// Drops our reference. Inputs are released too, so that backward frees saved tensors as it passes them.
+    Release(Buffer),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Launch {
+    pub kernel: usize,
+    pub device: Device,
+    /// For profiles, such as `add_gelu_native_layer_norm`.
+    pub name: String,
+    /// The kernel gets the address of each one's first element.
+    pub buffers: Vec<Buffer>,
+    pub params: Vec<Param>,
+    /// By the code of a fault.
+    pub failures: Vec<(Failure, SourceLoc)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Param {
+    Scalar(Scalar),
+    /// An element of a CPU buffer, read at launch, for a kernel on another device.
+    Element {
+        buffer: Buffer,
+        offset: Size,
+    },
+}
+
+/// A tensor in a buffer's memory, of the buffer's dtype.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct View {
+    pub buffer: Buffer,
+    /// `None` for the buffer's own tensor.
+    pub window: Option<Window>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Window {
+    /// From the buffer's first element.
+    pub offset: Size,
+    pub sizes: Vec<Size>,
+    /// Never negative.
+    pub strides: Vec<Size>,
+}

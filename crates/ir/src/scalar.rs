@@ -1,0 +1,368 @@
+//! Python numbers: typed, and perhaps known only at run time. `n - 1` and `n - 1.0` are different scalars.
+
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::size::{floor_div, floor_mod};
+use crate::{Atom, Compare, DType, Element, ErrorKind, Size, Unary};
+
+/// In the order of promotion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum ScalarKind {
+    Bool,
+    Int,
+    Float,
+}
+
+/// A number that an argument or a node (`item`, `nonzero`) gives at run time. Ids are dense within one trace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Symbol {
+    pub id: u32,
+    pub kind: ScalarKind,
+    /// For an integer, a bound that holds on every call.
+    pub least: Option<i64>,
+    /// The value at recording, or a guess if it depends on data.
+    pub hint: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Scalar {
+    Bool(bool),
+    Int(Size),
+    /// The bits of a double.
+    Float(u64),
+    /// A float or a bool; integer symbols and formulas are inside `Int`.
+    Symbol(Symbol),
+    Formula(Arc<Formula>),
+}
+
+/// Arithmetic as Python does it, in the order that the program wrote it.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Formula {
+    pub op: ScalarOp,
+    pub operands: Vec<Scalar>,
+    pub kind: ScalarKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum ScalarOp {
+    Add,
+    Sub,
+    Mul,
+    TrueDiv,
+    FloorDiv,
+    Mod,
+    /// An integer only if both operands are, and then the exponent must not be negative.
+    Pow,
+    Min,
+    Max,
+    Neg,
+    Abs,
+    /// `float(x)`.
+    Float,
+    /// These four give integers.
+    Trunc,
+    Floor,
+    Ceil,
+    Round,
+    /// A function of the `math` module.
+    Math(Unary),
+    Compare(Compare),
+    /// Bitwise for integers.
+    And,
+    Or,
+    Xor,
+    Not,
+    /// `b if a else c`.
+    Select,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ScalarError {
+    #[error("internal error in firesteel: a symbol was read before it had a value")]
+    Unbound,
+    #[error("division by zero")]
+    ZeroDivision,
+    #[error("math domain error")]
+    Domain,
+    #[error("number out of range")]
+    Overflow,
+}
+
+/// The values of symbols during one call. A backward runs with those that its forward left.
+#[derive(Clone, Debug, Default)]
+pub struct Bindings(SmallVec<[Option<u64>; 4]>);
+
+impl ScalarKind {
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Bool => DType::Bool,
+            Self::Int => DType::I64,
+            Self::Float => DType::F64,
+        }
+    }
+}
+
+impl ScalarError {
+    pub fn kind(self) -> ErrorKind {
+        match self {
+            Self::Unbound => ErrorKind::Runtime,
+            Self::ZeroDivision => ErrorKind::ZeroDivision,
+            Self::Domain => ErrorKind::Value,
+            Self::Overflow => ErrorKind::Overflow,
+        }
+    }
+}
+
+impl Bindings {
+    pub fn set(&mut self, symbol: Symbol, value: Element) {
+        let id = symbol.id as usize;
+        if self.0.len() <= id {
+            self.0.resize(id + 1, None);
+        }
+        self.0[id] = Some(value.cast(symbol.kind.dtype()).bits);
+    }
+
+    pub fn get(&self, symbol: Symbol) -> Result<Element, ScalarError> {
+        let bits = self.0.get(symbol.id as usize).copied().flatten().ok_or(ScalarError::Unbound)?;
+        Ok(Element { dtype: symbol.kind.dtype(), bits })
+    }
+}
+
+impl Scalar {
+    /// `op` applied to `operands`: folded if they are constant, and a polynomial where it can be one.
+    pub fn apply(op: ScalarOp, operands: &[Scalar]) -> Scalar {
+        match (op, operands) {
+            (ScalarOp::Add, [Self::Int(a), Self::Int(b)]) => return Self::Int(a + b),
+            (ScalarOp::Sub, [Self::Int(a), Self::Int(b)]) => return Self::Int(a - b),
+            (ScalarOp::Mul, [Self::Int(a), Self::Int(b)]) => return Self::Int(a * b),
+            (ScalarOp::Min, [Self::Int(a), Self::Int(b)]) => return Self::Int(a.minimum(b)),
+            (ScalarOp::Max, [Self::Int(a), Self::Int(b)]) => return Self::Int(a.maximum(b)),
+            (ScalarOp::Neg, [Self::Int(a)]) => return Self::Int(-a),
+            (ScalarOp::FloorDiv, [Self::Int(a), Self::Int(b)]) if Size::ZERO.surely_lt(b) => {
+                return Self::Int(a.floor_div(b));
+            }
+            (ScalarOp::Mod, [Self::Int(a), Self::Int(b)]) if Size::ZERO.surely_lt(b) => {
+                return Self::Int(a.floor_mod(b));
+            }
+            _ => {}
+        }
+        let formula = Formula { op, operands: operands.to_vec(), kind: op.result_kind(operands) };
+        match (formula.evaluate(&Bindings::default()), formula.kind) {
+            (Ok(value), _) => value.into(),
+            (Err(_), ScalarKind::Int) => Self::Int(Atom::Formula(Arc::new(formula)).into()),
+            (Err(_), _) => Self::Formula(Arc::new(formula)),
+        }
+    }
+
+    pub fn kind(&self) -> ScalarKind {
+        match self {
+            Self::Bool(_) => ScalarKind::Bool,
+            Self::Int(_) => ScalarKind::Int,
+            Self::Float(_) => ScalarKind::Float,
+            Self::Symbol(symbol) => symbol.kind,
+            Self::Formula(formula) => formula.kind,
+        }
+    }
+
+    /// The value as a `Bool`, an `I64` or an `F64`, if it is known when compiling.
+    pub fn as_const(&self) -> Option<Element> {
+        match self {
+            Self::Bool(value) => Some(Element::bool(*value)),
+            Self::Int(size) => size.as_const().map(|value| Element::int(DType::I64, value)),
+            Self::Float(bits) => Some(Element::from_bits(DType::F64, *bits)),
+            Self::Symbol(_) | Self::Formula(_) => None,
+        }
+    }
+
+    pub fn evaluate(&self, bindings: &Bindings) -> Result<Element, ScalarError> {
+        match self {
+            Self::Int(size) => Ok(Element::int(DType::I64, size.evaluate(bindings)?)),
+            Self::Symbol(symbol) => bindings.get(*symbol),
+            Self::Formula(formula) => formula.evaluate(bindings),
+            Self::Bool(_) | Self::Float(_) => self.as_const().ok_or(ScalarError::Unbound),
+        }
+    }
+
+    pub fn collect_symbols(&self, symbols: &mut Vec<Symbol>) {
+        match self {
+            Self::Int(size) => size.collect_symbols(symbols),
+            Self::Symbol(symbol) => symbols.push(*symbol),
+            Self::Formula(formula) => formula.operands.iter().for_each(|operand| operand.collect_symbols(symbols)),
+            Self::Bool(_) | Self::Float(_) => {}
+        }
+    }
+}
+
+impl Formula {
+    pub fn evaluate(&self, bindings: &Bindings) -> Result<Element, ScalarError> {
+        let operands = self.operands.iter().map(|operand| operand.evaluate(bindings));
+        Ok(self.op.evaluate(&operands.collect::<Result<SmallVec<[_; 3]>, _>>()?)?.cast(self.kind.dtype()))
+    }
+
+    pub(crate) fn hint(&self) -> Element {
+        let (mut symbols, mut hints) = (Vec::new(), Bindings::default());
+        self.operands.iter().for_each(|operand| operand.collect_symbols(&mut symbols));
+        symbols.into_iter().for_each(|symbol| hints.set(symbol, Element::int(DType::I64, symbol.hint)));
+        self.evaluate(&hints).unwrap_or(Element::int(DType::I64, 1))
+    }
+}
+
+impl ScalarOp {
+    fn result_kind(self, operands: &[Scalar]) -> ScalarKind {
+        let widest = |operands: &[Scalar]| operands.iter().map(Scalar::kind).max().unwrap_or(ScalarKind::Bool);
+        match self {
+            Self::TrueDiv | Self::Float | Self::Math(_) => ScalarKind::Float,
+            Self::Trunc | Self::Floor | Self::Ceil | Self::Round => ScalarKind::Int,
+            Self::Compare(_) | Self::Not => ScalarKind::Bool,
+            Self::And | Self::Or | Self::Xor | Self::Min | Self::Max => widest(operands),
+            Self::Select => widest(operands.get(1..).unwrap_or(&[])),
+            _ => widest(operands).max(ScalarKind::Int),
+        }
+    }
+
+    fn evaluate(self, operands: &[Element]) -> Result<Element, ScalarError> {
+        let floats = matches!(self, Self::TrueDiv | Self::Float | Self::Math(_))
+            || operands.iter().any(|operand| operand.dtype.is_float());
+        match (self, operands) {
+            (Self::Not, [a]) => Ok(Element::bool(!a.is_true())),
+            (Self::Select, [condition, a, b]) => Ok(if condition.is_true() { *a } else { *b }),
+            (Self::TrueDiv | Self::FloorDiv | Self::Mod, [_, b]) if !b.is_true() => Err(ScalarError::ZeroDivision),
+            (_, [a, .., b] | [a @ b]) if floats => {
+                Ok(Element::float(DType::F64, self.on_floats(a.to_f64(), b.to_f64())?))
+            }
+            (_, [a, .., b] | [a @ b]) => {
+                Ok(Element::int(DType::I64, self.on_ints(a.to_i64(), b.to_i64()).ok_or(ScalarError::Overflow)?))
+            }
+            (_, []) => Err(ScalarError::Domain),
+        }
+    }
+
+    fn on_ints(self, a: i64, b: i64) -> Option<i64> {
+        match self {
+            Self::Add => a.checked_add(b),
+            Self::Sub => a.checked_sub(b),
+            Self::Mul => a.checked_mul(b),
+            Self::FloorDiv => Some(floor_div(a, b)),
+            Self::Mod => Some(floor_mod(a, b)),
+            Self::Pow => a.checked_pow(b.try_into().ok()?),
+            Self::Min => Some(a.min(b)),
+            Self::Max => Some(a.max(b)),
+            Self::Neg => a.checked_neg(),
+            Self::Abs => a.checked_abs(),
+            Self::Compare(compare) => Some(compare.holds(a, b).into()),
+            Self::And => Some(a & b),
+            Self::Or => Some(a | b),
+            Self::Xor => Some(a ^ b),
+            _ => Some(a),
+        }
+    }
+
+    fn on_floats(self, a: f64, b: f64) -> Result<f64, ScalarError> {
+        let whole = |x: f64| match x {
+            _ if x.is_nan() => Err(ScalarError::Domain),
+            _ if x.abs() >= 2f64.powi(63) => Err(ScalarError::Overflow),
+            _ => Ok(x),
+        };
+        let finite = |x: f64| match x {
+            _ if !a.is_finite() || !b.is_finite() || x.is_finite() => Ok(x),
+            _ if x.is_nan() || a.abs() <= 1.0 => Err(ScalarError::Domain),
+            _ => Err(ScalarError::Overflow),
+        };
+        let wraps = || a % b != 0.0 && (a % b < 0.0) != (b < 0.0);
+        match self {
+            Self::Add => Ok(a + b),
+            Self::Sub => Ok(a - b),
+            Self::Mul => Ok(a * b),
+            Self::TrueDiv => Ok(a / b),
+            Self::FloorDiv => Ok((((a - a % b) / b).round() - f64::from(wraps())).copysign(a / b)),
+            Self::Mod => Ok((if wraps() { a % b + b } else { a % b }).copysign(b)),
+            Self::Pow if a == 0.0 && b < 0.0 => Err(ScalarError::ZeroDivision),
+            Self::Pow => finite(a.powf(b)),
+            Self::Min => Ok(if b < a { b } else { a }),
+            Self::Max => Ok(if b > a { b } else { a }),
+            Self::Neg => Ok(-a),
+            Self::Abs => Ok(a.abs()),
+            Self::Float => Ok(a),
+            Self::Trunc => whole(a.trunc()),
+            Self::Floor => whole(a.floor()),
+            Self::Ceil => whole(a.ceil()),
+            Self::Round => whole(a.round_ties_even()),
+            Self::Math(function) => finite(function.on_float(a)),
+            Self::Compare(compare) => Ok(compare.holds(a, b).into()),
+            Self::And | Self::Or | Self::Xor | Self::Not | Self::Select => Err(ScalarError::Domain),
+        }
+    }
+}
+
+impl From<Element> for Scalar {
+    fn from(element: Element) -> Scalar {
+        match element.dtype {
+            DType::Bool => element.is_true().into(),
+            dtype if dtype.is_float() => element.to_f64().into(),
+            _ => element.to_i64().into(),
+        }
+    }
+}
+
+impl From<Symbol> for Scalar {
+    fn from(symbol: Symbol) -> Scalar {
+        if symbol.kind == ScalarKind::Int { Self::Int(symbol.into()) } else { Self::Symbol(symbol) }
+    }
+}
+
+impl From<bool> for Scalar {
+    fn from(value: bool) -> Scalar {
+        Self::Bool(value)
+    }
+}
+
+impl From<i64> for Scalar {
+    fn from(value: i64) -> Scalar {
+        Self::Int(value.into())
+    }
+}
+
+impl From<f64> for Scalar {
+    fn from(value: f64) -> Scalar {
+        Self::Float(value.to_bits())
+    }
+}
+
+impl From<Size> for Scalar {
+    fn from(size: Size) -> Scalar {
+        Self::Int(size)
+    }
+}
+
+impl fmt::Display for Symbol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "s{}", self.id)
+    }
+}
+
+impl fmt::Display for Formula {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = match self.op {
+            ScalarOp::Math(function) => format!("math.{function:?}"),
+            ScalarOp::Compare(compare) => format!("py.{compare:?}"),
+            op => format!("py.{op:?}"),
+        };
+        let operands: Vec<_> = self.operands.iter().map(Scalar::to_string).collect();
+        write!(f, "{}({})", name.to_lowercase(), operands.join(", "))
+    }
+}
+
+impl fmt::Display for Scalar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bool(value) => write!(f, "{value}"),
+            Self::Int(size) => write!(f, "{size}"),
+            Self::Float(bits) => write!(f, "{:?}", f64::from_bits(*bits)),
+            Self::Symbol(symbol) => write!(f, "{symbol}"),
+            Self::Formula(formula) => write!(f, "{formula}"),
+        }
+    }
+}
