@@ -1,0 +1,1 @@
+"""An ahead-of-time autograd compiler for PyTorch."""
