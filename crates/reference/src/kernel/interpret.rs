@@ -70,7 +70,7 @@ struct Walk {
 
 /// A reduction under way. Floats are folded as doubles, and sums carry their rounding error.
 #[derive(Clone, Copy)]
-struct Fold {
+pub(crate) struct Fold {
     op: Reduction,
     dtype: DType,
     partial: Element,
@@ -78,11 +78,11 @@ struct Fold {
 }
 
 impl Fold {
-    fn new(op: Reduction, dtype: DType) -> Self {
+    pub(crate) fn new(op: Reduction, dtype: DType) -> Self {
         Self { op, dtype, partial: op.identity(if dtype.is_float() { DType::F64 } else { dtype }), lost: 0.0 }
     }
 
-    fn push(&mut self, value: Element) {
+    pub(crate) fn push(&mut self, value: Element) {
         let (a, b) = (self.partial.to_f64(), value.to_f64());
         self.partial = self.op.combiner().apply(self.partial, value.cast(self.partial.dtype));
         if self.op == Reduction::Sum && self.dtype.is_float() && (a + b).is_finite() {
@@ -90,7 +90,7 @@ impl Fold {
         }
     }
 
-    fn result(self) -> Element {
+    pub(crate) fn result(self) -> Element {
         if self.lost == 0.0 {
             self.partial.cast(self.dtype)
         } else {
