@@ -1,0 +1,185 @@
+//! The backward of one autograd node, from which a graph is made for each set of tangents that arrives.
+//!
+//! It has two halves. The *recall* computes, from the saved tensors, the values that eager saves. The *formulas*
+//! compute gradients from those values and the tangents. A plain backward runs the two as one graph. One that is to
+//! be differentiated again runs them apart, so that the recalled values can be given their place in the history:
+//! gradients that later reach them come back as further tangents.
+
+use firesteel_ir::graph::{Graph, Value};
+use firesteel_ir::{BrokenIr, CompileError, SourceLoc, TensorType};
+use rustc_hash::FxHashMap;
+
+use crate::differentiate::{Joint, differentiate};
+use crate::layout::Layout;
+use crate::rebuild::Copier;
+use crate::simplify::{simplify, with_type};
+
+#[derive(Debug)]
+pub struct Backward {
+    pub(crate) region: Region,
+    /// The values of the region that eager saves, sorted.
+    pub(crate) needed: Vec<Value>,
+    /// From the first few of the saved tensors to `needed`.
+    pub(crate) recall: Graph,
+    pub(crate) recalled: Vec<Recalled>,
+}
+
+/// A segment as a graph of its own, whose outputs are the segment's.
+#[derive(Debug)]
+pub(crate) struct Region {
+    pub graph: Graph,
+    /// The inputs of the autograd node. The graph's others get no gradient.
+    pub inputs: Vec<Value>,
+}
+
+/// Where a differentiable backward finds a value that eager saves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recalled {
+    /// It is the saved tensor at this position, history and all.
+    Saved(usize),
+    /// It is computed, and has no history.
+    Constant,
+    /// It is computed, and its gradient is one of the node's further tangents.
+    Exposed,
+}
+
+/// What a graph of gradients is specialized for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Request {
+    /// One for each output of the node, and then perhaps for each [`Recalled::Exposed`] value.
+    pub tangents: Vec<Option<Layout>>,
+    /// One for each input of the node.
+    pub wants: Vec<Want>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Want {
+    Nothing,
+    /// A gradient with the strides that eager's formulas give.
+    Gradient,
+    /// A gradient laid out like the input, which a parameter can keep without copying it.
+    GradientLikeInput,
+}
+
+#[derive(Debug)]
+pub struct Gradients {
+    /// Its last inputs are the tangents that are present.
+    pub graph: Graph,
+    /// One for each input of the node.
+    pub sources: Vec<Gradient>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gradient {
+    Absent,
+    /// The tangent at this position among those that are present, itself.
+    Tangent(usize),
+    /// The graph's output at this position, which several inputs may share, as they do in eager.
+    Output(usize),
+}
+
+impl Backward {
+    /// The types of the node's outputs, followed by those of the exposed values.
+    pub fn tangent_types(&self) -> impl Iterator<Item = &TensorType> {
+        self.seeds().map(|value| self.region.graph.ty(value))
+    }
+
+    fn seeds(&self) -> impl Iterator<Item = Value> {
+        let exposed = self.needed.iter().zip(&self.recalled).filter(|&(_, &how)| how == Recalled::Exposed);
+        self.region.graph.outputs.iter().chain(exposed.map(|(value, _)| value)).copied()
+    }
+
+    /// One for each value that eager saves.
+    pub fn recalled(&self) -> &[Recalled] {
+        &self.recalled
+    }
+
+    /// How many of the saved tensors are read. The rest are held so that eager's version checks happen.
+    pub fn reads(&self) -> usize {
+        self.recall.inputs.len()
+    }
+
+    /// From the saved tensors that are read to the values that eager saves, except those that are [`Recalled::Saved`].
+    pub fn recall(&self) -> Graph {
+        let computed = self.recall.outputs.iter().zip(&self.recalled);
+        let outputs = computed.filter(|(_, how)| !matches!(how, Recalled::Saved(_))).map(|(&value, _)| value).collect();
+        simplify(&Graph { outputs, ..self.recall.clone() })
+    }
+
+    /// From the values that eager saves and the tangents, to gradients. It keeps every `detach` of the user's.
+    pub fn formulas(&self, request: &Request) -> Result<Gradients, CompileError> {
+        let mut graph = Graph::default();
+        let ty = |&value: &Value| self.region.graph.ty(value).clone();
+        let inputs: Vec<_> = self.needed.iter().map(|value| graph.add_input(ty(value), false)).collect();
+        self.assemble(request, graph, |_, at| inputs[at])
+    }
+
+    /// From the saved tensors that are read and the tangents, to gradients.
+    pub fn gradients(&self, request: &Request) -> Result<Gradients, CompileError> {
+        let (mut recall, graph) = Copier::with_inputs(&self.recall);
+        // Each value is computed just before its first use, so that few are alive at once.
+        let whole = self.assemble(request, graph, |graph, at| recall.demand(graph, self.recall.outputs[at]))?;
+        Ok(Gradients { graph: simplify(&whole.graph), ..whole })
+    }
+
+    /// Appends the tangents and the formulas to `graph`, in which `fetch` gives each of the needed values.
+    fn assemble(
+        &self,
+        request: &Request,
+        mut graph: Graph,
+        mut fetch: impl FnMut(&mut Graph, usize) -> Value,
+    ) -> Result<Gradients, CompileError> {
+        let joint = self.joint(request)?;
+        let mut copier = Copier::new(&joint.graph);
+        for &tangent in &joint.tangents {
+            copier.input(&mut graph, tangent, joint.graph.ty(tangent).clone());
+        }
+        let mut resolve = |copier: &mut Copier, graph: &mut Graph, value: Value| -> Result<Value, BrokenIr> {
+            if copier.get(value).is_none() {
+                let at = self.needed.binary_search(&value).map_err(|_| BrokenIr(format!("{value} was not saved")))?;
+                copier.bind(value, fetch(graph, at));
+            }
+            Ok(copier.copy_of(value))
+        };
+        for &node in &joint.backward {
+            for &operand in joint.graph.nodes[node].call.operands() {
+                resolve(&mut copier, &mut graph, operand)?;
+            }
+            copier.node(&mut graph, node);
+        }
+
+        let mut known: FxHashMap<Value, Gradient> = FxHashMap::default();
+        known.extend(
+            joint.tangents.iter().enumerate().map(|(at, &value)| (copier.copy_of(value), Gradient::Tangent(at))),
+        );
+        let mut gradients = joint.gradients.iter();
+        let mut sources = Vec::new();
+        for (&input, &want) in self.region.inputs.iter().zip(&request.wants) {
+            let Some(&Some(gradient)) = (want != Want::Nothing).then(|| gradients.next()).flatten() else {
+                sources.push(Gradient::Absent);
+                continue;
+            };
+            let mut gradient = resolve(&mut copier, &mut graph, gradient)?;
+            if want == Want::GradientLikeInput {
+                let loc = graph.values[gradient].node.map(|node| graph.nodes[node].call.loc.clone());
+                let ty = self.region.graph.ty(input).densified();
+                gradient = with_type(&mut graph, gradient, &ty, &loc.unwrap_or_else(SourceLoc::default));
+            }
+            sources.push(*known.entry(gradient).or_insert_with(|| {
+                graph.outputs.push(gradient);
+                Gradient::Output(graph.outputs.len() - 1)
+            }));
+        }
+        Ok(Gradients { graph, sources })
+    }
+
+    fn joint(&self, request: &Request) -> Result<Joint, CompileError> {
+        let Region { graph, inputs } = &self.region;
+        let seeds = self.seeds().zip(&request.tangents);
+        let seeds: Vec<_> =
+            seeds.filter_map(|(value, at)| Some((value, at.as_ref()?.apply(graph.ty(value))))).collect();
+        let wanted = inputs.iter().zip(&request.wants).filter(|&(_, &want)| want != Want::Nothing);
+        let mut joint = differentiate(graph, &seeds, &wanted.map(|(&input, _)| input).collect::<Vec<_>>())?;
+        joint.refusal.take().map_or(Ok(joint), Err)
+    }
+}

@@ -1,0 +1,188 @@
+//! Reverse-mode differentiation of a pure graph. An absent gradient is `None`, never a tensor of zeros.
+
+use cranelift_entity::{EntitySet, SecondaryMap};
+use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, NodeId, Value};
+use firesteel_ir::{Arg, BrokenIr, Call, CompileError, Effect, ErrorKind, Size, SourceLoc, TensorType};
+
+use crate::rebuild::Copier;
+use crate::simplify::live_nodes;
+
+/// A graph, followed by the nodes that compute its gradients.
+pub struct Joint {
+    pub graph: Graph,
+    /// The inputs that were added, one for each seed.
+    pub tangents: Vec<Value>,
+    /// One for each value that was wanted.
+    pub gradients: Vec<Option<Value>>,
+    /// The added nodes that matter, in order.
+    pub backward: Vec<NodeId>,
+    /// The values of the original graph that gradients depend on, sorted. These are what eager saves.
+    pub needed: Vec<Value>,
+    /// What eager raises, if one of those was overwritten.
+    pub refusal: Option<CompileError>,
+}
+
+/// Differentiates `forward` by `wanted`, given tangents of these types for the values in `seeds`.
+pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[Value]) -> Result<Joint, CompileError> {
+    let useful = descendants(forward, wanted);
+    let mut sums = Sums { graph: forward.clone(), sums: SecondaryMap::new() };
+    let mut tangents = Vec::new();
+    for (value, ty) in seeds {
+        let tangent = sums.graph.add_input(ty.clone(), false);
+        tangents.push(tangent);
+        sums.add(*value, tangent, &SourceLoc::default())?;
+    }
+
+    // Latest first, which is the order in which eager's engine runs nodes and adds up their gradients.
+    let mut stale_reads = Vec::new();
+    for (id, node) in forward.nodes.iter().rev() {
+        let operands = node.call.operands();
+        let incoming: Vec<_> = node.call.results.iter().map(|result| sums.sums[*result.tensor()?]).collect();
+        let wanted: Vec<_> = operands.iter().map(|&&operand| useful.contains(operand)).collect();
+        if incoming.iter().all(Option::is_none) || !wanted.contains(&true) {
+            continue;
+        }
+        let first_added = sums.graph.nodes.len();
+        let gradients = match &node.derivative {
+            Some(derivative) => inline(&mut sums.graph, &node.call, derivative, &incoming)?,
+            None => firesteel_ops::vjp(&mut sums.graph, id, &incoming, &wanted)?,
+        };
+        for added in (first_added..sums.graph.nodes.len()).map(cranelift_entity::EntityRef::new) {
+            let reads = sums.graph.nodes[added].call.operands();
+            stale_reads.extend(node.stale.iter().find(|stale| reads.contains(stale)).map(|&stale| (added, id, stale)));
+        }
+        for ((&operand, gradient), wanted) in operands.into_iter().zip(gradients).zip(wanted) {
+            if let Some(gradient) = gradient.filter(|_| wanted) {
+                let gradient = fit(&mut sums.graph, gradient, forward.ty(operand), &node.call.loc)?;
+                sums.add(operand, gradient, &node.call.loc)?;
+            }
+        }
+    }
+
+    let Sums { graph, sums } = sums;
+    let gradients: Vec<_> = wanted.iter().map(|&value| sums[value]).collect();
+    let is_added = |node: NodeId| !forward.nodes.is_valid(node);
+    let must_run = |node| is_added(node) && graph.nodes[node].call.effect == Effect::Ordered;
+    let live = live_nodes(&graph, gradients.iter().flatten().copied(), must_run);
+    let backward: Vec<_> = graph.nodes.keys().filter(|&node| is_added(node) && live.contains(node)).collect();
+    let reads = backward.iter().flat_map(|&node| graph.nodes[node].call.operands()).chain(gradients.iter().flatten());
+    let mut needed: Vec<_> = reads.copied().filter(|&value| forward.values.is_valid(value)).collect();
+    needed.sort();
+    needed.dedup();
+    let stale_read = stale_reads.into_iter().find(|&(reader, ..)| live.contains(reader));
+    let refusal = stale_read.map(|(_, node, stale)| overwritten(&forward.nodes[node].call, forward.ty(stale)));
+    Ok(Joint { graph, tangents, gradients, backward, needed, refusal })
+}
+
+fn overwritten(call: &Call<Value>, ty: &TensorType) -> CompileError {
+    let message = format!(
+        "one of the variables needed for gradient computation has been modified by an inplace operation: \
+         the {ty} that {} saved",
+        call.op
+    );
+    CompileError::Refused { kind: ErrorKind::Runtime, message, loc: call.loc.clone() }
+}
+
+/// `sources`, and the values whose gradients can reach them.
+fn descendants(graph: &Graph, sources: &[Value]) -> EntitySet<Value> {
+    let mut reached = EntitySet::new();
+    reached.extend(sources.iter().copied());
+    for node in graph.nodes.values() {
+        if node.call.operands().into_iter().any(|&operand| reached.contains(operand)) {
+            reached.extend(node.call.tensor_results().copied().filter(|&result| graph.values[result].requires_grad));
+        }
+    }
+    reached
+}
+
+/// The gradient that each value has received so far.
+struct Sums {
+    graph: Graph,
+    sums: SecondaryMap<Value, Option<Value>>,
+}
+
+impl Sums {
+    fn add(&mut self, value: Value, gradient: Value, loc: &SourceLoc) -> Result<(), CompileError> {
+        let Some(sum) = self.sums[value] else {
+            self.sums[value] = Some(gradient);
+            return Ok(());
+        };
+        // ATen adds a sparse tensor to a dense one, but not the reverse.
+        let (left, right) = if self.graph.ty(sum).opaque { (gradient, sum) } else { (sum, gradient) };
+        let args = vec![Arg::Tensor(left), Arg::Tensor(right)];
+        self.sums[value] = Some(if self.graph.ty(right).opaque {
+            let ty = self.graph.ty(left).densified();
+            self.graph.push_one(Call::new("aten.add.Tensor", args, loc.clone()), ty)
+        } else {
+            emit(&mut self.graph, "aten.add.Tensor", args, loc)?
+        });
+        Ok(())
+    }
+}
+
+fn emit(graph: &mut Graph, op: &str, args: Vec<Arg<Value>>, loc: &SourceLoc) -> Result<Value, CompileError> {
+    let results = firesteel_ops::emit(graph, op, args, loc.clone())?;
+    Ok(results.first().copied().flatten().ok_or_else(|| BrokenIr(format!("{op} gave no tensor")))?)
+}
+
+/// Sums and converts a gradient to the sizes and dtype of its operand, as eager's engine does after every node.
+fn fit(graph: &mut Graph, mut gradient: Value, operand: &TensorType, loc: &SourceLoc) -> Result<Value, CompileError> {
+    let sizes = graph.ty(gradient).sizes.clone();
+    let Some(leading) = sizes.len().checked_sub(operand.rank()) else {
+        let message =
+            format!("invalid gradient: got {} but expected a shape compatible with {operand}", graph.ty(gradient));
+        return Err(CompileError::Refused { kind: ErrorKind::Runtime, message, loc: loc.clone() });
+    };
+    let broadcast = |&dim: &usize| dim < leading || (operand.sizes[dim - leading] == 1 && sizes[dim] != 1);
+    let dims: Vec<Size> = (0..sizes.len()).filter(broadcast).map(|dim| (dim as i64).into()).collect();
+    if !dims.is_empty() {
+        let keep_dims = Arg::Scalar(true.into());
+        let sum = emit(graph, "aten.sum.dim_IntList", vec![Arg::Tensor(gradient), Arg::sizes(&dims), keep_dims], loc)?;
+        gradient = emit(graph, "aten.view.default", vec![Arg::Tensor(sum), Arg::sizes(&operand.sizes)], loc)?;
+    }
+    let ty = graph.ty(gradient);
+    if (ty.dtype, ty.device) != (operand.dtype, operand.device) {
+        let ty = TensorType { dtype: operand.dtype, device: operand.device, ..ty.densified() };
+        let args = vec![Arg::Tensor(gradient), Arg::DType(ty.dtype), Arg::None, Arg::Device(ty.device)];
+        gradient = graph.push_one(Call::new("aten._to_copy.default", args, loc.clone()), ty);
+    }
+    Ok(gradient)
+}
+
+/// Appends the body of a recorded derivative, and gives the gradient of each operand of `call`.
+fn inline(
+    graph: &mut Graph,
+    call: &Call<Value>,
+    derivative: &Derivative<Graph>,
+    tangents: &[Option<Value>],
+) -> Result<Vec<Option<Value>>, CompileError> {
+    let Derivative { body, inputs, gradients: positions } = derivative;
+    if !body.overwrites.is_empty() {
+        let message = "a backward function writes to a tensor that it did not make".into();
+        return Err(CompileError::Unsupported { message, loc: call.loc.clone() });
+    }
+    let operands = call.operands();
+    let mut copier = Copier::new(body);
+    for (&input, &meaning) in body.inputs.iter().zip(inputs) {
+        let value = match meaning {
+            DerivativeInput::Operand(at) => Some(*operands[at]),
+            DerivativeInput::Result(at) => call.results[at].tensor().copied(),
+            DerivativeInput::Tangent(at) => tangents[at],
+        };
+        copier.bind(input, value.unwrap_or_else(|| zeros(graph, body.ty(input).densified(), &call.loc)));
+    }
+    for node in body.nodes.keys() {
+        copier.node(graph, node);
+    }
+    let mut gradients = vec![None; operands.len()];
+    for (&at, &output) in positions.iter().zip(&body.outputs) {
+        gradients[at] = Some(copier.copy_of(output));
+    }
+    Ok(gradients)
+}
+
+fn zeros(graph: &mut Graph, ty: TensorType, loc: &SourceLoc) -> Value {
+    let args = vec![Arg::sizes(&ty.sizes), Arg::DType(ty.dtype), Arg::None, Arg::Device(ty.device)];
+    let ty = TensorType::contiguous(ty.dtype, ty.device, ty.sizes);
+    graph.push_one(Call::new("aten.zeros.default", args, loc.clone()), ty)
+}

@@ -1,0 +1,245 @@
+//! The call plan: what happens between the end of the forward and the return to the caller, as data.
+
+use cranelift_entity::{EntityRef, SecondaryMap, entity_impl};
+use firesteel_ir::boundary::{ArgumentWrite, Boundary, Source, Visible};
+use firesteel_ir::graph::{Graph, Value};
+use firesteel_ir::{Arg, Call, SourceLoc, TensorType};
+use rustc_hash::FxHashMap;
+
+use crate::saving::Saved;
+use crate::segment::{Role, Roles, Segment, is_leaf};
+
+/// Holds an object during one call. The first hold the arguments, and the next the outputs of the forward.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Slot(u32);
+entity_impl!(Slot, "r");
+
+impl Slot {
+    pub(crate) fn at(position: usize) -> Self {
+        Self::new(position)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CallPlan {
+    /// Those that make tensors put them in the next free slots.
+    pub actions: Vec<Action>,
+    pub outputs: Vec<Arg<Slot>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    /// Moves a version counter.
+    Bump {
+        tensor: Slot,
+        by: u32,
+    },
+    /// Makes a tensor that has this type's sizes and no memory to speak of, for gradients to pass through.
+    StandIn(TensorType),
+    /// Makes a leaf of a tensor.
+    RequireGrad(Slot),
+    Attach(Attachment),
+    /// Calls an ATen operator under autograd, which makes `results` tensors.
+    Replay {
+        call: Call<Slot>,
+        results: usize,
+        grad_enabled: bool,
+    },
+    /// Gives an argument the storage and metadata of a tensor, whose place it then takes.
+    Rebind {
+        argument: Slot,
+        to: Slot,
+    },
+}
+
+/// Makes one autograd node the history of `outputs`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attachment {
+    /// A position in [`crate::Prepared::backwards`].
+    pub backward: usize,
+    pub inputs: Vec<Slot>,
+    pub outputs: Vec<Slot>,
+    pub saved: Vec<Slot>,
+    /// Whether the node needs a way to be reached from the values that it exposes.
+    pub exposes: bool,
+}
+
+pub fn plan(
+    graph: &Graph,
+    boundary: &Boundary,
+    roles: &Roles,
+    segments: &[Segment],
+    saved: Vec<Saved>,
+    forward_outputs: usize,
+) -> CallPlan {
+    let mut planner = Planner {
+        graph,
+        boundary,
+        roles,
+        actions: Vec::new(),
+        slots: boundary.arguments.len() + forward_outputs,
+        unwritten: boundary.writes.iter().filter(|write| write.history.is_some()).map(|w| (w.argument, w)).collect(),
+        last_readers: FxHashMap::default(),
+        attached: 0,
+        stand_ins: FxHashMap::default(),
+        visible: SecondaryMap::new(),
+        replayed: FxHashMap::default(),
+    };
+    for (at, segment) in segments.iter().enumerate() {
+        planner.last_readers.extend(segment.inputs.iter().map(|&input| (input, at)));
+    }
+    planner.settle_results();
+    for (segment, saved) in segments.iter().zip(saved) {
+        planner.attach(segment, saved);
+    }
+    boundary.writes.iter().for_each(|write| planner.write(write.argument));
+    let outputs = boundary.outputs.iter().map(|output| output.map(&mut |&tensor| planner.visible(tensor))).collect();
+    let rebound: Vec<_> = boundary.rebound.iter().map(|&(at, to)| (Slot::at(at), planner.visible(to))).collect();
+    planner.actions.extend(rebound.into_iter().map(|(argument, to)| Action::Rebind { argument, to }));
+    CallPlan { actions: planner.actions, outputs }
+}
+
+struct Planner<'a> {
+    graph: &'a Graph,
+    boundary: &'a Boundary,
+    roles: &'a Roles,
+    actions: Vec<Action>,
+    slots: usize,
+    /// The writes that autograd has yet to see, by argument. Each waits until something needs its result.
+    unwritten: FxHashMap<usize, &'a ArgumentWrite>,
+    /// For each input of a segment, the last such segment.
+    last_readers: FxHashMap<Value, usize>,
+    attached: usize,
+    /// Tensors that carry the history of values which no tensor of the caller's has.
+    stand_ins: FxHashMap<Value, Slot>,
+    visible: SecondaryMap<Visible, Option<Slot>>,
+    /// The first result of each view operator that has run.
+    replayed: FxHashMap<(&'a Call<Visible>, bool), Slot>,
+}
+
+impl Planner<'_> {
+    fn output(&self, position: usize) -> Slot {
+        Slot::at(self.boundary.arguments.len() + position)
+    }
+
+    /// Adds an action that makes `results` tensors, and gives the first.
+    fn make(&mut self, action: Action, results: usize) -> Slot {
+        self.actions.push(action);
+        self.slots += results;
+        Slot::at(self.slots - results)
+    }
+
+    fn bump(&mut self, tensor: Slot, by: u32) {
+        self.actions.extend((by > 0).then_some(Action::Bump { tensor, by }));
+    }
+
+    /// Moves version counters before any node notes them, and makes the leaves.
+    fn settle_results(&mut self) {
+        for write in self.boundary.writes.iter().filter(|write| write.history.is_none()) {
+            self.bump(Slot::at(write.argument), write.versions);
+        }
+        for tensor in self.boundary.visible.values() {
+            if let Source::Result { output, version } = tensor.source {
+                self.bump(self.output(output), version);
+            }
+        }
+        for (output, &value) in self.graph.outputs.iter().enumerate() {
+            self.actions.extend(is_leaf(self.graph, value).then_some(Action::RequireGrad(self.output(output))));
+        }
+    }
+
+    fn attach(&mut self, segment: &Segment, Saved { slots: saved, exposes }: Saved) {
+        // First those that may cause a write, which moves the old history of an argument to a stand-in.
+        segment.inputs.iter().for_each(|&input| _ = self.tensor_for(input));
+        let inputs = segment.inputs.iter().map(|&input| self.tensor_for(input)).collect();
+        let outputs = segment.outputs.iter().map(|&value| match self.roles[value] {
+            Role::Output(output) | Role::Written { output, .. } => self.output(output),
+            _ => self.stand_in(value),
+        });
+        let outputs = outputs.collect();
+        self.actions.push(Action::Attach(Attachment { backward: self.attached, inputs, outputs, saved, exposes }));
+        self.attached += 1;
+    }
+
+    fn stand_in(&mut self, value: Value) -> Slot {
+        let slot = self.make(Action::StandIn(self.graph.ty(value).clone()), 1);
+        self.stand_ins.insert(value, slot);
+        slot
+    }
+
+    /// The tensor that has the history of `value`.
+    fn tensor_for(&mut self, value: Value) -> Slot {
+        if let Some(&slot) = self.stand_ins.get(&value) {
+            return slot;
+        }
+        match self.roles[value] {
+            Role::Argument(argument) => Slot::at(argument),
+            Role::Output(output) => self.output(output),
+            Role::Written { argument, .. } => {
+                self.write(argument);
+                Slot::at(argument)
+            }
+            Role::View(view) => self.visible(view),
+            // No segment defines it, so it is a leaf.
+            Role::Hidden => {
+                let leaf = self.stand_in(value);
+                self.actions.push(Action::RequireGrad(leaf));
+                leaf
+            }
+        }
+    }
+
+    /// Copies an argument's new contents into it under autograd, unless that is done.
+    fn write(&mut self, argument: usize) {
+        let Some(&ArgumentWrite { history: Some(output), versions, .. }) = self.unwritten.remove(&argument) else {
+            return;
+        };
+        let replay = |op: &str, operands: &[Slot]| {
+            let call = Call::new(op, operands.iter().copied().map(Arg::Tensor).collect(), SourceLoc::default());
+            Action::Replay { call, results: 1, grad_enabled: true }
+        };
+        let target = Slot::at(argument);
+        if let firesteel_ir::boundary::Argument::Tensor { input, .. } = self.boundary.arguments[argument]
+            && self.last_readers.get(&input).is_some_and(|&reader| reader >= self.attached)
+        {
+            let old = self.make(replay("aten.clone.default", &[target]), 1);
+            self.stand_ins.insert(input, old);
+        }
+        self.make(replay("aten.copy_.default", &[target, self.output(output)]), 1);
+        self.bump(target, versions.saturating_sub(1));
+    }
+
+    /// The slot of a visible tensor, which is made now if it is a view that nothing needed before.
+    fn visible(&mut self, tensor: Visible) -> Slot {
+        let boundary = self.boundary;
+        let mut pending = vec![tensor];
+        while let Some(&next) = pending.last() {
+            let slot = match &boundary.visible[next].source {
+                &Source::Argument(argument) => {
+                    self.write(argument);
+                    Slot::at(argument)
+                }
+                &Source::Result { output, .. } => self.output(output),
+                Source::View { call, result, grad_enabled } => {
+                    if let Some(&base) = call.operands().into_iter().find(|&&base| self.visible[base].is_none()) {
+                        pending.push(base);
+                        continue;
+                    }
+                    let key = (call, *grad_enabled);
+                    let first = self.replayed.get(&key).copied().unwrap_or_else(|| self.replay(call, *grad_enabled));
+                    self.replayed.insert(key, first);
+                    Slot::at(first.index() + result)
+                }
+            };
+            self.visible[next] = Some(slot);
+            pending.pop();
+        }
+        self.visible[tensor].expect("the loop ends with it")
+    }
+
+    fn replay(&mut self, view: &Call<Visible>, grad_enabled: bool) -> Slot {
+        let call = view.with_operands(|&base| self.visible[base].expect("bases come first"));
+        let results = view.results.len().max(1);
+        self.make(Action::Replay { call, results, grad_enabled }, results)
+    }
+}
