@@ -1,0 +1,145 @@
+//! Prints the reductions of a row: within a thread, then over its lanes, then over the chunks of a split row.
+
+use std::collections::BTreeMap;
+
+use firesteel_ir::kernel::{Op, Pass, Reg};
+use firesteel_ir::{DType, Reduction};
+
+use super::phase::{Point, Printer, put};
+use super::{Word, expr};
+use crate::schedule::WARP;
+
+/// The most bytes that a thread puts in shared memory at once.
+const EXCHANGED_BYTES: usize = 32;
+
+/// Threads of a block that fold together.
+#[derive(Clone, Copy)]
+pub(super) struct Lanes {
+    pub stride: u32,
+    pub count: u32,
+}
+
+/// The parts of an `Op::Reduce`.
+struct Reduce {
+    op: Reduction,
+    dtype: DType,
+    value: Reg,
+    space: usize,
+}
+
+impl Printer<'_> {
+    fn reduce(&self, reg: Reg) -> Reduce {
+        let inst = &self.kernel.insts[reg];
+        let Op::Reduce { op, value, space } = inst.op else { unreachable!("{reg} is not a reduction") };
+        Reduce { op, dtype: inst.dtype, value, space }
+    }
+
+    /// The variables of a reduction, one for each row of a unit. They accumulate, and then hold the result.
+    fn sums(&self, reg: Reg) -> Vec<String> {
+        (0..self.schedule.row_width).map(|element| self.value(reg, Point { unit: 0, element })).collect()
+    }
+
+    pub fn open_reductions(&mut self, regs: &[Reg]) {
+        for &reg in regs {
+            let Reduce { op, dtype, .. } = self.reduce(reg);
+            for sum in self.sums(reg) {
+                put!(self, "{} {sum} = {};", expr::register_type(dtype), expr::literal(op.identity(dtype)));
+            }
+        }
+    }
+
+    /// Adds one step's values to the thread's own sums.
+    pub fn accumulate(&mut self, pass: &Pass, space: usize) {
+        for &reg in &pass.reductions {
+            let Reduce { op, dtype, value, .. } = self.reduce(reg);
+            let identity = expr::literal(op.identity(dtype));
+            for (row, sum) in (0..).zip(self.sums(reg)) {
+                let elements = if self.schedule.across { row..row + 1 } else { 0..self.schedule.walks[space].width };
+                let term = |unit| {
+                    let terms: Vec<_> =
+                        elements.clone().map(|element| self.value(value, Point { unit, element })).collect();
+                    format!("(real{space}u{unit} ? {} : {identity})", expr::tree(op, dtype, &terms))
+                };
+                let terms: Vec<String> = (0..self.units(Some(space))).map(term).collect();
+                put!(self, "{sum} = {};", expr::combine(op, dtype, &sum, &expr::tree(op, dtype, &terms)));
+            }
+        }
+    }
+
+    pub fn close_reductions(&mut self, regs: &[Reg]) {
+        self.fold_over_row(regs);
+        for &reg in regs.iter().filter(|_| self.schedule.tile.split) {
+            for (element, sum) in self.sums(reg).iter().enumerate() {
+                let partial = self.partial(reg, "chunk", element);
+                put!(self, "if (real_row && lane == 0) {partial} = {sum};");
+            }
+        }
+    }
+
+    /// Defines reductions that no pass of this phase makes: those of an earlier phase, or of an empty space.
+    pub fn resume(&mut self, regs: &[Reg]) {
+        self.open_reductions(regs);
+        let walked = |reg: &Reg| !self.schedule.walks[self.reduce(*reg).space].empty;
+        let (walked, empty): (Vec<Reg>, Vec<Reg>) = regs.iter().copied().partition(walked);
+        for reg in empty {
+            self.known[reg] = true;
+        }
+        if walked.is_empty() {
+            return;
+        }
+        let chunks = self.word(Word::Chunks);
+        put!(self, "for (count other = lane; other < (count){chunks}; other += {}) {{", self.schedule.tile.lanes);
+        for &reg in &walked {
+            let Reduce { op, dtype, .. } = self.reduce(reg);
+            for (element, sum) in self.sums(reg).iter().enumerate() {
+                let partial = self.partial(reg, "other", element);
+                put!(self, "{sum} = {};", expr::combine(op, dtype, sum, &partial));
+            }
+        }
+        put!(self, "}}");
+        self.fold_over_row(&walked);
+    }
+
+    fn partial(&mut self, reg: Reg, chunk: &str, element: usize) -> String {
+        let (partials, chunks) = (self.word(Word::Partials(reg)), self.word(Word::Chunks));
+        format!("{partials}[(row * {chunks} + {chunk}) * {} + {element}]", self.schedule.row_width)
+    }
+
+    fn fold_over_row(&mut self, regs: &[Reg]) {
+        let tile = &self.schedule.tile;
+        let lanes = Lanes { stride: if self.schedule.across { tile.rows } else { 1 }, count: tile.lanes };
+        // Like reductions share a barrier.
+        let mut alike = BTreeMap::<_, Vec<String>>::new();
+        for &reg in regs {
+            let Reduce { op, dtype, .. } = self.reduce(reg);
+            alike.entry((op, dtype)).or_default().extend(self.sums(reg));
+            self.known[reg] = true;
+        }
+        for ((op, dtype), sums) in alike.into_iter().filter(|_| lanes.count > 1) {
+            for sums in sums.chunks(EXCHANGED_BYTES / dtype.bytes()) {
+                for (sum, folded) in sums.iter().zip(self.fold_lanes(lanes, op, dtype, sums)) {
+                    put!(self, "{sum} = {folded};");
+                }
+            }
+        }
+    }
+
+    /// Folds each of `values` over `lanes`, and returns the expressions for the results.
+    pub fn fold_lanes(&mut self, lanes: Lanes, op: Reduction, dtype: DType, values: &[String]) -> Vec<String> {
+        let (Lanes { stride, count }, threads) = (lanes, self.schedule.threads());
+        let slots = stride.max(WARP);
+        let exchange = if stride * count > slots {
+            let bytes = threads / slots * stride * (values.len() * dtype.bytes()) as u32;
+            self.exchange_bytes = self.exchange_bytes.max(bytes);
+            "exchange[side ^= 1]"
+        } else {
+            "nullptr"
+        };
+        self.arrays += 1;
+        let (array, c_type) = (format!("folded{}", self.arrays), expr::register_type(dtype));
+        let fold = format!("[]({c_type} a, {c_type} b) {{ return {}; }}", expr::combine(op, dtype, "a", "b"));
+        put!(self, "{c_type} {array}[] = {{{}}};", values.join(", "));
+        put!(self, "fold_lanes<{stride}, {count}, {threads}>({array}, {exchange}, {fold});");
+        (0..values.len()).map(|index| format!("{array}[{index}]")).collect()
+    }
+}

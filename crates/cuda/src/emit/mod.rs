@@ -1,0 +1,173 @@
+//! Prints a scheduled kernel as CUDA C.
+//!
+//! Each phase becomes one entry point, which takes a single struct of 64-bit [`Word`]s. The code is straight-line and
+//! every thread runs all of it: a unit or row past the end repeats the last real one and has no effect, so barriers
+//! are uniform, loads need no guard, and a held value is simply a variable that is still in scope.
+
+mod effects;
+mod expr;
+mod folds;
+mod phase;
+mod values;
+
+use std::fmt::Write as _;
+
+use firesteel_ir::DType;
+use firesteel_ir::kernel::{Action, Analysis, Kernel, Reg, Write};
+
+use crate::schedule::{Schedule, Visit};
+use phase::Printer;
+
+/// The definitions that every [`Source`] builds on.
+pub const PRELUDE: &str = include_str!("prelude.cuh");
+
+/// The words that fit in the parameters of a launch on every supported driver.
+const MOST_WORDS: usize = 512;
+
+/// A translation unit, to be compiled after [`PRELUDE`].
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Source {
+    pub text: String,
+    /// The names of its `extern "C"` kernels.
+    pub entries: Vec<String>,
+}
+
+/// One argument of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Word {
+    Buffer(usize),
+    Param(usize),
+    /// The fields of a [`crate::schedule::Grid`].
+    Rows,
+    RowBlocks,
+    Chunks,
+    Length(usize),
+    /// Scratch memory for a reduction of a split row: `[rows, chunks, row width]`.
+    Partials(Reg),
+    /// Scratch memory for an effect that folds over rows: `[slots, points]`.
+    Folds(usize),
+}
+
+/// A kernel, and the text that goes with it.
+pub(crate) struct Subject {
+    pub kernel: Kernel,
+    pub analysis: Analysis,
+    pub name: String,
+    /// By code, what a failed check says. A check with no message is not made.
+    pub messages: Vec<Option<String>>,
+}
+
+pub(crate) struct Code {
+    /// All but the entry points.
+    definitions: String,
+    /// For each phase, its entry point's attributes and name.
+    heads: Vec<(String, String)>,
+    pub words: Vec<Word>,
+}
+
+/// The type of the value that an effect folds over rows, if it does.
+pub(crate) fn folded_type(kernel: &Kernel, effect: usize) -> Option<DType> {
+    match kernel.effects[effect].action {
+        Action::Store { value, write: Write::Columns(_) | Write::Total(_), .. } => Some(kernel.dtype(value)),
+        _ => None,
+    }
+}
+
+impl Word {
+    fn name(self) -> String {
+        match self {
+            Self::Buffer(index) => format!("b{index}"),
+            Self::Param(index) => format!("p{index}"),
+            Self::Rows => "rows".to_owned(),
+            Self::RowBlocks => "row_blocks".to_owned(),
+            Self::Chunks => "chunks".to_owned(),
+            Self::Length(space) => format!("length{space}"),
+            Self::Partials(reg) => format!("partials_{reg}"),
+            Self::Folds(effect) => format!("folds{effect}"),
+        }
+    }
+
+    fn declaration(self, kernel: &Kernel) -> String {
+        let (constant, pointee) = match self {
+            Self::Buffer(index) => {
+                (kernel.stores().all(|(store, _)| store.buffer != index), Some(kernel.buffers[index]))
+            }
+            Self::Partials(reg) => (false, Some(kernel.dtype(reg))),
+            Self::Folds(effect) => (false, folded_type(kernel, effect)),
+            _ => (false, None),
+        };
+        let qualifier = if constant { "const " } else { "" };
+        let pointer = |dtype| format!("{qualifier}{}* __restrict__", expr::memory_type(dtype));
+        format!("{} {}", pointee.map_or("i64".to_owned(), pointer), self.name())
+    }
+}
+
+impl Code {
+    pub fn of(subject: &Subject, schedule: &Schedule) -> Self {
+        let mut words = Vec::new();
+        let phases = schedule.phases(&subject.kernel, &subject.analysis);
+        let bodies: Vec<String> =
+            phases.iter().map(|phase| Printer::print(subject, schedule, phase, &mut words)).collect();
+
+        let declarations: Vec<String> = words.iter().map(|word| word.declaration(&subject.kernel)).collect();
+        let bits = if schedule.wide_index { 64 } else { 32 };
+        let mut definitions = format!("typedef i{bits} idx;\ntypedef u{bits} count;\nstruct Args {{");
+        for declaration in declarations.iter().map(String::as_str).chain(words.is_empty().then_some("i64 unused")) {
+            let _ = write!(definitions, " {};", declaration.replace(" __restrict__", ""));
+        }
+        definitions.push_str(" };\n");
+        let parameters: String = declarations.iter().map(|declaration| format!(", {declaration}")).collect();
+        for (index, body) in bodies.iter().enumerate() {
+            let _ = write!(definitions, "DEV void phase{index}(u32 block{parameters}) {{\n{body}}}\n");
+        }
+
+        let threads = schedule.threads();
+        let bounds = match schedule.visit {
+            Visit::Persistent { resident } => format!("{threads}, {resident}"),
+            _ => threads.to_string(),
+        };
+        let name: String =
+            subject.name.chars().take(80).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
+        let head = |index| {
+            (format!("extern \"C\" __global__ void __launch_bounds__({bounds})"), format!("firesteel_{name}_{index}"))
+        };
+        Self { definitions, heads: (0..bodies.len()).map(head).collect(), words }
+    }
+
+    fn arguments(&self) -> String {
+        self.words.iter().map(|word| format!(", a.{}", word.name())).collect()
+    }
+
+    pub fn source(&self) -> Source {
+        let (mut text, arguments) = (self.definitions.clone(), self.arguments());
+        for (index, (attributes, name)) in self.heads.iter().enumerate() {
+            let _ = writeln!(text, "{attributes} {name}(const Args a) {{ phase{index}(blockIdx.x{arguments}); }}");
+        }
+        Source { text, entries: self.heads.iter().map(|(_, name)| name.clone()).collect() }
+    }
+
+    /// How many launches one batch holds.
+    pub fn batch_capacity(&self) -> usize {
+        MOST_WORDS / (self.words.len().max(1) + 1)
+    }
+
+    /// The only phase, for many launches at once. It takes the block at which each one ends, then their words.
+    pub fn batch_source(&self) -> Source {
+        let (attributes, name) = &self.heads[0];
+        let (definitions, capacity, arguments) = (&self.definitions, self.batch_capacity(), self.arguments());
+        let text = format!(
+            "{definitions}struct Batch {{ u64 ends[{capacity}]; Args members[{capacity}]; }};
+{attributes} {name}_batch(const __grid_constant__ Batch batch) {{
+  u32 low = 0, high = {capacity} - 1;
+  while (low < high) {{
+    u32 middle = (low + high) / 2;
+    if (blockIdx.x < (u32)batch.ends[middle]) high = middle; else low = middle + 1;
+  }}
+  const Args& a = batch.members[low];
+  phase0(blockIdx.x - (low ? (u32)batch.ends[low - 1] : 0){arguments});
+}}
+"
+        );
+        Source { text, entries: vec![format!("{name}_batch")] }
+    }
+}

@@ -1,0 +1,321 @@
+//! The skeleton of one entry point: where a thread stands, its loops over rows and spaces, and the order of passes.
+
+use std::fmt::{Arguments, Write as _};
+
+use cranelift_entity::SecondaryMap;
+use firesteel_ir::kernel::{Axis, Int, Kernel, Op, Pass, Reg};
+
+use super::{Subject, Word};
+use crate::schedule::{Phase, Schedule, Spread, Visit, cone, roots};
+
+/// Appends a formatted line of code.
+macro_rules! put {
+    ($printer:expr, $($format:tt)+) => { $printer.line(format_args!($($format)+)) };
+}
+pub(super) use put;
+
+pub(super) struct Printer<'a> {
+    pub subject: &'a Subject,
+    pub kernel: &'a Kernel,
+    pub schedule: &'a Schedule,
+    pub phase: &'a Phase<'a>,
+    words: &'a mut Vec<Word>,
+    text: String,
+    depth: usize,
+    /// The values that are in scope.
+    pub known: SecondaryMap<Reg, bool>,
+    /// Bytes in each half of the shared memory through which warps fold.
+    pub exchange_bytes: u32,
+    /// Numbers the arrays that lanes fold.
+    pub arrays: usize,
+}
+
+/// One point that a thread works on: `element` of its unit number `unit`.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Point {
+    pub unit: u32,
+    pub element: u32,
+}
+
+impl<'a> Printer<'a> {
+    pub fn print(subject: &'a Subject, schedule: &'a Schedule, phase: &'a Phase, words: &'a mut Vec<Word>) -> String {
+        let (kernel, text, known) = (&subject.kernel, String::new(), SecondaryMap::new());
+        let mut printer =
+            Self { subject, kernel, schedule, phase, words, text, depth: 1, known, exchange_bytes: 0, arrays: 0 };
+        printer.body();
+        match printer.exchange_bytes.div_ceil(8) {
+            0 => printer.text,
+            words => format!("  __shared__ u64 exchange[2][{words}];\n  u32 side = 0;\n{}", printer.text),
+        }
+    }
+
+    pub fn line(&mut self, line: Arguments) {
+        let line = line.to_string();
+        self.depth -= usize::from(line.starts_with('}'));
+        let _ = writeln!(self.text, "{:indent$}{line}", "", indent = 2 * self.depth);
+        self.depth += usize::from(line.ends_with('{'));
+    }
+
+    /// The name of an argument, which is passed from now on.
+    pub fn word(&mut self, word: Word) -> String {
+        if !self.words.contains(&word) {
+            self.words.push(word);
+        }
+        word.name()
+    }
+
+    pub fn int(&mut self, int: Int) -> String {
+        match int {
+            Int::Const(value) => format!("(idx){value}"),
+            Int::Param { index, .. } => format!("(idx){}", self.word(Word::Param(index))),
+        }
+    }
+
+    pub fn level(&self, reg: Reg) -> Option<usize> {
+        self.schedule.level(&self.subject.analysis, reg)
+    }
+
+    pub fn units(&self, level: Option<usize>) -> u32 {
+        level.map_or(1, |space| self.schedule.tile.units[space])
+    }
+
+    /// The axis that the elements of a unit lie along.
+    pub fn vector_axis(&self, level: Option<usize>) -> Option<Axis> {
+        let axes = if self.schedule.across { &self.schedule.outer } else { &self.schedule.walks[level?].axes };
+        axes.last().copied()
+    }
+
+    /// The position along `axis` of the first element of a unit.
+    pub fn coordinate(&self, axis: Axis, unit: u32) -> String {
+        let name = match axis {
+            Axis::Row(axis) => format!("y{axis}"),
+            Axis::Inner { space, axis } => format!("x{space}_{axis}"),
+        };
+        if self.schedule.outer.contains(&axis) { name } else { format!("{name}u{unit}") }
+    }
+
+    /// Whether this thread acts for a unit, or for the row.
+    pub fn acts(&self, level: Option<usize>, unit: u32) -> String {
+        match level {
+            Some(space) => format!("real_row && real{space}u{unit}"),
+            None => "real_row && lane == 0 && chunk == 0".to_owned(),
+        }
+    }
+
+    /// The units of a space. A literal lets the compiler drop the guards of a row that fills its lanes.
+    pub fn length(&mut self, space: usize) -> String {
+        let walk = &self.schedule.walks[space];
+        let extents = walk.axes.iter().map(|&axis| match self.kernel.extent(axis) {
+            Int::Const(extent) if !self.schedule.outer.is_empty() => Some(extent),
+            _ => None,
+        });
+        match extents.product::<Option<i64>>() {
+            Some(points) => format!("(count){}", points / if self.schedule.across { 1 } else { walk.width.into() }),
+            None => format!("(count){}", self.word(Word::Length(space))),
+        }
+    }
+
+    fn body(&mut self) {
+        let schedule = self.schedule;
+        let (rows, lanes) = (schedule.tile.rows, schedule.tile.lanes);
+        if schedule.across {
+            put!(self, "const u32 lane = threadIdx.x / {rows}, member = threadIdx.x % {rows};");
+        } else {
+            let member = if rows == 1 { "0".to_owned() } else { format!("threadIdx.x / {lanes}") };
+            put!(self, "const u32 lane = threadIdx.x % {lanes}, member = {member};");
+        }
+        // Neighbouring blocks take neighbouring memory.
+        let place = match (self.phase.chunked, schedule.outer.is_empty(), schedule.across) {
+            (false, _, _) => "tile = block, chunk = 0".to_owned(),
+            (true, true, _) => "tile = 0, chunk = block".to_owned(),
+            (true, false, true) => {
+                format!("tile = block % (u32){0}, chunk = block / (u32){0}", self.word(Word::RowBlocks))
+            }
+            (true, false, false) => {
+                format!("tile = block / (u32){0}, chunk = block % (u32){0}", self.word(Word::Chunks))
+            }
+        };
+        put!(self, "const count {place};");
+
+        let mut spaces: Vec<usize> = self.phase.passes.iter().filter_map(|pass| pass.space).collect();
+        spaces.sort_unstable();
+        spaces.dedup();
+        for &space in spaces.iter().filter(|_| schedule.tile.held) {
+            self.place_units(space, &format!("chunk * {}", self.step(space)));
+        }
+        self.open_folds();
+        let total =
+            if schedule.outer.is_empty() { "1".to_owned() } else { format!("(count){}", self.word(Word::Rows)) };
+        if matches!(schedule.visit, Visit::Persistent { .. } | Visit::InOrder) {
+            let blocks = self.word(Word::RowBlocks);
+            put!(self, "const count leap = (count){blocks} * {rows};");
+            put!(self, "for (count first = tile * {rows}; first < {total}; first += leap) {{");
+        } else {
+            put!(self, "{{");
+            put!(self, "const count first = tile * {rows};");
+        }
+        let real = if rows == 1 { "true".to_owned() } else { format!("first + member < {total}") };
+        put!(self, "const bool real_row = {real};");
+        put!(self, "const count row = real_row ? first + member : {total} - 1;");
+        self.place(&schedule.outer, "row", schedule.row_width, 0);
+        self.row(&spaces, &total);
+        if schedule.visit == Visit::InOrder {
+            put!(self, "__syncthreads();");
+        }
+        put!(self, "}}");
+        self.close_folds();
+    }
+
+    fn row(&mut self, spaces: &[usize], total: &str) {
+        let (kernel, phase) = (self.kernel, self.phase);
+        let needed = cone(kernel, phase.passes.iter().flat_map(|pass| roots(kernel, pass)));
+        let completed = |reg: &Reg| phase.passes.iter().any(|pass| pass.reductions.contains(reg));
+        let reductions = kernel.insts.keys().filter(|&reg| matches!(kernel.insts[reg].op, Op::Reduce { .. }));
+        self.resume(&reductions.filter(|reg| needed[*reg] && !completed(reg)).collect::<Vec<_>>());
+        self.settle_row(&needed);
+        for &space in spaces.iter().filter(|_| self.schedule.tile.held) {
+            self.load_ahead(space, &needed, total);
+        }
+        for &pass in &phase.passes {
+            self.pass(pass);
+            if !self.schedule.tile.split {
+                self.settle_row(&needed);
+            }
+        }
+    }
+
+    /// The values of `level` that are needed and can be computed now.
+    fn ready(&self, level: Option<usize>, needed: &SecondaryMap<Reg, bool>) -> Vec<Reg> {
+        let mut ready = self.known.clone();
+        let mut found = Vec::new();
+        for (reg, inst) in self.kernel.insts.iter().filter(|&(reg, _)| needed[reg] && !self.known[reg]) {
+            let pure = !matches!(inst.op, Op::Reduce { .. });
+            if pure && self.level(reg) == level && inst.op.operands().iter().all(|&operand| ready[operand]) {
+                ready[reg] = true;
+                found.push(reg);
+            }
+        }
+        found
+    }
+
+    /// Computes the row's values as early as it can, which also puts their loads before any store in place.
+    fn settle_row(&mut self, needed: &SecondaryMap<Reg, bool>) {
+        let ready = self.ready(None, needed);
+        self.compute(&ready, None, 0);
+        let mut overwritten = false;
+        for &reg in &ready {
+            self.known[reg] = true;
+            overwritten |= matches!(&self.kernel.insts[reg].op, Op::Load { address, .. }
+                if self.kernel.stores().any(|(store, _)| store.buffer == address.buffer));
+        }
+        if overwritten && self.schedule.tile.lanes > 1 {
+            put!(self, "__syncthreads();");
+        }
+    }
+
+    /// Starts all the loads that stream a held row before its first barrier, and asks L2 for the block's next row.
+    fn load_ahead(&mut self, space: usize, needed: &SecondaryMap<Reg, bool>, total: &str) {
+        let (kernel, schedule) = (self.kernel, self.schedule);
+        let streams = |reg: &Reg| {
+            let by_row = schedule.outer.iter().any(|&axis| self.subject.analysis.variation[*reg].includes(axis));
+            matches!(kernel.insts[*reg].op, Op::Load { .. }) && by_row
+        };
+        let loads: Vec<Reg> = self.ready(Some(space), needed).into_iter().filter(streams).collect();
+        self.compute_for_all_units(&loads, space);
+        let (Visit::Persistent { .. }, &[axis]) = (schedule.visit, &schedule.outer[..]) else { return };
+        put!(self, "if (row + leap < {total}) {{");
+        for &reg in loads.iter().filter(|&&reg| schedule.vectors.spread(reg) == Spread::Packed) {
+            let Op::Load { address, mask: None } = &kernel.insts[reg].op else { continue };
+            for unit in (0..self.units(Some(space))).filter(|_| address.indirect.is_none()) {
+                let pointer = self.pointer(address, Some(space), Point { unit, element: 0 });
+                let stride = self.int(address.stride(axis));
+                put!(self, "prefetch({pointer} + (idx)leap * {stride});");
+            }
+        }
+        put!(self, "}}");
+    }
+
+    /// Computes `targets`, and what they need, for one unit after another.
+    fn compute_for_all_units(&mut self, targets: &[Reg], space: usize) {
+        let regs = self.missing(targets.iter().copied());
+        for &reg in &regs {
+            for unit in 0..self.units(Some(space)) {
+                self.compute(&[reg], Some(space), unit);
+            }
+            self.known[reg] = true;
+        }
+    }
+
+    fn missing(&self, targets: impl IntoIterator<Item = Reg>) -> Vec<Reg> {
+        let needed = cone(self.kernel, targets);
+        self.kernel.insts.keys().filter(|&reg| needed[reg] && !self.known[reg]).collect()
+    }
+
+    /// The units that a row's lanes take in one step.
+    fn step(&self, space: usize) -> u32 {
+        self.schedule.tile.lanes * self.schedule.tile.units[space]
+    }
+
+    fn pass(&mut self, pass: &Pass) {
+        let Some(space) = pass.space else {
+            return self.act(&pass.effects, None, 0);
+        };
+        self.open_reductions(&pass.reductions);
+        let outside = (!self.schedule.tile.held).then(|| self.known.clone());
+        if outside.is_some() {
+            let (step, length) = (self.step(space), self.length(space));
+            let chunks =
+                if self.phase.chunked { format!("(count){}", self.word(Word::Chunks)) } else { "1".to_owned() };
+            self.text.push_str("#pragma unroll 1\n");
+            put!(self, "for (count start = chunk * {step}; start < {length}; start += {chunks} * {step}) {{");
+            self.place_units(space, "start");
+        }
+        // Every load of the step is in flight before the first is used.
+        let roots = roots(self.kernel, pass);
+        let mut loads = self.missing(roots.iter().copied());
+        loads.retain(|&reg| matches!(self.kernel.insts[reg].op, Op::Load { .. }));
+        self.compute_for_all_units(&loads, space);
+        let rest = self.missing(roots);
+        for unit in 0..self.units(pass.space) {
+            self.compute(&rest, pass.space, unit);
+            self.act(&pass.effects, pass.space, unit);
+        }
+        for reg in rest {
+            self.known[reg] = true;
+        }
+        self.accumulate(pass, space);
+        if let Some(outside) = outside {
+            put!(self, "}}");
+            self.known = outside;
+        }
+        self.close_reductions(&pass.reductions);
+    }
+
+    fn place_units(&mut self, space: usize, start: &str) {
+        let (schedule, length) = (self.schedule, self.length(space));
+        let walk = &schedule.walks[space];
+        for unit in 0..self.units(Some(space)) {
+            let (index, real) = (format!("i{space}u{unit}"), format!("real{space}u{unit}"));
+            let wanted = format!("{start} + lane + {}", unit * schedule.tile.lanes);
+            put!(self, "const bool {real} = {wanted} < {length};");
+            put!(self, "const count {index} = {real} ? {wanted} : {length} - 1;");
+            self.place(&walk.axes, &index, if schedule.across { 1 } else { walk.width }, unit);
+        }
+    }
+
+    /// Defines the coordinates of the unit that `index` counts, in row-major order over `axes`.
+    fn place(&mut self, axes: &[Axis], index: &str, mut width: u32, unit: u32) {
+        let mut rest = index.to_owned();
+        for (at, &axis) in axes.iter().enumerate().rev() {
+            let name = self.coordinate(axis, unit);
+            if at == 0 {
+                put!(self, "const idx {name} = {rest} * {width};");
+            } else {
+                let extent = format!("((count){} / {width})", self.int(self.kernel.extent(axis)));
+                put!(self, "const idx {name} = {rest} % {extent} * {width};");
+                rest = format!("{rest} / {extent}");
+            }
+            width = 1;
+        }
+    }
+}

@@ -1,0 +1,98 @@
+// What generated kernels are made of. It includes no header, so NVRTC needs nothing but itself.
+typedef unsigned char u8;
+typedef signed char i8;
+typedef unsigned short u16;
+typedef short i16;
+typedef unsigned u32;
+typedef int i32;
+typedef unsigned long long u64;
+typedef long long i64;
+#define DEV __device__ __forceinline__
+
+// A half is held as its bits. A bfloat16 is held as the float that it equals, so widening it is free.
+// The tests define these primitives for the CPU.
+#ifdef __CUDA_ARCH__
+#define ALIGNED(p) (p)
+DEV u16 to_f16(float x) { u16 h; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); return h; }
+DEV float from_f16(u16 h) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h)); return x; }
+DEV u32 to_bf16_pair(float low, float high) {
+  u32 pair; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); return pair;
+}
+DEV float least(float a, float b) { float x; asm("min.NaN.f32 %0, %1, %2;" : "=f"(x) : "f"(a), "f"(b)); return x; }
+DEV float greatest(float a, float b) { float x; asm("max.NaN.f32 %0, %1, %2;" : "=f"(x) : "f"(a), "f"(b)); return x; }
+DEV void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(p))); }
+template <class I, class F> DEV I truncated(F x) { return (I)x; }
+DEV void fault(const char* message, u32 code, i64 witness) { __assertfail(message, "firesteel", code, "kernel", 1); }
+#endif
+
+DEV float to_bf16(float x) { return __uint_as_float(to_bf16_pair(0.0f, x)); }
+template <class T> DEV T least(T a, T b) { return a != a || a < b ? a : b; }
+template <class T> DEV T greatest(T a, T b) { return a != a || a > b ? a : b; }
+DEV float sigmoidf(float x) { return 1.0f / (1.0f + expf(-x)); }
+DEV double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
+
+// Integers wrap, and neither division nor shifts are ever undefined.
+#define INTEGER(I, U)                                                                       \
+  DEV I plus(I a, I b) { return (U)a + (U)b; }                                              \
+  DEV I minus(I a, I b) { return (U)a - (U)b; }                                             \
+  DEV I times(I a, I b) { return (U)a * (U)b; }                                             \
+  DEV I negated(I a) { return -(U)a; }                                                      \
+  DEV I magnitude(I a) { return a < 0 ? negated(a) : a; }                                   \
+  DEV I quotient(I a, I b) { return b == 0 ? 0 : b == -1 ? negated(a) : a / b; }            \
+  DEV I residue(I a, I b) { return b == 0 || b == -1 ? 0 : a % b; }                         \
+  DEV I shift_left(I a, I b) { return (U)b < 8 * sizeof(I) ? (U)a << b : 0; }               \
+  DEV I shift_right(I a, I b) { return a >> ((U)b < 8 * sizeof(I) ? b : 8 * sizeof(I) - 1); }
+INTEGER(i32, u32)
+INTEGER(i64, u64)
+
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
+template <class P> DEV P load_pack(const P* p) { return *ALIGNED(p); }
+template <class P> DEV void store_pack(P* p, P pack) { *ALIGNED(p) = pack; }
+
+// Adds to an element of one or two bytes through the word around it. `sum` maps its bits to the new bits.
+template <class T, class F> DEV void add_within_word(T* p, F sum) {
+  u32* word = (u32*)((u64)p & ~3ull);
+  u32 shift = ((u64)p & 3) * 8, mask = (1u << 8 * sizeof(T)) - 1, seen = *word, old;
+  do {
+    old = seen;
+    seen = atomicCAS(word, old, (old & ~(mask << shift)) | ((u32)sum(old >> shift & mask) & mask) << shift);
+  } while (seen != old);
+}
+
+// Folds each of `x` over the COUNT threads of a block that lie STRIDE apart, and gives all of them the same bits.
+// Warps meet in `exchange`. Successive calls alternate between its halves, so that one barrier is enough.
+template <int STRIDE, int COUNT, int THREADS, class T, int N, class F>
+DEV void fold_lanes(T (&x)[N], u64* exchange, F fold) {
+  constexpr int SPAN = STRIDE * COUNT, SLOTS = STRIDE < 32 ? 32 : STRIDE, GROUPS = SPAN / SLOTS;
+  const u32 t = threadIdx.x;
+#pragma unroll
+  for (int gap = STRIDE; gap < SPAN && gap < 32; gap *= 2)
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      T other = __shfl_xor_sync(~0u, x[i], gap);
+      x[i] = fold(x[i], other);
+    }
+  if constexpr (GROUPS > 1) {
+    constexpr int PLANE = THREADS / SLOTS * STRIDE;
+    T* shared = (T*)exchange + t / SPAN * GROUPS * STRIDE + t % STRIDE;
+    if (t % SLOTS < STRIDE)
+#pragma unroll
+      for (int i = 0; i < N; i++) shared[i * PLANE + t % SPAN / SLOTS * STRIDE] = x[i];
+    __syncthreads();
+    // Each lane of a warp takes its share of the groups if they divide evenly, and all of them if not.
+    constexpr int SHARE = SLOTS / STRIDE < GROUPS ? SLOTS / STRIDE : GROUPS;
+    constexpr int WAYS = GROUPS > 4 && (GROUPS & (GROUPS - 1)) == 0 ? SHARE : 1;
+    shared += t / STRIDE % WAYS * STRIDE;
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      x[i] = shared[i * PLANE];
+#pragma unroll
+      for (int group = WAYS; group < GROUPS; group += WAYS) x[i] = fold(x[i], shared[i * PLANE + group * STRIDE]);
+#pragma unroll
+      for (int gap = STRIDE; gap < STRIDE * WAYS; gap *= 2) {
+        T other = __shfl_xor_sync(~0u, x[i], gap);
+        x[i] = fold(x[i], other);
+      }
+    }
+  }
+}

@@ -1,0 +1,172 @@
+//! Launches compiled kernels. Nothing here synchronizes or allocates on the device, so a stream may be capturing.
+
+use std::sync::{Arc, Mutex};
+
+use firesteel_ir::DType;
+use firesteel_ir::kernel::Kernel;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::backend::{Backend, lock};
+use crate::plan::{Origin, Plan, Planner, Request, Step};
+use crate::schedule::Call;
+use crate::{Error, Stream};
+
+/// The plans that a kernel remembers. Making one again costs microseconds and compiles nothing.
+const REMEMBERED_PLANS: usize = 256;
+
+type Words = SmallVec<[u64; 32]>;
+
+/// A kernel for one device.
+pub struct Compiled {
+    backend: Arc<Backend>,
+    planner: Planner,
+    /// By all that a schedule may depend on.
+    plans: Mutex<FxHashMap<Words, Arc<Plan>>>,
+}
+
+/// A kernel bound to its arguments.
+pub struct Launch<'a> {
+    backend: &'a Backend,
+    plan: Arc<Plan>,
+    buffers: SmallVec<[u64; 12]>,
+    params: SmallVec<[u64; 8]>,
+}
+
+impl Compiled {
+    pub(crate) fn new(backend: Arc<Backend>, planner: Planner) -> Self {
+        Self { backend, planner, plans: Mutex::default() }
+    }
+
+    pub(crate) fn kernel(&self) -> &Kernel {
+        &self.planner.subject.kernel
+    }
+
+    pub(crate) fn plan(&self, buffers: &[u64], params: &[u64], deterministic: bool) -> Result<Plan, Error> {
+        let misalignments: Vec<u8> = buffers.iter().map(|&address| (address % 16) as u8).collect();
+        let multiprocessors = self.backend.device.multiprocessors();
+        let request = Request {
+            call: Call { params, misalignments: &misalignments, deterministic, multiprocessors },
+            buffers: &(0..buffers.len()).map(Origin::Buffer).collect::<Vec<_>>(),
+            params: &(0..params.len()).map(Origin::Param).collect::<Vec<_>>(),
+        };
+        let mut plan = Plan::default();
+        self.planner.plan(&self.backend, &request, &mut plan)?;
+        Ok(plan)
+    }
+
+    /// Picks the schedule for these device addresses and parameters. If `deterministic`, scatters act in row-major
+    /// order, which is slow; all else is deterministic anyway.
+    pub fn bind(&self, buffers: &[u64], params: &[u64], deterministic: bool) -> Result<Launch<'_>, Error> {
+        let integers = params.iter().zip(&self.kernel().params).filter(|&(_, &dtype)| dtype == DType::I64);
+        let alignments =
+            buffers.chunks(16).map(|some| some.iter().fold(0, |word, address| (word << 4) | (address % 16)));
+        let key: Words = integers.map(|(&value, _)| value).chain(alignments).chain([deterministic.into()]).collect();
+        let mut plans = lock(&self.plans);
+        let plan = if let Some(plan) = plans.get(&key) {
+            plan.clone()
+        } else {
+            if plans.len() == REMEMBERED_PLANS {
+                plans.clear();
+            }
+            plans.entry(key).or_insert(Arc::new(self.plan(buffers, params, deterministic)?)).clone()
+        };
+        Ok(Launch { backend: &self.backend, plan, buffers: buffers.into(), params: params.into() })
+    }
+}
+
+impl Launch<'_> {
+    /// The device memory that [`Self::run`] needs.
+    pub fn scratch_bytes(&self) -> usize {
+        self.plan.scratch_bytes
+    }
+
+    /// Whether [`Self::run_together`] takes it.
+    pub fn is_simple(&self) -> bool {
+        self.plan.scratch_bytes == 0 && self.plan.steps.len() == 1
+    }
+
+    /// Compiles, in parallel, whatever these launches on one device still lack.
+    pub fn load(launches: &[Launch]) -> Result<(), Error> {
+        let steps = launches.iter().flat_map(|launch| &launch.plan.steps);
+        let modules: SmallVec<[_; 4]> = steps.map(|step| step.variant.module.clone()).collect();
+        launches.first().map_or(Ok(()), |first| first.backend.load(&modules))
+    }
+
+    fn words(&self, step: &Step, scratch: u64) -> Words {
+        let word = |origin: &Origin| match *origin {
+            Origin::Buffer(index) => self.buffers[index],
+            Origin::Param(index) => self.params[index],
+            Origin::Scratch(offset) => scratch + offset as u64,
+            Origin::Value(value) => value,
+        };
+        let mut words: Words = step.words.iter().map(word).collect();
+        words.resize(words.len().max(1), 0);
+        words
+    }
+
+    /// Queues the kernel on `stream`.
+    ///
+    /// # Safety
+    /// The buffers are device memory that keeps the kernel's contract, and `scratch` is [`Self::scratch_bytes`] of
+    /// device memory aligned to 16. All stay so until the stream has run the kernel.
+    pub unsafe fn run(&self, scratch: u64, stream: Stream) -> Result<(), Error> {
+        Self::load(std::slice::from_ref(self))?;
+        for step in &self.plan.steps {
+            let function = step.variant.module.function(step.entry);
+            // SAFETY: the words are those that this function was generated for, and the caller vouches for the memory.
+            unsafe {
+                self.backend.device.launch(function, step.blocks, step.threads, &self.words(step, scratch), stream)?
+            };
+        }
+        Ok(())
+    }
+
+    /// Queues [simple](Self::is_simple) kernels of one device in any order. Those with the same code share a launch.
+    ///
+    /// # Safety
+    /// As for [`Self::run`], and none of them stores to memory that another touches.
+    pub unsafe fn run_together(launches: &[Launch], stream: Stream) -> Result<(), Error> {
+        let mut groups = Vec::<Vec<&Launch>>::new();
+        let mut by_module = FxHashMap::default();
+        for launch in launches {
+            assert!(launch.is_simple(), "a launch that needs scratch memory runs alone");
+            let group = *by_module.entry(Arc::as_ptr(&launch.plan.steps[0].variant.module)).or_insert(groups.len());
+            groups.resize_with(groups.len().max(group + 1), Vec::new);
+            groups[group].push(launch);
+        }
+        for group in groups {
+            // SAFETY: the caller's promise covers every group.
+            unsafe { Self::run_alike(&group, stream)? };
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Self::run_together`], and all have one module.
+    unsafe fn run_alike(launches: &[&Launch], stream: Stream) -> Result<(), Error> {
+        let (backend, Step { variant, threads, .. }) = (launches[0].backend, &launches[0].plan.steps[0]);
+        let capacity = variant.code.batch_capacity();
+        let blocks: u64 = launches.iter().map(|launch| u64::from(launch.plan.steps[0].blocks)).sum();
+        // A batch has code of its own, which a pair does not repay.
+        if launches.len() < 3 || capacity < 3 || blocks > i32::MAX as u64 {
+            // SAFETY: the caller vouches for each, and none needs scratch memory.
+            return launches.iter().try_for_each(|launch| unsafe { launch.run(0, stream) });
+        }
+        let module = variant.module.batch.get_or_init(|| backend.module(variant.code.batch_source()));
+        backend.load(std::slice::from_ref(module))?;
+        for members in launches.chunks(capacity) {
+            let (mut words, mut blocks) = (vec![0; capacity], 0);
+            for (index, member) in members.iter().enumerate() {
+                blocks += member.plan.steps[0].blocks;
+                words[index] = blocks.into();
+                words.extend(member.words(&member.plan.steps[0], 0));
+            }
+            words[members.len()..capacity].fill(blocks.into());
+            words.resize(capacity * (1 + variant.code.words.len().max(1)), 0);
+            // SAFETY: the words are laid out as `batch_source` declares them, and the caller vouches for the memory.
+            unsafe { backend.device.launch(module.function(0), blocks, *threads, &words, stream)? };
+        }
+        Ok(())
+    }
+}

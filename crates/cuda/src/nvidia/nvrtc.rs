@@ -1,0 +1,93 @@
+//! NVRTC, which compiles CUDA C to machine code and needs no GPU to do it.
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::path::PathBuf;
+use std::ptr::{null, null_mut};
+
+use super::functions;
+use crate::{Error, PRELUDE, Source};
+
+/// Division and square roots are IEEE by default. Contraction would round a multiply and an add unlike eager.
+const OPTIONS: [&str; 3] = ["--std=c++17", "--fmad=false", "--disable-warnings"];
+const LIBRARIES: [&str; 2] = ["libnvrtc.so.13", "libnvrtc.so.12"];
+
+type Program = *mut c_void;
+
+functions!(Api {
+    version = "nvrtcVersion"(*mut c_int, *mut c_int);
+    create = "nvrtcCreateProgram"(*mut Program, *const c_char, *const c_char, c_int, *const c_void, *const c_void);
+    compile = "nvrtcCompileProgram"(Program, c_int, *const *const c_char);
+    log_size = "nvrtcGetProgramLogSize"(Program, *mut usize);
+    log = "nvrtcGetProgramLog"(Program, *mut u8);
+    binary_size = "nvrtcGetCUBINSize"(Program, *mut usize);
+    binary = "nvrtcGetCUBIN"(Program, *mut u8);
+    destroy = "nvrtcDestroyProgram"(*mut Program);
+});
+
+pub struct Nvrtc {
+    api: Api,
+    version: (c_int, c_int),
+    /// NVRTC opens its built-ins by name, which finds them only if they are loaded already.
+    _builtins: Option<libloading::Library>,
+}
+
+impl Nvrtc {
+    /// Looks in `folders`, in order, and then wherever the system looks.
+    pub fn find(folders: &[PathBuf]) -> Result<Self, Error> {
+        let in_folders =
+            folders.iter().flat_map(|folder| LIBRARIES.map(|name| folder.join(name))).filter(|path| path.exists());
+        let mut complaints = Vec::new();
+        for path in in_folders.chain(LIBRARIES.map(PathBuf::from)) {
+            match Api::open(path.as_os_str()) {
+                Ok(api) => {
+                    let (mut major, mut minor) = (0, 0);
+                    // SAFETY: both pointers are valid, and the built-ins are a library of plain data.
+                    let builtins = unsafe {
+                        (api.version)(&mut major, &mut minor);
+                        libloading::Library::new(path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")))
+                    };
+                    return Ok(Self { api, version: (major, minor), _builtins: builtins.ok() });
+                }
+                Err(error) => complaints.push(error.to_string()),
+            }
+        }
+        Err(Error::NoNvrtc(complaints.join("; ")))
+    }
+
+    /// All that the result of [`Self::compile`] depends on.
+    pub(super) fn recipe(&self, source: &Source, architecture: u32) -> String {
+        format!("{:?} sm_{architecture} {OPTIONS:?}\n{PRELUDE}{}", self.version, source.text)
+    }
+
+    /// The cubin for a compute capability, such as 90.
+    pub fn compile(&self, source: &Source, architecture: u32) -> Result<Vec<u8>, Error> {
+        let failure = |log: String| Error::Compile { name: source.entries.join(", "), log };
+        let c_string = |text: String| CString::new(text).map_err(|error| failure(error.to_string()));
+        let text = c_string(format!("{PRELUDE}{}", source.text))?;
+        let options = OPTIONS.map(String::from).into_iter().chain([format!("--gpu-architecture=sm_{architecture}")]);
+        let options = options.map(c_string).collect::<Result<Vec<_>, _>>()?;
+        let options: Vec<*const c_char> = options.iter().map(|option| option.as_ptr()).collect();
+
+        let (api, mut program, mut size) = (&self.api, null_mut(), 0);
+        // SAFETY: the strings outlive the calls, each output has the size that NVRTC asks for, and the program is
+        // used by this thread alone, between its creation and its destruction.
+        let (status, output) = unsafe {
+            let status = (api.create)(&mut program, text.as_ptr(), c"firesteel.cu".as_ptr(), 0, null(), null());
+            if status != 0 {
+                return Err(failure(format!("nvrtcCreateProgram gave status {status}")));
+            }
+            let status = (api.compile)(program, options.len() as c_int, options.as_ptr());
+            let (measure, fetch) = if status == 0 { (api.binary_size, api.binary) } else { (api.log_size, api.log) };
+            measure(program, &mut size);
+            let mut output = vec![0; size];
+            fetch(program, output.as_mut_ptr());
+            (api.destroy)(&mut program);
+            (status, output)
+        };
+        if status == 0 {
+            Ok(output)
+        } else {
+            Err(failure(String::from_utf8_lossy(&output).trim_end_matches('\0').to_owned()))
+        }
+    }
+}

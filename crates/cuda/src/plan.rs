@@ -1,0 +1,161 @@
+//! Turns a kernel and the facts of a call into launches: one for each phase, then those that finish its folds.
+
+use std::sync::{Arc, Mutex};
+
+use firesteel_ir::kernel::{Analysis, Axis, Kernel, Op};
+use rustc_hash::FxHashMap;
+
+use crate::Error;
+use crate::backend::{Backend, Module, lock};
+use crate::emit::{Code, Subject, Word, folded_type};
+use crate::finish::finishers;
+use crate::schedule::{Call, Grid, Schedule, Visit, choose};
+
+/// Scratch memory is handed out in pieces that keep this alignment.
+const SCRATCH_ALIGNMENT: usize = 256;
+
+/// Where a word of a launch comes from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Origin {
+    Buffer(usize),
+    Param(usize),
+    Scratch(usize),
+    Value(u64),
+}
+
+/// A kernel as compiled for one schedule.
+pub(crate) struct Variant {
+    pub code: Code,
+    pub module: Arc<Module>,
+}
+
+pub(crate) struct Step {
+    pub variant: Arc<Variant>,
+    pub entry: usize,
+    pub blocks: u32,
+    pub threads: u32,
+    pub words: Vec<Origin>,
+}
+
+#[derive(Default)]
+pub(crate) struct Plan {
+    pub steps: Vec<Step>,
+    pub scratch_bytes: usize,
+}
+
+pub(crate) struct Planner {
+    pub subject: Subject,
+    variants: Mutex<FxHashMap<Schedule, Arc<Variant>>>,
+    /// With the effects that each finishes, and the space of their columns.
+    finishers: Vec<(Planner, Vec<usize>, Option<usize>)>,
+}
+
+/// A call, and where its buffers and parameters will come from.
+pub(crate) struct Request<'a> {
+    pub call: Call<'a>,
+    pub buffers: &'a [Origin],
+    pub params: &'a [Origin],
+}
+
+impl Plan {
+    fn reserve(&mut self, bytes: u64) -> Origin {
+        let start = self.scratch_bytes;
+        self.scratch_bytes += (bytes as usize).next_multiple_of(SCRATCH_ALIGNMENT);
+        Origin::Scratch(start)
+    }
+}
+
+impl Planner {
+    pub fn new(kernel: Kernel, name: String, messages: Vec<Option<String>>) -> Self {
+        let analysis = Analysis::of(&kernel);
+        let finishers = finishers(&kernel, &analysis.passes).into_iter();
+        let finishers =
+            finishers.map(|it| (Self::new(it.kernel, "finish".to_owned(), Vec::new()), it.effects, it.space));
+        Self {
+            finishers: finishers.collect(),
+            subject: Subject { kernel, analysis, name, messages },
+            variants: Mutex::default(),
+        }
+    }
+
+    /// Appends the launches for `request`. Their modules may be still to compile.
+    pub fn plan(&self, backend: &Backend, request: &Request, plan: &mut Plan) -> Result<(), Error> {
+        let Subject { kernel, analysis, .. } = &self.subject;
+        let (schedule, grid) = choose(kernel, analysis, request.call)?;
+        let phases = schedule.phases(kernel, analysis);
+
+        let mut slots = vec![0; kernel.effects.len()];
+        let mut folds = vec![Origin::Scratch(0); kernel.effects.len()];
+        for (_, effects, space) in self.finishers.iter().filter(|_| schedule.visit != Visit::Alone) {
+            for &effect in effects {
+                let Some(phase) = phases.iter().find(|phase| phase.effects().any(|it| it == effect)) else { continue };
+                slots[effect] = space.map_or(phase.blocks(&grid), |_| grid.row_blocks * u64::from(schedule.tile.rows));
+                let bytes = folded_type(kernel, effect).map_or(0, |dtype| dtype.bytes() as u64);
+                folds[effect] = plan.reserve(slots[effect] * points(&schedule, &grid, *space) * bytes);
+            }
+        }
+
+        if grid.row_blocks > 0 && phases.iter().any(|phase| !phase.passes.is_empty()) {
+            let variant = self.variant(backend, &schedule);
+            let origin = |&word| match word {
+                Word::Buffer(index) => request.buffers[index],
+                Word::Param(index) => request.params[index],
+                Word::Rows => Origin::Value(grid.rows),
+                Word::RowBlocks => Origin::Value(grid.row_blocks),
+                Word::Chunks => Origin::Value(grid.chunks),
+                Word::Length(space) => Origin::Value(grid.lengths[space]),
+                Word::Folds(effect) => folds[effect],
+                Word::Partials(reg) => {
+                    debug_assert!(matches!(kernel.insts[reg].op, Op::Reduce { .. }));
+                    plan.reserve(
+                        grid.rows * grid.chunks * u64::from(schedule.row_width) * kernel.dtype(reg).bytes() as u64,
+                    )
+                }
+            };
+            let words: Vec<Origin> = variant.code.words.iter().map(origin).collect();
+            for (entry, phase) in phases.iter().enumerate() {
+                let (blocks, threads) = (phase.blocks(&grid) as u32, schedule.threads());
+                plan.steps.push(Step { variant: variant.clone(), entry, blocks, threads, words: words.clone() });
+            }
+        }
+
+        for (finisher, effects, space) in self.finishers.iter().filter(|_| schedule.visit != Visit::Alone) {
+            let mut extra = vec![slots[effects[0]], points(&schedule, &grid, *space)];
+            extra.extend(space.map_or(Vec::new(), |space| self.walk_strides(&schedule, space, request.call.params)));
+            let params = [request.call.params, &extra].concat();
+            let misalignments = [request.call.misalignments, &vec![0; effects.len()]].concat();
+            let call = Call { params: &params, misalignments: &misalignments, ..request.call };
+            let buffers: Vec<_> =
+                request.buffers.iter().copied().chain(effects.iter().map(|&effect| folds[effect])).collect();
+            let params: Vec<_> = request.params.iter().copied().chain(extra.into_iter().map(Origin::Value)).collect();
+            finisher.plan(backend, &Request { call, buffers: &buffers, params: &params }, plan)?;
+        }
+        Ok(())
+    }
+
+    fn variant(&self, backend: &Backend, schedule: &Schedule) -> Arc<Variant> {
+        let mut variants = lock(&self.variants);
+        let variant = variants.entry(schedule.clone()).or_insert_with(|| {
+            let Schedule { tile, visit, across, walks, .. } = schedule;
+            tracing::debug!(name = self.subject.name, ?tile, ?visit, across, ?walks, "scheduled");
+            let code = Code::of(&self.subject, schedule);
+            Arc::new(Variant { module: backend.module(code.source()), code })
+        });
+        variant.clone()
+    }
+
+    /// The stride of each axis of `space` in memory that is laid out in the order of its walk.
+    fn walk_strides(&self, schedule: &Schedule, space: usize, params: &[u64]) -> Vec<u64> {
+        let axes = &schedule.walks[space].axes;
+        let stride = |axis| {
+            let inner = axes.iter().skip_while(|&&other| other != Axis::Inner { space, axis }).skip(1);
+            inner.map(|&other| self.subject.kernel.extent(other).value(params) as u64).product()
+        };
+        (0..axes.len()).map(stride).collect()
+    }
+}
+
+/// The elements in one slot of a fold.
+fn points(schedule: &Schedule, grid: &Grid, space: Option<usize>) -> u64 {
+    space.map_or(1, |space| grid.lengths[space] * u64::from(schedule.walks[space].width))
+}

@@ -1,0 +1,234 @@
+//! Picks the schedule for one launch: which way the threads run through memory, and how wide a unit is.
+
+use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Kernel, Op, Reg, Write};
+
+use super::spread::Survey;
+use super::tile::Problem;
+use super::{Call, Grid, Schedule, Visit, Walk, columns_of, cone, in_place, level, roots};
+use crate::Error;
+
+/// Below this many points a multiprocessor, a kernel is all latency: the narrowest code is as fast and compiles soonest.
+const FEW_POINTS: u64 = 128;
+/// The shortest sides for which a transposing tile pays.
+const TILE_SIDE: u64 = 16;
+/// Leaves room for the points past the end that a last step visits.
+const NARROW_INDEX_LIMIT: u64 = (1 << 31) - (1 << 26);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Style {
+    Flat,
+    Transposing,
+    Along,
+    Across,
+    /// `shared` says that the points of a row cannot collide, so its lanes may act at once.
+    InOrder {
+        shared: bool,
+    },
+}
+
+struct Chooser<'a> {
+    kernel: &'a Kernel,
+    analysis: &'a Analysis,
+    call: Call<'a>,
+}
+
+pub(crate) fn choose(kernel: &Kernel, analysis: &Analysis, call: Call) -> Result<(Schedule, Grid), Error> {
+    let chooser = Chooser { kernel, analysis, call };
+    let (style, outer, axes) = chooser.arrange();
+    let mut walks: Vec<Walk> =
+        axes.into_iter().map(|axes| Walk { empty: chooser.points(&axes) == 0, axes, width: 1 }).collect();
+    let longest = walks.iter().map(|walk| chooser.points(&walk.axes)).max().unwrap_or(1);
+    let points = chooser.points(&outer) * longest;
+
+    let narrowest = kernel.buffers.iter().map(|dtype| dtype.bytes().max(2) as u32).min().unwrap_or(4);
+    let scalar = points < FEW_POINTS * u64::from(call.multiprocessors) || matches!(style, Style::InOrder { .. });
+    let mut limit = if scalar { 1 } else { 16 / narrowest };
+    let (row_width, vectors) = loop {
+        let widest = |axes: &[Axis]| {
+            axes.last().map_or(1, |&axis| 1 << (chooser.extent(axis) | u64::from(limit)).trailing_zeros())
+        };
+        let across = outer.last().filter(|_| style == Style::Across).map(|&axis| (axis, widest(&outer)));
+        for walk in &mut walks {
+            walk.width = across.map_or_else(|| widest(&walk.axes), |(_, width)| width);
+        }
+        let (vectors, pays) = Survey::of(kernel, analysis, call, &walks, across);
+        if pays || limit == 1 {
+            break (across.map_or(1, |(_, width)| width), vectors);
+        }
+        limit /= 2;
+    };
+
+    let across = style == Style::Across;
+    let rows = chooser.points(&outer) / u64::from(row_width);
+    let lengths: Vec<u64> =
+        walks.iter().map(|walk| chooser.points(&walk.axes) / if across { 1 } else { walk.width.into() }).collect();
+    let problem = Problem {
+        style,
+        rows,
+        lengths: &lengths,
+        widths: walks.iter().map(|walk| walk.width).collect(),
+        carried: (0..walks.len()).map(|space| chooser.carried(&walks, space)).collect(),
+        columns: chooser.folds_columns(),
+        reduces: kernel.reduces_rows(),
+        code: kernel.insts.values().map(|inst| if let Op::Apply(op, _) = inst.op { op.cost() } else { 1 }).sum(),
+        loaded_bytes: kernel.loads().map(|load| kernel.buffers[load.buffer].bytes() as u32).sum(),
+        dynamic: chooser.is_dynamic(&outer, &walks),
+        multiprocessors: call.multiprocessors.into(),
+    };
+    let (tile, mut visit, row_blocks, chunks) = problem.solve();
+    if tile.split && kernel.reduces_rows() && chooser.overwrites_row_value(&walks) {
+        return Err(Error::Unsupported("a split row whose walk overwrites a value of the row"));
+    }
+    if row_blocks * chunks > i32::MAX as u64 {
+        return Err(Error::Unsupported("a launch of more than 2^31 blocks"));
+    }
+    let totals = kernel.stores().any(|(_, write)| matches!(write, Write::Total(_) | Write::Columns(_)));
+    if visit == Visit::Once && totals && row_blocks * chunks == 1 && !tile.split && walks.iter().all(|w| !w.empty) {
+        visit = Visit::Alone;
+    }
+    let reach = chooser.accesses().map(|(address, _)| chooser.reach(address)).max().unwrap_or(0);
+    let wide_index = reach.max(points).max(chooser.points(&outer)) > NARROW_INDEX_LIMIT;
+    let schedule = Schedule { outer, walks, tile, across, row_width, visit, vectors, wide_index };
+    Ok((schedule, Grid { rows, row_blocks, chunks, lengths }))
+}
+
+impl Chooser<'_> {
+    fn extent(&self, axis: Axis) -> u64 {
+        self.kernel.extent(axis).value(self.call.params) as u64
+    }
+
+    fn points(&self, axes: &[Axis]) -> u64 {
+        axes.iter().fold(1, |points, &axis| points.saturating_mul(self.extent(axis)))
+    }
+
+    fn folds_columns(&self) -> bool {
+        (0..self.kernel.effects.len()).any(|effect| columns_of(self.kernel, effect).is_some())
+    }
+
+    fn is_dynamic(&self, outer: &[Axis], walks: &[Walk]) -> bool {
+        let mut axes = outer.iter().chain(walks.iter().flat_map(|walk| &walk.axes));
+        axes.any(|&axis| matches!(self.kernel.extent(axis), firesteel_ir::kernel::Int::Param { .. }))
+    }
+
+    /// Every address, with its weight: a scattered store costs more than a scattered load.
+    fn accesses(&self) -> impl Iterator<Item = (&Address, u64)> {
+        self.kernel.loads().map(|load| (load, 1)).chain(self.kernel.stores().map(|(store, _)| (store, 2)))
+    }
+
+    /// The farthest that the affine part of an address, or any sum of its terms, lies from the buffer's start.
+    fn reach(&self, address: &Address) -> u64 {
+        let size = |int: firesteel_ir::kernel::Int| int.value(self.call.params).unsigned_abs();
+        let terms = address.strides.iter().map(|&(axis, stride)| size(stride).saturating_mul(self.extent(axis).max(1)));
+        terms.fold(size(address.offset), u64::saturating_add)
+    }
+
+    /// The weighted bytes that are contiguous along `axis`.
+    fn pull(&self, axis: Axis, all: &[Axis]) -> u64 {
+        let contiguous = |address: &Address| address.stride(axis).value(self.call.params).abs() == 1;
+        let bytes = |address: &Address| {
+            let variation = self.analysis.of_address(address);
+            let spanned: Vec<Axis> = all.iter().copied().filter(|&axis| variation.includes(axis)).collect();
+            self.points(&spanned).saturating_mul(self.kernel.buffers[address.buffer].bytes() as u64)
+        };
+        let accesses = self.accesses().filter(|(address, _)| self.extent(axis) > 1 && contiguous(address));
+        accesses.fold(0, |pull, (address, weight)| pull.saturating_add(bytes(address).saturating_mul(weight)))
+    }
+
+    /// Moves the axis with the most pull to the end, and returns that pull.
+    fn sink(&self, axes: &mut [Axis], all: &[Axis]) -> u64 {
+        let Some((pull, at)) = axes.iter().enumerate().map(|(at, &axis)| (self.pull(axis, all), at)).max() else {
+            return 0;
+        };
+        axes[at..].rotate_left(1);
+        pull
+    }
+
+    /// Deals the axes out to the rows and the walks.
+    fn arrange(&self) -> (Style, Vec<Axis>, Vec<Vec<Axis>>) {
+        let kernel = self.kernel;
+        let mut outer: Vec<Axis> = (0..kernel.rows.len()).map(Axis::Row).collect();
+        let inner =
+            |(space, extents): (usize, &Vec<_>)| (0..extents.len()).map(|axis| Axis::Inner { space, axis }).collect();
+        let mut walks: Vec<Vec<Axis>> = kernel.spaces.iter().enumerate().map(inner).collect();
+        let mut all: Vec<Axis> = outer.iter().chain(walks.iter().flatten()).copied().collect();
+        let free = !kernel.reduces_rows() && !self.folds_columns();
+
+        if self.call.deterministic && self.scatters().next().is_some() {
+            if free {
+                walks[0] = all.pop().into_iter().collect();
+                outer = all;
+            }
+            return (Style::InOrder { shared: self.rows_never_collide(&walks) }, outer, walks);
+        }
+        if free {
+            let mut axes = all.clone();
+            let first = self.sink(&mut axes, &all);
+            let mut others = axes.clone();
+            let last = others.pop();
+            let second = self.sink(&mut others, &all);
+            let roomy = last.iter().chain(others.last()).all(|&axis| self.extent(axis) >= TILE_SIDE);
+            return if second > first / 16 && roomy {
+                (Style::Transposing, others, vec![last.into_iter().collect()])
+            } else {
+                (Style::Flat, Vec::new(), vec![axes])
+            };
+        }
+        let along = walks.iter_mut().map(|axes| self.sink(axes, &all)).fold(0, u64::saturating_add);
+        let across = self.sink(&mut outer, &all) > along && !self.folds_columns();
+        (if across { Style::Across } else { Style::Along }, outer, walks)
+    }
+
+    fn scatters(&self) -> impl Iterator<Item = (&Address, Option<usize>)> {
+        self.kernel.effects.iter().filter_map(|effect| match &effect.action {
+            Action::Store { address, write: Write::Scatter { .. }, .. } => Some((address, effect.space)),
+            _ => None,
+        })
+    }
+
+    fn rows_never_collide(&self, walks: &[Vec<Axis>]) -> bool {
+        self.scatters().all(|(address, space)| {
+            let alone = self.kernel.stores().filter(|(other, _)| other.buffer == address.buffer).count() == 1;
+            let fixed = |axis| address.indirect.is_none_or(|reg| !self.analysis.variation[reg].includes(axis));
+            alone
+                && match space.map_or(&[][..], |space| &walks[space]) {
+                    [] => true,
+                    &[axis] => fixed(axis) && address.stride(axis).value(self.call.params) != 0,
+                    _ => false,
+                }
+        })
+    }
+
+    /// Roughly how many registers a point of `space` occupies from one pass to the next.
+    fn carried(&self, walks: &[Walk], space: usize) -> u32 {
+        let kernel = self.kernel;
+        let words = |reg: Reg| kernel.dtype(reg).bytes().div_ceil(4) as u32;
+        let mut first_pass = cranelift_entity::SecondaryMap::<Reg, Option<usize>>::new();
+        let mut kept = Vec::new();
+        let mut sums = 0;
+        for (index, pass) in self.analysis.passes.iter().enumerate().filter(|(_, pass)| pass.space == Some(space)) {
+            let mut used = roots(kernel, pass);
+            let needed = cone(kernel, used.iter().copied());
+            for reg in kernel.insts.keys().filter(|&reg| needed[reg] && level(walks, self.analysis, reg).is_some()) {
+                if *first_pass[reg].get_or_insert(index) == index {
+                    used.extend(kernel.insts[reg].op.operands());
+                }
+            }
+            kept.extend(used.into_iter().filter(|&reg| first_pass[reg].is_some_and(|first| first < index)));
+            let folds = pass.effects.iter().filter(|&&effect| columns_of(kernel, effect).is_some());
+            sums += folds.flat_map(|&effect| kernel.effects[effect].action.operands()).map(words).sum::<u32>();
+        }
+        kept.sort_unstable();
+        kept.dedup();
+        sums + kept.into_iter().map(words).sum::<u32>()
+    }
+
+    /// Whether a walk of one point stores in place to what a later launch would load again for the whole row.
+    fn overwrites_row_value(&self, walks: &[Walk]) -> bool {
+        self.kernel.effects.iter().enumerate().any(|(index, effect)| match (&effect.action, effect.space) {
+            (Action::Store { address, .. }, Some(space)) => {
+                !walks[space].empty && self.analysis.of_address(address).space.is_none() && in_place(self.kernel, index)
+            }
+            _ => false,
+        })
+    }
+}

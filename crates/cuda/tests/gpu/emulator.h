@@ -1,0 +1,104 @@
+// Enough of CUDA to run generated kernels on a CPU. It includes no math header, as NVRTC has none.
+//
+// Threads are fibers. A warp runs until all of it waits at a barrier or has ended, and only then does the next warp
+// start, so a missing barrier shows as a wrong result. Blocks and warps take turns in alternating order.
+#include <setjmp.h>
+#include <ucontext.h>
+
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ static inline
+#define __shared__ static
+#define __launch_bounds__(...)
+
+enum State { READY, AT_SHUFFLE, AT_BARRIER, ENDED };
+struct Fiber { jmp_buf resume; State state; unsigned long long offered; alignas(16) char stack[1 << 17]; };
+struct Outcome { long long witness; unsigned code, failed, misaligned, stuck; };
+static struct { unsigned x; } threadIdx, blockIdx;
+static Fiber fibers[1024];
+static jmp_buf scheduler;
+static void (*entry)(const void*);
+static const void* words;
+static Outcome* outcome;
+
+static void wait(State state) {
+  fibers[threadIdx.x].state = state;
+  if (!_setjmp(fibers[threadIdx.x].resume)) _longjmp(scheduler, 1);
+}
+static void serve() { for (;;) { wait(ENDED); entry(words); } }
+static void resume(unsigned thread) {
+  threadIdx.x = thread;
+  if (!_setjmp(scheduler)) _longjmp(fibers[thread].resume, 1);
+}
+static void start(unsigned thread) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_sp = fibers[thread].stack;
+  context.uc_stack.ss_size = sizeof fibers[thread].stack;
+  makecontext(&context, serve, 0);
+  threadIdx.x = thread;
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+// Returns the state that all of the warp has reached.
+static State run_warp(unsigned first, unsigned end) {
+  do {
+    for (unsigned thread = first; thread < end; thread++) resume(thread);
+    for (unsigned thread = first; thread < end; thread++) outcome->stuck |= fibers[thread].state != fibers[first].state;
+  } while (fibers[first].state == AT_SHUFFLE && !outcome->stuck);
+  return fibers[first].state;
+}
+
+extern "C" void run(void (*function)(const void*), unsigned blocks, unsigned threads, const void* arguments, Outcome* result) {
+  static unsigned started, backwards;
+  entry = function, words = arguments, outcome = result, backwards ^= 1;
+  for (; started < threads; started++) start(started);
+  const unsigned warps = (threads + 31) / 32;
+  for (unsigned block = 0; block < blocks && !outcome->stuck; block++) {
+    blockIdx.x = backwards ? blocks - 1 - block : block;
+    for (unsigned ended = 0; !ended && !outcome->stuck;) {
+      for (unsigned turn = 0; turn < warps; turn++) {
+        unsigned first = 32 * ((block + backwards) % 2 ? warps - 1 - turn : turn);
+        ended += run_warp(first, first + 32 < threads ? first + 32 : threads) == ENDED;
+      }
+      outcome->stuck |= ended != 0 && ended != warps;
+    }
+  }
+}
+
+static void __syncthreads() { wait(AT_BARRIER); }
+template <class To, class From> static To reinterpret(From x) { return __builtin_bit_cast(To, x); }
+template <class T> static T __shfl_xor_sync(unsigned, T x, int gap) {
+  __builtin_memcpy(&fibers[threadIdx.x].offered, &x, sizeof x);
+  wait(AT_SHUFFLE);
+  __builtin_memcpy(&x, &fibers[threadIdx.x ^ gap].offered, sizeof x);
+  wait(AT_SHUFFLE);
+  return x;
+}
+template <class T> static void atomicAdd(T* p, T x) { *p += x; }
+static unsigned atomicCAS(unsigned* p, unsigned expected, unsigned x) { unsigned old = *p; if (old == expected) *p = x; return old; }
+#define __uint_as_float reinterpret<float, unsigned>
+#define __float_as_uint reinterpret<unsigned, float>
+#define __longlong_as_double reinterpret<double, long long>
+#define __double_as_longlong reinterpret<long long, double>
+
+// The prelude's primitives.
+template <class P> static P* ALIGNED(P* p) { outcome->misaligned |= (unsigned long)p % alignof(P) != 0; return p; }
+static unsigned short to_f16(float x) { return reinterpret<unsigned short>((_Float16)x); }
+static float from_f16(unsigned short h) { return reinterpret<_Float16>(h); }
+static unsigned round_bf16(float x) { unsigned u = __float_as_uint(x); return x != x ? 0x7fff : (u + 0x7fff + (u >> 16 & 1)) >> 16; }
+static unsigned to_bf16_pair(float low, float high) { return round_bf16(high) << 16 | round_bf16(low); }
+static void prefetch(const void*) {}
+template <class I, class F> static I truncated(F x) { return (I)x; }
+static void fault(const char*, unsigned code, long long witness) { outcome->failed = 1, outcome->code = code, outcome->witness = witness; }
+
+// Floats go through doubles, so that the C library's own error is not what a test measures.
+#define UNARY(f) extern "C" double f(double) noexcept; static float f##_single(float x) { return f(x); }
+#define BINARY(f) extern "C" double f(double, double) noexcept; static float f##_single(float a, float b) { return f(a, b); }
+#define fma __builtin_fma
+#define fmaf __builtin_fmaf
+#define fabs __builtin_fabs
+#define fabsf __builtin_fabsf
+#define rsqrt(x) (1.0 / sqrt(x))
+#define rsqrtf(x) ((float)rsqrt((double)(x)))

@@ -1,0 +1,105 @@
+//! Generated code against the reference interpreter, on a CPU or a GPU: see [`bench`].
+//! `FIRESTEEL_SEEDS=1000` makes the random tests a long sweep.
+
+mod bench;
+mod emulator;
+mod shapes;
+
+use bench::{Bench, Log, NVRTC};
+use firesteel_ir::DType::{BF16, F16, F32, F64, I8};
+use firesteel_reference::kernel::{Case, Target};
+
+fn sweep(bench: Bench, first_seed: u64, target: Target) -> Log {
+    let count = std::env::var("FIRESTEEL_SEEDS").map_or(40, |count| count.parse().unwrap());
+    let cases = (first_seed..).map(|seed| Case::generate(seed, target));
+    // A GPU converts floats that are out of an integer's range unlike the CPU, whose order of scatters it can keep.
+    let comparable = |case: &Case| target == Target::Gpu || (scatters(case) && !truncates(case));
+    bench.check(&cases.filter(comparable).take(count).collect::<Vec<_>>())
+}
+
+fn scatters(case: &Case) -> bool {
+    case.kernel.stores().any(|(_, write)| matches!(write, firesteel_ir::kernel::Write::Scatter { .. }))
+}
+
+fn truncates(case: &Case) -> bool {
+    use firesteel_ir::{ElementOp::Cast, kernel::Op::Apply};
+    let mut ops = case.kernel.insts.values().map(|inst| &inst.op);
+    ops.any(|op| matches!(op, Apply(Cast(to), from) if to.is_integer() && case.kernel.dtype(from[0]).is_float()))
+}
+
+/// NVRTC is slow enough that each test gives it only one source in `every`.
+fn compile_with_nvrtc(log: &Log, every: usize) {
+    for (source, architecture) in log.sources.iter().step_by(every).zip([80, 90].into_iter().cycle()) {
+        let binary = NVRTC.compile(source, architecture).unwrap_or_else(|error| panic!("{error}\n{}", source.text));
+        assert!(binary.starts_with(b"\x7fELF"));
+    }
+}
+
+#[test]
+fn random_kernels_on_aligned_buffers() {
+    compile_with_nvrtc(&sweep(Bench::default(), 0, Target::Gpu), 1);
+}
+
+#[test]
+fn random_kernels_on_skewed_buffers() {
+    sweep(Bench { skewed: true, more_multiprocessors: 2, ..Bench::default() }, 1 << 20, Target::Gpu);
+}
+
+#[test]
+fn random_kernels_on_a_large_gpu() {
+    sweep(Bench { more_multiprocessors: 131, ..Bench::default() }, 2 << 20, Target::Gpu);
+}
+
+#[test]
+fn deterministic_scatters_keep_row_major_order() {
+    compile_with_nvrtc(&sweep(Bench { deterministic: true, ..Bench::default() }, 3 << 20, Target::Cpu), 8);
+}
+
+#[test]
+fn normalizations_in_every_layout() {
+    let mut cases = Vec::new();
+    let sizes =
+        [(40, [1, 768]), (9, [3, 7]), (5, [1, 4096]), (1, [9, 4096]), (16, [40, 1001]), (3000, [2, 2]), (64, [8, 200])];
+    for ((channels, [n, m]), dtype) in sizes.into_iter().zip([BF16, F32, F16].into_iter().cycle()) {
+        cases.push(shapes::normalization(dtype, channels, [n, m], [m, channels * m, 1]));
+        cases.push(shapes::normalization(dtype, channels, [n, m], [1, channels * m, channels]));
+    }
+    compile_with_nvrtc(&Bench::default().check(&cases), 2);
+    Bench { more_multiprocessors: 15, ..Bench::default() }.check(&cases);
+}
+
+#[test]
+fn column_sums_ride_on_rows_of_any_length() {
+    let sizes = [(BF16, 70, 768), (F32, 300, 20), (F64, 9, 1000), (BF16, 3, 40_000), (F32, 0, 8), (F32, 1, 33)];
+    let cases = sizes
+        .map(|(dtype, rows, width)| [false, true].map(|reduces| shapes::norm_backward(dtype, rows, width, reduces)));
+    compile_with_nvrtc(&Bench::default().check(cases.as_flattened()), 3);
+}
+
+#[test]
+fn transposes_of_any_size() {
+    let cases = [(BF16, 100, 72), (F32, 33, 65), (I8, 64, 256), (F64, 17, 16)]
+        .map(|(dtype, n, m)| shapes::transpose(dtype, n, m));
+    compile_with_nvrtc(&Bench::default().check(&cases), 2);
+}
+
+#[test]
+fn masked_and_gathered_loads_are_vectors_where_they_are_aligned() {
+    for (case, vectors) in [(shapes::rotation(BF16, 9, 128, 64), true), (shapes::embedding(BF16, 9, 64, 0), true)]
+        .into_iter()
+        .chain([(shapes::rotation(BF16, 9, 128, 63), false), (shapes::embedding(BF16, 9, 64, 1), false)])
+    {
+        let log = Bench::default().check(&[case]);
+        assert_eq!(log.sources[0].text.contains("load_pack((const Pack<u32, 4>*)"), vectors, "{}", log.sources[0].text);
+    }
+}
+
+#[test]
+fn an_optimizer_step_is_one_launch() {
+    let cases = [5000, 4096, 12_000, 4100, 7004].map(shapes::update);
+    let log = Bench { together: true, ..Bench::default() }.check(&cases);
+    assert_eq!(log.launches, 1);
+    compile_with_nvrtc(&log, 1);
+    let many: Vec<Case> = (0..300).map(|extra| shapes::update(300 + 4 * extra)).collect();
+    assert!(Bench { together: true, ..Bench::default() }.check(&many).launches < 10);
+}
