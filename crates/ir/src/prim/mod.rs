@@ -124,6 +124,34 @@ impl Prim {
             Self::Call(call) => call.operands().into_iter().copied().collect(),
         }
     }
+
+    /// The same primitive on other operands. A call keeps its results.
+    pub fn map_operands(&self, rename: impl Fn(Value) -> Value) -> Prim {
+        let mut prim = self.clone();
+        let visit = |value: &mut Value| *value = rename(*value);
+        let visit_data = |at: &mut [Coord]| {
+            at.iter_mut().filter_map(|c| if let Coord::Data(value) = c { Some(value) } else { None }).for_each(visit);
+        };
+        match &mut prim {
+            Self::Input | Self::Const(_) | Self::Undefined | Self::Scalar(_) | Self::Position(_) => {}
+            Self::HostScalar(source) | Self::Copy(source) | Self::Reduce { source, .. } | Self::Result(source) => {
+                visit(source);
+            }
+            Self::Map(_, operands) => operands.iter_mut().for_each(visit),
+            Self::Read { source, at } => {
+                visit(source);
+                visit_data(at);
+            }
+            Self::Concat { pieces, .. } => pieces.iter_mut().for_each(visit),
+            Self::Update { base, source, at, .. } => {
+                [base, source].into_iter().for_each(visit);
+                visit_data(at);
+            }
+            Self::Check { holds, witness, .. } => [holds, witness].into_iter().for_each(visit),
+            Self::Call(call) => call.args = call.args.iter().map(|arg| arg.map(&mut |&value| rename(value))).collect(),
+        }
+        prim
+    }
 }
 
 impl Coord {

@@ -1,0 +1,202 @@
+//! Proves that a plan means what its schedule does. It shares no code with the planner.
+//!
+//! It runs the program on names instead of numbers: each piece of memory holds one of the schedule's buffers, or
+//! nothing. Every read must find the buffer that the schedule's task reads there.
+
+use cranelift_entity::{EntitySet, SecondaryMap};
+use firesteel_ir::kernel::{Action, Address, Kernel, Op};
+use firesteel_ir::program::{Buffer, Launch, Param, Step, View};
+use firesteel_ir::{BrokenIr, Call, Size, TensorType, ensure};
+
+use crate::{Origin, Plan, Purpose, Schedule, Task, Work};
+
+pub fn check(schedule: &Schedule, plan: &Plan) -> Result<(), BrokenIr> {
+    let program = &plan.program;
+    ensure!(program.inputs == schedule.inputs && program.buffers == schedule.buffers, "the plan has other buffers");
+    ensure!(program.steps.len() == plan.purposes.len(), "a step has no purpose");
+    let mut machine = Machine { schedule, memory: SecondaryMap::new(), read_only: EntitySet::new() };
+    for &input in &schedule.inputs {
+        machine.memory[input] = Memory::Holds(input);
+        machine.read_only.extend(schedule.overwrites.iter().all(|pair| pair.0 != input).then_some(input));
+    }
+    let mut due = (0..schedule.tasks.len()).filter(|&index| !matches!(schedule.tasks[index].work, Work::Nothing));
+    for (step, &purpose) in program.steps.iter().zip(&plan.purposes) {
+        match purpose {
+            Purpose::Memory => machine.manage(step)?,
+            Purpose::Copy { from, to } => machine.copy(step, from, to)?,
+            Purpose::Task(index) => {
+                ensure!(due.next() == Some(index), "task {index} runs out of turn");
+                machine.run(&schedule.tasks[index], step, &program.kernels)?;
+            }
+        }
+    }
+    ensure!(due.next().is_none(), "a task never runs");
+    ensure!(program.outputs.len() == schedule.outputs.len(), "an output is missing");
+    let mut returned = EntitySet::new();
+    for (meant, given) in schedule.outputs.iter().zip(&program.outputs) {
+        machine.read_view(meant, given)?;
+        ensure!(returned.insert(given.buffer) && !schedule.inputs.contains(&given.buffer), "an output shares memory");
+    }
+    schedule.overwrites.iter().try_for_each(|&(input, contents)| machine.read(contents, input))
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Memory {
+    #[default]
+    Absent,
+    Blank,
+    Holds(Buffer),
+}
+
+struct Machine<'a> {
+    schedule: &'a Schedule,
+    memory: SecondaryMap<Buffer, Memory>,
+    read_only: EntitySet<Buffer>,
+}
+
+impl Machine<'_> {
+    fn ty(&self, buffer: Buffer) -> &TensorType {
+        &self.schedule.buffers[buffer]
+    }
+
+    fn is_empty(&self, buffer: Buffer) -> bool {
+        self.ty(buffer).numel() == 0
+    }
+
+    fn read(&self, meant: Buffer, memory: Buffer) -> Result<(), BrokenIr> {
+        let found = self.memory[memory];
+        let enough = found == Memory::Holds(meant) || (self.is_empty(meant) && found != Memory::Absent);
+        ensure!(enough, "{meant} is read from {memory}, which is {found:?}");
+        Ok(())
+    }
+
+    fn read_view(&self, meant: &View, given: &View) -> Result<(), BrokenIr> {
+        let geometry = |view: &View| match (&view.window, self.ty(view.buffer)) {
+            (Some(window), _) => (window.offset.clone(), window.sizes.clone(), window.strides.clone()),
+            (None, ty) => (Size::ZERO, ty.sizes.clone(), ty.strides.clone()),
+        };
+        ensure!(geometry(meant) == geometry(given), "{} is seen through another window", meant.buffer);
+        self.read(meant.buffer, given.buffer)
+    }
+
+    fn fits(&self, buffer: Buffer, memory: Buffer) -> Result<(), BrokenIr> {
+        let (a, b) = (self.ty(buffer), self.ty(memory));
+        let alike = (a.dtype, a.device, a.numel()) == (b.dtype, b.device, b.numel());
+        ensure!(
+            a == b || (alike && (!a.is_native() || (a.is_dense() && b.is_dense()))),
+            "{buffer} does not fit {memory}"
+        );
+        Ok(())
+    }
+
+    /// Checks that `memory` is ready to become `buffer`.
+    fn before_write(&self, task: &Task, buffer: Buffer, memory: Buffer) -> Result<(), BrokenIr> {
+        ensure!(self.memory[memory] != Memory::Absent, "{buffer} is written to {memory}, which does not exist");
+        ensure!(!self.read_only.contains(memory), "{buffer} is written to the caller's {memory}");
+        if let Some(&(_, Origin::Continues(from))) = task.defines.iter().find(|(defined, _)| *defined == buffer) {
+            self.read(from, memory)?;
+        }
+        self.fits(buffer, memory)
+    }
+
+    fn manage(&mut self, step: &Step) -> Result<(), BrokenIr> {
+        match *step {
+            Step::Allocate(buffer) => self.define(buffer, Memory::Blank),
+            Step::Release(buffer) => self.take(buffer).map(drop),
+            Step::Reuse { from, to } => {
+                ensure!(!self.schedule.inputs.contains(&from), "the caller's {from} is given away");
+                self.fits(to, from)?;
+                let contents = self.take(from)?;
+                self.define(to, contents)
+            }
+            _ => Err(BrokenIr("a step works with no task".into())),
+        }
+    }
+
+    fn define(&mut self, buffer: Buffer, contents: Memory) -> Result<(), BrokenIr> {
+        ensure!(std::mem::replace(&mut self.memory[buffer], contents) == Memory::Absent, "{buffer} exists already");
+        Ok(())
+    }
+
+    fn take(&mut self, buffer: Buffer) -> Result<Memory, BrokenIr> {
+        ensure!(self.memory[buffer] != Memory::Absent, "{buffer} is given up but does not exist");
+        Ok(std::mem::take(&mut self.memory[buffer]))
+    }
+
+    fn copy(&mut self, step: &Step, from: Buffer, to: Buffer) -> Result<(), BrokenIr> {
+        let named = match step {
+            Step::Launch(launch) => launch.buffers == [from, to],
+            Step::Call(call) => call.operands().iter().map(|view| view.buffer).eq([to, from]),
+            _ => false,
+        };
+        ensure!(named && !self.read_only.contains(to), "a copy to {to} is not allowed");
+        ensure!(self.memory[from] != Memory::Absent && self.memory[to] != Memory::Absent, "a copy has no memory");
+        self.fits(from, to)?;
+        self.memory[to] = self.memory[from];
+        Ok(())
+    }
+
+    fn run(&mut self, task: &Task, step: &Step, kernels: &[Kernel]) -> Result<(), BrokenIr> {
+        let written = match (&task.work, step) {
+            (Work::Launch(kernel, meant), Step::Launch(given)) => {
+                self.launch((kernel, meant), (&kernels[given.kernel], given))?
+            }
+            (Work::Call(meant), Step::Call(given)) => self.call(meant, given)?,
+            _ => return Err(BrokenIr("a step does not do its task".into())),
+        };
+        for &(buffer, memory) in &written {
+            self.before_write(task, buffer, memory)?;
+            ensure!(written.iter().all(|&(b, m)| (b == buffer) == (m == memory)), "two results share {memory}");
+        }
+        written.into_iter().for_each(|(buffer, memory)| self.memory[memory] = Memory::Holds(buffer));
+        Ok(())
+    }
+
+    /// Checks the reads, and returns the writes as (buffer, memory).
+    fn launch(&self, meant: (&Kernel, &Launch), given: (&Kernel, &Launch)) -> Result<Vec<(Buffer, Buffer)>, BrokenIr> {
+        ensure!(without_buffers(meant.0) == without_buffers(given.0), "a kernel was changed");
+        let distinct = given.1.buffers.iter().enumerate().all(|(at, buffer)| !given.1.buffers[..at].contains(buffer));
+        ensure!(distinct, "a kernel is not told that two of its buffers are one");
+        // The kernel's own verifier knows when one buffer may be both loaded and stored.
+        given.0.verify()?;
+        let pair = |(a, b): (&Address, &Address)| (meant.1.buffers[a.buffer], given.1.buffers[b.buffer]);
+        meant.0.loads().zip(given.0.loads()).map(pair).try_for_each(|(buffer, memory)| self.read(buffer, memory))?;
+        for params in meant.1.params.iter().zip(&given.1.params) {
+            if let (Param::Element { buffer, .. }, Param::Element { buffer: memory, .. }) = params {
+                self.read(*buffer, *memory)?;
+            }
+        }
+        let mut written: Vec<_> = meant.0.stores().zip(given.0.stores()).map(|(a, b)| pair((a.0, b.0))).collect();
+        written.sort_unstable();
+        written.dedup();
+        Ok(written)
+    }
+
+    fn call(&mut self, meant: &Call<View>, given: &Call<View>) -> Result<Vec<(Buffer, Buffer)>, BrokenIr> {
+        ensure!(meant.with_operands(|_| ()) == given.with_operands(|_| ()), "a call was changed");
+        ensure!(meant.results == given.results, "a call has other results");
+        let (operands, memories) = (meant.operands(), given.operands());
+        let written: Vec<_> = meant.writes.iter().map(|&at| (operands[at].buffer, memories[at].buffer)).collect();
+        for at in (0..operands.len()).filter(|at| !meant.writes.contains(at)) {
+            self.read_view(operands[at], memories[at])?;
+            ensure!(written.iter().all(|pair| pair.1 != memories[at].buffer), "a call writes over what it reads");
+        }
+        meant.tensor_results().try_for_each(|result| self.define(result.buffer, Memory::Holds(result.buffer)))?;
+        Ok(written)
+    }
+}
+
+fn without_buffers(kernel: &Kernel) -> Kernel {
+    let mut bare = Kernel { buffers: Vec::new(), ..kernel.clone() };
+    for inst in bare.insts.values_mut() {
+        if let Op::Load { address, .. } = &mut inst.op {
+            address.buffer = 0;
+        }
+    }
+    for effect in &mut bare.effects {
+        if let Action::Store { address, .. } = &mut effect.action {
+            address.buffer = 0;
+        }
+    }
+    bare
+}

@@ -1,0 +1,75 @@
+//! Which values are cheaper to compute again wherever they are needed than to store once.
+
+use cranelift_entity::SecondaryMap;
+use firesteel_ir::prim::{Coord, Graph, Node, Prim, Value};
+
+/// What computing a value takes, given the values that will surely be in memory.
+#[derive(Clone, Copy, Default)]
+pub struct Estimate {
+    instructions: u32,
+    nodes: u32,
+    bytes_loaded: f64,
+    bytes: f64,
+    /// The length of the chain of views that ends here.
+    pub views: u32,
+}
+
+impl Estimate {
+    pub fn is_cheap(self) -> bool {
+        self.instructions <= 12 && self.nodes <= 32 && self.bytes_loaded <= 1.5 * self.bytes
+    }
+
+    fn in_memory(bytes: f64) -> Self {
+        Self { instructions: 0, nodes: 1, bytes_loaded: bytes, bytes, views: 0 }
+    }
+}
+
+/// Whether the primitive only moves its one operand's elements, by a map that depends on no data.
+pub fn is_view(prim: &Prim) -> bool {
+    match prim {
+        Prim::Copy(_) => true,
+        Prim::Read { at, .. } => at.iter().all(|coord| matches!(coord, Coord::Index(_))),
+        _ => false,
+    }
+}
+
+pub fn elements(node: &Node) -> f64 {
+    node.ty.sizes.iter().map(|size| size.hint().max(1) as f64).product()
+}
+
+pub fn estimates(graph: &Graph) -> SecondaryMap<Value, Estimate> {
+    let mut uses = SecondaryMap::<Value, u32>::new();
+    graph.nodes.values().flat_map(|node| node.prim.operands()).for_each(|operand| uses[operand] += 1);
+    let mut estimates = SecondaryMap::<Value, Estimate>::new();
+    for (value, node) in &graph.nodes {
+        let bytes = elements(node) * node.ty.dtype.bytes() as f64;
+        let instructions = match &node.prim {
+            Prim::Const(_) | Prim::Undefined | Prim::Scalar(_) | Prim::HostScalar(_) => 0,
+            Prim::Position(_) => 1,
+            Prim::Map(op, _) => op.cost(),
+            Prim::Concat { pieces, .. } => 2 * pieces.len() as u32,
+            prim if is_view(prim) => 0,
+            Prim::Read { .. } => 8,
+            _ => {
+                estimates[value] = Estimate::in_memory(bytes);
+                continue;
+            }
+        };
+        let mut total = Estimate { instructions, nodes: 1, bytes_loaded: 0.0, bytes, views: 0 };
+        for operand in node.prim.operands() {
+            let own = estimates[operand];
+            let seen = if uses[operand] > 1 && !own.is_cheap() { Estimate::in_memory(own.bytes) } else { own };
+            let share = if matches!(node.prim, Prim::Read { .. }) {
+                elements(node) / elements(&graph.nodes[operand])
+            } else {
+                1.0
+            };
+            total.instructions = total.instructions.saturating_add(seen.instructions);
+            total.nodes = total.nodes.saturating_add(seen.nodes);
+            total.bytes_loaded += seen.bytes_loaded * share.min(1.0);
+            total.views = if is_view(&node.prim) { own.views + 1 } else { 0 };
+        }
+        estimates[value] = total;
+    }
+    estimates
+}

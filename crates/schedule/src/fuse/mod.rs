@@ -1,0 +1,107 @@
+//! Fusion, in four steps:
+//!
+//! 1. [`prepare`] puts the graph in the form that the others expect.
+//! 2. [`stages`] picks the values that get a loop nest of their own, and inlines the rest into them.
+//! 3. [`groups`] gathers stages that can walk one [`domain`], and orders the groups among the library calls.
+//! 4. [`kernel`] writes each group as a kernel. A stage that only its own group reads never reaches memory.
+
+mod domain;
+mod estimate;
+mod groups;
+mod kernel;
+mod prepare;
+mod stages;
+
+use cranelift_entity::SecondaryMap;
+use firesteel_ir::prim::{self, Prim, Value};
+use firesteel_ir::program::{Buffer, View};
+use firesteel_ir::{Call, Outcome};
+
+use self::groups::{Group, Groups};
+use self::stages::{Place, Stages};
+use crate::{Origin, Schedule, Task, Work};
+
+pub fn fuse(graph: &prim::Graph) -> Schedule {
+    let graph = prepare::prepare(graph);
+    let stages = Stages::choose(&graph);
+    let groups = Groups::form(&stages);
+    let mut assembly = Assembly { stages: &stages, schedule: Schedule::default(), buffers: SecondaryMap::new() };
+    assembly.schedule.inputs = graph.inputs.iter().map(|&input| assembly.buffer(input)).collect();
+    for group in groups.in_order() {
+        let task = assembly.task(group, &groups);
+        assembly.schedule.tasks.push(task);
+    }
+    assembly.schedule.outputs = graph.outputs.iter().map(|&output| assembly.view(stages.place(output))).collect();
+    for &(input, value) in &graph.overwrites {
+        let pair = (assembly.schedule.inputs[input], assembly.buffer(stages.place(value).root));
+        assembly.schedule.overwrites.push(pair);
+    }
+    assembly.schedule
+}
+
+/// Turns groups into tasks, and the values that reach memory into buffers.
+struct Assembly<'a> {
+    stages: &'a Stages<'a>,
+    schedule: Schedule,
+    buffers: SecondaryMap<Value, Option<Buffer>>,
+}
+
+impl Assembly<'_> {
+    fn buffer(&mut self, value: Value) -> Buffer {
+        *self.buffers[value].get_or_insert_with(|| self.schedule.buffers.push(self.stages.buffer_type(value)))
+    }
+
+    fn view(&mut self, place: &Place) -> View {
+        View { buffer: self.buffer(place.root), window: place.window.clone() }
+    }
+
+    fn task(&mut self, group: &Group, groups: &Groups) -> Task {
+        let stages = self.stages;
+        match group {
+            Group::Call(value) => {
+                let Prim::Call(call) = &stages.graph.nodes[*value].prim else { unreachable!("{value} is a call") };
+                self.call(call)
+            }
+            Group::Empty(value) => Task { work: Work::Nothing, defines: vec![self.definition(*value)] },
+            Group::Kernel(domain) => {
+                let stored: Vec<Value> = domain.stages().filter(|&stage| groups.is_stored(stage)).collect();
+                let (kernel, launch) = kernel::write(stages, domain, &stored, &mut |value| self.buffer(value));
+                let defines = stored.into_iter().map(|stage| self.definition(stage)).collect();
+                Task { work: Work::Launch(kernel, launch), defines }
+            }
+        }
+    }
+
+    fn definition(&mut self, stage: Value) -> (Buffer, Origin) {
+        let origin = match (&self.stages.graph.nodes[stage].prim, self.stages.replaced_input(stage)) {
+            (Prim::Update { base, .. }, _) => self.continuation(*base),
+            (_, Some(input)) => Origin::Replaces(self.buffer(input)),
+            _ => Origin::Fresh,
+        };
+        (self.buffer(stage), origin)
+    }
+
+    fn continuation(&mut self, base: Value) -> Origin {
+        self.stages.continued(base).map_or(Origin::Fresh, |root| Origin::Continues(self.buffer(root)))
+    }
+
+    fn call(&mut self, call: &Call<Value>) -> Task {
+        let (own, written) = call.results.split_at(call.results.len() - call.writes.len());
+        let mut defines = Vec::new();
+        let mut position = 0;
+        let mut placed = call.with_operands(|&operand| {
+            let write = call.writes.iter().position(|&at| at == position);
+            position += 1;
+            let Some(&result) = write.and_then(|write| written[write].tensor()) else {
+                return self.view(self.stages.place(operand));
+            };
+            let buffer = self.buffer(result);
+            defines.push((buffer, self.continuation(operand)));
+            View { buffer, window: None }
+        });
+        placed.results =
+            own.iter().map(|r| r.map(|&value| View { buffer: self.buffer(value), window: None })).collect();
+        defines.extend(placed.results.iter().filter_map(Outcome::tensor).map(|view| (view.buffer, Origin::Library)));
+        Task { work: Work::Call(placed), defines }
+    }
+}

@@ -1,0 +1,406 @@
+//! Picks the *stages*: the values that are computed by a loop nest of their own. Every other value is inlined into
+//! the stages that need it.
+//!
+//! The graph is walked from its end, so that when a value's turn comes, every place where it would be evaluated is
+//! known: in which stage, and at what index. Evaluating it twice at one index of one stage is free.
+
+use cranelift_entity::{EntityRef, EntitySet, SecondaryMap};
+use firesteel_ir::prim::{Coord, Graph, Prim, Value, broadcast_index};
+use firesteel_ir::program::Window;
+use firesteel_ir::{Atom, Size, TensorType};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::estimate::{Estimate, elements, estimates, is_view};
+use super::prepare::is_empty;
+
+/// These bound the size of a stage, and so keep the whole pass linear.
+const MOST_NODES: usize = 200;
+const MOST_VIEWS: u32 = 48;
+const MOST_INDEX_ATOMS: usize = 96;
+
+/// Loop variables from here on stand for indices that have no known relation to a stage's own.
+const UNRELATED: usize = 1 << 16;
+
+pub struct Stages<'a> {
+    pub graph: &'a Graph,
+    stages: FxHashMap<Value, Stage>,
+    places: FxHashMap<Value, Place>,
+    /// Values that something other than a kernel needs in memory.
+    pinned: EntitySet<Value>,
+    /// From the stage that writes an input's new contents to that input.
+    replaced: FxHashMap<Value, Value>,
+}
+
+#[derive(Default)]
+pub struct Stage {
+    pub reads: Vec<Access>,
+    /// How many nodes it evaluates.
+    pub nodes: usize,
+}
+
+/// A read of an input, a library's result or another stage, in terms of the reader's loop variables.
+pub struct Access {
+    pub source: Value,
+    pub index: Vec<Size>,
+}
+
+/// Where a library or the caller finds a value.
+pub struct Place {
+    pub root: Value,
+    pub window: Option<Window>,
+}
+
+impl<'a> Stages<'a> {
+    pub fn choose(graph: &'a Graph) -> Self {
+        let (estimates, mut waiting) = (estimates(graph), EntitySet::new());
+        loop {
+            let (stages, places, replaced) = Default::default();
+            let mut chooser = Chooser {
+                chosen: Self { graph, stages, places, pinned: EntitySet::new(), replaced },
+                estimates: &estimates,
+                waiting: &waiting,
+                demands: SecondaryMap::new(),
+                taken: EntitySet::new(),
+                consumer: SecondaryMap::new(),
+            };
+            chooser.place_results();
+            graph.nodes.keys().rev().for_each(|value| chooser.visit(value));
+            let chosen = chooser.chosen;
+            let racing = chosen.racing_overwrites();
+            if racing.is_empty() {
+                return chosen;
+            }
+            waiting.extend(racing);
+        }
+    }
+
+    /// The new contents that cannot be computed as they are written, as they read an element which may have been
+    /// overwritten by then: any of an input whose turn came earlier, or another of their own.
+    fn racing_overwrites(&self) -> Vec<Value> {
+        let turns: FxHashMap<Value, Value> = self.replaced.iter().map(|(&commit, &input)| (input, commit)).collect();
+        let races = |commit: Value, Access { source, index }: &Access| {
+            let ty = self.graph.ty(*source);
+            let overlaps = || (0..ty.rank()).any(|dim| ty.strides[dim] == 0 && ty.sizes[dim] != 1);
+            turns
+                .get(source)
+                .is_some_and(|&turn| turn < commit || (turn == commit && (overlaps() || !is_identity(index, ty))))
+        };
+        let racing = self.replaced.keys().filter(|&&commit| self.reads(commit).iter().any(|read| races(commit, read)));
+        racing.map(|&commit| self.graph.nodes[commit].prim.operands()[0]).collect()
+    }
+
+    pub fn get(&self, value: Value) -> Option<&Stage> {
+        self.stages.get(&value)
+    }
+
+    pub fn reads(&self, stage: Value) -> &[Access] {
+        &self.stages[&stage].reads
+    }
+
+    pub fn is_inlined(&self, value: Value) -> bool {
+        !self.stages.contains_key(&value) && !matches!(self.graph.nodes[value].prim, Prim::Input | Prim::Result(_))
+    }
+
+    pub fn is_pinned(&self, value: Value) -> bool {
+        self.pinned.contains(value)
+    }
+
+    pub fn place(&self, value: Value) -> &Place {
+        &self.places[&value]
+    }
+
+    /// The value whose memory an update of `base` starts from, unless its contents are undefined.
+    pub fn continued(&self, base: Value) -> Option<Value> {
+        self.places.get(&base).map(|place| place.root)
+    }
+
+    pub fn replaced_input(&self, stage: Value) -> Option<Value> {
+        self.replaced.get(&stage).copied()
+    }
+
+    pub fn buffer_type(&self, value: Value) -> TensorType {
+        let node = &self.graph.nodes[value];
+        let given = matches!(node.prim, Prim::Input | Prim::Result(_)) || self.replaced.contains_key(&value);
+        if given { node.ty.clone() } else { node.ty.densified() }
+    }
+
+    /// The tensor whose elements a stage's loop nest visits.
+    pub fn walked(&self, stage: Value) -> &'a TensorType {
+        match self.graph.nodes[stage].prim {
+            Prim::Reduce { source, .. } | Prim::Update { source, .. } => self.graph.ty(source),
+            _ => self.graph.ty(stage),
+        }
+    }
+
+    pub fn scatters(&self, stage: Value) -> bool {
+        matches!(&self.graph.nodes[stage].prim, Prim::Update { at, add, .. } if *add || Coord::all_indices(at).is_none())
+    }
+}
+
+/// One evaluation of a value.
+#[derive(Clone)]
+struct Demand {
+    stage: Value,
+    index: Vec<Size>,
+    /// About how many times it happens.
+    times: f64,
+}
+
+struct Chooser<'a, 'b> {
+    chosen: Stages<'a>,
+    estimates: &'b SecondaryMap<Value, Estimate>,
+    /// New contents of inputs that must be stages, so that they are complete before any input is overwritten.
+    waiting: &'b EntitySet<Value>,
+    demands: SecondaryMap<Value, Vec<Demand>>,
+    /// Values whose buffer an output already has.
+    taken: EntitySet<Value>,
+    /// The update that would like to overwrite a value's memory.
+    consumer: SecondaryMap<Value, Option<Value>>,
+}
+
+impl Chooser<'_, '_> {
+    fn place_results(&mut self) {
+        let graph = self.chosen.graph;
+        for &output in &graph.outputs {
+            let root = self
+                .place_whole(output, |this, root| graph.nodes[root].prim != Prim::Input && !this.taken.contains(root));
+            self.taken.insert(root);
+        }
+        for &(input, commit) in &graph.overwrites {
+            // A chain of updates is left to the planner, which may run all of it in the input's own memory.
+            let is_updated = |root: Value| matches!(graph.nodes[root].prim, Prim::Update { .. } | Prim::Result(_));
+            let finished =
+                self.routes(commit).into_iter().find(|route| is_updated(route.root) && self.fills(route, commit));
+            if finished.is_none() && graph.ty(commit).is_native() {
+                self.chosen.replaced.insert(commit, graph.inputs[input]);
+            }
+            self.settle(commit, finished.unwrap_or(Place { root: commit, window: None }));
+        }
+    }
+
+    /// The ways to find `value` in the memory of something that it is a view of, the most remote first.
+    fn routes(&self, value: Value) -> Vec<Place> {
+        let (graph, wanted) = (self.chosen.graph, self.chosen.graph.ty(value));
+        if !wanted.is_native() {
+            return vec![Place { root: value, window: None }];
+        }
+        let (mut root, mut index, mut routes) = (value, Size::indices(&wanted.sizes), Vec::new());
+        for _ in 0..MOST_VIEWS {
+            let ty = self.chosen.buffer_type(root);
+            let address = Size::dot(&index, &ty.strides).rejoin_digits().as_affine(wanted.rank());
+            if let Some((offset, mut strides)) = address.filter(|(_, strides)| strides.iter().all(|s| s.hint() >= 0)) {
+                // These strides move nothing, but libraries read a memory format from them.
+                for dim in (0..wanted.rank()).filter(|&dim| wanted.sizes[dim] == 1 || is_empty(wanted)) {
+                    strides[dim] = wanted.strides[dim].clone();
+                }
+                let whole = offset == 0 && ty.sizes == wanted.sizes && ty.strides == strides;
+                routes.push(Place {
+                    root,
+                    window: (!whole).then(|| Window { offset, sizes: wanted.sizes.clone(), strides }),
+                });
+            }
+            root = match &graph.nodes[root].prim {
+                Prim::Copy(source) => *source,
+                Prim::Read { source, at } if let Some(at) = Coord::all_indices(at) => {
+                    index = at.iter().map(|coord| coord.substitute(&index)).collect();
+                    *source
+                }
+                _ => break,
+            };
+            if atoms(&index) > MOST_INDEX_ATOMS {
+                break;
+            }
+        }
+        routes.reverse();
+        routes
+    }
+
+    fn seen_through(&self, route: &Place) -> TensorType {
+        let ty = self.chosen.buffer_type(route.root);
+        match &route.window {
+            Some(Window { sizes, strides, .. }) => TensorType { sizes: sizes.clone(), strides: strides.clone(), ..ty },
+            None => ty,
+        }
+    }
+
+    /// Whether `value`, laid out as its type says, is all of the route's buffer.
+    fn fills(&self, route: &Place, value: Value) -> bool {
+        let (wanted, root) = (self.chosen.graph.ty(value), self.chosen.buffer_type(route.root));
+        let same_span = wanted.is_dense() && root.is_dense() && wanted.numel() == root.numel();
+        same_span && self.seen_through(route).has_strides(&wanted.strides)
+    }
+
+    fn place_whole(&mut self, value: Value, allowed: impl Fn(&Self, Value) -> bool) -> Value {
+        let route = self.routes(value).into_iter().find(|route| allowed(self, route.root) && self.fills(route, value));
+        self.settle(value, route.unwrap_or(Place { root: value, window: None }))
+    }
+
+    /// A library gets eager's strides, or at least their order where eager's tensor has gaps too.
+    fn place_operand(&mut self, value: Value) {
+        let wanted = self.chosen.graph.ty(value);
+        let moves = |ty: &TensorType| {
+            ty.order()
+                .into_iter()
+                .filter(|&d| ty.sizes[d] != 1)
+                .map(|d| (d, ty.strides[d] == 0, ty.strides[d] == 1))
+                .collect::<Vec<_>>()
+        };
+        let route = self.routes(value).into_iter().find(|route| {
+            let seen = self.seen_through(route);
+            wanted.opaque || seen.has_strides(&wanted.strides) || (!wanted.is_dense() && moves(&seen) == moves(wanted))
+        });
+        self.settle(value, route.unwrap_or(Place { root: value, window: None }));
+    }
+
+    fn place_base(&mut self, base: Value, consumer: Value) {
+        let routes = self.routes(base);
+        if self.chosen.graph.nodes[routes[0].root].prim != Prim::Undefined {
+            let root = self.place_whole(base, |_, _| true);
+            for route in routes.iter().skip_while(|route| route.root != root) {
+                self.consumer[route.root] = Some(consumer);
+            }
+        }
+    }
+
+    fn settle(&mut self, value: Value, place: Place) -> Value {
+        let root = place.root;
+        self.chosen.pinned.insert(root);
+        self.chosen.places.insert(value, place);
+        root
+    }
+
+    fn visit(&mut self, value: Value) {
+        let graph = self.chosen.graph;
+        let node = &graph.nodes[value];
+        let mut demands = std::mem::take(&mut self.demands[value]);
+        if demands.len() > 1 {
+            let mut seen = FxHashSet::default();
+            demands.retain(|demand| seen.insert((demand.stage, demand.index.clone())));
+        }
+        let is_stage = match &node.prim {
+            Prim::Input | Prim::Result(_) => false,
+            Prim::Call(call) => {
+                for (position, &operand) in call.operands().into_iter().enumerate() {
+                    if call.writes.contains(&position) {
+                        self.place_base(operand, value)
+                    } else {
+                        self.place_operand(operand)
+                    }
+                }
+                return;
+            }
+            Prim::Check { .. } => true,
+            _ if self.chosen.is_pinned(value) => true,
+            _ if demands.is_empty() => return,
+            Prim::Reduce { .. } | Prim::Update { .. } => true,
+            _ => !self.should_inline(value, &demands),
+        };
+        if is_stage {
+            self.chosen.stages.insert(value, Stage::default());
+            let (walked, times) = (self.chosen.walked(value), self.chosen.walked(value).numel().hint().max(1) as f64);
+            if !is_empty(walked) {
+                self.expand(value, &Demand { stage: value, index: Size::indices(&walked.sizes), times });
+            }
+        }
+        for demand in demands {
+            if self.chosen.is_inlined(value) {
+                self.expand(value, &demand);
+            } else {
+                self.stage_mut(demand.stage).reads.push(Access { source: value, index: demand.index });
+            }
+        }
+    }
+
+    fn stage_mut(&mut self, stage: Value) -> &mut Stage {
+        self.chosen.stages.get_mut(&stage).expect("only stages make demands")
+    }
+
+    fn should_inline(&self, value: Value, demands: &[Demand]) -> bool {
+        let (node, estimate) = (&self.chosen.graph.nodes[value], self.estimates[value]);
+        if node.prim.operands().is_empty() {
+            return true;
+        }
+        if self.waiting.contains(value) || self.would_outlive_its_source(value, demands) {
+            return false;
+        }
+        if is_view(&node.prim) {
+            return !estimate.views.is_multiple_of(MOST_VIEWS)
+                && demands.iter().all(|d| atoms(&d.index) <= MOST_INDEX_ATOMS);
+        }
+        let once = demands.iter().map(|demand| demand.times).sum::<f64>() <= 1.01 * elements(node);
+        let fits = |most: usize| demands.iter().all(|demand| self.chosen.stages[&demand.stage].nodes < most);
+        (estimate.is_cheap() && fits(2 * MOST_NODES)) || (once && fits(MOST_NODES))
+    }
+
+    /// Whether inlining would read a buffer after an update has taken it over, which would force a copy of all of it.
+    fn would_outlive_its_source(&self, value: Value, demands: &[Demand]) -> bool {
+        let graph = self.chosen.graph;
+        let Prim::Read { source, at } = &graph.nodes[value].prim else { return false };
+        let Some(update) = self.consumer[*source].filter(|&update| value < update) else { return false };
+        let in_step =
+            matches!(&graph.nodes[update].prim, Prim::Update { at: written, add: false, .. } if written == at);
+        let late = |demand: &Demand| {
+            demand.stage > update
+                || (demand.stage == update && !(in_step && is_identity(&demand.index, graph.ty(value))))
+        };
+        elements(&graph.nodes[value]) < elements(&graph.nodes[*source]) && demands.iter().any(late)
+    }
+
+    /// Passes one evaluation of `value` on to its operands.
+    fn expand(&mut self, value: Value, demand: &Demand) {
+        let graph = self.chosen.graph;
+        self.stage_mut(demand.stage).nodes += 1;
+        let Demand { stage, index, times } = demand;
+        let ask = |this: &mut Self, operand: Value, index: Vec<Size>, times: f64| {
+            this.demands[operand].push(Demand { stage: *stage, index, times });
+        };
+        let prim = &graph.nodes[value].prim;
+        match prim {
+            Prim::HostScalar(source) => {
+                self.place_operand(*source);
+                let source = self.chosen.place(*source).root;
+                self.stage_mut(*stage).reads.push(Access { source, index: Vec::new() });
+                return;
+            }
+            Prim::Read { source, at } => {
+                let coordinate = |(coord, extent): (&Coord, &Size)| match coord {
+                    Coord::Index(map) => map.substitute(index),
+                    Coord::Data(data) => Size::index(2 * UNRELATED + data.index(), extent),
+                };
+                ask(self, *source, at.iter().zip(&graph.ty(*source).sizes).map(coordinate).collect(), *times);
+            }
+            Prim::Concat { dim, pieces } => {
+                let mut start = Size::ZERO;
+                for &piece in pieces {
+                    let (mut at, length) = (index.clone(), &graph.ty(piece).sizes[*dim]);
+                    // Equal pieces get equal indices: a kernel computes them side by side, sharing what they share.
+                    at[*dim] = match index[*dim].as_atom() {
+                        Some(Atom::Index { id, .. }) => {
+                            Atom::Index { id: id | UNRELATED, extent: length.clone() }.into()
+                        }
+                        _ => &index[*dim] - &start,
+                    };
+                    start = start + length;
+                    ask(self, piece, at, times * elements(&graph.nodes[piece]) / elements(&graph.nodes[value]));
+                }
+                return;
+            }
+            Prim::Update { base, .. } => self.place_base(*base, value),
+            _ => {}
+        }
+        let addressed = usize::from(matches!(prim, Prim::Read { .. } | Prim::Update { .. }));
+        for &operand in &prim.operands()[addressed..] {
+            ask(self, operand, broadcast_index(&graph.ty(operand).sizes, index), *times);
+        }
+    }
+}
+
+fn is_identity(index: &[Size], ty: &TensorType) -> bool {
+    index == Size::indices(&ty.sizes)
+}
+
+fn atoms(index: &[Size]) -> usize {
+    let mut count = 0;
+    index.iter().for_each(|size| size.visit(&mut |atom| count += usize::from(atom.has_index())));
+    count
+}

@@ -1,0 +1,277 @@
+//! Gives a schedule's buffers memory: a result takes over that of an operand that dies with it where that is safe,
+//! and everything is released after its last use. Nothing here is trusted: [`crate::check`] proves each plan.
+
+use cranelift_entity::{EntitySet, SecondaryMap};
+use firesteel_ir::kernel::{self, Action, Address, Axis, Inst, Int, Kernel, Op, Write};
+use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View, Window};
+use firesteel_ir::{Arg, Call, DType, Effect, Size, SourceLoc, TensorType};
+use rustc_hash::FxHashMap;
+
+use crate::{Origin, Schedule, Task, Work};
+
+pub struct Plan {
+    pub program: Program,
+    /// One for each step of the program.
+    pub purposes: Vec<Purpose>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// It does the work of this task of the schedule.
+    Task(usize),
+    Copy {
+        from: Buffer,
+        to: Buffer,
+    },
+    Memory,
+}
+
+pub fn plan(schedule: &Schedule) -> Plan {
+    let program = Program { inputs: schedule.inputs.clone(), buffers: schedule.buffers.clone(), ..Program::default() };
+    let mut planner = Planner {
+        schedule,
+        plan: Plan { program, purposes: Vec::new() },
+        kernels: FxHashMap::default(),
+        last_use: last_uses(schedule),
+        home: SecondaryMap::new(),
+        owned: EntitySet::new(),
+        held: EntitySet::new(),
+    };
+    planner.held.extend(schedule.inputs.iter().copied());
+    planner.keep_updates_in_inputs();
+    for &input in &schedule.inputs {
+        planner.release_if_dead(input, None);
+    }
+    for (index, task) in schedule.tasks.iter().enumerate() {
+        planner.task(index, task);
+    }
+    for &(input, contents) in &schedule.overwrites {
+        if planner.memory(contents) != input {
+            planner.copy(contents, input);
+        }
+    }
+    planner.plan.program.outputs = schedule.outputs.clone();
+    planner.plan
+}
+
+/// The last task that needs each buffer. Results are needed after all of them.
+fn last_uses(schedule: &Schedule) -> SecondaryMap<Buffer, Option<usize>> {
+    let mut last_use = SecondaryMap::new();
+    for (index, task) in schedule.tasks.iter().enumerate() {
+        task.needs().into_iter().for_each(|buffer| last_use[buffer] = Some(index));
+    }
+    let results = schedule.outputs.iter().map(|view| view.buffer).chain(schedule.overwrites.iter().map(|pair| pair.1));
+    results.for_each(|buffer| last_use[buffer] = Some(usize::MAX));
+    last_use
+}
+
+struct Planner<'a> {
+    schedule: &'a Schedule,
+    plan: Plan,
+    kernels: FxHashMap<Kernel, usize>,
+    last_use: SecondaryMap<Buffer, Option<usize>>,
+    /// For a buffer that lives in an input's memory, that input.
+    home: SecondaryMap<Buffer, Option<Buffer>>,
+    /// Buffers whose memory nobody else can see.
+    owned: EntitySet<Buffer>,
+    /// Buffers that the program holds at this point.
+    held: EntitySet<Buffer>,
+}
+
+impl Planner<'_> {
+    fn memory(&self, buffer: Buffer) -> Buffer {
+        self.home[buffer].unwrap_or(buffer)
+    }
+
+    fn push(&mut self, step: Step, purpose: Purpose) {
+        self.plan.program.steps.push(step);
+        self.plan.purposes.push(purpose);
+    }
+
+    /// Runs a chain of updates from an input to its new contents in the input itself, if each link may overwrite the
+    /// one before, and nothing can fail with the input half written.
+    fn keep_updates_in_inputs(&mut self) {
+        let schedule = self.schedule;
+        let last_failure = schedule.tasks.iter().rposition(Task::may_fail);
+        let mut origins = FxHashMap::default();
+        for (index, task) in schedule.tasks.iter().enumerate() {
+            origins.extend(task.defines.iter().map(|&(buffer, origin)| (buffer, (index, origin))));
+        }
+        let is_output = |buffer| schedule.outputs.iter().any(|view| view.buffer == buffer);
+        for &(input, contents) in &schedule.overwrites {
+            let (mut chain, mut link) = (Vec::new(), contents);
+            while let Some(&(index, Origin::Continues(from))) = origins.get(&link)
+                && Some(index) > last_failure
+                && self.may_overwrite(index, from, link)
+            {
+                chain.push(std::mem::replace(&mut link, from));
+            }
+            if link == input && schedule.buffers[input].is_native() && !is_output(contents) {
+                chain.into_iter().for_each(|link| self.home[link] = Some(input));
+            }
+        }
+        schedule.overwrites.iter().for_each(|&(input, _)| self.last_use[input] = Some(usize::MAX));
+    }
+
+    /// Whether task `index` is the last to need `from`, and gives the same results if `to` is the same memory.
+    fn may_overwrite(&self, index: usize, from: Buffer, to: Buffer) -> bool {
+        let task = &self.schedule.tasks[index];
+        let continuations =
+            task.defines.iter().filter(|(other, origin)| *other != to && *origin == Origin::Continues(from));
+        if self.last_use[from] != Some(index) || continuations.count() > 0 {
+            return false;
+        }
+        let Work::Launch(kernel, launch) = &task.work else { return !task.reads().contains(&from) };
+        let is_stored_too = |load: &Address| {
+            let same = |store: &Address| Address { buffer: load.buffer, ..store.clone() } == *load;
+            let mut stores = kernel.stores().filter(|(store, _)| launch.buffers[store.buffer] == to);
+            load.indirect.is_none() && stores.any(|(store, write)| write == Write::Assign && same(store))
+        };
+        kernel.loads().filter(|load| launch.buffers[load.buffer] == from).all(is_stored_too)
+    }
+
+    fn task(&mut self, index: usize, task: &Task) {
+        let mut merged = FxHashMap::default();
+        for &(buffer, origin) in &task.defines {
+            merged.extend(self.provide(index, task, buffer, origin).map(|from| (from, buffer)));
+        }
+        let memory = |buffer: Buffer| self.memory(merged.get(&buffer).copied().unwrap_or(buffer));
+        match &task.work {
+            Work::Launch(kernel, launch) => {
+                let (kernel, launch) = relocated(kernel, launch, memory);
+                self.launch(kernel, launch, Purpose::Task(index));
+            }
+            Work::Call(call) => {
+                let call = Call { results: call.results.clone(), ..call.with_operands(|view| self.view(view)) };
+                self.push(Step::Call(call), Purpose::Task(index));
+            }
+            Work::Nothing => {}
+        }
+        for buffer in task.needs().into_iter().chain(task.defines.iter().map(|&(buffer, _)| buffer)) {
+            self.release_if_dead(buffer, Some(index));
+        }
+    }
+
+    /// Finds memory for a buffer that `task` defines, and returns the buffer that it was taken from, if any.
+    fn provide(&mut self, index: usize, task: &Task, buffer: Buffer, origin: Origin) -> Option<Buffer> {
+        let buffers = &self.schedule.buffers;
+        let donor = match origin {
+            Origin::Replaces(input) => {
+                self.home[buffer] = Some(input);
+                return None;
+            }
+            Origin::Library => {
+                self.held.insert(buffer);
+                // Only what ATen's own kernels return is surely unknown to anybody else.
+                self.owned
+                    .extend(matches!(&task.work, Work::Call(call) if call.effect == Effect::Pure).then_some(buffer));
+                return None;
+            }
+            _ if self.home[buffer].is_some() => return None,
+            Origin::Continues(from) => Some(from).filter(|&from| self.may_give(index, from, buffer)),
+            Origin::Fresh if matches!(task.work, Work::Launch(..)) => task.reads().into_iter().find(|&from| {
+                let loaded = matches!(&task.work, Work::Launch(_, launch) if launch.buffers.contains(&from));
+                loaded && span_alike(&buffers[from], &buffers[buffer]) && self.may_give(index, from, buffer)
+            }),
+            Origin::Fresh => None,
+        };
+        self.held.insert(buffer);
+        self.owned.insert(buffer);
+        match (donor, origin) {
+            (Some(from), _) => {
+                self.held.remove(from);
+                self.push(Step::Reuse { from, to: buffer }, Purpose::Memory);
+            }
+            (None, Origin::Continues(from)) => {
+                self.push(Step::Allocate(buffer), Purpose::Memory);
+                self.copy(from, buffer);
+            }
+            (None, _) => self.push(Step::Allocate(buffer), Purpose::Memory),
+        }
+        donor
+    }
+
+    fn may_give(&self, index: usize, from: Buffer, to: Buffer) -> bool {
+        self.owned.contains(from) && self.held.contains(from) && self.may_overwrite(index, from, to)
+    }
+
+    fn release_if_dead(&mut self, buffer: Buffer, now: Option<usize>) {
+        if self.last_use[buffer] <= now && self.held.remove(buffer) {
+            self.push(Step::Release(buffer), Purpose::Memory);
+        }
+    }
+
+    fn view(&self, view: &View) -> View {
+        let (Some(input), ty) = (self.home[view.buffer], &self.schedule.buffers[view.buffer]) else {
+            return view.clone();
+        };
+        let whole = || Window { offset: Size::ZERO, sizes: ty.sizes.clone(), strides: ty.strides.clone() };
+        View { buffer: input, window: Some(view.window.clone().unwrap_or_else(whole)) }
+    }
+
+    fn launch(&mut self, kernel: Kernel, launch: Launch, purpose: Purpose) {
+        let kernels = &mut self.plan.program.kernels;
+        let kernel = *self.kernels.entry(kernel).or_insert_with_key(|kernel| {
+            kernels.push(kernel.clone());
+            kernels.len() - 1
+        });
+        self.push(Step::Launch(Launch { kernel, ..launch }), purpose);
+    }
+
+    fn copy(&mut self, from: Buffer, to: Buffer) {
+        let (ty, from) = (&self.schedule.buffers[to], self.memory(from));
+        let purpose = Purpose::Copy { from, to };
+        if !ty.is_native() {
+            let args = [to, from].map(|buffer| Arg::Tensor(View { buffer, window: None }));
+            let call = Call::new("aten.copy_.default", args.into(), SourceLoc::default());
+            return self.push(Step::Call(Call { writes: vec![0], ..call }), purpose);
+        }
+        let (name, params) = ("copy".to_owned(), vec![Param::Scalar(ty.numel().into())]);
+        let launch =
+            Launch { kernel: 0, device: ty.device, name, buffers: vec![from, to], params, failures: Vec::new() };
+        self.launch(copy_kernel(ty.dtype, ty.numel().hint()), launch, purpose);
+    }
+}
+
+fn span_alike(a: &TensorType, b: &TensorType) -> bool {
+    (a.dtype, a.device) == (b.dtype, b.device) && a.is_dense() && b.is_dense() && a.numel() == b.numel()
+}
+
+/// The launch on the memory that its buffers were given. Two that share memory become one buffer of the kernel.
+fn relocated(kernel: &Kernel, launch: &Launch, memory: impl Fn(Buffer) -> Buffer) -> (Kernel, Launch) {
+    let (mut kernel, mut launch) = (kernel.clone(), launch.clone());
+    let mut slots = Vec::new();
+    let dtypes = std::mem::take(&mut kernel.buffers);
+    for (buffer, dtype) in std::mem::take(&mut launch.buffers).into_iter().map(&memory).zip(dtypes) {
+        slots.push(launch.buffers.iter().position(|&known| known == buffer).unwrap_or_else(|| {
+            launch.buffers.push(buffer);
+            kernel.buffers.push(dtype);
+            kernel.buffers.len() - 1
+        }));
+    }
+    let loads = kernel
+        .insts
+        .values_mut()
+        .filter_map(|i| if let Op::Load { address, .. } = &mut i.op { Some(address) } else { None });
+    let actions = kernel.effects.iter_mut().map(|effect| &mut effect.action);
+    let stores =
+        actions.filter_map(|action| if let Action::Store { address, .. } = action { Some(address) } else { None });
+    loads.chain(stores).for_each(|address| address.buffer = slots[address.buffer]);
+    for param in &mut launch.params {
+        if let Param::Element { buffer, .. } = param {
+            *buffer = memory(*buffer);
+        }
+    }
+    (kernel, launch)
+}
+
+fn copy_kernel(dtype: DType, hint: i64) -> Kernel {
+    let strides = vec![(Axis::Inner { space: 0, axis: 0 }, Int::Const(1))];
+    let address = |buffer| Address { buffer, offset: Int::Const(0), strides: strides.clone(), indirect: None };
+    let spaces = vec![vec![Int::Param { index: 0, hint }]];
+    let mut kernel = Kernel { spaces, buffers: vec![dtype; 2], params: vec![DType::I64], ..Kernel::default() };
+    let value = kernel.insts.push(Inst { dtype, op: Op::Load { address: address(0), mask: None } });
+    let action = Action::Store { address: address(1), value, write: Write::Assign };
+    kernel.effects.push(kernel::Effect { space: Some(0), action });
+    kernel
+}

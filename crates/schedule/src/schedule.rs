@@ -1,0 +1,108 @@
+//! Kernels and library calls in order, before any memory is shared: each buffer is defined once and never changes.
+
+use cranelift_entity::{EntitySet, PrimaryMap};
+use firesteel_ir::kernel::Kernel;
+use firesteel_ir::program::{Buffer, Launch, Param, View};
+use firesteel_ir::{BrokenIr, Call, Effect, TensorType, ensure};
+
+#[derive(Clone, Debug, Default)]
+pub struct Schedule {
+    pub inputs: Vec<Buffer>,
+    pub buffers: PrimaryMap<Buffer, TensorType>,
+    pub tasks: Vec<Task>,
+    pub outputs: Vec<View>,
+    /// As (input, the buffer whose contents it ends up with). If our kernels can copy them, they are laid out alike.
+    pub overwrites: Vec<(Buffer, Buffer)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Task {
+    pub work: Work,
+    pub defines: Vec<(Buffer, Origin)>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Work {
+    /// The launch's own kernel number is not yet assigned.
+    Launch(Kernel, Launch),
+    /// An operand in [`Call::writes`] is a buffer that the task defines.
+    Call(Call<View>),
+    /// The task's buffers have no elements to compute.
+    Nothing,
+}
+
+/// What a buffer holds before its task writes to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// Nothing that matters.
+    Fresh,
+    /// The elements of another buffer, in memory order.
+    Continues(Buffer),
+    /// It is the new contents of this input, which no later task reads.
+    Replaces(Buffer),
+    /// The library makes it.
+    Library,
+}
+
+impl Task {
+    /// The buffers of earlier tasks that the work itself reads, with repeats.
+    pub fn reads(&self) -> Vec<Buffer> {
+        let mut reads: Vec<Buffer> = match &self.work {
+            Work::Launch(_, launch) => {
+                let elements = launch.params.iter().filter_map(|param| match param {
+                    Param::Element { buffer, .. } => Some(buffer),
+                    Param::Scalar(_) => None,
+                });
+                launch.buffers.iter().chain(elements).copied().collect()
+            }
+            Work::Call(call) => call.operands().iter().map(|view| view.buffer).collect(),
+            Work::Nothing => Vec::new(),
+        };
+        reads.retain(|read| self.defines.iter().all(|(defined, _)| defined != read));
+        reads
+    }
+
+    /// Those, and the buffers that it continues or replaces.
+    pub fn needs(&self) -> Vec<Buffer> {
+        let mut needs = self.reads();
+        needs.extend(self.defines.iter().filter_map(|(_, origin)| match origin {
+            Origin::Continues(from) | Origin::Replaces(from) => Some(*from),
+            Origin::Fresh | Origin::Library => None,
+        }));
+        needs
+    }
+
+    pub fn may_fail(&self) -> bool {
+        match &self.work {
+            Work::Launch(_, launch) => !launch.failures.is_empty(),
+            Work::Call(call) => call.effect != Effect::Pure,
+            Work::Nothing => false,
+        }
+    }
+}
+
+impl Schedule {
+    pub fn verify(&self) -> Result<(), BrokenIr> {
+        let mut defined: EntitySet<Buffer> = EntitySet::new();
+        defined.extend(self.inputs.iter().copied());
+        for (index, task) in self.tasks.iter().enumerate() {
+            ensure!(task.needs().iter().all(|&need| defined.contains(need)), "task {index} runs too early");
+            for &(buffer, _) in &task.defines {
+                ensure!(defined.insert(buffer), "{buffer} is defined twice");
+            }
+            if let Work::Launch(kernel, launch) = &task.work {
+                kernel.verify()?;
+                let dtypes = launch.buffers.iter().map(|&buffer| self.buffers[buffer].dtype);
+                ensure!(dtypes.eq(kernel.buffers.iter().copied()), "task {index} passes buffers of other types");
+                let defines = |slot: usize| task.defines.iter().any(|(buffer, _)| *buffer == launch.buffers[slot]);
+                ensure!(kernel.stores().all(|(to, _)| defines(to.buffer)), "task {index} changes another's buffer");
+                ensure!(kernel.loads().all(|from| !defines(from.buffer)), "task {index} loads what it defines");
+            }
+        }
+        let results = self.outputs.iter().map(|view| view.buffer).chain(self.overwrites.iter().map(|pair| pair.1));
+        for buffer in results {
+            ensure!(defined.contains(buffer), "{buffer} is never defined");
+        }
+        Ok(())
+    }
+}
