@@ -3,10 +3,10 @@
 //! Fixed by functionalization before anything is optimized, and carried out around every call. Aliases are rebuilt
 //! with PyTorch's own view operators, so that they behave as eager's do from then on.
 
-use cranelift_entity::{PrimaryMap, entity_impl};
+use cranelift_entity::{EntitySet, PrimaryMap, entity_impl};
 
-use crate::graph::Value;
-use crate::{Arg, Call, Size};
+use crate::graph::{Graph, Value};
+use crate::{Arg, BrokenIr, Call, Size, ensure};
 
 /// A tensor object that the caller can reach after the call.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -63,4 +63,35 @@ pub struct ArgumentWrite {
     pub history: Option<usize>,
     /// How far its version counter moves in all.
     pub versions: u32,
+}
+
+impl Boundary {
+    /// Checks that it names only what exists, in itself and in the graph that it surrounds.
+    pub fn verify(&self, graph: &Graph) -> Result<(), BrokenIr> {
+        let input =
+            |argument: &Argument| if let Argument::Tensor { input, .. } = argument { Some(*input) } else { None };
+        let inputs: Vec<Value> = self.arguments.iter().filter_map(input).collect();
+        ensure!(inputs == graph.inputs, "the tensor arguments are not the graph's inputs");
+        let is_tensor = |position: usize| self.arguments.get(position).and_then(input).is_some();
+        let mut given = vec![false; graph.outputs.len()];
+        let mut take = |output: usize| given.get_mut(output).is_some_and(|given| !std::mem::replace(given, true));
+        for &ArgumentWrite { argument, history, .. } in &self.writes {
+            ensure!(is_tensor(argument) && history.is_none_or(&mut take), "argument {argument} cannot be written");
+        }
+        let mut values = EntitySet::new();
+        for (visible, VisibleTensor { source, value }) in &self.visible {
+            let exists = match source {
+                Source::Argument(position) => is_tensor(*position),
+                Source::Result { output, .. } => take(*output),
+                Source::View { call, .. } => matches!(call.operands()[..], [&parent] if parent < visible),
+            };
+            ensure!(exists, "{visible} has no source of its own");
+            let owned = value.is_none_or(|value| graph.values.is_valid(value) && values.insert(value));
+            ensure!(owned, "{visible} has no value of its own");
+        }
+        let mut named = self.rebound.iter().all(|&(position, to)| is_tensor(position) && self.visible.is_valid(to));
+        self.outputs.iter().for_each(|output| _ = output.map(&mut |&visible| named &= self.visible.is_valid(visible)));
+        ensure!(named, "an output or a rebound argument is not defined");
+        Ok(())
+    }
 }

@@ -4,10 +4,11 @@
 //! after `t_()` or `set_()` the same object is a new `Tensor`. An in-place or `out=` operator that has a functional
 //! twin is recorded as a `Compute` of the twin followed by a `Write`.
 
-use cranelift_entity::{PrimaryMap, entity_impl};
+use cranelift_entity::{EntitySet, PrimaryMap, entity_impl};
+use rustc_hash::FxHashSet;
 
-use crate::graph::Derivative;
-use crate::{Arg, Call, Size, SourceLoc, TensorType};
+use crate::graph::{Derivative, DerivativeInput};
+use crate::{Arg, BrokenIr, Call, Size, SourceLoc, TensorType, ensure};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tensor(u32);
@@ -33,6 +34,9 @@ pub struct SharedStorage {
     /// An extra argument that the front end passes: the whole storage as one dimension, with no gradient.
     pub whole: Tensor,
     pub members: Vec<Tensor>,
+    /// Members that are autograd views, each with its `_base`, so that they share one history. The base is a member
+    /// too: an extra argument, unless the program takes it anyway. Needed only where gradients are at stake.
+    pub bases: Vec<(Tensor, Tensor)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -61,7 +65,110 @@ pub enum Statement {
         /// Whether eager refuses a target whose elements overlap each other; `fill_` does not.
         exclusive: bool,
         /// Tensors that the in-place operator read, which eager refuses if they partly overlap the target.
+        /// `source` is among them for `copy_` alone. Otherwise eager computed `source` in the target's own memory.
         reads: Vec<Tensor>,
         loc: SourceLoc,
     },
+}
+
+impl Statement {
+    /// The tensors whose elements it reads or writes.
+    pub fn operands(&self) -> Vec<Tensor> {
+        match self {
+            Self::Compute { call, .. } | Self::View { call, .. } => call.operands().into_iter().copied().collect(),
+            Self::Write { target, source, .. } => vec![*target, *source],
+        }
+    }
+
+    pub fn loc(&self) -> &SourceLoc {
+        match self {
+            Self::Compute { call, .. } | Self::View { call, .. } => &call.loc,
+            Self::Write { loc, .. } => loc,
+        }
+    }
+}
+
+impl Trace {
+    /// The tensors among the outputs, followed by those that arguments are rebound to.
+    pub fn escaping(&self) -> Vec<Tensor> {
+        let mut tensors = Vec::new();
+        self.outputs.iter().for_each(|output| _ = output.map(&mut |&tensor| tensors.push(tensor)));
+        tensors.extend(self.rebound.iter().map(|&(_, tensor)| tensor));
+        tensors
+    }
+
+    /// Checks that each tensor is defined once, before its uses, and that shared storages and derivatives fit.
+    pub fn verify(&self) -> Result<(), BrokenIr> {
+        for (tensor, TensorInfo { ty, .. }) in &self.tensors {
+            ensure!(ty.opaque || ty.sizes.len() == ty.strides.len(), "{tensor} has too few or too many strides");
+        }
+        let mut defined = EntitySet::new();
+        for argument in &self.arguments {
+            ensure!(!matches!(argument, Arg::List(_)), "an argument is a list");
+            if let &Arg::Tensor(tensor) = argument {
+                ensure!(self.tensors.is_valid(tensor), "{tensor} has no type");
+                defined.insert(tensor);
+            }
+        }
+        self.verify_shared(&defined)?;
+        for statement in &self.statements {
+            let reads = if let Statement::Write { reads, .. } = statement { &reads[..] } else { &[] };
+            for &operand in statement.operands().iter().chain(reads) {
+                ensure!(defined.contains(operand), "{operand} is used before it is defined");
+            }
+            let call = match statement {
+                Statement::Compute { call, derivative, .. } => {
+                    derivative.iter().try_for_each(|derivative| derivative.verify(call))?;
+                    call
+                }
+                Statement::View { call, .. } => {
+                    ensure!(matches!(call.args.first(), Some(Arg::Tensor(_))), "{} is a view of no tensor", call.op);
+                    call
+                }
+                Statement::Write { .. } => continue,
+            };
+            for &result in call.tensor_results() {
+                ensure!(self.tensors.is_valid(result) && defined.insert(result), "{result} is defined twice");
+            }
+        }
+        ensure!(self.escaping().into_iter().all(|tensor| defined.contains(tensor)), "an output is not defined");
+        let is_tensor = |position: usize| matches!(self.arguments.get(position), Some(Arg::Tensor(_)));
+        ensure!(self.rebound.iter().all(|&(position, _)| is_tensor(position)), "what is rebound is no tensor argument");
+        Ok(())
+    }
+
+    fn verify_shared(&self, arguments: &EntitySet<Tensor>) -> Result<(), BrokenIr> {
+        let mut placed = EntitySet::new();
+        for SharedStorage { whole, members, bases } in &self.shared {
+            for &tensor in members.iter().chain([whole]) {
+                ensure!(arguments.contains(tensor), "{tensor} shares a storage, and is not an argument");
+                ensure!(placed.insert(tensor), "{tensor} is in two shared storages");
+            }
+            ensure!(self.tensors[*whole].ty.rank() == 1, "{whole} stands for a storage, and is not flat");
+            let members: FxHashSet<_> = members.iter().collect();
+            let views: FxHashSet<_> = bases.iter().map(|(view, _)| view).collect();
+            for (view, base) in bases {
+                let fits = members.contains(view) && members.contains(base) && !views.contains(base);
+                ensure!(fits, "{base} cannot be the base of {view}");
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Derivative<Trace> {
+    fn verify(&self, call: &Call<Tensor>) -> Result<(), BrokenIr> {
+        let Self { body, inputs, gradients } = self;
+        let tensors =
+            |args: &[Arg<Tensor>], count| args.len() == count && args.iter().all(|a| matches!(a, Arg::Tensor(_)));
+        let operands = call.operands().len();
+        let exists = |input: &DerivativeInput| match *input {
+            DerivativeInput::Operand(at) => at < operands,
+            DerivativeInput::Result(at) | DerivativeInput::Tangent(at) => at < call.results.len(),
+        };
+        let fits = tensors(&body.arguments, inputs.len()) && tensors(&body.outputs, gradients.len());
+        let named = inputs.iter().all(exists) && gradients.iter().all(|&at| at < operands);
+        ensure!(fits && named, "{} does not fit its derivative", call.op);
+        body.verify()
+    }
 }

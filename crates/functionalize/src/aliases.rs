@@ -1,0 +1,206 @@
+//! Finds each tensor's storage, family and version counter, and the way from the storage's root to it.
+
+use std::ops::Index;
+
+use cranelift_entity::{EntitySet, PrimaryMap, SecondaryMap};
+use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
+use firesteel_ir::{Arg, Call, CompileError, TensorType};
+
+use crate::inverse::Inverse;
+use crate::{geometry, unsupported};
+
+/// The longest chain of steps that a read or a write follows. A tensor beyond it is addressed by its geometry.
+const MOST_STEPS: usize = 16;
+
+pub struct Aliases<'t> {
+    /// The trace's tensors, and after them the roots made up for results that do not fill their storage.
+    places: PrimaryMap<Tensor, Place<'t>>,
+    /// How often each tensor is an operand, a source, a target or visible.
+    pub uses: SecondaryMap<Tensor, u32>,
+    /// The tensors that the program returns or leaves in an argument.
+    pub escaping: Vec<Tensor>,
+    /// The arguments that stand for a whole storage.
+    pub wholes: EntitySet<Tensor>,
+    /// These three hold roots: of storages that the caller can reach, that are written, and that `as_strided` sees.
+    pub reachable: EntitySet<Tensor>,
+    pub written: EntitySet<Tensor>,
+    pub strided: EntitySet<Tensor>,
+}
+
+#[derive(Clone)]
+pub struct Place<'t> {
+    pub info: TensorInfo,
+    pub root: Tensor,
+    pub base: Tensor,
+    pub counter: Tensor,
+    /// Its first position among the arguments.
+    pub argument: Option<usize>,
+    pub view: Option<View<'t>>,
+    /// Whether two of its elements may be one in memory.
+    pub overlaps: bool,
+    /// Whether a lazy conjugation or negation lies between it and the memory.
+    pub signed: bool,
+    /// The nearest split that it lies within a piece of, as (first piece, its own piece).
+    piece: Option<(Tensor, Tensor)>,
+    steps: usize,
+}
+
+#[derive(Clone)]
+pub struct View<'t> {
+    pub parent: Tensor,
+    pub call: &'t Call<Tensor>,
+    /// A position among the call's results.
+    pub result: usize,
+    pub kind: ViewKind,
+    pub grad_enabled: bool,
+    /// Whether a read takes this step. If not, it goes by the tensor's geometry.
+    pub replayed: bool,
+    /// Present if a write takes this step.
+    pub inverse: Option<Inverse>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ViewKind {
+    Ordinary,
+    /// Shares the parent's version counter and passes no gradient.
+    Detached,
+    /// Shares the parent's memory, while autograd takes it for a fresh result.
+    Unsafe,
+}
+
+impl View<'_> {
+    /// Whether its elements are chosen from the storage rather than from the parent.
+    pub fn is_strided(&self) -> bool {
+        &*self.call.op == "aten.as_strided.default"
+    }
+
+    pub fn passes_gradient(&self) -> bool {
+        self.grad_enabled && self.kind != ViewKind::Detached
+    }
+}
+
+impl<'t> Aliases<'t> {
+    pub fn of(trace: &'t Trace) -> Result<Self, CompileError> {
+        let mut aliases = Self {
+            places: trace.tensors.iter().map(|(tensor, info)| Place::alone(tensor, info.clone())).collect(),
+            uses: SecondaryMap::new(),
+            escaping: trace.escaping(),
+            wholes: EntitySet::new(),
+            reachable: EntitySet::new(),
+            written: EntitySet::new(),
+            strided: EntitySet::new(),
+        };
+        aliases.add_arguments(trace);
+        for statement in &trace.statements {
+            statement.operands().into_iter().for_each(|tensor| aliases.uses[tensor] += 1);
+            match statement {
+                Statement::Compute { call, .. } => call.tensor_results().for_each(|&result| aliases.add_result(result)),
+                Statement::View { call, grad_enabled } => aliases.add_views(trace, call, *grad_enabled)?,
+                Statement::Write { target, .. } => _ = aliases.written.insert(aliases[*target].root),
+            }
+        }
+        for &tensor in &aliases.escaping {
+            aliases.uses[tensor] += 1;
+            aliases.reachable.insert(aliases.places[tensor].root);
+        }
+        Ok(aliases)
+    }
+
+    /// Whether the two lie in different pieces of one split.
+    pub fn are_apart(&self, a: Tensor, b: Tensor) -> bool {
+        self[a].piece.zip(self[b].piece).is_some_and(|(a, b)| a.0 == b.0 && a.1 != b.1)
+    }
+
+    /// Whether `tensor` has each element of its storage exactly once, provably.
+    pub fn fills_storage(&self, tensor: Tensor) -> bool {
+        let (own, root) = (&self[tensor].info, &self[self[tensor].root].info);
+        !own.ty.opaque
+            && !root.ty.opaque
+            && own.ty.is_dense()
+            && geometry::byte_range(own) == geometry::byte_range(root)
+    }
+
+    fn add_arguments(&mut self, trace: &Trace) {
+        for shared in &trace.shared {
+            self.wholes.insert(shared.whole);
+            shared.members.iter().for_each(|&member| self.places[member].root = shared.whole);
+            for &(member, base) in &shared.bases {
+                (self.places[member].base, self.places[member].counter) = (base, base);
+            }
+        }
+        for (position, argument) in trace.arguments.iter().enumerate() {
+            if let &Arg::Tensor(tensor) = argument {
+                self.places[tensor].argument.get_or_insert(position);
+                self.reachable.insert(self.places[tensor].root);
+            }
+        }
+    }
+
+    fn add_result(&mut self, result: Tensor) {
+        let Place { info: info @ TensorInfo { ty, offset, .. }, overlaps, .. } = &self.places[result];
+        if ty.opaque || *overlaps || (*offset == 0 && geometry::is_dense(ty)) {
+            return;
+        }
+        let ty = TensorType::contiguous(ty.dtype, ty.device, vec![offset + geometry::span(ty)]);
+        let storage = TensorInfo { ty, offset: 0.into(), requires_grad: info.requires_grad };
+        self.places[result].root = self.places.push(Place::alone(self.places.next_key(), storage));
+    }
+
+    fn add_views(&mut self, trace: &Trace, call: &'t Call<Tensor>, grad_enabled: bool) -> Result<(), CompileError> {
+        let [&parent] = call.operands()[..] else {
+            return Err(unsupported(&format!("{}, a view that depends on a second tensor", call.op), &call.loc));
+        };
+        let from = self[parent].clone();
+        let kind = match &*call.op {
+            "aten.detach.default" | "aten.view.dtype" => ViewKind::Detached,
+            op if op.contains("unsafe_") => ViewKind::Unsafe,
+            _ => ViewKind::Ordinary,
+        };
+        let mut inverses = Inverse::of_results(trace, call, &from.info.ty).unwrap_or_default().into_iter();
+        let first_piece = call.tensor_results().next().copied().filter(|_| call.results.len() > 1 && !from.overlaps);
+        for (result, &tensor) in call.results.iter().enumerate().filter_map(|(at, r)| Some((at, r.tensor()?))) {
+            let mut view = View { parent, call, result, kind, grad_enabled, replayed: false, inverse: inverses.next() };
+            // Replaying a call with n results for each of them would take quadratic time.
+            let has_own_step = call.results.len() == 1 || view.inverse.is_some();
+            view.replayed = has_own_step && from.steps < MOST_STEPS && !view.is_strided();
+            view.inverse = view.inverse.filter(|_| view.replayed && !from.overlaps);
+            let place = &mut self.places[tensor];
+            place.root = from.root;
+            place.base = if kind == ViewKind::Ordinary && grad_enabled { from.base } else { tensor };
+            place.counter = if kind == ViewKind::Unsafe { tensor } else { from.counter };
+            place.signed = from.signed || matches!(&*call.op, "aten._conj.default" | "aten._neg_view.default");
+            place.steps = if view.replayed { from.steps + 1 } else { 0 };
+            place.piece = first_piece.map(|first| (first, tensor)).or(from.piece).filter(|_| !view.is_strided());
+            if view.is_strided() {
+                self.strided.insert(from.root);
+            }
+            place.view = Some(view);
+        }
+        Ok(())
+    }
+}
+
+impl Place<'_> {
+    fn alone(tensor: Tensor, info: TensorInfo) -> Self {
+        Self {
+            overlaps: geometry::may_overlap_itself(&info.ty),
+            info,
+            root: tensor,
+            base: tensor,
+            counter: tensor,
+            argument: None,
+            view: None,
+            signed: false,
+            piece: None,
+            steps: 0,
+        }
+    }
+}
+
+impl<'t> Index<Tensor> for Aliases<'t> {
+    type Output = Place<'t>;
+
+    fn index(&self, tensor: Tensor) -> &Place<'t> {
+        &self.places[tensor]
+    }
+}

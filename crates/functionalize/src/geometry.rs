@@ -1,0 +1,70 @@
+//! Facts about where a tensor's elements lie in its storage.
+//!
+//! PyTorch guards on whether a tensor is dense or overlaps itself, so the sizes at recording decide those two.
+
+use firesteel_ir::trace::TensorInfo;
+use firesteel_ir::{Size, TensorType};
+
+/// Up to this many elements, overlap that the strides alone cannot rule out is settled by listing the addresses.
+const MOST_LISTED: i64 = 1 << 16;
+
+/// The stride and size of each dimension with several elements, innermost first. `None` if there are no elements.
+fn steps(ty: &TensorType) -> Option<Vec<(i64, i64)>> {
+    let mut steps: Vec<_> =
+        ty.strides.iter().zip(&ty.sizes).map(|(stride, size)| (stride.hint(), size.hint())).collect();
+    steps.retain(|&(_, size)| size != 1);
+    steps.sort_unstable();
+    steps.iter().all(|&(_, size)| size > 0).then_some(steps)
+}
+
+/// ATen's `is_non_overlapping_and_dense`.
+pub fn is_dense(ty: &TensorType) -> bool {
+    let follows = |next: i64, &(stride, size): &(i64, i64)| (stride == next).then(|| next.saturating_mul(size));
+    !ty.opaque && steps(ty).is_none_or(|steps| steps.iter().try_fold(1, follows).is_some())
+}
+
+/// Whether a dimension repeats one element: the only overlap within a tensor that eager detects.
+pub fn is_expanded(ty: &TensorType) -> bool {
+    !ty.opaque && steps(ty).is_some_and(|steps| steps.iter().any(|&(stride, _)| stride == 0))
+}
+
+pub fn may_overlap_itself(ty: &TensorType) -> bool {
+    let Some(steps) = steps(ty).filter(|_| !ty.opaque) else { return false };
+    let clears = |reach: i64, &(stride, size): &(i64, i64)| {
+        (stride > reach).then(|| reach.saturating_add(stride.saturating_mul(size - 1)))
+    };
+    if steps.iter().try_fold(0, clears).is_some() {
+        return false;
+    }
+    if is_expanded(ty) || steps.iter().fold(1, |count: i64, &(_, size)| count.saturating_mul(size)) > MOST_LISTED {
+        return true;
+    }
+    let mut addresses = steps.iter().fold(vec![0i64], |addresses, &(stride, size)| {
+        addresses
+            .iter()
+            .flat_map(|start| (0..size).map(move |at| start.wrapping_add(at.wrapping_mul(stride))))
+            .collect()
+    });
+    addresses.sort_unstable();
+    addresses.windows(2).any(|pair| pair[0] == pair[1])
+}
+
+/// The elements from its first to its last, gaps included.
+pub fn span(ty: &TensorType) -> Size {
+    if ty.opaque || ty.is_dense() {
+        return ty.numel();
+    }
+    let last: Vec<Size> = ty.sizes.iter().map(|size| size - 1).collect();
+    (Size::dot(&last, &ty.strides) + 1).maximum(&Size::ZERO)
+}
+
+/// The bytes of its storage that the tensor spans, as (first, one past the last).
+pub fn byte_range(TensorInfo { ty, offset, .. }: &TensorInfo) -> (Size, Size) {
+    let width = ty.dtype.bytes() as i64;
+    (offset * width, (offset + span(ty)) * width)
+}
+
+/// Whether the two name the same elements in the same order, given that they share a storage.
+pub fn coincide(a: &TensorInfo, b: &TensorInfo) -> bool {
+    !a.ty.opaque && a.ty == b.ty && a.offset == b.offset
+}

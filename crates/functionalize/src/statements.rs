@@ -1,0 +1,206 @@
+//! Runs through a trace, and appends the pure nodes that each statement amounts to.
+
+use std::sync::Arc;
+
+use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, NodeId, Value};
+use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
+use firesteel_ir::{Arg, Call, CompileError, SourceLoc};
+
+use crate::aliases::Aliases;
+use crate::memory::Memory;
+use crate::versions::Versions;
+use crate::{checks, geometry, unsupported};
+
+/// Operators whose result has one value everywhere.
+const FILLS: [&str; 6] = ["fill", "zero", "full", "full_like", "zeros", "zeros_like"];
+
+/// The state of memory and of the version counters after the last statement.
+pub fn run<'a>(trace: &Trace, aliases: &'a Aliases<'a>) -> Result<(Memory<'a>, Versions<'a>), CompileError> {
+    let mut pass = Pass { aliases, memory: Memory::new(aliases), versions: Versions::new(aliases) };
+    for (position, argument) in trace.arguments.iter().enumerate() {
+        if let &Arg::Tensor(tensor) = argument {
+            pass.argument(position, tensor);
+        }
+    }
+    for statement in &trace.statements {
+        pass.memory.emit.loc = statement.loc().clone();
+        match statement {
+            Statement::Compute { call, derivative, checkpointed } => {
+                pass.memory.emit.checkpointed = *checkpointed;
+                pass.compute(call, derivative.as_deref())?;
+            }
+            Statement::View { call, .. } => pass.view(call)?,
+            &Statement::Write { target, source, tracked, counted, exclusive, ref reads, .. } => {
+                if counted {
+                    pass.versions.bump(target);
+                }
+                if !pass.is_copy_onto_itself(target, source, tracked) {
+                    pass.check_overlap(target, exclusive, reads)?;
+                    pass.write(target, source, tracked, !reads.contains(&source))?;
+                }
+            }
+        }
+    }
+    pass.memory.emit.checkpointed = false;
+    pass.versions.mark_stale(&mut pass.memory.emit.graph);
+    Ok((pass.memory, pass.versions))
+}
+
+struct Pass<'a> {
+    aliases: &'a Aliases<'a>,
+    memory: Memory<'a>,
+    versions: Versions<'a>,
+}
+
+impl Pass<'_> {
+    fn argument(&mut self, position: usize, tensor: Tensor) {
+        let place = &self.aliases[tensor];
+        let input = self.memory.emit.graph.add_input(place.info.ty.clone(), place.info.requires_grad);
+        if place.argument != Some(position) {
+            return;
+        }
+        // No input may be read while another that overlaps it is overwritten, so members are read from the whole.
+        if place.root != tensor && self.aliases.written.contains(place.root) {
+            self.memory.hold_history(tensor, input);
+        } else {
+            self.memory.hold(tensor, input);
+        }
+    }
+
+    fn compute(&mut self, call: &Call<Tensor>, derivative: Option<&Derivative<Trace>>) -> Result<(), CompileError> {
+        let node = self.copy_call(call, |result| result.requires_grad)?;
+        let graph = &mut self.memory.emit.graph;
+        graph.nodes[node].derivative = derivative.map(|derivative| region(derivative, &call.loc)).transpose()?;
+        let pure = &graph.nodes[node].call;
+        let results: Vec<(Tensor, Value)> =
+            call.tensor_results().copied().zip(pure.tensor_results().copied()).collect();
+        // Eager checks the versions only of what a node saves, and a checkpointed one saves nothing.
+        if !graph.nodes[node].checkpointed && results.iter().any(|&(_, value)| graph.values[value].requires_grad) {
+            let operands = call.operands().into_iter().copied().zip(pure.operands().into_iter().copied());
+            operands.chain(results.clone()).for_each(|(tensor, value)| self.versions.note_use(node, tensor, value));
+        }
+        for (tensor, value) in results {
+            let root = self.aliases[tensor].root;
+            if root != tensor {
+                let storage = self.memory.pad(tensor, value)?;
+                self.memory.hold(root, storage);
+            }
+        }
+        Ok(())
+    }
+
+    fn view(&mut self, call: &Call<Tensor>) -> Result<(), CompileError> {
+        let aliases = self.aliases;
+        let Some(&first) = call.tensor_results().next() else { return Ok(()) };
+        let Some(view) = &aliases[first].view else { return Ok(()) };
+        let flows = view.passes_gradient() && self.memory.requires_grad(view.parent);
+        if !view.is_strided() {
+            return self.copy_call(call, |result| flows && !result.ty.dtype.is_integer()).map(drop);
+        }
+        self.check_bounds(first)?;
+        let parent = &aliases[view.parent];
+        let owner = if parent.overlaps { parent.base } else { view.parent };
+        let value = self.memory.read_by_geometry(first, flows.then_some(owner))?;
+        self.memory.hold(first, value);
+        Ok(())
+    }
+
+    /// Makes sure that what `as_strided` gives lies in memory that the graph knows.
+    fn check_bounds(&mut self, tensor: Tensor) -> Result<(), CompileError> {
+        let (place, emit) = (&self.aliases[tensor], &mut self.memory.emit);
+        let root = &self.aliases[place.root];
+        let inside = checks::lies_within(&place.info, &root.info);
+        if root.argument.is_none() || self.aliases.wholes.contains(place.root) {
+            return checks::require(emit, inside, "setStorage: a strided view is out of bounds for its storage".into());
+        }
+        if inside == true.into() && root.info.ty.is_dense() {
+            return Ok(());
+        }
+        Err(unsupported("a strided view that may reach outside the elements of an argument", &emit.loc))
+    }
+
+    /// Appends `call` on the current values of its operands.
+    fn copy_call(
+        &mut self,
+        call: &Call<Tensor>,
+        requires_grad: impl Fn(&TensorInfo) -> bool,
+    ) -> Result<NodeId, CompileError> {
+        let (aliases, mut failure) = (self.aliases, Ok(()));
+        let pure = call.with_operands(|&operand| {
+            self.memory.read(operand).unwrap_or_else(|error| {
+                failure = Err(error);
+                Value::from_u32(0)
+            })
+        });
+        failure?;
+        let types = call.results.iter().map(|result| result.map(|&tensor| aliases[tensor].info.ty.clone())).collect();
+        let node = self.memory.emit.push(pure, types);
+        let values: Vec<Value> = self.memory.emit.graph.nodes[node].call.tensor_results().copied().collect();
+        for (&tensor, value) in call.tensor_results().zip(values) {
+            self.memory.emit.graph.values[value].requires_grad = requires_grad(&aliases[tensor].info);
+            self.memory.hold(tensor, value);
+        }
+        Ok(node)
+    }
+
+    /// `x[i] += y` ends in such a copy. It changes neither a value nor a gradient.
+    fn is_copy_onto_itself(&self, target: Tensor, source: Tensor, tracked: bool) -> bool {
+        let (to, from) = (&self.aliases[target], &self.aliases[source]);
+        let same_history = to.base == from.base || !tracked;
+        to.root == from.root && same_history && !to.signed && !from.signed && geometry::coincide(&to.info, &from.info)
+    }
+
+    fn check_overlap(&mut self, target: Tensor, exclusive: bool, reads: &[Tensor]) -> Result<(), CompileError> {
+        let (aliases, emit) = (self.aliases, &mut self.memory.emit);
+        if exclusive {
+            checks::check_target(emit, &aliases[target].info)?;
+        }
+        let sharing = reads.iter().filter(|&&read| read != target && aliases[read].root == aliases[target].root);
+        sharing.into_iter().try_for_each(|&read| checks::check_read(emit, &aliases[target].info, &aliases[read].info))
+    }
+
+    fn write(&mut self, target: Tensor, source: Tensor, tracked: bool, in_place: bool) -> Result<(), CompileError> {
+        let (to, from) = (&self.aliases[target], &self.aliases[source]);
+        let mut new = self.memory.read(source)?;
+        let emit = &self.memory.emit;
+        let producer = emit.graph.values[new].node;
+        let is_fill =
+            |node: NodeId| emit.graph.nodes[node].call.op.split('.').nth(1).is_some_and(|op| FILLS.contains(&op));
+        if to.overlaps && from.info.ty.numel() != 1 && !producer.is_some_and(is_fill) {
+            return Err(unsupported("a write of different values to elements that share memory", &emit.loc));
+        }
+        let (ty, given) = (&to.info.ty, emit.graph.ty(new));
+        let differentiable = ty.dtype.is_float() || ty.dtype.is_foreign();
+        let flows = tracked && differentiable && (emit.requires_grad(new) || self.memory.requires_grad(target));
+        let temporary = from.view.is_none() && from.argument.is_none() && self.aliases.uses[source] == 1;
+        if let Some(node) = producer.filter(|_| in_place && temporary) {
+            self.versions.note_in_place(node, source, target);
+        }
+        let fits = (ty.dtype, ty.device, &ty.sizes) == (given.dtype, given.device, &given.sizes);
+        if !(in_place && temporary && fits && emit.requires_grad(new) == flows) {
+            let mut old = self.memory.read(target)?;
+            // Eager gives overwritten elements a gradient of zeros. For a part, the scatter does that already.
+            if ty.numel() != self.aliases[to.base].info.ty.numel() {
+                old = self.memory.emit.detach(old);
+            }
+            new = self.memory.emit.update("aten.copy.default", old, new, Vec::new(), flows);
+        }
+        self.memory.write(target, new)
+    }
+}
+
+/// A recorded derivative as a pure graph. It may write to its tangents, which nothing else reads.
+fn region(derivative: &Derivative<Trace>, loc: &SourceLoc) -> Result<Arc<Derivative<Graph>>, CompileError> {
+    let Derivative { body, inputs, gradients } = derivative;
+    let aliases = Aliases::of(body)?;
+    for (argument, input) in body.arguments.iter().zip(inputs) {
+        let written = matches!(argument, &Arg::Tensor(tensor) if aliases.written.contains(aliases[tensor].root));
+        if written && !matches!(input, DerivativeInput::Tangent(_)) {
+            return Err(unsupported("a backward function or hook that writes to a tensor of the forward pass", loc));
+        }
+    }
+    let (mut memory, _) = run(body, &aliases)?;
+    let outputs = aliases.escaping.iter().take(gradients.len()).map(|&output| memory.read(output));
+    memory.emit.graph.outputs = outputs.collect::<Result<_, _>>()?;
+    Ok(Arc::new(Derivative { body: memory.emit.graph, inputs: inputs.clone(), gradients: gradients.clone() }))
+}
