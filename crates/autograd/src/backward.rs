@@ -22,6 +22,7 @@ pub struct Backward {
     /// From the first few of the saved tensors to `needed`.
     pub(crate) recall: Graph,
     pub(crate) recalled: Vec<Recalled>,
+    pub(crate) feels_autocast: bool,
 }
 
 /// A segment as a graph of its own, whose outputs are the segment's.
@@ -92,6 +93,11 @@ impl Backward {
     /// One for each value that eager saves.
     pub fn recalled(&self) -> &[Recalled] {
         &self.recalled
+    }
+
+    /// Whether autocast, if it were in force during the backward pass, would lower the precision of a formula.
+    pub fn feels_autocast(&self) -> bool {
+        self.feels_autocast
     }
 
     /// How many of the saved tensors are read. The rest are held so that eager's version checks happen.

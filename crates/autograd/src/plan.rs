@@ -39,7 +39,7 @@ pub enum Action {
     /// Makes a leaf of a tensor.
     RequireGrad(Slot),
     Attach(Attachment),
-    /// Calls an ATen operator under autograd, which makes `results` tensors.
+    /// Calls an ATen operator under autograd, and keeps the first `results` tensors that it makes.
     Replay {
         call: Call<Slot>,
         results: usize,
@@ -83,10 +83,16 @@ pub fn plan(
         attached: 0,
         stand_ins: FxHashMap::default(),
         visible: SecondaryMap::new(),
-        replayed: FxHashMap::default(),
+        spare_views: FxHashMap::default(),
     };
     for (at, segment) in segments.iter().enumerate() {
         planner.last_readers.extend(segment.inputs.iter().map(|&input| (input, at)));
+    }
+    for tensor in boundary.visible.values() {
+        if let Source::View { call, result, grad_enabled } = &tensor.source {
+            let spare = planner.spare_views.entry((call, *grad_enabled)).or_default();
+            spare.resize(spare.len().max(result + 1), None);
+        }
     }
     planner.settle_results();
     for (segment, saved) in segments.iter().zip(saved) {
@@ -113,11 +119,11 @@ struct Planner<'a> {
     /// Tensors that carry the history of values which no tensor of the caller's has.
     stand_ins: FxHashMap<Value, Slot>,
     visible: SecondaryMap<Visible, Option<Slot>>,
-    /// The first result of each view operator that has run.
-    replayed: FxHashMap<(&'a Call<Visible>, bool), Slot>,
+    /// For each view operator and each of its results up to the last that is visible, a tensor that is not yet taken.
+    spare_views: FxHashMap<(&'a Call<Visible>, bool), Vec<Option<Slot>>>,
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
     fn output(&self, position: usize) -> Slot {
         Slot::at(self.boundary.arguments.len() + position)
     }
@@ -194,18 +200,18 @@ impl Planner<'_> {
         let Some(&ArgumentWrite { history: Some(output), versions, .. }) = self.unwritten.remove(&argument) else {
             return;
         };
-        let replay = |op: &str, operands: &[Slot]| {
+        let replay = |op: &str, operands: &[Slot], results| {
             let call = Call::new(op, operands.iter().copied().map(Arg::Tensor).collect(), SourceLoc::default());
-            Action::Replay { call, results: 1, grad_enabled: true }
+            Action::Replay { call, results, grad_enabled: true }
         };
         let target = Slot::at(argument);
         if let firesteel_ir::boundary::Argument::Tensor { input, .. } = self.boundary.arguments[argument]
             && self.last_readers.get(&input).is_some_and(|&reader| reader >= self.attached)
         {
-            let old = self.make(replay("aten.clone.default", &[target]), 1);
+            let old = self.make(replay("aten.clone.default", &[target], 1), 1);
             self.stand_ins.insert(input, old);
         }
-        self.make(replay("aten.copy_.default", &[target, self.output(output)]), 1);
+        self.actions.push(replay("aten.copy_.default", &[target, self.output(output)], 0));
         self.bump(target, versions.saturating_sub(1));
     }
 
@@ -225,10 +231,7 @@ impl Planner<'_> {
                         pending.push(base);
                         continue;
                     }
-                    let key = (call, *grad_enabled);
-                    let first = self.replayed.get(&key).copied().unwrap_or_else(|| self.replay(call, *grad_enabled));
-                    self.replayed.insert(key, first);
-                    Slot::at(first.index() + result)
+                    self.replay(call, *result, *grad_enabled)
                 }
             };
             self.visible[next] = Some(slot);
@@ -237,9 +240,17 @@ impl Planner<'_> {
         self.visible[tensor].expect("the loop ends with it")
     }
 
-    fn replay(&mut self, view: &Call<Visible>, grad_enabled: bool) -> Slot {
+    /// A result of a view operator. The pieces of one split come from one call, but no object is given out twice.
+    fn replay(&mut self, view: &'a Call<Visible>, result: usize, grad_enabled: bool) -> Slot {
+        let spare = self.spare_views.entry((view, grad_enabled)).or_default();
+        if let Some(slot) = spare.get_mut(result).and_then(Option::take) {
+            return slot;
+        }
+        let results = spare.len();
         let call = view.with_operands(|&base| self.visible[base].expect("bases come first"));
-        let results = view.results.len().max(1);
-        self.make(Action::Replay { call, results, grad_enabled }, results)
+        let first = self.make(Action::Replay { call, results, grad_enabled }, results).index();
+        let others = (0..results).map(|at| (at != result).then(|| Slot::at(first + at)));
+        self.spare_views.insert((view, grad_enabled), others.collect());
+        Slot::at(first + result)
     }
 }

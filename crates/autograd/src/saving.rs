@@ -5,8 +5,8 @@
 //! saves is a further output of the forward, in memory that nobody else can reach.
 
 use firesteel_ir::boundary::Boundary;
-use firesteel_ir::graph::{Graph, Value};
-use firesteel_ir::{CompileError, Effect};
+use firesteel_ir::graph::{Graph, NodeId, Value};
+use firesteel_ir::{CompileError, DType, Effect};
 use firesteel_ops::Cost;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -100,7 +100,8 @@ impl<'a> Saver<'a> {
         });
         let recalled: Vec<_> = recalled.collect();
         let saved = Saved { slots, exposes: recalled.contains(&Recalled::Exposed) };
-        Ok((Backward { region, needed: joint.needed, recall, recalled }, saved))
+        let feels_autocast = joint.backward.iter().any(|&node| is_single_precision_product(&joint.graph, node));
+        Ok((Backward { region, needed: joint.needed, recall, recalled, feels_autocast }, saved))
     }
 
     /// The segment as a graph of its own, and the value of ours for each of its values.
@@ -177,4 +178,10 @@ impl<'a> Saver<'a> {
         recall.nodes.values_mut().for_each(|node| node.call.effect = Effect::Pure);
         recall
     }
+}
+
+fn is_single_precision_product(graph: &Graph, node: NodeId) -> bool {
+    let call = &graph.nodes[node].call;
+    matches!(&*call.op, "aten.mm.default" | "aten.bmm.default" | "aten.addmm.default" | "aten.baddbmm.default")
+        && call.tensor_results().any(|&result| graph.ty(result).dtype == DType::F32)
 }

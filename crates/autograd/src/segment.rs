@@ -74,6 +74,11 @@ pub fn assign_roles(graph: &mut Graph, boundary: &Boundary) -> Roles {
             roles[value] = role;
         }
     }
+    for (argument, output) in boundary.writes.iter().filter_map(|write| Some((write.argument, write.history?))) {
+        if roles[graph.outputs[output]] == Role::Hidden {
+            roles[graph.outputs[output]] = Role::Written { argument, output };
+        }
+    }
     for output in 0..graph.outputs.len() {
         let value = graph.outputs[output];
         if matches!(roles[value], Role::Output(at) | Role::Written { output: at, .. } if at == output) {

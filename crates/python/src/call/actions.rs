@@ -1,0 +1,153 @@
+//! Carries out a call plan on the arguments and the forward's results.
+
+use std::sync::Arc;
+
+use cranelift_entity::EntityRef;
+use firesteel_autograd::{Action, Attachment, CallPlan, Slot};
+use firesteel_ir::{Arg, Bindings, BrokenIr, Size, TensorType};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+
+use super::node::{self, Backwards};
+use super::torch::Torch;
+use crate::convert::{Raise, device_to_py, dtype_to_py, element_to_py};
+use crate::host::{Operator, TensorRef};
+
+/// A [`CallPlan`] with its Python objects looked up.
+pub struct Plan {
+    steps: Vec<Step>,
+    outputs: Vec<Arg<Slot>>,
+}
+
+enum Step {
+    Bump { tensor: Slot, by: u32 },
+    StandIn(StandIn),
+    RequireGrad(Slot),
+    Attach { attachment: Attachment, backwards: Arc<Backwards> },
+    Replay { operator: Operator, operands: Vec<Slot>, results: usize, grad_enabled: bool },
+    Rebind { argument: Slot, to: Slot },
+}
+
+impl Plan {
+    pub fn load(py: Python<'_>, plan: CallPlan, backwards: &[Arc<Backwards>]) -> PyResult<Self> {
+        let load = |action| {
+            Ok(match action {
+                Action::Bump { tensor, by } => Step::Bump { tensor, by },
+                Action::StandIn(ty) => Step::StandIn(StandIn::new(py, ty)?),
+                Action::RequireGrad(tensor) => Step::RequireGrad(tensor),
+                Action::Attach(attachment) => {
+                    Step::Attach { backwards: backwards[attachment.backward].clone(), attachment }
+                }
+                Action::Replay { call, results, grad_enabled } => {
+                    let operands = call.operands().into_iter().copied().collect();
+                    Step::Replay { operator: Operator::load(py, &call)?, operands, results, grad_enabled }
+                }
+                Action::Rebind { argument, to } => Step::Rebind { argument, to },
+            })
+        };
+        Ok(Self { steps: plan.actions.into_iter().map(load).collect::<PyResult<_>>()?, outputs: plan.outputs })
+    }
+
+    /// Gives the call's outputs. `slots` holds its arguments and the forward's results.
+    pub fn finish<'py>(
+        &self,
+        py: Python<'py>,
+        mut slots: Vec<Bound<'py, PyAny>>,
+        bindings: &Bindings,
+    ) -> PyResult<Bound<'py, PyTuple>> {
+        for step in &self.steps {
+            step.perform(py, &mut slots, bindings)?;
+        }
+        let outputs = self.outputs.iter().map(|output| output_to_py(py, output, &slots, bindings));
+        PyTuple::new(py, outputs.collect::<PyResult<Vec<_>>>()?)
+    }
+}
+
+fn output_to_py<'py>(
+    py: Python<'py>,
+    output: &Arg<Slot>,
+    slots: &[Bound<'py, PyAny>],
+    bindings: &Bindings,
+) -> PyResult<Bound<'py, PyAny>> {
+    match output {
+        Arg::None => Ok(py.None().into_bound(py)),
+        Arg::Tensor(slot) => Ok(slots[slot.index()].clone()),
+        Arg::Scalar(scalar) => element_to_py(py, scalar.evaluate(bindings).map_err(Raise::raise)?),
+        other => Err(BrokenIr(format!("cannot return {other:?}")).raise()),
+    }
+}
+
+impl Step {
+    fn perform<'py>(&self, py: Python<'py>, slots: &mut Vec<Bound<'py, PyAny>>, bindings: &Bindings) -> PyResult<()> {
+        let torch = Torch::get(py)?;
+        let gather = |list: &[Slot]| list.iter().map(|slot| slots[slot.index()].clone()).collect::<Vec<_>>();
+        match self {
+            Self::Bump { tensor, by } => {
+                if let Some(tensor) = TensorRef::of(&slots[tensor.index()]) {
+                    tensor.bump_version(*by);
+                }
+            }
+            Self::StandIn(stand_in) => slots.push(stand_in.make(py, bindings)?),
+            Self::RequireGrad(tensor) => _ = slots[tensor.index()].call_method0(intern!(py, "requires_grad_"))?,
+            Self::Attach { attachment: Attachment { inputs, outputs, saved, exposes, .. }, backwards } => {
+                let (inputs, outputs, saved) = (gather(inputs), gather(outputs), gather(saved));
+                torch.with_grad_mode(py, true, || {
+                    node::attach(py, backwards, bindings, inputs, outputs, saved, *exposes)
+                })?;
+            }
+            Self::Replay { operator, operands, results, grad_enabled } => {
+                let operands = gather(operands);
+                let returned = torch.with_grad_mode(py, *grad_enabled, || operator.call(py, &operands, bindings))?;
+                let made = operator.flatten(returned)?;
+                if made.len() < *results {
+                    return Err(BrokenIr("a view operator gave fewer views than were recorded".into()).raise());
+                }
+                slots.extend(made.into_iter().take(*results));
+            }
+            Self::Rebind { argument, to } => {
+                rebind(&slots[argument.index()], &slots[to.index()])?;
+                slots[to.index()] = slots[argument.index()].clone();
+            }
+        }
+        Ok(())
+    }
+}
+
+fn rebind(argument: &Bound<'_, PyAny>, to: &Bound<'_, PyAny>) -> PyResult<()> {
+    let py = argument.py();
+    let is_view_of_it = match (TensorRef::of(argument), TensorRef::of(to)) {
+        (Some(argument), Some(to)) => argument.storage_id() == to.storage_id(),
+        _ => false,
+    };
+    if !is_view_of_it || argument.getattr("grad_fn")?.is_none() {
+        return argument.setattr("data", to);
+    }
+    // Its history has to learn of the new shape. The plan has already moved its version.
+    let version = argument.getattr("_version")?;
+    let metadata = (to.call_method0("size")?, to.call_method0("stride")?, to.call_method0("storage_offset")?);
+    argument.call_method1("as_strided_", metadata)?;
+    py.import("torch._C._autograd")?.call_method1("_unsafe_set_version_counter", ((argument,), (version,)))?;
+    Ok(())
+}
+
+/// Makes tensors of one type whose elements all share one place, which nothing reads.
+struct StandIn {
+    sizes: Vec<Size>,
+    options: Py<PyDict>,
+}
+
+impl StandIn {
+    fn new(py: Python<'_>, ty: TensorType) -> PyResult<Self> {
+        let options = PyDict::new(py);
+        options.set_item("dtype", dtype_to_py(py, ty.dtype)?)?;
+        options.set_item("device", device_to_py(py, ty.device)?)?;
+        Ok(Self { sizes: ty.sizes, options: options.unbind() })
+    }
+
+    fn make<'py>(&self, py: Python<'py>, bindings: &Bindings) -> PyResult<Bound<'py, PyAny>> {
+        let sizes = self.sizes.iter().map(|size| size.evaluate(bindings)).collect::<Result<Vec<_>, _>>();
+        let shape = (sizes.map_err(Raise::raise)?, vec![0i64; self.sizes.len()]);
+        Torch::get(py)?.empty_strided.bind(py).call(shape, Some(self.options.bind(py)))
+    }
+}

@@ -1,0 +1,102 @@
+//! A backward that PyTorch has to see into: under `create_graph`, autocast or a transform, or with unusual tangents.
+//!
+//! It first recalls the values that eager saves, and then applies the formulas to them as an ordinary program, which
+//! is compiled like any other if it can be. Under `create_graph` those values need the history that they have in
+//! eager, or terms of higher order would vanish. A *twin* node gives it to them. Its only input is the original
+//! node's *relay*, an empty extra output, so the engine runs it before the original. It leaves the gradients that it
+//! receives with the original, whose backward takes them as further tangents.
+
+use std::sync::Arc;
+
+use firesteel_autograd::{Gradient, Recalled, Request};
+use firesteel_ir::{Bindings, Element};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyTuple};
+
+use super::interpret::{Interpreter, Script};
+use super::node::{Cache, State, Tensor, distribute};
+use super::stages;
+use super::torch::Torch;
+use crate::convert::Raise;
+use crate::host::Runner;
+
+/// What one autograd node has compiled for such backwards.
+#[derive(Default)]
+pub struct Formulas {
+    recall: Cache<(), Runner>,
+    variants: Cache<Request, Variant>,
+}
+
+struct Variant {
+    script: Arc<Script>,
+    sources: Vec<Gradient>,
+    /// By the values of the script's symbols, which become constants when it is recorded.
+    compiled: Cache<Vec<Element>, Py<PyAny>>,
+}
+
+#[pyclass(frozen)]
+pub struct Twin {
+    pub original: Py<State>,
+}
+
+pub fn relay(py: Python<'_>) -> PyResult<Tensor<'_>> {
+    static TEMPLATE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let template = TEMPLATE.get_or_try_init(py, || {
+        let (torch, options) = (py.import("torch")?, PyDict::new(py));
+        options.set_item("device", "cpu")?;
+        PyResult::Ok(torch.call_method("empty", (0,), Some(&options))?.unbind())
+    })?;
+    template.bind(py).getattr(pyo3::intern!(py, "data"))
+}
+
+/// Gives the gradients of a node's inputs. With `compile`, the formulas run on our kernels.
+pub fn run<'py>(
+    state: &Bound<'py, State>,
+    request: &Request,
+    saved: Vec<Tensor<'py>>,
+    tangents: Vec<Tensor<'py>>,
+    compile: bool,
+) -> PyResult<Vec<Option<Tensor<'py>>>> {
+    let (py, State { backwards, bindings, .. }) = (state.py(), state.get());
+    let variant = backwards.formulas.variants.get(request, || {
+        let gradients = backwards.backward.formulas(request).map_err(Raise::raise)?;
+        let script = Arc::new(Script::load(py, gradients.graph)?);
+        PyResult::Ok(Variant { script, sources: gradients.sources, compiled: Cache::default() })
+    })?;
+    let args = PyTuple::new(py, [recall(state, &saved)?, tangents.clone()].concat())?;
+    let outputs = if compile {
+        variant.compiled(py, bindings)?.bind(py).call1(args)?.extract()?
+    } else {
+        variant.script.run(&args, bindings.clone())?
+    };
+    Ok(distribute(&variant.sources, &tangents, &outputs))
+}
+
+impl Variant {
+    fn compiled(&self, py: Python<'_>, bindings: &Bindings) -> PyResult<Arc<Py<PyAny>>> {
+        let numbers = self.script.symbols().iter().filter_map(|&symbol| bindings.get(symbol).ok()).collect();
+        self.compiled.get(&numbers, || {
+            let interpreter = Interpreter { script: self.script.clone(), bindings: bindings.clone() };
+            Torch::get(py)?.node_module.call_method1(py, "compile_formulas", (interpreter,))
+        })
+    }
+}
+
+/// The values that eager saves, with their histories if gradients are enabled.
+fn recall<'py>(state: &Bound<'py, State>, saved: &[Tensor<'py>]) -> PyResult<Vec<Tensor<'py>>> {
+    let (py, State { backwards, bindings, .. }) = (state.py(), state.get());
+    let (torch, backward) = (Torch::get(py)?, &backwards.backward);
+    let runner = backwards.formulas.recall.get(&(), || stages::load(py, "recall", &backward.recall()))?;
+    let mut computed = runner.run(py, saved[..backward.reads()].to_vec(), &mut bindings.clone())?.into_iter();
+    let fetch = |how: &Recalled| if let Recalled::Saved(at) = how { Some(saved[*at].clone()) } else { computed.next() };
+    let values: Vec<_> = backward.recalled().iter().filter_map(fetch).collect();
+
+    let exposed = values.iter().zip(backward.recalled()).filter(|&(_, &how)| how == Recalled::Exposed);
+    let exposed: Vec<_> = exposed.map(|(value, _)| value).collect();
+    if !exposed.is_empty() && torch.is_grad_enabled(py)? {
+        let parts = (Twin { original: state.clone().unbind() }, PyTuple::new(py, exposed)?, ());
+        torch.node_module.call_method1(py, "attach_untransformed", (parts, saved.last()))?;
+    }
+    Ok(values)
+}

@@ -1,0 +1,72 @@
+//! Drives the later stages, from a pure graph to a loaded program, and logs each one's result and time.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use firesteel_ir::graph::Graph;
+use firesteel_ir::program::{Program, Step};
+use firesteel_ir::{BrokenIr, CompileError};
+use pyo3::prelude::*;
+
+use crate::convert::Raise;
+use crate::host::Runner;
+
+pub fn stage<T>(name: &str, work: impl FnOnce() -> T) -> T {
+    let start = Instant::now();
+    let result = work();
+    tracing::info!("{name} took {:.1?}", start.elapsed());
+    result
+}
+
+/// Logs a graph, and in a debug build verifies it.
+pub fn inspect(name: &str, graph: &Graph) -> Result<(), BrokenIr> {
+    tracing::debug!("{name}:\n{graph:?}");
+    if cfg!(debug_assertions) { firesteel_ops::verify(graph) } else { Ok(()) }
+}
+
+pub fn load(py: Python<'_>, name: &str, graph: &Graph) -> PyResult<Runner> {
+    let program = schedule(name, graph).map_err(Raise::raise)?;
+    CENSUS.lock().unwrap_or_else(PoisonError::into_inner).count(&program);
+    stage("emit", || Runner::load(py, program))
+}
+
+fn schedule(name: &str, graph: &Graph) -> Result<Program, CompileError> {
+    inspect(name, graph)?;
+    let primitives = stage("lower", || firesteel_ops::lower(graph))?;
+    if cfg!(debug_assertions) {
+        primitives.verify()?;
+    }
+    stage("schedule", || firesteel_schedule::schedule(&primitives))
+}
+
+/// What this process has compiled.
+struct Census {
+    programs: usize,
+    launches: usize,
+    library_calls: BTreeMap<Arc<str>, usize>,
+}
+
+static CENSUS: Mutex<Census> = Mutex::new(Census { programs: 0, launches: 0, library_calls: BTreeMap::new() });
+
+impl Census {
+    fn count(&mut self, program: &Program) {
+        self.programs += 1;
+        for step in &program.steps {
+            match step {
+                Step::Launch(_) => self.launches += 1,
+                Step::Call(call) => *self.library_calls.entry(call.op.clone()).or_default() += 1,
+                Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) => {}
+            }
+        }
+    }
+}
+
+/// For tests: the programs compiled since the last call, their kernel launches, and their library calls by operator.
+#[pyfunction]
+pub fn _census() -> (usize, usize, BTreeMap<String, usize>) {
+    let empty = Census { programs: 0, launches: 0, library_calls: BTreeMap::new() };
+    let census = std::mem::replace(&mut *CENSUS.lock().unwrap_or_else(PoisonError::into_inner), empty);
+    let calls = census.library_calls.into_iter().map(|(op, count)| (op.to_string(), count));
+    (census.programs, census.launches, calls.collect())
+}

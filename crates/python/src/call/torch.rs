@@ -1,0 +1,107 @@
+//! The few Python objects that the call path uses, looked up once, and PyTorch's ambient state.
+
+use firesteel_ir::TensorType;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use crate::host::TensorRef;
+
+pub struct Torch {
+    tensor_type: Py<PyAny>,
+    parameter_type: Py<PyAny>,
+    pub empty_strided: Py<PyAny>,
+    /// The module `firesteel._node`, and its `attach`.
+    pub node_module: Py<PyModule>,
+    pub attach: Py<PyAny>,
+    forward_ad: Py<PyModule>,
+    is_grad_enabled: Py<PyAny>,
+    set_grad_enabled: Py<PyAny>,
+    is_inference_mode_enabled: Py<PyAny>,
+    is_any_autocast_enabled: Py<PyAny>,
+    are_transforms_active: Py<PyAny>,
+    current_pass: Py<PyAny>,
+}
+
+impl Torch {
+    pub fn get(py: Python<'_>) -> PyResult<&'static Self> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        TORCH.get_or_try_init(py, || {
+            let (torch, node_module) = (py.import("torch")?, py.import("firesteel._node")?);
+            let public = |name: &str| PyResult::Ok(torch.getattr(name)?.unbind());
+            let private = |name: &str| PyResult::Ok(torch.getattr("_C")?.getattr(name)?.unbind());
+            Ok(Self {
+                tensor_type: public("Tensor")?,
+                parameter_type: py.import("torch.nn")?.getattr("Parameter")?.unbind(),
+                empty_strided: public("empty_strided")?,
+                attach: node_module.getattr("attach")?.unbind(),
+                node_module: node_module.unbind(),
+                forward_ad: py.import("torch.autograd.forward_ad")?.unbind(),
+                is_grad_enabled: public("is_grad_enabled")?,
+                set_grad_enabled: private("_set_grad_enabled")?,
+                is_inference_mode_enabled: public("is_inference_mode_enabled")?,
+                is_any_autocast_enabled: private("_is_any_autocast_enabled")?,
+                are_transforms_active: private("_are_functorch_transforms_active")?,
+                current_pass: private("_current_graph_task_id")?,
+            })
+        })
+    }
+
+    pub fn is_grad_enabled(&self, py: Python<'_>) -> PyResult<bool> {
+        self.is_grad_enabled.call0(py)?.is_truthy(py)
+    }
+
+    pub fn with_grad_mode<T>(&self, py: Python<'_>, enabled: bool, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        if self.is_grad_enabled(py)? == enabled {
+            return work();
+        }
+        self.set_grad_enabled.call1(py, (enabled,))?;
+        let result = work();
+        self.set_grad_enabled.call1(py, (!enabled,))?;
+        result
+    }
+
+    pub fn is_inference_mode_enabled(&self, py: Python<'_>) -> PyResult<bool> {
+        self.is_inference_mode_enabled.call0(py)?.is_truthy(py)
+    }
+
+    pub fn is_any_autocast_enabled(&self, py: Python<'_>) -> PyResult<bool> {
+        self.is_any_autocast_enabled.call0(py)?.is_truthy(py)
+    }
+
+    /// A number for the backward pass that this thread is running.
+    pub fn current_pass(&self, py: Python<'_>) -> PyResult<i64> {
+        self.current_pass.call0(py)?.extract(py)
+    }
+
+    /// Whether a `torch.func` transform or forward-mode differentiation has to see the operators on these tensors.
+    pub fn is_transformed<'a, 'py: 'a>(
+        &self,
+        py: Python<'py>,
+        tensors: impl IntoIterator<Item = &'a Bound<'py, PyAny>>,
+    ) -> PyResult<bool> {
+        if self.are_transforms_active.call0(py)?.is_truthy(py)? {
+            return Ok(true);
+        }
+        let forward_ad = self.forward_ad.bind(py);
+        if forward_ad.getattr(intern!(py, "_current_level"))?.extract::<i64>()? < 0 {
+            return Ok(false);
+        }
+        for tensor in tensors {
+            if !forward_ad.call_method1("unpack_dual", (tensor,))?.get_item(1)?.is_none() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub fn is_parameter(&self, tensor: &Bound<'_, PyAny>) -> bool {
+        tensor.get_type().is(&self.parameter_type)
+    }
+
+    /// Whether it is the kind of tensor that `ty` stands for, in no wrapper or subclass that changes what operators do.
+    pub fn can_run_on(&self, tensor: &Bound<'_, PyAny>, ty: &TensorType) -> bool {
+        let is_plain = || tensor.get_type().is(&self.tensor_type) || self.is_parameter(tensor);
+        TensorRef::of(tensor).is_some_and(|real| if ty.opaque { is_plain() } else { real.is_ordinary() })
+    }
+}
