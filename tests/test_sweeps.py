@@ -1,0 +1,60 @@
+"""A short run of each sweep, and a check that the sweeps can tell a wrong compiler. `make sweep` is the long run."""
+
+import os
+
+import pytest
+from tools.sweep import operators
+from tools.sweep.generate import generate, shrink
+from tools.sweep.verdict import Kind, judge
+from tools.sweep.workers import run_all
+
+BATCH = 20
+# Random programs stray into corners that eager warns about.
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.mark.parametrize("first", range(0, 240, BATCH))
+def test_random_programs_match_eager(first, device):
+    kinds = []
+    for seed in range(first, first + BATCH):
+        program = generate(seed, device)
+        verdict, _ = judge(program, "firesteel")
+        assert not verdict.is_fault, f"seed {seed}: {verdict.detail}\n{program}"
+        kinds.append(verdict.kind)
+    assert kinds.count(Kind.OK) >= 0.8 * BATCH
+
+
+@pytest.mark.parametrize(("name", "library"), [("tanh", set()), ("softmax", set()), ("sort", {"sort"})])
+def test_opinfo_samples_match_eager_and_show_their_library_calls(name, library):
+    report = operators.sweep(name, "float32", "firesteel", "cpu", count=2)
+    assert [verdict.kind for _, verdict in report.verdicts] == [Kind.OK] * 2, report.verdicts
+    assert report.library["forward"] == library
+
+
+def test_a_compiler_that_ignores_detach_is_caught_and_the_program_shrunk():
+    def forgetful(graph, _inputs):
+        for node in graph.graph.find_nodes(op="call_method", target="detach"):
+            node.replace_all_uses_with(node.args[0])
+        graph.recompile()
+        return graph
+
+    def is_wrong(program):
+        return "detach" in program.source() and judge(program, forgetful)[0].kind == Kind.WRONG
+
+    program = next(p for p in map(generate, range(200)) if len(p.body) > 2 and is_wrong(p))
+    assert len(shrink(program, is_wrong).body) == 1
+
+
+def test_an_error_of_a_few_parts_in_a_million_is_caught():
+    def careless(graph, _inputs):
+        return lambda *inputs: [output * (1 + 4e-6) for output in graph(*inputs)]
+
+    [sample] = operators.samples("tanh", "float32", "cpu", count=1, dynamic=False)
+    verdict, _ = judge(sample, careless)
+    assert verdict.kind == Kind.WRONG
+    assert verdict.detail.startswith("output 0[")
+
+
+def test_workers_outlive_a_crash():
+    results = run_all(lambda item: os._exit(1) if item == 1 else item * 10, range(4), jobs=2)
+    assert dict(results) == {0: 0, 1: None, 2: 20, 3: 30}

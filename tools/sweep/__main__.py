@@ -1,0 +1,101 @@
+"""Compares compiled functions with eager. Exits 0 only if no case is wrong, fails or crashes."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import logging
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from . import operators, table
+from .generate import generate, shrink
+from .verdict import Kind, Verdict, judge
+from .workers import run_all
+
+CRASH = Verdict(Kind.CRASHED, "the process died or hung")
+
+
+def parse() -> argparse.Namespace:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("--backend", default="firesteel")
+    common.add_argument("--device", default="cpu")
+    common.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes to use")
+    common.add_argument("--shard", default="0/1", metavar="I/N", help="run every Nth item, from the Ith")
+    common.add_argument("--verbose", action="store_true", help="also show the cases that Dynamo does not capture")
+    parser = argparse.ArgumentParser(prog="python -m tools.sweep", description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    programs = commands.add_parser("programs", parents=[common], help="random programs")
+    programs.add_argument("--count", type=int, default=20_000)
+    programs.add_argument("--seed", type=int, default=0, help="the first seed")
+    programs.add_argument("--no-shrink", action="store_true", help="show failing programs as generated")
+    programs.set_defaults(sweep=sweep_programs)
+    opinfo = commands.add_parser("operators", parents=[common], help="the OpInfo database")
+    opinfo.add_argument("-k", default="", metavar="REGEX", help="only the entries whose name matches")
+    opinfo.add_argument("--dtypes", nargs="+", default=operators.DTYPES)
+    opinfo.add_argument("--samples", type=int, default=4, help="for each entry and dtype")
+    opinfo.add_argument("--dynamic", action="store_true", help="compile for symbolic sizes")
+    opinfo.add_argument("--write", type=Path, metavar="PATH", help="where to write the table of operators")
+    opinfo.set_defaults(sweep=sweep_operators)
+    return parser.parse_args()
+
+
+def shard(args: argparse.Namespace) -> slice:
+    index, count = map(int, args.shard.split("/"))
+    return slice(index, None, count)
+
+
+def sweep_programs(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
+    def work(seed: int) -> Verdict:
+        program = generate(seed, args.device)
+        verdict, _ = judge(program, args.backend)
+        if verdict.is_fault and not args.no_shrink:
+            kind = verdict.kind
+            program = shrink(program, lambda smaller: judge(smaller, args.backend)[0].kind == kind)
+            verdict, _ = judge(program, args.backend)
+        return Verdict(verdict.kind, f"{verdict.detail}\n{program}\n")
+
+    for seed, verdict in run_all(work, range(args.seed, args.seed + args.count)[shard(args)], args.jobs):
+        yield f"seed {seed}", verdict or CRASH
+
+
+def sweep_operators(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
+    def work(item: tuple[str, str]) -> operators.Report:
+        return operators.sweep(*item, args.backend, args.device, args.samples, args.dynamic)
+
+    names = [name for name in operators.database() if re.search(args.k, name)][shard(args)]
+    reports = collections.defaultdict(list)
+    for (name, dtype), report in run_all(work, [(name, dtype) for name in names for dtype in args.dtypes], args.jobs):
+        reports[name].append(report or operators.Report([(f"{name} {dtype}", CRASH)]))
+        yield from reports[name][-1].verdicts
+    if args.write:
+        command = f"python -m tools.sweep {' '.join(sys.argv[1:])}"
+        args.write.write_text(table.render(reports, command), encoding="utf-8")
+
+
+def main() -> int:
+    args = parse()
+    os.environ["FIRESTEEL_FALLBACK"] = "error"
+    # Asking whether CUDA is there would otherwise start it, and it does not survive a fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    logging.disable(logging.ERROR)
+    tally: collections.Counter[Kind] = collections.Counter()
+    for label, verdict in args.sweep(args):
+        tally[verdict.kind] += 1
+        if verdict.is_fault or (args.verbose and verdict.kind == Kind.SKIPPED):
+            print(f"{verdict.kind.value.upper()} {label}: {verdict.detail}", flush=True)
+    print(", ".join(f"{tally[kind]} {kind.value}" for kind in Kind))
+    return 0 if tally[Kind.OK] and tally.keys() <= {Kind.OK, Kind.SKIPPED} else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

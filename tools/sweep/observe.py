@@ -1,0 +1,219 @@
+"""Everything that a caller can see of one call, and whether two such observations agree."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Region = Callable[[str], contextlib.AbstractContextManager[Any]]
+
+
+@dataclass
+class Observation:
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What must be equal: types, layouts, aliasing, version counters."""
+    values: dict[str, Tensor] = field(default_factory=dict)
+    """Numbers, which rounding may move."""
+    error: Exception | None = None
+    """What the forward raised. Nothing else is observed then."""
+
+
+def observe(
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    leaves: Sequence[Tensor],
+    differentiated: Callable[[str], bool] = lambda _: True,
+    region: Region = lambda _: contextlib.nullcontext(),
+) -> Observation:
+    """Calls `function`, then takes the gradient of its `differentiated` inputs and outputs with respect to `leaves`.
+
+    They are named `input 0`, `output 0` and so on. The two steps run in `region("forward")` and `region("backward")`.
+    """
+    # `torch.manual_seed` also seeds every other kind of device, which costs more than most calls.
+    torch.default_generator.manual_seed(0)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(0)
+    try:
+        with region("forward"):
+            result = function(*inputs)
+    except Exception as error:
+        return Observation(error=error)
+    seen = Observation()
+    outputs = pytree.tree_leaves(result)
+    seen.facts["number of outputs"] = len(outputs)
+    seen.facts["next random number"] = torch.rand(1, device=inputs[0].device if inputs else None).item()
+    tensors = {f"input {i}": tensor for i, tensor in enumerate(inputs)}
+    for i, output in enumerate(outputs):
+        seen.facts[f"type of output {i}"] = type(output)
+        if isinstance(output, Tensor):
+            tensors[f"output {i}"] = output
+        elif isinstance(output, float):
+            seen.values[f"output {i}"] = torch.tensor(output)
+        else:
+            seen.facts[f"output {i}"] = output
+    for name, tensor in tensors.items():
+        seen.facts.update({f"{fact} of {name}": value for fact, value in _describe(tensor, tensors)})
+        seen.values[name] = _snapshot(tensor)
+    roots = [t for name, t in tensors.items() if differentiated(name)]
+    try:
+        roots = [t for t in roots if t.requires_grad and t.layout == torch.strided and t.grad_fn is not None]
+        tangents = [_tangent(root) for root in roots]
+        with region("backward"):
+            gradients = torch.autograd.grad(roots, leaves, tangents, allow_unused=True) if roots and leaves else ()
+    except Exception as error:
+        seen.facts["failure of backward"] = _Failure(type(error), str(error))
+        return seen
+    for i, gradient in enumerate(gradients):
+        seen.facts[f"dtype of gradient {i}"] = None if gradient is None else gradient.dtype
+        if gradient is not None:
+            seen.values[f"gradient {i}"] = _snapshot(gradient)
+    return seen
+
+
+@dataclass(frozen=True)
+class _Failure:
+    kind: type
+    message: str = field(compare=False)
+
+
+def _tangent(root: Tensor) -> Tensor:
+    """Uneven, so that a permuted or dropped element shows."""
+    return torch.linspace(0.5, 1.5, root.numel()).view(root.shape).to(root.device, root.dtype)
+
+
+def _snapshot(tensor: Tensor) -> Tensor:
+    dense = tensor.detach().to_dense() if tensor.layout != torch.strided else tensor.detach()
+    return dense.to("cpu", torch.complex128 if tensor.dtype == torch.complex32 else tensor.dtype, copy=True)
+
+
+def storage_of(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)
+
+
+def _describe(tensor: Tensor, named: dict[str, Tensor]) -> Iterator[tuple[str, Any]]:
+    yield "type", (tensor.dtype, tensor.device, tensor.layout, tuple(tensor.shape))
+    yield "requires_grad", tensor.requires_grad
+    yield "version", tensor._version
+    yield "identity", next(name for name, other in named.items() if other is tensor)
+    yield "storage", next(name for name, other in named.items() if storage_of(other) == storage_of(tensor))
+    base = tensor._base
+    yield "base", None if base is None else next((name for name, other in named.items() if other is base), "hidden")
+    if tensor.layout == torch.strided and tensor.numel() > 0:
+        # The stride of an axis with one element addresses nothing.
+        yield (
+            "strides",
+            [stride if size > 1 else None for size, stride in zip(tensor.shape, tensor.stride(), strict=True)],
+        )
+        yield "offset", tensor.storage_offset()
+
+
+def difference(
+    got: Observation,
+    want: Observation,
+    is_exact: Callable[[str], bool],
+    alternatives: Callable[[], list[Observation]],
+) -> str | None:
+    """The first way in which `got` is not `want`, neither having raised.
+
+    An inexact value may be off by a few units of rounding. Where the computation amplifies rounding, it may be off by
+    a few times as much as the `alternatives` are, which are eager runs that round differently.
+    """
+    facts = [fact for fact in {**want.facts, **got.facts} if got.facts.get(fact) != want.facts.get(fact)]
+    # Gravest first. The values can be compared only if the structure agrees.
+    structure = [fact for start in ("failure", "number", "type", "dtype") for fact in facts if fact.startswith(start)]
+    if not structure:
+        others = functools.cache(alternatives)
+        for name, expected in want.values.items():
+            actual = got.values[name]
+            rounded = (expected.is_floating_point() or expected.is_complex()) and not is_exact(name)
+            wrong = _far(actual, expected, name, others) if rounded else _differ(actual, expected)
+            if wrong.any():
+                at = tuple(wrong.nonzero()[0].tolist())
+                return f"{name}{list(at)} is {actual[at].item()}, not {expected[at].item()} ({int(wrong.sum())} differ)"
+    return next((f"{fact} is {got.facts.get(fact)}, not {want.facts.get(fact)}" for fact in structure + facts), None)
+
+
+def _far(actual: Tensor, expected: Tensor, name: str, alternatives: Callable[[], list[Observation]]) -> Tensor:
+    relative = 4 * torch.finfo(expected.dtype).eps
+    far = ~torch.isclose(actual, expected, rtol=relative, atol=0, equal_nan=True)
+    if not far.any():
+        return far
+    moved = [other.values[name] for other in alternatives() if name in other.values]
+    spread = max((_distance(value, expected) for value in moved if value.shape == expected.shape), default=0.0)
+    return ~torch.isclose(actual, expected, rtol=relative, atol=4 * spread, equal_nan=True)
+
+
+def _differ(a: Tensor, b: Tensor) -> Tensor:
+    return (a != b) & ~(a.isnan() & b.isnan())
+
+
+def _distance(a: Tensor, b: Tensor) -> float:
+    return float((a.to(torch.complex128) - b.to(torch.complex128)).abs().nan_to_num(0, 0, 0).max())
+
+
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div"}
+_FUNCTIONS = {
+    "exp",
+    "log",
+    "log1p",
+    "sin",
+    "cos",
+    "tanh",
+    "sigmoid",
+    "erf",
+    "sqrt",
+    "rsqrt",
+    "pow",
+    "reciprocal",
+    "prod",
+}
+_SUMS = {
+    *("sum", "mean", "cumsum", "var", "logsumexp", "linalg_vector_norm", "_softmax", "_log_softmax", "mm", "bmm"),
+    *("index_add", "scatter_add", "native_layer_norm", "gelu", "silu", "lerp", "addcmul"),
+}
+
+
+class Jitter(TorchDispatchMode):
+    """Moves each result that a correct compiler may round differently by about one unit of rounding."""
+
+    def __init__(self, generator: torch.Generator, step: str) -> None:
+        super().__init__()
+        self.generator = generator
+        self.step = step
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__.removesuffix("_")
+        # A sum may cancel, so its error goes by the size of its terms.
+        sums = name in _SUMS or "backward" in name or "alpha" in (kwargs or {})
+        if not (sums or name in _FUNCTIONS or (name in _ARITHMETIC and self.step == "backward")):
+            return result
+        terms = [size for term in args if sums and _is_float(term) and (size := _size(term))]
+        for tensor in filter(_is_float, pytree.tree_leaves(result)):
+            noise = (torch.rand(tensor.shape, generator=self.generator) * 3 - 1.5).to(tensor.device)
+            scale = tensor.abs().nan_to_num(0, 0, 0).clamp(min=min(terms, default=0))
+            tensor.add_(noise * scale * torch.finfo(tensor.dtype).eps)
+        return result
+
+
+def _is_float(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor) and value.is_floating_point() and value.layout == torch.strided and value.numel() > 0
+    )
+
+
+def _size(tensor: Tensor) -> float:
+    return float(tensor.abs().nan_to_num(0, 0, 0).max())
+
+
+def jittered(run: Callable[[Region], Observation]) -> list[Observation]:
+    generator = torch.Generator().manual_seed(0)
+    return [run(lambda step: Jitter(generator, step)) for _ in range(8)]

@@ -1,0 +1,196 @@
+"""A small tensor program as source text, with the inputs of each call to it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .observe import Observation, Region, jittered, observe, storage_of
+
+_NAME = re.compile(r"\b[pvx]\d+\b")
+_LARGEST = 3000
+
+
+@dataclass(frozen=True)
+class Statement:
+    text: str
+    """`v3 = ...`, or a write to the first variable that it names."""
+    rounds: bool = False
+    """A correct compiler may round its result differently."""
+    jumps: bool = False
+    """Its result or its gradient is discontinuous, so its operands must be exact."""
+    no_grad: bool = False
+
+    @property
+    def target(self) -> str | None:
+        return self.text.partition(" ")[0] if re.match(r"\w+ = ", self.text) else None
+
+    @property
+    def operands(self) -> list[str]:
+        return _NAME.findall(self.text)[self.target is not None :]
+
+    def __str__(self) -> str:
+        return f"with torch.no_grad():\n    {self.text}" if self.no_grad else self.text
+
+
+@dataclass(frozen=True)
+class Call:
+    sizes: tuple[int, int, int]
+    """The values of `n`, `m` and `k`."""
+    aliased: bool = True
+    """If not, `alias(t)` has the layout of `t` in memory of its own."""
+
+
+@dataclass
+class Replay:
+    """The variables after an eager run of one call."""
+
+    variables: dict[str, Any]
+    inexact: set[int]
+    """Storages whose contents depend on rounding."""
+    raised: bool = False
+
+    def is_exact(self, name: str) -> bool:
+        return storage_of(self.variables[name]) not in self.inexact
+
+
+@dataclass(frozen=True)
+class Program:
+    setup: tuple[Statement, ...]
+    """Makes the arguments `x0`, `x1`, ... outside the compiled function."""
+    body: tuple[Statement, ...]
+    outputs: tuple[str, ...]
+    differentiated: tuple[str, ...]
+    calls: tuple[Call, ...]
+    dynamic: bool
+    device: str
+
+    @property
+    def arguments(self) -> list[str]:
+        return [line.target for line in self.setup if line.target and line.target.startswith("x")]
+
+    def source(self) -> str:
+        lines = [*map(str, self.body), f"return ({''.join(f'{name}, ' for name in self.outputs).rstrip()})"]
+        return f"def f({', '.join(self.arguments)}):\n" + textwrap.indent("\n".join(lines), "    ")
+
+    def __str__(self) -> str:
+        calls = "; ".join(f"n, m, k = {call.sizes}{'' if call.aliased else ' without aliasing'}" for call in self.calls)
+        notes = f"# {calls}; dynamic={self.dynamic}; gradient of {', '.join(self.differentiated) or 'nothing'}"
+        return "\n".join([notes, *map(str, self.setup), self.source()])
+
+    def function(self) -> Callable[..., Any]:
+        scope: dict[str, Any] = {"torch": torch, "F": torch.nn.functional, "__name__": "generated"}
+        exec(compile(self.source(), "<generated>", "exec"), scope)
+        return scope["f"]  # type: ignore[no-any-return]
+
+    def _variables(self, call: Call) -> dict[str, Any]:
+        variables: dict[str, Any] = dict(zip("nmk", call.sizes, strict=True))
+        variables.update(torch=torch, F=torch.nn.functional, fresh=functools.partial(_fresh, self.device))
+        variables["alias"] = (lambda tensor: tensor) if call.aliased else _apart
+        for line in self.setup:
+            exec(_compiled(str(line)), variables)
+        return variables
+
+    def _named(self, name: str) -> str | None:
+        """The variable behind the name of an observation."""
+        role, index = name.split()
+        return {"input": self.arguments, "output": self.outputs}[role][int(index)] if role != "gradient" else None
+
+    def _observe(
+        self, function: Callable[..., Any], call: Call, region: Region = lambda _: contextlib.nullcontext()
+    ) -> Observation:
+        variables = self._variables(call)
+        made = [variables[line.target] for line in self.setup if line.target]
+        leaves = list({id(t): t for t in made if t.is_leaf and t.requires_grad}.values())
+        inputs = [variables[name] for name in self.arguments]
+        return observe(function, inputs, leaves, lambda name: self._named(name) in self.differentiated, region)
+
+    def run(self, function: Callable[..., Any]) -> list[Observation]:
+        return [self._observe(function, call) for call in self.calls]
+
+    def alternatives(self, call: int) -> list[Observation]:
+        return jittered(lambda region: self._observe(self.function(), self.calls[call], region))
+
+    def is_exact(self, name: str) -> bool:
+        variable = self._named(name)
+        return variable is not None and all(replay.raised or replay.is_exact(variable) for replay in self.replays or [])
+
+    @functools.cached_property
+    def replays(self) -> list[Replay] | None:
+        """An eager run of each call. `None` if eager does not define the result, or rounding could decide it."""
+        replays = []
+        for call in self.calls:
+            try:
+                replay = Replay(self._variables(call), set())
+            except (RuntimeError, IndexError):
+                return None
+            torch.default_generator.manual_seed(0)
+            if not all(replay.raised or _step(replay, statement) for statement in self.body):
+                return None
+            replays.append(replay)
+        return replays
+
+
+def _step(replay: Replay, statement: Statement) -> bool:
+    """Runs the statement, and says whether its result is well defined."""
+    operands = [replay.variables[name] for name in statement.operands]
+    exact = all(map(replay.is_exact, statement.operands))
+    if statement.jumps and not exact:
+        return False
+    try:
+        exec(_compiled(str(statement)), replay.variables)
+    except (RuntimeError, IndexError, TypeError, ValueError) as error:
+        replay.raised = True
+        return not isinstance(error, NotImplementedError | TypeError)
+    if statement.target is None:
+        result = operands[0]
+        # Eager does not always notice an overlap, and its result then depends on the order of its loops.
+        read = [name for name in statement.operands[1:] if name != statement.operands[0]]
+        shared = [name for name in read if storage_of(replay.variables[name]) == storage_of(result)]
+        if _overlaps_itself(result) or any(f"{name}.clone()" not in statement.text for name in shared):
+            return False
+    else:
+        result = replay.variables[statement.target]
+    if not exact and not result.is_floating_point():
+        return False
+    if not exact or (statement.rounds and result.is_floating_point()):
+        replay.inexact.add(storage_of(result))
+    small = not result.is_floating_point() or bool((result.detach().abs() < _LARGEST).all())
+    return small and result.numel() < 20_000 and result.dim() < 6
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (
+        tensor.numel() > 0
+        and len(torch.arange(span + 1).as_strided(tensor.shape, tensor.stride()).unique()) < tensor.numel()
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(text: str) -> Any:
+    return compile(text, "<generated>", "exec")
+
+
+def _fresh(device: str, shape: Sequence[int], dtype: torch.dtype, seed: int) -> Tensor:
+    """Random numbers. For an even seed they are quarters, so that there are ties and zeros."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    if dtype == torch.bool:
+        return (values > 0).to(device)
+    if not dtype.is_floating_point:
+        return (values * 4).long().to(device, dtype)
+    return (values if seed % 2 else (values * 4).round() / 4 + 0.0).to(device, dtype)
+
+
+def _apart(tensor: Tensor) -> Tensor:
+    whole = tensor.new_empty(0).set_(tensor.untyped_storage().clone())
+    copy = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+    return copy.requires_grad_(tensor.requires_grad)

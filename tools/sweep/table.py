@@ -1,0 +1,73 @@
+"""Writes the results of the OpInfo sweep as `docs/operators.md`."""
+
+from __future__ import annotations
+
+import collections
+import textwrap
+from collections.abc import Iterable
+
+import torch
+
+from .operators import Report
+from .verdict import Kind
+
+
+def render(reports: dict[str, list[Report]], command: str) -> str:
+    """`reports` has, for each OpInfo entry, a report for each dtype."""
+    every = [report for group in reports.values() for report in group]
+    tally = collections.Counter(verdict.kind for report in every for _, verdict in report.verdicts)
+    native = {name for report in every for name in report.native}
+    library = {name for report in every for called in report.library.values() for name in called}
+    lines = [
+        "# Operators",
+        "",
+        "An operator runs *native*, in a kernel that firesteel generates, or as a *library* call to ATen from",
+        "inside the compiled plan. Both give eager's results; only native operators fuse.",
+        "",
+        f"This page is written by a sweep of the OpInfo database of torch {torch.__version__}.",
+        "It compares values, layouts, aliasing and gradients with eager, and uses the profiler to see which library",
+        "calls each compiled case makes:",
+        "",
+        f"```sh\n{command}\n```",
+        "",
+        "| Result | Cases |",
+        "|---|---|",
+        *(f"| {kind.value} | {tally[kind]} |" for kind in Kind),
+        "",
+        "A case is *not captured* if Dynamo refuses it as one graph, or differs from eager with no compiler behind it.",
+        "",
+        "## ATen operators",
+        "",
+        "These are the operators that the sweep reached. Views and allocations are left out, and in-place variants",
+        "are listed under their functional name. A native operator may be missing if every case paired it with a",
+        "library call.",
+        *_section("Native", native - library),
+        *_section("Native or library, depending on the arguments", native & library),
+        *_section("Library", library - native),
+        "",
+        "## Functions",
+        "",
+        "Where a step is not native, the table names the library calls that any of its cases made.",
+        "",
+        "| OpInfo entry | Forward | Backward | Cases that agree |",
+        "|---|---|---|---|",
+    ]
+    for name, group in sorted(reports.items()):
+        kinds = [verdict.kind for report in group for _, verdict in report.verdicts if verdict.kind != Kind.SKIPPED]
+        if kinds:
+            steps = " | ".join(_cell(group, step) for step in ("forward", "backward"))
+            lines.append(f"| `{name}` | {steps} | {kinds.count(Kind.OK)} of {len(kinds)} |")
+    return "\n".join(lines) + "\n"
+
+
+def _names(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in sorted(names))
+
+
+def _section(title: str, names: set[str]) -> list[str]:
+    return ["", f"### {title} ({len(names)})", "", *textwrap.wrap(_names(names), 120)]
+
+
+def _cell(group: list[Report], step: str) -> str:
+    ran = [report.library[step] for report in group if step in report.library]
+    return (_names(set().union(*ran)) or "native") if ran else ""

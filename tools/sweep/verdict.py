@@ -1,0 +1,91 @@
+"""Runs one case eagerly and compiled, and says whose fault a difference is."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch._dynamo
+
+from .observe import Observation, difference
+
+
+class Kind(enum.Enum):
+    OK = "ok"
+    SKIPPED = "not captured"
+    """Dynamo refuses the case, or differs from eager by itself."""
+    WRONG = "wrong"
+    FAILED = "failed"
+    """It raised where eager does not, which includes a graph that would have run eager."""
+    CRASHED = "crashed"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: Kind
+    detail: str = ""
+
+    @property
+    def is_fault(self) -> bool:
+        return self.kind not in (Kind.OK, Kind.SKIPPED)
+
+
+class Case(Protocol):
+    @property
+    def dynamic(self) -> bool: ...
+
+    def function(self) -> Callable[..., Any]: ...
+
+    def run(self, function: Callable[..., Any]) -> list[Observation]:
+        """Makes each of the case's calls, on fresh inputs."""
+
+    def is_exact(self, name: str) -> bool: ...
+
+    def alternatives(self, call: int) -> list[Observation]: ...
+
+
+def judge(case: Case, backend: Any) -> tuple[Verdict, Callable[..., Any]]:
+    """The verdict, and the compiled function."""
+    wanted = case.run(case.function())
+    compiled = _compile(case, backend)
+    observed = case.run(compiled)
+    verdict = _compare(case, observed, wanted)
+    if not verdict.is_fault:
+        return verdict, compiled
+    # Dynamo alone sets the standard where it raises first, or already differs from eager.
+    traced = case.run(_compile(case, "eager"))
+    baseline = _compare(case, traced, wanted)
+    if not baseline.is_fault:
+        return verdict, compiled
+    refused = all((a.error is None) == (b.error is None) for a, b in zip(observed, wanted, strict=True))
+    if refused and any(want.error for want in wanted) and not _compare(case, observed, traced).is_fault:
+        return Verdict(Kind.OK), compiled
+    return Verdict(Kind.SKIPPED, baseline.detail), compiled
+
+
+def _compile(case: Case, backend: Any) -> Callable[..., Any]:
+    torch._dynamo.reset()
+    return torch.compile(case.function(), backend=backend, fullgraph=True, dynamic=case.dynamic)
+
+
+def _compare(case: Case, observed: list[Observation], wanted: list[Observation]) -> Verdict:
+    for call, (got, want) in enumerate(zip(observed, wanted, strict=True)):
+        prefix = f"call {call}: " if call else ""
+        # Dynamo wraps what a backend raises while it compiles.
+        error = getattr(got.error, "inner_exception", got.error)
+        if want.error is not None:
+            if type(error) is not type(want.error):
+                return Verdict(Kind.WRONG, f"{prefix}eager raises {_summary(want.error)}; we gave {_summary(error)}")
+        elif error is not None:
+            return Verdict(Kind.FAILED, prefix + _summary(error))
+        elif found := difference(got, want, case.is_exact, lambda call=call: case.alternatives(call)):  # type: ignore[misc]
+            raised = "failure of backward" in got.facts and "failure of backward" not in want.facts
+            return Verdict(Kind.FAILED if raised else Kind.WRONG, prefix + " ".join(found.split())[:400])
+    return Verdict(Kind.OK)
+
+
+def _summary(error: BaseException | None) -> str:
+    return "a result" if error is None else " ".join(f"{type(error).__name__}: {error}".split())[:300]
