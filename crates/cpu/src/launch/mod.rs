@@ -1,0 +1,227 @@
+//! Cuts a launch into [`Task`]s, deals them to threads, and joins their partial results.
+//!
+//! The iteration space becomes a [`Grid`] of cells, and each thread takes one run of consecutive cells. The cut
+//! depends only on the extents and the number of threads, and partial results are joined in cell order.
+
+mod fold;
+mod grid;
+mod shape;
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::sync::Mutex;
+
+use firesteel_ir::kernel::{Fault, Kernel};
+use fold::Fold;
+use grid::{Grid, Spans};
+pub(crate) use shape::Limits;
+use shape::Shape;
+use smallvec::SmallVec;
+
+use crate::ThreadPool;
+use crate::task::{Body, Span, Task};
+
+/// An axis that a body walks in vectors is cut only at multiples of `granule`.
+#[derive(Clone, Copy)]
+pub(crate) struct Granule {
+    pub slot: usize,
+    pub length: usize,
+}
+
+pub(crate) struct Launcher {
+    pub limits: Limits,
+    shape: Shape,
+    folds: Vec<Fold>,
+    buffers: usize,
+    params: usize,
+}
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Line(#[expect(dead_code, reason = "reached through pointers")] [u8; LINE]);
+
+const LINE: usize = 64;
+/// A thread keeps no more scratch memory than this between launches.
+const KEPT_BYTES: usize = 16 << 20;
+
+thread_local! {
+    static MEMORY: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
+}
+
+/// Lends this thread's memory. A launch within a launch finds it taken, and makes its own.
+fn with_memory<T>(bytes: usize, work: impl FnOnce(*mut u8) -> T) -> T {
+    if bytes == 0 {
+        return work(std::ptr::dangling_mut::<Line>().cast());
+    }
+    let mut memory = MEMORY.try_with(Cell::take).unwrap_or_default();
+    if memory.len() * LINE < bytes {
+        memory = vec![Line([0; LINE]); bytes.div_ceil(LINE)];
+    }
+    let result = work(memory.as_mut_ptr().cast());
+    if memory.len() * LINE <= KEPT_BYTES {
+        // A thread that is ending has nowhere to keep it.
+        let _ = MEMORY.try_with(|kept| kept.set(memory));
+    }
+    result
+}
+
+/// One thread's share of a fold that other threads also contribute to.
+struct Leftover {
+    fold: usize,
+    /// The first cell of those that share its columns.
+    first: usize,
+    values: Vec<u64>,
+}
+
+struct Launch<'a> {
+    folds: &'a [Fold],
+    body: &'a dyn Body,
+    buffers: &'a [*mut u8],
+    params: &'a [u64],
+    whole: &'a [Span],
+    grid: &'a Grid,
+    /// This many consecutive cells have the same columns.
+    stack: usize,
+}
+
+// SAFETY: threads use the buffers for different cells, whose stores do not meet.
+unsafe impl Sync for Launch<'_> {}
+
+impl Launcher {
+    pub fn new(kernel: &Kernel, granule: Option<Granule>) -> Self {
+        let folds: Vec<_> = kernel.effects.iter().filter_map(|effect| Fold::of(kernel, effect)).collect();
+        let shape = Shape::of(kernel, &folds, granule);
+        Self { limits: Limits::default(), shape, folds, buffers: kernel.buffers.len(), params: kernel.params.len() }
+    }
+
+    /// # Safety
+    /// As for [`crate::CpuKernel::run`]; `body` was made from the same kernel.
+    pub unsafe fn run(
+        &self,
+        body: &dyn Body,
+        buffers: &[*mut u8],
+        params: &[u64],
+        pool: &dyn ThreadPool,
+    ) -> Result<(), Fault> {
+        assert!(buffers.len() >= self.buffers && params.len() >= self.params, "a launch lacks arguments");
+        let whole = self.shape.whole(params);
+        let mut grid = Grid::default();
+        let tasks = self.shape.cut(&whole, &self.limits, pool, &mut grid);
+        let stack = grid.cells_along(|slot| self.shape.is_row(slot));
+        let launch = Launch { folds: &self.folds, body, buffers, params, whole: &whole, grid: &grid, stack };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match tasks {
+                0 => launch.store_identities(),
+                1 => launch.run_cells(0..grid.cells(), &mut Vec::new())?,
+                _ => launch.run_on(pool, tasks)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Every method needs the promise that [`Launcher::run`] is given.
+impl Launch<'_> {
+    /// Finishes a launch that has no points.
+    unsafe fn store_identities(&self) {
+        for fold in self.folds {
+            // SAFETY: the array has the size that the fold asks for.
+            with_memory(fold.bytes(self.whole), |array| unsafe {
+                fold.reset(array, fold.elements(self.whole));
+                fold.finish(array, self.whole, self.buffers, self.params);
+            });
+        }
+    }
+
+    unsafe fn run_on(&self, pool: &dyn ThreadPool, tasks: usize) -> Result<(), Fault> {
+        let cells = self.grid.cells();
+        let reports = Mutex::new(Vec::new());
+        pool.run(tasks, &|task| {
+            let mut leftovers = Vec::new();
+            // SAFETY: the runs of cells are disjoint.
+            let result = unsafe { self.run_cells(task * cells / tasks..(task + 1) * cells / tasks, &mut leftovers) };
+            if result.is_err() || !leftovers.is_empty() {
+                reports.lock().expect("no thread panics while reporting").push((task, result, leftovers));
+            }
+        });
+        let mut reports = reports.into_inner().expect("no thread panics while reporting");
+        reports.sort_by_key(|(task, ..)| *task);
+        let mut leftovers = Vec::new();
+        for (_, result, more) in reports {
+            result?;
+            leftovers.extend(more);
+        }
+        leftovers.sort_by_key(|leftover| (leftover.fold, leftover.first));
+        let mut spans = Spans::from_slice(self.whole);
+        for shares in leftovers.chunk_by_mut(|a, b| (a.fold, a.first) == (b.fold, b.first)) {
+            let fold = &self.folds[shares[0].fold];
+            self.grid.place(shares[0].first, &mut spans);
+            let arrays: Vec<*mut u8> = shares.iter_mut().map(|share| share.values.as_mut_ptr().cast()).collect();
+            // SAFETY: each share was copied from an array for these spans.
+            unsafe {
+                for distance in (0..).map(|level| 1 << level).take_while(|&distance| distance < arrays.len()) {
+                    for left in (0..arrays.len() - distance).step_by(2 * distance) {
+                        fold.carry(arrays[left], arrays[left + distance], fold.elements(&spans));
+                    }
+                }
+                fold.finish(arrays[0], &spans, self.buffers, self.params);
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn run_cells(&self, cells: Range<usize>, leftovers: &mut Vec<Leftover>) -> Result<(), Fault> {
+        let mut spans = Spans::from_slice(self.whole);
+        // No cell is larger than the first. Each fold gets a partial for the body, and after it a running sum.
+        self.grid.place(0, &mut spans);
+        let sizes: SmallVec<[usize; 8]> = self.folds.iter().map(|f| f.bytes(&spans).next_multiple_of(LINE)).collect();
+        let scratch_bytes = self.body.scratch_bytes(self.whole).next_multiple_of(LINE);
+        with_memory(scratch_bytes + 2 * sizes.iter().sum::<usize>(), |scratch| {
+            let mut next = scratch.wrapping_add(scratch_bytes);
+            let take = |&size: &usize| {
+                next = next.wrapping_add(2 * size);
+                next.wrapping_sub(2 * size)
+            };
+            let partials: SmallVec<[*mut u8; 8]> = sizes.iter().map(take).collect();
+            let all_cells = self.grid.cells();
+            for cell in cells.clone() {
+                self.grid.place(cell, &mut spans);
+                let task =
+                    Task { buffers: self.buffers, params: self.params, spans: &spans, partials: &partials, scratch };
+                let folds = || {
+                    self.folds.iter().enumerate().map(|(index, fold)| {
+                        let length = if fold.has_columns() { self.stack } else { all_cells };
+                        let sharers = cell - cell % length..cell - cell % length + length;
+                        let ours = sharers.start.max(cells.start)..sharers.end.min(cells.end);
+                        let carries = fold.rounds() && ours.len() > 1;
+                        let result = partials[index].wrapping_add(if carries { sizes[index] } else { 0 });
+                        (index, fold, result, ours, sharers)
+                    })
+                };
+                // SAFETY: the arrays have room for the largest cell, and the task is as the body expects.
+                unsafe {
+                    for (index, fold, result, ..) in folds().filter(|(.., ours, _)| ours.start == cell) {
+                        fold.reset(partials[index], fold.elements(&spans));
+                        if result != partials[index] {
+                            fold.reset(result, fold.elements(&spans));
+                        }
+                    }
+                    self.body.run(&task)?;
+                    for (index, fold, result, ours, sharers) in folds() {
+                        if result != partials[index] {
+                            fold.carry(result, partials[index], fold.elements(&spans));
+                        }
+                        if cell + 1 == ours.end && ours == sharers {
+                            fold.finish(result, &spans, self.buffers, self.params);
+                        } else if cell + 1 == ours.end {
+                            let values = std::slice::from_raw_parts(result.cast(), fold.bytes(&spans).div_ceil(8));
+                            leftovers.push(Leftover { fold: index, first: sharers.start, values: values.to_vec() });
+                        }
+                    }
+                }
+            }
+            Ok(())
+        })
+    }
+}

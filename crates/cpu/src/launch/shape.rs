@@ -1,0 +1,163 @@
+//! Decides where a kernel's iteration space is cut, and for how many threads.
+
+use std::ops::Range;
+
+use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Int, Kernel, Op, Write};
+use firesteel_ir::{Binary, ElementOp};
+
+use super::Granule;
+use super::fold::Fold;
+use super::grid::{Grid, Spans};
+use crate::ThreadPool;
+use crate::task::{Span, extents, slot};
+
+/// What a load or a store counts as, in the units of [`ElementOp::cost`].
+const ACCESS_COST: usize = 3;
+
+/// The sizes that decide a cut.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    /// The least work, in cost times points, that repays waking a thread.
+    pub work_per_task: usize,
+    /// How many rows are added one after another into a float column.
+    pub rows_per_carry: usize,
+    /// This many columns' partial results stay in the first-level cache.
+    pub columns_per_cell: usize,
+    /// The sides of a cell of a transposing kernel: along the vectors, and across them.
+    pub tile: (usize, usize),
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { work_per_task: 1 << 17, rows_per_carry: 32, columns_per_cell: 4096, tile: (64, 256) }
+    }
+}
+
+pub(super) struct Shape {
+    extents: Vec<Int>,
+    rows: usize,
+    reduces_rows: bool,
+    /// The slots of each space, and the cost of a point in it.
+    spaces: Vec<(Range<usize>, usize)>,
+    row_cost: usize,
+    /// The slots that may be cut, each with its granule, in the order in which cells are numbered.
+    cuttable: Vec<(usize, usize)>,
+    has_columns: bool,
+    rounds_columns: bool,
+    /// The slot that vectors run along, and another along which some buffer is contiguous instead.
+    transposes: Option<(usize, usize)>,
+}
+
+impl Shape {
+    pub fn of(kernel: &Kernel, folds: &[Fold], granule: Option<Granule>) -> Self {
+        let (rows, reduces_rows) = (kernel.rows.len(), kernel.reduces_rows());
+        let has_columns = folds.iter().any(Fold::has_columns);
+        let inner = if reduces_rows { 0 } else { kernel.spaces[0].len() };
+        let mut axes: Vec<_> =
+            (0..rows).map(Axis::Row).chain((0..inner).map(|axis| Axis::Inner { space: 0, axis })).collect();
+        if has_columns {
+            // Cells with the same columns must be consecutive.
+            axes.rotate_left(rows);
+        }
+        let scatters = || kernel.stores().filter(|(_, write)| matches!(write, Write::Scatter { .. }));
+        let transposes =
+            granule.filter(|_| scatters().next().is_none()).and_then(|g| transposed(kernel, &axes, g.slot));
+        let cuttable = axes
+            .into_iter()
+            .filter(|&axis| scatters().count() <= 1 && scatters().all(|(address, _)| separates(kernel, address, axis)))
+            .map(|axis| slot(kernel, axis))
+            .map(|slot| (slot, granule.filter(|granule| granule.slot == slot).map_or(1, |granule| granule.length)))
+            .collect();
+        let (row_cost, spaces) = costs(kernel);
+        let rounds_columns = folds.iter().any(|fold| fold.has_columns() && fold.rounds());
+        let extents = extents(kernel).collect();
+        Self { extents, rows, reduces_rows, spaces, row_cost, cuttable, has_columns, rounds_columns, transposes }
+    }
+
+    pub fn is_row(&self, slot: usize) -> bool {
+        slot < self.rows
+    }
+
+    pub fn whole(&self, params: &[u64]) -> Spans {
+        self.extents.iter().map(|extent| Span { start: 0, end: extent.value(params).max(0) }).collect()
+    }
+
+    /// Cuts `grid`, and returns how many tasks should share its cells: none if there is nothing to run.
+    pub fn cut(&self, whole: &[Span], limits: &Limits, pool: &dyn ThreadPool, grid: &mut Grid) -> usize {
+        let points = |spans: &[Span]| spans.iter().fold(1usize, |all, span| all.saturating_mul(span.len()));
+        let rows = points(&whole[..self.rows]);
+        if rows == 0 || (!self.reduces_rows && points(whole) == 0) {
+            return 0;
+        }
+        let spaces = self.spaces.iter().map(|(slots, cost)| points(&whole[slots.clone()]).saturating_mul(*cost));
+        let work = spaces.fold(self.row_cost, usize::saturating_add).saturating_mul(rows);
+        if work < 2 * limits.work_per_task && !(self.rounds_columns && rows > limits.rows_per_carry) {
+            return 1;
+        }
+        for &(slot, granule) in &self.cuttable {
+            grid.allow(slot, whole[slot].len(), granule);
+        }
+        if let Some((along, across)) = self.transposes {
+            grid.limit(|slot| slot == along, limits.tile.0);
+            grid.limit(|slot| slot == across, limits.tile.1);
+        }
+        if self.has_columns {
+            grid.limit(|slot| !self.is_row(slot), limits.columns_per_cell);
+        }
+        if self.rounds_columns {
+            grid.limit(|slot| self.is_row(slot), limits.rows_per_carry);
+        }
+        let tasks = (work / limits.work_per_task).min(pool.threads()).max(1);
+        if tasks > 1 {
+            // Cutting rows leaves lines of memory whole, so columns are cut only if rows do not suffice.
+            grid.spread(tasks, |slot| self.is_row(slot));
+            grid.spread(tasks, |slot| !self.is_row(slot));
+        }
+        tasks.min(grid.cells())
+    }
+}
+
+fn costs(kernel: &Kernel) -> (usize, Vec<(Range<usize>, usize)>) {
+    let analysis = Analysis::of(kernel);
+    let first = |space| slot(kernel, Axis::Inner { space, axis: 0 });
+    let mut spaces: Vec<_> =
+        kernel.spaces.iter().enumerate().map(|(s, axes)| (first(s)..first(s) + axes.len(), 0)).collect();
+    let mut row_cost = 1;
+    let mut charge = |space: Option<usize>, cost| *space.map_or(&mut row_cost, |space| &mut spaces[space].1) += cost;
+    for (reg, inst) in &kernel.insts {
+        match inst.op {
+            Op::Apply(op, _) => charge(analysis.variation[reg].space, op.cost() as usize),
+            Op::Load { .. } => charge(analysis.variation[reg].space, ACCESS_COST),
+            Op::Reduce { space, .. } => charge(Some(space), 1),
+            Op::Const(_) | Op::Param(_) | Op::Position(_) => {}
+        }
+    }
+    kernel.effects.iter().for_each(|effect| charge(effect.space, ACCESS_COST));
+    (row_cost, spaces)
+}
+
+/// Finds an access that leaps along the vectors' axis but is contiguous along another, and so needs tiles.
+fn transposed(kernel: &Kernel, axes: &[Axis], along: usize) -> Option<(usize, usize)> {
+    let lanes = *axes.iter().find(|&&axis| slot(kernel, axis) == along)?;
+    let stores = kernel.effects.iter().filter_map(|effect| match &effect.action {
+        Action::Store { address, write: Write::Assign, .. } => Some(address),
+        _ => None,
+    });
+    kernel.loads().chain(stores).filter(|address| address.stride(lanes).hint().abs() >= 16).find_map(|address| {
+        let across = axes.iter().find(|&&axis| address.stride(axis) == Int::Const(1))?;
+        Some((along, slot(kernel, *across)))
+    })
+}
+
+/// Whether points that differ along `axis` are sure to scatter to different addresses. That is so if all else in
+/// the address moves in multiples of the axis's whole length, as when rows of a table are indexed.
+fn separates(kernel: &Kernel, address: &Address, axis: Axis) -> bool {
+    let (Int::Const(1), Int::Const(length @ 1..)) = (address.stride(axis), kernel.extent(axis)) else { return false };
+    let is_multiple = |reg| matches!(kernel.insts[reg].op, Op::Const(factor) if factor.to_i64() % length == 0);
+    let indirect = address.indirect.is_none_or(|reg| match &kernel.insts[reg].op {
+        Op::Apply(ElementOp::Binary(Binary::Mul), factors) => factors.iter().copied().any(is_multiple),
+        _ => false,
+    });
+    let mut others = address.strides.iter().filter(|(other, _)| *other != axis);
+    indirect && others.all(|(_, stride)| matches!(stride, Int::Const(stride) if stride % length == 0))
+}

@@ -1,0 +1,168 @@
+//! What only shows at sizes that random kernels do not reach.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use firesteel_ir::DType::{F32, F64, I32, I64, U8};
+use firesteel_ir::Reduction::{Max, Sum};
+use firesteel_ir::kernel::{Int, Kernel, Op, Write};
+use firesteel_ir::{Binary, ElementOp, Unary};
+use firesteel_reference::kernel::Case;
+
+use super::build::Build;
+use super::launch;
+use crate::{CpuKernel, Isa, Serial, ThreadPool};
+
+fn floats(count: usize, seed: u64) -> Vec<u8> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..count).flat_map(|_| rng.f32().to_le_bytes()).collect()
+}
+
+fn check_everywhere(case: &Case) {
+    for isa in Isa::available() {
+        let kernel = CpuKernel::compile(&case.kernel, isa).unwrap();
+        for threads in [1, 3] {
+            case.check(|buffers| launch(&kernel, buffers, &case.params, threads));
+        }
+    }
+}
+
+/// Sums 2²⁴ copies of `value` into each of `outputs` results, in each way that a kernel can.
+fn long_sums(value: f32, check: impl Fn(f32, &str)) {
+    const COUNT: i64 = 1 << 24;
+    let ways: [(&[i64], &[i64], Option<Write>, &[i64]); 6] = [
+        (&[], &[COUNT], None, &[]),
+        (&[], &[COUNT / 2, 2], None, &[]),
+        (&[3], &[COUNT], None, &[1]),
+        (&[], &[COUNT], Some(Write::Total(Sum)), &[]),
+        (&[COUNT / 4], &[4], Some(Write::Total(Sum)), &[]),
+        (&[COUNT], &[1], Some(Write::Columns(Sum)), &[0, 1]),
+    ];
+    for (rows, inner, write, strides) in ways {
+        let mut build = Build::new(rows, inner);
+        let x = build.load(F32, &[]);
+        let stored = if write.is_some() { x } else { build.reduce(Sum, x) };
+        build.store(stored, strides, write.unwrap_or(Write::Assign));
+        for isa in Isa::available() {
+            let (mut input, mut output) = ([value], [0f32; 3]);
+            let kernel = CpuKernel::compile(&build.0, isa).unwrap();
+            launch(&kernel, &mut [bytemuck::cast_slice_mut(&mut input), bytemuck::cast_slice_mut(&mut output)], &[], 3)
+                .unwrap();
+            check(output[0] / COUNT as f32, &format!("{rows:?} × {inner:?} by {write:?} on {isa}"));
+        }
+    }
+}
+
+#[test]
+fn long_sums_do_not_drift() {
+    long_sums(0.1, |mean, what| assert!((mean - 0.1).abs() < 1e-7, "{what}: {mean}"));
+}
+
+#[test]
+fn long_sums_that_overflow_are_infinite() {
+    long_sums(1e33, |mean, what| assert_eq!(mean, f32::INFINITY, "{what}"));
+}
+
+#[test]
+fn softmax_keeps_its_exponentials_in_either_direction() {
+    for strides in [[301, 1], [1, 45]] {
+        let mut build = Build::new(&[45], &[301]);
+        let x = build.load(F32, &strides);
+        let greatest = build.reduce(Max, x);
+        let shifted = build.binary(Binary::Sub, x, greatest);
+        let power = build.unary(Unary::Exp, shifted);
+        let sum = build.reduce(Sum, power);
+        let share = build.binary(Binary::Div, power, sum);
+        build.store(share, &strides, Write::Assign);
+        check_everywhere(&Case::new(build.0, vec![], vec![floats(45 * 301, 1), vec![0; 4 * 45 * 301]], vec![0, 8]));
+    }
+}
+
+#[test]
+fn a_large_transpose_is_tiled_exactly() {
+    let mut build = Build::new(&[531], &[300]);
+    let x = build.load(F32, &[1, 531]);
+    build.store(x, &[300, 1], Write::Assign);
+    check_everywhere(&Case::new(build.0, vec![], vec![floats(531 * 300, 2), vec![0; 4 * 531 * 300]], vec![0, 0]));
+}
+
+/// Every input is used again after all have been loaded, so most must leave their registers.
+fn crowded(inputs: usize, length: i64) -> Kernel {
+    let mut build = Build::new(&[2], &[length]);
+    let load = |index| {
+        let loaded = build.load(I32, &[length, 1]);
+        build.apply(ElementOp::Cast([I64, F64, F32][index % 3]), &[loaded])
+    };
+    let values: Vec<_> = (0..inputs).map(load).collect();
+    let mut hash = build.constant(I64, 1.0);
+    for &value in values.iter().chain(values.iter().rev()).cycle().take(4 * inputs) {
+        let (value, factor) = (build.apply(ElementOp::Cast(I64), &[value]), build.constant(I64, 31.0));
+        let product = build.binary(Binary::Mul, hash, factor);
+        hash = build.binary(Binary::Add, product, value);
+    }
+    build.store(hash, &[length, 1], Write::Assign);
+    build.0
+}
+
+#[test]
+fn more_values_and_buffers_than_registers() {
+    let mut buffers: Vec<_> = (0..90).map(|seed| floats(2 * 37, seed)).collect();
+    buffers.push(vec![0; 8 * 2 * 37]);
+    check_everywhere(&Case::new(crowded(90, 37), vec![], buffers, vec![0; 91]));
+}
+
+#[test]
+fn addresses_have_64_bits() {
+    // The pointer lies far below its buffer, which only the whole offset reaches.
+    const FAR: i64 = 5 << 32;
+    for by_param in [false, true] {
+        let mut build = Build::new(&[], &[40]);
+        let mut address = build.address(U8, &[1]);
+        build.0.params.push(I64);
+        address.offset = if by_param { Int::Param { index: 0, hint: 0 } } else { Int::Const(FAR) };
+        let x = build.push(U8, Op::Load { address, mask: None });
+        build.store(x, &[1], Write::Assign);
+        for isa in Isa::available() {
+            let (mut input, mut output) = (std::array::from_fn::<u8, 40, _>(|index| index as u8), [0u8; 40]);
+            let pointers = [input.as_mut_ptr().wrapping_sub(FAR as usize), output.as_mut_ptr()];
+            // SAFETY: with its offset, every address is within the arrays.
+            unsafe { CpuKernel::compile(&build.0, isa).unwrap().run(&pointers, &[FAR as u64], &Serial) }.unwrap();
+            assert_eq!(input, output, "{isa}");
+        }
+    }
+}
+
+/// Real threads, and a count of the tasks that they were given.
+struct Threads(usize, AtomicUsize);
+
+impl ThreadPool for Threads {
+    fn threads(&self) -> usize {
+        self.0
+    }
+
+    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
+        self.1.fetch_add(tasks, Ordering::Relaxed);
+        std::thread::scope(|scope| (0..tasks).for_each(|index| _ = scope.spawn(move || task(index))));
+    }
+}
+
+#[test]
+fn large_work_feeds_all_threads_and_repeats_its_bits() {
+    for (length, expected_tasks) in [(100, 0), (1 << 21, 64)] {
+        let mut build = Build::new(&[], &[length]);
+        let x = build.load(F32, &[1]);
+        build.store(x, &[], Write::Total(Sum));
+        let kernel = CpuKernel::compile(&build.0, Isa::preferred()).unwrap();
+        let mut input: Vec<f32> =
+            floats(length as usize, 3).as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+        let sums = [(); 2].map(|()| {
+            let (pool, mut sum) = (Threads(64, AtomicUsize::new(0)), 0f32);
+            // SAFETY: the input has `length` elements, and the output one.
+            unsafe { kernel.run(&[input.as_mut_ptr().cast(), (&raw mut sum).cast()], &[], &pool) }.unwrap();
+            assert_eq!(pool.1.into_inner(), expected_tasks);
+            sum
+        });
+        let exact: f64 = input.iter().copied().map(f64::from).sum();
+        assert_eq!(sums[0].to_bits(), sums[1].to_bits());
+        assert!((f64::from(sums[0]) / exact - 1.0).abs() < 2e-7);
+    }
+}

@@ -1,0 +1,302 @@
+//! Builds the loops of a kernel, by its [`Plan`], in the low-level IR.
+//!
+//! The function runs one [`crate::task::Task`] in which no span is empty. Each walk states every value that it
+//! needs; the builder moves those that change less often out of the loops.
+
+mod access;
+mod accumulator;
+mod values;
+
+use accumulator::{Accumulator, Accumulators};
+use cranelift_entity::SecondaryMap;
+use firesteel_ir::kernel::{Action, Axis, Int, Kernel, Op, Reg, Write};
+use firesteel_ir::{DType, Reduction};
+use values::Wide;
+
+use super::lir::{Function, Mem, V};
+use super::plan::{Direction, Plan, Step, Walk};
+use super::select::{Lanes, Selector};
+use super::target::Target;
+use crate::task::{folds, slot};
+
+/// The function's arguments, in the order of [`super::Entry`].
+struct Arguments {
+    buffers: V,
+    params: V,
+    spans: V,
+    partials: V,
+    scratch: V,
+    failure: V,
+}
+
+/// The vectors that the code at hand works on, which lie end to end along an axis.
+#[derive(Clone, Copy)]
+struct Vectors {
+    axis: Axis,
+    count: usize,
+    /// The lanes of the last vector that are within the axis, unless all are.
+    tail: Option<Lanes>,
+}
+
+struct Lowering<'a> {
+    kernel: &'a Kernel,
+    plan: &'a Plan,
+    target: Target,
+    s: Selector,
+    arguments: Arguments,
+    /// The counter of each open loop, by slot.
+    positions: Vec<Option<V>>,
+    vectors: Option<Vectors>,
+    values: SecondaryMap<Reg, Option<Wide>>,
+    /// What the [`Wide`] values point into.
+    arena: Vec<Lanes>,
+    /// For each effect that folds, its index in the task's partials.
+    partial_of: Vec<usize>,
+}
+
+pub(super) fn lower(kernel: &Kernel, plan: &Plan, target: Target) -> Function {
+    let mut s = Selector::new(target);
+    let [buffers, params, spans, partials, scratch, failure] = std::array::from_fn(|index| s.b.argument(index as u8));
+    let count_folds = |count: &mut usize, action| Some(std::mem::replace(count, *count + usize::from(folds(action))));
+    let mut lowering = Lowering {
+        kernel,
+        plan,
+        target,
+        s,
+        arguments: Arguments { buffers, params, spans, partials, scratch, failure },
+        positions: vec![None; crate::task::extents(kernel).count()],
+        vectors: None,
+        values: SecondaryMap::new(),
+        arena: Vec::new(),
+        partial_of: kernel.effects.iter().map(|effect| &effect.action).scan(0, count_folds).collect(),
+    };
+    lowering.function();
+    lowering.s.b.finish()
+}
+
+impl Lowering<'_> {
+    fn function(&mut self) {
+        let (kernel, plan) = (self.kernel, self.plan);
+        let totals: Vec<_> = plan.walks.iter().map(|walk| self.start_totals(walk)).collect();
+        let rows: Vec<_> = (0..kernel.rows.len()).map(Axis::Row).collect();
+        let unroll = plan.walks.first().map_or(1, |walk| walk.unroll);
+        self.nest(&rows, plan.direction.axis(kernel, None), unroll, &mut |this| {
+            totals.iter().enumerate().for_each(|(index, totals)| this.walk(index, totals));
+        });
+        for total in totals.iter().flat_map(|totals| &totals.members) {
+            let value = self.finish(total);
+            let partial = self.s.b.load_word(self.arguments.partials, self.partial_of[total.owner]);
+            self.combine_into_element(total.op, Mem::at(partial), self.lanes(value, 0));
+        }
+    }
+
+    /// The reduction of an effect that folds into one element.
+    fn total_of(&self, effect: usize) -> Option<(Reduction, Reg)> {
+        let effect = &self.kernel.effects[effect];
+        let has_columns = effect.space.is_some_and(|space| !self.kernel.spaces[space].is_empty());
+        match effect.action {
+            Action::Store { write: Write::Total(op), value, .. } => Some((op, value)),
+            Action::Store { write: Write::Columns(op), value, .. } if !has_columns => Some((op, value)),
+            _ => None,
+        }
+    }
+
+    fn start_totals(&mut self, walk: &Walk) -> Accumulators {
+        let folds_lanes = self.plan.direction.axis(self.kernel, walk.space).is_some();
+        let mut members = Vec::new();
+        for &step in &walk.steps {
+            if let Step::Effect(effect) = step
+                && let Some((op, value)) = self.total_of(effect)
+            {
+                members.push(Accumulator::new(effect, op, self.kernel.dtype(value), folds_lanes));
+            }
+        }
+        self.start(members, None)
+    }
+
+    fn walk(&mut self, index: usize, totals: &Accumulators) {
+        let (kernel, plan) = (self.kernel, self.plan);
+        let walk = &plan.walks[index];
+        let axes: Vec<_> = walk
+            .space
+            .into_iter()
+            .flat_map(|space| (0..kernel.spaces[space].len()).map(move |axis| Axis::Inner { space, axis }))
+            .collect();
+        let vectors = plan.direction.axis(kernel, walk.space).filter(|_| plan.direction == Direction::Inner);
+        let accumulator = |(at, &reg): (usize, &Reg)| match kernel.insts[reg].op {
+            Op::Reduce { op, .. } => Accumulator::new(at, op, kernel.dtype(reg), vectors.is_some()),
+            _ => unreachable!("{reg} is no reduction"),
+        };
+        let rounds = axes.iter().try_fold(1usize, |rounds, &axis| {
+            let Int::Const(extent) = kernel.extent(axis) else { return None };
+            let step = if Some(axis) == vectors { walk.unroll * self.target.lanes() } else { 1 };
+            rounds.checked_mul((extent as usize).div_ceil(step))
+        });
+        let reductions = self.start(walk.reductions.iter().enumerate().map(accumulator).collect(), rounds);
+        let uses_scratch = walk.space.is_some() && walk.space == plan.kept.space;
+        let cursor = uses_scratch.then(|| self.s.b.variable(self.arguments.scratch));
+
+        self.nest(&axes, vectors, walk.unroll, &mut |this| {
+            for &step in &walk.steps {
+                this.step(step, index, cursor, &reductions, totals);
+            }
+            if let Some(cursor) = cursor {
+                this.s.b.advance(cursor, (this.count() * plan.kept.record_bytes) as i32);
+            }
+            this.end_round(&reductions);
+            this.end_round(totals);
+        });
+        for (&reg, accumulator) in walk.reductions.iter().zip(&reductions.members) {
+            self.values[reg] = Some(self.finish(accumulator));
+        }
+    }
+
+    fn step(&mut self, step: Step, walk: usize, cursor: Option<V>, reductions: &Accumulators, totals: &Accumulators) {
+        let place = |reg: Reg| {
+            self.plan.kept.places[reg].zip(cursor).map(|((by, at), cursor)| (by, Mem::at(cursor).plus(at as i32)))
+        };
+        match step {
+            Step::Compute(reg) => {
+                let place = place(reg).filter(|&(by, _)| by == walk);
+                let value = self.compute(reg);
+                self.values[reg] = Some(value);
+                place.into_iter().for_each(|(_, at)| self.keep(at, value));
+            }
+            Step::Recall(reg) => {
+                let (_, at) = place(reg).expect("a recalled value was kept");
+                self.values[reg] = Some(self.recall(at, self.kernel.dtype(reg)));
+            }
+            Step::Reduce(at) => {
+                let value = self.kernel.insts[self.plan.walks[walk].reductions[at]].op.operands()[0];
+                self.feed(&reductions.members[at], self.value(value));
+            }
+            Step::Effect(effect) => {
+                match totals.members.iter().find(|total| total.owner == effect).zip(self.total_of(effect)) {
+                    Some((total, (_, value))) => self.feed(total, self.value(value)),
+                    None => self.effect(effect),
+                }
+            }
+        }
+    }
+
+    fn effect(&mut self, index: usize) {
+        let effect = &self.kernel.effects[index];
+        match &effect.action {
+            Action::Store { value, write: Write::Columns(op), .. } => {
+                let partial = self.s.b.load_word(self.arguments.partials, self.partial_of[index]);
+                self.combine_into_columns(
+                    *op,
+                    partial,
+                    effect.space.expect("columns belong to a space"),
+                    self.value(*value),
+                );
+            }
+            Action::Store { address, value, write } => {
+                self.store(address, self.value(*value), *write == Write::Scatter { add: true })
+            }
+            &Action::Check { holds, witness, code } => {
+                let (holds, witness) = (self.value(holds), self.value(witness));
+                for vector in 0..self.count() {
+                    let fails = self.s.not(self.lanes(holds, vector));
+                    let fails = self.within(fails, vector);
+                    self.s.check(fails, self.lanes(witness, vector), code, self.arguments.failure);
+                }
+            }
+        }
+    }
+
+    /// Loops over `axes`, in vectors along `vectors`, which if present is the last of them.
+    fn nest(&mut self, axes: &[Axis], vectors: Option<Axis>, unroll: usize, body: &mut dyn FnMut(&mut Self)) {
+        let Some((&axis, inner)) = axes.split_first() else { return body(self) };
+        let (start, end) = self.span(axis);
+        let position = self.s.b.counter(start);
+        self.positions[slot(self.kernel, axis)] = Some(position);
+        if Some(axis) == vectors {
+            self.vector_loops(axis, position, end, unroll, body);
+            self.vectors = None;
+        } else {
+            self.repeat(position, end, 1, false, &mut |this| this.nest(inner, vectors, unroll, body));
+        }
+    }
+
+    /// A loop over `unroll` whole vectors at a time, and then what remains.
+    fn vector_loops(&mut self, axis: Axis, position: V, end: V, unroll: usize, body: &mut dyn FnMut(&mut Self)) {
+        let lanes = self.target.lanes();
+        let step = unroll * lanes;
+        // A task's span ends at a multiple of the step or at the extent, so a constant extent tells what remains.
+        let extent = if let Int::Const(extent) = self.kernel.extent(axis) { Some(extent as usize) } else { None };
+        let is_cut = self.is_cut(axis);
+        if extent.is_none_or(|extent| extent >= step) {
+            let limit = self.s.b.address(Mem::at(end).plus(1 - step as i32));
+            self.vectors = Some(Vectors { axis, count: unroll, tail: None });
+            self.repeat(position, limit, step, extent.is_none_or(|extent| is_cut && extent % step != 0), body);
+        }
+        match extent.map(|extent| extent % step) {
+            Some(0) => {}
+            Some(rest) => {
+                self.s.b.open();
+                let skip = is_cut.then(|| self.s.b.skip_unless_less(position, end));
+                let tail = (rest % lanes != 0).then(|| self.s.constant_mask(rest % lanes));
+                self.vectors = Some(Vectors { axis, count: rest.div_ceil(lanes), tail });
+                body(self);
+                skip.into_iter().for_each(|label| self.s.b.land(label));
+                self.s.b.close();
+            }
+            None => self.repeat(position, end, lanes, true, &mut |this| {
+                let rest = this.s.b.sub(end, position);
+                this.vectors = Some(Vectors { axis, count: 1, tail: Some(this.s.first_lanes(rest)) });
+                body(this);
+            }),
+        }
+    }
+
+    fn repeat(&mut self, position: V, limit: V, step: usize, may_skip: bool, body: &mut dyn FnMut(&mut Self)) {
+        self.s.b.open();
+        let skip = may_skip.then(|| self.s.b.skip_unless_less(position, limit));
+        let top = self.s.b.start_loop();
+        body(self);
+        self.s.b.advance(position, step as i32);
+        self.s.b.repeat_while_less(top, position, limit);
+        skip.into_iter().for_each(|label| self.s.b.land(label));
+        self.s.b.close();
+    }
+
+    /// Whether a task may cover only part of the axis.
+    fn is_cut(&self, axis: Axis) -> bool {
+        matches!(axis, Axis::Row(_)) || self.plan.walks.iter().all(|walk| walk.reductions.is_empty())
+    }
+
+    fn span(&mut self, axis: Axis) -> (V, V) {
+        let first = 2 * slot(self.kernel, axis);
+        (self.s.b.load_word(self.arguments.spans, first), self.s.b.load_word(self.arguments.spans, first + 1))
+    }
+
+    fn position(&self, axis: Axis) -> V {
+        self.positions[slot(self.kernel, axis)].expect("a value is used only inside the loops that it varies with")
+    }
+
+    fn word(&mut self, int: Int) -> V {
+        match int {
+            Int::Const(value) => self.s.b.word(value),
+            Int::Param { index, .. } => self.s.b.load_word(self.arguments.params, index),
+        }
+    }
+
+    fn is_along(&self, axis: Axis) -> bool {
+        self.vectors.is_some_and(|vectors| vectors.axis == axis)
+    }
+
+    fn count(&self) -> usize {
+        self.vectors.map_or(1, |vectors| vectors.count)
+    }
+
+    fn tail(&self, vector: usize) -> Option<Lanes> {
+        self.vectors.filter(|vectors| vector + 1 == vectors.count)?.tail
+    }
+
+    /// `mask`, without the lanes past the end of the axis.
+    fn within(&mut self, mask: Lanes, vector: usize) -> Lanes {
+        debug_assert_eq!(mask.dtype, DType::Bool);
+        self.s.both(Some(mask), self.tail(vector)).unwrap_or(mask)
+    }
+}

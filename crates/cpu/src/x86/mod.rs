@@ -1,0 +1,126 @@
+//! Kernels as x86-64 machine code.
+//!
+//! `plan` decides how the kernel is walked. `lower` builds the loops and `select` the instructions, both in the
+//! low-level IR of `lir`. `emit` allocates registers and encodes. Each step takes one walk over its input.
+
+mod emit;
+mod lir;
+mod lower;
+mod plan;
+mod select;
+mod target;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use firesteel_ir::kernel::{Axis, Fault, Kernel};
+use memmap2::{Mmap, MmapMut};
+use plan::{Direction, MAX_UNROLL, Plan};
+pub(crate) use target::Target;
+
+use crate::CpuError;
+use crate::launch::Granule;
+use crate::portable::Portable;
+use crate::task::{Body, Span, Task, slot};
+
+/// Takes a task's buffers, parameters, spans, partials and scratch memory, and a place to report a fault.
+type Entry = unsafe extern "sysv64" fn(*const *mut u8, *const u64, *const Span, *const *mut u8, *mut u8, *mut Failure);
+
+/// A [`Fault`] as generated code writes it.
+#[repr(C)]
+struct Failure {
+    /// Negative until a check fails.
+    code: i64,
+    witness: i64,
+}
+
+/// A kernel that needs a larger stack frame runs on the portable path: a pool's threads may have small stacks.
+const MAX_FRAME_BYTES: usize = 256 << 10;
+
+pub(crate) struct Machine {
+    /// Never writable and executable at once. Absent if the frame is too large.
+    code: Option<(Mmap, usize)>,
+    /// The code points into these.
+    _exacts: Vec<lir::Exact>,
+    scratch: Scratch,
+    granule: Option<Granule>,
+    kernel: Kernel,
+    /// For the rare launch with an empty space, which spares the generated loops a test.
+    fallback: OnceLock<Portable>,
+}
+
+/// Scratch memory is a record for each step along the axes in `slots`. The last of them steps by `step`.
+struct Scratch {
+    slots: Range<usize>,
+    step: usize,
+    record_bytes: usize,
+}
+
+impl Machine {
+    pub fn compile(kernel: &Kernel, target: Target) -> Result<Self, CpuError> {
+        let plan = Plan::of(kernel, target);
+        let object = emit::emit(target, lower::lower(kernel, &plan, target))?;
+        let code = if object.frame_bytes <= MAX_FRAME_BYTES {
+            let mut memory = MmapMut::map_anon(object.bytes.len())?;
+            memory.copy_from_slice(&object.bytes);
+            Some((memory.make_exec()?, object.entry))
+        } else {
+            None
+        };
+        let slots = plan.kept.space.map_or(0..0, |space| {
+            let first = slot(kernel, Axis::Inner { space, axis: 0 });
+            first..first + kernel.spaces[space].len()
+        });
+        let scratch = match plan.direction {
+            Direction::Rows => Scratch { slots, step: 1, record_bytes: plan.kept.record_bytes * MAX_UNROLL },
+            _ => Scratch { slots, step: target.lanes(), record_bytes: plan.kept.record_bytes },
+        };
+        let vectors = plan.direction.axis(kernel, (!kernel.reduces_rows()).then_some(0));
+        let granule = vectors.map(|axis| Granule { slot: slot(kernel, axis), length: MAX_UNROLL * target.lanes() });
+        Ok(Self { code, _exacts: object.exacts, scratch, granule, kernel: kernel.clone(), fallback: OnceLock::new() })
+    }
+
+    pub fn granule(&self) -> Option<Granule> {
+        self.granule
+    }
+
+    /// The generated function, or else what runs in its stead.
+    fn entry(&self, spans: &[Span]) -> Result<Entry, &Portable> {
+        match &self.code {
+            Some((code, entry)) if spans.iter().all(|span| span.len() > 0) => {
+                // SAFETY: a function of this type was emitted at this offset, and the mapping is executable.
+                Ok(unsafe { std::mem::transmute::<*const u8, Entry>(code[*entry..].as_ptr()) })
+            }
+            _ => Err(self.fallback.get_or_init(|| Portable::new(&self.kernel))),
+        }
+    }
+}
+
+impl Body for Machine {
+    fn scratch_bytes(&self, whole: &[Span]) -> usize {
+        if let Err(fallback) = self.entry(whole) {
+            return fallback.scratch_bytes(whole);
+        }
+        whole[self.scratch.slots.clone()].split_last().map_or(0, |(last, outer)| {
+            let lines: usize = outer.iter().map(|span| span.len()).product();
+            lines * last.len().div_ceil(self.scratch.step) * self.scratch.record_bytes
+        })
+    }
+
+    unsafe fn run(&self, task: &Task<'_>) -> Result<(), Fault> {
+        let mut failure = Failure { code: -1, witness: 0 };
+        let &Task { buffers, params, spans, partials, scratch } = task;
+        // SAFETY: the caller's promise; the processor was found to have the instructions before compiling.
+        unsafe {
+            match self.entry(spans) {
+                Ok(entry) => {
+                    entry(buffers.as_ptr(), params.as_ptr(), spans.as_ptr(), partials.as_ptr(), scratch, &mut failure)
+                }
+                Err(fallback) => return fallback.run(task),
+            }
+        }
+        u32::try_from(failure.code).map_or(Ok(()), |code| Err(Fault { code, witness: failure.witness }))
+    }
+}
