@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use firesteel_ir::{BrokenIr, CompileError, DType, Device, Element, ErrorKind, HostObject, ScalarError};
+use firesteel_runtime::RunError;
 use pyo3::exceptions::{PyIndexError, PyOverflowError, PyRuntimeError, PyTypeError, PyValueError, PyZeroDivisionError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -34,7 +35,7 @@ pub fn dtype_code(dtype: DType) -> u8 {
 }
 
 /// Every `torch.dtype`, with what we call it.
-fn dtypes(py: Python<'_>) -> PyResult<&[(Py<PyAny>, DType)]> {
+pub(crate) fn dtypes(py: Python<'_>) -> PyResult<&[(Py<PyAny>, DType)]> {
     static DTYPES: PyOnceLock<Vec<(Py<PyAny>, DType)>> = PyOnceLock::new();
     let list = || {
         let torch = py.import("torch")?;
@@ -143,6 +144,15 @@ impl Raise for CompileError {
             Self::Refused { kind, .. } => exception(kind, self.to_string()),
             Self::Unsupported { .. } => Unsupported::new_err(self.to_string()),
             Self::Broken(broken) => broken.raise(),
+        }
+    }
+}
+
+impl Raise for RunError {
+    fn raise(self) -> PyErr {
+        match self {
+            Self::Broken(broken) => broken.raise(),
+            other => exception(other.kind(), other.to_string()),
         }
     }
 }

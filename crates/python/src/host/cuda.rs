@@ -1,0 +1,68 @@
+//! What CUDA kernels need from torch: its current stream, its deterministic flag, and the NVRTC that came with it.
+
+use std::ffi::{CStr, c_void};
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use firesteel_runtime::RunError;
+use pyo3::prelude::*;
+
+use super::libtorch::{Status, symbol};
+
+/// Looked up at the first launch, since a torch without CUDA lacks some of them.
+struct Functions {
+    current_stream: unsafe extern "C" fn(i32, *mut usize) -> Status,
+    context: unsafe extern "C" fn() -> *const c_void,
+    deterministic: unsafe extern "C" fn(*const c_void) -> bool,
+}
+
+/// # Safety
+/// `F` is the type of the function that libtorch exports as `name`.
+unsafe fn function<F>(name: &CStr) -> Option<F> {
+    // SAFETY: the caller's promise.
+    symbol(name).ok().map(|address| unsafe { std::mem::transmute_copy(&address) })
+}
+
+fn functions() -> Result<&'static Functions, RunError> {
+    static FUNCTIONS: OnceLock<Option<Functions>> = OnceLock::new();
+    // SAFETY: these are the signatures that libtorch's headers give the symbols.
+    let find = || unsafe {
+        Some(Functions {
+            current_stream: function(c"aoti_torch_get_current_cuda_stream")?,
+            context: function(c"_ZN2at13globalContextEv")?,
+            deterministic: function(c"_ZNK2at7Context23deterministicAlgorithmsEv")?,
+        })
+    };
+    FUNCTIONS.get_or_init(find).as_ref().ok_or_else(|| RunError::Mismatch("this torch was built without CUDA".into()))
+}
+
+pub(super) fn current_stream(ordinal: u8) -> Result<usize, RunError> {
+    let (current_stream, mut stream) = (functions()?.current_stream, 0);
+    // SAFETY: the function only writes its result.
+    match unsafe { current_stream(ordinal.into(), &mut stream) } {
+        0 => Ok(stream),
+        _ => Err(RunError::Mismatch(format!("torch has no current stream on cuda:{ordinal}"))),
+    }
+}
+
+pub(super) fn deterministic() -> Result<bool, RunError> {
+    let functions = functions()?;
+    // SAFETY: the context is a static, and this only reads a flag of it.
+    Ok(unsafe { (functions.deterministic)((functions.context)()) })
+}
+
+/// Points the back end at the NVRTC of torch's own CUDA version, which the driver is then known to suit.
+pub(super) fn suggest_folders(py: Python<'_>) -> PyResult<()> {
+    let torch = py.import("torch")?;
+    let Some(version) = torch.getattr("version")?.getattr("cuda")?.extract::<Option<String>>()? else { return Ok(()) };
+    let major = version.split('.').next().unwrap_or_default();
+    let own = PathBuf::from(torch.getattr("__file__")?.extract::<String>()?);
+    let mut packages: Vec<PathBuf> = own.ancestors().nth(2).map(PathBuf::from).into_iter().collect();
+    let searched = py.import("sys")?.getattr("path")?.try_iter()?;
+    packages
+        .extend(searched.flatten().filter_map(|path| path.extract::<PathBuf>().ok()).filter(|path| path.is_absolute()));
+    let wheels = [format!("nvidia/cu{major}/lib"), "nvidia/cuda_nvrtc/lib".to_owned(), "torch/lib".to_owned()];
+    let folders = wheels.iter().flat_map(|wheel| packages.iter().map(move |root| root.join(wheel)));
+    firesteel_runtime::suggest_cuda_folders(folders.collect());
+    Ok(())
+}

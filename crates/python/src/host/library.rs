@@ -1,0 +1,107 @@
+//! The library calls of a program: matrix products straight into libtorch, and everything else through Python.
+
+use cranelift_entity::PrimaryMap;
+use firesteel_ir::program::{Buffer, View};
+use firesteel_ir::{Arg, Bindings, Call, DType, Outcome, SourceLoc, TensorType};
+use firesteel_runtime::{Resolved, Returned, Returns};
+use pyo3::prelude::*;
+use smallvec::SmallVec;
+
+use super::Operator;
+use super::libtorch::libtorch;
+use super::tensor::{Tensor, TensorRef};
+use crate::convert::element_from_py;
+
+pub struct Library {
+    operator: Operator,
+    results: Vec<Outcome<()>>,
+    pub product: Option<Product>,
+    loc: SourceLoc,
+}
+
+/// An operator that libtorch's C interface can run into a tensor of ours.
+#[derive(Clone, Copy)]
+pub enum Product {
+    Mm,
+    Bmm,
+    Addmm,
+}
+
+impl Library {
+    pub fn resolve(
+        py: Python<'_>,
+        call: &Call<View>,
+        types: &PrimaryMap<Buffer, TensorType>,
+    ) -> PyResult<Resolved<Self>> {
+        let native = |view: &View| types[view.buffer].is_native();
+        let all_native = call.operands().into_iter().chain(call.tensor_results()).all(native);
+        let library = Self {
+            operator: Operator::load(py, call)?,
+            results: call.results.iter().map(|result| result.map(|_| ())).collect(),
+            product: Product::of(call).filter(|_| all_native),
+            loc: call.loc.clone(),
+        };
+        Ok(if library.product.is_some() { Resolved::Fills(library) } else { Resolved::Returns(library) })
+    }
+
+    pub fn call(&self, py: Python<'_>, operands: &[&Tensor], bindings: &Bindings) -> PyResult<Returns<Tensor>> {
+        let operands = operands.iter().map(|operand| operand.to_py(py)).collect::<PyResult<SmallVec<[_; 8]>>>()?;
+        let returned = self.operator.call(py, &operands, bindings).inspect_err(|error| self.annotate(py, error))?;
+        let convert = |(position, object): (usize, Bound<'_, PyAny>)| {
+            Ok(match (self.results.get(position), TensorRef::of(&object)) {
+                (Some(Outcome::Tensor(())), Some(tensor)) => {
+                    // SAFETY: the object is alive.
+                    let shared = unsafe { pyo3::ffi::Py_REFCNT(object.as_ptr()) } > 1 || tensor.has_other_owners();
+                    Returned::Tensor { tensor: tensor.to_owned(), shared }
+                }
+                (Some(Outcome::Tensor(())), None) if object.is_none() => {
+                    Returned::Tensor { tensor: Tensor::undefined(), shared: false }
+                }
+                (Some(Outcome::Symbol(symbol)), _) => Returned::Number(element_from_py(&object, symbol.kind.dtype())?),
+                _ => Returned::Nothing,
+            })
+        };
+        self.operator.flatten(returned)?.into_iter().enumerate().map(convert).collect()
+    }
+
+    /// Adds the user's line to an exception's traceback, where Python is new enough to have notes.
+    fn annotate(&self, py: Python<'_>, error: &PyErr) {
+        if self.loc.0.is_some() {
+            error.value(py).call_method1("add_note", (format!("  {}", self.loc),)).ok();
+        }
+    }
+}
+
+impl Product {
+    fn of(call: &Call<View>) -> Option<Self> {
+        let is_one = |arg: &Arg<View>| match arg {
+            Arg::Scalar(scalar) => scalar.as_const().is_some_and(|value| value.cast(DType::F64).to_f64() == 1.0),
+            _ => false,
+        };
+        let (product, operands) = match &*call.op {
+            "aten.mm.default" => (Self::Mm, 2),
+            "aten.bmm.default" => (Self::Bmm, 2),
+            "aten.addmm.default" => (Self::Addmm, 3),
+            _ => return None,
+        };
+        let unscaled = call.args.iter().skip(operands).all(is_one);
+        (unscaled && call.operands().len() == operands && call.tensor_results().count() == 1).then_some(product)
+    }
+
+    /// Whether it succeeded. It needs no GIL.
+    pub fn run(self, operands: &[&Tensor], result: &Tensor) -> bool {
+        let (functions, out) = (&libtorch().functions, result.handle());
+        // SAFETY: all handles are alive.
+        let status = unsafe {
+            match (self, operands) {
+                (Self::Mm, [a, b]) => (functions.mm_out)(out, a.handle(), b.handle()),
+                (Self::Bmm, [a, b]) => (functions.bmm_out)(out, a.handle(), b.handle()),
+                (Self::Addmm, [bias, a, b]) => {
+                    (functions.addmm_out)(out, bias.handle(), a.handle(), b.handle(), 1.0, 1.0)
+                }
+                _ => return false,
+            }
+        };
+        status == 0
+    }
+}

@@ -1,0 +1,96 @@
+//! Runs programs on torch tensors, inside the libtorch that Python has loaded.
+
+mod allocator;
+mod cuda;
+mod library;
+mod libtorch;
+mod operator;
+mod session;
+mod tensor;
+mod threads;
+
+use firesteel_cpu::Isa;
+use firesteel_ir::Bindings;
+use firesteel_ir::program::Program;
+use firesteel_runtime::{Executable, memory};
+use library::Library;
+pub use operator::Operator;
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use session::{Failure, Session};
+pub use tensor::TensorRef;
+
+use crate::convert::{Raise, catch_panic};
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    libtorch::Libtorch::load(module.py())?;
+    cuda::suggest_folders(module.py())?;
+    module.add_function(wrap_pyfunction!(empty_cache, module)?)?;
+    module.add_function(wrap_pyfunction!(memory_statistics, module)?)?;
+    module.add_function(wrap_pyfunction!(available_isas, module)?)
+}
+
+/// A loaded program. Any number of threads may run it at once.
+pub struct Runner(Executable<Library>);
+
+impl Runner {
+    pub fn load(py: Python<'_>, program: Program) -> PyResult<Self> {
+        allocator::install();
+        catch_panic(|| {
+            let loaded = Executable::load(program, isa()?, |call, types| Ok(Library::resolve(py, call, types)?));
+            loaded.map(Self).map_err(Failure::raise)
+        })
+    }
+
+    /// Autograd sees nothing of the run, and no version counter moves. An input is freed after its last use if the
+    /// caller keeps no other reference. Sizes that depend on data are added to `bindings`.
+    pub fn run<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Vec<Bound<'py, PyAny>>,
+        bindings: &mut Bindings,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let own = |input: Bound<'py, PyAny>| match TensorRef::of(&input) {
+            Some(tensor) => Ok(tensor.to_owned()),
+            None if input.is_none() => Ok(tensor::Tensor::undefined()),
+            None => Err(PyTypeError::new_err(format!("expected a tensor, got {}", input.get_type()))),
+        };
+        let inputs = inputs.into_iter().map(own).collect::<PyResult<_>>()?;
+        catch_panic(|| {
+            let outputs = self.0.run(&Session::begin(py), inputs, bindings);
+            outputs.map_err(Raise::raise)?.into_iter().map(|output| output.to_py(py)).collect()
+        })
+    }
+}
+
+/// The instruction set that `FIRESTEEL_ISA` names, or else the best one.
+fn isa() -> PyResult<Isa> {
+    let Some(name) = std::env::var("FIRESTEEL_ISA").ok().filter(|name| !name.is_empty()) else {
+        return Ok(Isa::preferred());
+    };
+    match name.parse::<Isa>() {
+        Ok(isa) if isa.is_available() => Ok(isa),
+        Ok(isa) => Err(format!("this processor cannot run {isa}, only {}", available_isas().join(" or "))),
+        Err(unknown) => Err(unknown.to_string()),
+    }
+    .map_err(|problem| PyValueError::new_err(format!("FIRESTEEL_ISA: {problem}")))
+}
+
+/// The values of `FIRESTEEL_ISA` that this processor can run, widest first.
+#[pyfunction]
+fn available_isas() -> Vec<String> {
+    Isa::available().iter().map(Isa::to_string).collect()
+}
+
+/// Returns to the system the CPU memory that firesteel keeps for later calls. Live tensors are not affected.
+#[pyfunction]
+fn empty_cache() {
+    memory::empty_cache();
+}
+
+/// The bytes of pooled CPU memory that are in use, and those that are held in all.
+#[pyfunction]
+fn memory_statistics() -> (usize, usize) {
+    let statistics = memory::statistics();
+    (statistics.in_use, statistics.held)
+}

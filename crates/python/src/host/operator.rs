@@ -1,0 +1,129 @@
+//! A call of an ATen or custom operator through Python, with all that is constant built once.
+
+use firesteel_ir::{Arg, Bindings, BrokenIr, Call, Scalar};
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
+use smallvec::SmallVec;
+
+use crate::convert::{Raise, device_to_py, dtype_to_py, element_to_py, host_object_to_py};
+
+pub struct Operator {
+    function: Py<PyAny>,
+    positional: Vec<Argument>,
+    keywords: Vec<(Py<PyString>, Argument)>,
+    /// For each result in the schema, whether it is an operand that was written to.
+    returns_operand: Vec<bool>,
+}
+
+enum Argument {
+    Constant(Py<PyAny>),
+    /// The next of the operands.
+    Operand,
+    Number(Scalar),
+    List(Vec<Argument>),
+}
+
+/// What `firesteel._host.resolve` knows about an operator.
+#[derive(FromPyObject)]
+struct Schema {
+    function: Py<PyAny>,
+    /// For each argument, its name if it is keyword-only.
+    keywords: Vec<Option<Py<PyString>>>,
+    returns_operand: Vec<bool>,
+}
+
+impl Operator {
+    pub fn load<T>(py: Python<'_>, call: &Call<T>) -> PyResult<Self> {
+        let numbers: Vec<bool> = call.args.iter().map(|arg| matches!(arg, Arg::Scalar(_) | Arg::Host(_))).collect();
+        let schema: Schema = py.import("firesteel._host")?.call_method1("resolve", (&*call.op, numbers))?.extract()?;
+        if call.args.len() > schema.keywords.len() {
+            return Err(BrokenIr(format!("{} is given too many arguments", call.op)).raise());
+        }
+        let (mut positional, mut keywords) = (Vec::new(), Vec::new());
+        for (arg, keyword) in call.args.iter().zip(schema.keywords) {
+            match keyword {
+                Some(name) => keywords.push((name, Argument::load(py, arg)?)),
+                None => positional.push(Argument::load(py, arg)?),
+            }
+        }
+        Ok(Self { function: schema.function, positional, keywords, returns_operand: schema.returns_operand })
+    }
+
+    /// Calls it under the thread's present autograd and autocast state. `operands` are as in [`Call::operands`].
+    pub fn call<'py>(
+        &self,
+        py: Python<'py>,
+        operands: &[Bound<'py, PyAny>],
+        bindings: &Bindings,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let operands = &mut operands.iter();
+        let mut positional = SmallVec::<[_; 12]>::new();
+        for argument in &self.positional {
+            positional.push(argument.build(py, operands, bindings)?);
+        }
+        let keywords = (!self.keywords.is_empty()).then(|| PyDict::new(py));
+        for ((name, argument), keywords) in self.keywords.iter().zip(keywords.iter().cycle()) {
+            keywords.set_item(name, argument.build(py, operands, bindings)?)?;
+        }
+        self.function.bind(py).call(PyTuple::new(py, positional)?, keywords.as_ref())
+    }
+
+    /// The results in what [`Self::call`] returned, with lists flattened and without the operands that it wrote to.
+    pub fn flatten<'py>(&self, returned: Bound<'py, PyAny>) -> PyResult<SmallVec<[Bound<'py, PyAny>; 4]>> {
+        let declared: SmallVec<[_; 4]> = match self.returns_operand.len() {
+            0 | 1 => SmallVec::from_iter([returned]),
+            _ => returned.cast_into::<PyTuple>()?.iter().collect(),
+        };
+        let mut results = SmallVec::new();
+        for (result, _) in declared.into_iter().zip(&self.returns_operand).filter(|(_, is_operand)| !**is_operand) {
+            match result.cast::<PyList>() {
+                Ok(list) => results.extend(list.iter()),
+                Err(_) => results.push(result),
+            }
+        }
+        Ok(results)
+    }
+}
+
+impl Argument {
+    fn load<T>(py: Python<'_>, arg: &Arg<T>) -> PyResult<Self> {
+        let constant = match arg {
+            Arg::Tensor(_) => return Ok(Self::Operand),
+            Arg::Scalar(scalar) => match scalar.as_const() {
+                Some(value) => element_to_py(py, value)?,
+                None => return Ok(Self::Number(scalar.clone())),
+            },
+            Arg::List(items) => {
+                let items = items.iter().map(|item| Self::load(py, item)).collect::<PyResult<Vec<_>>>()?;
+                if !items.iter().all(|item| matches!(item, Self::Constant(_))) {
+                    return Ok(Self::List(items));
+                }
+                Self::List(items).build(py, &mut [].iter(), &Bindings::default())?
+            }
+            Arg::None => py.None().into_bound(py),
+            Arg::DType(dtype) => dtype_to_py(py, *dtype)?,
+            Arg::Device(device) => device_to_py(py, *device)?,
+            Arg::Str(text) => PyString::new(py, text).into_any(),
+            Arg::Named(name) => py.import("torch")?.getattr(&**name)?,
+            Arg::Host(object) => host_object_to_py(py, object)?,
+        };
+        Ok(Self::Constant(constant.unbind()))
+    }
+
+    fn build<'py>(
+        &self,
+        py: Python<'py>,
+        operands: &mut std::slice::Iter<'_, Bound<'py, PyAny>>,
+        bindings: &Bindings,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        match self {
+            Self::Constant(object) => Ok(object.bind(py).clone()),
+            Self::Operand => operands.next().cloned().ok_or_else(|| BrokenIr("a call lacks an operand".into()).raise()),
+            Self::Number(scalar) => element_to_py(py, scalar.evaluate(bindings).map_err(Raise::raise)?),
+            Self::List(items) => {
+                let items = items.iter().map(|item| item.build(py, operands, bindings));
+                Ok(PyList::new(py, items.collect::<PyResult<Vec<_>>>()?)?.into_any())
+            }
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! A program's kernels on NVIDIA GPUs: queued on the host's current stream, with scratch memory from its allocator.
+
+mod waves;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use firesteel_cuda::{Backend, Cache, Compiled, Error, Gpu, Job, Nvrtc, Stream};
+use firesteel_ir::program::{Launch, Program, Step};
+use firesteel_ir::{CompileError, DType, Device, SourceLoc};
+use rustc_hash::FxHashMap;
+
+use crate::{Host, RunError};
+use waves::Wave;
+
+static LIBRARY_FOLDERS: OnceLock<Vec<PathBuf>> = OnceLock::new();
+
+/// Names the folders where NVRTC is looked for first. Only the first call counts.
+pub fn suggest_cuda_folders(folders: Vec<PathBuf>) {
+    LIBRARY_FOLDERS.get_or_init(|| folders);
+}
+
+fn backend(ordinal: u8) -> Result<Arc<Backend>, Error> {
+    static BACKENDS: Mutex<Vec<(u8, Arc<Backend>)>> = Mutex::new(Vec::new());
+    let mut backends = BACKENDS.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some((_, backend)) = backends.iter().find(|(known, _)| *known == ordinal) {
+        return Ok(backend.clone());
+    }
+    let nvrtc = Nvrtc::find(LIBRARY_FOLDERS.get().map_or(&[], Vec::as_slice))?;
+    let backend = Backend::new(Gpu::open(ordinal, nvrtc.into(), Cache::from_environment())?);
+    backends.push((ordinal, backend.clone()));
+    Ok(backend)
+}
+
+/// A launch on a GPU, loaded.
+pub(crate) struct CudaCall {
+    kernel: Arc<Compiled>,
+    ordinal: u8,
+    scatters: bool,
+    wave: Option<Wave>,
+}
+
+/// The launches that wait for the rest of their stretch, each with its wave.
+#[derive(Default)]
+pub(crate) struct Queue<'r>(Vec<(u32, firesteel_cuda::Launch<'r>)>);
+
+/// What a failed check prints before it stops the GPU, as a device-side assertion does in eager.
+fn messages(launch: &Launch) -> Vec<Option<String>> {
+    let message = |(failure, loc): &(firesteel_ir::prim::Failure, SourceLoc)| {
+        let bound = failure.bound.as_const().map_or("?".to_owned(), |bound| bound.to_string());
+        Some(format!("{} ({loc})", failure.message.replace("{witness}", "?").replace("{bound}", &bound)))
+    };
+    launch.failures.iter().map(message).collect()
+}
+
+impl CudaCall {
+    /// Compiles all of a program's GPU kernels in parallel. The result has an entry for each step.
+    pub fn load_all(program: &Program) -> Result<Vec<Option<Self>>, CompileError> {
+        let mut jobs = FxHashMap::<u8, Vec<Job>>::default();
+        let mut numbers = FxHashMap::default();
+        let mut number = |launch: &'_ Launch, ordinal: u8, job| {
+            let jobs = jobs.entry(ordinal).or_default();
+            *numbers.entry((ordinal, launch.kernel, messages(launch))).or_insert_with(|| {
+                jobs.push(job);
+                jobs.len() - 1
+            })
+        };
+        let mut launches = Vec::new();
+        for step in &program.steps {
+            launches.push(match step {
+                Step::Launch(launch @ Launch { device: Device::Cuda(ordinal), .. }) => {
+                    let kernel = &program.kernels[launch.kernel];
+                    let job = Job { kernel, name: &launch.name, messages: messages(launch) };
+                    Some((*ordinal, number(launch, *ordinal, job), kernel))
+                }
+                _ => None,
+            });
+        }
+        if jobs.is_empty() {
+            return Ok(program.steps.iter().map(|_| None).collect());
+        }
+        let mut compiled = FxHashMap::<u8, Vec<Arc<Compiled>>>::default();
+        for (ordinal, jobs) in jobs {
+            let kernels = backend(ordinal).and_then(|backend| backend.compile(jobs));
+            let unsupported =
+                |error: Error| CompileError::Unsupported { message: error.to_string(), loc: SourceLoc::default() };
+            compiled.insert(ordinal, kernels.map_err(unsupported)?.into_iter().map(Arc::new).collect());
+        }
+        let calls = launches.into_iter().zip(waves::assign(program)).map(|(launch, wave)| {
+            let (ordinal, number, kernel) = launch?;
+            let scatters =
+                kernel.stores().any(|(_, write)| matches!(write, firesteel_ir::kernel::Write::Scatter { .. }));
+            Some(Self { kernel: compiled[&ordinal][number].clone(), ordinal, scatters, wave })
+        });
+        Ok(calls.collect())
+    }
+
+    /// Launches the kernel, or leaves it in `queue` for a later call to launch.
+    ///
+    /// # Safety
+    /// The buffers are memory on this GPU that keeps the kernel's contract. They are freed in the order of the host's
+    /// stream, and not while `queue` has launches.
+    pub unsafe fn launch<'r, H: Host>(
+        &'r self,
+        host: &H,
+        buffers: &[*mut u8],
+        params: &[u64],
+        queue: &mut Queue<'r>,
+    ) -> Result<(), H::Error> {
+        let addresses: smallvec::SmallVec<[u64; 16]> = buffers.iter().map(|address| address.addr() as u64).collect();
+        let deterministic = self.scatters && host.deterministic()?;
+        let launch = self.kernel.bind(&addresses, params, deterministic).map_err(RunError::from)?;
+        let Some(Wave { number, last }) = self.wave else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run(host, &launch) };
+        };
+        queue.0.push((number, launch));
+        if !last {
+            return Ok(());
+        }
+        queue.0.sort_by_key(|(wave, _)| *wave);
+        let mut waiting = queue.0.drain(..).peekable();
+        while let Some(&(number, _)) = waiting.peek() {
+            let wave = std::iter::from_fn(|| waiting.next_if(|(wave, _)| *wave == number)).map(|(_, launch)| launch);
+            let (simple, others): (Vec<_>, Vec<_>) = wave.partition(firesteel_cuda::Launch::is_simple);
+            let stream = Stream(host.cuda_stream(self.ordinal)?);
+            // SAFETY: the caller's promise, and the launches of a wave are independent.
+            unsafe {
+                firesteel_cuda::Launch::run_together(&simple, stream).map_err(RunError::from)?;
+                others.iter().try_for_each(|launch| self.run(host, launch))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Self::launch`].
+    unsafe fn run<H: Host>(&self, host: &H, launch: &firesteel_cuda::Launch) -> Result<(), H::Error> {
+        let bytes = launch.scratch_bytes() as i64;
+        // The allocator hands this memory out again only to later work on the same stream.
+        let scratch =
+            (bytes > 0).then(|| host.allocate(DType::U8, Device::Cuda(self.ordinal), &[bytes], &[1])).transpose()?;
+        let address = scratch.as_ref().map_or(Ok(std::ptr::null_mut()), |scratch| host.address(scratch, true))?;
+        let stream = Stream(host.cuda_stream(self.ordinal)?);
+        // SAFETY: the caller's promise, and the scratch memory is as large as the launch asks.
+        Ok(unsafe { launch.run(address.addr() as u64, stream) }.map_err(RunError::from)?)
+    }
+}
+
+impl Queue<'_> {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}

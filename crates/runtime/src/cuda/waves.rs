@@ -1,0 +1,111 @@
+//! Finds the GPU launches that may share one launch, such as the updates of an optimizer step.
+//!
+//! A *stretch* is a run of steps that calls no library and allocates next to nothing, so holding its launches back
+//! until its end costs no memory. They then run in *waves* of launches that do not depend on each other.
+
+use cranelift_entity::SecondaryMap;
+use firesteel_ir::program::{Buffer, Launch, Program, Step};
+use firesteel_ir::{Device, TensorType};
+use rustc_hash::FxHashMap;
+
+/// The most elements of a buffer that a stretch may allocate.
+const SMALL: i64 = 1024;
+/// A stretch is held back only if its waves have this many launches on average.
+const WORTHWHILE: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Wave {
+    pub number: u32,
+    /// Whether this launch ends its stretch.
+    pub last: bool,
+}
+
+#[derive(Default)]
+struct Stretch {
+    device: Option<Device>,
+    /// Each launch's step and wave.
+    launches: Vec<(usize, u32)>,
+    /// For a piece of memory: the first wave that may read it, and the first that may write it.
+    free_from: FxHashMap<Buffer, (u32, u32)>,
+}
+
+/// The wave of each step that is to be held back.
+pub(super) fn assign(program: &Program) -> Vec<Option<Wave>> {
+    let mut waves = vec![None; program.steps.len()];
+    // The buffer that first had the memory of each one that reuses another's.
+    let mut ancestors = SecondaryMap::<Buffer, Option<Buffer>>::new();
+    let mut stretch = Stretch::default();
+    for (index, step) in program.steps.iter().enumerate() {
+        match step {
+            Step::Reuse { from, to } => ancestors[*to] = ancestors[*from].or(Some(*from)),
+            Step::Release(_) | Step::Launch(Launch { device: Device::Cpu, .. }) => {}
+            Step::Allocate(buffer) if is_small(&program.buffers[*buffer]) => {}
+            Step::Allocate(_) | Step::Call(_) => stretch.close(&mut waves),
+            Step::Launch(launch) => {
+                if stretch.device != Some(launch.device) {
+                    stretch.close(&mut waves);
+                    stretch.device = Some(launch.device);
+                }
+                let mut uses: Vec<_> = launch.buffers.iter().map(|&it| (ancestors[it].unwrap_or(it), false)).collect();
+                program.kernels[launch.kernel].stores().for_each(|(store, _)| uses[store.buffer].1 = true);
+                stretch.add(index, &uses);
+            }
+        }
+    }
+    stretch.close(&mut waves);
+    waves
+}
+
+fn is_small(ty: &TensorType) -> bool {
+    let elements = ty.sizes.iter().try_fold(1i64, |elements, size| elements.checked_mul(size.as_const()?));
+    elements.is_some_and(|elements| elements <= SMALL)
+}
+
+impl Stretch {
+    /// `uses` are the memory that a launch touches, and whether it writes there.
+    fn add(&mut self, step: usize, uses: &[(Buffer, bool)]) {
+        let earliest = |&(memory, writes): &(Buffer, bool)| {
+            self.free_from.get(&memory).map_or(0, |&(read, write)| if writes { write } else { read })
+        };
+        let wave = uses.iter().map(earliest).max().unwrap_or(0);
+        for &(memory, writes) in uses {
+            let (read, write) = self.free_from.entry(memory).or_default();
+            *write = (*write).max(wave + 1);
+            if writes {
+                *read = wave + 1;
+            }
+        }
+        self.launches.push((step, wave));
+    }
+
+    fn close(&mut self, waves: &mut [Option<Wave>]) {
+        let launches = std::mem::take(self).launches;
+        let count = launches.iter().map(|&(_, wave)| wave as usize + 1).max().unwrap_or(0);
+        for (at, &(step, number)) in launches.iter().enumerate().filter(|_| launches.len() >= WORTHWHILE * count) {
+            waves[step] = Some(Wave { number, last: at + 1 == launches.len() });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cranelift_entity::EntityRef;
+
+    use super::*;
+
+    /// Each launch is (what it reads, what it writes).
+    fn waves_of(launches: &[(usize, usize)]) -> Vec<u32> {
+        let mut stretch = Stretch::default();
+        for (step, &(read, written)) in launches.iter().enumerate() {
+            stretch.add(step, &[(Buffer::new(read), false), (Buffer::new(written), true)]);
+        }
+        stretch.launches.iter().map(|&(_, wave)| wave).collect()
+    }
+
+    #[test]
+    fn a_launch_waits_for_every_kind_of_conflict_and_for_nothing_else() {
+        assert_eq!(waves_of(&[(0, 1), (0, 2), (1, 3), (2, 4)]), [0, 0, 1, 1]);
+        assert_eq!(waves_of(&[(0, 1), (2, 0)]), [0, 1]);
+        assert_eq!(waves_of(&[(0, 1), (2, 1), (1, 3), (0, 4), (5, 1)]), [0, 1, 2, 0, 3]);
+    }
+}

@@ -1,0 +1,183 @@
+//! Loading: everything about a program that does not depend on the call is worked out here, once.
+
+use std::sync::Arc;
+
+use cranelift_entity::PrimaryMap;
+use firesteel_cpu::Isa;
+use firesteel_ir::kernel::{Int, Kernel};
+use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View};
+use firesteel_ir::{Bindings, Call, CompileError, DType, Device, Outcome, Size, SourceLoc, Symbol, TensorType};
+
+use crate::cuda::CudaCall;
+use crate::frame::Frame;
+use crate::kernels::Kernels;
+use crate::shape::Shape;
+use crate::usage::{self, Usage};
+use crate::{Host, Resolved};
+
+/// A program with its kernels compiled and its library operators, of type `O`, resolved.
+pub struct Executable<O> {
+    pub(crate) inputs: Vec<Buffer>,
+    pub(crate) buffers: PrimaryMap<Buffer, Declared>,
+    pub(crate) kernels: Kernels,
+    pub(crate) actions: Vec<Action<O>>,
+    pub(crate) outputs: Vec<Place>,
+}
+
+pub(crate) struct Declared {
+    pub dtype: DType,
+    pub device: Device,
+    pub shape: Shape,
+    pub usage: Usage,
+}
+
+/// A [`View`], loaded.
+pub(crate) struct Place {
+    pub buffer: Buffer,
+    pub window: Option<Shape>,
+}
+
+/// A [`Step`], loaded.
+pub(crate) enum Action<O> {
+    Allocate(Buffer),
+    /// `reshape` if the tensor of `from` cannot stand for `to`.
+    Reuse {
+        from: Buffer,
+        to: Buffer,
+        reshape: bool,
+    },
+    Launch(Box<KernelCall>),
+    Call(Box<LibraryCall<O>>),
+    Item {
+        buffer: Buffer,
+        offset: Size,
+        symbol: Option<Symbol>,
+    },
+    Release(Buffer),
+}
+
+pub(crate) struct KernelCall {
+    pub launch: Launch,
+    /// The parameters' values, but for those in `late`.
+    pub words: Vec<u64>,
+    /// The position and type of each parameter that is known only when running.
+    pub late: Vec<(usize, DType)>,
+    /// Their product estimates the kernel's work.
+    pub extents: Vec<Int>,
+    pub cuda: Option<CudaCall>,
+}
+
+pub(crate) struct LibraryCall<O> {
+    pub operator: Resolved<O>,
+    pub operands: Vec<Place>,
+    /// The buffers of the operands that it changes.
+    pub written: Vec<Buffer>,
+    pub results: Vec<Outcome<Buffer>>,
+    pub name: Arc<str>,
+    pub loc: SourceLoc,
+}
+
+impl<O> Executable<O> {
+    /// Compiles the kernels of a checked program. `resolve` gets each library call, and the types of all buffers.
+    pub fn load<E: From<CompileError>>(
+        program: Program,
+        isa: Isa,
+        mut resolve: impl FnMut(&Call<View>, &PrimaryMap<Buffer, TensorType>) -> Result<Resolved<O>, E>,
+    ) -> Result<Self, E> {
+        let usage = usage::analyze(&program);
+        let declare = |(buffer, ty): (Buffer, &TensorType)| Declared {
+            dtype: ty.dtype,
+            device: ty.device,
+            shape: Shape::new(&Size::ZERO, &ty.sizes, &ty.strides),
+            usage: usage[buffer],
+        };
+        let load_step = |(step, cuda): (&Step, Option<CudaCall>)| -> Result<_, E> {
+            Ok(match *step {
+                Step::Allocate(buffer) => Action::Allocate(buffer),
+                Step::Release(buffer) => Action::Release(buffer),
+                Step::Reuse { from, to } => {
+                    let reshape = usage[from].escapes && program.buffers[from] != program.buffers[to];
+                    Action::Reuse { from, to, reshape }
+                }
+                Step::Launch(ref launch) => {
+                    Action::Launch(Box::new(KernelCall::new(launch, &program.kernels[launch.kernel], cuda)))
+                }
+                Step::Call(ref call) => match usage::read_by_item(call, &program) {
+                    Some(view) => Action::item(view, call),
+                    None => Action::Call(Box::new(LibraryCall::new(call, resolve(call, &program.buffers)?))),
+                },
+            })
+        };
+        Ok(Self {
+            actions: program
+                .steps
+                .iter()
+                .zip(CudaCall::load_all(&program)?)
+                .map(load_step)
+                .collect::<Result<_, E>>()?,
+            kernels: Kernels::compile(&program, isa)?,
+            buffers: program.buffers.iter().map(declare).collect(),
+            outputs: program.outputs.iter().map(Place::new).collect(),
+            inputs: program.inputs,
+        })
+    }
+
+    /// Runs the program, and drops each input after its last use. Any number of runs may be under way at once.
+    ///
+    /// A symbol without a value in `bindings` gets it from the first input or result that has it as a size or stride.
+    /// An input that the program overwrites must not overlap another.
+    pub fn run<H: Host<Operator = O>>(
+        &self,
+        host: &H,
+        inputs: Vec<H::Tensor>,
+        bindings: &mut Bindings,
+    ) -> Result<Vec<H::Tensor>, H::Error> {
+        Frame::new(self, host, bindings).run(inputs)
+    }
+}
+
+impl Place {
+    fn new(view: &View) -> Self {
+        let window = view.window.as_ref().map(|window| Shape::new(&window.offset, &window.sizes, &window.strides));
+        Self { buffer: view.buffer, window }
+    }
+}
+
+impl<O> Action<O> {
+    fn item(view: &View, call: &Call<View>) -> Self {
+        let offset = view.window.as_ref().map_or(Size::ZERO, |window| window.offset.clone());
+        let symbol = if let [Outcome::Symbol(symbol)] = call.results[..] { Some(symbol) } else { None };
+        Self::Item { buffer: view.buffer, offset, symbol }
+    }
+}
+
+impl KernelCall {
+    fn new(launch: &Launch, kernel: &Kernel, cuda: Option<CudaCall>) -> Self {
+        let (mut words, mut late) = (vec![0; launch.params.len()], Vec::new());
+        for (position, (param, &dtype)) in launch.params.iter().zip(&kernel.params).enumerate() {
+            match if let Param::Scalar(scalar) = param { scalar.as_const() } else { None } {
+                Some(value) => words[position] = value.cast(dtype).bits,
+                None => late.push((position, dtype)),
+            }
+        }
+        let typical =
+            |space: &&Vec<Int>| space.iter().fold(1i64, |points, extent| points.saturating_mul(extent.hint()));
+        let largest = kernel.spaces.iter().max_by_key(typical);
+        let extents = kernel.rows.iter().chain(largest.into_iter().flatten()).copied().collect();
+        Self { launch: launch.clone(), words, late, extents, cuda }
+    }
+}
+
+impl<O> LibraryCall<O> {
+    fn new(call: &Call<View>, operator: Resolved<O>) -> Self {
+        let operands: Vec<_> = call.operands().into_iter().map(Place::new).collect();
+        Self {
+            operator,
+            written: call.writes.iter().map(|&position| operands[position].buffer).collect(),
+            operands,
+            results: call.results.iter().map(|result| result.map(|view| view.buffer)).collect(),
+            name: call.op.clone(),
+            loc: call.loc.clone(),
+        }
+    }
+}

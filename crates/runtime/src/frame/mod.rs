@@ -1,0 +1,262 @@
+//! One run of an executable: the memory that each buffer has now, and the steps that change it.
+
+mod admit;
+
+use std::time::Instant;
+
+use admit::Origin;
+use cranelift_entity::PrimaryMap;
+use firesteel_ir::program::{Buffer, Param};
+use firesteel_ir::{Bindings, BrokenIr, DType, Device, Element, Outcome, Size};
+use smallvec::SmallVec;
+
+use crate::cuda::Queue;
+use crate::executable::{Action, Executable, KernelCall, LibraryCall, Place};
+use crate::memory::Block;
+use crate::shape::{Extents, Shape};
+use crate::{Host, Resolved, Returned, Returns, RunError};
+
+/// Kernels with fewer points than this end within microseconds.
+const LONG_KERNEL_POINTS: i64 = 1 << 14;
+
+pub(crate) struct Frame<'r, H: Host> {
+    executable: &'r Executable<H::Operator>,
+    host: &'r H,
+    bindings: &'r mut Bindings,
+    slots: PrimaryMap<Buffer, Option<Slot<H::Tensor>>>,
+    /// Overwritten inputs that had to be copied, as (the caller's tensor, our copy).
+    write_backs: Vec<(H::Tensor, H::Tensor)>,
+    /// Outputs as their library gave them, where kernels needed a copy.
+    originals: Vec<(Buffer, H::Tensor)>,
+    /// GPU launches that are held back, and the released memory that they may still use.
+    queue: Queue<'r>,
+    parked: Vec<Slot<H::Tensor>>,
+}
+
+struct Slot<T> {
+    /// Of the first element. Null unless the buffer is addressed.
+    address: *mut u8,
+    memory: Memory<T>,
+}
+
+enum Memory<T> {
+    Tensor(T),
+    /// Only kernels see it.
+    Private {
+        _block: Block,
+    },
+}
+
+impl<'r, H: Host> Frame<'r, H> {
+    pub fn new(executable: &'r Executable<H::Operator>, host: &'r H, bindings: &'r mut Bindings) -> Self {
+        let slots = executable.buffers.values().map(|_| None).collect();
+        Self {
+            executable,
+            host,
+            bindings,
+            slots,
+            write_backs: Vec::new(),
+            originals: Vec::new(),
+            queue: Queue::default(),
+            parked: Vec::new(),
+        }
+    }
+
+    pub fn run(mut self, inputs: Vec<H::Tensor>) -> Result<Vec<H::Tensor>, H::Error> {
+        let executable = self.executable;
+        if inputs.len() != executable.inputs.len() {
+            let message = format!("expected {} input tensors, got {}", executable.inputs.len(), inputs.len());
+            return Err(RunError::Mismatch(message).into());
+        }
+        // The strides of one input may be in terms of the sizes of a later one.
+        executable.inputs.iter().zip(&inputs).for_each(|(&buffer, tensor)| self.bind(buffer, tensor));
+        for (position, (&buffer, tensor)) in executable.inputs.iter().zip(inputs).enumerate() {
+            self.admit(buffer, tensor, Origin::Input(position), false)?;
+        }
+        if tracing::enabled!(tracing::Level::TRACE) {
+            executable.actions.iter().try_for_each(|action| self.step_timed(action))?;
+        } else {
+            executable.actions.iter().try_for_each(|action| self.step(action))?;
+        }
+        self.write_backs.iter().try_for_each(|(theirs, ours)| self.copy_elements(theirs, ours))?;
+        executable.outputs.iter().map(|output| self.take_output(output)).collect()
+    }
+
+    fn step(&mut self, action: &'r Action<H::Operator>) -> Result<(), H::Error> {
+        match *action {
+            Action::Allocate(buffer) => self.slots[buffer] = Some(self.allocate(buffer)?),
+            Action::Release(buffer) if self.queue.is_empty() => self.slots[buffer] = None,
+            Action::Release(buffer) => self.parked.extend(self.slots[buffer].take()),
+            Action::Reuse { from, to, reshape } => {
+                let mut slot = self.slots[from].take().ok_or_else(|| dead(from))?;
+                if let (true, Memory::Tensor(tensor)) = (reshape, &slot.memory) {
+                    slot.memory = Memory::Tensor(self.view(tensor, &self.executable.buffers[to].shape)?);
+                }
+                self.slots[to] = Some(slot);
+            }
+            Action::Launch(ref call) => self.launch(call)?,
+            Action::Call(ref call) => self.call(call)?,
+            Action::Item { buffer, ref offset, symbol } => {
+                let value = self.element(buffer, offset)?;
+                symbol.into_iter().for_each(|symbol| self.bindings.set(symbol, value));
+            }
+        }
+        Ok(())
+    }
+
+    fn step_timed(&mut self, action: &'r Action<H::Operator>) -> Result<(), H::Error> {
+        let start = Instant::now();
+        self.step(action)?;
+        let micros = start.elapsed().as_micros();
+        match action {
+            Action::Launch(call) => tracing::trace!(micros, kernel = %call.launch.name),
+            Action::Call(call) => tracing::trace!(micros, library = %call.name),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn allocate(&self, buffer: Buffer) -> Result<Slot<H::Tensor>, H::Error> {
+        let declared = &self.executable.buffers[buffer];
+        let extents = declared.shape.evaluate(self.bindings).map_err(RunError::from)?;
+        if declared.usage.escapes || declared.device != Device::Cpu {
+            return self.slot_of(buffer, self.allocate_tensor(buffer, &extents)?, true);
+        }
+        let bytes = extents.span.and_then(|span| (span as usize).checked_mul(declared.dtype.bytes()));
+        let block = bytes.and_then(Block::new).ok_or_else(|| RunError::Allocation(extents.sizes.to_vec()))?;
+        Ok(Slot { address: block.address(), memory: Memory::Private { _block: block } })
+    }
+
+    fn allocate_tensor(&self, buffer: Buffer, extents: &Extents) -> Result<H::Tensor, H::Error> {
+        let declared = &self.executable.buffers[buffer];
+        extents.span.ok_or_else(|| RunError::Allocation(extents.sizes.to_vec()))?;
+        self.host.allocate(declared.dtype, declared.device, &extents.sizes, &extents.strides)
+    }
+
+    /// `tensor` must have the buffer's declared type if the buffer is addressed.
+    fn slot_of(&self, buffer: Buffer, tensor: H::Tensor, for_writing: bool) -> Result<Slot<H::Tensor>, H::Error> {
+        let addressed = self.executable.buffers[buffer].usage.addressed;
+        let address = if addressed { self.host.address(&tensor, for_writing)? } else { std::ptr::null_mut() };
+        Ok(Slot { address, memory: Memory::Tensor(tensor) })
+    }
+
+    fn launch(&mut self, call: &'r KernelCall) -> Result<(), H::Error> {
+        let launch = &call.launch;
+        let mut buffers = SmallVec::<[*mut u8; 16]>::new();
+        for &buffer in &launch.buffers {
+            buffers.push(self.slot(buffer)?.address);
+        }
+        let mut params = SmallVec::<[u64; 16]>::from_slice(&call.words);
+        for &(position, dtype) in &call.late {
+            params[position] = self.param(&launch.params[position], dtype)?;
+        }
+        if let Some(cuda) = &call.cuda {
+            // SAFETY: as below, and memory that is released while launches wait is parked.
+            unsafe { cuda.launch(self.host, &buffers, &params, &mut self.queue) }?;
+            if self.queue.is_empty() {
+                self.parked.clear();
+            }
+            return Ok(());
+        }
+        let points = call.extents.iter().fold(1i64, |points, extent| points.saturating_mul(extent.value(&params)));
+        if points >= LONG_KERNEL_POINTS {
+            self.host.expect_long_work();
+        }
+        // SAFETY: a checked program keeps its kernels within the declared types of their buffers, and every buffer was
+        // allocated with that type or admitted as having it.
+        match unsafe { self.executable.kernels.launch(self.host, launch, &buffers, &params) }? {
+            Some(fault) => Err(RunError::from_fault(fault, launch, self.bindings).into()),
+            None => Ok(()),
+        }
+    }
+
+    fn param(&self, param: &Param, dtype: DType) -> Result<u64, RunError> {
+        let value = match param {
+            Param::Scalar(scalar) => scalar.evaluate(self.bindings)?,
+            Param::Element { buffer, offset } => self.element(*buffer, offset)?,
+        };
+        Ok(if value.dtype == dtype { value.bits } else { value.cast(dtype).bits })
+    }
+
+    /// Reads from an addressed CPU buffer.
+    fn element(&self, buffer: Buffer, offset: &Size) -> Result<Element, RunError> {
+        let declared = &self.executable.buffers[buffer];
+        let (offset, span) = (offset.evaluate(self.bindings)?, declared.shape.evaluate(self.bindings)?.span);
+        if !(0..span.unwrap_or(0)).contains(&offset) || declared.device != Device::Cpu || declared.dtype.is_foreign() {
+            return Err(BrokenIr(format!("cannot read element {offset} of {buffer}")).into());
+        }
+        let (width, mut bytes) = (declared.dtype.bytes(), [0; 8]);
+        // SAFETY: the element is within the buffer, and a native element has at most 8 bytes.
+        unsafe { self.slot(buffer)?.address.add(offset as usize * width).copy_to(bytes.as_mut_ptr(), width) };
+        Ok(Element::from_bits(declared.dtype, u64::from_le_bytes(bytes)))
+    }
+
+    fn call(&mut self, call: &LibraryCall<H::Operator>) -> Result<(), H::Error> {
+        let returns = match (&call.operator, &call.results[..]) {
+            (Resolved::Fills(operator), &[Outcome::Tensor(buffer)]) => {
+                let extents = self.executable.buffers[buffer].shape.evaluate(self.bindings).map_err(RunError::from)?;
+                let tensor = self.allocate_tensor(buffer, &extents)?;
+                self.invoke(operator, &call.operands, Some(&tensor))?;
+                SmallVec::from_iter([Returned::Tensor { tensor, shared: false }])
+            }
+            (Resolved::Fills(operator) | Resolved::Returns(operator), _) => {
+                self.invoke(operator, &call.operands, None)?
+            }
+        };
+        self.admit_results(call, returns)
+    }
+
+    fn invoke(
+        &self,
+        operator: &H::Operator,
+        places: &[Place],
+        result: Option<&H::Tensor>,
+    ) -> Result<Returns<H::Tensor>, H::Error> {
+        let mut windows = SmallVec::<[Option<H::Tensor>; 8]>::new();
+        for Place { buffer, window } in places {
+            windows.push(window.as_ref().map(|window| self.view(self.tensor(*buffer)?, window)).transpose()?);
+        }
+        let mut operands = SmallVec::<[&H::Tensor; 8]>::new();
+        for (place, window) in places.iter().zip(&windows) {
+            operands.push(window.as_ref().map_or_else(|| self.tensor(place.buffer), Ok)?);
+        }
+        operands.extend(result);
+        self.host.call(operator, &operands, self.bindings)
+    }
+
+    fn take_output(&mut self, Place { buffer, window }: &Place) -> Result<H::Tensor, H::Error> {
+        if let Some(window) = window {
+            return self.view(self.tensor(*buffer)?, window);
+        }
+        if let Some(at) = self.originals.iter().position(|(original, _)| original == buffer) {
+            return Ok(self.originals.swap_remove(at).1);
+        }
+        match self.slots[*buffer].take() {
+            Some(Slot { memory: Memory::Tensor(tensor), .. }) => Ok(tensor),
+            _ => Err(dead(*buffer).into()),
+        }
+    }
+
+    fn view(&self, base: &H::Tensor, shape: &Shape) -> Result<H::Tensor, H::Error> {
+        let extents = shape.evaluate(self.bindings).map_err(RunError::from)?;
+        // The offset of an empty window means nothing, and may lie outside the memory.
+        let offset = if extents.span == Some(0) { 0 } else { extents.offset };
+        self.host.view(base, offset, &extents.sizes, &extents.strides)
+    }
+
+    fn slot(&self, buffer: Buffer) -> Result<&Slot<H::Tensor>, RunError> {
+        self.slots[buffer].as_ref().ok_or_else(|| dead(buffer))
+    }
+
+    fn tensor(&self, buffer: Buffer) -> Result<&H::Tensor, RunError> {
+        match &self.slot(buffer)?.memory {
+            Memory::Tensor(tensor) => Ok(tensor),
+            Memory::Private { .. } => Err(dead(buffer)),
+        }
+    }
+}
+
+#[cold]
+fn dead(buffer: Buffer) -> RunError {
+    BrokenIr(format!("buffer {buffer} is used while it has no tensor")).into()
+}

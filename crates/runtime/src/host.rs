@@ -1,0 +1,103 @@
+//! What the runtime needs from the tensor library that it runs inside.
+
+use firesteel_cpu::ThreadPool;
+use firesteel_ir::{Bindings, DType, Device, Element};
+use smallvec::SmallVec;
+
+use crate::RunError;
+
+/// A tensor library, for the length of one run on one thread.
+///
+/// # Safety
+/// Kernels trust [`Host::layout`] and [`Host::address`]: while a tensor lives, its address must lead to
+/// [`Layout::capacity`] elements of memory. [`Host::allocate`] must give memory that nothing else uses.
+pub unsafe trait Host {
+    /// A strong reference.
+    type Tensor;
+    /// A library call, resolved when the program was loaded.
+    type Operator;
+    type Error: From<RunError>;
+
+    /// `None` for a tensor that is not an array in memory, such as a sparse one.
+    fn layout<'t>(&self, tensor: &'t Self::Tensor) -> Option<Layout<'t>>;
+
+    /// The first element of a tensor that has a layout and is not [`Layout::lazy`].
+    fn address(&self, tensor: &Self::Tensor, for_writing: bool) -> Result<*mut u8, Self::Error>;
+
+    fn allocate(
+        &self,
+        dtype: DType,
+        device: Device,
+        sizes: &[i64],
+        strides: &[i64],
+    ) -> Result<Self::Tensor, Self::Error>;
+
+    /// A tensor in the memory of `base` that has no other tie to it. `offset` counts from the first element of `base`.
+    fn view(
+        &self,
+        base: &Self::Tensor,
+        offset: i64,
+        sizes: &[i64],
+        strides: &[i64],
+    ) -> Result<Self::Tensor, Self::Error>;
+
+    /// Copies values between tensors of equal sizes.
+    fn copy(&self, to: &Self::Tensor, from: &Self::Tensor) -> Result<(), Self::Error>;
+
+    /// Gives one value for each of the call's results, or none if the operator is [`Resolved::Fills`].
+    fn call(
+        &self,
+        operator: &Self::Operator,
+        operands: &[&Self::Tensor],
+        bindings: &Bindings,
+    ) -> Result<Returns<Self::Tensor>, Self::Error>;
+
+    fn threads(&self) -> &dyn ThreadPool;
+
+    /// The `CUstream` that the host's own work on a GPU goes to now.
+    fn cuda_stream(&self, _ordinal: u8) -> Result<usize, Self::Error> {
+        Ok(0)
+    }
+
+    /// Whether scatters on a GPU must give the same bits every time.
+    fn deterministic(&self) -> Result<bool, Self::Error> {
+        Ok(false)
+    }
+
+    /// Announces a kernel that takes long enough for other threads to make use of a lock that the host holds.
+    fn expect_long_work(&self) {}
+}
+
+/// How a real tensor lies in memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout<'t> {
+    pub dtype: DType,
+    pub device: Device,
+    pub sizes: &'t [i64],
+    pub strides: &'t [i64],
+    /// Equal for tensors that share their memory.
+    pub storage: usize,
+    /// How many elements the storage holds from the tensor's first one on.
+    pub capacity: i64,
+    /// Only [`Host::copy`] can get at its values, because of a pending negation, for example.
+    pub lazy: bool,
+}
+
+/// How a library operator delivers its results.
+pub enum Resolved<O> {
+    Returns(O),
+    /// It writes its one result into a tensor that the runtime allocates and passes as an extra, last operand.
+    Fills(O),
+}
+
+pub enum Returned<T> {
+    /// `shared` if something else may still refer to its memory.
+    Tensor {
+        tensor: T,
+        shared: bool,
+    },
+    Number(Element),
+    Nothing,
+}
+
+pub type Returns<T> = SmallVec<[Returned<T>; 4]>;

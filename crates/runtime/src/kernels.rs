@@ -1,0 +1,56 @@
+//! A program's kernels for the CPU.
+
+use firesteel_cpu::{CpuError, CpuKernel, Isa};
+use firesteel_ir::kernel::Fault;
+use firesteel_ir::program::{Launch, Program, Step};
+use firesteel_ir::{BrokenIr, CompileError, Device, SourceLoc};
+
+use crate::Host;
+
+pub(crate) struct Kernels {
+    /// By position in the program's kernels.
+    cpu: Vec<Option<CpuKernel>>,
+}
+
+impl Kernels {
+    pub fn compile(program: &Program, isa: Isa) -> Result<Self, CompileError> {
+        let mut cpu: Vec<_> = program.kernels.iter().map(|_| None).collect();
+        for step in &program.steps {
+            let Step::Launch(launch) = step else { continue };
+            match launch.device {
+                Device::Cpu if cpu[launch.kernel].is_some() => {}
+                Device::Cpu => {
+                    let compiled = CpuKernel::compile(&program.kernels[launch.kernel], isa);
+                    cpu[launch.kernel] = Some(compiled.map_err(|error| match error {
+                        CpuError::Broken(broken) => broken.into(),
+                        other => unsupported(other.to_string()),
+                    })?);
+                }
+                Device::Cuda(_) => {}
+            }
+        }
+        Ok(Self { cpu })
+    }
+
+    /// Runs a kernel, and gives the check that did not hold, if there is one.
+    ///
+    /// # Safety
+    /// As for [`CpuKernel::run`], with memory on the launch's device.
+    pub unsafe fn launch<H: Host>(
+        &self,
+        host: &H,
+        launch: &Launch,
+        buffers: &[*mut u8],
+        params: &[u64],
+    ) -> Result<Option<Fault>, H::Error> {
+        match (launch.device, &self.cpu[launch.kernel]) {
+            // SAFETY: the caller's promise.
+            (Device::Cpu, Some(kernel)) => Ok(unsafe { kernel.run(buffers, params, host.threads()) }.err()),
+            _ => Err(crate::RunError::from(BrokenIr(format!("kernel {} was not compiled", launch.name))).into()),
+        }
+    }
+}
+
+fn unsupported(message: String) -> CompileError {
+    CompileError::Unsupported { message, loc: SourceLoc::default() }
+}

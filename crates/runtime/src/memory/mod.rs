@@ -1,0 +1,131 @@
+//! The process's pool of CPU memory.
+//!
+//! The C allocator returns large blocks to the system as they are freed, so every step of a training loop faults its
+//! pages in again, which takes longer than the kernels that fill them. The pool keeps them. It is one range of
+//! addresses in which free blocks merge and split, so it holds about the peak of what was in use at once, whatever
+//! the sizes were. What lies idle is limited to an eighth of the machine's memory, and is given up by later
+//! allocations once it has been idle for some seconds.
+
+mod arena;
+mod ranges;
+
+use std::alloc::Layout;
+use std::cell::Cell;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Instant;
+
+use arena::Arena;
+
+const ALIGNMENT: usize = 64;
+/// The C allocator does well below this size.
+const SMALLEST_POOLED: usize = 16 << 10;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Statistics {
+    /// Bytes that were taken and not given back.
+    pub in_use: usize,
+    /// Bytes kept from the system, in use or idle.
+    pub held: usize,
+}
+
+struct Pool {
+    addresses: Range<usize>,
+    arena: Mutex<Arena>,
+}
+
+/// `None` inside if the system refused the reservation.
+static POOL: OnceLock<Option<Pool>> = OnceLock::new();
+
+impl Pool {
+    fn reserve() -> Option<Self> {
+        // SAFETY: `sysconf` only reads.
+        let bytes = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES).saturating_mul(libc::sysconf(libc::_SC_PAGESIZE)) };
+        let bytes = usize::try_from(bytes).ok()?;
+        let arena = Arena::reserve(bytes, bytes / 8)?;
+        // SAFETY: the handlers are plain functions that live as long as the process.
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
+        Some(Self { addresses: arena.addresses(), arena: Mutex::new(arena) })
+    }
+
+    fn existing() -> Option<&'static Self> {
+        POOL.get()?.as_ref()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Arena> {
+        self.arena.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+thread_local! {
+    /// Held across a fork, so that the child does not inherit a lock whose owner it lacks.
+    static FORK_GUARD: Cell<Option<MutexGuard<'static, Arena>>> = const { Cell::new(None) };
+}
+
+extern "C" fn before_fork() {
+    FORK_GUARD.set(Pool::existing().map(Pool::lock));
+}
+
+extern "C" fn after_fork() {
+    FORK_GUARD.take();
+}
+
+/// Memory aligned to 64 bytes. `None` if the request is too small or too large for the pool.
+pub fn take(bytes: usize) -> Option<NonNull<u8>> {
+    if bytes < SMALLEST_POOLED {
+        return None;
+    }
+    POOL.get_or_init(Pool::reserve).as_ref()?.lock().take(bytes, Instant::now())
+}
+
+/// Frees memory if it came from [`take`], and says whether it did.
+///
+/// # Safety
+/// Nothing uses that memory afterwards.
+pub unsafe fn give_back(address: *mut u8) -> bool {
+    let pool = Pool::existing().filter(|pool| pool.addresses.contains(&address.addr()));
+    pool.inspect(|pool| pool.lock().give_back(address.addr(), Instant::now())).is_some()
+}
+
+/// Returns all idle memory to the system.
+pub fn empty_cache() {
+    Pool::existing().into_iter().for_each(|pool| pool.lock().trim(|_| true));
+}
+
+pub fn statistics() -> Statistics {
+    Pool::existing().map(|pool| pool.lock().statistics()).unwrap_or_default()
+}
+
+/// Owned bytes with unspecified contents, from the pool if it has them.
+pub(crate) struct Block {
+    address: NonNull<u8>,
+    bytes: usize,
+}
+
+impl Block {
+    /// Enough for any element, and cheaper to get from the C allocator than a cache line is.
+    const ALIGNMENT: usize = 16;
+
+    pub fn new(bytes: usize) -> Option<Self> {
+        let layout = Layout::from_size_align(bytes.max(1), Self::ALIGNMENT).ok()?;
+        // SAFETY: the layout is not empty.
+        let address = take(bytes).or_else(|| NonNull::new(unsafe { std::alloc::alloc(layout) }))?;
+        Some(Self { address, bytes: layout.size() })
+    }
+
+    pub fn address(&self) -> *mut u8 {
+        self.address.as_ptr()
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: the block owns its memory, which came from the pool or else from the allocator with this layout.
+        unsafe {
+            if !give_back(self.address()) {
+                std::alloc::dealloc(self.address(), Layout::from_size_align_unchecked(self.bytes, Self::ALIGNMENT));
+            }
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! What a program does with each buffer, which decides how much checking and wrapping the buffer needs.
+
+use cranelift_entity::SecondaryMap;
+use firesteel_ir::program::{Buffer, Param, Program, Step, View};
+use firesteel_ir::{Call, Device};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Usage {
+    /// Something computes addresses in it from its declared type, so the real one must agree.
+    pub addressed: bool,
+    /// It, or a buffer that takes over its memory, is written to.
+    pub written: bool,
+    /// It, or a buffer that takes over its memory, reaches a library or the caller, and so must be a host's tensor.
+    pub escapes: bool,
+    /// Its own tensor is an output.
+    pub returned: bool,
+}
+
+pub(crate) fn analyze(program: &Program) -> SecondaryMap<Buffer, Usage> {
+    let mut usage: SecondaryMap<Buffer, Usage> = SecondaryMap::new();
+    let escape = |usage: &mut SecondaryMap<Buffer, Usage>, view: &View| {
+        usage[view.buffer].escapes = true;
+        usage[view.buffer].addressed |= view.window.is_some();
+    };
+    for output in &program.outputs {
+        escape(&mut usage, output);
+        usage[output.buffer].returned |= output.window.is_none();
+    }
+    for step in program.steps.iter().rev() {
+        match step {
+            Step::Allocate(_) | Step::Release(_) => {}
+            Step::Reuse { from, to } => {
+                let heir = usage[*to];
+                let from = &mut usage[*from];
+                from.addressed = true;
+                from.written |= heir.written;
+                from.escapes |= heir.escapes;
+            }
+            Step::Launch(launch) => {
+                let elements = launch.params.iter().filter_map(|param| match param {
+                    Param::Element { buffer, .. } => Some(buffer),
+                    Param::Scalar(_) => None,
+                });
+                launch.buffers.iter().chain(elements).for_each(|&buffer| usage[buffer].addressed = true);
+                for (address, _) in program.kernels[launch.kernel].stores() {
+                    usage[launch.buffers[address.buffer]].written = true;
+                }
+            }
+            Step::Call(call) => match read_by_item(call, program) {
+                Some(view) => usage[view.buffer].addressed = true,
+                None => {
+                    let operands = call.operands();
+                    operands.iter().for_each(|operand| escape(&mut usage, operand));
+                    call.writes.iter().for_each(|&position| usage[operands[position].buffer].written = true);
+                }
+            },
+        }
+    }
+    usage
+}
+
+/// The operand of a call of `item` that the runtime can answer by reading memory.
+pub(crate) fn read_by_item<'c>(call: &'c Call<View>, program: &Program) -> Option<&'c View> {
+    if !matches!(&*call.op, "aten._local_scalar_dense.default" | "aten.item.default") {
+        return None;
+    }
+    let view = *call.operands().first()?;
+    let ty = &program.buffers[view.buffer];
+    let sizes = view.window.as_ref().map_or(&ty.sizes, |window| &window.sizes);
+    (ty.device == Device::Cpu && ty.is_native() && sizes.iter().all(|size| *size == 1)).then_some(view)
+}

@@ -1,0 +1,93 @@
+"""What the extension asks of torch once: how this version lays out its tensors, and how operators are called."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+class Probe(NamedTuple):
+    """A tensor, with the facts that the extension must be able to read from its memory."""
+
+    tensor: torch.Tensor
+    implementation: int
+    keys: int
+    storage: int
+    storage_bytes: int
+    data: int
+    version: int
+
+
+class DispatchKeys(NamedTuple):
+    dense: int
+    ordinary: int
+    conjugate: int
+    negative: int
+    zero: int
+    autograd: int
+    autocast: int
+
+
+class Schema(NamedTuple):
+    function: Callable[..., Any]
+    keywords: list[str | None]
+    returns_operand: list[bool]
+
+
+def probe() -> Probe:
+    # The first import may come from anywhere, such as inside a mode or a transform.
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        _disable_current_modes(),
+        torch.inference_mode(False),
+    ):
+        tensor = torch.empty(7, dtype=torch.float64, device="cpu")
+        torch.autograd.graph.increment_version([tensor] * 3)
+        keys = torch._C._dispatch_keys(tensor).raw_repr()
+        # `untyped_storage()` would leave a second owner of the storage behind.
+        storage = torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+        return Probe(tensor, tensor._cdata, keys, storage, tensor.nbytes, tensor.data_ptr(), tensor._version)
+
+
+def dispatch_keys() -> DispatchKeys:
+    def bits(*names: str) -> int:
+        sets = (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)).raw_repr() for name in names)
+        return functools.reduce(operator.or_, sets)
+
+    cpu, cuda = bits("CPU"), bits("CUDA")
+    conjugate, negative, zero = bits("Conjugate"), bits("Negative"), bits("ZeroTensor")
+    autograd = bits("AutogradCPU", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView") & ~cpu
+    autocast = bits("AutocastCPU", "AutocastCUDA")
+    ordinary = cpu | cuda | conjugate | negative | zero | autograd | autocast
+    return DispatchKeys(cpu & cuda, ordinary, conjugate, negative, zero, autograd, autocast)
+
+
+def resolve(name: str, is_number: list[bool]) -> Schema:
+    """How to call the overload `name`, such as `aten.add.Tensor`, with numbers for the marked arguments."""
+    overload = functools.reduce(getattr, name.split("."), torch.ops)
+    assert isinstance(overload, torch._ops.OpOverload)
+    schema = overload._schema
+    function: Callable[..., Any] = overload._op if type(overload) is torch._ops.OpOverload else overload
+    arguments = zip(schema.arguments, is_number, strict=False)
+    wrapped = {at for at, (argument, number) in enumerate(arguments) if number and argument.type == _TENSOR}
+    if wrapped and not torch._C._should_allow_numbers_as_tensors(schema.name.partition("::")[2]):
+        function = functools.partial(_call_with_tensors, function, wrapped)
+    keywords = [argument.name if argument.kwarg_only else None for argument in schema.arguments]
+    return Schema(function, keywords, [bool(r.alias_info and r.alias_info.is_write) for r in schema.returns])
+
+
+_TENSOR = torch.TensorType.get()
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+def _call_with_tensors(function: Callable[..., Any], wrapped: set[int], *args: Any, **kwargs: Any) -> Any:
+    """For an operator that C++ gave a number as a tensor, which Python cannot do."""
+    tensors = [
+        torch.scalar_tensor(arg, dtype=_WIDEST[type(arg)], device="cpu") if at in wrapped else arg
+        for at, arg in enumerate(args)
+    ]
+    return function(*tensors, **kwargs)
