@@ -1,12 +1,54 @@
-# Every target does its own set-up, given Rust and Python 3.10 or later.
+# Every target does its own set-up in .venv, given Rust and Python 3.10 or later. ARGS goes to the target's program.
 
+PYTHON ?= python3
 PROFILE ?= dev
+BIN := .venv/bin
+UV := $(or $(shell command -v uv),$(BIN)/uv)
+INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 EXTENSION := python/firesteel/_core.abi3.so
 LIBRARY := $(or $(CARGO_TARGET_DIR),target)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))/libfiresteel_core.so
 
-.PHONY: develop
+.PHONY: test demo bench sweep lint wheel develop release
+
+test: develop
+	cargo test --workspace
+	$(BIN)/pytest $(ARGS)
+
+demo: release
+	$(BIN)/python examples/finetune.py $(ARGS)
+
+bench: release
+	$(BIN)/python bench/measure.py --backends dynamo,inductor,firesteel $(ARGS)
+	$(BIN)/python bench/compile_scaling.py
+
+lint: .venv/.dependencies
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- -D warnings
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+wheel: .venv/.dependencies
+	$(BIN)/maturin build --release --interpreter $(BIN)/python --out dist
 
 # A rename swaps the extension in, so that running processes keep the old one.
-develop:
+develop: .venv/.editable
 	cargo build --profile $(PROFILE) -p firesteel-python
 	@cmp -s $(LIBRARY) $(EXTENSION) || { cp $(LIBRARY) $(EXTENSION).$$$$ && mv $(EXTENSION).$$$$ $(EXTENSION); }
+
+release:
+	@$(MAKE) --no-print-directory develop PROFILE=release
+
+$(BIN)/python:
+	if command -v uv >/dev/null; then uv venv --python $(PYTHON) .venv; else $(PYTHON) -m venv .venv; fi
+
+.venv/.dependencies: pyproject.toml | $(BIN)/python
+	test -x $(UV) || $(BIN)/python -m pip install --quiet uv
+	$(INSTALL) --requirements pyproject.toml --group dev
+	touch $@
+
+# This registers the backend's entry point. From then on, `develop` needs only cargo.
+.venv/.editable: | .venv/.dependencies
+	PATH="$(CURDIR)/$(BIN):$$PATH" MATURIN_PEP517_ARGS="--profile $(PROFILE)" \
+		$(INSTALL) --no-deps --no-build-isolation --editable .
+	touch $@

@@ -1,0 +1,33 @@
+"""Every test starts with no compiled code and a fixed seed, and fails where a graph would run eager."""
+
+import os
+
+import pytest
+import torch
+import torch._dynamo
+
+from firesteel import _core
+
+os.environ["FIRESTEEL_FALLBACK"] = "error"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="for the tests that can run on either")
+
+
+@pytest.fixture
+def device(request):
+    return request.config.getoption("--device")
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=_core.available_isas())
+def isa(request, monkeypatch):
+    """Runs a test on each CPU path that this processor has."""
+    monkeypatch.setenv("FIRESTEEL_ISA", request.param)
+    return request.param
