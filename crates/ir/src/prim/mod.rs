@@ -154,6 +154,12 @@ impl Prim {
     }
 }
 
+impl Failure {
+    pub fn describe(&self, witness: i64, bound: i64) -> String {
+        self.message.replace("{witness}", &witness.to_string()).replace("{bound}", &bound.to_string())
+    }
+}
+
 impl Coord {
     /// The index maps of coordinates that depend on no data.
     pub fn all_indices(at: &[Coord]) -> Option<Vec<Size>> {

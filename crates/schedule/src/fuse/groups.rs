@@ -121,8 +121,9 @@ impl<'a> Groups<'a> {
                 self.readers[source].push(stage);
             }
         }
+        self.overwritten.extend(base);
         self.draw_in_producers(stage);
-        self.overwritten.extend(base.or(stages.replaced_input(stage)));
+        self.overwritten.extend(stages.replaced_input(stage));
         if matches!(stages.graph.nodes[stage].prim, Prim::Check { .. }) {
             self.after_failures = self.after_failures.max(self.after(stage));
         }
@@ -240,6 +241,5 @@ impl<'a> Groups<'a> {
             && !self.overwritten.contains(stage)
             && self.readers[stage].iter().all(waits)
             && stages.reads(stage).iter().all(|read| !self.overwritten.contains(read.source))
-            && self.domain(to).is_some_and(|domain| domain.stages().all(|other| self.base(other) != Some(stage)))
     }
 }

@@ -7,7 +7,7 @@
 use cranelift_entity::{EntityRef, EntitySet, SecondaryMap};
 use firesteel_ir::prim::{Coord, Graph, Prim, Value, broadcast_index};
 use firesteel_ir::program::Window;
-use firesteel_ir::{Atom, Size, TensorType};
+use firesteel_ir::{Size, TensorType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::estimate::{Estimate, elements, estimates, is_view};
@@ -370,17 +370,10 @@ impl Chooser<'_, '_> {
                 ask(self, *source, at.iter().zip(&graph.ty(*source).sizes).map(coordinate).collect(), *times);
             }
             Prim::Concat { dim, pieces } => {
-                let mut start = Size::ZERO;
                 for &piece in pieces {
-                    let (mut at, length) = (index.clone(), &graph.ty(piece).sizes[*dim]);
                     // Equal pieces get equal indices: a kernel computes them side by side, sharing what they share.
-                    at[*dim] = match index[*dim].as_atom() {
-                        Some(Atom::Index { id, .. }) => {
-                            Atom::Index { id: id | UNRELATED, extent: length.clone() }.into()
-                        }
-                        _ => &index[*dim] - &start,
-                    };
-                    start = start + length;
+                    let mut at = index.clone();
+                    at[*dim] = Size::index(UNRELATED + dim, &graph.ty(piece).sizes[*dim]);
                     ask(self, piece, at, times * elements(&graph.nodes[piece]) / elements(&graph.nodes[value]));
                 }
                 return;

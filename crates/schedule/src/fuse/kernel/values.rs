@@ -182,7 +182,7 @@ impl<'a> Writer<'a> {
             let known = self.indexer.draft.as_const(chosen).map(Element::is_true);
             if known != Some(false) {
                 let mask = self.both(remaining, chosen);
-                choices.push((chosen, self.value(piece, &at, mask)));
+                choices.push((chosen, self.operand(piece, &at, mask)));
             }
             if known == Some(true) {
                 break;

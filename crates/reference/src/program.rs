@@ -1,0 +1,135 @@
+//! Runs a [`Program`] on real bytes, with fresh memory poisoned and every access checked.
+
+use std::collections::BTreeMap;
+
+use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View};
+use firesteel_ir::{Bindings, BrokenIr, Call, DType, Element, ensure};
+
+use crate::prim::Results;
+use crate::{Library, RunError, Tensor, evaluate_sizes, indices, kernel};
+
+const POISON: u8 = 0x7b;
+
+/// `bindings` must hold every symbol that no call binds.
+pub fn interpret(
+    program: &Program,
+    inputs: &[Tensor],
+    bindings: &mut Bindings,
+    library: &mut Library,
+) -> Result<Results, RunError> {
+    let mut machine = Machine { program, bindings, memory: BTreeMap::new() };
+    for (&buffer, tensor) in program.inputs.iter().zip(inputs) {
+        machine.allocate(buffer)?;
+        machine.write(&whole(buffer), tensor)?;
+    }
+    for step in &program.steps {
+        match step {
+            Step::Allocate(buffer) => machine.allocate(*buffer)?,
+            Step::Reuse { from, to } => {
+                let bytes = machine.take(*from)?;
+                machine.memory.insert(*to, bytes);
+            }
+            Step::Release(buffer) => drop(machine.take(*buffer)?),
+            Step::Launch(launch) => machine.launch(launch)?,
+            Step::Call(call) => machine.call(call, library)?,
+        }
+    }
+    let outputs = program.outputs.iter().map(|view| machine.read(view)).collect::<Result<_, _>>()?;
+    let now = |(&buffer, before): (&Buffer, &Tensor)| match machine.memory.contains_key(&buffer) {
+        true => machine.read(&whole(buffer)),
+        false => Ok(before.clone()),
+    };
+    Ok(Results { outputs, inputs: program.inputs.iter().zip(inputs).map(now).collect::<Result<_, _>>()? })
+}
+
+fn whole(buffer: Buffer) -> View {
+    View { buffer, window: None }
+}
+
+struct Machine<'a> {
+    program: &'a Program,
+    bindings: &'a mut Bindings,
+    memory: BTreeMap<Buffer, Vec<u8>>,
+}
+
+impl Machine<'_> {
+    fn dtype(&self, buffer: Buffer) -> DType {
+        self.program.buffers[buffer].dtype
+    }
+
+    /// The view's sizes, and the offset of each of its elements.
+    fn offsets(&self, view: &View) -> Result<(Vec<i64>, Vec<usize>), RunError> {
+        let ty = &self.program.buffers[view.buffer];
+        let (sizes, strides) = view.window.as_ref().map_or((&ty.sizes, &ty.strides), |w| (&w.sizes, &w.strides));
+        let start = view.window.as_ref().map_or(Ok(0), |window| window.offset.evaluate(self.bindings))?;
+        let (sizes, strides) = (evaluate_sizes(sizes, self.bindings)?, evaluate_sizes(strides, self.bindings)?);
+        let offset = |index: Vec<i64>| start + index.iter().zip(&strides).map(|(at, by)| at * by).sum::<i64>();
+        let offsets = indices(&sizes).map(|index| offset(index) as usize).collect();
+        Ok((sizes, offsets))
+    }
+
+    fn allocate(&mut self, buffer: Buffer) -> Result<(), RunError> {
+        let span = self.offsets(&whole(buffer))?.1.into_iter().max().map_or(0, |last| last + 1);
+        self.memory.insert(buffer, vec![POISON; span * self.dtype(buffer).bytes()]);
+        Ok(())
+    }
+
+    fn take(&mut self, buffer: Buffer) -> Result<Vec<u8>, BrokenIr> {
+        self.memory.remove(&buffer).ok_or_else(|| BrokenIr(format!("{buffer} does not exist")))
+    }
+
+    fn element(&self, buffer: Buffer, offset: usize) -> Result<Element, BrokenIr> {
+        let dtype = self.dtype(buffer);
+        let bytes = self.memory.get(&buffer).and_then(|bytes| bytes.chunks(dtype.bytes()).nth(offset));
+        let bytes = bytes.ok_or_else(|| BrokenIr(format!("{buffer} has no element {offset}")))?;
+        Ok(Element::from_bits(dtype, bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte))))
+    }
+
+    fn read(&self, view: &View) -> Result<Tensor, RunError> {
+        let (sizes, offsets) = self.offsets(view)?;
+        let elements = offsets.into_iter().map(|offset| self.element(view.buffer, offset)).collect::<Result<_, _>>()?;
+        Ok(Tensor { dtype: self.dtype(view.buffer), sizes, elements })
+    }
+
+    fn write(&mut self, view: &View, tensor: &Tensor) -> Result<(), RunError> {
+        let ((sizes, offsets), width) = (self.offsets(view)?, tensor.dtype.bytes());
+        ensure!((&sizes, self.dtype(view.buffer)) == (&tensor.sizes, tensor.dtype), "{} has another type", view.buffer);
+        let mut bytes = self.take(view.buffer)?;
+        for (offset, element) in offsets.into_iter().zip(&tensor.elements) {
+            bytes[offset * width..][..width].copy_from_slice(&element.bits.to_le_bytes()[..width]);
+        }
+        self.memory.insert(view.buffer, bytes);
+        Ok(())
+    }
+
+    fn launch(&mut self, launch: &Launch) -> Result<(), RunError> {
+        let word = |param: &Param| -> Result<u64, RunError> {
+            Ok(match param {
+                Param::Scalar(scalar) => scalar.evaluate(self.bindings)?.bits,
+                Param::Element { buffer, offset } => {
+                    self.element(*buffer, offset.evaluate(self.bindings)? as usize)?.bits
+                }
+            })
+        };
+        let params = launch.params.iter().map(word).collect::<Result<Vec<_>, _>>()?;
+        let mut buffers = launch.buffers.iter().map(|&buffer| self.take(buffer)).collect::<Result<Vec<_>, _>>()?;
+        let faults = kernel::interpret(&self.program.kernels[launch.kernel], &mut buffers, &params)?;
+        self.memory.extend(launch.buffers.iter().copied().zip(buffers));
+        let Some(fault) = faults.first() else { return Ok(()) };
+        let (failure, _) = &launch.failures[fault.code as usize];
+        let message = failure.describe(fault.witness, failure.bound.evaluate(self.bindings)?);
+        Err(RunError::Raised { kind: failure.kind, message })
+    }
+
+    fn call(&mut self, call: &Call<View>, library: &mut Library) -> Result<(), RunError> {
+        let views = call.operands();
+        let operands = views.iter().map(|view| self.read(view)).collect::<Result<Vec<_>, _>>()?;
+        let mut operands = operands.iter();
+        let results = library(&call.with_operands(|_| operands.next().expect("one for each view")), self.bindings)?;
+        for result in call.tensor_results() {
+            self.allocate(result.buffer)?;
+        }
+        let targets = call.tensor_results().chain(call.writes.iter().map(|&at| views[at]));
+        targets.zip(&results).try_for_each(|(view, tensor)| self.write(view, tensor))
+    }
+}

@@ -1,0 +1,4 @@
+mod checker;
+mod fusion;
+mod generate;
+mod random;

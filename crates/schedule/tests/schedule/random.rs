@@ -1,0 +1,25 @@
+use firesteel_ir::{Binary, Bindings, Call};
+use firesteel_reference::{RunError, Tensor, prim, program};
+
+use crate::generate::{Case, generate};
+
+fn subtract(call: &Call<&Tensor>, _: &mut Bindings) -> Result<Vec<Tensor>, RunError> {
+    let [a, b] = call.operands()[..] else { panic!("two operands") };
+    let elements = a.elements.iter().zip(&b.elements).map(|(&a, &b)| Binary::Sub.apply(a, b)).collect();
+    Ok(vec![Tensor { elements, ..(*a).clone() }])
+}
+
+#[test]
+fn programs_compute_what_their_graphs_do() {
+    let count = std::env::var("FIRESTEEL_TEST_SEEDS").map_or(1500, |count| count.parse().unwrap());
+    for seed in 0..count {
+        let Case { graph, inputs, bindings } = generate(seed);
+        let want = prim::interpret_with(&graph, &inputs, &mut bindings.clone(), &mut subtract);
+        assert!(!matches!(want, Err(RunError::Broken(_))), "seed {seed} is not a valid graph: {want:?}");
+        let scheduled = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| firesteel_schedule::schedule(&graph)));
+        let program =
+            scheduled.unwrap_or_else(|_| panic!("seed {seed}")).unwrap_or_else(|e| panic!("seed {seed}: {e}"));
+        let got = program::interpret(&program, &inputs, &mut bindings.clone(), &mut subtract);
+        assert!(got == want, "seed {seed}: {:?}", got.err());
+    }
+}
