@@ -89,7 +89,7 @@ impl Planner {
         for (_, effects, space) in self.finishers.iter().filter(|_| schedule.visit != Visit::Alone) {
             for &effect in effects {
                 let Some(phase) = phases.iter().find(|phase| phase.effects().any(|it| it == effect)) else { continue };
-                slots[effect] = space.map_or(phase.blocks(&grid), |_| grid.row_blocks * u64::from(schedule.tile.rows));
+                slots[effect] = space.map_or(phase.blocks(&grid), |_| schedule.column_slots(&grid));
                 let bytes = folded_type(kernel, effect).map_or(0, |dtype| dtype.bytes() as u64);
                 folds[effect] = plan.reserve(slots[effect] * points(&schedule, &grid, *space) * bytes);
             }

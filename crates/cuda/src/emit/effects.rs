@@ -6,7 +6,7 @@ use firesteel_ir::{DType, Reduction};
 use super::folds::Lanes;
 use super::phase::{Point, Printer, put};
 use super::{Word, expr};
-use crate::schedule::{Visit, columns_of};
+use crate::schedule::{ROWS_IN_SLOT, Visit, columns_of};
 
 /// An effect that folds over rows.
 struct Fold<'a> {
@@ -46,8 +46,11 @@ impl<'a> Printer<'a> {
                     (0..self.units(columns)).flat_map(|unit| self.column_sums(effect, space, unit)).collect()
                 }
             };
+            // In order, a thread adds up all of its terms one after another.
+            let long_sum = self.schedule.visit == Visit::InOrder && (op, dtype) == (Reduction::Sum, DType::F32);
+            let c_type = expr::register_type(if long_sum { DType::F64 } else { dtype });
             for name in names {
-                put!(self, "{} {name} = {};", expr::register_type(dtype), expr::literal(op.identity(dtype)));
+                put!(self, "{c_type} {name} = {};", expr::literal(op.identity(dtype)));
             }
         }
     }
@@ -58,7 +61,9 @@ impl<'a> Printer<'a> {
         for Fold { effect, address, op, dtype, columns } in self.folds() {
             let Some(space) = columns else {
                 let block = Lanes { stride: 1, count: schedule.threads() };
-                let total = self.fold_lanes(block, op, dtype, &[format!("total{effect}")]).remove(0);
+                let total = self
+                    .fold_lanes(block, op, dtype, &[format!("({})total{effect}", expr::register_type(dtype))])
+                    .remove(0);
                 if schedule.visit == Visit::Alone {
                     let stored = self.kernel.buffers[address.buffer];
                     let rounded = expr::to_memory(stored, &format!("({})", expr::cast(dtype, stored, &total)));
@@ -131,8 +136,10 @@ impl<'a> Printer<'a> {
             }
             // One block takes the rows in order, a point at a time, and its sums stay in memory.
             Some(space) => {
-                let sum = format!("{}[i{space}u{unit}]", self.word(Word::Folds(effect)));
-                put!(self, "{sum} = row == 0 ? {} : {};", terms[0], expr::combine(op, dtype, &sum, &terms[0]));
+                let (folds, length) = (self.word(Word::Folds(effect)), self.length(space));
+                let sum = format!("{folds}[(u64)(row / {ROWS_IN_SLOT}) * {length} + i{space}u{unit}]");
+                let added = expr::combine(op, dtype, &sum, &terms[0]);
+                put!(self, "{sum} = row % {ROWS_IN_SLOT} == 0 ? {} : {added};", terms[0]);
             }
         }
     }

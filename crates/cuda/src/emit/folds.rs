@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use firesteel_ir::kernel::{Op, Pass, Reg};
+use firesteel_ir::kernel::{Op, Reg};
 use firesteel_ir::{DType, Reduction};
 
 use super::phase::{Point, Printer, put};
@@ -35,7 +35,7 @@ impl Printer<'_> {
     }
 
     /// The variables of a reduction, one for each row of a unit. They accumulate, and then hold the result.
-    fn sums(&self, reg: Reg) -> Vec<String> {
+    pub fn sums(&self, reg: Reg) -> Vec<String> {
         (0..self.schedule.row_width).map(|element| self.value(reg, Point { unit: 0, element })).collect()
     }
 
@@ -49,21 +49,31 @@ impl Printer<'_> {
     }
 
     /// Adds one step's values to the thread's own sums.
-    pub fn accumulate(&mut self, pass: &Pass, space: usize) {
-        for &reg in &pass.reductions {
+    pub fn accumulate(&mut self, regs: &[Reg], space: usize) {
+        for &reg in regs {
             let Reduce { op, dtype, value, .. } = self.reduce(reg);
-            let identity = expr::literal(op.identity(dtype));
             for (row, sum) in (0..).zip(self.sums(reg)) {
-                let elements = if self.schedule.across { row..row + 1 } else { 0..self.schedule.walks[space].width };
-                let term = |unit| {
-                    let terms: Vec<_> =
-                        elements.clone().map(|element| self.value(value, Point { unit, element })).collect();
-                    format!("(real{space}u{unit} ? {} : {identity})", expr::tree(op, dtype, &terms))
-                };
-                let terms: Vec<String> = (0..self.units(Some(space))).map(term).collect();
-                put!(self, "{sum} = {};", expr::combine(op, dtype, &sum, &expr::tree(op, dtype, &terms)));
+                let step = self.fold_step(op, dtype, space, row, |at| self.value(value, at));
+                put!(self, "{sum} = {};", expr::combine(op, dtype, &sum, &step));
             }
         }
+    }
+
+    /// Folds `term` over the thread's real points in this step, for one of the rows of a unit.
+    pub fn fold_step(
+        &self,
+        op: Reduction,
+        dtype: DType,
+        space: usize,
+        row: u32,
+        term: impl Fn(Point) -> String,
+    ) -> String {
+        let elements = if self.schedule.across { row..row + 1 } else { 0..self.schedule.walks[space].width };
+        let of_unit = |unit| {
+            let terms: Vec<String> = elements.clone().map(|element| term(Point { unit, element })).collect();
+            format!("(real{space}u{unit} ? {} : {})", expr::tree(op, dtype, &terms), expr::literal(op.identity(dtype)))
+        };
+        expr::tree(op, dtype, &(0..self.units(Some(space))).map(of_unit).collect::<Vec<_>>())
     }
 
     pub fn close_reductions(&mut self, regs: &[Reg]) {

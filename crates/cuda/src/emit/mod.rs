@@ -8,6 +8,7 @@ mod effects;
 mod expr;
 mod folds;
 mod phase;
+mod softmax;
 mod values;
 
 use std::fmt::Write as _;

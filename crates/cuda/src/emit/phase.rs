@@ -5,6 +5,7 @@ use std::fmt::{Arguments, Write as _};
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::kernel::{Axis, Int, Kernel, Op, Pass, Reg};
 
+use super::softmax::Softmax;
 use super::{Subject, Word};
 use crate::schedule::{Phase, Schedule, Spread, Visit, cone, roots};
 
@@ -28,6 +29,8 @@ pub(super) struct Printer<'a> {
     pub exchange_bytes: u32,
     /// Numbers the arrays that lanes fold.
     pub arrays: usize,
+    /// Whether the end of a walk is being printed, which takes one unit a step.
+    in_tail: bool,
 }
 
 /// One point that a thread works on: `element` of its unit number `unit`.
@@ -40,8 +43,19 @@ pub(super) struct Point {
 impl<'a> Printer<'a> {
     pub fn print(subject: &'a Subject, schedule: &'a Schedule, phase: &'a Phase, words: &'a mut Vec<Word>) -> String {
         let (kernel, text, known) = (&subject.kernel, String::new(), SecondaryMap::new());
-        let mut printer =
-            Self { subject, kernel, schedule, phase, words, text, depth: 1, known, exchange_bytes: 0, arrays: 0 };
+        let mut printer = Self {
+            subject,
+            kernel,
+            schedule,
+            phase,
+            words,
+            text,
+            depth: 1,
+            known,
+            exchange_bytes: 0,
+            arrays: 0,
+            in_tail: false,
+        };
         printer.body();
         match printer.exchange_bytes.div_ceil(8) {
             0 => printer.text,
@@ -76,7 +90,7 @@ impl<'a> Printer<'a> {
     }
 
     pub fn units(&self, level: Option<usize>) -> u32 {
-        level.map_or(1, |space| self.schedule.tile.units[space])
+        level.filter(|_| !self.in_tail).map_or(1, |space| self.schedule.tile.units[space])
     }
 
     /// The axis that the elements of a unit lie along.
@@ -141,7 +155,7 @@ impl<'a> Printer<'a> {
         spaces.sort_unstable();
         spaces.dedup();
         for &space in spaces.iter().filter(|_| schedule.tile.held) {
-            self.place_units(space, &format!("chunk * {}", self.step(space)));
+            self.place_units(space, &format!("chunk * {}", self.step(space)), true);
         }
         self.open_folds();
         let total =
@@ -176,8 +190,12 @@ impl<'a> Printer<'a> {
         for &space in spaces.iter().filter(|_| self.schedule.tile.held) {
             self.load_ahead(space, &needed, total);
         }
-        for &pass in &phase.passes {
-            self.pass(pass);
+        let mut passes = phase.passes.iter().peekable();
+        while let Some(&pass) = passes.next() {
+            let softmax =
+                passes.peek().filter(|_| !self.schedule.tile.held).and_then(|next| Softmax::find(kernel, pass, next));
+            passes.next_if(|_| softmax.is_some());
+            self.pass(pass, softmax);
             if !self.schedule.tile.split {
                 self.settle_row(&needed);
             }
@@ -256,20 +274,40 @@ impl<'a> Printer<'a> {
         self.schedule.tile.lanes * self.schedule.tile.units[space]
     }
 
-    fn pass(&mut self, pass: &Pass) {
+    fn pass(&mut self, pass: &Pass, softmax: Option<Softmax>) {
         let Some(space) = pass.space else {
             return self.act(&pass.effects, None, 0);
         };
         self.open_reductions(&pass.reductions);
-        let outside = (!self.schedule.tile.held).then(|| self.known.clone());
-        if outside.is_some() {
-            let (step, length) = (self.step(space), self.length(space));
+        self.open_reductions(softmax.map(|softmax| softmax.sum).as_slice());
+        if self.schedule.tile.held {
+            self.take_step(pass, space, softmax);
+        } else {
+            // Whole steps need no guards. What is left of the walk goes a unit at a time.
+            let (step, length, lanes) = (self.step(space), self.length(space), self.schedule.tile.lanes);
             let chunks =
                 if self.phase.chunked { format!("(count){}", self.word(Word::Chunks)) } else { "1".to_owned() };
-            self.text.push_str("#pragma unroll 1\n");
-            put!(self, "for (count start = chunk * {step}; start < {length}; start += {chunks} * {step}) {{");
-            self.place_units(space, "start");
+            let whole = format!("start + {step} <= {length}; start += {chunks} * {step}");
+            put!(self, "{{");
+            put!(self, "count start = chunk * {step};");
+            for (condition, in_tail) in [(whole, false), (format!("start < {length}; start += {lanes}"), true)] {
+                let outside = self.known.clone();
+                self.in_tail = in_tail;
+                put!(self, "_Pragma(\"unroll 1\") for (; {condition}) {{");
+                self.place_units(space, "start", in_tail);
+                self.take_step(pass, space, softmax);
+                put!(self, "}}");
+                (self.known, self.in_tail) = (outside, false);
+            }
+            put!(self, "}}");
         }
+        match softmax {
+            Some(softmax) => self.close_softmax(&pass.reductions, softmax),
+            None => self.close_reductions(&pass.reductions),
+        }
+    }
+
+    fn take_step(&mut self, pass: &Pass, space: usize, softmax: Option<Softmax>) {
         // Every load of the step is in flight before the first is used.
         let roots = roots(self.kernel, pass);
         let mut loads = self.missing(roots.iter().copied());
@@ -283,21 +321,23 @@ impl<'a> Printer<'a> {
         for reg in rest {
             self.known[reg] = true;
         }
-        self.accumulate(pass, space);
-        if let Some(outside) = outside {
-            put!(self, "}}");
-            self.known = outside;
+        match softmax {
+            Some(softmax) => self.accumulate_softmax(&pass.reductions, softmax, space),
+            None => self.accumulate(&pass.reductions, space),
         }
-        self.close_reductions(&pass.reductions);
     }
 
-    fn place_units(&mut self, space: usize, start: &str) {
+    fn place_units(&mut self, space: usize, start: &str, guarded: bool) {
         let (schedule, length) = (self.schedule, self.length(space));
         let walk = &schedule.walks[space];
         for unit in 0..self.units(Some(space)) {
             let (index, real) = (format!("i{space}u{unit}"), format!("real{space}u{unit}"));
             let wanted = format!("{start} + lane + {}", unit * schedule.tile.lanes);
-            put!(self, "const bool {real} = {wanted} < {length};");
+            put!(
+                self,
+                "const bool {real} = {};",
+                if guarded { format!("{wanted} < {length}") } else { "true".to_owned() }
+            );
             put!(self, "const count {index} = {real} ? {wanted} : {length} - 1;");
             self.place(&walk.axes, &index, if schedule.across { 1 } else { walk.width }, unit);
         }

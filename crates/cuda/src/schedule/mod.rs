@@ -21,6 +21,8 @@ pub(crate) use choose::choose;
 pub(crate) use spread::{Spread, Vectors};
 
 pub(crate) const WARP: u32 = 32;
+/// The rows that add to one set of partial columns when they are taken in order.
+pub(crate) const ROWS_IN_SLOT: u64 = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Schedule {
@@ -111,6 +113,14 @@ impl Schedule {
 
     pub fn width(&self, level: Option<usize>) -> u32 {
         level.map_or(self.row_width, |space| self.walks[space].width)
+    }
+
+    /// The sets of partial results that a fold of columns leaves.
+    pub fn column_slots(&self, grid: &Grid) -> u64 {
+        match self.visit {
+            Visit::InOrder => grid.rows.div_ceil(ROWS_IN_SLOT),
+            _ => grid.row_blocks * u64::from(self.tile.rows),
+        }
     }
 
     pub fn phases<'a>(&self, kernel: &Kernel, analysis: &'a Analysis) -> Vec<Phase<'a>> {

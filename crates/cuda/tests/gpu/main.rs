@@ -77,6 +77,18 @@ fn column_sums_ride_on_rows_of_any_length() {
 }
 
 #[test]
+fn a_long_softmax_reads_its_row_once() {
+    let cases = [
+        shapes::softmax_sum(6, 40_000, [40_000, 1]),
+        shapes::softmax_sum(6, 20_011, [20_011, 1]),
+        shapes::softmax_sum(4096, 50, [1, 4096]),
+    ];
+    let log = Bench::default().check(&cases);
+    assert!(log.sources.iter().all(|source| source.text.matches("count start =").count() == 1));
+    compile_with_nvrtc(&log, 3);
+}
+
+#[test]
 fn transposes_of_any_size() {
     let cases = [(BF16, 100, 72), (F32, 33, 65), (I8, 64, 256), (F64, 17, 16)]
         .map(|(dtype, n, m)| shapes::transpose(dtype, n, m));
@@ -96,10 +108,10 @@ fn masked_and_gathered_loads_are_vectors_where_they_are_aligned() {
 
 #[test]
 fn an_optimizer_step_is_one_launch() {
-    let cases = [5000, 4096, 12_000, 4100, 7004].map(shapes::update);
+    let cases = [9000, 8192, 12_000, 40_100, 17_004].map(shapes::update);
     let log = Bench { together: true, ..Bench::default() }.check(&cases);
     assert_eq!(log.launches, 1);
     compile_with_nvrtc(&log, 1);
-    let many: Vec<Case> = (0..300).map(|extra| shapes::update(300 + 4 * extra)).collect();
+    let many: Vec<Case> = (0..300).map(|extra| shapes::update(2100 + 4 * extra)).collect();
     assert!(Bench { together: true, ..Bench::default() }.check(&many).launches < 10);
 }

@@ -117,6 +117,26 @@ pub fn norm_backward(dtype: DType, rows: i64, width: i64, reduces: bool) -> Case
     b.finish()
 }
 
+/// The sum under a softmax, for rows that begin with each of the values that are special to it.
+pub fn softmax_sum(rows: i64, width: i64, strides: [i64; 2]) -> Case {
+    let mut b = Builder::new(DType::F32, rows, &[width]);
+    let x = b.input(&[(ROW, strides[0]), (FIRST, strides[1])]);
+    let special =
+        [(f32::NEG_INFINITY, width), (f32::NEG_INFINITY, width - 1), (f32::INFINITY, 1), (f32::NAN, 1), (200.0, 2)];
+    for (row, (value, count)) in (0..).zip(special) {
+        for column in 0..count {
+            b.buffers[0][4 * (row * strides[0] + column * strides[1]) as usize..][..4]
+                .copy_from_slice(&value.to_le_bytes());
+        }
+    }
+    let peak = b.reduce(Reduction::Max, x);
+    let shifted = b.binary(Binary::Sub, x, peak);
+    let exponential = b.apply(ElementOp::Unary(firesteel_ir::Unary::Exp), &[shifted]);
+    let (sum, sums) = (b.reduce(Reduction::Sum, exponential), b.buffer(&[(ROW, 1)]));
+    b.store(None, sums, sum, Write::Assign);
+    Case::new(b.kernel, Vec::new(), b.buffers, vec![0, 4])
+}
+
 pub fn transpose(dtype: DType, rows: i64, width: i64) -> Case {
     let mut b = Builder::new(dtype, rows, &[width]);
     let x = b.input(&[(ROW, 1), (FIRST, rows)]);
