@@ -1,4 +1,5 @@
-# Every target does its own set-up in .venv, given Rust and Python 3.10 or later. ARGS goes to the target's program.
+# Every target does its own set-up in .venv, given Rust and Python 3.10 or later.
+# ARGS goes to pytest, the demo or the benchmark.
 
 PYTHON ?= python3
 PROFILE ?= dev
@@ -20,6 +21,10 @@ demo: release
 bench: release
 	$(BIN)/python bench/measure.py --backends dynamo,inductor,firesteel $(ARGS)
 	$(BIN)/python bench/compile_scaling.py
+
+sweep: release
+	$(BIN)/python -m tools.sweep programs
+	$(BIN)/python -m tools.sweep operators --write docs/operators.md
 
 lint: .venv/.dependencies
 	cargo fmt --all --check
