@@ -18,7 +18,7 @@ def test_random_programs_match_eager(first, device):
     kinds = []
     for seed in range(first, first + BATCH):
         program = generate(seed, device)
-        verdict, _ = judge(program, "firesteel")
+        verdict = judge(program, "firesteel")
         assert not verdict.is_fault, f"seed {seed}: {verdict.detail}\n{program}"
         kinds.append(verdict.kind)
     assert kinds.count(Kind.OK) >= 0.8 * BATCH
@@ -39,7 +39,7 @@ def test_a_compiler_that_ignores_detach_is_caught_and_the_program_shrunk():
         return graph
 
     def is_wrong(program):
-        return "detach" in program.source() and judge(program, forgetful)[0].kind == Kind.WRONG
+        return "detach" in program.source() and judge(program, forgetful).kind == Kind.WRONG
 
     program = next(p for p in map(generate, range(200)) if len(p.body) > 2 and is_wrong(p))
     assert len(shrink(program, is_wrong).body) == 1
@@ -50,7 +50,7 @@ def test_an_error_of_a_few_parts_in_a_million_is_caught():
         return lambda *inputs: [output * (1 + 4e-6) for output in graph(*inputs)]
 
     [sample] = operators.samples("tanh", "float32", "cpu", count=1, dynamic=False)
-    verdict, _ = judge(sample, careless)
+    verdict = judge(sample, careless)
     assert verdict.kind == Kind.WRONG
     assert verdict.detail.startswith("output 0[")
 

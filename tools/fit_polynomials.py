@@ -59,6 +59,10 @@ def even(name: str, text: str, function: Callable[[Real], Real], high: Real) -> 
     )
 
 
+def erfc_exponent(x: Real) -> Real:
+    return mp.log(mp.erfc(x) * (1 + 2 * x)) + x**2
+
+
 def fits(precision: int) -> list[Fit]:
     # Argument reductions round their quotient inexactly, so each range has a little slack.
     half_ln2 = mp.log(2) / 2 * 1.001
@@ -107,6 +111,14 @@ def fits(precision: int) -> list[Fit]:
             0,
             erf_limit,
             budget=0.3,
+        ),
+        Fit(
+            "ERFC",
+            "`erfc(x) = exp(t·P(t - ½) - x²) / (1 + 2x)` for `t = x / (x + 2)`, from 0 to where it underflows.",
+            lambda u: erfc_exponent((2 * u + 1) / (0.5 - u)) / (u + 0.5),
+            lambda u: u + 0.5,
+            -0.5,
+            0.34 if precision == 24 else 0.435,
         ),
         odd("TANH", "tanh", mp.tanh, half_ln2),
         odd("SINH", "sinh", mp.sinh, half_ln2),

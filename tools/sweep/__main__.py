@@ -54,11 +54,11 @@ def shard(args: argparse.Namespace) -> slice:
 def sweep_programs(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
     def work(seed: int) -> Verdict:
         program = generate(seed, args.device)
-        verdict, _ = judge(program, args.backend)
+        verdict = judge(program, args.backend)
         if verdict.is_fault and not args.no_shrink:
             kind = verdict.kind
-            program = shrink(program, lambda smaller: judge(smaller, args.backend)[0].kind == kind)
-            verdict, _ = judge(program, args.backend)
+            program = shrink(program, lambda smaller: judge(smaller, args.backend).kind == kind)
+            verdict = judge(program, args.backend)
         return Verdict(verdict.kind, f"{verdict.detail}\n{program}\n")
 
     for seed, verdict in run_all(work, range(args.seed, args.seed + args.count)[shard(args)], args.jobs):

@@ -26,12 +26,16 @@ class Observation:
     """What the forward raised. Nothing else is observed then."""
 
 
+def unchanged(step: str) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
+
+
 def observe(
     function: Callable[..., Any],
     inputs: Sequence[Tensor],
     leaves: Sequence[Tensor],
     differentiated: Callable[[str], bool] = lambda _: True,
-    region: Region = lambda _: contextlib.nullcontext(),
+    region: Region = unchanged,
 ) -> Observation:
     """Calls `function`, then takes the gradient of its `differentiated` inputs and outputs with respect to `leaves`.
 

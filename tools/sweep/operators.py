@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .observe import Observation, Region, jittered, observe
+from firesteel import _core
+
+from .observe import Observation, Region, jittered, observe, unchanged
 from .verdict import Kind, Verdict, judge
 
 DTYPES = ["float32", "float64", "bfloat16", "int64"]
@@ -47,6 +49,8 @@ class Sample:
     tree: Any
     dynamic: bool
     label: str
+    library: dict[str, set[str]] = field(default_factory=dict)
+    """The library calls that were compiled in each step of the latest run."""
 
     def function(self) -> Callable[..., Any]:
         operator = self.info.op
@@ -67,14 +71,20 @@ class Sample:
         return seen
 
     def run(self, function: Callable[..., Any]) -> list[Observation]:
-        return [self.observe(function, lambda _: contextlib.nullcontext())]
+        return [self.observe(function, self._counting)]
+
+    @contextlib.contextmanager
+    def _counting(self, step: str) -> Iterator[None]:
+        _core._census()
+        yield
+        self.library[step] = {_computation(name) for name in _core._census()[2]} - {""}
 
     def is_exact(self, name: str) -> bool:
         return False
 
     def alternatives(self, call: int) -> list[Observation]:
-        precise = self.observe(self.function(), lambda _: contextlib.nullcontext(), precise=True)
-        same_draws = precise.facts.get("next random number") == self.run(self.function())[0].facts["next random number"]
+        plain, precise = (self.observe(self.function(), unchanged, precise) for precise in (False, True))
+        same_draws = precise.facts.get("next random number") == plain.facts["next random number"]
         return [precise] * same_draws + jittered(lambda region: self.observe(self.function(), region))
 
 
@@ -135,40 +145,32 @@ class Report:
 def sweep(name: str, dtype: str, backend: str, device: str, count: int, dynamic: bool = False) -> Report:
     report = Report()
     for sample in samples(name, dtype, device, count, dynamic):
-        verdict, compiled = judge(sample, backend)
+        verdict = judge(sample, backend)
         report.verdicts.append((sample.label, verdict))
         if verdict.kind == Kind.OK:
-            _note_calls(report, sample, compiled)
+            _note_calls(report, sample)
     return report
 
 
-def _note_calls(report: Report, sample: Sample, compiled: Callable[..., Any]) -> None:
+def _note_calls(report: Report, sample: Sample) -> None:
     eager = {step: _Listener() for step in ("forward", "backward")}
     if sample.observe(sample.function(), eager.__getitem__).error is not None:
         return
-    # The profiler sees a library call whichever way it is made, and does not change what runs.
-    profiles = {step: torch.autograd.profiler.profile(use_kineto=True) for step in eager}
-    sample.observe(compiled, profiles.__getitem__)
     for step, listener in eager.items():
         if step == "forward" or listener.names:
-            events = profiles[step].function_events or []
-            called = {_computation(event.name) for event in events if _is_outermost(event)} - {""}
-            report.library.setdefault(step, set()).update(called)
-            report.native.update([] if called else listener.names - {""})
-
-
-def _is_outermost(event: Any) -> bool:
-    parent = event.cpu_parent
-    return parent is None or (not parent.name.startswith("aten::") and _is_outermost(parent))
+            report.library.setdefault(step, set()).update(sample.library[step])
+            report.native.update([] if sample.library[step] else listener.names - {""})
 
 
 @functools.cache
 def _computation(qualified: str) -> str:
     """The operator's name without the mark of an in-place variant. Empty if it computes nothing."""
-    namespace, _, name = qualified.partition("::")
+    namespace, name, *_ = qualified.split(".")
     packet = getattr(torch.ops.aten, name, None) if namespace == "aten" else None
     name = name if name.endswith("__") else name.removesuffix("_")
-    if packet is None or name in _BOOKKEEPING:
+    if packet is None:
+        return name
+    if name in _BOOKKEEPING:
         return ""
     overloads = [getattr(packet, overload) for overload in packet.overloads()]
     return "" if any(op.is_view or torch.Tag.inplace_view in op.tags for op in overloads) else name
@@ -180,5 +182,5 @@ class _Listener(TorchDispatchMode):
         self.names: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.names.add(_computation(func._schema.name))
+        self.names.add(_computation(str(func)))
         return func(*args, **(kwargs or {}))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 import textwrap
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .observe import Observation, Region, jittered, observe, storage_of
+from .observe import Observation, Region, jittered, observe, storage_of, unchanged
 
 _NAME = re.compile(r"\b[pvx]\d+\b")
 _LARGEST = 3000
@@ -104,9 +103,7 @@ class Program:
         role, index = name.split()
         return {"input": self.arguments, "output": self.outputs}[role][int(index)] if role != "gradient" else None
 
-    def _observe(
-        self, function: Callable[..., Any], call: Call, region: Region = lambda _: contextlib.nullcontext()
-    ) -> Observation:
+    def _observe(self, function: Callable[..., Any], call: Call, region: Region = unchanged) -> Observation:
         variables = self._variables(call)
         made = [variables[line.target] for line in self.setup if line.target]
         leaves = list({id(t): t for t in made if t.is_leaf and t.requires_grad}.values())

@@ -47,23 +47,21 @@ class Case(Protocol):
     def alternatives(self, call: int) -> list[Observation]: ...
 
 
-def judge(case: Case, backend: Any) -> tuple[Verdict, Callable[..., Any]]:
-    """The verdict, and the compiled function."""
+def judge(case: Case, backend: Any) -> Verdict:
     wanted = case.run(case.function())
-    compiled = _compile(case, backend)
-    observed = case.run(compiled)
+    observed = case.run(_compile(case, backend))
     verdict = _compare(case, observed, wanted)
     if not verdict.is_fault:
-        return verdict, compiled
+        return verdict
     # Dynamo alone sets the standard where it raises first, or already differs from eager.
     traced = case.run(_compile(case, "eager"))
     baseline = _compare(case, traced, wanted)
     if not baseline.is_fault:
-        return verdict, compiled
+        return verdict
     refused = all((a.error is None) == (b.error is None) for a, b in zip(observed, wanted, strict=True))
     if refused and any(want.error for want in wanted) and not _compare(case, observed, traced).is_fault:
-        return Verdict(Kind.OK), compiled
-    return Verdict(Kind.SKIPPED, baseline.detail), compiled
+        return Verdict(Kind.OK)
+    return Verdict(Kind.SKIPPED, baseline.detail)
 
 
 def _compile(case: Case, backend: Any) -> Callable[..., Any]:

@@ -6,7 +6,8 @@ use std::f64::consts::{LN_2, LOG2_E};
 
 use firesteel_ir::{ElementOp, Unary};
 
-use super::coefficients::{COSH, ERF, EXP, EXP2, SINH, TANH};
+use super::coefficients::{COSH, ERF, ERFC, EXP, EXP2, SINH, TANH};
+use super::logarithm::precise_log;
 use super::value::{Pair, Value, Whole};
 
 pub(super) const LN_2_PARTS: (f64, f64) = (LN_2, 2.319_046_813_846_299_6e-17);
@@ -100,6 +101,19 @@ pub(super) fn erf<V: Copy>(x: Value<'_, V>) -> Value<'_, V> {
     let n = q.nearest(-LOG2_E, x.exponent_bias());
     let power = n.biased.into_exponent();
     power.mul_add(one_minus_exp_of_minus(n.value.mul_add(LN_2, q)), x.constant(1.0) - power).times_sign_of(x)
+}
+
+/// Every factor is moved into the exponent, where it can be summed with extra bits.
+pub(super) fn erfc<V: Copy>(x: Value<'_, V>) -> Value<'_, V> {
+    let size = x.abs().at_most(x.by_width(10.4, 27.5));
+    let t = size / (size + 2.0);
+    let divisor = Pair::sum(x.constant(1.0), size + size);
+    let (square, logarithm) = (Pair::product(size, size), precise_log(divisor.high));
+    let large = Pair::unordered_sum(square.high, logarithm.high);
+    let exponent = Pair::sum(-large.high, t * (t - 0.5).polynomial(&ERFC));
+    let correction = exponent.low - (large.low + square.low + logarithm.low + divisor.low / divisor.high);
+    let tail = exp_of_sum(exponent.high, Some(correction));
+    tail.unless(x.lt(0.0), x.constant(2.0) - tail)
 }
 
 /// The addition theorems, from `sinh` and `cosh` of `n·ln 2` and of `r`.

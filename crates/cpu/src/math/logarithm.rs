@@ -73,7 +73,7 @@ pub(super) fn log10<V: Copy>(x: Value<'_, V>) -> Value<'_, V> {
 
 /// `ln x` with ten more bits than a float has, since a power multiplies the error by up to the largest exponent.
 /// It is `exponent·ln 2 + 2·atanh(s)` for `s = fraction / (2 + fraction)`.
-fn precise_log<V: Copy>(x: Value<'_, V>) -> Pair<'_, V> {
+pub(super) fn precise_log<V: Copy>(x: Value<'_, V>) -> Pair<'_, V> {
     let Parts { exponent, fraction } = Parts::of(x);
     let s = Pair { high: fraction, low: x.constant(0.0) }.over(Pair::sum(x.constant(2.0), fraction));
     let (third_high, third_low) = x.split((1.0 / 3.0, 1.850_371_707_708_594e-17));

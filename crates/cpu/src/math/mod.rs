@@ -68,6 +68,7 @@ pub(crate) fn expand<E: Emit>(emit: &mut E, op: ElementOp, operands: &[E::V]) ->
             Unary::Sigmoid => exponential::sigmoid(x),
             Unary::Tanh => exponential::tanh(x),
             Unary::Erf => exponential::erf(x),
+            Unary::Erfc => exponential::erfc(x),
             Unary::Sinh | Unary::Cosh => exponential::sinh_or_cosh(op, x),
             Unary::Log => logarithm::log(x),
             Unary::Log1p => logarithm::log1p(x),

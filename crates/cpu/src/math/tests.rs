@@ -13,9 +13,9 @@ use crate::{CpuKernel, Isa, Serial};
 const BITS: usize = 128;
 const NEAREST: RoundingMode = RoundingMode::ToEven;
 const POW: ElementOp = ElementOp::Binary(Binary::Pow);
-const FUNCTIONS: [Unary; 17] = {
+const FUNCTIONS: [Unary; 18] = {
     use Unary::*;
-    [Exp, Exp2, Expm1, Sigmoid, Tanh, Erf, Sinh, Cosh, Log, Log1p, Log2, Log10, Sin, Cos, Tan, Atan, Rsqrt]
+    [Exp, Exp2, Expm1, Sigmoid, Tanh, Erf, Erfc, Sinh, Cosh, Log, Log1p, Log2, Log10, Sin, Cos, Tan, Atan, Rsqrt]
 };
 
 /// How many times more points than usual to try, in `F32` and in `F64`.
@@ -50,8 +50,7 @@ impl Subject {
         let operands = operands.collect();
         let action = Action::Store { address: address(2), value: push(Op::Apply(op, operands)), write: Write::Assign };
         kernel.effects.push(Effect { space: Some(0), action });
-        let kernels =
-            Isa::available().into_iter().filter_map(|isa| Some((isa, CpuKernel::compile(&kernel, isa).ok()?)));
+        let kernels = Isa::available().into_iter().map(|isa| (isa, CpuKernel::compile(&kernel, isa).unwrap()));
         Self { op, dtype, kernels: kernels.collect(), worst: (0.0, String::new()) }
     }
 
@@ -121,6 +120,7 @@ fn in_many_bits(op: ElementOp, point: [f64; 2], consts: &mut Consts) -> (f64, f6
     let saturates = matches!(op, ElementOp::Unary(Unary::Expm1 | Unary::Sigmoid | Unary::Tanh));
     let settled = match op {
         ElementOp::Unary(Unary::Erf) => point[0].abs() > 6.0,
+        ElementOp::Unary(Unary::Erfc) => point[0] < -6.0 || rough == 0.0,
         ElementOp::Unary(Unary::Sigmoid) => point[0].abs() > 800.0,
         _ => rough == 0.0 || (saturates && point[0].abs() > 800.0),
     };
@@ -138,7 +138,8 @@ fn in_many_bits(op: ElementOp, point: [f64; 2], consts: &mut Consts) -> (f64, f6
             Unary::Expm1 => x.exp(wide, NEAREST, consts).sub(&one, BITS, NEAREST),
             Unary::Sigmoid => x.neg().exp(BITS, NEAREST, consts).add(&one, BITS, NEAREST).reciprocal(BITS, NEAREST),
             Unary::Tanh => x.tanh(BITS, NEAREST, consts),
-            Unary::Erf => erf(&x, consts),
+            Unary::Erf => erf(&x, BITS, consts),
+            Unary::Erfc => one.sub(&erf(&x, BITS + (1.5 * point[0] * point[0]) as usize, consts), BITS, NEAREST),
             Unary::Sinh => x.sinh(BITS, NEAREST, consts),
             Unary::Cosh => x.cosh(BITS, NEAREST, consts),
             Unary::Log => x.ln(BITS, NEAREST, consts),
@@ -176,15 +177,15 @@ fn power(x: &BigFloat, y: &BigFloat, consts: &mut Consts) -> BigFloat {
 }
 
 /// `2/√π · exp(-x²) · Σ x·(2x²)ⁿ / (2n + 1)!!`, whose terms have one sign.
-fn erf(x: &BigFloat, consts: &mut Consts) -> BigFloat {
-    let square = x.mul(x, BITS, NEAREST);
+fn erf(x: &BigFloat, bits: usize, consts: &mut Consts) -> BigFloat {
+    let square = x.mul(x, bits, NEAREST);
     let (mut term, mut sum) = (x.clone(), x.clone());
-    for n in 1..150 {
-        term = term.mul(&square, BITS, NEAREST).div(&big(f64::from(n) + 0.5), BITS, NEAREST);
-        sum = sum.add(&term, BITS, NEAREST);
+    for n in 1..2 * bits as i32 {
+        term = term.mul(&square, bits, NEAREST).div(&big(f64::from(n) + 0.5), bits, NEAREST);
+        sum = sum.add(&term, bits, NEAREST);
     }
-    let divisor = consts.pi(BITS, NEAREST).sqrt(BITS, NEAREST).mul(&square.exp(BITS, NEAREST, consts), BITS, NEAREST);
-    sum.add(&sum, BITS, NEAREST).div(&divisor, BITS, NEAREST)
+    let divisor = consts.pi(bits, NEAREST).sqrt(bits, NEAREST).mul(&square.exp(bits, NEAREST, consts), bits, NEAREST);
+    sum.add(&sum, bits, NEAREST).div(&divisor, bits, NEAREST)
 }
 
 /// Where formulas change, results overflow or underflow, or a reduction cancels.

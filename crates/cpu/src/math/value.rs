@@ -238,6 +238,11 @@ impl<'a, V: Copy> Pair<'a, V> {
         Self { high, low: large - high + small }
     }
 
+    pub fn unordered_sum(a: Value<'a, V>, b: Value<'a, V>) -> Self {
+        let swap = a.abs().lt(b.abs());
+        Self::sum(a.unless(swap, b), b.unless(swap, a))
+    }
+
     pub fn product(a: Value<'a, V>, b: impl Operand<'a, V>) -> Self {
         let high = a * b;
         Self { high, low: a.mul_add(b, -high) }
