@@ -1,7 +1,60 @@
-//! Recording.
+//! Turns what Python recorded, the classes of `firesteel._trace`, into a [`Trace`].
 
+mod read;
+mod scalar;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use firesteel_ir::BrokenIr;
+use firesteel_ir::trace::{Statement, Tensor, Trace};
 use pyo3::prelude::*;
 
-pub fn register(_module: &Bound<'_, PyModule>) -> PyResult<()> {
-    Ok(())
+use crate::convert::{Raise, catch_panic};
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<RecordedTrace>()?;
+    module.add_class::<scalar::PyScalar>()
+}
+
+/// A trace on its way from the recorder to the compiler.
+#[pyclass(frozen, name = "Trace", module = "firesteel._core")]
+pub struct RecordedTrace(Mutex<Option<Trace>>);
+
+impl RecordedTrace {
+    /// Moves the trace out. Each is compiled once.
+    pub fn take(&self) -> PyResult<Trace> {
+        self.lock().take().ok_or_else(already_taken)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Trace>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[pymethods]
+impl RecordedTrace {
+    /// `resolve` gives the `Scalar` of a symbolic number.
+    #[new]
+    fn new(recording: &Bound<'_, PyAny>, resolve: &Bound<'_, PyAny>) -> PyResult<Self> {
+        catch_panic(|| Ok(Self(Mutex::new(Some(read::trace(recording, resolve)?)))))
+    }
+
+    /// The positions of the statements that gradients must pass and that have no derivative, ours or recorded.
+    fn underived(&self) -> PyResult<Vec<usize>> {
+        let held = self.lock();
+        let trace = held.as_ref().ok_or_else(already_taken)?;
+        let type_of = |tensor: &Tensor| trace.tensors[*tensor].ty.clone();
+        let lacks_derivative = |statement: &Statement| match statement {
+            Statement::Compute { call, derivative: None, .. } => {
+                call.tensor_results().any(|&result| trace.tensors[result].requires_grad)
+                    && !firesteel_ops::has_derivative(&call.op, &call.args, type_of)
+            }
+            _ => false,
+        };
+        catch_panic(|| Ok((0..trace.statements.len()).filter(|&at| lacks_derivative(&trace.statements[at])).collect()))
+    }
+}
+
+fn already_taken() -> PyErr {
+    BrokenIr("a trace was used after it was compiled".into()).raise()
 }

@@ -1,0 +1,45 @@
+"""The settings of a thread that decide which operators a program runs."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from firesteel import _torch
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+class Ambient(NamedTuple):
+    grad_enabled: bool
+    autocast: tuple[tuple[bool, torch.dtype], ...]
+    autocast_cache: bool
+    autocast_depth: int
+    attention: tuple[Any, ...]
+
+    @staticmethod
+    def now() -> "Ambient":
+        depth = torch.autocast_increment_nesting() - 1
+        torch.autocast_decrement_nesting()
+        cache = torch.is_autocast_cache_enabled()
+        return Ambient(torch.is_grad_enabled(), autocast_state(), cache, depth, _torch.attention_backends())
+
+    def install(self) -> None:
+        current = Ambient.now()
+        torch.set_grad_enabled(self.grad_enabled)
+        for device, (enabled, dtype) in zip(_AUTOCAST_DEVICES, self.autocast, strict=True):
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+        torch.set_autocast_cache_enabled(self.autocast_cache)
+        for _ in range(current.autocast_depth, self.autocast_depth):
+            torch.autocast_increment_nesting()
+        for _ in range(self.autocast_depth, current.autocast_depth):
+            torch.autocast_decrement_nesting()
+        if self.attention != current.attention:
+            _torch.set_attention_backends(self.attention)
+
+    def without_autocast(self) -> "Ambient":
+        return self._replace(autocast=tuple((False, dtype) for _, dtype in self.autocast))
+
+
+def autocast_state() -> tuple[tuple[bool, torch.dtype], ...]:
+    return tuple((torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in _AUTOCAST_DEVICES)

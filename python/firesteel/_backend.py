@@ -1,0 +1,81 @@
+"""The front door: the backend that Dynamo calls with each graph, and `firesteel.compile`."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from firesteel import _torch
+from firesteel._block import Block
+from firesteel._compiler import Compilation, check_plain, recording_state
+from firesteel._core import InternalError, Unsupported
+from firesteel._fallback import Fallback
+from firesteel._options import Options, check_torch_version
+from firesteel._split import Split, needs_split
+from firesteel._variants import specialize
+
+_log = logging.getLogger("firesteel")
+_DYNAMO_SETTINGS = {"allow_rnn": True, "capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
+
+
+def backend(
+    module: GraphModule,
+    examples: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    """Compiles one of Dynamo's graphs. `name` is the label that `torch.compile` passes on to any backend."""
+    check_torch_version()
+    settings = Options.parse(mode, options)
+    block = Block.of(module)
+    if needs_split(block):
+        return Split(block, settings)
+    variants = specialize(block, settings)
+    try:
+        return _compile_symbolic(module, examples, variants)
+    except Exception as error:
+        if isinstance(error, InternalError) and settings.fallback == "error":
+            return Fallback(block, error, settings)
+        # The variants try again with the real arguments, and report what still fails.
+        _log.info("compiling a graph for each shape and layout of its arguments: %s", error, exc_info=True)
+        return variants
+
+
+def _compile_symbolic(module: GraphModule, examples: Sequence[Any], variants: Callable[..., Any]) -> Callable[..., Any]:
+    """The compile that serves every call within Dynamo's guards, provided that its tensors are plain and separate."""
+    fake_mode = _torch.dynamo_fake_mode()
+    tensors = [example for example in examples if isinstance(example, torch.Tensor)]
+    check_plain(tensors)
+    if fake_mode is None or _torch.under_transform() or any(tensor.is_conj() or tensor.is_neg() for tensor in tensors):
+        raise Unsupported("the arguments are not plain")
+    with recording_state():
+        fakes = _torch.dynamo_fakes(fake_mode, module, examples)
+        return Compilation(Block.of(module), fakes, fake_mode).compile(variants)
+
+
+def compile(
+    model: Any = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
+    """`torch.compile` with this backend, and with Dynamo set to capture more while the result is being called.
+
+    Recurrent layers, `item()` and sizes that depend on data then stay in the graph. Without `model`, a decorator.
+    """
+    check_torch_version()
+    Options.parse(mode, options)
+    if model is None:
+        return lambda model: compile(model, fullgraph=fullgraph, dynamic=dynamic, mode=mode, options=options)
+    compiled = torch.compile(model, backend=backend, fullgraph=fullgraph, dynamic=dynamic, options=dict(options or {}))
+    with_settings = _torch.dynamo_settings(**_DYNAMO_SETTINGS)
+    if isinstance(compiled, torch.nn.Module):
+        compiled.forward = with_settings(compiled.forward)
+        return compiled
+    return with_settings(compiled)

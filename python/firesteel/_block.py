@@ -1,0 +1,194 @@
+"""Interprets Dynamo's FX graphs, on real tensors or under a recorder.
+
+Dynamo's higher-order operators are made for AOTAutograd: called as they are, they hide their meaning from a recorder,
+and a checkpoint redraws its random numbers. Each that we know has its own implementation here.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from firesteel import _torch
+from firesteel._composites import replacement_for
+from firesteel._core import Unsupported
+from firesteel._derivatives import apply_function
+from firesteel._recorder import Recorder
+from firesteel._scalars import SYMBOLIC
+from firesteel._trace import SourceLine
+
+_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n(?: {4}(.*))?')
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+
+
+class Block:
+    """Consecutive nodes of an FX graph, as a function from the values of `inputs` to those of `outputs`."""
+
+    def __init__(self, inputs: Sequence[Node], body: Sequence[Node], outputs: Any) -> None:
+        self.inputs, self.body, self.outputs = inputs, body, outputs
+        last_use = {used: node for node in body for used in node.all_input_nodes}
+        map_arg(outputs, lambda node: last_use.pop(node, None))
+        self._dead_after: dict[Node, list[Node]] = {}
+        for used, node in last_use.items():
+            self._dead_after.setdefault(node, []).append(used)
+
+    @staticmethod
+    def of(module: GraphModule) -> Block:
+        if "firesteel_block" not in module.meta:
+            *nodes, output = module.graph.nodes
+            inputs = [node for node in nodes if node.op == "placeholder"]
+            body = [node for node in nodes if node.op != "placeholder"]
+            module.meta["firesteel_block"] = Block(inputs, body, output.args[0])
+        block: Block = module.meta["firesteel_block"]
+        return block
+
+    def __call__(self, *args: Any) -> Any:
+        values = dict(zip(self.inputs, args, strict=True))
+        recorder = Recorder.current()
+        for node in self.body:
+            operands, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = _record(recorder, node, operands, keywords) if recorder else run(node, operands, keywords)
+            for dead in self._dead_after.get(node, ()):
+                del values[dead]
+        return map_arg(self.outputs, values.__getitem__)
+
+
+def run(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    target: Any = node.target
+    if node.op == "call_method":
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    if node.op == "call_function":
+        return _HIGHER_ORDER.get(higher_order_name(node), target)(*args, **kwargs)
+    attribute = operator.attrgetter(target)(node.graph.owning_module)
+    return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
+
+
+def higher_order_name(node: Node) -> str:
+    return node.target.name() if isinstance(node.target, _torch.HigherOrderOperator) else ""
+
+
+def _record(recorder: Recorder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    recorder.line = source_line(node) or recorder.line
+    name, role = higher_order_name(node), _torch.role(node.target)
+    if name and (name not in _HIGHER_ORDER or name in ("cond", "while_loop")):
+        raise Unsupported(f"the higher-order operator {name} is not compiled here")
+    if role == "recurrent" or (role == "run-time state" and "inference" not in node.name) or node.op == "call_module":
+        raise Unsupported(f"{node.name} is not compiled inside a transform, a checkpoint or an autograd.Function")
+    if (number := _torch.unspecialized_float(node)) is not None:
+        if number.node.shape_env is _torch.shape_env(recorder.fake_mode):
+            return recorder.read_number(args[0], number)
+        if number.node.expr.is_number:
+            return _torch.hint(number)
+    if role == "uncount":
+        return args[0]
+    if role == "backward" and recorder.symbolic:
+        # It frees what it has used, so it cannot be tried twice.
+        with _torch.python_dispatcher():
+            return run(node, args, kwargs)
+    if replacement := replacement_for(node.target):
+        result = replacement(*args, **kwargs)
+    else:
+        result = recorder.attempt(lambda: run(node, args, kwargs))
+    if isinstance(result, SYMBOLIC):
+        recorder.note_scalar(node.target, args, result)
+    elif role == "data" and recorder.knows(result):
+        recorder.use(result).counted = False
+    elif role == "ambient":
+        # A cached cast would outlive the recording, and merging equal casts is the compiler's job.
+        torch.set_autocast_cache_enabled(False)
+    elif node.op == "get_attr" and isinstance(result, torch.Tensor):
+        return recorder.capture(result)
+    return result
+
+
+def source_line(node: Node) -> SourceLine | None:
+    return _innermost_line(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=1024)
+def _innermost_line(stack: str) -> SourceLine | None:
+    """The last frame outside torch, or else the last."""
+    frames = _FRAME.findall(stack)
+    frames = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    if not frames:
+        return None
+    file, line, function, code = frames[-1]
+    return SourceLine(file, int(line), function, code.strip())
+
+
+def _checkpoint(body: GraphModule, *args: Any, **settings: Any) -> Any:
+    recorder = Recorder.current()
+    if recorder is None:
+        preserve = settings.get("preserve_rng_state", True)
+        return torch.utils.checkpoint.checkpoint(
+            Block.of(body), *args, use_reentrant=False, preserve_rng_state=preserve
+        )
+    enclosed, recorder.checkpointed = recorder.checkpointed, True
+    try:
+        outputs = Block.of(body)(*args)
+    finally:
+        recorder.checkpointed = enclosed
+    if not enclosed:
+        recorder.keep(outputs)
+    return outputs
+
+
+def _function(forward: GraphModule, backward: GraphModule, *args: Any, **marks: Any) -> Any:
+    block = Block.of(backward)
+    # Dynamo traces it under `no_grad`, and eager runs it with gradients when a second derivative is wanted.
+    if block.body and all(_torch.role(node.target) == "ambient" and not node.users for node in _ends(block.body)):
+        block = Block(block.inputs, block.body[1:-1], block.outputs)
+    return apply_function(Block.of(forward), block, args, marks)
+
+
+def _ends(nodes: Sequence[Node]) -> tuple[Node, Node]:
+    return nodes[0], nodes[-1]
+
+
+def register_hook(tensor: torch.Tensor, hook: Callable[..., Any], *captured: Any) -> torch.Tensor:
+    if Recorder.current() and not _torch.is_grad_transformed(tensor):
+        raise Unsupported("a tensor hook is not compiled inside vmap, a checkpoint or an autograd.Function")
+    tensor.register_hook(lambda gradient: hook(gradient, *captured))
+    return tensor
+
+
+def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    return (if_true if predicate else if_false)(*operands)
+
+
+def while_loop(
+    proceed: Callable[..., Any], step: Callable[..., Any], carried: Sequence[Any], captured: Sequence[Any]
+) -> Any:
+    if not proceed(*carried, *captured):
+        return tuple(value.clone() if isinstance(value, torch.Tensor) else value for value in carried)
+    carried = step(*carried, *captured)
+    while proceed(*carried, *captured):
+        carried = step(*carried, *captured)
+    return carried
+
+
+def with_bodies(function: Callable[..., Any], prepare: Callable[[GraphModule], Any]) -> Callable[..., Any]:
+    """`function`, given `prepare(graph)` for each graph among its arguments."""
+    return lambda *args: function(*(prepare(arg) if isinstance(arg, GraphModule) else arg for arg in args))
+
+
+# These take their bodies as any callables.
+CONTROL_FLOW: dict[str, Callable[..., Any]] = {"cond": cond, "while_loop": while_loop, "register_hook": register_hook}
+_HIGHER_ORDER: dict[str, Callable[..., Any]] = {
+    **{name: with_bodies(function, Block.of) for name, function in CONTROL_FLOW.items()},
+    "autograd_function_apply": _function,
+    "tag_activation_checkpoint": _checkpoint,
+    "wrap_activation_checkpoint": _checkpoint,
+    "wrap": lambda body, *args: Block.of(body)(*args),
+    "invoke_subgraph": lambda body, _name, *args: Block.of(body)(*args),
+    "hints_wrapper": lambda body, args, _kwargs, hints: Block.of(body)(*args),
+}

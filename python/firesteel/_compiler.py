@@ -1,0 +1,144 @@
+"""One compile: records a function on fake tensors, completes its derivatives, and hands the trace to Rust."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from firesteel import _core, _torch
+from firesteel._ambient import Ambient
+from firesteel._core import Unsupported
+from firesteel._derivatives import record_formula
+from firesteel._recorder import Recorder
+from firesteel._scalars import SYMBOLIC, Resolver
+from firesteel._torch import FakeTensorMode, pytree
+from firesteel._trace import Compute, Slot, slots_in
+
+NUMBERS = (bool, int, float, *SYMBOLIC)
+
+
+def check_plain(args: Sequence[Any]) -> None:
+    """Raises unless every tensor is of a kind that we compile."""
+    for arg in args:
+        if not isinstance(arg, torch.Tensor):
+            continue
+        if type(arg) not in (torch.Tensor, torch.nn.Parameter):
+            raise Unsupported(f"an argument is a {type(arg).__name__}, and tensor subclasses are not compiled")
+        if arg.layout is not torch.strided or arg.is_nested or arg.is_quantized:
+            raise Unsupported("an argument is sparse, nested or quantized, and such tensors are not compiled")
+        if arg.device.type not in ("cpu", "cuda"):
+            raise Unsupported(f"firesteel has no kernels for the device {arg.device}")
+
+
+@contextlib.contextmanager
+def recording_state() -> Iterator[None]:
+    """The state in which fakes are made and run. Whatever the program changes is put back afterwards."""
+    before, inference = Ambient.now(), torch.is_inference_mode_enabled()
+    try:
+        # Inference mode is `no_grad` to the compiler; it is in force again when the results are allocated.
+        with _torch.isolated(), torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
+            torch.set_grad_enabled(before.grad_enabled and not inference)
+            torch.set_autocast_cache_enabled(False)
+            yield
+    finally:
+        before.install()
+
+
+class Compilation:
+    """Made and used under `recording_state`."""
+
+    def __init__(self, function: Callable[..., Any], fakes: Sequence[Any], fake_mode: FakeTensorMode) -> None:
+        sizes = (number for fake in fakes for number in _numbers_of(fake))
+        self._recorder = Recorder(fake_mode, symbolic=any(isinstance(size, SYMBOLIC) for size in sizes))
+        self.recording = self._recorder.recording
+        self.recording.arguments = [self._argument(fake) for fake in fakes]
+        self._before = Ambient.now()
+        with self._naming_the_line():
+            with self._recorder:
+                self.results, self.structure = pytree.tree_flatten(function(*fakes))
+                self.recording.outputs = [self._output(result) for result in self.results]
+                for at, (fake, slot) in enumerate(zip(fakes, self.recording.arguments, strict=True)):
+                    if isinstance(slot, Slot) and (final := self._recorder.use(fake)) is not slot:
+                        self.recording.rebound.append((at, final))
+            self._after = Ambient.now()
+            self._after.without_autocast().install()
+            for work in self._recorder.deferred:
+                work()
+
+    def _argument(self, fake: Any) -> Any:
+        if isinstance(fake, torch.Tensor):
+            return None if self._recorder.knows(fake) else self._recorder.add_argument(fake)
+        if isinstance(fake, (torch.SymFloat, torch.SymBool)):
+            return self._recorder.origins.bind(fake)
+        return fake if isinstance(fake, torch.SymInt) else None
+
+    def _output(self, result: Any) -> Any:
+        if isinstance(result, torch.Tensor):
+            return self._recorder.use(
+                result if isinstance(result, _torch.FakeTensor) else self._recorder.capture(result)
+            )
+        return result if isinstance(result, NUMBERS) else None
+
+    @contextlib.contextmanager
+    def _naming_the_line(self) -> Iterator[None]:
+        try:
+            with self._recorder.fake_mode, _torch.shape_env(self._recorder.fake_mode).ignore_fresh_unbacked_symbols():
+                yield
+        except Exception as error:
+            error.firesteel_line = self._recorder.line  # type: ignore[attr-defined]
+            raise
+
+    def compile(self, respecialize: Callable[..., Any] | None = None, check_overlap: bool = True) -> Callable[..., Any]:
+        """A function of the recording's arguments that returns its outputs."""
+        literals = [literal for literal, _ in self._recorder.literals]
+        self.prepend([slot for _, slot in self._recorder.literals])
+        trace = self._trace()
+        if underived := trace.underived():
+            with self._naming_the_line():
+                for at in underived:
+                    statement = self.recording.statements[at]
+                    assert isinstance(statement, Compute)
+                    self._recorder.line = statement.line
+                    statement.derivative = record_formula(self._recorder, statement)
+            trace = self._trace()
+        if literals and respecialize:
+            respecialize = functools.partial(_skipping, len(literals), respecialize)
+        compiled: Callable[..., Any] = _core.compile(trace, respecialize, check_overlap)
+        if literals:
+            compiled = functools.partial(compiled, *literals)
+        if self._after == self._before:
+            return compiled
+        return functools.partial(_leaving, self._before, self._after, compiled)
+
+    def prepend(self, slots: list[Slot]) -> None:
+        """Adds arguments before those that the recording has."""
+        self.recording.arguments[:0] = slots
+        self.recording.rebound = [(at + len(slots), slot) for at, slot in self.recording.rebound]
+
+    def _trace(self) -> _core.Trace:
+        arguments = self.recording.arguments
+        given = [*arguments, *(n for slot in slots_in(arguments) for n in (*slot.sizes, *slot.strides, slot.offset))]
+        resolver = Resolver(_torch.shape_env(self._recorder.fake_mode), self._recorder.origins, given)
+        return _core.Trace(self.recording, resolver)
+
+
+def _numbers_of(fake: Any) -> Sequence[Any]:
+    return (*fake.shape, *fake.stride(), fake.storage_offset()) if isinstance(fake, torch.Tensor) else (fake,)
+
+
+def _skipping(count: int, function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args[count:])
+
+
+def _leaving(before: Ambient, after: Ambient, compiled: Callable[..., Any], *args: Any) -> Any:
+    """Runs a program that changes ambient settings and does not restore them."""
+    start = Ambient.now()
+    outputs = compiled(*args)
+    if outputs is not NotImplemented:
+        depth = start.autocast_depth + after.autocast_depth - before.autocast_depth
+        after._replace(autocast_cache=start.autocast_cache, autocast_depth=depth).install()
+    return outputs

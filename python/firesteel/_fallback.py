@@ -1,0 +1,47 @@
+"""What happens to a graph that cannot be compiled: it runs eager with one warning, or raises."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from firesteel._core import InternalError, Unsupported
+from firesteel._options import Options
+
+
+class FallbackWarning(UserWarning):
+    """A whole graph runs in eager PyTorch, because firesteel cannot compile it."""
+
+
+class Fallback:
+    """Stands in for the compiled `function`.
+
+    It reports when it is called and not when it is made, because Dynamo wraps or swallows what a backend raises.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], cause: Exception, options: Options, earlier: "Fallback | None" = None
+    ) -> None:
+        self._function, self._options = function, options
+        self._warned: bool = earlier is not None and earlier._warned
+        self._is_ours = isinstance(cause, (Unsupported, InternalError))
+        self._error = InternalError if isinstance(cause, InternalError) else Unsupported
+        self._cause = str(cause) if self._is_ours else f"{type(cause).__name__}: {cause}"
+        if line := getattr(cause, "firesteel_line", None):
+            self._cause += f"\n  {line}"
+        # Its traceback holds the arguments, so it is kept only where it will be shown.
+        self._origin = cause if options.fallback == "error" else None
+
+    def __call__(self, *args: Any) -> Any:
+        if self._is_ours:
+            self._report()
+        # Any other cause may be a fault of the program. Then eager raises here, after the writes that precede it.
+        result = self._function(*args)
+        self._report()
+        return result
+
+    def _report(self) -> None:
+        if self._options.fallback == "error":
+            raise self._error(f"firesteel cannot compile this graph: {self._cause}") from self._origin
+        if not self._warned:
+            self._warned = True
+            warnings.warn(f"firesteel runs this graph in eager mode: {self._cause}", FallbackWarning, stacklevel=3)

@@ -1,0 +1,126 @@
+"""What an operator's schema says about recording it: which arguments it writes, and its functional twin."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from firesteel import _torch
+from firesteel._torch import OpOverload, aten
+
+# These return views, though their schemas do not say so.
+_UNDECLARED_VIEWS = {"aten._unsafe_view", "aten.unsafe_split", "aten.unsafe_split_with_sizes"}
+# In training these update `running_mean` and `running_var`, though their schemas do not say so.
+_UNDECLARED_WRITES = {
+    "aten.native_batch_norm",
+    "aten.cudnn_batch_norm",
+    "aten.miopen_batch_norm",
+    "aten.batch_norm_update_stats",
+    "aten.batch_norm_gather_stats",
+    "aten.batch_norm_gather_stats_with_counts",
+}
+# Eager lets these write to a tensor whose elements overlap.
+_TOLERATE_OVERLAP = {"fill", "zero", "masked_fill", "index_fill", "index_put", "_index_put_impl"}
+# Forward-mode differentiation keeps its tangents above us, and leaves these as plain aliases.
+_DUAL_VIEWS = {"aten._make_dual", "aten._fw_primal"}
+
+# Schemas give their defaults as numbers.
+_ENUMS: dict[str, Mapping[int, object]] = {
+    "MemoryFormat": {0: torch.contiguous_format, 1: torch.preserve_format},
+    "Layout": {0: torch.strided},
+    "ScalarType": {3: torch.int32, 4: torch.int64, 6: torch.float32, 7: torch.float64},
+}
+
+
+class Operator:
+    def __init__(self, op: OpOverload) -> None:
+        schema, family, tags = _torch.schema(op), str(op.overloadpacket), op.tags
+        self.op, self.name = op, str(op)
+        self.parameters = schema.arguments
+        self.names = [parameter.name for parameter in self.parameters]
+        self.is_aten = op.namespace in ("aten", "prim", "prims")
+        self.is_pointwise = torch.Tag.pointwise in tags
+        self.is_random = torch.Tag.nondeterministic_seeded in tags
+        self.changes_metadata = torch.Tag.inplace_view in tags
+        self.sizes_depend_on_data = torch.Tag.dynamic_output_shape in tags
+        self.written = [at for at, parameter in enumerate(self.parameters) if _is_written(parameter)]
+        self.has_results = bool(schema.returns)
+        self.fresh_results = [not _is_written(result) for result in schema.returns]
+        aliases = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
+        self.is_view = aliases or family in _UNDECLARED_VIEWS
+        self.is_dual_view = family in _DUAL_VIEWS
+        self.hides_writes = family in _UNDECLARED_WRITES
+        self.tolerates_overlap = family.removeprefix("aten.").removesuffix("_") in _TOLERATE_OVERLAP
+        self.composite = _torch.composite_kernel(op)
+        self._defaults = [_default(parameter) for parameter in self.parameters]
+        self._lengths = [(at, parameter.N) for at, parameter in enumerate(self.parameters) if parameter.N]
+        self._positional = sum(not parameter.kwarg_only for parameter in self.parameters)
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """One value for each parameter, in the schema's order."""
+        values = [*args, *self._defaults[len(args) :]]
+        for name, value in kwargs.items():
+            values[self.names.index(name)] = value
+        for at, length in self._lengths:
+            if isinstance(values[at], (int, torch.SymInt)):
+                values[at] = [values[at]] * length
+        return values
+
+    def run(self, values: Sequence[Any]) -> Any:
+        """Calls the operator on what `bind` gave."""
+        keywords = zip(self.names[self._positional :], values[self._positional :], strict=True)
+        return self.op(*values[: self._positional], **dict(keywords))
+
+    def written_in(self, values: Sequence[Any]) -> list[int]:
+        """The positions of the parameters that this call overwrites."""
+        if self.hides_writes and dict(zip(self.names, values, strict=True)).get("training", True):
+            return [*(self.names.index(name) for name in ("running_mean", "running_var")), *self.written]
+        return self.written
+
+    @functools.cached_property
+    def twin(self) -> Operator | None:
+        """The overload that returns what this one writes. A draw has none: its numbers follow its target's layout."""
+        if self.op.namespace != "aten" or self.is_random or any(self.fresh_results):
+            return None
+        is_out = all(self.parameters[at].is_out for at in self.written)
+        if not is_out and self.written != [0]:
+            return None
+        name = self.op.overloadpacket.__name__
+        if name.startswith("__i"):
+            name = "__" + name.removeprefix("__i")
+        elif not is_out:
+            name = name.removesuffix("_")
+        wanted = [_signature(parameter) for parameter in self.parameters if not parameter.is_out]
+        packet = getattr(aten, name, None)
+        for overload in packet.overloads() if packet else ():
+            candidate = getattr(packet, overload)
+            schema = _torch.schema(candidate)
+            fits = [_signature(parameter) for parameter in schema.arguments] == wanted
+            if fits and not schema.is_mutable and len(schema.returns) == len(self.written):
+                twin = describe(candidate)
+                return None if twin.is_view and not self.changes_metadata else twin
+        return None
+
+
+@functools.cache
+def describe(op: OpOverload) -> Operator:
+    return Operator(op)
+
+
+def _is_written(parameter: Any) -> bool:
+    return parameter.alias_info is not None and parameter.alias_info.is_write
+
+
+def _signature(parameter: Any) -> tuple[str, str]:
+    return parameter.name, str(parameter.type)
+
+
+def _default(parameter: Any) -> Any:
+    value = parameter.default_value
+    if type(value) is int:
+        kind = str(parameter.real_type).removeprefix("Optional[").removesuffix("]")
+        return _ENUMS[kind][value] if kind in _ENUMS else value
+    return value

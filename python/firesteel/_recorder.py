@@ -1,0 +1,449 @@
+"""Watches the ATen operators that a program runs on fake tensors, and writes them down as a `Recording`.
+
+The recorder sits below autograd, autocast and `torch.func`, so those have been applied to what it sees. Autograd marks
+a result only after the recorder has returned it, so whether a tensor requires grad is read when it is first used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from firesteel import _torch
+from firesteel._core import Unsupported
+from firesteel._operators import Operator, describe
+from firesteel._scalars import SYMBOLIC, Formula, Origins
+from firesteel._torch import FakeTensor, FakeTensorMode, OpOverload, aten
+from firesteel._trace import Compute, Recording, Slot, SourceLine, View, Write, leaves, slots_in, tensors_in
+
+T = TypeVar("T")
+
+_DEVICE = torch.ops.prim.device.default
+# A formula with more operations than this is computed once and named, or one that reuses its parts grows exponentially.
+_HEAVIEST_FORMULA = 64
+
+
+class _Tracked:
+    """What the recorder knows of a Python tensor. The tensor holds it: a reference the other way makes autograd copy."""
+
+    __slots__ = ("detached", "had_grad", "origin", "slot")
+
+    def __init__(self, slot: Slot, origin: str | None, detached: Slot | None = None) -> None:
+        self.slot = slot
+        self.origin = origin
+        """Until its first use: how it was made."""
+        self.detached = detached
+        """Until its first use: what it is a `detach` of."""
+        self.had_grad = False
+
+
+class Recorder(_torch.DispatchMode):
+    def __init__(self, fake_mode: FakeTensorMode, origins: Origins | None = None, symbolic: bool = False) -> None:
+        super().__init__()
+        self.fake_mode, self.origins, self.symbolic = fake_mode, origins or Origins(), symbolic
+        self.recording = Recording()
+        self.literals: list[tuple[torch.Tensor, Slot]] = []
+        """Real tensors that the program reads. They are extra arguments."""
+        self.line: SourceLine | None = None
+        self.checkpointed = False
+        self.calls: dict[Compute, tuple[Operator, list[bool]]] = {}
+        """For each statement that gradients may pass: its operator, and which of its operands require grad."""
+        self.deferred: list[Callable[[], None]] = []
+        """Work that waits until it is known which results are used."""
+        self._key = f"firesteel_{id(self)}"
+        self._captured: dict[int, torch.Tensor] = {}
+        self._last_written_by: dict[Slot, Compute] = {}
+
+    @staticmethod
+    def current() -> Recorder | None:
+        mode = _torch.current_mode()
+        return mode if isinstance(mode, Recorder) else None
+
+    def nested(self) -> Recorder:
+        """A recorder for a region that shares this one's symbols."""
+        return Recorder(self.fake_mode, self.origins, self.symbolic)
+
+    # Tensors
+
+    def track(self, tensor: torch.Tensor, slot: Slot, origin: str | None = None, detached: Slot | None = None) -> Slot:
+        tensor.__dict__[self._key] = _Tracked(slot, origin, detached)
+        return slot
+
+    def add_argument(self, tensor: torch.Tensor) -> Slot:
+        slot = self.track(tensor, self.new_slot(tensor))
+        slot.requires_grad = tensor.requires_grad
+        return slot
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return self._key in tensor.__dict__
+
+    def new_slot(self, tensor: torch.Tensor, view_of: Slot | None = None) -> Slot:
+        if tensor.is_nested or tensor.is_quantized:
+            raise Unsupported("nested and quantized tensors are not compiled")
+        slot = Slot(tensor, view_of)
+        if self.symbolic:
+            for size in slot.sizes:
+                # Sizes 0 and 1 change what broadcasts and what is dense, so they get a guard and a compile of their own.
+                if isinstance(size, torch.SymInt) and _torch.hint(size) in (0, 1):
+                    int(size)
+        return slot
+
+    def empty_like(self, slot: Slot) -> torch.Tensor:
+        """A fake tensor of the slot's type that no recorder knows."""
+        return _torch.empty_fake(self.fake_mode, slot.dtype, slot.device, slot.sizes, slot.strides)
+
+    def capture(self, real: torch.Tensor) -> torch.Tensor:
+        """The fake for a real tensor that the program holds."""
+        if id(real) not in self._captured:
+            with _torch.without_modes():
+                fake = self._captured[id(real)] = self.fake_mode.from_tensor(real, static_shapes=True)
+            self.literals.append((real, self.add_argument(fake)))
+        return self._captured[id(real)]
+
+    def use(self, tensor: torch.Tensor) -> Slot:
+        tracked: _Tracked | None = tensor.__dict__.get(self._key)
+        if tracked is None:
+            raise Unsupported(f"a {type(tensor).__name__} comes from outside the graph")
+        has_grad = tensor.requires_grad
+        if tracked.origin is not None:
+            self._settle(tensor, tracked, has_grad)
+        elif tracked.had_grad and not has_grad:
+            # `detach_` never reaches the dispatcher.
+            tracked.slot = self._emit_detach(tracked.slot, self.new_slot(tensor, tracked.slot))
+        if has_grad and _torch.has_hooks(tensor):
+            raise Unsupported("a tensor hook is registered where Dynamo does not see it")
+        tracked.had_grad = has_grad
+        return tracked.slot
+
+    def _settle(self, tensor: torch.Tensor, tracked: _Tracked, has_grad: bool) -> None:
+        origin, tracked.origin = tracked.origin, None
+        if origin == "detach":
+            assert tracked.detached is not None
+            # Autograd saves a result by detaching it, and gives it its history back when it is needed.
+            restored = has_grad and tensor.grad_fn is not None
+            tracked.slot = tracked.detached if restored else self._emit_detach(tracked.detached, tracked.slot)
+        elif has_grad:
+            if origin in ("inert", "inert view") and _torch.made_by_python_function(tensor):
+                raise Unsupported("an autograd.Function is applied where Dynamo does not see it")
+            tracked.slot.requires_grad = origin == "view" or (origin != "inert view" and tensor.grad_fn is not None)
+
+    def _emit_detach(self, source: Slot, result: Slot) -> Slot:
+        self.recording.statements.append(View("aten.detach.default", [source], [result], self.line, False))
+        return result
+
+    def convert(self, value: Any) -> Any:
+        """`value` with slots in place of its tensors."""
+        if isinstance(value, torch.Tensor):
+            return self.use(value)
+        if isinstance(value, (list, tuple)):
+            return [self.convert(item) for item in value]
+        if isinstance(value, torch.UntypedStorage):
+            raise Unsupported("operators on storages are not compiled")
+        return value
+
+    def _fake(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value if isinstance(value, FakeTensor) else self.capture(value)
+        return [self._fake(item) for item in value] if isinstance(value, list) else value
+
+    # What the interpreter reports
+
+    def attempt(self, step: Callable[[], T]) -> T:
+        """Runs a step of the program with eager's own composite operators if they take symbolic sizes.
+
+        PyTorch's Python versions of them all do, but some differ from eager: in what they draw, alias or round.
+        """
+        if not self.symbolic:
+            return step()
+        statements = self.recording.statements
+        start = len(statements)
+        try:
+            return step()
+        except RuntimeError as error:
+            has_acted = any(isinstance(done, Write) or getattr(done, "ordered", False) for done in statements[start:])
+            if has_acted or isinstance(error, Unsupported):
+                raise
+        with _torch.python_dispatcher():
+            return step()
+
+    def note_scalar(self, function: object, operands: Sequence[Any], result: Any) -> None:
+        formula = self.origins.note(function, operands, result)
+        if formula is not None and formula.weight > _HEAVIEST_FORMULA:
+            self._name(formula)
+
+    def _name(self, formula: Formula) -> None:
+        dtype = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64}.get(type(formula.number), torch.bool)
+        cpu = torch.device("cpu")
+        slot = Slot(_torch.empty_fake(self.fake_mode, dtype, cpu, (), ()))
+        self.recording.statements += [
+            Compute("aten.full.default", [[], formula, dtype, None, cpu, None], [slot], self.line),
+            Compute(_torch.ITEM, [slot], [self.origins.bind(formula.number)], self.line, ordered=True),
+        ]
+
+    def read_number(self, tensor: torch.Tensor, number: Any) -> Any:
+        """Records that `tensor.item()` gives the symbolic `number`."""
+        if not self.origins.of(number):
+            results = [self.origins.bind(number)]
+            self.recording.statements.append(Compute(_torch.ITEM, [self.use(tensor)], results, self.line, ordered=True))
+        return number
+
+    def keep(self, outputs: Any) -> None:
+        """Marks the end of a checkpointed region, whose outputs are saved as any others."""
+        for tensor in tensors_in(outputs):
+            if self.knows(tensor) and (statement := self._last_written_by.get(self.use(tensor).owner)):
+                statement.checkpointed = False
+
+    def emit(self, statement: Compute) -> Compute:
+        statement.checkpointed = self.checkpointed
+        if self.checkpointed:
+            self._last_written_by.update(dict.fromkeys(slots_in(statement.results), statement))
+        self.recording.statements.append(statement)
+        return statement
+
+    def emit_write(self, write: Write) -> None:
+        if statement := self._last_written_by.get(write.source):
+            self._last_written_by[write.target.owner] = statement
+        self.recording.statements.append(write)
+
+    # Operators
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE:
+            return args[0].device
+        if not isinstance(func, OpOverload):
+            raise Unsupported(f"the higher-order operator {func} is not compiled")
+        if self.symbolic:
+            with _torch.python_dispatcher():
+                return self.dispatch(describe(func), args, kwargs or {})
+        return self.dispatch(describe(func), args, kwargs or {})
+
+    def dispatch(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        op = operator.op
+        if op is aten.detach.default and self.knows(args[0]):
+            return self._detach(args[0])
+        if op is aten.lift_fresh.default or op is aten.lift_fresh_copy.default:
+            return self._literal(args[0])
+        if op.namespace == "streams":
+            raise Unsupported("a change of CUDA stream is not compiled")
+        if operator.composite and torch.is_inference_mode_enabled():
+            with self:
+                return operator.composite(*args, **kwargs)
+        args, kwargs = self._fake(list(args)), {name: self._fake(value) for name, value in kwargs.items()}
+        values = operator.bind(args, kwargs)
+        recorded = self.convert(values)
+        result = op(*args, **kwargs)
+        if operator.changes_metadata or op.name() == "aten::shallow_copy_data_":
+            self._rebind(operator, values, recorded)
+        elif operator.is_view:
+            self._view(operator, values, recorded, result)
+        elif operator.written or operator.hides_writes:
+            self._overwrite(operator, values, recorded, result)
+        else:
+            return self._compute(operator, values, recorded, result)
+        return result
+
+    def _detach(self, tensor: torch.Tensor) -> torch.Tensor:
+        tracked: _Tracked = tensor.__dict__[self._key]
+        unused = tracked.origin == "detach" and not tensor.requires_grad
+        source = tracked.detached if unused else self.use(tensor)
+        result: torch.Tensor = aten.detach.default(tensor)
+        self.track(result, Slot(result, tracked.slot), "detach", source)
+        return result
+
+    def _literal(self, literal: torch.Tensor) -> torch.Tensor:
+        """`torch.tensor(data)`, which is a new tensor on every call."""
+        if isinstance(literal, FakeTensor):
+            return literal
+        result: torch.Tensor = aten.lift_fresh.default(literal)
+        slot = self.track(result, self.new_slot(result), "inert")
+        with _torch.without_modes():
+            number = literal.item() if literal.numel() == 1 and literal.is_cpu else None
+        if number is not None and literal.dtype is not torch.uint64:
+            args = [list(slot.sizes), number, slot.dtype, None, slot.device, None]
+            self.emit(Compute("aten.full.default", args, [slot], self.line))
+        else:
+            source = self.new_slot(result)
+            self.literals.append((literal, source))
+            self.emit(Compute("aten.clone.default", [source, None], [slot], self.line))
+        return result
+
+    def _view(self, operator: Operator, values: list[Any], recorded: list[Any], result: Any) -> None:
+        if operator.is_dual_view:
+            operator, recorded = describe(aten.alias.default), recorded[:1]
+        operands, grad_enabled = tensors_in(values), torch.is_grad_enabled()
+        origin = "view" if grad_enabled and operands[0].requires_grad else "inert view"
+        base = slots_in(recorded)[0]
+        views = [view for view in tensors_in(result) if view is not operands[0]]
+        if views:
+            results = [self.track(view, self.new_slot(view, base), origin) for view in views]
+            self.recording.statements.append(View(operator.name, recorded, results, self.line, grad_enabled))
+
+    def _rebind(self, operator: Operator, values: list[Any], recorded: list[Any]) -> None:
+        """An operator has changed which memory its first argument shows."""
+        tensor, old = values[0], recorded[0]
+        name = operator.op.overloadpacket.__name__
+        if name in ("resize_", "resize_as_"):
+            slot = self._resized(tensor, old)
+        elif name in ("set_", "shallow_copy_data_") and len(recorded) == 2 and not old.requires_grad:
+            slot = self._emit_detach(recorded[1], self.new_slot(tensor, recorded[1]))
+        elif operator.twin and operator.twin.is_view:
+            slot = self.new_slot(tensor, old)
+            slot.requires_grad = tensor.requires_grad
+            self.recording.statements.append(View(operator.twin.name, recorded, [slot], self.line, True))
+        else:
+            raise Unsupported(f"{operator.name} is not compiled")
+        self.track(tensor, slot)
+
+    def _resized(self, tensor: torch.Tensor, old: Slot) -> Slot:
+        if tensor.shape == old.sizes and tensor.stride() == old.strides:
+            return old
+        if old.sizes.numel() == 0 and old.base is None:
+            slot = self.new_slot(tensor)
+            args = [list(slot.sizes), list(slot.strides), slot.dtype, None, slot.device, None]
+            self.emit(Compute("aten.empty_strided.default", args, [slot], self.line))
+            return slot
+        if tensor.numel() > old.sizes.numel():
+            raise Unsupported("a resize that grows a tensor is not compiled")
+        slot = self.new_slot(tensor, old)
+        args = [old, list(slot.sizes), list(slot.strides), None]
+        self.recording.statements.append(View("aten.as_strided.default", args, [slot], self.line, True))
+        return slot
+
+    def _compute(self, operator: Operator, values: list[Any], recorded: list[Any], result: Any) -> Any:
+        if operator.op is _torch.ASSERT_SCALAR:
+            _torch.assume(values[0])
+        result = self._own(result)
+        outcomes = self._outcomes(values, leaves(result) if operator.has_results else [])
+        is_query = operator.is_aten and operator.has_results and not any(outcomes)
+        if not is_query:
+            self._emit_call(operator, values, recorded, outcomes)
+        return result
+
+    def _own(self, result: Any) -> Any:
+        """A fake kernel may return an operand, or a view, where the real one returns memory of its own."""
+        if isinstance(result, (list, tuple)):
+            return type(result)(self._own(item) for item in result)
+        if not isinstance(result, torch.Tensor) or result.layout is not torch.strided:
+            return result
+        offset = result.storage_offset()
+        return torch.empty_like(result) if self.knows(result) or not isinstance(offset, int) or offset else result
+
+    def _outcomes(self, values: list[Any], results: list[Any]) -> list[Any]:
+        origin = "result" if _is_tracked(values) else "inert"
+        outcomes: list[Any] = []
+        for result in results:
+            if isinstance(result, torch.Tensor):
+                outcomes.append(self.track(result, self.new_slot(result), origin))
+            elif isinstance(result, SYMBOLIC) and self._is_new(result, values):
+                outcomes.append(self.origins.bind(result))
+            else:
+                outcomes.append(None)
+        return outcomes
+
+    def _is_new(self, number: Any, values: list[Any]) -> bool:
+        """Whether `number` was read from data just now, and is neither a size nor an earlier reading."""
+        symbols = _torch.first_expression(number).free_symbols
+        known = [size for tensor in tensors_in(values) for size in (*tensor.shape, *tensor.stride())]
+        is_size = any(isinstance(size, torch.SymInt) and size.node.expr.free_symbols & symbols for size in known)
+        return _torch.hint(number) is None and not is_size and not self.origins.of(number)
+
+    def _emit_call(self, operator: Operator, values: list[Any], recorded: list[Any], outcomes: list[Any]) -> Compute:
+        binds = any(outcome and not isinstance(outcome, Slot) for outcome in outcomes)
+        if operator.sizes_depend_on_data or not operator.is_aten:
+            sizes = (size for slot in slots_in(outcomes) for size in slot.sizes)
+            binds |= any(isinstance(size, torch.SymInt) and _torch.hint(size) is None for size in sizes)
+        self.symbolic |= binds
+        ordered = binds or not operator.is_aten or not outcomes or _draws(operator, values)
+        statement = self.emit(Compute(operator.name, recorded, outcomes, self.line, ordered))
+        needs_grad = [tensor.requires_grad for tensor in tensors_in(values)]
+        if any(needs_grad):
+            self.calls[statement] = operator, needs_grad
+        return statement
+
+    def _overwrite(self, operator: Operator, values: list[Any], recorded: list[Any], result: Any) -> None:
+        written = operator.written_in(values)
+        for at in written:
+            if operator.parameters[at].is_out and isinstance(values[at], torch.Tensor):
+                recorded[at] = self.track(values[at], self._resized(values[at], recorded[at]))
+        tracked = _is_tracked(values)
+        if operator.op is aten.copy_.default:
+            target, source = recorded[:2]
+            if not isinstance(source, Slot):
+                return self._overwrite(describe(aten.fill_.Scalar), values[:2], recorded[:2], result)
+            return self.emit_write(Write(target, source, self.line, tracked, target.counted, True, (source,)))
+        if operator.op.name().startswith("aten::_foreach_") and _entries_interfere(recorded, written):
+            for entry in range(len(values[0])):
+                picked = [value[entry : entry + 1] if isinstance(value, list) else value for value in values]
+                self._overwrite(operator, picked, self.convert(picked), result)
+            return None
+        targets = slots_in([recorded[at] for at in written])
+        sources = self._emit_twin(operator, values, recorded, targets)
+        if sources is None:
+            sources = self._emit_on_copies(operator, values, recorded, result, written)
+        undeclared = slots_in([recorded[at] for at in written if at not in operator.written])
+        exclusive = operator.is_aten and not operator.tolerates_overlap
+        for target, source in zip(targets, sources, strict=True):
+            seen = target not in undeclared
+            # Autograd follows only the first argument of an in-place operator.
+            follows = tracked and seen and operator.is_aten and written == [0]
+            source.requires_grad = follows and (source.dtype.is_floating_point or source.dtype.is_complex)
+            self.emit_write(Write(target, source, self.line, follows, seen and target.counted, exclusive))
+        return None
+
+    def _emit_twin(
+        self, operator: Operator, values: list[Any], recorded: list[Any], targets: list[Slot]
+    ) -> list[Slot] | None:
+        """Records the functional twin and returns its results, if they are what the operator writes."""
+        twin = operator.twin
+        if twin is None or twin.composite:
+            return None
+        count = len(twin.names)
+        values, recorded = values[:count], recorded[:count]
+        if "dtype" in twin.names and values[at := twin.names.index("dtype")] is None:
+            values[at] = recorded[at] = targets[0].dtype
+        results = tensors_in(self._own(twin.run(values)))
+        converts = twin.is_pointwise or twin.name.startswith("aten._foreach_")
+        for result, target in zip(results, targets, strict=True):
+            if result.dim() != len(target.sizes) or not (converts or result.dtype is target.dtype):
+                return None
+        sources = [self.new_slot(result) for result in results]
+        self._emit_call(twin, values, recorded, list(sources))
+        return sources
+
+    def _emit_on_copies(
+        self, operator: Operator, values: list[Any], recorded: list[Any], result: Any, written: list[int]
+    ) -> list[Slot]:
+        """Records the operator itself, working on private copies of what it writes, and returns those."""
+        returned = result if len(operator.fresh_results) > 1 else [result]
+        fresh = [item for item, is_fresh in zip(returned, operator.fresh_results, strict=False) if is_fresh]
+        copies = [self.new_slot(torch.empty_like(tensor)) for tensor in tensors_in([values[at] for at in written])]
+        statement = self._emit_call(operator, values, recorded, [*self._outcomes(values, leaves(fresh)), *copies])
+        for at in written:
+            first = len(slots_in(recorded[:at]))
+            statement.writes += tuple(range(first, first + len(slots_in(recorded[at]))))
+        return copies
+
+
+def _is_tracked(values: list[Any]) -> bool:
+    """Whether autograd follows a call with these arguments."""
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(values))
+
+
+def _draws(operator: Operator, values: list[Any]) -> bool:
+    """Attention is tagged as random whether or not it drops anything."""
+    if not operator.is_random:
+        return False
+    rate = dict(zip(operator.names, values, strict=True)).get("dropout_p")
+    return not (isinstance(rate, float) and rate == 0)
+
+
+def _entries_interfere(recorded: list[Any], written: list[int]) -> bool:
+    """Whether one entry of a `_foreach_` call uses memory that another writes, so that their order matters."""
+    if len(recorded[0]) < 2:
+        return False
+    entry_of = {slot.owner: entry for at in written for entry, slot in enumerate(recorded[at])}
+    lists = (value if isinstance(value, list) else [value] * 2 for value in recorded)
+    uses = (use for items in lists for use in enumerate(items) if isinstance(use[1], Slot))
+    return any(entry_of.get(slot.owner, entry) != entry for entry, slot in uses)

@@ -1,0 +1,214 @@
+"""Symbolic numbers, from PyTorch's form to ours.
+
+PyTorch keeps them as sympy expressions. That suits integers, but sympy reorders arithmetic on floats and decides
+comparisons from what it has been told to assume, so those are kept as the program's own operations.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from firesteel import _torch
+from firesteel._core import Scalar, Unsupported
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_KINDS = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
+# What we plan for when a size depends on data.
+_GUESS = 64
+
+_SAME_NAME = "add sub mul truediv floordiv mod pow neg abs eq ne lt le gt ge xor"
+_MATH = ["sqrt", "exp", "log", "log2", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh"]
+_OPERATIONS: dict[object, str] = {
+    **{getattr(operator, name): name for name in _SAME_NAME.split()},
+    **{getattr(operator, f"i{name}"): name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")},
+    **{getattr(math, name): name for name in (*_MATH, "trunc", "floor", "ceil")},
+    **_torch.symbolic_math(_MATH),
+    operator.and_: "and",
+    operator.or_: "or",
+    operator.not_: "not",
+    torch.sym_not: "not",
+    torch.sym_float: "float",
+    torch.sym_int: "trunc",
+    torch.sym_max: "max",
+    torch.sym_min: "min",
+    torch.sym_ite: "select",
+    abs: "abs",
+    round: "round",
+}
+
+# By the name of the sympy class. These take two operands or more.
+_FOLDS = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min", "And": "and", "Or": "or"}
+_FUNCTIONS = {
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), "floordiv"),
+    **dict.fromkeys(("Mod", "PythonMod"), "mod"),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), "truediv"),
+    **dict.fromkeys(("PowByNatural", "FloatPow"), "pow"),
+    **dict.fromkeys(("FloorToInt", "floor"), "floor"),
+    **dict.fromkeys(("CeilToInt", "ceiling"), "ceil"),
+    **{f"OpaqueUnaryFn_{name}": name for name in _MATH},
+    **{f"BitwiseFn_bitwise_{name}": name for name in ("and", "or", "xor")},
+    "Abs": "abs",
+    "ToFloat": "float",
+    "TruncToInt": "trunc",
+    "RoundToInt": "round",
+    "Equality": "eq",
+    "Unequality": "ne",
+    "StrictLessThan": "lt",
+    "LessThan": "le",
+    "StrictGreaterThan": "gt",
+    "GreaterThan": "ge",
+    "Not": "not",
+    "Where": "select",
+}
+
+
+@dataclass(eq=False)
+class Formula:
+    """The operation of the program that gave `number`."""
+
+    number: Any
+    op: str
+    operands: Sequence[Any]
+    weight: int
+
+
+@dataclass(eq=False)
+class Binding:
+    """`number` as the result of a call, which binds it at run time."""
+
+    number: Any
+
+
+class Origins:
+    """Where the symbolic numbers of one recording come from."""
+
+    def __init__(self) -> None:
+        self.by_node: dict[int, Formula | Binding] = {}
+
+    def of(self, number: Any) -> Formula | Binding | None:
+        return self.by_node.get(id(number.node)) if isinstance(number, SYMBOLIC) else None
+
+    def bind(self, number: Any) -> Binding:
+        binding = self.by_node[id(number.node)] = Binding(number)
+        return binding
+
+    def note(self, function: object, operands: Sequence[Any], result: Any) -> Formula | None:
+        """Remembers that `function(*operands)` gave the symbolic `result`, unless sympy's form of it will do."""
+        op = _OPERATIONS.get(function)
+        if op is None or self.of(result) or (op == "round" and len(operands) > 1):
+            return None
+        if not all(isinstance(operand, (int, float, *SYMBOLIC)) for operand in operands):
+            return None
+        if any(isinstance(operand, SYMBOLIC) and operand.node is result.node for operand in operands):
+            return None
+        if isinstance(result, torch.SymInt) and all(isinstance(operand, (int, torch.SymInt)) for operand in operands):
+            return None
+        origins = [self.of(operand) or operand for operand in operands]
+        weight = 1 + sum(origin.weight if isinstance(origin, Formula) else 1 for origin in origins)
+        formula = self.by_node[id(result.node)] = Formula(result, op, origins, weight)
+        return formula
+
+
+class Resolver:
+    """Gives the `Scalar` of a symbolic number. Made when recording has ended and all replacements are known."""
+
+    def __init__(self, environment: Any, origins: Origins, given: Sequence[Any]) -> None:
+        """`given` are the numbers that the arguments supply on each call."""
+        self._environment, self._origins = environment, origins
+        self._given = {number.node.expr for number in given if isinstance(number, SYMBOLIC)}
+        self._symbols = 0
+        self._scalars: dict[Any, Scalar] = {}
+        self._origin_of: dict[Any, Formula | Binding] = {}
+        for origin in origins.by_node.values():
+            if isinstance(origin, Binding):
+                self._origin_of.setdefault(_torch.first_expression(origin.number), origin)
+            elif isinstance(origin.number, torch.SymInt) and not origin.number.node.expr.is_Atom:
+                self._origin_of.setdefault(origin.number.node.expr, origin)
+        self._visiting: set[Any] = set()
+
+    def __call__(self, number: Any) -> Scalar:
+        if isinstance(number, (Formula, Binding)):
+            return self._origin(number)
+        if not isinstance(number, SYMBOLIC):
+            return Scalar.constant(number)
+        if isinstance(number, torch.SymInt):
+            return self._expression(number.node.expr)
+        if origin := self._origins.of(number):
+            return self._origin(origin)
+        scalar = self._expression(number.node.expr)
+        return Scalar.apply("float", [scalar]) if isinstance(number, torch.SymFloat) else scalar
+
+    def _origin(self, origin: Formula | Binding) -> Scalar:
+        if origin not in self._scalars:
+            if isinstance(origin, Formula):
+                scalar = Scalar.apply(origin.op, [self(operand) for operand in origin.operands])
+                is_float = isinstance(origin.number, torch.SymFloat) and origin.op in ("pow", "min", "max")
+                self._scalars[origin] = Scalar.apply("float", [scalar]) if is_float else scalar
+            else:
+                self._scalars[origin] = self._new_symbol(_KINDS[type(origin.number)], None, _GUESS)
+        return self._scalars[origin]
+
+    def _new_symbol(self, kind: str, least: int | None, hint: int) -> Scalar:
+        self._symbols += 1
+        return Scalar.symbol(self._symbols - 1, kind, least, hint)
+
+    def _expression(self, expression: Any) -> Scalar:
+        if expression not in self._scalars:
+            origin = self._origin_of.get(expression)
+            if origin is not None and expression not in self._visiting:
+                self._visiting.add(expression)
+                self._scalars[expression] = self._origin(origin)
+            else:
+                self._scalars[expression] = self._convert(expression)
+        return self._scalars[expression]
+
+    def _symbol(self, symbol: Any) -> Scalar:
+        hint = _torch.symbol_hint(self._environment, symbol)
+        if not symbol.is_integer or (hint is not None and symbol not in self._given):
+            raise Unsupported(f"the number {symbol} cannot be read from the arguments")
+        for expression, origin in self._origin_of.items():
+            # PyTorch writes a bool that depends on data as `u0 == 1`.
+            if isinstance(origin.number, torch.SymBool) and expression.free_symbols == {symbol}:
+                return Scalar.apply("add", [self._origin(origin), Scalar.constant(0)])
+        lower = self._environment.var_to_range[symbol].lower
+        least = int(lower) if lower.is_Integer and abs(lower) < 2**62 else None
+        return self._new_symbol("int", least, max(least or 0, _GUESS) if hint is None else int(hint))
+
+    def _convert(self, expression: Any) -> Scalar:
+        name = type(expression).__name__
+        if expression.is_Symbol:
+            return self._symbol(expression)
+        if name in ("BooleanTrue", "BooleanFalse"):
+            return Scalar.constant(bool(expression))
+        if expression.is_Number:
+            return Scalar.constant(int(expression) if expression.is_Integer else float(expression))
+        if name in ("Add", "Mul") and all(symbol.is_integer for symbol in expression.free_symbols):
+            numerator, denominator = expression.as_numer_denom()
+            if denominator != 1:
+                return Scalar.apply("floordiv", [self._expression(numerator), self._expression(denominator)])
+        if name == "Piecewise":
+            *cases, (otherwise, _) = expression.args
+            scalar = self._expression(otherwise)
+            for value, condition in reversed(cases):
+                scalar = Scalar.apply("select", [self._expression(condition), self._expression(value), scalar])
+            return scalar
+        operands = [self._expression(operand) for operand in expression.args]
+        if name == "Pow":
+            base, exponent = expression.args
+            if not (base.is_integer and exponent.is_Integer and 0 < exponent <= 16):
+                return Scalar.apply("pow", operands)
+            name, operands = "Mul", operands[:1] * int(exponent)
+        if name in _FOLDS:
+            return functools.reduce(lambda left, right: Scalar.apply(_FOLDS[name], [left, right]), operands)
+        if name in _FUNCTIONS:
+            return Scalar.apply(_FUNCTIONS[name], operands)
+        if name == "Identity":
+            return operands[0]
+        raise Unsupported(f"the number {expression} cannot be computed at run time")

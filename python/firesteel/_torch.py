@@ -1,0 +1,248 @@
+"""Every private name of torch that firesteel uses, so that a new version of torch changes this file alone.
+
+Dynamo and sympy are slow to import, so they are imported where they are used; by then Dynamo has loaded them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._C import _autograd, _functorch
+from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule, Node
+
+__all__ = ["FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "python_dispatcher", "pytree"]
+
+aten = torch.ops.aten
+ASSERT_SCALAR = aten._assert_scalar.default
+ITEM = str(aten._local_scalar_dense.default)
+current_mode = _get_current_dispatch_mode
+without_modes = _disable_current_modes
+negated_view = torch._neg_view
+assume = torch._check
+is_transformed = _functorch.is_functorch_wrapped_tensor
+is_grad_transformed = _functorch.is_gradtrackingtensor
+
+
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Dynamo is off while we record, and its wrapper would cost time for every operator.
+        return False
+
+
+# Operators
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    """The C++ kernel that defines `op` by other operators, if eager has no other."""
+    key, name = torch._C.DispatchKey.CompositeImplicitAutograd, op.name()
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    if not torch._C._dispatch_has_kernel(name) or not has_kernel(name, key) or has_kernel(name, "CPU"):
+        return None
+    return functools.partial(op._op_dk, key)
+
+
+# Tensors
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def made_by_python_function(tensor: torch.Tensor) -> bool:
+    """Whether its gradient goes to an `autograd.Function`, other than the one that wraps a custom operator."""
+    node = tensor.grad_fn
+    return (
+        isinstance(node, torch.autograd.function.BackwardCFunction) and "GeneratedBackward" not in type(node).__name__
+    )
+
+
+def empty_fake(
+    mode: FakeTensorMode, dtype: torch.dtype, device: torch.device, sizes: Sequence[Any], strides: Sequence[Any]
+) -> torch.Tensor:
+    with without_modes(), mode:
+        return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+
+
+# The state of the thread
+
+
+def under_transform() -> bool:
+    """Whether a `torch.func` transform or forward-mode differentiation surrounds this call."""
+    return _functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0
+
+
+def transform_depth() -> int:
+    return int(_functorch.get_dynamic_layer_stack_depth())
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Hides the caller's hooks and modes from fake tensors, and closes what a failed recording leaves open."""
+    from torch._dynamo.convert_frame import compile_lock
+
+    depth, dual_level = transform_depth(), forward_ad._current_level
+    hooks_were_enabled = _autograd._saved_tensors_hooks_is_enabled()
+    with compile_lock, without_modes(), torch._C.DisableTorchFunction():
+        was_tracing = _autograd._saved_tensors_hooks_set_tracing(True)
+        try:
+            yield
+        finally:
+            _functorch.pop_dynamic_layer_stack_and_undo_to_depth(depth)
+            while forward_ad._current_level > dual_level:
+                forward_ad.exit_dual_level()
+            if hooks_were_enabled:
+                _autograd._saved_tensors_hooks_enable()
+            _autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
+def attention_backends() -> tuple[Any, ...]:
+    return tuple(torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True))
+
+
+def set_attention_backends(backends: Sequence[Any]) -> None:
+    torch.nn.attention._sdpa_kernel(backends, set_priority=True)
+
+
+# Dynamo
+
+
+def dynamo_settings(**settings: object) -> Any:
+    """A decorator that changes Dynamo's settings during each call."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(**settings)
+
+
+def dynamo_fake_mode() -> FakeTensorMode | None:
+    """The mode that Dynamo keeps for its backend. Guards made under it become Dynamo's own."""
+    context = torch._guards.TracingContext.try_get()
+    mode = context and context.fake_mode
+    return mode if isinstance(mode, FakeTensorMode) else None
+
+
+def dynamo_fakes(mode: FakeTensorMode, module: GraphModule, examples: Sequence[Any]) -> list[Any]:
+    """Fakes for the arguments of Dynamo's graph, with Dynamo's symbols."""
+    contexts = torch._guards.TracingContext.get().tensor_to_context
+    fakes = []
+    for node, example in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
+        if not isinstance(example, torch.Tensor):
+            fakes.append(node.meta.get("example_value", example))
+        elif (context := contexts.get(example)) is not None:
+            fakes.append(mode.from_tensor(example, symbolic_context=context, source=context.tensor_source, trace=False))
+        else:
+            fakes.append(mode.from_tensor(example, static_shapes=True))
+    return fakes
+
+
+def unspecialized_float(node: Node) -> torch.SymFloat | None:
+    """Dynamo's symbol, if `node` reads a Python float that Dynamo passes as a tensor."""
+    if node.op != "call_method" or node.target != "item":
+        return None
+    argument = node.all_input_nodes[0].meta.get("grapharg")
+    value = node.meta.get("example_value")
+    return value if argument and argument.pass_arg_as_tensor and isinstance(value, torch.SymFloat) else None
+
+
+# What the functions in Dynamo's graphs do, by name: they move between modules from one version to the next.
+ROLES = {
+    "_get_data_attr": "data",
+    "_lower_version_count_by_1": "uncount",
+    "_set_grad_enabled": "ambient",
+    "set_grad_enabled": "ambient",
+    "_enter_autocast": "ambient",
+    "_exit_autocast": "ambient",
+    "set_autocast_enabled": "ambient",
+    "set_autocast_dtype": "ambient",
+    "set_autocast_cache_enabled": "ambient",
+    "autocast_increment_nesting": "ambient",
+    "autocast_decrement_nesting": "ambient",
+    "clear_autocast_cache": "ambient",
+    "_backend_from_string": "ambient",
+    "_sdpa_kernel": "ambient",
+    "_enter_inference_mode": "run-time state",
+    "_exit_inference_mode": "run-time state",
+    "_set_deterministic_algorithms": "run-time state",
+    "_exchange_device": "run-time state",
+    "_maybe_exchange_device": "run-time state",
+    "_unsafe_set_version_counter": "run-time state",
+    "_tensor_version": "run-time state",
+    "_grad_increment_nesting": "enter transform",
+    "_vmap_increment_nesting": "enter transform",
+    "_jvp_increment_nesting": "enter transform",
+    "_enter_dual_level": "enter transform",
+    "_grad_decrement_nesting": "exit transform",
+    "_vmap_decrement_nesting": "exit transform",
+    "_jvp_decrement_nesting": "exit transform",
+    "_exit_dual_level": "exit transform",
+    "_autograd_grad": "backward",
+}
+_PUBLIC_ROLES: dict[object, str] = {
+    torch.autograd.grad: "backward",
+    **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), "recurrent"),
+}
+
+
+def role(function: object) -> str | None:
+    if not (getattr(function, "__module__", None) or "torch").startswith("torch"):
+        return None
+    return ROLES.get(getattr(function, "__name__", "").partition(".")[0]) or _PUBLIC_ROLES.get(function)
+
+
+# Symbolic numbers
+
+
+def fresh_fake_mode() -> FakeTensorMode:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True))
+
+
+def shape_env(mode: FakeTensorMode) -> Any:
+    return mode.shape_env
+
+
+def first_expression(number: Any) -> Any:
+    """The sympy expression that a symbolic number had before any symbol in it was replaced."""
+    return number.node._expr
+
+
+def hint(number: Any) -> Any:
+    """The value at recording, or None if it depends on data."""
+    return number.node.hint
+
+
+def symbol_hint(environment: Any, symbol: Any) -> Any:
+    values = environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
+    return values.get(symbol)
+
+
+def symbolic_math(names: Sequence[str]) -> dict[object, str]:
+    """What Dynamo puts in a graph for the functions of `math` with these names."""
+    return {getattr(torch, f"_sym_{name}"): name for name in names if hasattr(torch, f"_sym_{name}")}

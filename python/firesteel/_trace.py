@@ -1,0 +1,121 @@
+"""What the recorder writes and `_core.Trace` reads: the mirror of `firesteel_ir::trace`, which explains the fields.
+
+Sizes stay symbolic numbers here, because PyTorch may still learn that two of them are equal.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+    function: str
+    code: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}, in {self.function}: {self.code}"
+
+
+class Slot:
+    """One tensor with fixed sizes and strides: a `trace::Tensor`."""
+
+    __slots__ = ("base", "counted", "device", "dtype", "offset", "opaque", "requires_grad", "sizes", "strides")
+
+    def __init__(self, tensor: torch.Tensor, view_of: Slot | None = None) -> None:
+        self.dtype, self.device, self.sizes = tensor.dtype, tensor.device, tensor.shape
+        self.opaque = tensor.layout is not torch.strided
+        self.strides = () if self.opaque else tensor.stride()
+        self.offset = 0 if self.opaque else tensor.storage_offset()
+        self.requires_grad = False
+        self.base: Slot | None = view_of and view_of.owner
+        self.counted: bool = view_of is None or view_of.counted
+        """Whether a write to it moves the version counter of its owner."""
+
+    @property
+    def owner(self) -> Slot:
+        """The argument or result whose memory this is."""
+        return self.base or self
+
+
+@dataclass(eq=False, slots=True)
+class Compute:
+    op: str
+    args: list[Any]
+    results: list[Any]
+    line: SourceLine | None
+    ordered: bool = False
+    checkpointed: bool = False
+    writes: tuple[int, ...] = ()
+    derivative: Derivative | None = None
+
+
+@dataclass(eq=False, slots=True)
+class View:
+    op: str
+    args: list[Any]
+    results: list[Slot]
+    line: SourceLine | None
+    grad_enabled: bool
+
+
+@dataclass(eq=False, slots=True)
+class Write:
+    target: Slot
+    source: Slot
+    line: SourceLine | None
+    tracked: bool
+    counted: bool
+    exclusive: bool = False
+    reads: tuple[Slot, ...] = ()
+
+
+@dataclass
+class SharedStorage:
+    whole: Slot
+    members: list[Slot]
+    bases: list[tuple[Slot, Slot]]
+
+
+@dataclass
+class Recording:
+    arguments: list[Any] = field(default_factory=list)
+    shared: list[SharedStorage] = field(default_factory=list)
+    statements: list[Compute | View | Write] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+    rebound: list[tuple[int, Slot]] = field(default_factory=list)
+
+
+DerivativeInput = tuple[Literal["operand", "result", "tangent"], int]
+
+
+@dataclass
+class Derivative:
+    body: Recording
+    inputs: list[DerivativeInput]
+    gradients: list[int]
+
+
+def leaves(values: Any) -> list[Any]:
+    """The items of nested lists and tuples, in order."""
+    if not isinstance(values, (list, tuple)):
+        return [values]
+    found = []
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            found += leaves(value)
+        else:
+            found.append(value)
+    return found
+
+
+def slots_in(values: Any) -> list[Slot]:
+    return [leaf for leaf in leaves(values) if isinstance(leaf, Slot)]
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(values) if isinstance(leaf, torch.Tensor)]
