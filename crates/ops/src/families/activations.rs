@@ -1,0 +1,248 @@
+//! Activation functions, dropout's backward, and the operators that are their derivatives.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
+
+use super::comparisons::bounded;
+use super::prelude::*;
+
+pub(super) fn define(t: &mut Table) {
+    piecewise(t);
+    saturating(t);
+    gelu(t);
+    smooth(t);
+    exponential(t);
+    gated(t);
+}
+
+/// Adds an activation whose gradient is `backward(g, x, options..)`.
+fn activation<'t>(t: &'t mut Table, name: &str, backward: &'static str) -> &'t mut Operator {
+    t.op(name).grad(0, move |d, g| Some(g.call(backward, d.rest(0))))
+}
+
+/// Adds an operator that multiplies its first argument, a gradient, by a function of the others.
+fn linear_in_gradient<'t>(t: &'t mut Table, name: &'static str) -> &'t mut Operator {
+    t.op(name).grad(0, move |d, g| Some(g.call(name, d.rest(1))))
+}
+
+fn piecewise(t: &mut Table) {
+    t.op("relu")
+        .lower(|c| c.map(Numbers, [0], |[x]| Some(bounded(x, Binary::Max, x.number(0)))))
+        .grad(0, |d, g| Some(g.call("threshold_backward", args![d.result(0)?, 0])));
+    t.op("threshold")
+        .lower(|c| {
+            let (dtype, [x]) = c.promote(Numbers, [0])?;
+            Some(x.le(threshold(c, 1, dtype)?).select(c.fitted(&c.scalar(2)?, dtype)?, c.tensor(0)?))
+        })
+        .grad(0, |d, g| Some(g.call("threshold_backward", args![d.arg(0), d.arg(1)])));
+    linear_in_gradient(t, "threshold_backward").flat(1).lower(|c| {
+        let (dtype, [g, x]) = c.promote(Numbers, [0, 1])?;
+        Some(x.le(threshold(c, 2, dtype)?).select(0, g).cast(dtype))
+    });
+    t.op("leaky_relu")
+        .lower(|c| c.map(Floats, [0], |[x]| Some(x.gt(0).select(x, x * c.scalar_or(1, 0.01)?))))
+        .grad(0, |d, g| Some(g.call("leaky_relu_backward", args![d.arg(0), d.scalar_or(1, 0.01)?, false])));
+    linear_in_gradient(t, "leaky_relu_backward").flat(1).lower(|c| {
+        require(!c.flag(3)? || c.number(2)? >= 0.0)?;
+        c.map(Floats, [0, 1], |[g, x]| Some(x.gt(0).select(g, g * c.scalar(2)?)))
+    });
+    t.op("_prelu_kernel")
+        .lower(|c| {
+            c.tensor_of(1, c.float(0)?.dtype())?;
+            c.map(Floats, [0, 1], |[x, slope]| Some(x.gt(0).select(x, x * slope)))
+        })
+        .grads(&[0, 1], |d, g| Some(g.call_all("_prelu_kernel_backward", d.rest(0))));
+    t.op("_prelu_kernel_backward").lower_all(|c| {
+        let by_input = c.map(Floats, [0, 1, 2], |[g, x, slope]| Some(x.gt(0).select(g, g * slope)))?;
+        let by_slope = c.map(Floats, [0, 1, 2], |[g, x, _]| Some(x.gt(0).select(0, g * x)))?;
+        Some(vec![Some(by_input), Some(by_slope)])
+    });
+    activation(t, "hardshrink", "hardshrink_backward").lower(|c| {
+        let (dtype, [x]) = c.promote(Floats, [0])?;
+        Some(x.abs().le(c.fitted(&c.scalar(1)?, dtype)?.widen()).select(0, x).cast(dtype))
+    });
+    activation(t, "softshrink", "softshrink_backward").lower(|c| {
+        let (dtype, [x]) = c.promote(Floats, [0])?;
+        require(dtype == dtype.widened())?;
+        let width = c.fitted(&c.scalar(1)?, dtype)?;
+        c.ensure(width.ge(0), "lambda must be in range [0, input.dtype.max]");
+        Some(x.gt(width).select(x - width, x.lt(-width).select(x + width, x * 0)))
+    });
+    for name in ["hardshrink_backward", "softshrink_backward"] {
+        linear_in_gradient(t, name).flat(1).lower(|c| {
+            let (dtype, [g, x]) = c.promote(Floats, [0, 1])?;
+            Some(x.abs().gt(c.fitted(&c.scalar(2)?, dtype)?.widen()).select(g, 0).cast(dtype))
+        });
+    }
+}
+
+/// A number that elements are compared with: unrounded for floats on the CPU.
+fn threshold<'a>(c: &Site<'a>, at: usize, dtype: DType) -> Option<Expr<'a>> {
+    let exact = if c.on_cpu() && dtype.is_float() { dtype.widened() } else { dtype };
+    Some(c.fitted(&c.scalar(at)?, exact)?.widen())
+}
+
+fn saturating(t: &mut Table) {
+    activation(t, "hardtanh", "hardtanh_backward").lower(|c| {
+        let (dtype, [x]) = c.promote(Floats, [0])?;
+        let [low, high] = [1, 2].map(|at| Some(c.fitted(&c.scalar(at)?, dtype)?.widen()));
+        Some(bounded(bounded(x, Binary::Max, low?), Binary::Min, high?).cast(dtype))
+    });
+    linear_in_gradient(t, "hardtanh_backward").flat(1).lower(|c| {
+        c.map(Floats, [0, 1], |[g, x]| {
+            let (low, high) = (c.scalar(2)?, c.scalar(3)?);
+            // The two devices disagree about NaN.
+            Some(if c.on_cpu() { (x.gt(low) & x.lt(high)).select(g, 0) } else { (x.le(low) | x.ge(high)).select(0, g) })
+        })
+    });
+    activation(t, "hardsigmoid", "hardsigmoid_backward")
+        .lower(|c| c.map(Floats, [0], |[x]| Some((x + 3).max(0).min(6) / 6)));
+    t.op("hardsigmoid_backward")
+        .lower(|c| c.map(Floats, [0, 1], |[g, x]| Some(x.abs().lt(3).select(g * (1.0 / 6.0), 0))));
+    activation(t, "hardswish", "hardswish_backward")
+        .lower(|c| c.map(Floats, [0], |[x]| Some(x * (x + 3).max(0).min(6) / 6)));
+    t.op("hardswish_backward")
+        .lower(|c| c.map(Floats, [0, 1], |[g, x]| Some(x.le(-3).select(0, x.ge(3).select(g, g * (x / 3 + 0.5))))));
+    linear_in_gradient(t, "sigmoid_backward")
+        .lower(|c| c.map(Floats, [0, 1], |[g, y]| Some(g * (1.0 - y) * y)))
+        .grad(1, |d, g| Some(g * d.tensor(0)? * (d.tensor(1)? * -2 + 1)));
+    linear_in_gradient(t, "tanh_backward")
+        .lower(|c| c.map(Floats, [0, 1], |[g, y]| Some(g * (-y).mul_add(y, 1))))
+        .grad(1, |d, g| Some(g * (d.tensor(1)? * -2) * d.tensor(0)?));
+}
+
+const GELU_SCALE: f64 = SQRT_2 * FRAC_2_SQRT_PI * 0.5;
+const GELU_CUBIC: f64 = 0.044715;
+
+fn gelu(t: &mut Table) {
+    fn is_approximate(c: &Site, at: usize) -> Option<bool> {
+        match c.text(at) {
+            None | Some("none") => Some(false),
+            Some(kind) => (kind == "tanh").then_some(true),
+        }
+    }
+    /// An odd function that rises from -1 to 1.
+    fn gate(x: Expr, approximate: bool) -> Expr {
+        if approximate {
+            ((x.square() * x).mul_add(GELU_CUBIC, x) * GELU_SCALE).tanh()
+        } else {
+            (x * FRAC_1_SQRT_2).erf()
+        }
+    }
+    activation(t, "gelu", "gelu_backward")
+        .lower(|c| c.map(Floats, [0], |[x]| Some(x * 0.5 * (gate(x, is_approximate(c, 1)?) + 1))));
+    t.op("gelu_backward").lower(|c| {
+        let approximate = is_approximate(c, 2)?;
+        c.map(Floats, [0, 1], |[g, x]| {
+            let gate = gate(x, approximate);
+            let half_slope = if approximate {
+                (-gate).mul_add(gate, 1) * x.square().mul_add(1.5 * GELU_CUBIC * GELU_SCALE, 0.5 * GELU_SCALE)
+            } else {
+                (x.square() * -0.5).exp() * (0.5 * GELU_SCALE)
+            };
+            Some(g * x.mul_add(half_slope, gate.mul_add(0.5, 0.5)))
+        })
+    });
+}
+
+fn smooth(t: &mut Table) {
+    activation(t, "silu", "silu_backward").lower(|c| c.map(Floats, [0], |[x]| Some(x / ((-x).exp() + 1))));
+    linear_in_gradient(t, "silu_backward")
+        .lower(|c| c.map(Floats, [0, 1], |[g, x]| Some(g * x.sigmoid() * x.mul_add(1.0 - x.sigmoid(), 1))))
+        .grad(1, |d, g| {
+            let (x, gate) = (d.tensor(1)?, d.tensor(1)?.apply("sigmoid"));
+            Some((g * d.tensor(0)?).call("sigmoid_backward", args![gate]) * (x * (gate * -2 + 1) + 2))
+        });
+    activation(t, "mish", "mish_backward").lower(|c| c.map(Floats, [0], |[x]| Some(x * x.exp().log1p().tanh())));
+    t.op("mish_backward").lower(|c| {
+        c.map(Floats, [0, 1], |[g, x]| {
+            let gate = x.exp().log1p().tanh();
+            Some(g * (gate + x * x.sigmoid() * (1.0 - gate.square())))
+        })
+    });
+    activation(t, "softplus", "softplus_backward").lower(|c| {
+        c.map(Floats, [0], |[x]| {
+            let scaled = x * c.scalar(1)?;
+            Some(scaled.gt(c.scalar(2)?).select(x, scaled.exp().log1p() / c.scalar(1)?))
+        })
+    });
+    t.op("softplus_backward").lower(|c| {
+        c.map(Floats, [0, 1], |[g, x]| {
+            let scaled = x * c.scalar(2)?;
+            Some(scaled.gt(c.scalar(3)?).select(g, g * scaled.exp() / (scaled.exp() + 1)))
+        })
+    });
+    t.op("log_sigmoid_forward")
+        .lower_all(|c| {
+            let (dtype, [x]) = c.promote(Floats, [0])?;
+            let tail = (-x.abs()).exp();
+            let buffer = if c.on_cpu() { tail } else { x.filled(&[Size::ZERO], 0) };
+            Some(vec![Some((x.min(0) - tail.log1p()).cast(dtype)), Some(buffer.cast(dtype))])
+        })
+        .grad(0, |d, g| Some(g.call("log_sigmoid_backward", args![d.arg(0), d.result(1)?])));
+    t.op("log_sigmoid_backward").lower(|c| {
+        c.map(Floats, [0, 1], |[g, x]| {
+            let share = (-x.abs()).exp() / ((-x.abs()).exp() + 1);
+            Some(g * x.lt(0).select(1.0 - share, share))
+        })
+    });
+}
+
+fn exponential(t: &mut Table) {
+    fn elu(x: Expr, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> Expr {
+        let scale = x.number(scale);
+        x.gt(0).select(x * scale, (x * input_scale).unary(Unary::Expm1) * (scale * alpha))
+    }
+    let reciprocal = |alpha: f64| (alpha != 0.0).then(|| Scalar::from(1.0 / alpha));
+    t.op("elu")
+        .lower(|c| c.map(Floats, [0], |[x]| Some(elu(x, c.scalar(1)?, c.scalar(2)?, c.scalar(3)?))))
+        .grad(0, |d, g| Some(g.call("elu_backward", args![d.arg(1), d.arg(2), d.arg(3), false, d.arg(0)])));
+    t.op("celu")
+        .lower(move |c| c.map(Floats, [0], |[x]| Some(elu(x, c.scalar(1)?, 1.into(), reciprocal(c.number(1)?)?))))
+        .grad(0, move |d, g| {
+            Some(g.call("elu_backward", args![d.arg(1), 1, reciprocal(d.number(1)?)?, false, d.arg(0)]))
+        });
+    t.op("elu_backward").lower(|c| {
+        let from_result = c.flag(4)?;
+        require(!from_result || c.number(1)? >= 0.0)?;
+        c.map(Floats, [0, 5], |[g, x]| {
+            let (scale, input_scale) = (x.number(c.scalar(2)?), x.number(c.scalar(3)?));
+            let depth = scale * c.scalar(1)?;
+            let below = if from_result {
+                g * input_scale * (x + depth)
+            } else {
+                g * input_scale * depth * (x * input_scale).exp()
+            };
+            Some(if c.on_cpu() { x.gt(0).select(g * scale, below) } else { x.le(0).select(below, g * scale) })
+        })
+    });
+}
+
+fn gated(t: &mut Table) {
+    /// The dimension that is split, the values, and their gates.
+    fn halves<'a>(c: &Site<'a>, at: usize) -> Option<(usize, Expr<'a>, Expr<'a>)> {
+        let x = c.float(at).filter(|x| x.rank() > 0)?.widen();
+        let dim = wrap_dim(c.int_or(at + 1, -1)?, x.rank())?;
+        let half = x.size(dim).floor_div(&2.into());
+        require(may_equal(&(&half * 2), &x.size(dim)))?;
+        Some((dim, x.narrow(dim, &Size::ZERO, &half), x.narrow(dim, &half, &half).sigmoid()))
+    }
+    activation(t, "glu", "glu_backward")
+        .lower(|c| halves(c, 0).and_then(|(_, x, gate)| Some((x * gate).cast(c.tensor(0)?.dtype()))));
+    t.op("glu_backward").lower(|c| {
+        let (dtype, (dim, x, gate)) = (c.tensor(1)?.dtype(), halves(c, 1)?);
+        let (g, gate) = (c.tensor_of(0, dtype)?.widen(), gate.through(dtype));
+        Some(Expr::concat(dim, &[(g * gate).cast(dtype), ((1.0 - gate) * gate * x * g).cast(dtype)]))
+    });
+    t.op("native_dropout").kind(Kind::Library).grad(0, |d, g| {
+        let keep = Scalar::apply(ScalarOp::Sub, &[1.0.into(), d.scalar(1)?]);
+        // As 1 / keep, and 0 if nothing is kept, with no division by zero in either branch.
+        let some = Scalar::apply(ScalarOp::Compare(firesteel_ir::Compare::Ne), &[keep.clone(), 0.0.into()]);
+        let divisor = Scalar::apply(ScalarOp::Select, &[some.clone(), keep, 1.0.into()]);
+        let scale = if d.flag(2)? { Scalar::apply(ScalarOp::TrueDiv, &[some, divisor]) } else { 1.0.into() };
+        Some(g.call("native_dropout_backward", args![d.result(1)?, scale]))
+    });
+    linear_in_gradient(t, "native_dropout_backward").lower(|c| {
+        c.tensor_of(1, DType::Bool)?;
+        c.map(Floats, [0, 1], |[g, mask]| Some(g * mask * c.scalar(2)?))
+    });
+}

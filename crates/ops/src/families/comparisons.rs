@@ -1,0 +1,127 @@
+//! Comparisons, tests of floats, and the operators that choose between values.
+
+use super::prelude::*;
+use crate::site::limits;
+
+pub(super) fn define(t: &mut Table) {
+    predicates(t);
+    choices(t);
+    extremes(t);
+    clamps(t);
+}
+
+fn predicates(t: &mut Table) {
+    let mut comparison = |name: &str, compare: for<'a> fn(Expr<'a>, Expr<'a>) -> Expr<'a>| {
+        t.op(&format!("{name}.Tensor {name}.Scalar"))
+            .lower(move |c| c.promote(Any, [0, 1]).map(|(_, [a, b])| compare(a, b)));
+    };
+    comparison("eq", |a, b| a.eq(b));
+    comparison("ne", |a, b| a.ne(b));
+    comparison("lt", |a, b| a.lt(b));
+    comparison("le", |a, b| a.le(b));
+    comparison("gt", |a, b| a.gt(b));
+    comparison("ge", |a, b| a.ge(b));
+    let mut float_test = |name: &str, test: fn(Expr) -> Expr| {
+        t.op(name).lower(move |c| {
+            let x = c.tensor(0)?;
+            Some(if x.dtype().is_float() { test(x.widen()) } else { x.cast(DType::Bool).filled(&x.sizes(), false) })
+        });
+    };
+    float_test("isnan", |x| x.is_nan());
+    float_test("isinf", |x| x.is_infinite());
+    float_test("isposinf", |x| x.eq(f64::INFINITY));
+    float_test("isneginf", |x| x.eq(f64::NEG_INFINITY));
+    t.op("signbit")
+        .lower(|c| c.tensor(0).map(Expr::widen).map(|x| if x.dtype().is_float() { x.bits() } else { x }.lt(0)));
+    t.op("_assert_async _assert_async.msg").lower_all(|c| {
+        let holds = c.tensor(0).filter(|x| x.numel() == 1)?.cast(DType::Bool);
+        let message = c.text(1).unwrap_or("Expected Tensor with single nonzero value, but got zero");
+        c.ensure(holds, if message.is_empty() { "Assertion is failed" } else { message });
+        Some(Vec::new())
+    });
+}
+
+fn choices(t: &mut Table) {
+    t.op("where.self")
+        .lower(|c| {
+            c.broadcast(&[0, 1, 2])?;
+            let dtype = c.promoted(Any, &[1, 2])?;
+            Some(c.tensor_of(0, DType::Bool)?.select(c.converted(1, dtype)?, c.converted(2, dtype)?))
+        })
+        .grad(1, |d, g| Some(g.only_where(d.tensor(0)?)))
+        .grad(2, |d, g| Some(g.except_where(d.tensor(0)?)));
+    t.op("masked_fill.Scalar masked_fill.Tensor")
+        .contiguous()
+        .lower(|c| {
+            c.broadcast(&[0, 1])?;
+            let x = c.tensor(0)?;
+            Some(c.tensor_of(1, DType::Bool)?.select(super::creation::filler(c, 2, x.dtype())?, x))
+        })
+        .grad(0, |d, g| Some(g.except_where(d.tensor(1)?)))
+        .grad(2, |d, g| Some(g.only_where(d.tensor(1)?)));
+}
+
+fn extremes(t: &mut Table) {
+    for (name, op, loses, wins) in [("maximum", Binary::Max, "lt", "gt"), ("minimum", Binary::Min, "gt", "lt")] {
+        let operator = t.op(name).lower(move |c| c.map(Any, [0, 1], |[a, b]| Some(a.binary(op, b))));
+        for (arg, unused) in [(0, loses), (1, wins)] {
+            operator.grad(arg, move |d, g| {
+                let (a, b) = (d.tensor(0)?, d.tensor(1)?);
+                Some(a.with("eq", b).select(g / 2, g).except_where(a.with(unused, b)))
+            });
+        }
+    }
+    for (name, op) in [("fmax", Binary::Max), ("fmin", Binary::Min)] {
+        t.op(name).lower(move |c| {
+            c.map(Any, [0, 1], |[a, b]| Some(a.is_nan().select(b, b.is_nan().select(a, a.binary(op, b)))))
+        });
+    }
+}
+
+fn clamps(t: &mut Table) {
+    // The positions of the lower and the upper bound. No call has an argument 3.
+    for (name, low, high) in [("clamp", 1, 2), ("clamp_min", 1, 3), ("clamp_max", 3, 1)] {
+        t.op(&format!("{name}.Tensor")).lower(move |c| clamp(c, low, high));
+        t.op(name).lower(move |c| clamp(c, low, high)).grad(0, move |d, g| {
+            let x = d.tensor(0)?;
+            let inside = [("gt", low), ("lt", high)].into_iter().filter(|&(_, at)| d.given(at));
+            Some(g.only_where(inside.map(|(test, at)| x.with(test, d.arg(at))).reduce(|a, b| a & b)?))
+        });
+    }
+}
+
+fn clamp<'a>(c: &Site<'a>, low: usize, high: usize) -> Option<Expr<'a>> {
+    let args: Vec<usize> = [0, low, high].into_iter().filter(|&at| c.given(at)).collect();
+    require(args.len() > 1)?;
+    c.broadcast(&args)?;
+    let dtype = c.promoted(Numbers, &args)?;
+    let (least, most) = limits(dtype);
+    let mut x = c.operand(0, dtype, false)?;
+    for (at, op) in [(low, Binary::Max), (high, Binary::Min)].into_iter().filter(|&(at, _)| c.given(at)) {
+        let bound = match c.scalar(at) {
+            // A bound beyond the dtype's range on its own side changes nothing.
+            Some(Scalar::Int(bound)) if dtype.is_integer() && dtype != DType::I64 => {
+                let bound = if at == low {
+                    bound.maximum(&(least as i64).into())
+                } else {
+                    bound.minimum(&(most as i64).into())
+                };
+                require(dtype != DType::U8 || at == low || bound.surely_nonnegative())?;
+                c.fitted(&bound.into(), dtype)?.widen()
+            }
+            Some(bound) => c.fitted(&bound, dtype)?.widen(),
+            None => c.operand(at, dtype, false)?,
+        };
+        x = bounded(x, op, bound);
+    }
+    Some(x.cast(dtype))
+}
+
+/// The `Max` or `Min` of `x` and `bound`. As in eager, a zero bound leaves the sign of a zero alone.
+pub(super) fn bounded<'a>(x: Expr<'a>, op: Binary, bound: Expr<'a>) -> Expr<'a> {
+    if x.dtype().is_float() && bound.as_const().is_some_and(|bound| !bound.is_true()) {
+        (if op == Binary::Max { x.lt(bound) } else { x.gt(bound) }).select(bound, x)
+    } else {
+        x.binary(op, bound)
+    }
+}

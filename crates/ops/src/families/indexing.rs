@@ -1,0 +1,287 @@
+//! Reading and writing at positions that are data. Each index tensor is checked over its own sizes, with the
+//! exception that eager's CPU kernel raises. Masks are left to the library, since they give sizes that depend on data.
+
+use firesteel_ir::ErrorKind;
+use firesteel_ir::prim::{Coord, Failure, broadcast_sizes};
+
+use super::creation::filler;
+use super::prelude::*;
+use crate::expr::coords;
+
+pub(super) fn define(t: &mut Table) {
+    advanced(t);
+    along_a_dimension(t);
+    elementwise(t);
+    embeddings(t);
+}
+
+const OUT_OF_RANGE: &str = "index out of range in self";
+
+fn out_of_bounds(dim: usize) -> String {
+    format!("index {{witness}} is out of bounds for dimension {dim} with size {{bound}}")
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Negative {
+    Refused,
+    FromTheEnd,
+}
+
+/// `index` as `I64` positions in `0..size`, checked.
+fn positions<'a>(
+    c: &Site<'a>,
+    index: Expr<'a>,
+    size: Size,
+    negative: Negative,
+    error: (ErrorKind, &str),
+) -> Option<Expr<'a>> {
+    require(matches!(index.dtype(), DType::I32 | DType::I64) && size != 0)?;
+    let index = index.cast(DType::I64);
+    let least = if negative == Negative::Refused { Size::ZERO } else { -&size };
+    let failure = Failure { kind: error.0, message: error.1.into(), bound: size.clone() };
+    c.check(index.ge(least) & index.lt(size.clone()), index, failure);
+    Some(if negative == Negative::Refused { index } else { index.lt(0).select(index + size, index) })
+}
+
+/// The elements that a list of optional index tensors picks.
+struct Picked {
+    sizes: Vec<Size>,
+    /// For each dimension of the indexed tensor.
+    sources: Vec<Source>,
+}
+
+enum Source {
+    /// A dimension of what is picked.
+    Dim(usize),
+    Data(Coord),
+}
+
+impl Picked {
+    fn of<'a>(c: &Site<'a>, x: Expr<'a>) -> Option<Self> {
+        let list = Args(c.list(1)?.to_vec());
+        let indexed: Vec<usize> = (0..list.0.len()).filter(|&dim| list.given(dim)).collect();
+        require(list.0.len() <= x.rank() && x.device() == c.device && !c.hosted.contains(&x.value))?;
+        let shapes: Vec<Vec<Size>> =
+            indexed.iter().map(|&dim| Some(list.tensor(dim)?.sizes())).collect::<Option<_>>()?;
+        let common = broadcast_sizes(shapes.iter().map(Vec::as_slice));
+        require(
+            shapes.iter().all(|shape| may_broadcast(shape, &common)) && Size::product(&common) != 0 && x.numel() != 0,
+        )?;
+        // Adjacent indices take the place of their dimensions. Otherwise they come first.
+        let adjacent = indexed.last()? - indexed[0] + 1 == indexed.len();
+        let (first, plain) = (if adjacent { indexed[0] } else { 0 }, without(&x.sizes(), &indexed));
+        let mut places = (0..first).chain(first + common.len()..);
+        let source = |dim: usize| match list.tensor(dim) {
+            None => places.next().map(Source::Dim),
+            Some(index) => {
+                let counted = indexed.iter().position(|&own| own == dim)?;
+                let at = positions(
+                    c,
+                    index,
+                    x.size(dim),
+                    Negative::FromTheEnd,
+                    (ErrorKind::Index, &out_of_bounds(counted)),
+                )?;
+                Some(Source::Data(Coord::Data(at.with_trailing(plain.len() - first).value)))
+            }
+        };
+        let sources = (0..x.rank()).map(source).collect::<Option<_>>()?;
+        Some(Self { sizes: [&plain[..first], &common, &plain[first..]].concat(), sources })
+    }
+
+    fn locate(&self, index: &[Size]) -> Vec<Coord> {
+        let coord = |source: &Source| match source {
+            Source::Dim(dim) => Coord::Index(index[*dim].clone()),
+            Source::Data(coord) => coord.clone(),
+        };
+        self.sources.iter().map(coord).collect()
+    }
+}
+
+fn advanced(t: &mut Table) {
+    t.op("index.Tensor _unsafe_index.Tensor")
+        .lower(|c| {
+            Picked::of(c, c.tensor(0)?)
+                .and_then(|picked| Some(c.tensor(0)?.gather(&picked.sizes, |index| picked.locate(index))))
+        })
+        .grad(0, |d, g| Some(d.tensor(0)?.zeros().call("index_put", args![d.arg(1), g, true])));
+    t.op("index_put _unsafe_index_put _index_put_impl")
+        .any_dtype()
+        .lower(|c| {
+            let (x, add) = (c.tensor(0)?, c.flag(3)?);
+            let values = c.tensor_of(2, x.dtype())?;
+            if let Some([Arg::Tensor(mask)]) = c.list(1)
+                && mask.dtype() == DType::Bool
+            {
+                let fits = mask.rank() <= x.rank() && may_match(&mask.sizes(), &x.sizes()[..mask.rank()]);
+                require(fits && values.rank() == 0 && !add)?;
+                return Some(mask.with_trailing(x.rank() - mask.rank()).select(values, x));
+            }
+            let picked = Picked::of(c, x).filter(|picked| may_broadcast(&values.sizes(), &picked.sizes))?;
+            Some(x.update(values.expand(&picked.sizes), add, |index| picked.locate(index)))
+        })
+        .grad(0, |d, g| {
+            Some(if d.flag(3)? { g } else { g.call("index_put", args![d.arg(1), g.new_zeros(Vec::new()), false]) })
+        })
+        .grad(2, |d, g| Some(g.call("index.Tensor", args![d.arg(1)])));
+    t.op("take").lower(|c| {
+        let (x, index) = (c.tensor(0)?, c.tensor_of(1, DType::I64)?);
+        let error =
+            (ErrorKind::Index, "out of range: tried to access index {witness} on a tensor of {bound} elements.");
+        let at = positions(c, index, x.numel(), Negative::FromTheEnd, error)?;
+        Some(x.reshape(&[x.numel()]).gather(&index.sizes(), |_| vec![Coord::Data(at.value)]))
+    });
+}
+
+/// `index` with its coordinate `dim` taken from data.
+fn redirected(index: &[Size], dim: usize, at: Expr) -> Vec<Coord> {
+    replaced(&coords(index), dim, Coord::Data(at.value))
+}
+
+/// The slices of argument 0 along the dimension in argument 1, at the vector of positions in argument 2.
+struct Slices<'a> {
+    x: Expr<'a>,
+    dim: usize,
+    at: Expr<'a>,
+    sizes: Vec<Size>,
+}
+
+impl<'a> Slices<'a> {
+    fn of(c: &Site<'a>, negative: Negative, error: impl FnOnce(usize) -> (ErrorKind, String)) -> Option<Self> {
+        let (x, index) = (c.tensor(0).filter(|x| x.rank() > 0)?, c.tensor(2).filter(|index| index.rank() <= 1)?);
+        require(x.numel() != 0 && c.hosted.iter().all(|&value| value != index.value))?;
+        let dim = c.dim(1, x.rank())?;
+        let (kind, message) = error(dim);
+        let at = positions(c, index, x.size(dim), negative, (kind, &message))?;
+        let at = at.reshape(&[index.numel()]).with_trailing(x.rank() - dim - 1);
+        Some(Self { x, dim, at, sizes: replaced(&x.sizes(), dim, index.numel()) })
+    }
+
+    fn write(&self, source: Expr<'a>, add: bool) -> Option<Expr<'a>> {
+        require(source.dtype() == self.x.dtype() && may_match(&source.sizes(), &self.sizes))?;
+        Some(self.x.update(source, add, |index| redirected(index, self.dim, self.at)))
+    }
+}
+
+fn along_a_dimension(t: &mut Table) {
+    fn selected<'a>(d: &Backward<'a>, g: Var<'a>) -> Var<'a> {
+        g.call("index_select", args![d.arg(1), d.arg(2)])
+    }
+    fn cleared<'a>(d: &Backward<'a>, g: Var<'a>) -> Option<Var<'a>> {
+        Some(g.call("index_fill.int_Scalar", args![d.arg(1), d.arg(2), 0]))
+    }
+    t.op("index_select")
+        .lower(|c| {
+            let slices = Slices::of(c, Negative::Refused, |dim| match dim {
+                1 => {
+                    (ErrorKind::Runtime, "INDICES element is out of DATA bounds, id={witness} axis_dim={bound}".into())
+                }
+                _ => (ErrorKind::Index, OUT_OF_RANGE.into()),
+            })?;
+            Some(slices.x.gather(&slices.sizes, |index| redirected(index, slices.dim, slices.at)))
+        })
+        .grad(0, |d, g| Some(d.tensor(0)?.zeros().call("index_add", args![d.arg(1), d.arg(2), g])));
+    t.op("index_add")
+        .lower(|c| {
+            let source = c.tensor(3)?;
+            let slices = Slices::of(c, Negative::Refused, |dim| match source.rank() {
+                1 => (ErrorKind::Index, OUT_OF_RANGE.into()),
+                _ => (ErrorKind::Runtime, out_of_bounds(dim)),
+            })?;
+            let scaled = || Some((source.widen() * c.coefficient(4, source.dtype())?).cast(source.dtype()));
+            slices.write(if c.is_one(4) { source } else { scaled()? }, true)
+        })
+        .passes(0)
+        .grad(3, |d, g| Some(d.scaled(selected(d, g), 4)));
+    t.op("index_copy")
+        .lower(|c| {
+            c.tensor_of(2, DType::I64)?;
+            let error = |dim| (ErrorKind::Index, format!("index_copy_(): {}", out_of_bounds(dim)));
+            Slices::of(c, Negative::Refused, error)?.write(c.tensor(3)?, false)
+        })
+        .grad(0, cleared)
+        .grad(3, |d, g| Some(selected(d, g)));
+    t.op("index_fill.int_Scalar index_fill.int_Tensor")
+        .lower(|c| {
+            c.tensor_of(2, DType::I64)?;
+            let slices = Slices::of(c, Negative::FromTheEnd, |dim| (ErrorKind::Index, out_of_bounds(dim)))?;
+            slices.write(filler(c, 3, slices.x.dtype())?.expand(&slices.sizes), false)
+        })
+        .grad(0, cleared);
+}
+
+/// For `gather` and `scatter`: the tensor, the dimension, and the checked positions along it.
+fn elements<'a>(c: &Site<'a>) -> Option<(Expr<'a>, usize, Expr<'a>)> {
+    let (x, index) = (c.tensor(0)?, c.tensor(2)?);
+    require(x.rank() > 0 && index.rank() == x.rank() && index.numel() != 0)?;
+    let dim = c.dim(1, x.rank())?;
+    require((0..x.rank()).all(|other| other == dim || !x.size(other).surely_lt(&index.size(other))))?;
+    Some((x, dim, positions(c, index, x.size(dim), Negative::Refused, (ErrorKind::Runtime, &out_of_bounds(dim)))?))
+}
+
+fn scatter<'a>(c: &Site<'a>, add: bool) -> Option<Expr<'a>> {
+    let (x, dim, at) = elements(c)?;
+    let source = match c.tensor(3) {
+        Some(source) => {
+            require(source.dtype() == x.dtype() && source.rank() == at.rank())?;
+            require((0..at.rank()).all(|dim| !source.size(dim).surely_lt(&at.size(dim))))?;
+            source.view(&at.sizes(), <[_]>::to_vec)
+        }
+        None => filler(c, 3, x.dtype())?.expand(&at.sizes()),
+    };
+    Some(x.update(source, add, |index| redirected(index, dim, at)))
+}
+
+fn elementwise(t: &mut Table) {
+    /// Eager's formula fails for a source larger than the index.
+    fn source_gradient<'a>(d: &Backward<'a>, g: Var<'a>) -> Option<Var<'a>> {
+        (d.tensor(2)?.sizes() == d.tensor(3)?.sizes()).then(|| g.call("gather", args![d.arg(1), d.arg(2)]))
+    }
+    t.op("gather")
+        .lower(|c| elements(c).map(|(x, dim, at)| x.gather(&at.sizes(), |index| redirected(index, dim, at))))
+        .grad(0, |d, g| {
+            require(!d.flag(3)?)?;
+            Some(d.tensor(0)?.zeros().call("scatter_add", args![d.arg(1), d.arg(2), g]))
+        });
+    t.op("scatter.src scatter.value")
+        .lower(|c| scatter(c, false))
+        .grad(0, |d, g| Some(g.call("scatter.value", args![d.arg(1), d.arg(2), 0])))
+        .grad(3, source_gradient);
+    t.op("scatter_add").lower(|c| scatter(c, true)).passes(0).grad(3, source_gradient);
+    t.op("scatter.reduce scatter.value_reduce").lower(|c| require(c.text(4)? == "add").and_then(|()| scatter(c, true)));
+}
+
+fn embeddings(t: &mut Table) {
+    fn row_of(index: &[Size], rows: Expr) -> Vec<Coord> {
+        vec![Coord::Data(rows.value), Coord::Index(index[index.len() - 1].clone())]
+    }
+    t.op("embedding")
+        .lower(|c| {
+            let (table, index) = (c.tensor(0).filter(|table| table.rank() == 2)?, c.tensor(1)?);
+            let rows = positions(c, index, table.size(0), Negative::Refused, (ErrorKind::Index, OUT_OF_RANGE))?
+                .with_trailing(1);
+            Some(table.gather(&[index.sizes(), vec![table.size(1)]].concat(), |index| row_of(index, rows)))
+        })
+        .grad(0, |d, g| {
+            require(!d.flag(4)?)?;
+            Some(
+                g.call(
+                    "embedding_dense_backward",
+                    args![d.arg(1), d.tensor(0)?.size(0), d.size_or(2, -1)?, d.flag(3)?],
+                ),
+            )
+        });
+    t.op("embedding_dense_backward")
+        .lower(|c| {
+            let (g, index, count, padding) = (c.float(0)?, c.tensor(1)?, c.size(2)?, c.size(3)?);
+            require(!c.flag(4)? && g.rank() == index.rank() + 1 && count != 0)?;
+            let rows = index.cast(DType::I64).with_trailing(1);
+            let added = if padding == -1 { g.widen() } else { rows.eq(padding).select(0, g.widen()) };
+            let table = added.filled(&[count, g.size(index.rank())], 0);
+            Some(table.update(added, true, |index| row_of(index, rows)).cast(g.dtype()))
+        })
+        .grad(0, |d, g| {
+            let padding = d.tensor(1)?.with("eq", d.arg(3)).call("unsqueeze", args![-1]);
+            Some(g.call("embedding", args![d.arg(1)]).except_where(padding))
+        });
+}

@@ -1,0 +1,186 @@
+//! Operators that stay library calls, with their derivatives.
+//!
+//! Those that a derivative calls state their types. The strides are the ones that the real kernels return, since a
+//! result that arrives in another layout is copied.
+
+use firesteel_ir::dense_strides;
+
+use super::creation::channels_last_strides;
+use super::prelude::*;
+
+pub(super) fn define(t: &mut Table) {
+    matrix_products(t);
+    convolution(t);
+    pooling(t);
+    attention(t);
+    sequences(t);
+}
+
+/// The type of a product of two matrices of `rank` 2, or of two batches of them.
+fn product(a: &TensorType, b: &TensorType, rank: usize) -> Option<TensorType> {
+    require(a.rank() == rank && b.rank() == rank && a.is_native() && b.is_native())?;
+    require(a.dtype.is_float() && (a.dtype, a.device) == (b.dtype, b.device))?;
+    require(
+        may_equal(&a.sizes[rank - 1], &b.sizes[rank - 2]) && may_match(&a.sizes[..rank - 2], &b.sizes[..rank - 2]),
+    )?;
+    Some(TensorType::contiguous(a.dtype, a.device, replaced(&a.sizes, rank - 1, &b.sizes[rank - 1])))
+}
+
+fn biased_product(args: &Args<&TensorType>, rank: usize) -> Option<TensorType> {
+    let (bias, ty) = (args.tensor(0)?, product(args.tensor(1)?, args.tensor(2)?, rank)?);
+    let fits =
+        (bias.dtype, bias.device, bias.opaque) == (ty.dtype, ty.device, false) && may_broadcast(&bias.sizes, &ty.sizes);
+    fits.then_some(ty)
+}
+
+/// `left` times `right`, as the gradient of `operand` and in its layout: a transposed weight then needs no copy.
+fn product_like<'a>(operand: Var<'a>, left: Var<'a>, right: Var<'a>) -> Var<'a> {
+    if operand.rank() == 3 {
+        return left.call("bmm", args![right]);
+    }
+    let by_columns = operand.inspect(|ty| ty.strides[0] == 1 && ty.strides[1] == ty.sizes[0]);
+    if by_columns { right.t().call("mm", args![left.t()]).t() } else { left.call("mm", args![right]) }
+}
+
+/// Adds the gradients of the two factors at `first`. If there is a bias before them, `alpha` is argument 4.
+fn factors(operator: &mut Operator, first: usize) -> &mut Operator {
+    fn transposed(x: Var) -> Var {
+        if x.rank() == 3 { x.call("transpose.int", args![1, 2]) } else { x.t() }
+    }
+    operator
+        .grad(first, move |d, g| Some(d.scaled(product_like(d.tensor(first)?, g, transposed(d.tensor(first + 1)?)), 4)))
+        .grad(first + 1, move |d, g| {
+            Some(d.scaled(product_like(d.tensor(first + 1)?, transposed(d.tensor(first)?), g), 4))
+        })
+}
+
+fn matrix_products(t: &mut Table) {
+    for (plain, biased, rank) in [("mm", "addmm", 2), ("bmm", "baddbmm", 3)] {
+        factors(t.op(plain), 0).typed(move |a| product(a.tensor(0)?, a.tensor(1)?, rank));
+        factors(t.op(biased), 1).typed(move |a| biased_product(a, rank)).grad(0, |d, g| Some(d.scaled(g, 3)));
+    }
+}
+
+/// Whether an image's strides suggest channels-last. Sizes of 1 make it ambiguous, and then it counts as contiguous.
+fn is_channels_last(ty: &TensorType) -> bool {
+    (4..=5).contains(&ty.rank()) && !ty.is_contiguous() && ty.densified().has_strides(&channels_last_strides(&ty.sizes))
+}
+
+/// A fresh image with the sizes of `ty`.
+fn image(ty: &TensorType, channels_last: bool) -> TensorType {
+    let fresh = TensorType::contiguous(ty.dtype, ty.device, ty.sizes.clone());
+    if channels_last { TensorType { strides: channels_last_strides(&ty.sizes), ..fresh } } else { fresh }
+}
+
+fn convolution(t: &mut Table) {
+    t.op("convolution").kind(Kind::Library).grads(&[0, 1, 2], |d, g| {
+        let bias_sizes = d.tensor(2).map_or(vec![Size::ZERO], Typed::sizes);
+        let args = [args![d.arg(0), d.arg(1), bias_sizes], d.rest(3), args![d.mask(&[0, 1, 2])]].concat();
+        Some(g.call_all("convolution_backward", args))
+    });
+    t.op("convolution_backward").typed_all(|a| {
+        let (g, x, weight, mask) = (a.tensor(0)?, a.tensor(1)?, a.tensor(2)?, a.flags(10)?);
+        let channels_last = is_channels_last(x) || is_channels_last(weight);
+        let bias = TensorType::contiguous(g.dtype, g.device, vec![g.sizes.get(1)?.clone()]);
+        Some(
+            mask.into_iter()
+                .zip([image(x, channels_last), image(weight, channels_last), bias])
+                .map(|(wanted, ty)| wanted.then_some(ty))
+                .collect(),
+        )
+    });
+}
+
+fn pooling(t: &mut Table) {
+    for (name, has_indices) in [("max_pool2d_with_indices", true), ("avg_pool2d", false)] {
+        let backward = format!("{name}_backward");
+        t.op(&backward).typed(|a| a.tensor(1).map(|x| image(x, is_channels_last(x))));
+        t.op(name).kind(Kind::Library).grad(0, move |d, g| {
+            let indices = if has_indices { args![d.result(1)?] } else { Vec::new() };
+            Some(g.call(&backward, [d.rest(0), indices].concat()))
+        });
+    }
+}
+
+/// Adds an attention operator. `inputs` gives its backward's arguments after the gradient, query, key and value.
+fn attention_kernel(
+    t: &mut Table,
+    name: &str,
+    differentiated: &[usize],
+    layout: fn(&TensorType) -> TensorType,
+    inputs: for<'a> fn(&Backward<'a>) -> Vec<Arg<Var<'a>>>,
+) {
+    let (name, backward) = (format!("_scaled_dot_product_{name}"), format!("_scaled_dot_product_{name}_backward"));
+    let with_bias = differentiated.len() == 4;
+    t.op(&backward).typed_all(move |a| {
+        let mut types: Slots<TensorType> =
+            (1..=3).map(|at| a.tensor(at).filter(|ty| ty.rank() == 4).map(layout).map(Some)).collect::<Option<_>>()?;
+        if with_bias {
+            let wanted = *a.flags(10)?.get(3)?;
+            types.push(a.tensor(4).filter(|_| wanted).map(|bias| image(bias, false)));
+        }
+        Some(types)
+    });
+    t.op(&name)
+        .kind(Kind::Library)
+        .grads(differentiated, move |d, g| Some(g.call_all(&backward, [d.rest(0)[..3].to_vec(), inputs(d)].concat())))
+        .constant(&without(&[0, 1, 2, 3, 4, 5], differentiated));
+}
+
+/// Laid out as `[batch, position, head, feature]`.
+fn heads_inside(ty: &TensorType) -> TensorType {
+    TensorType { strides: dense_strides(&ty.sizes, &[0, 2, 1, 3]), ..ty.clone() }
+}
+
+fn attention(t: &mut Table) {
+    /// The lengths of the queries and the keys, which the forward returns as plain numbers.
+    fn lengths<'a>(d: &Backward<'a>) -> Vec<Arg<Var<'a>>> {
+        args![d.tensor(0).map(|query| query.size(2)), d.tensor(1).map(|key| key.size(2))]
+    }
+    fn results<'a>(d: &Backward<'a>, positions: &[usize]) -> Vec<Arg<Var<'a>>> {
+        positions.iter().map(|&at| d.result(at).map_or(Arg::None, Arg::Tensor)).collect()
+    }
+    attention_kernel(t, "flash_attention_for_cpu", &[0, 1, 2], heads_inside, |d| {
+        [results(d, &[0, 1]), d.rest(3)].concat()
+    });
+    attention_kernel(t, "flash_attention", &[0, 1, 2], TensorType::densified, |d| {
+        [results(d, &[0, 1, 2, 3]), lengths(d), args![d.arg(3), d.arg(4)], results(d, &[6, 7]), args![d.arg(6)]]
+            .concat()
+    });
+    attention_kernel(t, "efficient_attention", &[0, 1, 2, 3], heads_inside, |d| {
+        [
+            args![d.arg(3)],
+            results(d, &[0, 1, 2, 3]),
+            args![d.arg(5), vec![true, true, true, d.wants(3)], d.arg(6), d.arg(7)],
+        ]
+        .concat()
+    });
+    attention_kernel(t, "cudnn_attention", &[0, 1, 2], TensorType::densified, |d| {
+        [
+            results(d, &[0, 1, 6, 7]),
+            args![d.arg(3)],
+            results(d, &[2, 3]),
+            lengths(d),
+            args![d.arg(5), d.arg(6), d.arg(8)],
+        ]
+        .concat()
+    });
+}
+
+fn sequences(t: &mut Table) {
+    t.op("cumsum")
+        .typed(|a| {
+            let x = a.tensor(0).filter(|x| x.is_native() && a.dim(1, x.rank()).is_some())?;
+            let dtype = a.dtype(2).unwrap_or(if x.dtype.is_float() { x.dtype } else { DType::I64 });
+            (dtype != DType::Bool).then(|| image(&x.with_dtype(dtype), false))
+        })
+        .grad(0, |d, g| {
+            let (g, dims) = (g.to(d.tensor(0)?.dtype()), vec![d.int(1)?]);
+            Some(g.call("flip", args![dims.clone()]).call("cumsum", args![d.arg(1)]).call("flip", args![dims]))
+        });
+    t.op("bernoulli_.float")
+        .typed(|a| {
+            a.tensor(0).filter(|_| a.number(1).is_some_and(|p| (0.0..=1.0).contains(&p))).map(TensorType::densified)
+        })
+        .flat(0);
+}

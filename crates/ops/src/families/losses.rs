@@ -1,0 +1,201 @@
+//! Loss functions and their backward operators.
+
+use firesteel_ir::ErrorKind;
+use firesteel_ir::prim::{Coord, Failure};
+
+use super::prelude::*;
+use crate::expr::coords;
+
+pub(super) fn define(t: &mut Table) {
+    classification(t);
+    regression(t);
+    binary(t);
+}
+
+/// ATen's `reduction` argument.
+#[derive(Clone, Copy, PartialEq)]
+enum Total {
+    None,
+    Mean,
+    Sum,
+}
+
+impl Total {
+    fn at(c: &Site, at: usize) -> Option<Self> {
+        [Self::None, Self::Mean, Self::Sum].get(usize::try_from(c.int_or(at, 1)?).ok()?).copied()
+    }
+
+    fn apply(self, losses: Expr) -> Expr {
+        let (wide, dims) = (losses.widen(), losses.all_dims());
+        match self {
+            Self::None => losses,
+            Self::Mean => wide.mean(&dims).cast(losses.dtype()).squeeze(&dims),
+            Self::Sum => wide.sum(&dims).cast(losses.dtype()).squeeze(&dims),
+        }
+    }
+
+    /// `factor`, divided by the number of losses if they were averaged.
+    fn share(self, factor: f64, losses: Expr) -> Expr {
+        let count = if self == Self::Mean { losses.numel() } else { Size::ONE };
+        losses.number(Scalar::apply(ScalarOp::TrueDiv, &[factor.into(), count.maximum(&Size::ONE).into()]))
+    }
+}
+
+/// The arguments of `nll_loss`, with the targets shaped to broadcast against the scores.
+struct Targets<'a> {
+    scores: Expr<'a>,
+    /// The dimension of the classes.
+    dim: usize,
+    classes: Expr<'a>,
+    counted: Expr<'a>,
+    weights: Expr<'a>,
+    total: Total,
+}
+
+impl<'a> Targets<'a> {
+    /// Reads `self`, `target`, `weight`, `reduction` and `ignore_index` from argument `first` on.
+    fn of(c: &Site<'a>, first: usize) -> Option<Self> {
+        let scores = c.float(first).filter(|scores| scores.rank() > 0 && scores.numel() != 0)?;
+        let dim = usize::from(scores.rank() > 1);
+        let classes = c.tensor_of(first + 1, DType::I64)?;
+        require(may_match(&classes.sizes(), &without(&scores.sizes(), &[dim])))?;
+        let classes = classes.unsqueeze(dim);
+        let weights = match c.tensor(first + 2) {
+            Some(table) => {
+                require(table.dtype() == scores.dtype() && may_match(&table.sizes(), &[scores.size(dim)]))?;
+                table.gather(&classes.sizes(), |_| vec![Coord::Data(classes.value)])
+            }
+            None => scores.number(1),
+        };
+        let counted = classes.ne(c.size(first + 4)?);
+        Some(Self { scores, dim, classes, counted, weights: weights.widen(), total: Total::at(c, first + 3)? })
+    }
+
+    fn forward(c: &Site<'a>) -> Option<Slots<Expr<'a>>> {
+        let Self { scores, dim, classes, counted, weights, total } = Self::of(c, 0)?;
+        let failure = Failure {
+            kind: ErrorKind::Index,
+            message: "Target {witness} is out of bounds.".into(),
+            bound: scores.size(dim),
+        };
+        c.check(!counted | (classes.ge(0) & classes.lt(scores.size(dim))), classes, failure);
+        let picked = scores.gather(&classes.sizes(), |index| replaced(&coords(index), dim, Coord::Data(classes.value)));
+        let losses = counted.select(-picked.widen() * weights, 0);
+        let weight = Total::Sum.apply(counted.select(weights, 0));
+        let (loss, weight) = match total {
+            Total::None => (losses.squeeze(&[dim]), if scores.rank() == 1 { weight } else { weight.number(0) }),
+            Total::Mean => (Total::Sum.apply(losses) / weight, weight),
+            Total::Sum => (Total::Sum.apply(losses), weight),
+        };
+        Some(vec![Some(loss.cast(scores.dtype())), Some(weight.cast(scores.dtype()))])
+    }
+
+    /// Compares positions with the targets instead of scattering, so that it fuses with the backward of log-softmax.
+    fn backward(c: &Site<'a>) -> Option<Expr<'a>> {
+        let Self { scores, dim, classes, counted, weights, total } = Self::of(c, 1)?;
+        let g = c.tensor_of(0, scores.dtype())?.widen();
+        let sizes = if total == Total::None { classes.sizes() } else { Vec::new() };
+        let g = may_equal(&g.numel(), &Size::product(&sizes)).then(|| g.reshape(&sizes))?;
+        let g = if total == Total::Mean { g / c.tensor_of(6, scores.dtype())?.widen() } else { g };
+        let slope = counted.select(-g * weights, 0).cast(scores.dtype());
+        let narrow = if scores.size(dim).surely_le(&i64::from(i32::MAX).into()) { DType::I32 } else { DType::I64 };
+        Some(scores.positions_along(dim).cast(narrow).eq(classes.cast(narrow)).select(slope, 0))
+    }
+}
+
+fn classification(t: &mut Table) {
+    for (forward, backward) in
+        [("nll_loss_forward", "nll_loss_backward"), ("nll_loss2d_forward", "nll_loss2d_backward")]
+    {
+        t.op(forward)
+            .contiguous()
+            .lower_all(|c| Targets::forward(c))
+            .grad(0, move |d, g| Some(g.call(backward, [d.rest(0), args![d.result(1)?]].concat())))
+            .constant(&[2]);
+        t.op(backward)
+            .contiguous()
+            .lower(|c| Targets::backward(c))
+            .grad(0, move |d, g| Some(g.call(forward, d.rest(2)[..4].to_vec())))
+            .flat(1)
+            .constant(&[3, 6]);
+    }
+}
+
+/// Adds a loss of the difference between its first two arguments. The third is the reduction.
+fn distance(
+    t: &mut Table,
+    (name, backward): (&str, &'static str),
+    loss: for<'a> fn(&Site<'a>, Expr<'a>) -> Option<Expr<'a>>,
+) {
+    t.op(name)
+        .lower(move |c| {
+            let (dtype, [x, target]) = c.promote(Floats, [0, 1])?;
+            Some(Total::at(c, 2)?.apply(loss(c, (x - target).through(dtype))?.cast(dtype)))
+        })
+        .grad(0, move |d, g| Some(g.call(backward, [args![d.arg(0), d.arg(1), d.int_or(2, 1)?], d.rest(3)].concat())))
+        .grad(1, move |d, g| Some(g.call(backward, [args![d.arg(1), d.arg(0), d.int_or(2, 1)?], d.rest(3)].concat())));
+}
+
+/// Lowers the backward of such a loss, given its slope at a difference.
+fn distance_backward<'a>(
+    c: &Site<'a>,
+    factor: f64,
+    slope: impl FnOnce(Expr<'a>) -> Option<Expr<'a>>,
+) -> Option<Expr<'a>> {
+    let total = Total::at(c, 3)?;
+    c.map(Floats, [0, 1, 2], |[g, x, target]| Some(slope(x - target)? * total.share(factor, x) * g))
+}
+
+fn regression(t: &mut Table) {
+    distance(t, ("mse_loss", "mse_loss_backward"), |_, error| Some(error.square()));
+    t.op("mse_loss_backward").lower(|c| distance_backward(c, 2.0, Some));
+    distance(t, ("smooth_l1_loss", "smooth_l1_loss_backward"), |c, error| {
+        let beta = c.number(3).filter(|&beta| beta > 0.0)?;
+        Some(error.abs().lt(beta).select(error * 0.5 * error / beta, error.abs() - 0.5 * beta))
+    });
+    t.op("smooth_l1_loss_backward").lower(|c| {
+        let beta = c.number(4).filter(|&beta| beta > 0.0)?;
+        distance_backward(c, 1.0, |error| Some((error / beta).max(-1).min(1)))
+    });
+    distance(t, ("huber_loss", "huber_loss_backward"), |c, error| {
+        let delta = c.number(3).filter(|&delta| delta > 0.0)?;
+        Some(error.abs().lt(delta).select(error * 0.5 * error, (error.abs() - 0.5 * delta) * delta))
+    });
+    t.op("huber_loss_backward")
+        .lower(|c| distance_backward(c, 1.0, |error| Some(error.max(-c.number(4)?).min(c.number(4)?))));
+}
+
+/// The input at `first` and the target after it, which must be alike, and the weight after that or else 1.
+fn weighted<'a>(c: &Site<'a>, first: usize) -> Option<(DType, [Expr<'a>; 3])> {
+    let x = c.float(first)?;
+    let target = c.tensor_of(first + 1, x.dtype()).filter(|target| may_match(&target.sizes(), &x.sizes()))?;
+    let weight = c.tensor(first + 2).unwrap_or_else(|| x.number(1));
+    require(weight.dtype() == x.dtype() && may_broadcast(&weight.sizes(), &x.sizes()))?;
+    Some((x.dtype(), [x, target, weight].map(Expr::widen)))
+}
+
+fn binary(t: &mut Table) {
+    t.op("binary_cross_entropy").lower(|c| {
+        let (dtype, [x, target, weight]) = weighted(c, 0)?;
+        for (name, value) in [("input", x), ("target", target)] {
+            c.ensure(value.ge(0) & value.le(1), format!("all elements of {name} should be between 0 and 1"));
+        }
+        let losses = (target - 1) * (-x).log1p().max(-100) - target * x.log().max(-100);
+        Some(Total::at(c, 3)?.apply((losses.through(dtype) * weight).cast(dtype)))
+    });
+    t.op("binary_cross_entropy_backward").lower(|c| {
+        let (dtype, [x, target, weight]) = weighted(c, 1)?;
+        let g = c.tensor_of(0, dtype).filter(|g| may_broadcast(&g.sizes(), &x.sizes()))?.widen();
+        let gradient = g * (x - target) / ((1.0 - x) * x).max(f64::from(1e-12f32)) * weight;
+        Some((if Total::at(c, 4)? == Total::Mean { gradient / x.numel() } else { gradient }).cast(dtype))
+    });
+    t.op("binary_cross_entropy_with_logits").lower(|c| {
+        let (dtype, [x, target, weight]) = weighted(c, 0)?;
+        let mut log_sigmoid = x.min(0) - (-x.abs()).exp().log1p();
+        if let Some(positive) = c.tensor(3) {
+            require(positive.dtype() == dtype && may_broadcast(&positive.sizes(), &x.sizes()))?;
+            log_sigmoid = log_sigmoid * ((positive.widen() - 1) * target + 1);
+        }
+        Some(Total::at(c, 4)?.apply((((1.0 - target) * x - log_sigmoid) * weight).cast(dtype)))
+    });
+}

@@ -1,0 +1,119 @@
+//! Functions of real numbers, element by element.
+
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10, LOG2_E, PI};
+
+use super::prelude::*;
+use crate::site::limits;
+
+pub(super) fn define(t: &mut Table) {
+    elementary(t);
+    trigonometric(t);
+    rounding(t);
+    composite(t);
+    of_two(t);
+}
+
+/// Adds a function that is a primitive. Its derivative is given `g`, the argument and the result.
+fn function(t: &mut Table, name: &str, op: Unary, gradient: for<'a> fn(Var<'a>, Var<'a>, Var<'a>) -> Var<'a>) {
+    t.op(name)
+        .lower(move |c| c.map(ToFloat, [0], |[x]| Some(x.unary(op))))
+        .grad(0, move |d, g| Some(gradient(g, d.tensor(0)?, d.result(0)?)));
+}
+
+fn elementary(t: &mut Table) {
+    function(t, "sqrt", Unary::Sqrt, |g, _, y| g / (y * 2));
+    function(t, "rsqrt", Unary::Rsqrt, |g, _, y| g * -0.5 * y.pow(3));
+    function(t, "exp", Unary::Exp, |g, _, y| g * y);
+    function(t, "exp2", Unary::Exp2, |g, _, y| g * y * LN_2);
+    function(t, "expm1", Unary::Expm1, |g, _, y| g * (y + 1));
+    function(t, "log", Unary::Log, |g, x, _| g / x);
+    function(t, "log2", Unary::Log2, |g, x, _| g / (x * LN_2));
+    function(t, "log10", Unary::Log10, |g, x, _| g / (x * LN_10));
+    function(t, "log1p", Unary::Log1p, |g, x, _| g / (x + 1));
+    function(t, "erf", Unary::Erf, |g, x, _| (-x.pow(2)).apply("exp") * FRAC_2_SQRT_PI * g);
+    function(t, "erfc", Unary::Erfc, |g, x, _| (-x.pow(2)).apply("exp") * -FRAC_2_SQRT_PI * g);
+    function(t, "sigmoid", Unary::Sigmoid, |g, _, y| g.call("sigmoid_backward", args![y]));
+}
+
+fn trigonometric(t: &mut Table) {
+    function(t, "sin", Unary::Sin, |g, x, _| g * x.apply("cos"));
+    function(t, "cos", Unary::Cos, |g, x, _| g * -x.apply("sin"));
+    function(t, "tan", Unary::Tan, |g, _, y| g * (y.pow(2) + 1));
+    function(t, "asin", Unary::Asin, |g, x, _| g * (-x * x + 1).apply("rsqrt"));
+    function(t, "acos", Unary::Acos, |g, x, _| g * -(-x * x + 1).apply("rsqrt"));
+    function(t, "atan", Unary::Atan, |g, x, _| g / (x * x + 1));
+    function(t, "sinh", Unary::Sinh, |g, x, _| g * x.apply("cosh"));
+    function(t, "cosh", Unary::Cosh, |g, x, _| g * x.apply("sinh"));
+    function(t, "tanh", Unary::Tanh, |g, _, y| g.call("tanh_backward", args![y]));
+    function(t, "asinh", Unary::Asinh, |g, x, _| g * (x.pow(2) + 1).apply("rsqrt"));
+    function(t, "acosh", Unary::Acosh, |g, x, _| g * (x * x - 1).apply("rsqrt"));
+    function(t, "atanh", Unary::Atanh, |g, x, _| g / x.pow(2).subtracted_from(1));
+    for (name, factor) in [("deg2rad", PI / 180.0), ("rad2deg", 180.0 / PI)] {
+        t.op(name).lower(move |c| c.map(ToFloat, [0], |[x]| Some(x * factor))).grad(0, move |_, g| Some(g * factor));
+    }
+}
+
+fn rounding(t: &mut Table) {
+    for (name, op) in [("floor", Unary::Floor), ("ceil", Unary::Ceil), ("trunc", Unary::Trunc), ("round", Unary::Round)]
+    {
+        t.op(name)
+            .lower(move |c| c.map(Numbers, [0], |[x]| Some(if x.dtype().is_float() { x.unary(op) } else { x })))
+            .flat(0);
+    }
+    t.op("frac").lower(|c| c.map(Floats, [0], |[x]| Some(x - x.trunc()))).passes(0);
+}
+
+fn composite(t: &mut Table) {
+    t.op("angle").lower(|c| c.map(ToFloat, [0], |[x]| Some(x.is_nan().select(x, x.lt(0).select(PI, x.number(0))))));
+    t.op("sinc").lower(|c| c.map(ToFloat, [0], |[x]| Some(x.eq(0).select(1, (x * PI).unary(Unary::Sin) / (x * PI)))));
+    t.op("special_entr")
+        .lower(|c| c.map(ToFloat, [0], |[x]| Some(x.lt(0).select(f64::NEG_INFINITY, x.eq(0).select(0, -x * x.log())))));
+    t.op("logit").lower(|c| {
+        let (dtype, [x]) = c.promote(ToFloat, [0])?;
+        require(dtype == dtype.widened())?;
+        let eps = if c.given(1) { c.number(1)? } else { -1.0 };
+        let (low, high) = (x.number(eps), 1.0 - x.number(eps));
+        let x = if eps < 0.0 { x } else { x.lt(low).select(low, x.gt(high).select(high, x)) };
+        Some((x / (1.0 - x)).log())
+    });
+    t.op("nan_to_num")
+        .lower(|c| {
+            let Some(dtype) = c.float(0).map(Typed::dtype) else { return c.tensor(0) };
+            let (least, most) = limits(dtype);
+            let (nan, high, low) = (c.scalar_or(1, 0.0)?, c.scalar_or(2, most)?, c.scalar_or(3, least)?);
+            c.map(Floats, [0], |[x]| {
+                Some(x.is_nan().select(nan, x.eq(f64::INFINITY).select(high, x.eq(f64::NEG_INFINITY).select(low, x))))
+            })
+        })
+        .grad(0, |d, g| Some(g * d.tensor(0)?.apply("abs").with("lt", f64::INFINITY)));
+}
+
+fn of_two(t: &mut Table) {
+    t.op("atan2").lower(|c| c.map(ToFloat, [0, 1], |[y, x]| Some(y.binary(Binary::Atan2, x))));
+    t.op("hypot").lower(|c| c.map(Floats, [0, 1], |[a, b]| Some(a.binary(Binary::Hypot, b))));
+    t.op("copysign.Tensor copysign.Scalar")
+        .lower(|c| c.map(ToFloat, [0, 1], |[x, sign]| Some(x.copysign(sign))))
+        .grad(0, |d, g| Some(g * (d.result(0)? / d.tensor(0)?).except_where(d.tensor(0)?.with("eq", 0))))
+        .flat(1);
+    t.op("heaviside").lower(|c| {
+        c.tensor_of(1, c.tensor(0)?.dtype())?;
+        c.map(Any, [0, 1], |[x, at_zero]| Some(x.eq(0).select(at_zero, x.gt(0).cast(x.dtype()))))
+    });
+    for (names, log) in [
+        ("xlogy.Tensor xlogy.Scalar_Self xlogy.Scalar_Other", Unary::Log),
+        ("special_xlog1py special_xlog1py.self_scalar special_xlog1py.other_scalar", Unary::Log1p),
+    ] {
+        t.op(names).lower(move |c| {
+            let (dtype, [x, y]) = c.promote(ToFloat, [0, 1])?;
+            Some(y.is_nan().select(y, x.eq(0).select(0, x * y.unary(log))).cast(dtype))
+        });
+    }
+    for (name, exp, unit) in [("logaddexp", Unary::Exp, 1.0), ("logaddexp2", Unary::Exp2, LOG2_E)] {
+        t.op(name).lower(move |c| {
+            c.map(Floats, [0, 1], |[a, b]| {
+                let sum = a.max(b) + (-(a - b).abs()).unary(exp).log1p() * unit;
+                Some((a.is_infinite() & a.eq(b)).select(a, sum))
+            })
+        });
+    }
+}

@@ -1,0 +1,56 @@
+//! The operators, by family. Arguments go by their position in the ATen schema.
+//!
+//! In a rule, `c` is the call being lowered, `d` the call being differentiated, and `g` the gradient of its result.
+
+mod activations;
+mod arithmetic;
+mod comparisons;
+mod creation;
+mod foreach;
+mod indexing;
+mod library;
+mod losses;
+mod math;
+mod movement;
+mod normalization;
+mod reductions;
+mod softmax;
+mod views;
+
+use crate::table::Table;
+
+/// What every family's rules are written with.
+mod prelude {
+    pub(super) use firesteel_ir::{
+        Arg, Binary, DType, Reduction, Scalar, ScalarKind, ScalarOp, Size, TensorType, Unary,
+    };
+
+    pub(super) use crate::args::{
+        Args, Typed, may_broadcast, may_equal, may_match, replaced, require, without, wrap_dim,
+    };
+    pub(super) use crate::derive::Backward;
+    pub(super) use crate::expr::Expr;
+    pub(super) use crate::site::Domain::{self, Any, Bits, Floats, Integers, Numbers, ToFloat};
+    pub(super) use crate::site::Site;
+    pub(super) use crate::table::{Kind, Operator, Slots, Table};
+    pub(super) use crate::var::{Var, args};
+}
+
+pub(crate) fn all() -> Table {
+    let mut table = Table::default();
+    activations::define(&mut table);
+    arithmetic::define(&mut table);
+    comparisons::define(&mut table);
+    creation::define(&mut table);
+    foreach::define(&mut table);
+    indexing::define(&mut table);
+    library::define(&mut table);
+    losses::define(&mut table);
+    math::define(&mut table);
+    movement::define(&mut table);
+    normalization::define(&mut table);
+    reductions::define(&mut table);
+    softmax::define(&mut table);
+    views::define(&mut table);
+    table
+}

@@ -1,0 +1,204 @@
+//! Operators that copy elements to new places: joining, padding, flipping, repeating and masking triangles.
+
+use super::prelude::*;
+use crate::site::promote;
+
+pub(super) fn define(t: &mut Table) {
+    joins(t);
+    rearrangements(t);
+    constant_padding(t);
+    border_padding(t);
+}
+
+/// `cat` passes over a tensor of sizes `[0]`, whatever the rank of the others.
+fn is_skipped(piece: impl Typed) -> bool {
+    piece.rank() == 1 && piece.size(0) == 0
+}
+
+fn join<'a>(dim: usize, dtype: DType, pieces: impl Iterator<Item = Expr<'a>>) -> Option<Expr<'a>> {
+    let pieces: Vec<Expr> = pieces.map(|piece| piece.cast(dtype)).collect();
+    let first = pieces.first()?;
+    let fits = |piece: &Expr| {
+        piece.rank() == first.rank() && may_match(&without(&piece.sizes(), &[dim]), &without(&first.sizes(), &[dim]))
+    };
+    (dim < first.rank() && pieces.iter().all(fits)).then(|| Expr::concat(dim, &pieces))
+}
+
+fn joins(t: &mut Table) {
+    t.op("cat")
+        .any_dtype()
+        .lower(|c| {
+            let pieces = c.tensors(0)?;
+            let dtype = pieces.iter().map(|piece| piece.dtype()).reduce(promote)?;
+            let Some(first) = pieces.iter().find(|piece| !is_skipped(**piece)) else {
+                return Some(pieces[0].cast(dtype));
+            };
+            join(c.dim(1, first.rank())?, dtype, pieces.iter().copied().filter(|piece| !is_skipped(*piece)))
+        })
+        .grads(&[0], |d, g| {
+            let (dim, mut start) = (d.dim(1, g.rank())?, Size::ZERO);
+            let gradient = |piece: Var<'_>| {
+                if is_skipped(piece) {
+                    return Some(g.new_zeros(piece.sizes()));
+                }
+                let end = &start + piece.size(dim);
+                Some(g.call("slice.Tensor", args![dim, std::mem::replace(&mut start, end.clone()), end]))
+            };
+            Some(d.tensors(0)?.into_iter().map(gradient).collect())
+        });
+    t.op("stack")
+        .any_dtype()
+        .contiguous()
+        .lower(|c| {
+            let pieces = c.tensors(0).filter(|_| c.hosted.is_empty())?;
+            let dtype = pieces.iter().map(|piece| piece.dtype()).reduce(promote)?;
+            let dim = c.dim(1, pieces[0].rank() + 1)?;
+            require(pieces.iter().all(|piece| piece.rank() == pieces[0].rank()))?;
+            join(dim, dtype, pieces.iter().map(|piece| piece.unsqueeze(dim)))
+        })
+        .grads(&[0], |d, g| {
+            let dim = d.dim(1, g.rank())?;
+            Some((0..d.list(0)?.len()).map(|at| Some(g.call("select.int", args![dim, at]))).collect())
+        });
+}
+
+fn rearrangements(t: &mut Table) {
+    t.op("flip")
+        .lower(|c| {
+            let (x, sizes) = (c.tensor(0)?, c.tensor(0)?.sizes());
+            let dims = c.dims(1, x.rank())?;
+            let place = |(dim, at): (usize, &Size)| if dims.contains(&dim) { &sizes[dim] - 1 - at } else { at.clone() };
+            Some(x.view(&sizes, |index| index.iter().enumerate().map(place).collect()))
+        })
+        .grad(0, |d, g| Some(g.call("flip", d.rest(1))));
+    t.op("roll").lower(roll).grad(0, |d, g| {
+        let back: Vec<Size> = d.sizes(1)?.into_iter().map(|shift| -shift).collect();
+        Some(g.call("roll", [args![back], d.rest(2)].concat()))
+    });
+    t.op("repeat")
+        .contiguous()
+        .lower(|c| {
+            let (tiled, untiled, sizes) = tiling(c.tensor(0)?.sizes(), &c.sizes(1)?)?;
+            Some(c.tensor(0)?.reshape(&untiled).expand(&tiled).reshape(&sizes))
+        })
+        .grad(0, |d, g| {
+            let (tiled, ..) = tiling(d.tensor(0)?.sizes(), &d.sizes(1)?)?;
+            let copies: Vec<usize> = (0..tiled.len()).step_by(2).filter(|&dim| tiled[dim] != 1).collect();
+            Some(g.reshape(tiled).sum(&copies).reshape(d.tensor(0)?.sizes()))
+        });
+    for (name, lower) in [("tril", true), ("triu", false)] {
+        t.op(name)
+            .contiguous()
+            .lower(move |c| {
+                let x = c.tensor(0)?;
+                let plane = x.sizes().split_off(x.rank().checked_sub(2)?);
+                let (offset, edge) = (x.positions(&plane, |index| &index[1] - &index[0]), c.size_or(1, 0)?);
+                Some((if lower { offset.le(edge) } else { offset.ge(edge) }).select(x, 0))
+            })
+            .grad(0, move |d, g| Some(g.call(name, d.rest(1))));
+    }
+}
+
+fn roll<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
+    let (x, shifts) = (c.tensor(0)?, c.sizes(1)?);
+    let dims = if c.given(2) { c.ints(2)? } else { Vec::new() };
+    let (mut rolled, dims) = if dims.is_empty() { (x.reshape(&[x.numel()]), vec![0]) } else { (x, dims) };
+    require(shifts.len() == dims.len() && rolled.rank() > 0)?;
+    for (shift, dim) in shifts.iter().zip(dims) {
+        let dim = wrap_dim(dim, rolled.rank())?;
+        let moved = shift.floor_mod(&rolled.size(dim));
+        let kept = rolled.size(dim) - &moved;
+        rolled = Expr::concat(dim, &[rolled.narrow(dim, &kept, &moved), rolled.narrow(dim, &Size::ZERO, &kept)]);
+    }
+    Some(rolled.reshape(&x.sizes()))
+}
+
+/// For `repeat`: the sizes with each count before its dimension, the same with counts of 1, and the result's sizes.
+fn tiling(sizes: Vec<Size>, counts: &[Size]) -> Option<(Vec<Size>, Vec<Size>, Vec<Size>)> {
+    let sizes = [vec![Size::ONE; counts.len().checked_sub(sizes.len())?], sizes].concat();
+    let tiled = counts.iter().zip(&sizes).flat_map(|(count, size)| [count.clone(), size.clone()]).collect();
+    let untiled = sizes.iter().flat_map(|size| [Size::ONE, size.clone()]).collect();
+    Some((tiled, untiled, counts.iter().zip(&sizes).map(|(count, size)| count * size).collect()))
+}
+
+/// Each padded dimension with its widths before and after. Widths are given from the last dimension backwards.
+fn widths(pad: &[Size], rank: usize) -> Option<Vec<(usize, Size, Size)>> {
+    require(pad.len().is_multiple_of(2) && pad.len() / 2 <= rank)?;
+    Some((0..rank).rev().zip(pad.chunks(2)).map(|(dim, pair)| (dim, pair[0].clone(), pair[1].clone())).collect())
+}
+
+fn constant_padding(t: &mut Table) {
+    t.op("constant_pad_nd")
+        .lower(|c| {
+            let mut x = c.tensor(0)?;
+            let value = c.fitted(&c.scalar_or(2, 0)?, x.dtype())?;
+            for (dim, before, after) in widths(&c.sizes(1)?, x.rank())? {
+                // A negative width cuts.
+                let [cut_before, cut_after] = [&before, &after].map(|width| (-width).maximum(&Size::ZERO));
+                let length = x.size(dim) - &cut_before - cut_after;
+                require(!length.surely_lt(&Size::ZERO))?;
+                let border = |width: &Size| value.expand(&replaced(&x.sizes(), dim, width.maximum(&Size::ZERO)));
+                x = Expr::concat(dim, &[border(&before), x.narrow(dim, &cut_before, &length), border(&after)]);
+            }
+            Some(x)
+        })
+        .grad(0, |d, g| {
+            Some(g.call("constant_pad_nd", args![d.sizes(1)?.into_iter().map(|width| -width).collect::<Vec<_>>(), 0]))
+        });
+}
+
+/// Padding with the tensor's own elements.
+struct Border {
+    reflect: bool,
+    widths: Vec<(usize, Size, Size)>,
+    sizes: Vec<Size>,
+}
+
+impl Border {
+    /// Reads the tensor at `at`, and the widths after it.
+    fn of(c: &Site, at: usize, reflect: bool, dims: usize) -> Option<Self> {
+        let x = c.float(at).filter(|x| (dims + 1..=dims + 2).contains(&x.rank()) && x.numel() != 0)?;
+        let widths = widths(&c.sizes(at + 1)?, x.rank()).filter(|widths| widths.len() == dims)?;
+        let valid = |dim: usize, width: &Size| width.surely_nonnegative() && !(reflect && x.size(dim).surely_le(width));
+        require(widths.iter().all(|(dim, before, after)| valid(*dim, before) && valid(*dim, after)))?;
+        Some(Self { reflect, widths, sizes: x.sizes() })
+    }
+
+    fn padded_sizes(&self) -> Vec<Size> {
+        self.widths.iter().fold(self.sizes.clone(), |sizes, (dim, before, after)| {
+            replaced(&sizes, *dim, &sizes[*dim] + before + after)
+        })
+    }
+
+    fn locate(&self, index: &[Size]) -> Vec<Size> {
+        let mut index = index.to_vec();
+        for (dim, before, _) in &self.widths {
+            let (at, last) = (&index[*dim] - before, &self.sizes[*dim] - 1);
+            index[*dim] = if self.reflect {
+                at.maximum(&-&at).minimum(&(last * 2 - at))
+            } else {
+                at.maximum(&Size::ZERO).minimum(&last)
+            };
+        }
+        index
+    }
+}
+
+fn border_padding(t: &mut Table) {
+    for (kind, reflect) in [("reflection", true), ("replication", false)] {
+        for dims in 1..=3 {
+            let (name, backward) = (format!("{kind}_pad{dims}d"), format!("{kind}_pad{dims}d_backward"));
+            t.op(&backward).lower(move |c| {
+                let (g, border) = (c.float(0)?, Border::of(c, 1, reflect, dims)?);
+                require(may_match(&g.sizes(), &border.padded_sizes()))?;
+                Some(g.filled(&border.sizes, 0).update_view(g, true, |index| border.locate(index)))
+            });
+            t.op(&name)
+                .lower(move |c| {
+                    let border = Border::of(c, 0, reflect, dims)?;
+                    Some(c.tensor(0)?.view(&border.padded_sizes(), |index| border.locate(index)))
+                })
+                .grad(0, move |d, g| Some(g.call(&backward, d.rest(0))));
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Sums, extremes, moments and norms. Each accumulates in the widened dtype, and rounds once.
+
+use super::prelude::*;
+
+pub(super) fn define(t: &mut Table) {
+    sums(t);
+    extremes(t);
+    positions(t);
+    truths(t);
+    moments(t);
+    norms(t);
+}
+
+/// The dimensions that a call reduces.
+struct Axes {
+    dims: Vec<usize>,
+    keep: bool,
+}
+
+/// Where an overload has its `dim` and its `keepdim`. One that has neither reduces everything.
+type Places = Option<(usize, usize)>;
+const WHOLE: Places = None;
+const USUAL: Places = Some((1, 2));
+
+impl Axes {
+    fn of<T: Typed>(args: &Args<T>, places: Places) -> Option<Self> {
+        let x = args.tensor(0)?;
+        let Some((dim, keep)) = places else { return Some(Self { dims: x.all_dims(), keep: false }) };
+        Some(Self { dims: args.reduced_dims(dim, x.rank())?, keep: args.flag(keep)? })
+    }
+
+    /// As [`Self::of`], for a reduction that has no identity.
+    fn filled(c: &Site, places: Places) -> Option<Self> {
+        let (axes, x) = (Self::of(c, places)?, c.tensor(0)?);
+        let count = x.count(&axes.dims);
+        require(count != 0)?;
+        if !Size::ZERO.surely_lt(&count) {
+            let count = c.build(|builder| builder.scalar(&count.into(), DType::I64, c.device));
+            c.ensure(count.gt(0), "Expected reduction dim to have non-zero size.");
+        }
+        Some(axes)
+    }
+
+    fn finish<'a>(&self, reduced: Expr<'a>, dtype: DType) -> Expr<'a> {
+        if self.keep { reduced.cast(dtype) } else { reduced.cast(dtype).squeeze(&self.dims) }
+    }
+
+    /// A result or its gradient with the reduced dimensions of `x` put back, so that the two broadcast.
+    fn restore<'a>(&self, reduced: Var<'a>, x: Var<'a>) -> Var<'a> {
+        reduced.reshape(x.kept_sizes(&self.dims))
+    }
+}
+
+/// The operand converted to the `dtype` argument at `at`, widened, and that dtype. Integers default to `I64`.
+fn accumulated<'a>(c: &Site<'a>, at: usize) -> Option<(Expr<'a>, DType)> {
+    let x = c.tensor(0)?;
+    let dtype = c.dtype(at).unwrap_or(if x.dtype().is_float() { x.dtype() } else { DType::I64 });
+    Some((x.through(dtype), dtype))
+}
+
+/// Eager's sums start from +0, so even that of one element clears a negative zero.
+fn total<'a>(x: Expr<'a>, dims: &[usize]) -> Expr<'a> {
+    if x.count(dims) == 1 { x + 0 } else { x.sum(dims) }
+}
+
+fn sums(t: &mut Table) {
+    for (name, places, dtype_at) in [("sum", WHOLE, 1), ("sum.dim_IntList", USUAL, 3)] {
+        t.op(name)
+            .any_dtype()
+            .contiguous()
+            .lower(move |c| {
+                let (axes, (x, dtype)) = (Axes::of(c, places)?, accumulated(c, dtype_at)?);
+                Some(axes.finish(total(x, &axes.dims), dtype))
+            })
+            .grad(0, move |d, g| Some(Axes::of(d, places)?.restore(g, d.tensor(0)?)));
+    }
+    for (name, places, dtype_at) in [("mean", WHOLE, 1), ("mean.dim", USUAL, 3)] {
+        t.op(name)
+            .contiguous()
+            .lower(move |c| {
+                let (axes, (x, dtype)) = (Axes::of(c, places)?, accumulated(c, dtype_at)?);
+                dtype.is_float().then(|| axes.finish(total(x, &axes.dims) / x.count(&axes.dims), dtype))
+            })
+            .grad(0, move |d, g| {
+                let (axes, x) = (Axes::of(d, places)?, d.tensor(0)?);
+                Some(axes.restore(g, x) / x.count(&axes.dims))
+            });
+    }
+    for (name, places, dtype_at) in [("prod", WHOLE, 1), ("prod.dim_int", USUAL, 3)] {
+        t.op(name).contiguous().lower(move |c| {
+            let (axes, (x, dtype)) = (Axes::of(c, places)?, accumulated(c, dtype_at)?);
+            Some(axes.finish(x.reduce(Reduction::Prod, &axes.dims), dtype))
+        });
+    }
+    t.op("nansum").contiguous().lower(|c| {
+        let (axes, (x, dtype)) = (Axes::of(c, USUAL)?, accumulated(c, 3)?);
+        require(dtype.is_float() || c.float(0).is_none())?;
+        Some(axes.finish(total(x.is_nan().select(0, x), &axes.dims), dtype))
+    });
+    t.op("count_nonzero count_nonzero.dim_IntList").contiguous().lower(|c| {
+        let (axes, x) = (Axes::of(c, USUAL)?, c.converted(0, DType::Bool)?);
+        Some(axes.finish(x.cast(DType::I64).sum(&axes.dims), DType::I64))
+    });
+    t.op("dot vdot")
+        .lower(|c| {
+            let a = c.float(0).filter(|a| a.rank() == 1)?;
+            let b = c.tensor_of(1, a.dtype()).filter(|b| may_match(&a.sizes(), &b.sizes()))?;
+            Some(total(a.widen() * b.widen(), &[0]).cast(a.dtype()).squeeze(&[0]))
+        })
+        .grad(0, |d, g| Some(g * d.arg(1)))
+        .grad(1, |d, g| Some(g * d.arg(0)));
+    t.op("logsumexp")
+        .contiguous()
+        .lower(|c| {
+            require(!c.list(1)?.is_empty())?;
+            let (axes, (dtype, [x])) = (Axes::of(c, USUAL)?, c.promote(ToFloat, [0])?);
+            let peak = x.reduce(Reduction::Max, &axes.dims);
+            let shift = peak.is_infinite().select(0, peak);
+            Some(axes.finish((x - shift).exp().sum(&axes.dims).log() + shift, dtype))
+        })
+        .grad(0, |d, g| {
+            let (axes, x) = (Axes::of(d, USUAL)?, d.tensor(0)?);
+            Some(axes.restore(g, x) * (x - axes.restore(d.result(0)?, x)).apply("exp"))
+        });
+}
+
+fn extreme<'a>(c: &Site<'a>, op: Reduction, places: Places) -> Option<Expr<'a>> {
+    let (axes, x) = (Axes::filled(c, places)?, c.tensor(0)?);
+    Some(axes.finish(x.widen().reduce(op, &axes.dims), x.dtype()))
+}
+
+fn extremes(t: &mut Table) {
+    for (name, op) in [("max", Reduction::Max), ("min", Reduction::Min)] {
+        t.op(name).lower(move |c| extreme(c, op, WHOLE)).grad(0, |d, g| {
+            let (x, result) = (d.tensor(0)?, d.result(0)?);
+            let chosen = x.with("eq", result) | (x.apply("isnan") & result.apply("isnan"));
+            let share = g / chosen.apply("sum");
+            Some(if x.device() == firesteel_ir::Device::Cpu { share.only_where(chosen) } else { chosen * share })
+        });
+        t.op(&format!("a{name}")).contiguous().lower(move |c| extreme(c, op, USUAL)).grad(0, |d, g| {
+            let (axes, x) = (Axes::of(d, USUAL)?, d.tensor(0)?);
+            let chosen = axes.restore(d.result(0)?, x).with("eq", x);
+            Some(axes.restore(g, x) / chosen.sum(&axes.dims) * chosen)
+        });
+    }
+    t.op("aminmax")
+        .contiguous()
+        .lower_all(|c| Some(vec![Some(extreme(c, Reduction::Min, USUAL)?), Some(extreme(c, Reduction::Max, USUAL)?)]));
+}
+
+/// The row-major position among the reduced dimensions of the first NaN, or else of the first extreme.
+fn position<'a>(c: &Site<'a>, op: Reduction) -> Option<Expr<'a>> {
+    let (axes, x) = (Axes::filled(c, USUAL)?, c.tensor(0)?.widen());
+    let found = x.eq(x.reduce(op, &axes.dims));
+    let found = if x.dtype().is_float() { found | x.is_nan() } else { found };
+    let sizes = x.kept_sizes(&without(&x.all_dims(), &axes.dims));
+    let places = x.positions(&sizes, |index| Size::dot(index, &firesteel_ir::contiguous_strides(&sizes)));
+    let count = x.count(&axes.dims);
+    let places = if count.surely_le(&i64::from(i32::MAX).into()) { places.cast(DType::I32) } else { places };
+    Some(axes.finish(found.select(places, count).reduce(Reduction::Min, &axes.dims), DType::I64))
+}
+
+fn positions(t: &mut Table) {
+    for (name, op) in [("max", Reduction::Max), ("min", Reduction::Min)] {
+        t.op(&format!("arg{name}"))
+            .contiguous()
+            .lower(move |c| c.promoted(Numbers, &[0]).and_then(|_| position(c, op)));
+        t.op(&format!("{name}.dim"))
+            .contiguous()
+            .lower_all(move |c| Some(vec![Some(extreme(c, op, USUAL)?), Some(position(c, op)?)]))
+            .grad(0, |d, g| {
+                let (axes, x) = (Axes::of(d, USUAL)?, d.tensor(0)?);
+                let &[dim] = &axes.dims[..] else { return Some(g) };
+                // A comparison fuses, where eager's scatter into zeros would not.
+                let places = g.emit("arange", args![x.size(dim), DType::I64, Arg::None, g.device()]);
+                let places = places.reshape(x.kept_sizes(&without(&x.all_dims(), &[dim])));
+                Some(axes.restore(g, x).only_where(places.with("eq", axes.restore(d.result(1)?, x))))
+            });
+    }
+}
+
+fn truths(t: &mut Table) {
+    for (name, wanted) in [("any", true), ("all", false)] {
+        t.op(&format!("{name} {name}.dim {name}.dims")).contiguous().lower(move |c| {
+            let (mut axes, x) = (Axes::of(c, USUAL)?, c.tensor(0)?);
+            if c.list(1).is_some_and(<[_]>::is_empty) {
+                axes.dims.clear();
+            }
+            let ones = x.cast(DType::Bool).widen();
+            // Each test also gives the right answer for no elements, where the reduction gives its identity.
+            let holds = ones.reduce(if wanted { Reduction::Max } else { Reduction::Min }, &axes.dims).gt(0);
+            Some(axes.finish(holds, if x.dtype() == DType::U8 { DType::U8 } else { DType::Bool }))
+        });
+    }
+}
+
+fn moments(t: &mut Table) {
+    const PLACES: Places = Some((1, 3));
+    for (name, root, with_mean) in
+        [("var", false, false), ("std", true, false), ("var_mean", false, true), ("std_mean", true, true)]
+    {
+        t.op(&format!("{name}.correction")).contiguous().lower_all(move |c| {
+            let (axes, (dtype, [x])) = (Axes::of(c, PLACES)?, c.promote(Floats, [0])?);
+            let mean = x.mean(&axes.dims);
+            let freedom = Scalar::apply(ScalarOp::Sub, &[x.count(&axes.dims).into(), c.scalar_or(2, 1)?]);
+            // The second term removes the error of the mean, which matters when the spread is far below it.
+            let (offsets, count) = (x - mean, x.count(&axes.dims).maximum(&Size::ONE));
+            let squares = (offsets.square().sum(&axes.dims) - offsets.sum(&axes.dims).square() / count).max(0);
+            let variance = squares / x.number(freedom).max(0);
+            let results = [if root { variance.sqrt() } else { variance }, mean];
+            Some(results[..=usize::from(with_mean)].iter().map(|&result| Some(axes.finish(result, dtype))).collect())
+        });
+    }
+}
+
+fn norms(t: &mut Table) {
+    t.op("linalg_vector_norm").contiguous().lower(|c| {
+        let order = if c.given(1) { c.number(1)? } else { 2.0 };
+        let has_identity = (0.0..f64::INFINITY).contains(&order);
+        let axes = if has_identity { Axes::of(c, Some((2, 3)))? } else { Axes::filled(c, Some((2, 3)))? };
+        let (own, (x, dtype)) = (c.float(0)?.dtype(), accumulated(c, 4)?);
+        require(crate::site::promote(own, dtype) == dtype)?;
+        let norm = match order {
+            0.0 => x.ne(0).cast(x.dtype()).sum(&axes.dims),
+            _ if x.count(&axes.dims) == 1 => x.abs(),
+            1.0 => x.abs().sum(&axes.dims),
+            2.0 => x.square().sum(&axes.dims).sqrt(),
+            f64::INFINITY => x.abs().reduce(Reduction::Max, &axes.dims),
+            f64::NEG_INFINITY => x.abs().reduce(Reduction::Min, &axes.dims),
+            _ => x.abs().binary(Binary::Pow, order).sum(&axes.dims).binary(Binary::Pow, 1.0 / order),
+        };
+        Some(axes.finish(norm, dtype))
+    });
+}

@@ -1,0 +1,61 @@
+//! Softmax and log-softmax, with their backward operators.
+
+use super::prelude::*;
+
+pub(super) fn define(t: &mut Table) {
+    for (name, backward, log) in
+        [("_softmax", "_softmax_backward_data", false), ("_log_softmax", "_log_softmax_backward_data", true)]
+    {
+        t.op(name)
+            .contiguous()
+            .lower(move |c| {
+                let (x, half_to_float) = (c.float(0)?, c.flag(2)?);
+                require(!half_to_float || !c.on_cpu() && x.dtype() == DType::F16)?;
+                let dims = [c.dim(1, x.rank())?];
+                let shifted = x.widen() - x.widen().reduce(Reduction::Max, &dims);
+                let sum = shifted.exp().sum(&dims);
+                let y = if log { shifted - sum.log() } else { shifted.exp() * (1.0 / sum) };
+                Some(if half_to_float { y } else { y.cast(x.dtype()) })
+            })
+            .grad(0, move |d, g| Some(g.call(backward, args![d.result(0)?, d.arg(1), d.tensor(0)?.dtype()])));
+    }
+    t.op("_safe_softmax")
+        .contiguous()
+        .lower(|c| {
+            let dtype = c.dtype(2).unwrap_or(c.float(0)?.dtype());
+            let x = c.tensor(0).filter(|_| dtype.is_float())?.through(dtype);
+            let dims = [c.dim(1, x.rank())?];
+            // A row of -inf gives zeros, and is told by its maximum.
+            let peak = x.reduce(Reduction::Max, &dims);
+            let masked = peak.eq(f64::NEG_INFINITY);
+            let exps = (x - masked.select(0, peak)).exp();
+            Some((exps * masked.select(0, 1.0 / exps.sum(&dims))).cast(dtype))
+        })
+        .grad(0, |d, g| Some(g.call("_softmax_backward_data", args![d.result(0)?, d.arg(1), g.dtype()])));
+    t.op("_softmax_backward_data")
+        .contiguous()
+        .lower(|c| lower_backward(c, |g, y, dims| y * (g - (g * y).sum(dims))))
+        .grad(0, |d, g| {
+            Some(
+                g.to(d.tensor(1)?.dtype())
+                    .call("_softmax_backward_data", args![d.arg(1), d.arg(2), d.tensor(1)?.dtype()]),
+            )
+        })
+        .grad(1, |d, g| {
+            let (tangent, y, dims) = (d.tensor(0)?, d.tensor(1)?, d.dims(2, g.rank())?);
+            Some(g * (tangent - (tangent * y).sum(&dims)) - tangent * (g * y).sum(&dims))
+        });
+    t.op("_log_softmax_backward_data")
+        .contiguous()
+        .lower(|c| lower_backward(c, |g, y, dims| y.exp().mul_add(-g.sum(dims), g)))
+        .grad(0, |d, g| Some(g - (g * d.tensor(1)?.apply("exp")).sum(&d.dims(2, g.rank())?)))
+        .grad(1, |d, g| Some(-d.tensor(0)?.sum(&d.dims(2, g.rank())?) * d.tensor(1)?.apply("exp") * g));
+}
+
+fn lower_backward<'a>(c: &Site<'a>, gradient: fn(Expr<'a>, Expr<'a>, &[usize]) -> Expr<'a>) -> Option<Expr<'a>> {
+    let g = c.float(0)?;
+    let y = c.tensor_of(1, g.dtype()).filter(|y| may_match(&y.sizes(), &g.sizes()))?;
+    let half_to_float = !c.on_cpu() && (c.dtype(3)?, g.dtype()) == (DType::F16, DType::F32);
+    let dtype = if half_to_float { DType::F16 } else { g.dtype() };
+    Some(gradient(g.widen(), y.widen(), &[c.dim(2, g.rank())?]).cast(dtype))
+}

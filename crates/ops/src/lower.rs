@@ -1,0 +1,142 @@
+//! Lowers a pure graph to primitives: each node by its rule, or else as a library call.
+
+use std::cell::RefCell;
+
+use firesteel_ir::graph::Graph;
+use firesteel_ir::prim::{self, Builder, Value};
+use firesteel_ir::{Arg, BrokenIr, Call, CompileError, Device, Effect, Outcome, TensorType};
+
+use crate::args::{Args, Typed, may_match, require};
+use crate::expr::Expr;
+use crate::site::{Known, Site};
+use crate::table::{Kind, Slots, copying_name, find};
+
+/// Every result has the strides of its node's type. Data is checked only for calls that are not [`Effect::Pure`].
+pub fn lower(graph: &Graph) -> Result<prim::Graph, CompileError> {
+    let mut builder = Builder::default();
+    let mut lowered: Vec<Option<Value>> = vec![None; graph.values.len()];
+    for &input in &graph.inputs {
+        lowered[input.as_u32() as usize] = Some(builder.input(graph.ty(input).clone()));
+    }
+    let get = |lowered: &[Option<Value>], value: firesteel_ir::graph::Value| {
+        let found = lowered.get(value.as_u32() as usize).copied().flatten();
+        found.ok_or_else(|| BrokenIr(format!("{value} is used before it is defined")))
+    };
+    for (id, node) in &graph.nodes {
+        for &operand in node.call.operands() {
+            get(&lowered, operand)?;
+        }
+        let call = node.call.with_operands(|&operand| get(&lowered, operand).expect("checked above"));
+        let results = lower_call(&mut builder, call, &graph.result_types(id));
+        for (result, value) in node.call.results.iter().zip(results) {
+            if let Outcome::Tensor(result) = result {
+                lowered[result.as_u32() as usize] = value;
+            }
+        }
+    }
+    let outputs = graph.outputs.iter().map(|&output| get(&lowered, output)).collect::<Result<_, _>>()?;
+    let overwrites = graph.overwrites.iter().map(|&(input, value)| Ok((input, get(&lowered, value)?)));
+    Ok(builder.finish(outputs, overwrites.collect::<Result<_, BrokenIr>>()?))
+}
+
+fn lower_call(builder: &mut Builder, mut call: Call<Value>, results: &[Outcome<TensorType>]) -> Slots<Value> {
+    builder.begin(call.op.clone(), call.loc.clone());
+    let known = Known { results: Some(results), writes: !call.writes.is_empty(), checked: call.effect != Effect::Pure };
+    if let Ok(values) = builder.attempt(|builder| lower_natively(builder, &call.op, &call.args, known).ok_or(())) {
+        return values;
+    }
+    if let Some(name) = copying_name(&call.op) {
+        call.op = name.into();
+    }
+    builder.call(call, results).iter().map(|result| result.tensor().copied()).collect()
+}
+
+/// Runs the rule of `op`. It also declines if its results disagree with the recorded ones.
+pub(crate) fn lower_natively(
+    builder: &mut Builder,
+    op: &str,
+    args: &[Arg<Value>],
+    known: Known,
+) -> Option<Slots<Value>> {
+    let operator = find(op)?;
+    let values = match &operator.kind {
+        Kind::ForEach(op) => return lower_each(builder, op, args, known),
+        Kind::Identity => Args(args.to_vec()).tensors(0)?.into_iter().map(Some).collect(),
+        Kind::Plain | Kind::View | Kind::Library => {
+            let rule = operator.lowering.as_ref()?;
+            let device = common_device(builder, args)?;
+            let shared = RefCell::new(std::mem::take(builder));
+            let values = rule(&site(&shared, args, device, known));
+            let values = values.map(|values| values.into_iter().map(|expr| Some(expr?.value)).collect::<Slots<_>>());
+            *builder = shared.into_inner();
+            values?
+        }
+    };
+    let Some(results) = known.results else { return Some(values) };
+    require(values.len() == results.len())?;
+    let conform = |(value, result): (Option<Value>, &Outcome<TensorType>)| match result {
+        Outcome::Tensor(ty) => conform(builder, value?, ty).map(Some),
+        Outcome::Symbol(_) => None,
+        Outcome::Absent => Some(None),
+    };
+    values.into_iter().zip(results).map(conform).collect()
+}
+
+/// The one device of a call that our kernels can run. CPU tensors with no dimensions go with any.
+fn common_device(builder: &Builder, args: &[Arg<Value>]) -> Option<Device> {
+    let (mut device, mut native) = (None, true);
+    for arg in args {
+        arg.for_each_leaf(&mut |leaf| match leaf {
+            Arg::Tensor(value) => {
+                let ty = builder.ty(*value);
+                let travels = ty.device == Device::Cpu && ty.rank() == 0;
+                native &= ty.is_native() && (travels || *device.get_or_insert(ty.device) == ty.device);
+            }
+            Arg::DType(dtype) => native &= !dtype.is_foreign(),
+            Arg::Host(_) => native = false,
+            _ => {}
+        });
+    }
+    native.then_some(device.unwrap_or(Device::Cpu))
+}
+
+fn site<'a>(builder: &'a RefCell<Builder>, args: &[Arg<Value>], device: Device, known: Known<'a>) -> Site<'a> {
+    let mut hosted = Vec::new();
+    let mut bring = |&value: &Value| {
+        let expr = Expr { builder, value };
+        if expr.device() == device {
+            return expr;
+        }
+        let brought = expr.build(|builder| builder.host_scalar(value, device));
+        hosted.push(brought.value);
+        brought
+    };
+    let args = Args(args.iter().map(|arg| arg.map(&mut bring)).collect());
+    Site { args, builder, device, hosted, known }
+}
+
+/// `value` with exactly the recorded type. Where sizes are spelled differently, PyTorch's guards make them equal.
+fn conform(builder: &mut Builder, value: Value, recorded: &TensorType) -> Option<Value> {
+    let ty = builder.ty(value);
+    require((ty.dtype, ty.device, ty.opaque) == (recorded.dtype, recorded.device, recorded.opaque))?;
+    require(may_match(&ty.sizes, &recorded.sizes))?;
+    if !ty.is_native() {
+        return Some(value);
+    }
+    let value = builder.expand(value, &recorded.sizes);
+    Some(builder.with_strides(value, &recorded.strides))
+}
+
+fn lower_each(builder: &mut Builder, op: &str, args: &[Arg<Value>], known: Known) -> Option<Slots<Value>> {
+    let length = |arg: &Arg<Value>| if let Arg::List(items) = arg { Some(items.len()) } else { None };
+    let count = args.iter().find_map(length)?;
+    require(args.iter().filter_map(length).chain(known.results.map(<[_]>::len)).all(|length| length == count))?;
+    // The norm's dtype comes two places earlier than in the operator for one tensor.
+    require(!args.iter().any(|arg| matches!(arg, Arg::DType(_))))?;
+    let lower_one = |at: usize| {
+        let item = |arg: &Arg<Value>| if let Arg::List(items) = arg { items[at].clone() } else { arg.clone() };
+        let known = Known { results: known.results.map(|results| &results[at..=at]), ..known };
+        lower_natively(builder, op, &args.iter().map(item).collect::<Vec<_>>(), known)?.pop()
+    };
+    (0..count).map(lower_one).collect()
+}
