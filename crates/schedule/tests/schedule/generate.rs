@@ -112,7 +112,7 @@ impl Generator {
     fn range(&mut self, extent: &Size) -> Option<(Size, Size, Size)> {
         let half = extent.exact_div(&2.into());
         match self.rng.u8(..5) {
-            _ if *extent == 0 => None,
+            _ if self.value_of(extent) == 0 => None,
             0 => Some((Size::ONE, extent - 1, Size::ONE)),
             1 => Some((extent - 1, Size::ONE, Size::ONE)),
             2 => Some((Size::ZERO, extent.ceil_div(&2.into()), 2.into())),
@@ -196,7 +196,7 @@ impl Generator {
                     at.into_iter().map(Coord::Index).collect()
                 })
             }
-            22 | 23 if sizes[dim] != 0 => {
+            22 | 23 if self.value_of(&sizes[dim]) != 0 => {
                 let picked = with(&self.extent());
                 let data = self.shaped(&picked);
                 let at = |index: &[Size]| {
