@@ -92,7 +92,7 @@ pub enum ScalarError {
 }
 
 /// The values of symbols during one call. A backward runs with those that its forward left.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub struct Bindings(SmallVec<[Option<u64>; 4]>);
 
 impl ScalarKind {
@@ -211,7 +211,7 @@ impl Formula {
 }
 
 impl ScalarOp {
-    fn result_kind(self, operands: &[Scalar]) -> ScalarKind {
+    pub fn result_kind(self, operands: &[Scalar]) -> ScalarKind {
         let widest = |operands: &[Scalar]| operands.iter().map(Scalar::kind).max().unwrap_or(ScalarKind::Bool);
         match self {
             Self::TrueDiv | Self::Float | Self::Math(_) => ScalarKind::Float,

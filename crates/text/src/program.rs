@@ -1,0 +1,152 @@
+//! A program. `b0(4, [2, 2], [4, 1])` is a window on a buffer: offset, sizes and strides.
+//! ```text
+//! kernel k0 {
+//!     ...
+//! }
+//! b0: f32[8] = input
+//! b1: f32[8] = allocate
+//! launch k0 "exp" cpu (b0, b1) (s0, b2[3])         # buffers, then parameters
+//! fails index "{witness} is out of range" 8        # one line for each code of a fault
+//! b3: f32[2, 4] = reuse b1
+//! b4: f32[2, 2] = call aten.mm.default b3, b0(0, [4, 2], [2, 1])
+//! release b0
+//! return b4
+//! ```
+
+use firesteel_ir::kernel::Kernel;
+use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View, Window};
+
+use crate::call::Operand;
+use crate::parser::Parser;
+use crate::printer::{Printer, commas, quote};
+use crate::{Parsed, Text};
+
+impl Operand for View {
+    const PREFIX: &str = "b";
+
+    fn print(&self, printer: &mut Printer) -> String {
+        let Some(Window { offset, sizes, strides }) = &self.window else { return self.buffer.to_string() };
+        format!("{}({}, {}, {})", self.buffer, printer.size(offset), printer.sizes(sizes), printer.sizes(strides))
+    }
+
+    fn parse(p: &mut Parser) -> Parsed<Self> {
+        let window = |p: &mut Parser| {
+            let (offset, sizes) = (p.size()?, p.after(",", Parser::sizes)?);
+            let strides = p.after(",", Parser::sizes)?;
+            if sizes.len() != strides.len() {
+                return Err(p.error(p.next, "a window needs one stride for each size"));
+            }
+            Ok(Window { offset, sizes, strides })
+        };
+        Ok(View { buffer: p.operand()?, window: (p.next.text == "(").then(|| p.within("()", window)).transpose()? })
+    }
+}
+
+impl Text for Program {
+    fn print(&self, printer: &mut Printer) {
+        for (index, kernel) in self.kernels.iter().enumerate() {
+            printer.block(format!("kernel k{index}"), |printer| kernel.print(printer));
+        }
+        let define = |printer: &mut Printer, buffer: Buffer| printer.definition(buffer, &self.buffers[buffer]);
+        let define_as = |printer: &mut Printer, buffer, how: &str| {
+            let line = format!("{} = {how}", define(printer, buffer));
+            printer.line(line);
+        };
+        self.inputs.iter().for_each(|&input| define_as(printer, input, "input"));
+        for step in &self.steps {
+            match step {
+                &Step::Allocate(buffer) => define_as(printer, buffer, "allocate"),
+                &Step::Reuse { from, to } => define_as(printer, to, &format!("reuse {from}")),
+                Step::Release(buffer) => printer.line(format!("release {buffer}")),
+                Step::Launch(launch) => print_launch(printer, launch),
+                Step::Call(call) => {
+                    let results = printer.results(&call.results, |printer, view| define(printer, view.buffer));
+                    let line = format!("{results} call {}", printer.call(call));
+                    printer.line_at(line, &call.loc);
+                }
+            }
+        }
+        let outputs = commas(self.outputs.iter().map(|output| output.print(printer)));
+        printer.line(format!("return {outputs}"));
+    }
+
+    fn parse(p: &mut Parser) -> Parsed<Self> {
+        let mut program = Program::default();
+        while p.next.text != "return" {
+            if p.eat("kernel")? {
+                let name = p.name("k")?;
+                p.define(name, program.kernels.len())?;
+                program.kernels.push(p.block(Kernel::parse)?);
+            } else if p.eat("launch")? {
+                program.steps.push(Step::Launch(launch(p, &program)?));
+            } else if p.eat("release")? {
+                program.steps.push(Step::Release(p.undefine("b")?));
+                p.end_of_line()?;
+            } else {
+                definition(p, &mut program)?;
+            }
+        }
+        program.outputs = p.returned(Parser::operand)?.1;
+        Ok(program)
+    }
+}
+
+fn print_launch(printer: &mut Printer, Launch { kernel, device, name, buffers, params, failures }: &Launch) {
+    let params = commas(params.iter().map(|param| match param {
+        Param::Scalar(scalar) => printer.scalar(scalar),
+        Param::Element { buffer, offset } => format!("{buffer}[{}]", printer.size(offset)),
+    }));
+    printer.line(format!("launch k{kernel} {} {device} ({}) ({params})", quote(name), commas(buffers)));
+    for (failure, loc) in failures {
+        let line = format!("fails {}", printer.failure(failure));
+        printer.line_at(line, loc);
+    }
+}
+
+fn definition(p: &mut Parser, program: &mut Program) -> Parsed<()> {
+    let results = p.results("b", |_| Ok(()))?;
+    if p.eat("call")? {
+        let mut call = p.call()?;
+        let buffers = p.define_results(results, |ty, ()| program.buffers.push(ty))?;
+        call.results = buffers.iter().map(|result| result.map(|&buffer| View { buffer, window: None })).collect();
+        call.loc = p.end_with_location()?;
+        program.steps.push(Step::Call(call));
+        return Ok(());
+    }
+    let (only, buffer) = (p.only(results)?, program.buffers.next_key());
+    if p.eat("input")? {
+        program.inputs.push(buffer);
+    } else if p.eat("allocate")? {
+        program.steps.push(Step::Allocate(buffer));
+    } else if p.eat("reuse")? {
+        program.steps.push(Step::Reuse { from: p.undefine("b")?, to: buffer });
+    } else {
+        return p.expected("`input`, `allocate`, `reuse` or `call`");
+    }
+    p.define(only.name, program.buffers.len())?;
+    program.buffers.push(only.ty);
+    p.end_of_line()
+}
+
+fn launch(p: &mut Parser, program: &Program) -> Parsed<Launch> {
+    let param = |p: &mut Parser| {
+        if p.is_at_name("b") {
+            return Ok(Param::Element { buffer: p.operand()?, offset: p.within("[]", Parser::size)? });
+        }
+        p.scalar().map(Param::Scalar)
+    };
+    let (start, kernel, name, device) = (p.next, p.index("k")?, p.string()?, p.device()?);
+    let (buffers, params): (Vec<Buffer>, _) = (p.list("()", Parser::operand)?, p.list("()", param)?);
+    let takes = &program.kernels[kernel];
+    let dtypes: Vec<_> = buffers.iter().map(|&buffer| program.buffers[buffer].dtype).collect();
+    if dtypes != takes.buffers || params.len() != takes.params.len() {
+        let (buffers, params) = (commas(&takes.buffers), commas(&takes.params));
+        return Err(p.error(start, format!("`{}` takes buffers [{buffers}] and parameters [{params}]", start.text)));
+    }
+    p.end_of_line()?;
+    let mut failures = Vec::new();
+    while p.eat("fails")? {
+        failures.push((p.failure()?, p.end_with_location()?));
+    }
+    Ok(Launch { kernel, device, name, buffers, params, failures })
+}
