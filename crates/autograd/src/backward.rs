@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::differentiate::{Joint, differentiate};
 use crate::layout::Layout;
+use crate::products::join_products;
 use crate::rebuild::Copier;
 use crate::simplify::{simplify, with_type};
 
@@ -64,10 +65,18 @@ pub enum Want {
 
 #[derive(Debug)]
 pub struct Gradients {
-    /// Its last inputs are the tangents that are present.
+    /// Its last inputs are the tangents that are present, and then the node's buffers.
     pub graph: Graph,
+    pub results: Results,
+}
+
+/// What the outputs of a graph of gradients are for.
+#[derive(Debug)]
+pub struct Results {
     /// One for each input of the node.
-    pub sources: Vec<Gradient>,
+    pub gradients: Vec<Gradient>,
+    /// For each buffer, the output that it is to hold afterwards, unless it stays as it is.
+    pub writes: Vec<Option<usize>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,7 +134,7 @@ impl Backward {
         let (mut recall, graph) = Copier::with_inputs(&self.recall);
         // Each value is computed just before its first use, so that few are alive at once.
         let whole = self.assemble(request, graph, |graph, at| recall.demand(graph, self.recall.outputs[at]))?;
-        Ok(Gradients { graph: simplify(&whole.graph), ..whole })
+        Ok(Gradients { graph: join_products(simplify(&whole.graph))?, ..whole })
     }
 
     /// Appends the tangents and the formulas to `graph`, in which `fetch` gives each of the needed values.
@@ -137,8 +146,8 @@ impl Backward {
     ) -> Result<Gradients, CompileError> {
         let joint = self.joint(request)?;
         let mut copier = Copier::new(&joint.graph);
-        for &tangent in &joint.tangents {
-            copier.input(&mut graph, tangent, joint.graph.ty(tangent).clone());
+        for &input in joint.tangents.iter().chain(joint.buffers.iter().map(|buffer| &buffer.before)) {
+            copier.input(&mut graph, input, joint.graph.ty(input).clone());
         }
         let mut resolve = |copier: &mut Copier, graph: &mut Graph, value: Value| -> Result<Value, BrokenIr> {
             if copier.get(value).is_none() {
@@ -176,7 +185,16 @@ impl Backward {
                 Gradient::Output(graph.outputs.len() - 1)
             }));
         }
-        Ok(Gradients { graph, sources })
+        let mut writes = Vec::new();
+        for buffer in &joint.buffers {
+            let written = buffer.after != buffer.before;
+            writes.push(written.then_some(graph.outputs.len()));
+            if written {
+                let after = resolve(&mut copier, &mut graph, buffer.after)?;
+                graph.outputs.push(after);
+            }
+        }
+        Ok(Gradients { graph, results: Results { gradients: sources, writes } })
     }
 
     fn joint(&self, request: &Request) -> Result<Joint, CompileError> {

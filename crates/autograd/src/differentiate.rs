@@ -1,10 +1,10 @@
 //! Reverse-mode differentiation of a pure graph. An absent gradient is `None`, never a tensor of zeros.
 
 use cranelift_entity::{EntitySet, SecondaryMap};
-use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, NodeId, Value};
-use firesteel_ir::{Arg, BrokenIr, Call, CompileError, Effect, ErrorKind, Size, SourceLoc, TensorType};
+use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, Node, NodeId, Value};
+use firesteel_ir::{Arg, Call, CompileError, Effect, ErrorKind, Size, SourceLoc, TensorType};
 
-use crate::rebuild::Copier;
+use crate::rebuild::{Copier, emit};
 use crate::simplify::live_nodes;
 
 /// A graph, followed by the nodes that compute its gradients.
@@ -12,6 +12,8 @@ pub struct Joint {
     pub graph: Graph,
     /// The inputs that were added, one for each seed.
     pub tangents: Vec<Value>,
+    /// The inputs that were added after those, one for each buffer.
+    pub buffers: Vec<Buffer>,
     /// One for each value that was wanted.
     pub gradients: Vec<Option<Value>>,
     /// The added nodes that matter, in order.
@@ -20,6 +22,26 @@ pub struct Joint {
     pub needed: Vec<Value>,
     /// What eager raises, if one of those was overwritten.
     pub refusal: Option<CompileError>,
+}
+
+/// A tensor of the caller's that recorded derivatives write to.
+pub struct Buffer {
+    /// What it holds in the forward.
+    pub original: Value,
+    /// What it holds when the backward begins, and when it ends.
+    pub before: Value,
+    pub after: Value,
+}
+
+/// The operands that a node's recorded derivative writes to, each with the value in its body that is written.
+pub fn backward_writes(node: &Node) -> impl Iterator<Item = (Value, Value)> {
+    node.derivative.iter().flat_map(|derivative| {
+        derivative.body.overwrites.iter().filter_map(|&(input, written)| match derivative.inputs[input] {
+            DerivativeInput::Operand(at) => Some((*node.call.operands()[at], written)),
+            DerivativeInput::Result(at) => Some((*node.call.results[at].tensor()?, written)),
+            DerivativeInput::Tangent(_) => None,
+        })
+    })
 }
 
 /// Differentiates `forward` by `wanted`, given tangents of these types for the values in `seeds`.
@@ -33,6 +55,14 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
         sums.add(*value, tangent, &SourceLoc::default())?;
     }
 
+    let mut buffers: Vec<Buffer> = Vec::new();
+    for (original, _) in forward.nodes.values().flat_map(backward_writes) {
+        if buffers.iter().all(|buffer| buffer.original != original) {
+            let before = sums.graph.add_input(forward.ty(original).clone(), false);
+            buffers.push(Buffer { original, before, after: before });
+        }
+    }
+
     // Latest first, which is the order in which eager's engine runs nodes and adds up their gradients.
     let mut stale_reads = Vec::new();
     for (id, node) in forward.nodes.iter().rev() {
@@ -44,7 +74,7 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
         }
         let first_added = sums.graph.nodes.len();
         let gradients = match &node.derivative {
-            Some(derivative) => inline(&mut sums.graph, &node.call, derivative, &incoming)?,
+            Some(derivative) => inline(&mut sums.graph, node, derivative, &incoming, &mut buffers),
             None => firesteel_ops::vjp(&mut sums.graph, id, &incoming, &wanted)?,
         };
         for added in (first_added..sums.graph.nodes.len()).map(cranelift_entity::EntityRef::new) {
@@ -63,15 +93,17 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
     let gradients: Vec<_> = wanted.iter().map(|&value| sums[value]).collect();
     let is_added = |node: NodeId| !forward.nodes.is_valid(node);
     let must_run = |node| is_added(node) && graph.nodes[node].call.effect == Effect::Ordered;
-    let live = live_nodes(&graph, gradients.iter().flatten().copied(), must_run);
+    let results: Vec<_> =
+        gradients.iter().flatten().copied().chain(buffers.iter().map(|buffer| buffer.after)).collect();
+    let live = live_nodes(&graph, results.iter().copied(), must_run);
     let backward: Vec<_> = graph.nodes.keys().filter(|&node| is_added(node) && live.contains(node)).collect();
-    let reads = backward.iter().flat_map(|&node| graph.nodes[node].call.operands()).chain(gradients.iter().flatten());
+    let reads = backward.iter().flat_map(|&node| graph.nodes[node].call.operands()).chain(&results);
     let mut needed: Vec<_> = reads.copied().filter(|&value| forward.values.is_valid(value)).collect();
     needed.sort();
     needed.dedup();
     let stale_read = stale_reads.into_iter().find(|&(reader, ..)| live.contains(reader));
     let refusal = stale_read.map(|(_, node, stale)| overwritten(&forward.nodes[node].call, forward.ty(stale)));
-    Ok(Joint { graph, tangents, gradients, backward, needed, refusal })
+    Ok(Joint { graph, tangents, buffers, gradients, backward, needed, refusal })
 }
 
 fn overwritten(call: &Call<Value>, ty: &TensorType) -> CompileError {
@@ -120,11 +152,6 @@ impl Sums {
     }
 }
 
-fn emit(graph: &mut Graph, op: &str, args: Vec<Arg<Value>>, loc: &SourceLoc) -> Result<Value, CompileError> {
-    let results = firesteel_ops::emit(graph, op, args, loc.clone())?;
-    Ok(results.first().copied().flatten().ok_or_else(|| BrokenIr(format!("{op} gave no tensor")))?)
-}
-
 /// Sums and converts a gradient to the sizes and dtype of its operand, as eager's engine does after every node.
 fn fit(graph: &mut Graph, mut gradient: Value, operand: &TensorType, loc: &SourceLoc) -> Result<Value, CompileError> {
     let sizes = graph.ty(gradient).sizes.clone();
@@ -149,18 +176,15 @@ fn fit(graph: &mut Graph, mut gradient: Value, operand: &TensorType, loc: &Sourc
     Ok(gradient)
 }
 
-/// Appends the body of a recorded derivative, and gives the gradient of each operand of `call`.
+/// Appends the body of a recorded derivative, and gives the gradient of each of the node's operands.
 fn inline(
     graph: &mut Graph,
-    call: &Call<Value>,
+    node @ Node { call, .. }: &Node,
     derivative: &Derivative<Graph>,
     tangents: &[Option<Value>],
-) -> Result<Vec<Option<Value>>, CompileError> {
+    buffers: &mut [Buffer],
+) -> Vec<Option<Value>> {
     let Derivative { body, inputs, gradients: positions } = derivative;
-    if !body.overwrites.is_empty() {
-        let message = "a backward function writes to a tensor that it did not make".into();
-        return Err(CompileError::Unsupported { message, loc: call.loc.clone() });
-    }
     let operands = call.operands();
     let mut copier = Copier::new(body);
     for (&input, &meaning) in body.inputs.iter().zip(inputs) {
@@ -169,16 +193,21 @@ fn inline(
             DerivativeInput::Result(at) => call.results[at].tensor().copied(),
             DerivativeInput::Tangent(at) => tangents[at],
         };
+        let value = buffers.iter().find(|buffer| Some(buffer.original) == value).map(|buffer| buffer.after).or(value);
         copier.bind(input, value.unwrap_or_else(|| zeros(graph, body.ty(input).densified(), &call.loc)));
     }
-    for node in body.nodes.keys() {
-        copier.node(graph, node);
+    for step in body.nodes.keys() {
+        copier.node(graph, step);
+    }
+    for (original, written) in backward_writes(node) {
+        let buffer = buffers.iter_mut().filter(|buffer| buffer.original == original);
+        buffer.for_each(|buffer| buffer.after = copier.copy_of(written));
     }
     let mut gradients = vec![None; operands.len()];
     for (&at, &output) in positions.iter().zip(&body.outputs) {
         gradients[at] = Some(copier.copy_of(output));
     }
-    Ok(gradients)
+    gradients
 }
 
 fn zeros(graph: &mut Graph, ty: TensorType, loc: &SourceLoc) -> Value {

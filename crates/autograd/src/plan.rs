@@ -60,6 +60,8 @@ pub struct Attachment {
     pub inputs: Vec<Slot>,
     pub outputs: Vec<Slot>,
     pub saved: Vec<Slot>,
+    /// Arguments that the backward writes to. The node holds them with no check of their versions.
+    pub buffers: Vec<Slot>,
     /// Whether the node needs a way to be reached from the values that it exposes.
     pub exposes: bool,
 }
@@ -154,7 +156,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn attach(&mut self, segment: &Segment, Saved { slots: saved, exposes }: Saved) {
+    fn attach(&mut self, segment: &Segment, Saved { slots: saved, buffers, exposes }: Saved) {
         // First those that may cause a write, which moves the old history of an argument to a stand-in.
         segment.inputs.iter().for_each(|&input| _ = self.tensor_for(input));
         let inputs = segment.inputs.iter().map(|&input| self.tensor_for(input)).collect();
@@ -163,7 +165,14 @@ impl<'a> Planner<'a> {
             _ => self.stand_in(value),
         });
         let outputs = outputs.collect();
-        self.actions.push(Action::Attach(Attachment { backward: self.attached, inputs, outputs, saved, exposes }));
+        self.actions.push(Action::Attach(Attachment {
+            backward: self.attached,
+            inputs,
+            outputs,
+            saved,
+            buffers,
+            exposes,
+        }));
         self.attached += 1;
     }
 

@@ -1,7 +1,7 @@
 //! Copies nodes from one graph into another. Every pass here makes its result this way.
 
 use firesteel_ir::graph::{Graph, Node, NodeId, Value};
-use firesteel_ir::{Outcome, TensorType};
+use firesteel_ir::{Arg, BrokenIr, CompileError, Outcome, SourceLoc, TensorType};
 use rustc_hash::FxHashMap;
 
 /// Remembers what the values of `source` have become in the graph that is being built.
@@ -89,4 +89,10 @@ impl<'a> Copier<'a> {
         target.outputs = self.source.outputs.iter().map(|&output| self.copy_of(output)).collect();
         target.overwrites = self.source.overwrites.iter().map(|&(at, value)| (at, self.copy_of(value))).collect();
     }
+}
+
+/// Appends a call with one result, whose type is the operator's to say.
+pub fn emit(graph: &mut Graph, op: &str, args: Vec<Arg<Value>>, loc: &SourceLoc) -> Result<Value, CompileError> {
+    let results = firesteel_ops::emit(graph, op, args, loc.clone())?;
+    Ok(results.first().copied().flatten().ok_or_else(|| BrokenIr(format!("{op} gave no tensor")))?)
 }

@@ -11,7 +11,7 @@ use firesteel_ops::Cost;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backward::{Backward, Recalled, Region};
-use crate::differentiate::differentiate;
+use crate::differentiate::{backward_writes, differentiate};
 use crate::layout::Layout;
 use crate::partition::{Demand, Partitioner, read_by_libraries};
 use crate::plan::Slot;
@@ -22,6 +22,8 @@ use crate::simplify::{merge, prune};
 /// The tensors that a node saves.
 pub struct Saved {
     pub slots: Vec<Slot>,
+    /// The arguments that its backward writes to.
+    pub buffers: Vec<Slot>,
     /// Whether gradients of a higher order can come back to the node.
     pub exposes: bool,
 }
@@ -66,6 +68,8 @@ impl<'a> Saver<'a> {
         let joint = differentiate(&region.graph, &seeds, &region.inputs)?;
         let needed: Vec<Value> = joint.needed.iter().map(|value| originals[value]).collect();
 
+        let buffers = joint.buffers.iter().map(|buffer| self.buffer(segment, originals[&buffer.original]));
+        let buffers = buffers.collect::<Result<_, _>>()?;
         let borrowed = self.borrowed(segment, &needed);
         let merged = |value: &Value| self.merged.copy_of(*value);
         let lenders: FxHashMap<Value, Slot> = borrowed.iter().map(|(value, slot)| (merged(value), *slot)).collect();
@@ -99,7 +103,7 @@ impl<'a> Saver<'a> {
             None => Recalled::Constant,
         });
         let recalled: Vec<_> = recalled.collect();
-        let saved = Saved { slots, exposes: recalled.contains(&Recalled::Exposed) };
+        let saved = Saved { slots, buffers, exposes: recalled.contains(&Recalled::Exposed) };
         let feels_autocast = joint.backward.iter().any(|&node| is_single_precision_product(&joint.graph, node));
         Ok((Backward { region, needed: joint.needed, recall, recalled, feels_autocast }, saved))
     }
@@ -130,6 +134,18 @@ impl<'a> Saver<'a> {
         }
     }
 
+    /// The argument that a backward function writes to, which the program may itself have written before.
+    fn buffer(&self, segment: &Segment, value: Value) -> Result<Slot, CompileError> {
+        let overwritten = self.graph.overwrites.iter().find(|&&(_, written)| written == value);
+        if let Role::Argument(at) = self.roles[overwritten.map_or(value, |&(input, _)| self.graph.inputs[input])] {
+            return Ok(Slot::at(at));
+        }
+        let mut nodes = segment.nodes.iter().map(|&node| &self.graph.nodes[node]);
+        let writer = nodes.find(|node| backward_writes(node).any(|(target, _)| target == value));
+        let message = "firesteel cannot compile a backward function that writes to a result of the forward".into();
+        Err(CompileError::Unsupported { message, loc: writer.map(|node| node.call.loc.clone()).unwrap_or_default() })
+    }
+
     /// The caller's tensors whose memory eager holds on to: for the formulas, or to run a checkpointed region again.
     fn borrowed(&self, segment: &Segment, needed: &[Value]) -> Vec<(Value, Slot)> {
         let regions = segment.nodes.iter().map(|&node| &self.graph.nodes[node]).filter(|node| node.checkpointed);
@@ -150,7 +166,7 @@ impl<'a> Saver<'a> {
         let call = &self.graph.nodes[node].call;
         let at = match &*call.op {
             "firesteel.custom" => call.tensor_results().position(|&result| result == value)?,
-            "firesteel.graft" => 0,
+            op if op.contains("_copy.") => return None,
             _ => (firesteel_ops::cost(self.graph, node) == Cost::View).then_some(0)?,
         };
         call.operands().get(at).map(|&&base| base)

@@ -81,7 +81,6 @@ fn output_to_py<'py>(
 impl Step {
     fn perform<'py>(&self, py: Python<'py>, slots: &mut Vec<Bound<'py, PyAny>>, bindings: &Bindings) -> PyResult<()> {
         let torch = Torch::get(py)?;
-        let gather = |list: &[Slot]| list.iter().map(|slot| slots[slot.index()].clone()).collect::<Vec<_>>();
         match self {
             Self::Bump { tensor, by } => {
                 if let Some(tensor) = TensorRef::of(&slots[tensor.index()]) {
@@ -90,14 +89,11 @@ impl Step {
             }
             Self::StandIn(stand_in) => slots.push(stand_in.make(py, bindings)?),
             Self::RequireGrad(tensor) => _ = slots[tensor.index()].call_method0(intern!(py, "requires_grad_"))?,
-            Self::Attach { attachment: Attachment { inputs, outputs, saved, exposes, .. }, backwards } => {
-                let (inputs, outputs, saved) = (gather(inputs), gather(outputs), gather(saved));
-                torch.with_grad_mode(py, true, || {
-                    node::attach(py, backwards, bindings, inputs, outputs, saved, *exposes)
-                })?;
+            Self::Attach { attachment, backwards } => {
+                torch.with_grad_mode(py, true, || node::attach(py, attachment, backwards, slots, bindings))?;
             }
             Self::Replay { operator, operands, results, grad_enabled } => {
-                let operands = gather(operands);
+                let operands: Vec<_> = operands.iter().map(|slot| slots[slot.index()].clone()).collect();
                 let returned = torch.with_grad_mode(py, *grad_enabled, || operator.call(py, &operands, bindings))?;
                 let made = operator.flatten(returned)?;
                 if made.len() < *results {

@@ -8,14 +8,14 @@
 
 use std::sync::Arc;
 
-use firesteel_autograd::{Gradient, Recalled, Request};
+use firesteel_autograd::{Recalled, Request, Results};
 use firesteel_ir::{Bindings, Element};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple};
 
 use super::interpret::{Interpreter, Script};
-use super::node::{Cache, State, Tensor, distribute};
+use super::node::{Cache, State, Tensor};
 use super::stages;
 use super::torch::Torch;
 use crate::convert::Raise;
@@ -30,7 +30,7 @@ pub struct Formulas {
 
 struct Variant {
     script: Arc<Script>,
-    sources: Vec<Gradient>,
+    results: Results,
     /// By the values of the script's symbols, which become constants when it is recorded.
     compiled: Cache<Vec<Element>, Py<PyAny>>,
 }
@@ -62,15 +62,16 @@ pub fn run<'py>(
     let variant = backwards.formulas.variants.get(request, || {
         let gradients = backwards.backward.formulas(request).map_err(Raise::raise)?;
         let script = Arc::new(Script::load(py, gradients.graph)?);
-        PyResult::Ok(Variant { script, sources: gradients.sources, compiled: Cache::default() })
+        PyResult::Ok(Variant { script, results: gradients.results, compiled: Cache::default() })
     })?;
-    let args = PyTuple::new(py, [recall(state, &saved)?, tangents.clone()].concat())?;
+    let args =
+        PyTuple::new(py, [recall(state, &saved)?, tangents.clone(), state.get().buffers(py).collect()].concat())?;
     let outputs = if compile {
         variant.compiled(py, bindings)?.bind(py).call1(args)?.extract()?
     } else {
         variant.script.run(&args, bindings.clone())?
     };
-    Ok(distribute(&variant.sources, &tangents, &outputs))
+    state.get().deliver(&variant.results, &tangents, &outputs)
 }
 
 impl Variant {
@@ -87,7 +88,8 @@ impl Variant {
 fn recall<'py>(state: &Bound<'py, State>, saved: &[Tensor<'py>]) -> PyResult<Vec<Tensor<'py>>> {
     let (py, State { backwards, bindings, .. }) = (state.py(), state.get());
     let (torch, backward) = (Torch::get(py)?, &backwards.backward);
-    let runner = backwards.formulas.recall.get(&(), || stages::load(py, "recall", &backward.recall()))?;
+    let runner =
+        backwards.formulas.recall.get(&(), || stages::load(py, "recall", &backward.recall(), <_>::default(), false))?;
     let mut computed = runner.run(py, saved[..backward.reads()].to_vec(), &mut bindings.clone())?.into_iter();
     let fetch = |how: &Recalled| if let Recalled::Saved(at) = how { Some(saved[*at].clone()) } else { computed.next() };
     let values: Vec<_> = backward.recalled().iter().filter_map(fetch).collect();

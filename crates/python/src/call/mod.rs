@@ -38,14 +38,15 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 ///
 /// Without `check_overlap`, the caller vouches that the arguments share memory just as they did in the trace.
 #[pyfunction]
-#[pyo3(signature = (trace, respecialize=None, check_overlap=true))]
+#[pyo3(signature = (trace, respecialize=None, check_overlap=true, replay=false))]
 fn compile(
     py: Python<'_>,
     trace: &RecordedTrace,
     respecialize: Option<Py<PyAny>>,
     check_overlap: bool,
+    replay: bool,
 ) -> PyResult<Compiled> {
-    catch_panic(|| Compiled::new(py, &trace.take()?, respecialize, check_overlap))
+    catch_panic(|| Compiled::new(py, &trace.take()?, respecialize, check_overlap, replay))
 }
 
 /// A compiled program. It takes the trace's arguments and returns a tuple of its outputs.
@@ -58,16 +59,26 @@ struct Compiled {
 }
 
 impl Compiled {
-    fn new(py: Python<'_>, trace: &Trace, respecialize: Option<Py<PyAny>>, check_overlap: bool) -> PyResult<Self> {
-        let (graph, boundary) =
-            stage("functionalize", || firesteel_functionalize::functionalize(trace)).map_err(Raise::raise)?;
-        stages::inspect("functionalized", &graph).map_err(Raise::raise)?;
+    fn new(
+        py: Python<'_>,
+        trace: &Trace,
+        respecialize: Option<Py<PyAny>>,
+        check_overlap: bool,
+        replay: bool,
+    ) -> PyResult<Self> {
+        stages::log("trace", trace);
+        let pure = stage("functionalize", || firesteel_functionalize::functionalize(trace)).map_err(Raise::raise)?;
+        stages::log("pure graph", &pure);
+        let (graph, boundary) = pure;
+        stages::verify(&graph).map_err(Raise::raise)?;
         let assumptions = Assumptions::new(trace, &graph, &boundary, check_overlap);
+        let seen = graph.outputs.len();
         let prepared =
             stage("differentiate", || firesteel_autograd::prepare(graph, &boundary)).map_err(Raise::raise)?;
         tracing::debug!(plan = ?prepared.plan);
-        let forward = stages::load(py, "forward", &prepared.forward)?;
-        let backwards = prepared.backwards.into_iter().map(|backward| Arc::new(node::Backwards::new(backward)));
+        let hidden = firesteel_ops::Hidden { outputs: prepared.forward.outputs.len() - seen, channels_last: &[] };
+        let forward = stages::load(py, "forward", &prepared.forward, hidden, replay)?;
+        let backwards = prepared.backwards.into_iter().map(|backward| Arc::new(node::Backwards::new(backward, replay)));
         let plan = Plan::load(py, prepared.plan, &backwards.collect::<Vec<_>>())?;
         Ok(Self { assumptions, forward, plan, respecialize })
     }

@@ -6,8 +6,9 @@
 use std::hash::Hash;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use firesteel_autograd::{Backward, Gradient, Layout, Request, Want};
-use firesteel_ir::{Bindings, CompileError};
+use cranelift_entity::EntityRef;
+use firesteel_autograd::{Attachment, Backward, Gradient, Gradients, Layout, Request, Results, Slot, Want};
+use firesteel_ir::Bindings;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -27,17 +28,18 @@ pub struct Backwards {
     /// What each input wants in a whole backward pass. The first call settles it.
     wants: OnceLock<Vec<Want>>,
     programs: Cache<Request, Program>,
+    replay: bool,
     pub formulas: Formulas,
 }
 
 struct Program {
     runner: Runner,
-    sources: Vec<Gradient>,
+    results: Results,
 }
 
 impl Backwards {
-    pub fn new(backward: Backward) -> Self {
-        Self { backward, wants: OnceLock::new(), programs: Cache::default(), formulas: Formulas::default() }
+    pub fn new(backward: Backward, replay: bool) -> Self {
+        Self { backward, wants: OnceLock::new(), programs: Cache::default(), replay, formulas: Formulas::default() }
     }
 }
 
@@ -77,34 +79,37 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub struct State {
     pub backwards: Arc<Backwards>,
     pub bindings: Bindings,
+    buffers: Vec<Py<PyAny>>,
     /// Whether the last output, which is also the last saved tensor, is a relay for [`Twin`]s.
     has_relay: bool,
     /// Gradients of the exposed values, each list with the backward pass that it belongs to.
     returned: Mutex<Vec<(i64, Py<PyTuple>)>>,
 }
 
-/// Makes one node the history of `outputs`.
+/// Makes one node the history of the attachment's outputs.
 pub fn attach<'py>(
     py: Python<'py>,
+    attachment: &Attachment,
     backwards: &Arc<Backwards>,
+    slots: &[Tensor<'py>],
     bindings: &Bindings,
-    inputs: Vec<Tensor<'py>>,
-    mut outputs: Vec<Tensor<'py>>,
-    mut saved: Vec<Tensor<'py>>,
-    has_relay: bool,
 ) -> PyResult<()> {
     let torch = Torch::get(py)?;
+    let tensor = |slot: &Slot| &slots[slot.index()];
+    let inputs = attachment.inputs.iter().map(tensor);
     let want = |input| if torch.is_parameter(input) { Want::GradientLikeInput } else { Want::Gradient };
-    backwards.wants.get_or_init(|| inputs.iter().map(want).collect());
-    if has_relay {
-        let relay = formulas::relay(py)?;
-        outputs.push(relay.clone());
-        saved.push(relay);
-    }
-    let state =
-        State { backwards: backwards.clone(), bindings: bindings.clone(), has_relay, returned: Mutex::default() };
-    let parts = (state, PyTuple::new(py, outputs)?, PyTuple::new(py, saved)?).into_pyobject(py)?.into_any();
-    let args: Vec<_> = std::iter::once(parts).chain(inputs).collect();
+    backwards.wants.get_or_init(|| inputs.clone().map(want).collect());
+    let relay = attachment.exposes.then(|| formulas::relay(py)).transpose()?;
+    let with_relay = |list: &[Slot]| PyTuple::new(py, list.iter().map(tensor).chain(&relay).collect::<Vec<_>>());
+    let state = State {
+        backwards: backwards.clone(),
+        bindings: bindings.clone(),
+        buffers: attachment.buffers.iter().map(|slot| tensor(slot).clone().unbind()).collect(),
+        has_relay: attachment.exposes,
+        returned: Mutex::default(),
+    };
+    let parts = (state, with_relay(&attachment.outputs)?, with_relay(&attachment.saved)?).into_pyobject(py)?.into_any();
+    let args: Vec<_> = std::iter::once(&parts).chain(inputs).collect();
     torch.attach.call1(py, PyTuple::new(py, args)?).map(drop)
 }
 
@@ -174,18 +179,15 @@ fn backward<'py>(
         drop_unused_wants(ctx, &mut request)?;
         return formulas::run(state, &request, saved, tangents, is_ordinary);
     }
-    let program = match backwards.program(py, &request)? {
-        Ok(program) => program,
-        // Eager raises only if this pass needs the branch whose saved tensor was overwritten.
-        Err(_) => {
-            drop_unused_wants(ctx, &mut request)?;
-            backwards.program(py, &request)?.map_err(Raise::raise)?
-        }
-    };
+    let program = backwards.program(py, &request, &saved).or_else(|_| {
+        // For an overwritten saved tensor, eager raises only if this pass needs the branch that saved it.
+        drop_unused_wants(ctx, &mut request)?;
+        backwards.program(py, &request, &saved)
+    })?;
     saved.truncate(backwards.backward.reads());
-    saved.extend(tangents.iter().cloned());
+    saved.extend(tangents.iter().cloned().chain(state.get().buffers(py)));
     let outputs = program.runner.run(py, saved, &mut bindings.clone())?;
-    Ok(distribute(&program.sources, &tangents, &outputs))
+    state.get().deliver(&program.results, &tangents, &outputs)
 }
 
 /// Asks the engine which gradients the pass in progress has a use for, which is too slow to do every time.
@@ -199,38 +201,48 @@ fn drop_unused_wants(ctx: &Bound<'_, PyAny>, request: &mut Request) -> PyResult<
     Ok(())
 }
 
-pub fn distribute<'py>(
-    sources: &[Gradient],
-    tangents: &[Tensor<'py>],
-    outputs: &[Tensor<'py>],
-) -> Vec<Option<Tensor<'py>>> {
-    let gradient = |source: &Gradient| match *source {
-        Gradient::Absent => None,
-        Gradient::Tangent(at) => Some(tangents[at].clone()),
-        Gradient::Output(at) => Some(outputs[at].clone()),
-    };
-    sources.iter().map(gradient).collect()
-}
-
 impl Backwards {
-    /// The inner error is one that eager raises too.
-    fn program(&self, py: Python<'_>, request: &Request) -> PyResult<Result<Arc<Program>, CompileError>> {
-        let mut refusal = None;
-        let program = self.programs.get(request, || {
-            let gradients = stage("differentiate", || self.backward.gradients(request)).map_err(|error| {
-                refusal = matches!(error, CompileError::Refused { .. }).then(|| error.clone());
-                error.raise()
-            })?;
-            PyResult::Ok(Program {
-                runner: stages::load(py, "backward", &gradients.graph)?,
-                sources: gradients.sources,
-            })
-        });
-        refusal.map_or_else(|| program.map(Ok), |refusal| Ok(Err(refusal)))
+    fn program(&self, py: Python<'_>, request: &Request, saved: &[Tensor<'_>]) -> PyResult<Arc<Program>> {
+        self.programs.get(request, || {
+            let Gradients { graph, results } =
+                stage("differentiate", || self.backward.gradients(request)).map_err(Raise::raise)?;
+            // The forward may have saved images in the layout that its convolutions prefer.
+            let moved = |at: &usize| {
+                let real = TensorRef::of(&saved[*at]).and_then(TensorRef::layout);
+                real.is_some_and(|real| firesteel_ops::became_channels_last(graph.ty(graph.inputs[*at]), real.strides))
+            };
+            let channels_last: Vec<usize> = (0..self.backward.reads()).filter(moved).collect();
+            let hidden = firesteel_ops::Hidden { outputs: 0, channels_last: &channels_last };
+            Ok(Program { runner: stages::load(py, "backward", &graph, hidden, self.replay)?, results })
+        })
     }
 }
 
 impl State {
+    pub fn buffers<'py>(&self, py: Python<'py>) -> impl Iterator<Item = Tensor<'py>> {
+        self.buffers.iter().map(move |buffer| buffer.bind(py).clone())
+    }
+
+    /// Writes to the buffers, and gives the gradients.
+    pub fn deliver<'py>(
+        &self,
+        results: &Results,
+        tangents: &[Tensor<'py>],
+        outputs: &[Tensor<'py>],
+    ) -> PyResult<Vec<Option<Tensor<'py>>>> {
+        for (buffer, contents) in self.buffers.iter().zip(&results.writes) {
+            if let Some(contents) = contents.map(|at| &outputs[at]) {
+                buffer.call_method1(contents.py(), "copy_", (contents,))?;
+            }
+        }
+        let gradient = |source: &Gradient| match *source {
+            Gradient::Absent => None,
+            Gradient::Tangent(at) => Some(tangents[at].clone()),
+            Gradient::Output(at) => Some(outputs[at].clone()),
+        };
+        Ok(results.gradients.iter().map(gradient).collect())
+    }
+
     /// The sums of the gradients that twins have left for the pass in progress: none at all, or one for each value.
     fn take_returned<'py>(&self, py: Python<'py>) -> PyResult<Vec<Option<Tensor<'py>>>> {
         if lock(&self.returned).is_empty() {

@@ -7,6 +7,8 @@ use std::time::Instant;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::program::{Program, Step};
 use firesteel_ir::{BrokenIr, CompileError};
+use firesteel_ops::Hidden;
+use firesteel_text::Stage;
 use pyo3::prelude::*;
 
 use crate::convert::Raise;
@@ -19,21 +21,28 @@ pub fn stage<T>(name: &str, work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Logs a graph, and in a debug build verifies it.
-pub fn inspect(name: &str, graph: &Graph) -> Result<(), BrokenIr> {
-    tracing::debug!("{name}:\n{graph:?}");
+pub fn log(name: &str, stage: &impl Stage) {
+    tracing::debug!("{name}:\n{}", firesteel_text::print(stage));
+}
+
+/// Checks a graph, in a debug build.
+pub fn verify(graph: &Graph) -> Result<(), BrokenIr> {
     if cfg!(debug_assertions) { firesteel_ops::verify(graph) } else { Ok(()) }
 }
 
-pub fn load(py: Python<'_>, name: &str, graph: &Graph) -> PyResult<Runner> {
-    let program = schedule(name, graph).map_err(Raise::raise)?;
+pub fn load(py: Python<'_>, name: &str, graph: &Graph, hidden: Hidden, replay: bool) -> PyResult<Runner> {
+    let suited = firesteel_ops::suit_gpu_libraries(graph, hidden);
+    let program = schedule(name, suited.as_ref().unwrap_or(graph)).map_err(Raise::raise)?;
+    log("program", &program);
     CENSUS.lock().unwrap_or_else(PoisonError::into_inner).count(&program);
-    stage("emit", || Runner::load(py, program))
+    stage("emit", || Runner::load(py, program, replay))
 }
 
 fn schedule(name: &str, graph: &Graph) -> Result<Program, CompileError> {
-    inspect(name, graph)?;
+    log(name, graph);
+    verify(graph)?;
     let primitives = stage("lower", || firesteel_ops::lower(graph))?;
+    log("primitives", &primitives);
     if cfg!(debug_assertions) {
         primitives.verify()?;
     }

@@ -1,0 +1,4 @@
+//! The passes as a whole: generated graphs against the interpreter, and small ones against their expected text.
+
+mod generated;
+mod programs;

@@ -1,0 +1,28 @@
+//! Builds graphs as functionalization would.
+
+use firesteel_autograd::{Prepared, prepare};
+use firesteel_ir::boundary::{Argument, Boundary, Source, VisibleTensor};
+use firesteel_ir::graph::{Graph, Value};
+use firesteel_ir::{Arg, DType, Device, Size, SourceLoc, TensorType};
+
+pub fn input(graph: &mut Graph, sizes: &[Size], requires_grad: bool) -> Value {
+    graph.add_input(TensorType::contiguous(DType::F64, Device::Cpu, sizes.to_vec()), requires_grad)
+}
+
+pub fn call(graph: &mut Graph, op: &str, operands: &[Value], rest: Vec<Arg<Value>>) -> Value {
+    let args = operands.iter().copied().map(Arg::Tensor).chain(rest).collect();
+    let result = firesteel_ops::emit(graph, &format!("aten.{op}"), args, SourceLoc::default()).unwrap()[0].unwrap();
+    graph.values[result].requires_grad = operands.iter().any(|&operand| graph.values[operand].requires_grad);
+    result
+}
+
+/// Prepares a graph that returns each of its outputs, and writes to nothing.
+pub fn prepared(graph: &Graph) -> Prepared {
+    let arguments = graph.inputs.iter().map(|&input| Argument::Tensor { input, offset: None }).collect();
+    let mut boundary = Boundary { arguments, ..Boundary::default() };
+    for (output, &value) in graph.outputs.iter().enumerate() {
+        let tensor = VisibleTensor { source: Source::Result { output, version: 0 }, value: Some(value) };
+        boundary.outputs.push(Arg::Tensor(boundary.visible.push(tensor)));
+    }
+    prepare(graph.clone(), &boundary).unwrap()
+}
