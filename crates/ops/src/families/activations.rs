@@ -130,18 +130,31 @@ fn gelu(t: &mut Table) {
     }
     activation(t, "gelu", "gelu_backward")
         .lower(|c| c.map(Floats, [0], |[x]| Some(x * 0.5 * (gate(x, is_approximate(c, 1)?) + 1))));
-    t.op("gelu_backward").lower(|c| {
-        let approximate = is_approximate(c, 2)?;
-        c.map(Floats, [0, 1], |[g, x]| {
-            let gate = gate(x, approximate);
-            let half_slope = if approximate {
-                (-gate).mul_add(gate, 1) * x.square().mul_add(1.5 * GELU_CUBIC * GELU_SCALE, 0.5 * GELU_SCALE)
-            } else {
-                (x.square() * -0.5).exp() * (0.5 * GELU_SCALE)
-            };
-            Some(g * x.mul_add(half_slope, gate.mul_add(0.5, 0.5)))
-        })
-    });
+    linear_in_gradient(t, "gelu_backward")
+        .grad(1, |d, g| Some(g * d.tensor(0)? * gelu_curvature(d.tensor(1)?, d.text(2) == Some("tanh"))))
+        .lower(|c| {
+            let approximate = is_approximate(c, 2)?;
+            c.map(Floats, [0, 1], |[g, x]| {
+                let gate = gate(x, approximate);
+                let half_slope = if approximate {
+                    (-gate).mul_add(gate, 1) * x.square().mul_add(1.5 * GELU_CUBIC * GELU_SCALE, 0.5 * GELU_SCALE)
+                } else {
+                    (x.square() * -0.5).exp() * (0.5 * GELU_SCALE)
+                };
+                Some(g * x.mul_add(half_slope, gate.mul_add(0.5, 0.5)))
+            })
+        });
+}
+
+fn gelu_curvature(x: Var, approximate: bool) -> Var {
+    let square = x * x;
+    if !approximate {
+        return (square * -0.5).apply("exp") * (0.5 * GELU_SCALE) * square.subtracted_from(2);
+    }
+    let gate = ((square * x * GELU_CUBIC + x) * GELU_SCALE).apply("tanh");
+    let inner_slope = (square * (3.0 * GELU_CUBIC) + 1) * GELU_SCALE;
+    let bend = inner_slope + square * (3.0 * GELU_CUBIC * GELU_SCALE) - x * gate * inner_slope * inner_slope;
+    bend.call("tanh_backward", args![gate])
 }
 
 fn smooth(t: &mut Table) {

@@ -148,7 +148,10 @@ fn distance_backward<'a>(
 
 fn regression(t: &mut Table) {
     distance(t, ("mse_loss", "mse_loss_backward"), |_, error| Some(error.square()));
-    t.op("mse_loss_backward").lower(|c| distance_backward(c, 2.0, Some));
+    t.op("mse_loss_backward").lower(|c| distance_backward(c, 2.0, Some)).grads(&[0, 1, 2], |d, g| {
+        let curvature = if d.int(3)? == 1 { g * d.tensor(0)? * 2 / g.numel() } else { g * d.tensor(0)? * 2 };
+        Some(vec![Some(g.call("mse_loss_backward", d.rest(1))), Some(curvature), Some(-curvature)])
+    });
     distance(t, ("smooth_l1_loss", "smooth_l1_loss_backward"), |c, error| {
         let beta = c.number(3).filter(|&beta| beta > 0.0)?;
         Some(error.abs().lt(beta).select(error * 0.5 * error / beta, error.abs() - 0.5 * beta))

@@ -1,0 +1,129 @@
+//! What other stages ask about a call: its effect, its cost, its types, and whether it is ours.
+
+use std::collections::BTreeSet;
+
+use firesteel_ir::graph::{Graph, NodeId};
+use firesteel_ir::prim::Prim;
+use firesteel_ir::{Arg, Call, DType, Device, Effect, Size, SourceLoc, TensorType};
+use firesteel_ops::{Cost, cost, effect, emit, has_derivative, is_native, lower, native_operators, verify, vjp};
+
+use crate::parse;
+
+const COMPLEX: DType = DType::Foreign { code: 9, bytes: 8 };
+
+fn call_of(text: &str) -> Call<TensorType> {
+    let (op, args) = parse(text);
+    Call::new(op, args.iter().map(|arg| arg.map(&mut |sample| sample.ty(Size::from))).collect(), SourceLoc::default())
+}
+
+fn graph_of(call: &Call<TensorType>) -> (Graph, NodeId) {
+    let mut graph = Graph::default();
+    let call = call.with_operands(|ty| graph.add_input(ty.clone(), false));
+    graph.outputs = emit(&mut graph, &call.op, call.args, call.loc).unwrap().into_iter().flatten().collect();
+    let node = graph.nodes.keys().next().unwrap();
+    (graph, node)
+}
+
+fn library_calls(graph: &Graph) -> Vec<String> {
+    let lowered = lower(graph).unwrap();
+    lowered.verify().unwrap();
+    let name = |prim: &Prim| if let Prim::Call(call) = prim { Some(call.op.to_string()) } else { None };
+    lowered.nodes.values().filter_map(|node| name(&node.prim)).collect()
+}
+
+#[test]
+fn a_call_is_pure_only_if_it_cannot_fail() {
+    for (text, expected) in [
+        ("div.Tensor [3] [3]", Effect::Pure),
+        ("floor_divide [3]<9 2", Effect::Pure),
+        ("mm [2,3] [3,4]", Effect::Pure),
+        ("floor_divide [3]<9 [3]<9", Effect::Checked),
+        ("floor_divide [3]<9 0", Effect::Checked),
+        ("embedding [4,3] [2]<4", Effect::Checked),
+        ("mm [2,3] [3,4]<9", Effect::Checked),
+        ("addmm [5,1] [1,3] [3,1]", Effect::Checked),
+        ("gelu [3]<9", Effect::Checked),
+        ("linalg_inv_ex [3,3]", Effect::Checked),
+    ] {
+        assert_eq!(effect(&call_of(text), TensorType::clone), expected, "{text}");
+    }
+}
+
+#[test]
+fn only_a_checked_call_checks_its_indices() {
+    let (mut graph, node) = graph_of(&call_of("embedding [4,3] [2]<4"));
+    let checks = |graph: &Graph| {
+        lower(graph).unwrap().nodes.values().filter(|node| matches!(node.prim, Prim::Check { .. })).count()
+    };
+    assert_eq!(checks(&graph), 0);
+    graph.nodes[node].call.effect = Effect::Checked;
+    assert_eq!(checks(&graph), 1);
+}
+
+#[test]
+fn cost_comes_from_the_lowering() {
+    for (text, expected) in [
+        ("transpose.int [2,3] 0 1", Cost::View),
+        ("add.Tensor [3] [3]", Cost::Fusible { instructions: 1 }),
+        ("sum.dim_IntList [2,3] (1)", Cost::Reduction { instructions: 0 }),
+        ("scatter_add [3] 0 [2]<3 [2]", Cost::Library),
+        ("mm [2,3] [3,4]", Cost::Library),
+    ] {
+        let (graph, node) = graph_of(&call_of(text));
+        assert_eq!(cost(&graph, node), expected, "{text}");
+        assert_eq!(is_native(&graph, node), !text.starts_with("mm"), "{text}");
+    }
+}
+
+#[test]
+fn a_view_of_a_foreign_dtype_is_a_copying_library_call() {
+    let call = call_of("slice.Tensor [5] 0 1 3").with_operands(|ty| ty.with_dtype(COMPLEX));
+    let (graph, _) = graph_of(&call);
+    assert_eq!(graph.ty(graph.outputs[0]).dtype, COMPLEX);
+    assert_eq!(library_calls(&graph), ["aten.slice_copy.Tensor"]);
+    assert!(has_derivative(&call.op, &call.args, TensorType::clone));
+}
+
+#[test]
+fn complex_arithmetic_has_no_rule_of_ours() {
+    let call = call_of("add.Tensor [3] [3]").with_operands(|ty| ty.with_dtype(COMPLEX));
+    assert!(!has_derivative(&call.op, &call.args, TensorType::clone));
+}
+
+#[test]
+fn a_result_that_disagrees_with_the_rule_goes_to_the_library_and_fails_verification() {
+    let (mut graph, _) = graph_of(&call_of("exp [3]"));
+    graph.values[graph.outputs[0]].ty.sizes[0] = 4.into();
+    assert_eq!(library_calls(&graph), ["aten.exp.default"]);
+    assert!(verify(&graph).is_err());
+}
+
+#[test]
+fn a_cpu_number_joins_arithmetic_on_another_device() {
+    let on_gpu =
+        |ty: &TensorType| TensorType { device: if ty.rank() > 0 { Device::Cuda(0) } else { ty.device }, ..ty.clone() };
+    let (mut graph, node) = graph_of(&call_of("mul.Tensor [] [3]").with_operands(on_gpu));
+    assert!(library_calls(&graph).is_empty());
+    let tangent = graph.add_input(graph.ty(graph.outputs[0]).clone(), false);
+    let gradients = vjp(&mut graph, node, &[Some(tangent)], &[true, false]).unwrap();
+    assert_eq!(graph.ty(gradients[0].unwrap()).device, Device::Cpu);
+    assert_eq!(gradients[1], None);
+}
+
+#[test]
+fn the_gradient_of_a_transposed_factor_has_its_layout() {
+    let mut call = call_of("mm [2,3] [3,4]");
+    let Arg::Tensor(weight) = &mut call.args[1] else { unreachable!() };
+    weight.strides = vec![1.into(), 3.into()];
+    let (mut graph, node) = graph_of(&call);
+    let tangent = graph.add_input(graph.ty(graph.outputs[0]).clone(), false);
+    let gradient = vjp(&mut graph, node, &[Some(tangent)], &[false, true]).unwrap()[1].unwrap();
+    assert_eq!(graph.ty(gradient), graph.ty(graph.inputs[1]));
+}
+
+#[test]
+fn at_least_200_operators_are_native() {
+    let names = native_operators().into_iter().filter_map(|name| name.split('.').nth(1));
+    let distinct: BTreeSet<&str> = names.filter(|name| !name.starts_with("_foreach")).collect();
+    assert!(distinct.len() >= 200, "{}", distinct.len());
+}
