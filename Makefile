@@ -9,11 +9,15 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 EXTENSION := python/firesteel/_core.abi3.so
 LIBRARY := $(or $(CARGO_TARGET_DIR),target)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))/libfiresteel_core.so
 
-.PHONY: test demo bench sweep lint wheel develop release
+.PHONY: test test-cuda demo bench sweep lint wheel develop release
 
 test: develop
 	cargo test --workspace
 	$(BIN)/pytest $(ARGS)
+
+test-cuda: develop
+	FIRESTEEL_TEST_DEVICE=cuda cargo test -p firesteel-cuda
+	$(BIN)/pytest --device cuda $(ARGS)
 
 demo: release
 	$(BIN)/python examples/finetune.py $(ARGS)

@@ -15,6 +15,10 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="for the tests that can run on either")
 
 
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "test_cuda.py" and config.getoption("--device") != "cuda") or None
+
+
 @pytest.fixture
 def device(request):
     return request.config.getoption("--device")

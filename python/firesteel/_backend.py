@@ -36,7 +36,7 @@ def backend(
         return Split(block, settings)
     variants = specialize(block, settings)
     try:
-        return _compile_symbolic(module, examples, variants)
+        return _compile_symbolic(module, examples, variants, settings)
     except Exception as error:
         if isinstance(error, InternalError) and settings.fallback == "error":
             return Fallback(block, error, settings)
@@ -45,7 +45,9 @@ def backend(
         return variants
 
 
-def _compile_symbolic(module: GraphModule, examples: Sequence[Any], variants: Callable[..., Any]) -> Callable[..., Any]:
+def _compile_symbolic(
+    module: GraphModule, examples: Sequence[Any], variants: Callable[..., Any], settings: Options
+) -> Callable[..., Any]:
     """The compile that serves every call within Dynamo's guards, provided that its tensors are plain and separate."""
     fake_mode = _torch.dynamo_fake_mode()
     tensors = [example for example in examples if isinstance(example, torch.Tensor)]
@@ -54,7 +56,7 @@ def _compile_symbolic(module: GraphModule, examples: Sequence[Any], variants: Ca
         raise Unsupported("the arguments are not plain")
     with recording_state():
         fakes = _torch.dynamo_fakes(fake_mode, module, examples)
-        return Compilation(Block.of(module), fakes, fake_mode).compile(variants)
+        return Compilation(Block.of(module), fakes, fake_mode).compile(variants, replay=settings.cuda_graphs)
 
 
 def compile(
@@ -70,7 +72,7 @@ def compile(
     Recurrent layers, `item()` and sizes that depend on data then stay in the graph. Without `model`, a decorator.
     """
     check_torch_version()
-    Options.parse(mode, options)
+    options = {**(options or {}), "cuda_graphs": Options.parse(mode, options).cuda_graphs}
     if model is None:
         return lambda model: compile(model, fullgraph=fullgraph, dynamic=dynamic, mode=mode, options=options)
     compiled = torch.compile(model, backend=backend, fullgraph=fullgraph, dynamic=dynamic, options=dict(options or {}))

@@ -12,7 +12,7 @@ import torch
 from firesteel import _core, _torch
 from firesteel._ambient import Ambient
 from firesteel._core import Unsupported
-from firesteel._derivatives import record_formula
+from firesteel._derivatives import DISTRUSTED_RULES, record_formula
 from firesteel._recorder import Recorder
 from firesteel._scalars import SYMBOLIC, Resolver
 from firesteel._torch import FakeTensorMode, pytree
@@ -92,12 +92,14 @@ class Compilation:
             error.firesteel_line = self._recorder.line  # type: ignore[attr-defined]
             raise
 
-    def compile(self, respecialize: Callable[..., Any] | None = None, check_overlap: bool = True) -> Callable[..., Any]:
+    def compile(
+        self, respecialize: Callable[..., Any] | None = None, check_overlap: bool = True, replay: bool = False
+    ) -> Callable[..., Any]:
         """A function of the recording's arguments that returns its outputs."""
         literals = [literal for literal, _ in self._recorder.literals]
         self.prepend([slot for _, slot in self._recorder.literals])
         trace = self._trace()
-        if underived := trace.underived():
+        if underived := trace.underived(DISTRUSTED_RULES):
             with self._naming_the_line():
                 for at in underived:
                     statement = self.recording.statements[at]
@@ -107,7 +109,7 @@ class Compilation:
             trace = self._trace()
         if literals and respecialize:
             respecialize = functools.partial(_skipping, len(literals), respecialize)
-        compiled: Callable[..., Any] = _core.compile(trace, respecialize, check_overlap)
+        compiled: Callable[..., Any] = _core.compile(trace, respecialize, check_overlap, replay)
         if literals:
             compiled = functools.partial(compiled, *literals)
         if self._after == self._before:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, fields
 
 import torch
 
-# They tune Inductor, and none changes what firesteel does.
+# They tune Inductor. Those that use CUDA graphs there do so here, and the rest change nothing.
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+REPLAYING_MODES = ("reduce-overhead", "max-autotune")
 FALLBACKS = ("warn", "error")
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 
@@ -17,6 +18,8 @@ OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 class Options:
     fallback: str
     """What a graph that cannot be compiled does: run eager with one warning, or raise."""
+    cuda_graphs: bool = False
+    """Whether programs on a GPU are replayed as CUDA graphs."""
 
     @staticmethod
     def parse(mode: str | None = None, options: Mapping[str, object] | None = None) -> "Options":
@@ -27,10 +30,10 @@ class Options:
         for name in options:
             _one_of([field.name for field in fields(Options)], name, "option")
         if "fallback" in options:
-            return Options(_one_of(FALLBACKS, options["fallback"], "value of the option 'fallback'"))
-        return Options(
-            _one_of(FALLBACKS, os.environ.get("FIRESTEEL_FALLBACK") or "warn", "value of FIRESTEEL_FALLBACK")
-        )
+            fallback = _one_of(FALLBACKS, options["fallback"], "value of the option 'fallback'")
+        else:
+            fallback = _one_of(FALLBACKS, os.environ.get("FIRESTEEL_FALLBACK") or "warn", "value of FIRESTEEL_FALLBACK")
+        return Options(fallback, bool(options.get("cuda_graphs", mode in REPLAYING_MODES)))
 
 
 def _one_of(accepted: Collection[str], given: object, what: str) -> str:
@@ -39,8 +42,11 @@ def _one_of(accepted: Collection[str], given: object, what: str) -> str:
     return given
 
 
+def torch_version() -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", torch.__version__)[:2])
+
+
 def check_torch_version() -> None:
-    version = tuple(int(number) for number in re.findall(r"\d+", torch.__version__)[:2])
-    if not OLDEST_TORCH <= version <= NEWEST_TORCH:
+    if not OLDEST_TORCH <= torch_version() <= NEWEST_TORCH:
         oldest, newest = (".".join(map(str, bound)) for bound in (OLDEST_TORCH, NEWEST_TORCH))
         raise RuntimeError(f"firesteel supports torch {oldest} to {newest}, and this is torch {torch.__version__}")

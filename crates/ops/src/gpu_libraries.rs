@@ -61,12 +61,22 @@ pub fn suit_gpu_libraries(graph: &Graph, hidden: Hidden) -> Option<Graph> {
         let output = if position < seen { rewriter.as_in_eager(output, &loc) } else { rewriter.values[&output] };
         rewriter.new.outputs.push(output);
     }
-    rewriter.new.overwrites = graph.overwrites.iter().map(|&(at, value)| (at, rewriter.as_in_eager(value, &loc))).collect();
+    rewriter.new.overwrites =
+        graph.overwrites.iter().map(|&(at, value)| (at, rewriter.as_in_eager(value, &loc))).collect();
     Some(rewriter.new)
 }
 
+/// Whether a tensor of type `ty` that has these real strides is a hidden output that was made channels-last.
+pub fn became_channels_last(ty: &TensorType, strides: &[i64]) -> bool {
+    is_gpu(ty) && is_image(ty) && strides.get(1) == Some(&1) && !ty.has_strides(&channels_last(ty).strides)
+}
+
+fn is_gpu(ty: &TensorType) -> bool {
+    matches!(ty.device, Device::Cuda(_)) || std::env::var_os("FS_DEV").is_some()
+}
+
 fn is_gpu_half(ty: &TensorType) -> bool {
-    (matches!(ty.device, Device::Cuda(_)) || std::env::var_os("FS_DEV").is_some()) && matches!(ty.dtype, DType::F16 | DType::BF16) && !ty.opaque
+    is_gpu(ty) && matches!(ty.dtype, DType::F16 | DType::BF16) && !ty.opaque
 }
 
 fn is_image(ty: &TensorType) -> bool {
@@ -75,7 +85,11 @@ fn is_image(ty: &TensorType) -> bool {
 
 /// An image as channels-last, and anything else as it is.
 fn channels_last(ty: &TensorType) -> TensorType {
-    if is_image(ty) { TensorType { strides: dense_strides(&ty.sizes, &[0, 2, 3, 1]), ..ty.clone() } } else { ty.clone() }
+    if is_image(ty) {
+        TensorType { strides: dense_strides(&ty.sizes, &[0, 2, 3, 1]), ..ty.clone() }
+    } else {
+        ty.clone()
+    }
 }
 
 /// Grouped convolutions are left alone: many are faster with channels first.
@@ -97,7 +111,8 @@ fn padded_sides(graph: &Graph, node: NodeId) -> Option<[i64; 3]> {
         _ => return None,
     };
     let sides = [a.sizes[0].as_const()?, a.sizes[1].as_const()?, b.sizes[1].as_const()?];
-    let large = sides.iter().all(|&side| side >= PADDED_SIDE) && sides.into_iter().fold(1, i64::saturating_mul) >= PADDED_WORK;
+    let large =
+        sides.iter().all(|&side| side >= PADDED_SIDE) && sides.into_iter().fold(1, i64::saturating_mul) >= PADDED_WORK;
     // Only a side that is the length of some matrix's rows in memory matters.
     let by_columns = |ty: &TensorType| ty.order() == [1, 0];
     let matters = [by_columns(a), !by_columns(a) || by_columns(b), true];
@@ -162,7 +177,8 @@ impl Rewriter<'_> {
         let (old, call) = (self.old, &self.old.nodes[id].call);
         let shapes = [vec![n], vec![m, k], vec![k, n]];
         let mut shapes = shapes[3 - call.operands().len()..].iter();
-        let padded = call.with_operands(|&operand| self.padded(operand, shapes.next().expect("three at most"), &call.loc));
+        let padded =
+            call.with_operands(|&operand| self.padded(operand, shapes.next().expect("three at most"), &call.loc));
         let result = *call.tensor_results().next().expect("a product has a result");
         let ty = old.ty(result);
         let product = self.new.push_one(padded, TensorType::contiguous(ty.dtype, ty.device, vec![m.into(), n.into()]));

@@ -1,13 +1,14 @@
-//! The library calls of a program: matrix products straight into libtorch, and everything else through Python.
+//! The library calls of a program. All can go through Python, and the most frequent have a shortcut.
 
 use cranelift_entity::PrimaryMap;
 use firesteel_ir::program::{Buffer, View};
-use firesteel_ir::{Arg, Bindings, Call, DType, Outcome, SourceLoc, TensorType};
+use firesteel_ir::{Arg, Bindings, Call, DType, Device, Outcome, Scalar, SourceLoc, TensorType};
 use firesteel_runtime::{Resolved, Returned, Returns};
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
 use super::Operator;
+use super::generator::Generator;
 use super::libtorch::libtorch;
 use super::tensor::{Tensor, TensorRef};
 use crate::convert::element_from_py;
@@ -15,8 +16,14 @@ use crate::convert::element_from_py;
 pub struct Library {
     operator: Operator,
     results: Vec<Outcome<()>>,
-    pub product: Option<Product>,
+    pub shortcut: Option<Shortcut>,
     loc: SourceLoc,
+}
+
+/// A way to run a call without Python. Where it declines or fails, the call goes through Python after all.
+pub enum Shortcut {
+    Product(Product),
+    Bernoulli { generator: Generator, probability: Scalar },
 }
 
 /// An operator that libtorch's C interface can run into a tensor of ours.
@@ -38,10 +45,11 @@ impl Library {
         let library = Self {
             operator: Operator::load(py, call)?,
             results: call.results.iter().map(|result| result.map(|_| ())).collect(),
-            product: Product::of(call).filter(|_| all_native),
+            shortcut: if all_native { Shortcut::of(py, call, types)? } else { None },
             loc: call.loc.clone(),
         };
-        Ok(if library.product.is_some() { Resolved::Fills(library) } else { Resolved::Returns(library) })
+        let fills = matches!(library.shortcut, Some(Shortcut::Product(_)));
+        Ok(if fills { Resolved::Fills(library) } else { Resolved::Returns(library) })
     }
 
     pub fn call(&self, py: Python<'_>, operands: &[&Tensor], bindings: &Bindings) -> PyResult<Returns<Tensor>> {
@@ -69,6 +77,20 @@ impl Library {
         if self.loc.0.is_some() {
             error.value(py).call_method1("add_note", (format!("  {}", self.loc),)).ok();
         }
+    }
+}
+
+impl Shortcut {
+    fn of(py: Python<'_>, call: &Call<View>, types: &PrimaryMap<Buffer, TensorType>) -> PyResult<Option<Self>> {
+        Ok(match (&*call.op, &call.args[..]) {
+            ("aten.bernoulli_.float", [Arg::Tensor(view), Arg::Scalar(probability), generator @ ..])
+                if matches!(generator, [] | [Arg::None]) && types[view.buffer].device == Device::Cpu =>
+            {
+                Generator::default_cpu(py)?
+                    .map(|generator| Self::Bernoulli { generator, probability: probability.clone() })
+            }
+            _ => Product::of(call).map(Self::Product),
+        })
     }
 }
 

@@ -2,12 +2,16 @@
 
 mod allocator;
 mod cuda;
+mod generator;
 mod library;
 mod libtorch;
 mod operator;
+mod replay;
 mod session;
 mod tensor;
 mod threads;
+
+use std::sync::Arc;
 
 use firesteel_cpu::Isa;
 use firesteel_ir::Bindings;
@@ -17,6 +21,7 @@ use library::Library;
 pub use operator::Operator;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use replay::Replayer;
 use session::{Failure, Session};
 pub use tensor::TensorRef;
 
@@ -31,20 +36,41 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 /// A loaded program. Any number of threads may run it at once.
-pub struct Runner(Executable<Library>);
+pub struct Runner {
+    loaded: Arc<Loaded>,
+    replayer: Option<Replayer>,
+}
+
+struct Loaded(Executable<Library>);
 
 impl Runner {
-    pub fn load(py: Python<'_>, program: Program) -> PyResult<Self> {
+    /// With `replay`, a program that suits it runs as a CUDA graph.
+    pub fn load(py: Python<'_>, program: Program, replay: bool) -> PyResult<Self> {
+        let replayer = if replay { Replayer::of(py, &program)? } else { None };
         allocator::install();
         catch_panic(|| {
             let loaded = Executable::load(program, isa()?, |call, types| Ok(Library::resolve(py, call, types)?));
-            loaded.map(Self).map_err(Failure::raise)
+            loaded.map(|loaded| Self { loaded: Arc::new(Loaded(loaded)), replayer }).map_err(Failure::raise)
         })
     }
 
     /// Autograd sees nothing of the run, and no version counter moves. An input is freed after its last use if the
     /// caller keeps no other reference. Sizes that depend on data are added to `bindings`.
     pub fn run<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Vec<Bound<'py, PyAny>>,
+        bindings: &mut Bindings,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        match &self.replayer {
+            Some(replayer) => replayer.run(py, &self.loaded, inputs, bindings),
+            None => self.loaded.run(py, inputs, bindings),
+        }
+    }
+}
+
+impl Loaded {
+    fn run<'py>(
         &self,
         py: Python<'py>,
         inputs: Vec<Bound<'py, PyAny>>,

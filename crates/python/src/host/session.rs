@@ -14,7 +14,7 @@ use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
 use super::allocator::Pooling;
-use super::library::Library;
+use super::library::{Library, Shortcut};
 use super::libtorch::libtorch;
 use super::tensor::{CPU, CUDA, Tensor, TensorRef};
 use super::threads::TorchThreads;
@@ -142,16 +142,27 @@ unsafe impl Host for Session<'_> {
     }
 
     fn call(&self, library: &Library, operands: &[&Tensor], bindings: &Bindings) -> Result<Returns<Tensor>, Failure> {
-        let (Some(product), [factors @ .., result]) = (library.product, operands) else {
-            return Ok(library.call(self.python(), operands, bindings)?);
-        };
-        self.expect_work_on(operands);
-        if !product.run(factors, result)
-            && let [Returned::Tensor { tensor, .. }] = &library.call(self.python(), factors, bindings)?[..]
-        {
-            self.copy(result, tensor)?;
+        match (&library.shortcut, operands) {
+            (Some(Shortcut::Product(product)), [factors @ .., result]) => {
+                self.expect_work_on(operands);
+                if !product.run(factors, result)
+                    && let [Returned::Tensor { tensor, .. }] = &library.call(self.python(), factors, bindings)?[..]
+                {
+                    self.copy(result, tensor)?;
+                }
+                return Ok(Returns::new());
+            }
+            (Some(Shortcut::Bernoulli { generator, probability }), [tensor]) => {
+                let probability = probability.evaluate(bindings).map_err(RunError::from)?.cast(DType::F64).to_f64();
+                // Whoever holds the generator may be waiting for the GIL.
+                self.expect_long_work();
+                if generator.flip(tensor.borrow(), probability) {
+                    return Ok(Returns::new());
+                }
+            }
+            _ => {}
         }
-        Ok(Returns::new())
+        Ok(library.call(self.python(), operands, bindings)?)
     }
 
     fn threads(&self) -> &dyn ThreadPool {

@@ -1,0 +1,119 @@
+//! Hands the runs of a program to `firesteel._replay`, which captures them as CUDA graphs, if they can be captured.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use firesteel_ir::program::{Program, Step};
+use firesteel_ir::{Bindings, Device};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyCFunction, PyDict, PyTuple};
+
+use super::{Loaded, TensorRef};
+
+/// The beginnings of the names of operators that are known to do nothing but queue work on the current stream.
+const CAPTURABLE: [&str; 22] = [
+    "mm.",
+    "bmm.",
+    "addmm.",
+    "baddbmm.",
+    "mv.",
+    "addmv.",
+    "dot.",
+    "convolution",
+    "_scaled_dot_product_",
+    "max_pool",
+    "avg_pool",
+    "_adaptive_avg_pool",
+    "upsample_",
+    "native_dropout.",
+    "bernoulli_.float",
+    "rand.",
+    "randn.",
+    "rand_like.",
+    "randn_like.",
+    "uniform_.",
+    "normal_.",
+    "cumsum.",
+];
+
+pub(super) struct Replayer(Py<PyAny>);
+
+impl Replayer {
+    /// `None` for a program that touches the CPU or a second GPU, or may wait for the GPU or run the user's code.
+    pub fn of(py: Python<'_>, program: &Program) -> PyResult<Option<Self>> {
+        let Some(device @ Device::Cuda(ordinal)) = program.buffers.values().next().map(|ty| ty.device) else {
+            return Ok(None);
+        };
+        let mut capturable = program.buffers.values().all(|ty| ty.device == device && !ty.opaque);
+        let (mut written, mut works) = (Vec::new(), false);
+        for step in &program.steps {
+            match step {
+                Step::Call(call) => {
+                    let known = |name: &str| CAPTURABLE.iter().any(|start| name.starts_with(start));
+                    let mut hosted = false;
+                    call.args.iter().for_each(|arg| {
+                        arg.for_each_leaf(&mut |leaf| hosted |= matches!(leaf, firesteel_ir::Arg::Host(_)))
+                    });
+                    capturable &= !hosted && call.op.strip_prefix("aten.").is_some_and(known);
+                    written.extend(call.writes.iter().map(|&at| call.operands()[at].buffer));
+                }
+                Step::Launch(launch) => {
+                    written.extend(program.kernels[launch.kernel].stores().map(|(to, _)| launch.buffers[to.buffer]));
+                }
+                Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) => continue,
+            }
+            works = true;
+        }
+        if !(capturable && works) {
+            return Ok(None);
+        }
+        written.sort_unstable();
+        let written: Vec<usize> =
+            (0..program.inputs.len()).filter(|&at| written.binary_search(&program.inputs[at]).is_ok()).collect();
+        Ok(Some(Self(py.import("firesteel._replay")?.call_method1("Replayer", (ordinal, written))?.unbind())))
+    }
+
+    /// No size of such a program depends on data, so the run binds nothing that the caller needs.
+    pub fn run<'py>(
+        &self,
+        py: Python<'py>,
+        loaded: &Arc<Loaded>,
+        inputs: Vec<Bound<'py, PyAny>>,
+        bindings: &mut Bindings,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let Some(key) = key(&inputs, bindings) else { return loaded.run(py, inputs, bindings) };
+        let (loaded, bindings) = (loaded.clone(), bindings.clone());
+        let run = move |args: &Bound<'_, PyTuple>, _: Option<&Bound<'_, PyDict>>| -> PyResult<Vec<Py<PyAny>>> {
+            let outputs = loaded.run(args.py(), args.get_item(0)?.extract()?, &mut bindings.clone())?;
+            Ok(outputs.into_iter().map(Bound::unbind).collect())
+        };
+        self.0
+            .bind(py)
+            .call1((PyCFunction::new_closure(py, None, None, run)?, inputs, PyBytes::new(py, &key.0)))?
+            .extract()
+    }
+}
+
+/// Keeps all that is hashed into it, so equal keys mean equal calls.
+struct Key(Vec<u8>);
+
+impl Hasher for Key {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.extend(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0.len() as u64
+    }
+}
+
+/// `None` unless every input is a plain array.
+fn key(inputs: &[Bound<'_, PyAny>], bindings: &Bindings) -> Option<Key> {
+    let mut key = Key(Vec::new());
+    bindings.hash(&mut key);
+    for input in inputs {
+        let layout = TensorRef::of(input)?.layout().filter(|layout| !layout.lazy)?;
+        (layout.sizes, layout.strides).hash(&mut key);
+    }
+    Some(key)
+}
