@@ -1,0 +1,65 @@
+//! Cuts the result into rectangles, and shares those among threads.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use firesteel_cpu::ThreadPool;
+
+use crate::Product;
+
+/// The rows of a register tile.
+pub const TILE_ROWS: usize = 6;
+/// Below this many multiplications, waking another thread costs more than it saves.
+const WORK_OF_A_THREAD: usize = 1 << 17;
+/// Each rectangle packs its own part of the right matrix, which pays only if enough rows then use it.
+const FEWEST_ROWS: usize = 8 * TILE_ROWS;
+
+pub struct Rectangle {
+    pub batch: usize,
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+pub fn for_each_rectangle<T>(
+    product: &Product<T>,
+    width: usize,
+    pool: &dyn ThreadPool,
+    run: &(dyn Fn(&Rectangle) + Sync),
+) {
+    let &Product { batch, rows, columns, depth, .. } = product;
+    let work = [batch, rows, columns, depth].into_iter().fold(1, usize::saturating_mul);
+    if work == 0 {
+        return;
+    }
+    let threads = if work < 2 * WORK_OF_A_THREAD { 1 } else { pool.threads().min(work / WORK_OF_A_THREAD) };
+    // Whole matrices are the best pieces, once there are enough of them to even out.
+    let wanted = if batch.is_multiple_of(threads) || batch >= 8 * threads { 1 } else { threads };
+    let (down, across) = grid(rows.div_ceil(FEWEST_ROWS), columns.div_ceil(width), wanted);
+    let rectangle = |index: usize| Rectangle {
+        batch: index / (down * across),
+        rows: share(rows, TILE_ROWS, index / across % down, down),
+        columns: share(columns, width, index % across, across),
+    };
+    let (count, next) = (batch * down * across, AtomicUsize::new(0));
+    if threads == 1 {
+        return (0..count).for_each(|index| run(&rectangle(index)));
+    }
+    pool.run(threads.min(count), &|_| {
+        let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        claims.take_while(|&index| index < count).for_each(|index| run(&rectangle(index)));
+    });
+}
+
+/// The grid of at most `pieces` over `height` by `width` units whose largest piece costs least.
+fn grid(height: usize, width: usize, pieces: usize) -> (usize, usize) {
+    let grids = (1..=pieces.min(height)).map(|down| (down, (pieces / down).min(width)));
+    // Packing a column costs about a quarter of a unit of rows, and fetching a row half a unit of columns.
+    let cost = |&(down, across): &(usize, usize)| (4 * height.div_ceil(down) + 1) * (2 * width.div_ceil(across) + 1);
+    grids.min_by_key(cost).unwrap_or((1, 1))
+}
+
+/// Part `index` of `parts` near-equal parts of `0..length`, which begin at multiples of `unit`.
+pub fn share(length: usize, unit: usize, index: usize, parts: usize) -> Range<usize> {
+    let boundary = |index: usize| (length.div_ceil(unit) * index / parts * unit).min(length);
+    boundary(index)..boundary(index + 1)
+}

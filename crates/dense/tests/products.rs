@@ -1,0 +1,92 @@
+//! Random shapes and layouts on every path that the machine has. Small whole numbers make every sum exact.
+
+use fastrand::Rng;
+use firesteel_cpu::{Isa, ThreadPool};
+use firesteel_dense::{Matrix, Product, Real};
+
+/// Pretends to have threads, and runs the tasks backwards.
+struct Threads(usize);
+
+impl ThreadPool for Threads {
+    fn threads(&self) -> usize {
+        self.0
+    }
+
+    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
+        (0..tasks).rev().for_each(task);
+    }
+}
+
+/// Elements, with NaN in the gaps between them.
+struct Operand<T> {
+    memory: Vec<T>,
+    strides: [usize; 3],
+}
+
+impl<T: Real + From<f32>> Operand<T> {
+    fn new(rng: &mut Rng, [batch, rows, columns]: [usize; 3], kinds: &[u8]) -> Self {
+        let gap = rng.usize(..3);
+        let [down, across] = match rng.choice(kinds).unwrap() {
+            0 => [columns + gap, 1],
+            1 => [0, 1],
+            2 => [1, rows + gap],
+            3 => [2 * columns, 2],
+            _ => [1, 0],
+        };
+        let strides = [rows * down + columns * across, down, across];
+        let mut operand = Self { memory: vec![f32::NAN.into(); batch * strides[0]], strides };
+        for index in indices([batch, rows, columns]) {
+            let place = operand.place(index);
+            operand.memory[place] = f32::from(rng.i8(-4..5)).into();
+        }
+        operand
+    }
+
+    fn place(&self, index: [usize; 3]) -> usize {
+        index.iter().zip(self.strides).map(|(at, stride)| at * stride).sum()
+    }
+
+    fn matrix(&mut self) -> Matrix<T> {
+        let [batch_stride, row_stride, column_stride] = self.strides.map(|stride| stride as isize);
+        Matrix { first: self.memory.as_mut_ptr(), batch_stride, row_stride, column_stride }
+    }
+}
+
+fn indices([batch, rows, columns]: [usize; 3]) -> impl Iterator<Item = [usize; 3]> {
+    (0..batch * rows * columns).map(move |at| [at / (rows * columns), at / columns % rows, at % columns])
+}
+
+fn check<T: Real + From<f32> + Into<f64>>(isa: Isa, seed: u64) {
+    let Some(multiplier) = T::multiplier(isa) else { return assert_eq!(isa, Isa::Portable) };
+    let mut rng = Rng::with_seed(seed);
+    let mut sides = [rng.usize(1..20), rng.usize(1..130), rng.usize(1..700)];
+    rng.shuffle(&mut sides);
+    let (batch, [rows, columns, depth]) = (rng.usize(1..4), sides);
+    let mut left = Operand::<T>::new(&mut rng, [batch, rows, depth], &[0, 0, 1, 2, 2, 3, 4]);
+    let mut right = Operand::<T>::new(&mut rng, [batch, depth, columns], &[0, 0, 1, 2, 2, 3, 4]);
+    let mut addend = rng.bool().then(|| Operand::<T>::new(&mut rng, [batch, rows, columns], &[0, 1]));
+    let mut result = Operand::<T>::new(&mut rng, [batch, rows, columns], &[0]);
+
+    let get = |operand: &Operand<T>, index| -> f64 { operand.memory[operand.place(index)].into() };
+    let mut want: Vec<f64> = result.memory.iter().map(|&element| element.into()).collect();
+    for index @ [b, i, j] in indices([batch, rows, columns]) {
+        let sum: f64 = (0..depth).map(|k| get(&left, [b, i, k]) * get(&right, [b, k, j])).sum();
+        want[result.place(index)] = sum + addend.as_ref().map_or(0.0, |addend| get(addend, index));
+    }
+    let (left, right, addend) = (left.matrix(), right.matrix(), addend.as_mut().map(Operand::matrix));
+    let product = Product { batch, rows, columns, depth, left, right, addend, result: result.matrix() };
+    // SAFETY: each operand's memory holds all of its elements, and lives on in this function.
+    unsafe { multiplier.run(&product, &Threads([1, 2, 7, 64][rng.usize(..4)])) };
+    let same = |(&got, want): (&T, f64)| got.into() == want || (got.into().is_nan() && want.is_nan());
+    assert!(result.memory.iter().zip(want).all(same), "{isa}, seed {seed}: {batch} of {sides:?}");
+}
+
+#[test]
+fn products_are_exact_and_touch_nothing_else() {
+    for isa in Isa::available() {
+        for seed in 0..400 {
+            check::<f32>(isa, seed);
+            check::<f64>(isa, seed);
+        }
+    }
+}
