@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, NodeId, Value};
 use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
-use firesteel_ir::{Arg, Call, CompileError, SourceLoc};
+use firesteel_ir::{Arg, Call, CompileError};
 
 use crate::aliases::Aliases;
 use crate::memory::Memory;
@@ -70,7 +70,7 @@ impl Pass<'_> {
     fn compute(&mut self, call: &Call<Tensor>, derivative: Option<&Derivative<Trace>>) -> Result<(), CompileError> {
         let node = self.copy_call(call, |result| result.requires_grad)?;
         let graph = &mut self.memory.emit.graph;
-        graph.nodes[node].derivative = derivative.map(|derivative| region(derivative, &call.loc)).transpose()?;
+        graph.nodes[node].derivative = derivative.map(region).transpose()?;
         let pure = &graph.nodes[node].call;
         let results: Vec<(Tensor, Value)> =
             call.tensor_results().copied().zip(pure.tensor_results().copied()).collect();
@@ -189,17 +189,19 @@ impl Pass<'_> {
     }
 }
 
-/// A recorded derivative as a pure graph. It may write to its tangents, which nothing else reads.
-fn region(derivative: &Derivative<Trace>, loc: &SourceLoc) -> Result<Arc<Derivative<Graph>>, CompileError> {
-    let Derivative { body, inputs, gradients } = derivative;
+/// A recorded derivative as a pure graph. A write to a tangent ends here, as nothing else reads one.
+fn region(Derivative { body, inputs, gradients }: &Derivative<Trace>) -> Result<Arc<Derivative<Graph>>, CompileError> {
     let aliases = Aliases::of(body)?;
-    for (argument, input) in body.arguments.iter().zip(inputs) {
-        let written = matches!(argument, &Arg::Tensor(tensor) if aliases.written.contains(aliases[tensor].root));
-        if written && !matches!(input, DerivativeInput::Tangent(_)) {
-            return Err(unsupported("a backward function or hook that writes to a tensor of the forward pass", loc));
+    let (mut memory, _) = run(body, &aliases)?;
+    for (position, (argument, input)) in body.arguments.iter().zip(inputs).enumerate() {
+        if let &Arg::Tensor(tensor) = argument
+            && aliases.written.contains(aliases[tensor].root)
+            && !matches!(input, DerivativeInput::Tangent(_))
+        {
+            let value = memory.read(tensor)?;
+            memory.emit.graph.overwrites.push((position, value));
         }
     }
-    let (mut memory, _) = run(body, &aliases)?;
     let outputs = aliases.escaping.iter().take(gradients.len()).map(|&output| memory.read(output));
     memory.emit.graph.outputs = outputs.collect::<Result<_, _>>()?;
     Ok(Arc::new(Derivative { body: memory.emit.graph, inputs: inputs.clone(), gradients: gradients.clone() }))
