@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import logging
+import math
 import os
 import re
 import sys
@@ -28,6 +29,7 @@ def parse() -> argparse.Namespace:
     common.add_argument("--device", default="cpu")
     common.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes to use")
     common.add_argument("--shard", default="0/1", metavar="I/N", help="run every Nth item, from the Ith")
+    common.add_argument("--seconds", type=float, default=math.inf, help="start no item after this long")
     common.add_argument("--verbose", action="store_true", help="also show the cases that Dynamo does not capture")
     parser = argparse.ArgumentParser(prog="python -m tools.sweep", description=__doc__)
     commands = parser.add_subparsers(required=True)
@@ -61,7 +63,7 @@ def sweep_programs(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
             verdict = judge(program, args.backend)
         return Verdict(verdict.kind, f"{verdict.detail}\n{program}\n")
 
-    for seed, verdict in run_all(work, range(args.seed, args.seed + args.count)[shard(args)], args.jobs):
+    for seed, verdict in run_all(work, range(args.seed, args.seed + args.count)[shard(args)], args.jobs, args.seconds):
         yield f"seed {seed}", verdict or CRASH
 
 
@@ -71,7 +73,9 @@ def sweep_operators(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
 
     names = [name for name in operators.database() if re.search(args.k, name)][shard(args)]
     reports = collections.defaultdict(list)
-    for (name, dtype), report in run_all(work, [(name, dtype) for name in names for dtype in args.dtypes], args.jobs):
+    for (name, dtype), report in run_all(
+        work, [(name, dtype) for name in names for dtype in args.dtypes], args.jobs, args.seconds
+    ):
         reports[name].append(report or operators.Report([(f"{name} {dtype}", CRASH)]))
         yield from reports[name][-1].verdicts
     if args.write:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ class _Worker(Generic[Item, Result]):
         self.pipe, theirs = multiprocessing.Pipe()
         # Forking saves each worker the import of torch. The parent must not have used autograd or CUDA.
         self.process = multiprocessing.get_context("fork").Process(
-            target=_serve, args=(theirs, work, items), daemon=True
+            target=_serve, args=(theirs, self.pipe, work, items), daemon=True
         )
         self.process.start()
         theirs.close()
@@ -36,17 +37,22 @@ class _Worker(Generic[Item, Result]):
         self.process.join()
 
 
-def _serve(pipe: Connection, work: Callable[[Item], Result], items: Sequence[Item]) -> None:
+def _serve(pipe: Connection, parents_end: Connection, work: Callable[[Item], Result], items: Sequence[Item]) -> None:
+    # With this copy closed, a worker ends when its parent does.
+    parents_end.close()
     torch.set_num_threads(1)
     while True:
         pipe.send(work(items[pipe.recv()]))
 
 
-def run_all(work: Callable[[Item], Result], items: Sequence[Item], jobs: int) -> Iterator[tuple[Item, Result | None]]:
+def run_all(
+    work: Callable[[Item], Result], items: Sequence[Item], jobs: int, seconds: float = math.inf
+) -> Iterator[tuple[Item, Result | None]]:
     """Each item with its result as it finishes, or with `None` if its process died or did not answer."""
     waiting = list(reversed(range(len(items))))
     busy: list[_Worker[Item, Result]] = []
     idle: list[_Worker[Item, Result]] = []
+    end = time.monotonic() + seconds
     try:
         while waiting or busy:
             while waiting and len(busy) < jobs:
@@ -64,6 +70,8 @@ def run_all(work: Callable[[Item], Result], items: Sequence[Item], jobs: int) ->
                 else:
                     idle.append(worker)
                 yield items[worker.index], result
+            if time.monotonic() > end:
+                waiting.clear()
     finally:
         for worker in busy + idle:
             worker.stop()
