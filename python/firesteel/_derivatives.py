@@ -10,8 +10,12 @@ import torch
 from firesteel import _torch
 from firesteel._core import Unsupported
 from firesteel._operators import Operator
+from firesteel._options import torch_version
 from firesteel._recorder import Recorder
 from firesteel._trace import Compute, Derivative, DerivativeInput, Slot, Write, leaves, slots_in, tensors_in
+
+# Our rules follow the newest torch. Older ones pass a gradient at the very bound of a clamp.
+DISTRUSTED_RULES = ["aten.clamp"] if torch_version() < (2, 16) else []
 
 
 class _Replay(Recorder):

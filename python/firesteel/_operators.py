@@ -43,6 +43,7 @@ class Operator:
         self.names = [parameter.name for parameter in self.parameters]
         self.is_aten = op.namespace in ("aten", "prim", "prims")
         self.is_pointwise = torch.Tag.pointwise in tags
+        self.is_foreach = family.startswith(("aten._foreach_", "aten._fused_", "aten._amp_foreach_"))
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.changes_metadata = torch.Tag.inplace_view in tags
         self.sizes_depend_on_data = torch.Tag.dynamic_output_shape in tags

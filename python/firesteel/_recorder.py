@@ -26,7 +26,7 @@ _HEAVIEST_FORMULA = 64
 
 
 class _Tracked:
-    """What the recorder knows of a Python tensor. The tensor holds it: a reference the other way makes autograd copy."""
+    """What the recorder knows of a tensor. The tensor holds it: a reference the other way makes autograd detach."""
 
     __slots__ = ("detached", "had_grad", "origin", "slot")
 
@@ -85,7 +85,7 @@ class Recorder(_torch.DispatchMode):
         slot = Slot(tensor, view_of)
         if self.symbolic:
             for size in slot.sizes:
-                # Sizes 0 and 1 change what broadcasts and what is dense, so they get a guard and a compile of their own.
+                # Sizes 0 and 1 change what broadcasts and what is dense, so each gets a guard and its own compile.
                 if isinstance(size, torch.SymInt) and _torch.hint(size) in (0, 1):
                     int(size)
         return slot
@@ -373,9 +373,9 @@ class Recorder(_torch.DispatchMode):
             if not isinstance(source, Slot):
                 return self._overwrite(describe(aten.fill_.Scalar), values[:2], recorded[:2], result)
             return self.emit_write(Write(target, source, self.line, tracked, target.counted, True, (source,)))
-        if operator.op.name().startswith("aten::_foreach_") and _entries_interfere(recorded, written):
+        if operator.is_foreach and _entries_interfere(recorded, written):
             for entry in range(len(values[0])):
-                picked = [value[entry : entry + 1] if isinstance(value, list) else value for value in values]
+                picked = _entry(values, entry)
                 self._overwrite(operator, picked, self.convert(picked), result)
             return None
         targets = slots_in([recorded[at] for at in written])
@@ -384,12 +384,14 @@ class Recorder(_torch.DispatchMode):
             sources = self._emit_on_copies(operator, values, recorded, result, written)
         undeclared = slots_in([recorded[at] for at in written if at not in operator.written])
         exclusive = operator.is_aten and not operator.tolerates_overlap
-        for target, source in zip(targets, sources, strict=True):
+        for entry, (target, source) in enumerate(zip(targets, sources, strict=True)):
+            read = _entry(recorded, entry) if operator.is_foreach else recorded
+            reads = tuple(slot for slot in slots_in(read) if slot is not target and operator.is_aten)
             seen = target not in undeclared
             # Autograd follows only the first argument of an in-place operator.
             follows = tracked and seen and operator.is_aten and written == [0]
             source.requires_grad = follows and (source.dtype.is_floating_point or source.dtype.is_complex)
-            self.emit_write(Write(target, source, self.line, follows, seen and target.counted, exclusive))
+            self.emit_write(Write(target, source, self.line, follows, seen and target.counted, exclusive, reads))
         return None
 
     def _emit_twin(
@@ -404,7 +406,7 @@ class Recorder(_torch.DispatchMode):
         if "dtype" in twin.names and values[at := twin.names.index("dtype")] is None:
             values[at] = recorded[at] = targets[0].dtype
         results = tensors_in(self._own(twin.run(values)))
-        converts = twin.is_pointwise or twin.name.startswith("aten._foreach_")
+        converts = twin.is_pointwise or twin.is_foreach
         for result, target in zip(results, targets, strict=True):
             if result.dim() != len(target.sizes) or not (converts or result.dtype is target.dtype):
                 return None
@@ -437,6 +439,11 @@ def _draws(operator: Operator, values: list[Any]) -> bool:
         return False
     rate = dict(zip(operator.names, values, strict=True)).get("dropout_p")
     return not (isinstance(rate, float) and rate == 0)
+
+
+def _entry(values: list[Any], entry: int) -> list[Any]:
+    """The arguments of a `_foreach_` call, for one entry of its lists."""
+    return [value[entry : entry + 1] if isinstance(value, list) else value for value in values]
 
 
 def _entries_interfere(recorded: list[Any], written: list[int]) -> bool:
