@@ -31,11 +31,6 @@ def held():
     return _core.memory_statistics()[1]
 
 
-def run_python(code, **environment):
-    command = [sys.executable, "-c", code]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
-
-
 @pytest.mark.parametrize("function", [lambda x: x + 1, lambda x: x @ x, lambda x: x.sort().values])
 def test_outputs_are_ordinary_tensors(function):
     x = torch.randn(256, 256)
@@ -120,24 +115,34 @@ def test_threads_share_one_compiled_function():
         torch.testing.assert_close(list(pool.map(lambda x: gradient(f, x), inputs)), expected)
 
 
-def test_a_forked_child_has_its_own_pool():
+def test_a_fresh_process_finds_the_backend_logs_and_forks():
     code = """
-import os, threading, torch
+import os, torch
 torch.set_num_threads(1)
-f, x = torch.compile(lambda x: x + 1, backend="firesteel"), torch.zeros(1 << 16)
-y, done = f(x), False
-def churn():
-    while not done:
-        f(x)
-threading.Thread(target=churn).start()
-for _ in range(10):
-    if (child := os.fork()) == 0:
-        y.zero_()
-        os._exit(int((f(x + 1) != 2).any()))
-    print(os.waitpid(child, 0)[1], int(y.min()))
-done = True
+f, x = torch.compile(torch.exp, backend="firesteel"), torch.zeros(1 << 16)
+y = f(x)
+if (child := os.fork()) == 0:
+    y.zero_()
+    os._exit(int((f(x) != 1).any()))
+print(os.waitpid(child, 0)[1], int(y.min()))
 """
-    assert run_python(code).stdout == "0 1\n" * 10
+    environment = os.environ | {"FIRESTEEL_LOG": "firesteel_runtime=trace"}
+    process = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=300)
+    assert process.stdout == "0 1\n", process.stderr
+    assert "kernel=exp" in process.stderr
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.bfloat16, torch.float32, torch.float64])
+def test_coin_flips_and_the_generator_after_them_are_eagers(dtype):
+    def function(x):
+        # An odd number of words comes first, so that a flip's two words straddle the generator's blocks.
+        return torch.rand(1), [torch.empty_like(x).bernoulli_(p) for p in (0.0, 0.1, 0.5, 1.0)]
+
+    def observe(f):
+        torch.manual_seed(7)
+        return [f(torch.empty(rows, 33, dtype=dtype).t()) for rows in (0, 1, 19, 2000)], torch.get_rng_state()
+
+    torch.testing.assert_close(observe(compiled(function)), observe(function), rtol=0, atol=0)
 
 
 def test_a_copy_on_write_input_is_not_written_through():
@@ -204,8 +209,3 @@ def test_an_unknown_instruction_set_is_named(monkeypatch):
     monkeypatch.setenv("FIRESTEEL_ISA", "sse9")
     with pytest.raises(Exception, match=r"FIRESTEEL_ISA.*sse9.*portable"):
         compiled(lambda x: x + 1)(torch.ones(4))
-
-
-def test_the_log_shows_each_kernel():
-    code = "import torch; torch.compile(torch.sin, backend='firesteel')(torch.ones(4))"
-    assert "kernel=sin" in run_python(code, FIRESTEEL_LOG="firesteel_runtime=trace").stderr

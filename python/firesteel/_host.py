@@ -1,8 +1,9 @@
 """What the extension asks of torch once: how this version lays out its tensors, and how operators are called."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -37,20 +38,44 @@ class Schema(NamedTuple):
     returns_operand: list[bool]
 
 
-def probe() -> Probe:
-    # The first import may come from anywhere, such as inside a mode or a transform.
+class BernoulliTrial(NamedTuple):
+    seed: int
+    probability: float
+    fresh: torch.Generator
+    used: torch.Generator
+    flips: list[bool]
+
+
+@contextlib.contextmanager
+def _plain_torch() -> Iterator[None]:
+    """The extension may ask from anywhere, such as inside a mode or a transform."""
     with (
         torch._C.DisableTorchFunction(),
         torch._C._DisableFuncTorch(),
         _disable_current_modes(),
         torch.inference_mode(False),
     ):
+        yield
+
+
+def probe() -> Probe:
+    with _plain_torch():
         tensor = torch.empty(7, dtype=torch.float64, device="cpu")
         torch.autograd.graph.increment_version([tensor] * 3)
         keys = torch._C._dispatch_keys(tensor).raw_repr()
         # `untyped_storage()` would leave a second owner of the storage behind.
         storage = torch._C._storage_address(tensor)  # type: ignore[attr-defined]
         return Probe(tensor, tensor._cdata, keys, storage, tensor.nbytes, tensor.data_ptr(), tensor._version)
+
+
+def bernoulli_trial() -> BernoulliTrial:
+    """Flips coins with a private generator, and lists them in the order of memory."""
+    seed, probability = 0x1234_5678_9ABC, 0.3
+    with _plain_torch():
+        fresh, used = (torch.Generator("cpu").manual_seed(seed) for _ in range(2))
+        flips = torch.empty(60, 50, dtype=torch.float32, device="cpu")
+        flips.t().bernoulli_(probability, generator=used)
+        return BernoulliTrial(seed, probability, fresh, used, flips.flatten().bool().tolist())
 
 
 def dispatch_keys() -> DispatchKeys:

@@ -11,6 +11,7 @@ use firesteel_ir::{Bindings, Call, CompileError, DType, Device, Outcome, Size, S
 use crate::cuda::CudaCall;
 use crate::frame::Frame;
 use crate::kernels::Kernels;
+use crate::product::OwnProduct;
 use crate::shape::Shape;
 use crate::usage::{self, Usage};
 use crate::{Host, Resolved};
@@ -47,6 +48,7 @@ pub(crate) enum Action<O> {
         reshape: bool,
     },
     Launch(Box<KernelCall>),
+    Multiply(Box<OwnProduct>),
     Call(Box<LibraryCall<O>>),
     Item {
         buffer: Buffer,
@@ -84,7 +86,7 @@ impl<O> Executable<O> {
         isa: Isa,
         mut resolve: impl FnMut(&Call<View>, &PrimaryMap<Buffer, TensorType>) -> Result<Resolved<O>, E>,
     ) -> Result<Self, E> {
-        let usage = usage::analyze(&program);
+        let usage = usage::analyze(&program, isa);
         let declare = |(buffer, ty): (Buffer, &TensorType)| Declared {
             dtype: ty.dtype,
             device: ty.device,
@@ -101,6 +103,9 @@ impl<O> Executable<O> {
                 }
                 Step::Launch(ref launch) => {
                     Action::Launch(Box::new(KernelCall::new(launch, &program.kernels[launch.kernel], cuda)))
+                }
+                Step::Call(ref call) if let Some(product) = OwnProduct::of(call, &program, isa) => {
+                    Action::Multiply(Box::new(product))
                 }
                 Step::Call(ref call) => match usage::read_by_item(call, &program) {
                     Some(view) => Action::item(view, call),

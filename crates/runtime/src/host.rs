@@ -83,6 +83,15 @@ pub struct Layout<'t> {
     pub lazy: bool,
 }
 
+impl Layout<'_> {
+    /// Whether the elements fill a range of memory exactly once.
+    pub fn is_dense(&self) -> bool {
+        let mut dims: SmallVec<[_; 6]> = self.strides.iter().zip(self.sizes).filter(|&(_, &size)| size != 1).collect();
+        dims.sort_unstable();
+        dims.into_iter().try_fold(1, |next, (&stride, &size)| (stride == next).then_some(next * size)).is_some()
+    }
+}
+
 /// How a library operator delivers its results.
 pub enum Resolved<O> {
     Returns(O),

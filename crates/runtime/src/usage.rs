@@ -1,8 +1,11 @@
 //! What a program does with each buffer, which decides how much checking and wrapping the buffer needs.
 
 use cranelift_entity::SecondaryMap;
+use firesteel_cpu::Isa;
 use firesteel_ir::program::{Buffer, Param, Program, Step, View};
 use firesteel_ir::{Call, Device};
+
+use crate::product::OwnProduct;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Usage {
@@ -16,7 +19,7 @@ pub(crate) struct Usage {
     pub returned: bool,
 }
 
-pub(crate) fn analyze(program: &Program) -> SecondaryMap<Buffer, Usage> {
+pub(crate) fn analyze(program: &Program, isa: Isa) -> SecondaryMap<Buffer, Usage> {
     let mut usage: SecondaryMap<Buffer, Usage> = SecondaryMap::new();
     let escape = |usage: &mut SecondaryMap<Buffer, Usage>, view: &View| {
         usage[view.buffer].escapes = true;
@@ -45,6 +48,9 @@ pub(crate) fn analyze(program: &Program) -> SecondaryMap<Buffer, Usage> {
                 for (address, _) in program.kernels[launch.kernel].stores() {
                     usage[launch.buffers[address.buffer]].written = true;
                 }
+            }
+            Step::Call(call) if let Some(product) = OwnProduct::of(call, program, isa) => {
+                product.matrices.iter().for_each(|&(buffer, _)| usage[buffer].addressed = true);
             }
             Step::Call(call) => match read_by_item(call, program) {
                 Some(view) => usage[view.buffer].addressed = true,

@@ -129,3 +129,34 @@ impl Drop for Block {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use super::*;
+
+    #[test]
+    fn a_child_can_allocate_though_another_thread_was_allocating_at_the_fork() {
+        let allocates = || Block::new(SMALLEST_POOLED).is_some();
+        // SAFETY: the child only allocates and exits. The alarm ends it if it finds the pool locked.
+        let status_of_child = || unsafe {
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                libc::alarm(20);
+                libc::_exit(i32::from(!allocates()));
+            }
+            libc::waitpid(child, &mut status, 0);
+            status
+        };
+        assert!(allocates());
+        let done = AtomicBool::new(false);
+        let failure = std::thread::scope(|scope| {
+            scope.spawn(|| while !done.load(Ordering::Relaxed) && allocates() {});
+            let failure = (0..20).map(|_| status_of_child()).find(|&status| status != 0);
+            done.store(true, Ordering::Relaxed);
+            failure
+        });
+        assert_eq!(failure, None);
+    }
+}
