@@ -27,7 +27,7 @@ pub fn for_each_rectangle<T>(
     run: &(dyn Fn(&Rectangle) + Sync),
 ) {
     let &Product { batch, rows, columns, depth, .. } = product;
-    let work = [batch, rows, columns, depth].into_iter().fold(1, usize::saturating_mul);
+    let work = [batch, rows, columns, depth.max(1)].into_iter().fold(1, usize::saturating_mul);
     if work == 0 {
         return;
     }

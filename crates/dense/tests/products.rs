@@ -59,7 +59,7 @@ fn indices([batch, rows, columns]: [usize; 3]) -> impl Iterator<Item = [usize; 3
 fn check<T: Real + From<f32> + Into<f64>>(isa: Isa, seed: u64) {
     let Some(multiplier) = T::multiplier(isa) else { return assert_eq!(isa, Isa::Portable) };
     let mut rng = Rng::with_seed(seed);
-    let mut sides = [rng.usize(1..20), rng.usize(1..130), rng.usize(1..700)];
+    let mut sides = [rng.usize(0..20), rng.usize(1..130), rng.usize(1..700)];
     rng.shuffle(&mut sides);
     let (batch, [rows, columns, depth]) = (rng.usize(1..4), sides);
     let mut left = Operand::<T>::new(&mut rng, [batch, rows, depth], &[0, 0, 1, 2, 2, 3, 4]);

@@ -53,8 +53,8 @@ unsafe fn rectangle<V: Vector>(product: &Product<V::Element>, part: &Rectangle, 
     let corner = |matrix: &Matrix<V::Element>| matrix.from(part.batch, part.rows.start, part.columns.start);
     let (result, addend) = (corner(&product.result), product.addend.as_ref().map(corner));
     let element_bytes = size_of::<V::Element>();
-    let layers = depth.div_ceil(BLOCK_DEPTH);
-    let widest = BLOCK_BYTES / element_bytes / depth.div_ceil(layers) / V::TILE_WIDTH;
+    let layers = depth.div_ceil(BLOCK_DEPTH).max(1);
+    let widest = BLOCK_BYTES / element_bytes / depth.div_ceil(layers).max(1) / V::TILE_WIDTH;
     let strips = columns.div_ceil(V::TILE_WIDTH).div_ceil(widest);
     let block =
         |index: usize| (share(depth, 1, index % layers, layers), share(columns, V::TILE_WIDTH, index / layers, strips));
