@@ -68,6 +68,8 @@ class Sample:
         seen = observe(function, inputs, [tensor for tensor in inputs if tensor.requires_grad], region=region)
         if self.info.has_nondeterministic_output or "empty" in self.info.name or "resize" in self.info.name:
             seen.values.clear()
+        # Where a new tensor's counter starts depends on how a composite operator happens to fill it.
+        seen.facts = {fact: value for fact, value in seen.facts.items() if not fact.startswith("version of output")}
         return seen
 
     def run(self, function: Callable[..., Any]) -> list[Observation]:
