@@ -80,6 +80,17 @@ impl<'a> Expr<'a> {
         }
     }
 
+    /// The bool tensor that this is a conversion of, if it is one.
+    pub fn as_mask(mut self) -> Option<Self> {
+        while self.dtype() != DType::Bool {
+            self.value = match &self.builder.borrow().graph().nodes[self.value].prim {
+                Prim::Map(ElementOp::Cast(_), operands) => operands[0],
+                _ => return None,
+            };
+        }
+        Some(self)
+    }
+
     fn map(self, op: ElementOp, operands: &[Value]) -> Self {
         self.build(|builder| builder.map(op, operands))
     }

@@ -174,7 +174,7 @@ impl<'a> Site<'a> {
     /// A coefficient of arithmetic in `dtype`, such as `alpha`; 1 by default.
     pub fn coefficient(&self, at: usize, dtype: DType) -> Option<Expr<'a>> {
         let scalar = self.scalar_or(at, 1)?;
-        require(dtype.is_float() || scalar.kind() != ScalarKind::Float)?;
+
         let exact = if dtype.is_float() { dtype.widened() } else { dtype };
         Some(self.fitted(&scalar, exact)?.cast(arithmetic_dtype(dtype)))
     }

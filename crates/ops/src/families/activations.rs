@@ -83,7 +83,8 @@ fn threshold<'a>(c: &Site<'a>, at: usize, dtype: DType) -> Option<Expr<'a>> {
 
 fn saturating(t: &mut Table) {
     activation(t, "hardtanh", "hardtanh_backward").lower(|c| {
-        let (dtype, [x]) = c.promote(Floats, [0])?;
+        let (dtype, [x]) = c.promote(Numbers, [0])?;
+        require(dtype != DType::U8)?;
         let [low, high] = [1, 2].map(|at| Some(c.fitted(&c.scalar(at)?, dtype)?.widen()));
         Some(bounded(bounded(x, Binary::Max, low?), Binary::Min, high?).cast(dtype))
     });

@@ -39,10 +39,14 @@ fn add<'a>(c: &Site<'a>, args: [usize; 2], subtract: bool) -> Option<Expr<'a>> {
     let dtype = c.promoted(Any, &args)?;
     let is_bool = |at: usize| c.promoted(Any, &[at]) == Some(DType::Bool);
     require(!(subtract && args.into_iter().any(is_bool)))?;
-    require(dtype == DType::Bool || c.scalar_or(2, 1)?.kind() != ScalarKind::Bool)?;
+    match c.scalar_or(2, 1)?.kind() {
+        ScalarKind::Bool => require(dtype == DType::Bool)?,
+        ScalarKind::Int => {}
+        ScalarKind::Float => require(dtype.is_float())?,
+    }
     let [a, b] = args.map(|at| c.operand(at, dtype, !c.on_cpu() && c.is_host_number(at)));
     let (a, b) = (a?, b?);
-    if c.is_one(2) && c.coefficient(2, dtype).is_some() {
+    if c.is_one(2) {
         return Some((if subtract { a - b } else { a + b }).cast(dtype));
     }
     let alpha = c.coefficient(2, dtype)?;
@@ -153,6 +157,10 @@ fn quotients(t: &mut Table) {
 fn divide<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
     let (dtype, a, b) = factors(c, ToFloat)?;
     let by_reciprocal = !c.on_cpu() && c.is_host_number(1);
+    // Dropout divides a mask by a number, and then there are only two quotients.
+    if let Some(mask) = a.as_mask().filter(|_| b.rank() == 0 && !by_reciprocal) {
+        return Some(mask.select((1.0 / b).cast(dtype), (0.0 / b).cast(dtype)));
+    }
     let quotient = if by_reciprocal { a * (1.0 / c.converted(1, DType::F64)?).cast(a.dtype()) } else { a / b };
     Some(quotient.cast(dtype))
 }

@@ -188,6 +188,7 @@ fn along_a_dimension(t: &mut Table) {
                 1 => (ErrorKind::Index, OUT_OF_RANGE.into()),
                 _ => (ErrorKind::Runtime, out_of_bounds(dim)),
             })?;
+            require(source.dtype().is_float() || c.scalar_or(4, 1)?.kind() != ScalarKind::Float)?;
             let scaled = || Some((source.widen() * c.coefficient(4, source.dtype())?).cast(source.dtype()));
             slices.write(if c.is_one(4) { source } else { scaled()? }, true)
         })

@@ -60,11 +60,22 @@ fn rounding(t: &mut Table) {
             .lower(move |c| c.map(Numbers, [0], |[x]| Some(if x.dtype().is_float() { x.unary(op) } else { x })))
             .flat(0);
     }
+    t.op("round.decimals")
+        .lower(|c| {
+            let decimals = i32::try_from(c.int(1)?).ok()?;
+            let scale = 10f64.powi(decimals.checked_abs()?);
+            let round = |x| Expr::unary(x, Unary::Round);
+            let (dtype, [x]) = c.promote(Floats, [0])?;
+            (dtype == dtype.widened())
+                .then(|| if decimals < 0 { round(x / scale) * scale } else { round(x * scale) / scale })
+        })
+        .flat(0);
     t.op("frac").lower(|c| c.map(Floats, [0], |[x]| Some(x - x.trunc()))).passes(0);
 }
 
 fn composite(t: &mut Table) {
-    t.op("angle").lower(|c| c.map(ToFloat, [0], |[x]| Some(x.is_nan().select(x, x.lt(0).select(PI, x.number(0))))));
+    t.op("angle")
+        .lower(|c| c.map(ToFloat, [0], |[x]| Some(x.is_nan().select(x, x.bits().lt(0).select(PI, x.number(0))))));
     t.op("sinc").lower(|c| c.map(ToFloat, [0], |[x]| Some(x.eq(0).select(1, (x * PI).unary(Unary::Sin) / (x * PI)))));
     t.op("special_entr")
         .lower(|c| c.map(ToFloat, [0], |[x]| Some(x.lt(0).select(f64::NEG_INFINITY, x.eq(0).select(0, -x * x.log())))));
@@ -75,6 +86,13 @@ fn composite(t: &mut Table) {
         let (low, high) = (x.number(eps), 1.0 - x.number(eps));
         let x = if eps < 0.0 { x } else { x.lt(low).select(low, x.gt(high).select(high, x)) };
         Some((x / (1.0 - x)).log())
+    });
+    t.op("logit_backward").lower(|c| {
+        let eps = if c.given(2) { c.number(2)? } else { -1.0 };
+        c.map(Floats, [0, 1], |[g, x]| {
+            let (low, outside) = if eps < 0.0 { (x.number(0), f64::NAN) } else { (x.number(eps), 0.0) };
+            Some((x.ge(low) & x.le(1.0 - low)).select(g / (x * (1.0 - x)), outside))
+        })
     });
     t.op("nan_to_num")
         .lower(|c| {

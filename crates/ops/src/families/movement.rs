@@ -86,6 +86,11 @@ fn rearrangements(t: &mut Table) {
             let copies: Vec<usize> = (0..tiled.len()).step_by(2).filter(|&dim| tiled[dim] != 1).collect();
             Some(g.reshape(tiled).sum(&copies).reshape(d.tensor(0)?.sizes()))
         });
+    for (name, inverse) in [("pixel_shuffle", "pixel_unshuffle"), ("pixel_unshuffle", "pixel_shuffle")] {
+        t.op(name)
+            .lower(move |c| shuffle_pixels(c, name == "pixel_shuffle"))
+            .grad(0, move |d, g| Some(g.call(inverse, d.rest(1))));
+    }
     for (name, lower) in [("tril", true), ("triu", false)] {
         t.op(name)
             .contiguous()
@@ -111,6 +116,32 @@ fn roll<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
         rolled = Expr::concat(dim, &[rolled.narrow(dim, &kept, &moved), rolled.narrow(dim, &Size::ZERO, &kept)]);
     }
     Some(rolled.reshape(&x.sizes()))
+}
+
+/// Trades channels for height and width, or the reverse if not `up`.
+fn shuffle_pixels<'a>(c: &Site<'a>, up: bool) -> Option<Expr<'a>> {
+    let (x, factor) = (c.tensor(0)?, Size::from(c.int(1).filter(|&factor| factor > 0)?));
+    let (batch, square) = (x.rank().checked_sub(3)?, &factor * &factor);
+    let [channels, height, width] = [0, 1, 2].map(|dim| x.size(batch + dim));
+    let (split, order, joined) = if up {
+        let (fewer, order) = (channels.floor_div(&square), [0, 3, 1, 4, 2]);
+        (
+            [fewer.clone(), factor.clone(), factor.clone(), height.clone(), width.clone()],
+            order,
+            [fewer, height * &factor, width * &factor],
+        )
+    } else {
+        let ([rows, columns], order) = ([height, width].map(|side| side.floor_div(&factor)), [0, 2, 4, 1, 3]);
+        (
+            [channels.clone(), rows.clone(), factor.clone(), columns.clone(), factor],
+            order,
+            [channels * square, rows, columns],
+        )
+    };
+    let batched = |sizes: &[Size]| [&x.sizes()[..batch], sizes].concat();
+    require(may_equal(&Size::product(&batched(&split)), &x.numel()))?;
+    let dims: Vec<usize> = (0..batch).chain(order.map(|dim| batch + dim)).collect();
+    Some(x.reshape(&batched(&split)).permute(&dims).reshape(&batched(&joined)))
 }
 
 /// For `repeat`: the sizes with each count before its dimension, the same with counts of 1, and the result's sizes.
@@ -157,7 +188,8 @@ struct Border {
 impl Border {
     /// Reads the tensor at `at`, and the widths after it.
     fn of(c: &Site, at: usize, reflect: bool, dims: usize) -> Option<Self> {
-        let x = c.float(at).filter(|x| (dims + 1..=dims + 2).contains(&x.rank()) && x.numel() != 0)?;
+        let x = c.tensor(at).filter(|x| (dims + 1..=dims + 2).contains(&x.rank()) && x.numel() != 0)?;
+        require(x.dtype() != DType::Bool)?;
         let widths = widths(&c.sizes(at + 1)?, x.rank()).filter(|widths| widths.len() == dims)?;
         let valid = |dim: usize, width: &Size| width.surely_nonnegative() && !(reflect && x.size(dim).surely_le(width));
         require(widths.iter().all(|(dim, before, after)| valid(*dim, before) && valid(*dim, after)))?;

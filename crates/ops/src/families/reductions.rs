@@ -103,12 +103,20 @@ fn sums(t: &mut Table) {
     });
     t.op("dot vdot")
         .lower(|c| {
-            let a = c.float(0).filter(|a| a.rank() == 1)?;
+            let a = c
+                .tensor(0)
+                .filter(|a| a.rank() == 1 && (a.dtype().is_float() || a.dtype().is_integer() && c.on_cpu()))?;
             let b = c.tensor_of(1, a.dtype()).filter(|b| may_match(&a.sizes(), &b.sizes()))?;
             Some(total(a.widen() * b.widen(), &[0]).cast(a.dtype()).squeeze(&[0]))
         })
         .grad(0, |d, g| Some(g * d.arg(1)))
         .grad(1, |d, g| Some(g * d.arg(0)));
+    t.op("trace").lower(|c| {
+        let (x, dtype) = accumulated(c, 1).filter(|(x, _)| x.rank() == 2)?;
+        require(!matches!(c.tensor(0)?.dtype(), DType::Bool | DType::F16 | DType::BF16))?;
+        let diagonal = x.view(&[x.size(0).minimum(&x.size(1))], |index| vec![index[0].clone(); 2]);
+        Some(total(diagonal, &[0]).cast(dtype).squeeze(&[0]))
+    });
     t.op("logsumexp")
         .contiguous()
         .lower(|c| {

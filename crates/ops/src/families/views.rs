@@ -344,7 +344,7 @@ fn strided(t: &mut Table) {
         })
         .grad(0, |d, g| {
             let (storage, (ty, _)) = (d.tensor(0)?, layout(d, 1)?);
-            if is_disjoint(&ty) {
+            if ty.numel() == 0 || is_disjoint(&ty) {
                 return Some(storage.zeros().call("as_strided_scatter", [args![g], d.rest(1)].concat()));
             }
             let places = g
