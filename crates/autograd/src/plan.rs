@@ -1,5 +1,7 @@
 //! The call plan: what happens between the end of the forward and the return to the caller, as data.
 
+use std::fmt;
+
 use cranelift_entity::{EntityRef, SecondaryMap, entity_impl};
 use firesteel_ir::boundary::{ArgumentWrite, Boundary, Source, Visible};
 use firesteel_ir::graph::{Graph, Value};
@@ -230,6 +232,7 @@ impl<'a> Planner<'a> {
         let mut pending = vec![tensor];
         while let Some(&next) = pending.last() {
             let slot = match &boundary.visible[next].source {
+                _ if let Some(slot) = self.visible[next] => slot,
                 &Source::Argument(argument) => {
                     self.write(argument);
                     Slot::at(argument)
@@ -261,5 +264,39 @@ impl<'a> Planner<'a> {
         let others = (0..results).map(|at| (at != result).then(|| Slot::at(first + at)));
         self.spare_views.insert((view, grad_enabled), others.collect());
         Slot::at(first + result)
+    }
+}
+
+/// One action a line, for logs and tests.
+impl fmt::Display for CallPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.actions.iter().try_for_each(|action| writeln!(f, "{action}"))?;
+        let mut returned = Vec::new();
+        self.outputs.iter().for_each(|output| _ = output.map(&mut |&slot| returned.push(slot)));
+        writeln!(f, "return {returned:?}")
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bump { tensor, by } => write!(f, "bump {tensor} by {by}"),
+            Self::StandIn(ty) => write!(f, "stand in for {ty}"),
+            Self::RequireGrad(tensor) => write!(f, "require grad of {tensor}"),
+            Self::Attach(Attachment { backward, inputs, outputs, saved, buffers, .. }) => {
+                write!(f, "node {backward} from {inputs:?} to {outputs:?} saves {saved:?}")?;
+                if buffers.is_empty() { Ok(()) } else { write!(f, " writes {buffers:?}") }
+            }
+            Self::Replay { call, grad_enabled, .. } => {
+                write!(
+                    f,
+                    "replay {} on {:?}{}",
+                    call.op,
+                    call.operands(),
+                    if *grad_enabled { "" } else { " without grad" }
+                )
+            }
+            Self::Rebind { argument, to } => write!(f, "rebind {argument} to {to}"),
+        }
     }
 }

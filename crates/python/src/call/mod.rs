@@ -75,7 +75,7 @@ impl Compiled {
         let seen = graph.outputs.len();
         let prepared =
             stage("differentiate", || firesteel_autograd::prepare(graph, &boundary)).map_err(Raise::raise)?;
-        tracing::debug!(plan = ?prepared.plan);
+        tracing::debug!("call plan:\n{}", prepared.plan);
         let hidden = firesteel_ops::Hidden { outputs: prepared.forward.outputs.len() - seen, channels_last: &[] };
         let forward = stages::load(py, "forward", &prepared.forward, hidden, replay)?;
         let backwards = prepared.backwards.into_iter().map(|backward| Arc::new(node::Backwards::new(backward, replay)));

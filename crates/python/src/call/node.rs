@@ -80,6 +80,7 @@ pub struct State {
     pub backwards: Arc<Backwards>,
     pub bindings: Bindings,
     buffers: Vec<Py<PyAny>>,
+    saves: bool,
     /// Whether the last output, which is also the last saved tensor, is a relay for [`Twin`]s.
     has_relay: bool,
     /// Gradients of the exposed values, each list with the backward pass that it belongs to.
@@ -105,6 +106,7 @@ pub fn attach<'py>(
         backwards: backwards.clone(),
         bindings: bindings.clone(),
         buffers: attachment.buffers.iter().map(|slot| tensor(slot).clone().unbind()).collect(),
+        saves: attachment.exposes || !attachment.saved.is_empty(),
         has_relay: attachment.exposes,
         returned: Mutex::default(),
     };
@@ -154,7 +156,7 @@ fn backward<'py>(
     state: &Bound<'py, State>,
     arrived: &Bound<'py, PyTuple>,
 ) -> PyResult<Vec<Option<Tensor<'py>>>> {
-    let (py, State { backwards, bindings, has_relay, .. }) = (ctx.py(), state.get());
+    let (py, State { backwards, bindings, saves, has_relay, .. }) = (ctx.py(), state.get());
     let torch = Torch::get(py)?;
     let present = |tangent: Tensor<'py>| (!tangent.is_none()).then_some(tangent);
     let mut tangents: Vec<_> = arrived.iter().take(arrived.len() - usize::from(*has_relay)).map(present).collect();
@@ -170,9 +172,8 @@ fn backward<'py>(
     let mut request =
         Request { tangents: layouts.collect(), wants: backwards.wants.get().cloned().unwrap_or_default() };
     let tangents: Vec<_> = tangents.into_iter().flatten().collect();
-    let mut saved: Vec<_> = ctx.getattr(intern!(py, "saved_tensors"))?.cast::<PyTuple>()?.iter().collect();
-    // Unless the graph is retained, ours are now the only references, and the program drops each when it is done.
-    ctx.call_method0(intern!(py, "maybe_clear_saved_tensors"))?;
+    // A node that saves nothing may run again although the graph was not retained.
+    let mut saved = if *saves { take_saved(ctx)? } else { Vec::new() };
 
     let is_autocast = backwards.backward.feels_autocast() && torch.is_any_autocast_enabled(py)?;
     if !is_ordinary || is_autocast || torch.is_grad_enabled(py)? {
@@ -188,6 +189,13 @@ fn backward<'py>(
     saved.extend(tangents.iter().cloned().chain(state.get().buffers(py)));
     let outputs = program.runner.run(py, saved, &mut bindings.clone())?;
     state.get().deliver(&program.results, &tangents, &outputs)
+}
+
+/// Unless the graph is retained, these are the only references, and a program drops each when it is done with it.
+fn take_saved<'py>(ctx: &Bound<'py, PyAny>) -> PyResult<Vec<Tensor<'py>>> {
+    let saved = ctx.getattr(intern!(ctx.py(), "saved_tensors"))?.cast::<PyTuple>()?.iter().collect();
+    ctx.call_method0(intern!(ctx.py(), "maybe_clear_saved_tensors"))?;
+    Ok(saved)
 }
 
 /// Asks the engine which gradients the pass in progress has a use for, which is too slow to do every time.

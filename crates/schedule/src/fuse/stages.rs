@@ -226,7 +226,8 @@ impl Chooser<'_, '_> {
     /// Whether `value`, laid out as its type says, is all of the route's buffer.
     fn fills(&self, route: &Place, value: Value) -> bool {
         let (wanted, root) = (self.chosen.graph.ty(value), self.chosen.buffer_type(route.root));
-        let same_span = wanted.is_dense() && root.is_dense() && wanted.numel() == root.numel();
+        let is_dense = |ty: &TensorType| !ty.opaque && ty.is_dense();
+        let same_span = is_dense(wanted) && is_dense(&root) && wanted.numel() == root.numel();
         same_span && self.seen_through(route).has_strides(&wanted.strides)
     }
 

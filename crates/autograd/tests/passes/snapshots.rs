@@ -1,0 +1,232 @@
+//! Small graphs, and the text of what they become.
+
+use std::fmt::Write;
+
+use expect_test::{Expect, expect};
+use firesteel_autograd::{Action, Attachment, Layout, Prepared, Request, Want, prepare};
+use firesteel_ir::boundary::Boundary;
+use firesteel_ir::graph::Graph;
+use firesteel_text::{parse, print};
+
+use crate::programs::prepared;
+
+fn request(prepared: &Prepared, node: &Attachment) -> Request {
+    let types = prepared.backwards[node.backward].tangent_types().take(node.outputs.len());
+    let tangents = types.map(|ty| Some(Layout::contiguous(ty.rank()))).collect();
+    Request { tangents, wants: vec![Want::Gradient; node.inputs.len()] }
+}
+
+/// Shows the forward, and then each node with its backward.
+fn check(graph: &str, expected: Expect) {
+    let prepared = prepared(&parse(graph).unwrap());
+    let mut text = print(&prepared.forward);
+    for action in &prepared.plan.actions {
+        if let Action::Attach(node) = action {
+            let gradients = prepared.backwards[node.backward].gradients(&request(&prepared, node));
+            let body = gradients.map_or_else(|error| format!("{error}\n"), |gradients| print(&gradients.graph));
+            write!(text, "# {action}\n{body}").unwrap();
+        }
+    }
+    expected.assert_eq(&text);
+}
+
+fn check_plan(program: &str, expected: Expect) {
+    let (graph, boundary): (Graph, Boundary) = parse(program).unwrap();
+    expected.assert_eq(&prepare(graph, &boundary).unwrap().plan.to_string());
+}
+
+#[test]
+fn a_cheap_chain_is_recomputed_from_an_argument_that_eager_saves() {
+    check(
+        "v0: f32[4096] grad = input
+         v1: f32[4096] grad = aten.sin.default v0
+         v2: f32[4096] grad = aten.sin.default v1
+         return v2",
+        expect![[r#"
+            v0: f32[4096] grad = input
+            v1: f32[4096] grad = aten.sin.default v0
+            v2: f32[4096] grad = aten.sin.default v1
+            return v2
+            # node 0 from [r0] to [r1] saves [r0]
+            v0: f32[4096] grad = input
+            v1: f32[4096] = input
+            v2: f32[4096] grad = aten.sin.default v0
+            v3: f32[4096] = aten.cos.default v2
+            v4: f32[4096] = aten.mul.Tensor v1, v3
+            v5: f32[4096] = aten.cos.default v0
+            v6: f32[4096] = aten.mul.Tensor v4, v5
+            return v6
+        "#]],
+    );
+}
+
+#[test]
+fn an_argument_that_eager_does_not_save_is_not_borrowed() {
+    check(
+        "v0: f32[4096] grad = input
+         v1: f32[4096] grad = aten.add.Tensor v0, 1, 1
+         v2: f32[4096] grad = aten.sin.default v1
+         return v2",
+        expect![[r#"
+            v0: f32[4096] grad = input
+            v1: f32[4096] grad = aten.add.Tensor v0, 1, 1
+            v2: f32[4096] grad = aten.sin.default v1
+            return v2, v1
+            # node 0 from [r0] to [r1] saves [r2]
+            v0: f32[4096] grad = input
+            v1: f32[4096] = input
+            v2: f32[4096] = aten.cos.default v0
+            v3: f32[4096] = aten.mul.Tensor v1, v2
+            return v3
+        "#]],
+    );
+}
+
+#[test]
+fn a_draw_is_saved_even_in_a_checkpointed_region() {
+    check(
+        "v0: f32[4096] grad = input
+         v1: f32[4096] = aten.rand.default [4096] !ordered !checkpointed
+         v2: f32[4096] = aten.rand.default [4096] !ordered !checkpointed
+         v3: f32[4096] grad = aten.mul.Tensor v0, v2 !checkpointed
+         return v3",
+        expect![[r#"
+            v0: f32[4096] grad = input
+            v1: f32[4096] = aten.rand.default [4096] !ordered !checkpointed
+            v2: f32[4096] = aten.rand.default [4096] !ordered !checkpointed
+            v3: f32[4096] grad = aten.mul.Tensor v0, v2 !checkpointed
+            return v3, v2
+            # node 0 from [r0] to [r1] saves [r2, r0]
+            v0: f32[4096] = input
+            v1: f32[4096] = input
+            v2: f32[4096] = aten.mul.Tensor v1, v0
+            return v2
+        "#]],
+    );
+}
+
+#[test]
+fn equal_calls_merge_unless_their_constants_differ_in_type() {
+    check(
+        "v0: i64[4] = input
+         v1: f32[4] = aten.div.Tensor v0, 2
+         v2: f32[4] = aten.div.Tensor v0, 2
+         v3: f32[4] = aten.div.Tensor v0, 2.0
+         v4: f32[4] = aten.mul.Tensor v3, 1
+         v5: f32[4] = aten.neg.default v4
+         return v1, v2, v4",
+        expect![[r#"
+            v0: i64[4] = input
+            v1: f32[4] = aten.div.Tensor v0, 2
+            v2: f32[4] = aten.div.Tensor v0, 2.0
+            return v1, v1, v2
+        "#]],
+    );
+}
+
+#[test]
+fn a_weight_used_at_each_step_gets_its_gradient_from_one_product() {
+    check(
+        "v0: f32[2, 64] = input
+         v1: f32[64, 64] grad = input
+         v2: f32[2, 64] grad = aten.mm.default v0, v1
+         v3: f32[2, 64] grad = aten.mm.default v2, v1
+         return v3",
+        expect![[r#"
+            v0: f32[2, 64] = input
+            v1: f32[64, 64] grad = input
+            v2: f32[2, 64] grad = aten.mm.default v0, v1
+            v3: f32[2, 64] grad = aten.mm.default v2, v1
+            return v3, v2
+            # node 0 from [r1] to [r2] saves [r0, r1, r3]
+            v0: f32[2, 64] = input
+            v1: f32[64, 64] grad = input
+            v2: f32[2, 64] grad = input
+            v3: f32[2, 64] = input
+            v4: f32[64, 64]{1, 64} = aten.t.default v1
+            v5: f32[2, 64] = aten.mm.default v3, v4
+            v6: f32[64, 2]{1, 64} = aten.t.default v2
+            v7: f32[64, 2]{1, 64} = aten.t.default v0
+            v8: f32[2, 64] = aten.t.default v6
+            v9: f32[2, 64] = aten.t.default v7
+            v10: f32[4, 64] = aten.cat.default [v8, v9], 0
+            v11: f32[4, 64] = aten.cat.default [v3, v5], 0
+            v12: f32[64, 4]{1, 64} = aten.t.default v10
+            v13: f32[64, 64] = aten.mm.default v12, v11
+            return v13
+        "#]],
+    );
+}
+
+#[test]
+fn only_the_node_that_needs_an_overwritten_value_refuses() {
+    check(
+        "v0: f32[4] grad = input
+         v1: f32[4] grad = aten.exp.default v0 !stale(v1)
+         v2: f32[4] grad = aten.neg.default v0 !stale(v0)
+         return v1, v2",
+        expect![[r#"
+            v0: f32[4] grad = input
+            v1: f32[4] grad = aten.exp.default v0
+            v2: f32[4] grad = aten.neg.default v0
+            return v1, v2
+            # node 0 from [r0] to [r1] saves [r1]
+            one of the variables needed for gradient computation has been modified by an inplace operation: the f32[4] that aten.exp.default saved
+              at an unknown line
+            # node 1 from [r0] to [r2] saves []
+            v0: f32[4] = input
+            v1: f32[4] = aten.neg.default v0
+            return v1
+        "#]],
+    );
+}
+
+#[test]
+fn heads_reach_their_trunk_through_a_stand_in_and_views_are_replayed_between_nodes() {
+    check_plan(
+        "v0: f32[2, 4] grad = input
+         v1: f32[2, 4] grad = aten.neg.default v0
+         v2: f32[2, 4] grad = aten.exp.default v1
+         v3: f32[4] grad = aten.select.int v2, 0, 1
+         v4: f32[2, 4] grad = aten.add.Tensor v1, v3, 1
+         return v2, v4
+         boundary
+         argument v0
+         o0 = output 0 !value(v2)
+         o1 = view aten.select.int o0, 0, 1 !value(v3)
+         o2 = output 1 !value(v4)
+         return o1, o2",
+        expect![[r#"
+            stand in for f32[2, 4]
+            node 0 from [r0] to [r3] saves []
+            node 1 from [r3] to [r1] saves [r1]
+            replay aten.select.int on [r1]
+            node 2 from [r3, r4] to [r2] saves []
+            return [r4, r2]
+        "#]],
+    );
+}
+
+#[test]
+fn a_node_that_reads_an_argument_before_and_after_a_write_gets_both_histories() {
+    check_plan(
+        "v0: f32[4] grad = input
+         v1: f32[4] grad = aten.neg.default v0
+         v2: f32[4] grad = aten.mul.Tensor v0, 3
+         v3: f32[4] grad = aten.add.Tensor v1, v2, 1
+         return v2, v3
+         boundary
+         argument v0
+         write 0 !history(0) !versions(2)
+         o0 = output 1 !value(v3)
+         return o0",
+        expect![[r#"
+            node 0 from [r0] to [r1] saves []
+            replay aten.clone.default on [r0]
+            replay aten.copy_.default on [r0, r1]
+            bump r0 by 1
+            node 1 from [r3, r0] to [r2] saves []
+            return [r2]
+        "#]],
+    );
+}

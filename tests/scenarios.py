@@ -1,0 +1,45 @@
+"""Turns a function of `compile` into a test that it observes the same with firesteel as with eager."""
+
+import functools
+
+import torch
+from torch.utils import _pytree as pytree
+
+from firesteel import _core
+
+
+def compile_with_firesteel(function, **keywords):
+    return torch.compile(function, backend="firesteel", **keywords)
+
+
+def leaf(*shape, dtype=None):
+    return torch.randn(shape, dtype=dtype, requires_grad=True)
+
+
+def outcome(function, *args, **keywords):
+    """What the call returns, or the type and the first words of what it raises."""
+    try:
+        return function(*args, **keywords)
+    except Exception as error:
+        return type(error).__name__, str(error).split()[:6]
+
+
+def as_in_eager(scenario):
+    def test():
+        torch.manual_seed(0)
+        want, want_tree = pytree.tree_flatten(scenario(lambda function, **_: function))
+        torch.manual_seed(0)
+        _core._census()
+        got, got_tree = pytree.tree_flatten(scenario(compile_with_firesteel))
+        assert _core._census()[0] > 0, "nothing was compiled"
+        assert got_tree == want_tree
+        for position, (ours, eagers) in enumerate(zip(got, want, strict=True)):
+            if isinstance(eagers, torch.Tensor):
+                torch.testing.assert_close(ours, eagers, equal_nan=True, msg=lambda m, at=position: f"{at}: {m}")
+                assert ours.requires_grad == eagers.requires_grad, position
+            else:
+                assert ours == eagers, position
+
+    # Pytest must not see the scenario's parameter.
+    del functools.update_wrapper(test, scenario).__wrapped__
+    return test

@@ -1,0 +1,140 @@
+"""Gradients of gradients, and backward passes under forward mode or `vmap`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from scenarios import as_in_eager, compile_with_firesteel, leaf
+from torch import func, nn
+from torch.autograd import forward_ad, grad, gradgradcheck
+from torch.utils.checkpoint import checkpoint
+
+from firesteel import _core
+
+
+def double(*shape):
+    return leaf(*shape, dtype=torch.float64)
+
+
+@as_in_eager
+def test_gradient_penalty(compile):
+    layers = nn.Conv2d(2, 3, 3), nn.LeakyReLU(0.2), nn.Flatten(), nn.LayerNorm(12), nn.GELU(), nn.Linear(12, 1)
+    critic, x = nn.Sequential(*layers).double(), double(5, 2, 4, 4)
+    score = compile(critic)(x)
+    (slope,) = grad(score.sum(), x, create_graph=True)
+    (score.mean() + (slope.flatten(1).norm(dim=1) - 1).square().mean()).backward()
+    return slope, x.grad, [p.grad for p in critic.parameters()]
+
+
+@as_in_eager
+def test_hessian_vector_product(compile):
+    def loss(w, v, x, labels):
+        return F.cross_entropy((x @ w).tanh() @ v, labels)
+
+    weights = double(4, 6), double(6, 3)
+    value = compile(loss)(*weights, torch.randn(8, 4, dtype=torch.float64), torch.randint(3, (8,)))
+    slopes = grad(value, weights, create_graph=True)
+    return [grad(slopes, weights, [torch.randn_like(w) for w in weights], retain_graph=True) for _ in range(2)]
+
+
+@as_in_eager
+def test_maml(compile):
+    @compile
+    def loss(w, b, x, y):
+        return F.mse_loss(F.linear(x, w, b).sigmoid(), y)
+
+    start = adapted = double(2, 3), double(2)
+    tasks = [(torch.randn(5, 3).double(), torch.randn(5, 2).double()) for _ in range(3)]
+    for task in tasks[:2]:
+        slopes = grad(loss(*adapted, *task), adapted, create_graph=True)
+        adapted = [p - 0.5 * slope for p, slope in zip(adapted, slopes, strict=True)]
+    return grad(loss(*adapted, *tasks[2]), start)
+
+
+@as_in_eager
+def test_fourth_derivative(compile):
+    x = double(5)
+    derivatives = [compile(lambda x: ((x + 1).sin() * x).exp() / 3)(x)]
+    for _ in range(4):
+        derivatives += grad(derivatives[-1].sum(), x, create_graph=True)
+    return derivatives
+
+
+@as_in_eager
+def test_two_gradients_of_one_call_are_differentiated_together(compile):
+    x = double(4, 2)
+    field = compile(lambda x: (x * 2).tanh().cumsum(1).sin())(x)
+    divergence = sum(grad(field[:, at].sum(), x, create_graph=True)[0][:, at] for at in range(2))
+    return grad(divergence.square().sum() + field.sum(), x)
+
+
+@as_in_eager
+def test_second_derivative_passes_through_a_returned_activation(compile):
+    def f(x):
+        hidden = x.exp()
+        return hidden, (hidden * x.detach()).sin().sum()
+
+    x = double(3)
+    hidden, loss = compile(f)(x)
+    (slope,) = grad(loss, x, create_graph=True)
+    return grad(slope.sum(), (hidden, x))
+
+
+@as_in_eager
+def test_a_constant_gradient_requires_none(compile):
+    x = double(3)
+    return grad(compile(lambda x: x * 3 + 1)(x).sum(), x, create_graph=True)
+
+
+@as_in_eager
+def test_second_derivative_at_each_dynamic_size(compile):
+    g, seen = compile(lambda x: (x + 1).softmax(1).square().mean(), dynamic=True), []
+    for shape in (3, 4), (5, 2):
+        x = double(*shape)
+        seen.append(grad(grad(g(x), x, create_graph=True)[0].square().sum(), x))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: (x * w).sin().view(-1)[1::2].square(),
+        lambda x, w: (x.t() @ x).mul_(w).relu_().exp(),
+        lambda x, w: F.batch_norm(x * x, None, None, w, w, training=True),
+        lambda x, w: torch.lgamma(x.square() + w.exp()),
+        lambda x, w: checkpoint(lambda t: (t * w).tanh() * t, x, use_reentrant=False),
+    ],
+)
+def test_second_derivatives_agree_with_finite_differences(function):
+    assert gradgradcheck(compile_with_firesteel(function), (double(4, 3), double(3)), fast_mode=True)
+
+
+def test_higher_orders_run_on_kernels_and_compile_once():
+    g = compile_with_firesteel(lambda x: (x * 2).sin().square().sum())
+
+    def step():
+        x = leaf(32)
+        grad(grad(g(x), x, create_graph=True)[0].square().sum(), x)
+        return _core._census()
+
+    _core._census()
+    programs, launches, library_calls = step()
+    assert programs >= 4 and launches >= 4 and not library_calls
+    assert step() == (0, 0, {})
+
+
+@as_in_eager
+def test_batched_tangents_give_a_jacobian_that_can_be_differentiated(compile):
+    x, rows = double(3), torch.eye(3, dtype=torch.float64)
+    y = compile(lambda x: (x + 1).cumsum(0).sin())(x)
+    (legacy,) = grad(y, x, rows, is_grads_batched=True, create_graph=True)
+    (mapped,) = func.vmap(lambda row: grad(y, x, row, create_graph=True))(rows)
+    return legacy, mapped, grad(legacy.square().sum() + mapped.sum(), x)
+
+
+@as_in_eager
+def test_a_dual_tangent_keeps_its_own_tangent(compile):
+    x = double(3)
+    y = compile(lambda x: (x * 2).sin())(x)
+    with forward_ad.dual_level():
+        (slope,) = grad(y, x, forward_ad.make_dual(torch.randn_like(y), torch.randn_like(y)))
+        return tuple(forward_ad.unpack_dual(slope))
