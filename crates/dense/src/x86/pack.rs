@@ -56,74 +56,47 @@ impl Prefetcher {
     }
 }
 
-/// Packs `depth` by `width` elements as panels of [`Vector::TILE_WIDTH`] columns, one after another.
+/// Copies each of `rows` by `columns` elements to its `place`, padding rows with zeros to a whole vector. Within a
+/// vector's width, places must form a matrix whose rows are contiguous and `stride` apart.
 ///
 /// # Safety
-/// Those elements are valid, `packed` has room for whole panels, and the processor has `V`.
+/// Those elements and places are valid, and the processor has `V`.
 #[inline(always)]
-pub unsafe fn pack_columns<V: Vector>(from: &Matrix<V::Element>, depth: usize, width: usize, packed: *mut V::Element) {
-    let place = |row: usize, column: usize| {
-        packed
-            .wrapping_add(column / V::TILE_WIDTH * V::TILE_WIDTH * depth + row * V::TILE_WIDTH + column % V::TILE_WIDTH)
-    };
+pub unsafe fn pack<V: Vector>(
+    from: &Matrix<V::Element>,
+    rows: usize,
+    columns: usize,
+    stride: usize,
+    place: impl Fn(usize, usize) -> *mut V::Element,
+) {
+    let (side, whole) = (V::Element::SIDE, columns / V::LANES * V::LANES);
     // SAFETY: the caller's promise.
     unsafe {
         if from.column_stride == 1 {
-            // A few rows at a time, so that reads run along rows and writes fill whole lines of a panel.
-            for top in (0..depth).step_by(8) {
-                for column in (0..width).step_by(V::LANES) {
-                    let lanes = V::LANES.min(width - column);
-                    for row in top..depth.min(top + 8) {
-                        V::load_first(from.at(row, 0).add(column), lanes).store(place(row, column));
-                    }
+            for row in 0..rows {
+                let source = from.at(row, 0);
+                for column in (0..whole).step_by(V::LANES) {
+                    V::load(source.add(column)).store(place(row, column));
+                }
+                if whole < columns {
+                    V::load_first(source.add(whole), columns - whole).store(place(row, whole));
                 }
             }
             return;
         }
-        if !width.is_multiple_of(V::LANES) {
-            for row in 0..depth {
-                V::zero().store(place(row, width / V::LANES * V::LANES));
-            }
+        for row in 0..if whole < columns { rows } else { 0 } {
+            V::zero().store(place(row, whole));
         }
-        let side = V::Element::SIDE;
-        let (deep, wide) = if from.row_stride == 1 { (depth / side * side, width / side * side) } else { (0, 0) };
+        let (deep, wide) = if from.row_stride == 1 { (rows / side * side, columns / side * side) } else { (0, 0) };
         for column in (0..wide).step_by(side) {
             for row in (0..deep).step_by(side) {
-                V::Element::transpose(from.at(row, column), from.column_stride, place(row, column), V::TILE_WIDTH);
+                V::Element::transpose(from.at(0, column).add(row), from.column_stride, place(row, column), stride);
             }
         }
-        for column in 0..width {
-            for row in if column < wide { deep } else { 0 }..depth {
+        for column in if deep == rows { wide } else { 0 }..columns {
+            for row in if column < wide { deep } else { 0 }..rows {
                 *place(row, column) = *from.at(row, column);
             }
         }
     }
-}
-
-/// Packs `height` by `depth` elements by columns that are `stride` apart, and returns them as a matrix.
-///
-/// # Safety
-/// Those elements are valid, `packed` has room, `stride` is a multiple of the lanes, and the processor has `V`.
-#[inline(always)]
-pub unsafe fn pack_rows<V: Vector>(
-    from: &Matrix<V::Element>,
-    height: usize,
-    depth: usize,
-    stride: usize,
-    packed: *mut V::Element,
-) -> Matrix<V::Element> {
-    let to = Matrix { first: packed, batch_stride: 0, row_stride: 1, column_stride: stride as isize };
-    for column in 0..depth {
-        if from.row_stride == 1 {
-            for row in (0..height).step_by(V::LANES) {
-                prefetch(from.at(row, column + 12));
-                // SAFETY: the caller's promise.
-                unsafe { V::load_first(from.at(row, column), V::LANES.min(height - row)).store(to.at(row, column)) };
-            }
-        } else {
-            // SAFETY: the caller's promise.
-            (0..height).for_each(|row| unsafe { *to.at(row, column) = *from.at(row, column) });
-        }
-    }
-    to
 }

@@ -1,11 +1,13 @@
 //! The innermost loop: a few rows by a few vectors of the result, held in registers over the whole depth.
 
+use super::BAND_STRIDE;
 use super::pack::prefetch;
 use super::vectors::Vector;
 use crate::Matrix;
 
 pub struct Tile<T> {
-    pub left: Matrix<T>,
+    /// Rows that are [`BAND_STRIDE`] apart.
+    pub left: *const T,
     /// `depth` rows of [`Vector::TILE_WIDTH`] elements, padded with zeros to a whole vector.
     pub right: *const T,
     pub depth: usize,
@@ -40,9 +42,10 @@ impl<T: Copy> Tile<T> {
     unsafe fn with_rows<V: Vector<Element = T>, const ROWS: usize>(&self) {
         // SAFETY: as for `run`.
         unsafe {
-            match self.columns.div_ceil(V::LANES).min(V::TILE_WIDTH / V::LANES) {
+            match self.columns.div_ceil(V::LANES) {
                 1 => self.with_shape::<V, ROWS, 1>(),
                 2 => self.with_shape::<V, ROWS, 2>(),
+                _ if const { V::TILE_WIDTH == 2 * V::LANES } => unreachable!("a tile is too wide"),
                 3 => self.with_shape::<V, ROWS, 3>(),
                 _ => self.with_shape::<V, ROWS, 4>(),
             }
@@ -88,7 +91,7 @@ impl<T: Copy> Tile<T> {
 #[expect(clippy::needless_range_loop, reason = "counted loops are the ones that surely unroll into registers")]
 unsafe fn accumulate<V: Vector, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [[V; VECTORS]; ROWS],
-    left: &mut Matrix<V::Element>,
+    left: &mut *const V::Element,
     right: &mut *const V::Element,
 ) {
     // SAFETY: as for `Tile::run`.
@@ -98,12 +101,12 @@ unsafe fn accumulate<V: Vector, const ROWS: usize, const VECTORS: usize>(
             across[vector] = V::load(right.add(vector * V::LANES));
         }
         for row in 0..ROWS {
-            let factor = V::splat(left.at(row, 0));
+            let factor = V::splat(left.add(row * BAND_STRIDE));
             for vector in 0..VECTORS {
                 sums[row][vector] = factor.mul_add(across[vector], sums[row][vector]);
             }
         }
     }
-    left.first = left.at(0, 1);
+    *left = left.wrapping_add(1);
     *right = right.wrapping_add(V::TILE_WIDTH);
 }

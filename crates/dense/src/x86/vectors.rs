@@ -3,8 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::tile::Tile;
-use crate::Product;
-use crate::tiling::Rectangle;
+use crate::Matrix;
 
 /// Every method needs a processor that has the vector, and valid memory for the lanes that it touches.
 pub trait Vector: Copy {
@@ -24,7 +23,8 @@ pub trait Vector: Copy {
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
 
     /// The generic routines, compiled with this vector's instructions enabled.
-    unsafe fn rectangle(product: &Product<Self::Element>, part: &Rectangle, scratch: *mut Self::Element);
+    unsafe fn pack_block(from: &Matrix<Self::Element>, depth: usize, width: usize, to: *mut Self::Element);
+    unsafe fn pack_band(from: &Matrix<Self::Element>, height: usize, depth: usize, to: *mut Self::Element);
     unsafe fn tile(tile: &Tile<Self::Element>);
 }
 
@@ -91,11 +91,14 @@ macro_rules! vector {
                 Self($mul_add(self.0, factor.0, addend.0))
             }
             #[target_feature(enable = $features)]
-            unsafe fn rectangle(product: &Product<$element>, part: &Rectangle, scratch: *mut $element) {
-                super::rectangle::<Self>(product, part, scratch)
+            unsafe fn pack_block(from: &Matrix<$element>, depth: usize, width: usize, to: *mut $element) {
+                super::pack_block::<Self>(from, depth, width, to)
             }
             #[target_feature(enable = $features)]
-            #[inline(never)]
+            unsafe fn pack_band(from: &Matrix<$element>, height: usize, depth: usize, to: *mut $element) {
+                super::pack_band::<Self>(from, height, depth, to)
+            }
+            #[target_feature(enable = $features)]
             unsafe fn tile(tile: &Tile<$element>) {
                 tile.run::<Self>()
             }
