@@ -72,7 +72,7 @@ pub fn became_channels_last(ty: &TensorType, strides: &[i64]) -> bool {
 }
 
 fn is_gpu(ty: &TensorType) -> bool {
-    matches!(ty.device, Device::Cuda(_)) || std::env::var_os("FS_DEV").is_some()
+    matches!(ty.device, Device::Cuda(_))
 }
 
 fn is_gpu_half(ty: &TensorType) -> bool {
