@@ -21,7 +21,7 @@ use smallvec::SmallVec;
 use crate::ThreadPool;
 use crate::task::{Body, Span, Task};
 
-/// An axis that a body walks in vectors is cut only at multiples of `granule`.
+/// An axis that a body walks in vectors is cut only at multiples of `length`, a power of two.
 #[derive(Clone, Copy)]
 pub(crate) struct Granule {
     pub slot: usize,
@@ -88,9 +88,9 @@ struct Launch<'a> {
 unsafe impl Sync for Launch<'_> {}
 
 impl Launcher {
-    pub fn new(kernel: &Kernel, granule: Option<Granule>) -> Self {
+    pub fn new(kernel: &Kernel, granules: &[Granule]) -> Self {
         let folds: Vec<_> = kernel.effects.iter().filter_map(|effect| Fold::of(kernel, effect)).collect();
-        let shape = Shape::of(kernel, &folds, granule);
+        let shape = Shape::of(kernel, &folds, granules);
         Self { limits: Limits::default(), shape, folds, buffers: kernel.buffers.len(), params: kernel.params.len() }
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Int, Kernel, Op, Write};
+use firesteel_ir::kernel::{Address, Analysis, Axis, Int, Kernel, Op, Write};
 use firesteel_ir::{Binary, ElementOp};
 
 use super::Granule;
@@ -23,13 +23,11 @@ pub(crate) struct Limits {
     pub rows_per_carry: usize,
     /// This many columns' partial results stay in the first-level cache.
     pub columns_per_cell: usize,
-    /// The sides of a cell of a transposing kernel: along the vectors, and across them.
-    pub tile: (usize, usize),
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { work_per_task: 1 << 17, rows_per_carry: 32, columns_per_cell: 4096, tile: (64, 256) }
+        Self { work_per_task: 1 << 17, rows_per_carry: 32, columns_per_cell: 4096 }
     }
 }
 
@@ -42,14 +40,13 @@ pub(super) struct Shape {
     row_cost: usize,
     /// The slots that may be cut, each with its granule, in the order in which cells are numbered.
     cuttable: Vec<(usize, usize)>,
+    is_serial: bool,
     has_columns: bool,
     rounds_columns: bool,
-    /// The slot that vectors run along, and another along which some buffer is contiguous instead.
-    transposes: Option<(usize, usize)>,
 }
 
 impl Shape {
-    pub fn of(kernel: &Kernel, folds: &[Fold], granule: Option<Granule>) -> Self {
+    pub fn of(kernel: &Kernel, folds: &[Fold], granules: &[Granule]) -> Self {
         let (rows, reduces_rows) = (kernel.rows.len(), kernel.reduces_rows());
         let has_columns = folds.iter().any(Fold::has_columns);
         let inner = if reduces_rows { 0 } else { kernel.spaces[0].len() };
@@ -60,18 +57,29 @@ impl Shape {
             axes.rotate_left(rows);
         }
         let scatters = || kernel.stores().filter(|(_, write)| matches!(write, Write::Scatter { .. }));
-        let transposes =
-            granule.filter(|_| scatters().next().is_none()).and_then(|g| transposed(kernel, &axes, g.slot));
+        let rounds_columns = folds.iter().any(|fold| fold.has_columns() && fold.rounds());
+        // Such columns need their rows cut. Scatters stay in order if one thread takes whole rows in turn.
+        let is_serial = rounds_columns && scatters().next().is_some();
+        let is_safe = |axis| scatters().count() <= 1 && scatters().all(|(address, _)| separates(kernel, address, axis));
         let cuttable = axes
             .into_iter()
-            .filter(|&axis| scatters().count() <= 1 && scatters().all(|(address, _)| separates(kernel, address, axis)))
+            .filter(|&axis| if is_serial { matches!(axis, Axis::Row(_)) } else { is_safe(axis) })
             .map(|axis| slot(kernel, axis))
-            .map(|slot| (slot, granule.filter(|granule| granule.slot == slot).map_or(1, |granule| granule.length)))
+            .map(|slot| {
+                (
+                    slot,
+                    granules
+                        .iter()
+                        .filter(|granule| granule.slot == slot)
+                        .map(|granule| granule.length)
+                        .max()
+                        .unwrap_or(1),
+                )
+            })
             .collect();
         let (row_cost, spaces) = costs(kernel);
-        let rounds_columns = folds.iter().any(|fold| fold.has_columns() && fold.rounds());
         let extents = extents(kernel).collect();
-        Self { extents, rows, reduces_rows, spaces, row_cost, cuttable, has_columns, rounds_columns, transposes }
+        Self { extents, rows, reduces_rows, spaces, row_cost, cuttable, is_serial, has_columns, rounds_columns }
     }
 
     pub fn is_row(&self, slot: usize) -> bool {
@@ -97,17 +105,13 @@ impl Shape {
         for &(slot, granule) in &self.cuttable {
             grid.allow(slot, whole[slot].len(), granule);
         }
-        if let Some((along, across)) = self.transposes {
-            grid.limit(|slot| slot == along, limits.tile.0);
-            grid.limit(|slot| slot == across, limits.tile.1);
-        }
         if self.has_columns {
             grid.limit(|slot| !self.is_row(slot), limits.columns_per_cell);
         }
         if self.rounds_columns {
             grid.limit(|slot| self.is_row(slot), limits.rows_per_carry);
         }
-        let tasks = (work / limits.work_per_task).min(pool.threads()).max(1);
+        let tasks = if self.is_serial { 1 } else { (work / limits.work_per_task).min(pool.threads()).max(1) };
         if tasks > 1 {
             // Cutting rows leaves lines of memory whole, so columns are cut only if rows do not suffice.
             grid.spread(tasks, |slot| self.is_row(slot));
@@ -134,19 +138,6 @@ fn costs(kernel: &Kernel) -> (usize, Vec<(Range<usize>, usize)>) {
     }
     kernel.effects.iter().for_each(|effect| charge(effect.space, ACCESS_COST));
     (row_cost, spaces)
-}
-
-/// Finds an access that leaps along the vectors' axis but is contiguous along another, and so needs tiles.
-fn transposed(kernel: &Kernel, axes: &[Axis], along: usize) -> Option<(usize, usize)> {
-    let lanes = *axes.iter().find(|&&axis| slot(kernel, axis) == along)?;
-    let stores = kernel.effects.iter().filter_map(|effect| match &effect.action {
-        Action::Store { address, write: Write::Assign, .. } => Some(address),
-        _ => None,
-    });
-    kernel.loads().chain(stores).filter(|address| address.stride(lanes).hint().abs() >= 16).find_map(|address| {
-        let across = axes.iter().find(|&&axis| address.stride(axis) == Int::Const(1))?;
-        Some((along, slot(kernel, *across)))
-    })
 }
 
 /// Whether points that differ along `axis` are sure to scatter to different addresses. That is so if all else in

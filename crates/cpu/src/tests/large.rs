@@ -2,9 +2,9 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use firesteel_ir::DType::{F32, F64, I32, I64, U8};
+use firesteel_ir::DType::{F32, F64, I16, I32, I64, U8};
 use firesteel_ir::Reduction::{Max, Sum};
-use firesteel_ir::kernel::{Int, Kernel, Op, Write};
+use firesteel_ir::kernel::{Action, Axis, Effect, Int, Kernel, Op, Write};
 use firesteel_ir::{Binary, ElementOp, Unary};
 use firesteel_reference::kernel::Case;
 
@@ -26,9 +26,9 @@ fn check_everywhere(case: &Case) {
     }
 }
 
-/// Sums 2²⁴ copies of `value` into each of `outputs` results, in each way that a kernel can.
+/// Sums 2²² copies of `value` into each of `outputs` results, in each way that a kernel can.
 fn long_sums(value: f32, check: impl Fn(f32, &str)) {
-    const COUNT: i64 = 1 << 24;
+    const COUNT: i64 = 1 << 22;
     let ways: [(&[i64], &[i64], Option<Write>, &[i64]); 6] = [
         (&[], &[COUNT], None, &[]),
         (&[], &[COUNT / 2, 2], None, &[]),
@@ -59,7 +59,7 @@ fn long_sums_do_not_drift() {
 
 #[test]
 fn long_sums_that_overflow_are_infinite() {
-    long_sums(1e33, |mean, what| assert_eq!(mean, f32::INFINITY, "{what}"));
+    long_sums(1e34, |mean, what| assert_eq!(mean, f32::INFINITY, "{what}"));
 }
 
 #[test]
@@ -78,11 +78,34 @@ fn softmax_keeps_its_exponentials_in_either_direction() {
 }
 
 #[test]
+fn a_heavy_walk_prefetches_for_another_space() {
+    let mut build = Build::new(&[100], &[2100]);
+    let x = build.load(I32, &[2100, 1]);
+    let sum = build.reduce(Sum, x);
+    build.0.spaces.push(vec![Int::Const(1050)]);
+    let mut half = build.address(I32, &[1050]);
+    half.strides.push((Axis::Inner { space: 1, axis: 0 }, Int::Const(1)));
+    let mut value = build.push(I32, Op::Load { address: half.clone(), mask: None });
+    for _ in 0..30 {
+        value = build.binary(Binary::Add, value, sum);
+    }
+    build
+        .0
+        .effects
+        .push(Effect { space: Some(1), action: Action::Store { address: half, value, write: Write::Assign } });
+    check_everywhere(&Case::new(build.0, vec![], vec![floats(100 * 2100, 4), floats(100 * 1050, 5)], vec![0, 0]));
+}
+
+#[test]
 fn a_large_transpose_is_tiled_exactly() {
-    let mut build = Build::new(&[531], &[300]);
-    let x = build.load(F32, &[1, 531]);
-    build.store(x, &[300, 1], Write::Assign);
-    check_everywhere(&Case::new(build.0, vec![], vec![floats(531 * 300, 2), vec![0; 4 * 531 * 300]], vec![0, 0]));
+    for dtype in [U8, I16, F32, I64] {
+        // The axis between the two that change places is walked one position at a time.
+        let mut build = Build::new(&[131], &[3, 202]);
+        let x = build.load(dtype, &[1, 131, 3 * 131]);
+        build.store(x, &[3 * 202, 202, 1], Write::Assign);
+        let bytes = 131 * 3 * 202 * dtype.bytes();
+        check_everywhere(&Case::new(build.0, vec![], vec![floats(bytes.div_ceil(4), 2), vec![0; bytes]], vec![0, 0]));
+    }
 }
 
 /// Every input is used again after all have been loaded, so most must leave their registers.

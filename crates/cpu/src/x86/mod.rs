@@ -17,7 +17,8 @@ use std::sync::OnceLock;
 
 use firesteel_ir::kernel::{Axis, Fault, Kernel};
 use memmap2::{Mmap, MmapMut};
-use plan::{Direction, MAX_UNROLL, Plan};
+pub(crate) use plan::Thresholds;
+use plan::{Direction, LINE, MAX_UNROLL, Plan};
 pub(crate) use target::Target;
 
 use crate::CpuError;
@@ -39,11 +40,33 @@ struct Failure {
 /// A kernel that needs a larger stack frame runs on the portable path: a pool's threads may have small stacks.
 const MAX_FRAME_BYTES: usize = 256 << 10;
 
-pub(crate) struct Machine {
-    /// Never writable and executable at once. Absent if the frame is too large.
-    code: Option<(Mmap, usize)>,
+/// A function in memory that is never writable and executable at once.
+struct Routine {
+    memory: Mmap,
+    entry: usize,
+    /// The buffers that must start on a cache line.
+    aligned: Vec<usize>,
     /// The code points into these.
     _exacts: Vec<lir::Exact>,
+}
+
+impl Routine {
+    /// `None` if the frame is too large.
+    fn compile(kernel: &Kernel, plan: &Plan, target: Target) -> Result<Option<Self>, CpuError> {
+        let object = emit::emit(target, lower::lower(kernel, plan, target))?;
+        if object.frame_bytes > MAX_FRAME_BYTES {
+            return Ok(None);
+        }
+        let mut memory = MmapMut::map_anon(object.bytes.len())?;
+        memory.copy_from_slice(&object.bytes);
+        let (entry, aligned) = (object.entry, plan.aligned.clone());
+        Ok(Some(Self { memory: memory.make_exec()?, entry, aligned, _exacts: object.exacts }))
+    }
+}
+
+pub(crate) struct Machine {
+    /// The first that a task's buffers suit is run. The last suits any. They use scratch memory alike.
+    routines: Vec<Routine>,
     scratch: Scratch,
     granule: Option<Granule>,
     kernel: Kernel,
@@ -59,16 +82,13 @@ struct Scratch {
 }
 
 impl Machine {
-    pub fn compile(kernel: &Kernel, target: Target) -> Result<Self, CpuError> {
-        let plan = Plan::of(kernel, target);
-        let object = emit::emit(target, lower::lower(kernel, &plan, target))?;
-        let code = if object.frame_bytes <= MAX_FRAME_BYTES {
-            let mut memory = MmapMut::map_anon(object.bytes.len())?;
-            memory.copy_from_slice(&object.bytes);
-            Some((memory.make_exec()?, object.entry))
-        } else {
-            None
-        };
+    pub fn compile(kernel: &Kernel, target: Target, streaming: Thresholds) -> Result<Self, CpuError> {
+        let plan = Plan::of(kernel, target, Some(streaming));
+        let mut routines = vec![Routine::compile(kernel, &plan, target)?];
+        if !plan.aligned.is_empty() {
+            routines.push(Routine::compile(kernel, &Plan::of(kernel, target, None), target)?);
+        }
+        let routines = routines.into_iter().collect::<Option<_>>().unwrap_or_default();
         let slots = plan.kept.space.map_or(0..0, |space| {
             let first = slot(kernel, Axis::Inner { space, axis: 0 });
             first..first + kernel.spaces[space].len()
@@ -79,28 +99,23 @@ impl Machine {
         };
         let vectors = plan.direction.axis(kernel, (!kernel.reduces_rows()).then_some(0));
         let granule = vectors.map(|axis| Granule { slot: slot(kernel, axis), length: MAX_UNROLL * target.lanes() });
-        Ok(Self { code, _exacts: object.exacts, scratch, granule, kernel: kernel.clone(), fallback: OnceLock::new() })
+        Ok(Self { routines, scratch, granule, kernel: kernel.clone(), fallback: OnceLock::new() })
     }
 
     pub fn granule(&self) -> Option<Granule> {
         self.granule
     }
 
-    /// The generated function, or else what runs in its stead.
-    fn entry(&self, spans: &[Span]) -> Result<Entry, &Portable> {
-        match &self.code {
-            Some((code, entry)) if spans.iter().all(|span| span.len() > 0) => {
-                // SAFETY: a function of this type was emitted at this offset, and the mapping is executable.
-                Ok(unsafe { std::mem::transmute::<*const u8, Entry>(code[*entry..].as_ptr()) })
-            }
-            _ => Err(self.fallback.get_or_init(|| Portable::new(&self.kernel))),
-        }
+    /// What runs instead of the generated code, if anything must.
+    fn fallback(&self, spans: &[Span]) -> Option<&Portable> {
+        let is_needed = self.routines.is_empty() || spans.iter().any(|span| span.len() == 0);
+        is_needed.then(|| self.fallback.get_or_init(|| Portable::new(&self.kernel)))
     }
 }
 
 impl Body for Machine {
     fn scratch_bytes(&self, whole: &[Span]) -> usize {
-        if let Err(fallback) = self.entry(whole) {
+        if let Some(fallback) = self.fallback(whole) {
             return fallback.scratch_bytes(whole);
         }
         whole[self.scratch.slots.clone()].split_last().map_or(0, |(last, outer)| {
@@ -110,16 +125,18 @@ impl Body for Machine {
     }
 
     unsafe fn run(&self, task: &Task<'_>) -> Result<(), Fault> {
-        let mut failure = Failure { code: -1, witness: 0 };
         let &Task { buffers, params, spans, partials, scratch } = task;
-        // SAFETY: the caller's promise; the processor was found to have the instructions before compiling.
+        if let Some(fallback) = self.fallback(spans) {
+            // SAFETY: the caller's promise.
+            return unsafe { fallback.run(task) };
+        }
+        let suits = |routine: &&Routine| routine.aligned.iter().all(|&buffer| buffers[buffer].addr() % LINE == 0);
+        let routine = self.routines.iter().find(suits).expect("the last routine suits any buffers");
+        let mut failure = Failure { code: -1, witness: 0 };
+        // SAFETY: a function of this type was emitted there, for a processor such as this; and the caller's promise.
         unsafe {
-            match self.entry(spans) {
-                Ok(entry) => {
-                    entry(buffers.as_ptr(), params.as_ptr(), spans.as_ptr(), partials.as_ptr(), scratch, &mut failure)
-                }
-                Err(fallback) => return fallback.run(task),
-            }
+            let entry = std::mem::transmute::<*const u8, Entry>(routine.memory[routine.entry..].as_ptr());
+            entry(buffers.as_ptr(), params.as_ptr(), spans.as_ptr(), partials.as_ptr(), scratch, &mut failure);
         }
         u32::try_from(failure.code).map_or(Ok(()), |code| Err(Fault { code, witness: failure.witness }))
     }

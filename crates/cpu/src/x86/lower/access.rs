@@ -6,7 +6,8 @@ use firesteel_ir::{Binary, DType, Reduction};
 use super::Lowering;
 use super::values::Wide;
 use crate::x86::lir::{Mem, V};
-use crate::x86::select::{Lanes, Layout, Memory};
+use crate::x86::plan::{Ahead, LINE, Prefetch};
+use crate::x86::select::{Caching, Lanes, Layout, Memory};
 
 /// What a load reads, around the middle, when its mask is false in all lanes.
 static NOWHERE: [u64; 256] = [0; 256];
@@ -22,6 +23,7 @@ struct Place {
     origin: Mem,
     stride: Int,
     offsets: Option<Wide>,
+    caching: Caching,
 }
 
 impl Lowering<'_> {
@@ -50,7 +52,13 @@ impl Lowering<'_> {
             base = self.s.b.address(Mem::indexed(base, term, dtype.bytes()));
         }
         let stride = self.vectors.map_or(Int::Const(0), |vectors| address.stride(vectors.axis));
-        Place { dtype, origin: Mem::at(base).plus(near), stride, offsets: indirect.filter(|value| !value.is_uniform) }
+        Place {
+            dtype,
+            origin: Mem::at(base).plus(near),
+            stride,
+            offsets: indirect.filter(|value| !value.is_uniform),
+            caching: Caching::Usual,
+        }
     }
 
     fn times(&mut self, word: V, factor: Int) -> V {
@@ -85,7 +93,7 @@ impl Lowering<'_> {
                 Layout::Scattered(offsets.map_or(multiples, |offsets| self.s.binary(Binary::Add, offsets, multiples)))
             }
         };
-        Memory { dtype, first, layout, mask: self.tail(vector), changes: false }
+        Memory { dtype, first, layout, mask: self.tail(vector), caching: place.caching }
     }
 
     pub(super) fn load(&mut self, address: &Address, mut mask: Option<Wide>) -> Wide {
@@ -116,8 +124,42 @@ impl Lowering<'_> {
         })
     }
 
-    pub(super) fn store(&mut self, address: &Address, value: Wide, add: bool) {
-        let place = self.place(address);
+    /// The first position from `start` at which `address` is aligned to a line, or else `end`.
+    pub(super) fn first_aligned(&mut self, address: &Address, start: V, end: V) -> V {
+        let Place { dtype, origin, .. } = self.place(address);
+        let (zero, within_line) = (self.s.b.word(0), self.s.b.word(LINE as i64 - 1));
+        let first = self.s.b.address(Mem::indexed(origin.base, start, dtype.bytes()).plus(origin.offset));
+        let negated = self.s.b.sub(zero, first);
+        let gap = self.s.b.and(negated, within_line);
+        let [gap, start, end] = [gap, start, end].map(|word| self.s.broadcast(DType::I64, word));
+        let elements = self.s.shift_right_unsigned(gap, dtype.bytes().ilog2() as u8);
+        let aligned = self.s.binary(Binary::Add, start, elements);
+        let aligned = self.s.binary(Binary::Min, aligned, end);
+        self.s.first_word(aligned)
+    }
+
+    pub(super) fn prefetch(&mut self, Prefetch { address, ahead }: &Prefetch) {
+        const DISTANCE: i32 = 2048;
+        let mut place = self.place(address);
+        match ahead {
+            Ahead::Along => place.origin.offset += DISTANCE,
+            Ahead::SameRow => {}
+            Ahead::NextRow => {
+                let stride = self.word(address.stride(Axis::Row(self.kernel.rows.len() - 1)));
+                place.origin.base = self.s.b.address(Mem::indexed(place.origin.base, stride, place.dtype.bytes()));
+            }
+        }
+        let first = self.memory(&place, 0).first;
+        let pace = place.stride.hint() as usize * place.dtype.bytes();
+        for offset in (0..self.count() * self.target.lanes() * pace).step_by(LINE) {
+            self.s.prefetch(first.plus(offset as i32));
+        }
+    }
+
+    pub(super) fn store(&mut self, address: &Address, value: Wide, add: bool, streams: bool) {
+        let is_aligned = self.vectors.is_some_and(|vectors| vectors.is_main);
+        let caching = if streams && is_aligned { Caching::Streaming } else { Caching::Usual };
+        let place = Place { caching, ..self.place(address) };
         let op = if place.dtype == DType::Bool { Binary::Or } else { Binary::Add };
         self.write(&place, value, add.then_some(op));
     }
@@ -133,7 +175,8 @@ impl Lowering<'_> {
     }
 
     fn update(&mut self, op: Binary, memory: Memory, value: Lanes) {
-        let old = self.s.load(&Memory { changes: true, ..memory });
+        let memory = Memory { caching: Caching::Changing, ..memory };
+        let old = self.s.load(&memory);
         let [old, value] = [old, value].map(|lanes| self.s.cast(lanes, memory.dtype.widened()));
         let new = self.s.binary(op, old, value);
         let new = self.s.cast(new, memory.dtype);
@@ -166,7 +209,11 @@ impl Lowering<'_> {
             let value = self.s.fold_lanes(op, vectors);
             self.combine_into_element(op, origin, value);
         } else {
-            self.write(&Place { dtype, origin, stride, offsets: None }, value, Some(op.combiner()));
+            self.write(
+                &Place { dtype, origin, stride, offsets: None, caching: Caching::Usual },
+                value,
+                Some(op.combiner()),
+            );
         }
     }
 
@@ -174,7 +221,7 @@ impl Lowering<'_> {
     fn scratch(&self, at: Mem, dtype: DType, vector: usize) -> Memory {
         let dtype = if dtype.bytes() == 8 { dtype } else { DType::F32 };
         let first = at.plus((vector * self.plan.kept.record_bytes) as i32);
-        Memory { dtype, first, layout: Layout::Strided(1), mask: None, changes: true }
+        Memory { dtype, first, layout: Layout::Strided(1), mask: None, caching: Caching::Changing }
     }
 
     pub(super) fn keep(&mut self, at: Mem, value: Wide) {

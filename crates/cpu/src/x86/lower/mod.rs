@@ -36,6 +36,8 @@ struct Vectors {
     count: usize,
     /// The lanes of the last vector that are within the axis, unless all are.
     tail: Option<Lanes>,
+    /// Whether this is the unrolled loop, and not what comes before or after it.
+    is_main: bool,
 }
 
 struct Lowering<'a> {
@@ -79,14 +81,17 @@ impl Lowering<'_> {
         let (kernel, plan) = (self.kernel, self.plan);
         let totals: Vec<_> = plan.walks.iter().map(|walk| self.start_totals(walk)).collect();
         let rows: Vec<_> = (0..kernel.rows.len()).map(Axis::Row).collect();
-        let unroll = plan.walks.first().map_or(1, |walk| walk.unroll);
-        self.nest(&rows, plan.direction.axis(kernel, None), unroll, &mut |this| {
+        let along = plan.direction.axis(kernel, None).zip(plan.walks.first());
+        self.nest(&rows, along, &mut |this| {
             totals.iter().enumerate().for_each(|(index, totals)| this.walk(index, totals));
         });
         for total in totals.iter().flat_map(|totals| &totals.members) {
             let value = self.finish(total);
             let partial = self.s.b.load_word(self.arguments.partials, self.partial_of[total.owner]);
             self.combine_into_element(total.op, Mem::at(partial), self.lanes(value, 0));
+        }
+        if plan.walks.iter().any(|walk| !walk.streams.is_empty()) {
+            self.s.fence();
         }
     }
 
@@ -133,10 +138,10 @@ impl Lowering<'_> {
             rounds.checked_mul((extent as usize).div_ceil(step))
         });
         let reductions = self.start(walk.reductions.iter().enumerate().map(accumulator).collect(), rounds);
-        let uses_scratch = walk.space.is_some() && walk.space == plan.kept.space;
-        let cursor = uses_scratch.then(|| self.s.b.variable(self.arguments.scratch));
+        let cursor = walk.uses_scratch.then(|| self.s.b.variable(self.arguments.scratch));
 
-        self.nest(&axes, vectors, walk.unroll, &mut |this| {
+        self.nest(&axes, vectors.map(|axis| (axis, walk)), &mut |this| {
+            walk.prefetches.iter().for_each(|prefetch| this.prefetch(prefetch));
             for &step in &walk.steps {
                 this.step(step, index, cursor, &reductions, totals);
             }
@@ -173,13 +178,13 @@ impl Lowering<'_> {
             Step::Effect(effect) => {
                 match totals.members.iter().find(|total| total.owner == effect).zip(self.total_of(effect)) {
                     Some((total, (_, value))) => self.feed(total, self.value(value)),
-                    None => self.effect(effect),
+                    None => self.effect(effect, self.plan.walks[walk].streams.contains(&effect)),
                 }
             }
         }
     }
 
-    fn effect(&mut self, index: usize) {
+    fn effect(&mut self, index: usize, streams: bool) {
         let effect = &self.kernel.effects[index];
         match &effect.action {
             Action::Store { value, write: Write::Columns(op), .. } => {
@@ -192,7 +197,7 @@ impl Lowering<'_> {
                 );
             }
             Action::Store { address, value, write } => {
-                self.store(address, self.value(*value), *write == Write::Scatter { add: true })
+                self.store(address, self.value(*value), *write == Write::Scatter { add: true }, streams)
             }
             &Action::Check { holds, witness, code } => {
                 let (holds, witness) = (self.value(holds), self.value(witness));
@@ -205,30 +210,35 @@ impl Lowering<'_> {
         }
     }
 
-    /// Loops over `axes`, in vectors along `vectors`, which if present is the last of them.
-    fn nest(&mut self, axes: &[Axis], vectors: Option<Axis>, unroll: usize, body: &mut dyn FnMut(&mut Self)) {
+    /// Loops over `axes`. If `along` is present, its axis is the last of them, and goes in vectors as its walk says.
+    fn nest(&mut self, axes: &[Axis], along: Option<(Axis, &Walk)>, body: &mut dyn FnMut(&mut Self)) {
         let Some((&axis, inner)) = axes.split_first() else { return body(self) };
         let (start, end) = self.span(axis);
         let position = self.s.b.counter(start);
         self.positions[slot(self.kernel, axis)] = Some(position);
-        if Some(axis) == vectors {
-            self.vector_loops(axis, position, end, unroll, body);
-            self.vectors = None;
-        } else {
-            self.repeat(position, end, 1, false, &mut |this| this.nest(inner, vectors, unroll, body));
+        match along.filter(|_| inner.is_empty()) {
+            Some((_, walk)) => self.vector_loops(axis, walk, body),
+            None => self.repeat(position, end, 1, false, &mut |this| this.nest(inner, along, body)),
         }
     }
 
-    /// A loop over `unroll` whole vectors at a time, and then what remains.
-    fn vector_loops(&mut self, axis: Axis, position: V, end: V, unroll: usize, body: &mut dyn FnMut(&mut Self)) {
-        let lanes = self.target.lanes();
-        let step = unroll * lanes;
+    /// A loop over several whole vectors at a time, and then what remains.
+    fn vector_loops(&mut self, axis: Axis, walk: &Walk, body: &mut dyn FnMut(&mut Self)) {
+        let (position, (start, end), is_cut) = (self.position(axis), self.span(axis), self.is_cut(axis));
+        let (lanes, step) = (self.target.lanes(), walk.unroll * self.target.lanes());
+        let main = Vectors { axis, count: walk.unroll, tail: None, is_main: true };
         // A task's span ends at a multiple of the step or at the extent, so a constant extent tells what remains.
-        let extent = if let Int::Const(extent) = self.kernel.extent(axis) { Some(extent as usize) } else { None };
-        let is_cut = self.is_cut(axis);
+        let mut extent = if let Int::Const(extent) = self.kernel.extent(axis) { Some(extent as usize) } else { None };
+        if let Some(address) = &walk.aligns_to {
+            self.vectors = Some(main);
+            let aligned = self.first_aligned(address, start, end);
+            self.masked_loop(axis, aligned, body);
+            self.s.b.assign(position, aligned);
+            extent = None;
+        }
         if extent.is_none_or(|extent| extent >= step) {
             let limit = self.s.b.address(Mem::at(end).plus(1 - step as i32));
-            self.vectors = Some(Vectors { axis, count: unroll, tail: None });
+            self.vectors = Some(main);
             self.repeat(position, limit, step, extent.is_none_or(|extent| is_cut && extent % step != 0), body);
         }
         match extent.map(|extent| extent % step) {
@@ -237,17 +247,32 @@ impl Lowering<'_> {
                 self.s.b.open();
                 let skip = is_cut.then(|| self.s.b.skip_unless_less(position, end));
                 let tail = (rest % lanes != 0).then(|| self.s.constant_mask(rest % lanes));
-                self.vectors = Some(Vectors { axis, count: rest.div_ceil(lanes), tail });
+                self.vectors = Some(Vectors { axis, count: rest.div_ceil(lanes), tail, is_main: false });
                 body(self);
                 skip.into_iter().for_each(|label| self.s.b.land(label));
                 self.s.b.close();
             }
-            None => self.repeat(position, end, lanes, true, &mut |this| {
-                let rest = this.s.b.sub(end, position);
-                this.vectors = Some(Vectors { axis, count: 1, tail: Some(this.s.first_lanes(rest)) });
-                body(this);
-            }),
+            None => {
+                // Masks cost little on AVX-512, but AVX2 does better to keep them for the last vector.
+                if walk.unroll > 1 && !self.target.is_512() {
+                    let limit = self.s.b.address(Mem::at(end).plus(1 - lanes as i32));
+                    self.vectors = Some(Vectors { count: 1, is_main: false, ..main });
+                    self.repeat(position, limit, lanes, true, body);
+                }
+                self.masked_loop(axis, end, body);
+            }
         }
+        self.vectors = None;
+    }
+
+    /// Goes up to `end`, which is near, one masked vector at a time.
+    fn masked_loop(&mut self, axis: Axis, end: V, body: &mut dyn FnMut(&mut Self)) {
+        let position = self.position(axis);
+        self.repeat(position, end, self.target.lanes(), true, &mut |this| {
+            let rest = this.s.b.sub(end, position);
+            this.vectors = Some(Vectors { axis, count: 1, tail: Some(this.s.first_lanes(rest)), is_main: false });
+            body(this);
+        });
     }
 
     fn repeat(&mut self, position: V, limit: V, step: usize, may_skip: bool, body: &mut dyn FnMut(&mut Self)) {

@@ -1,14 +1,23 @@
 //! The decisions made before any code: the direction of vectors, and each pass's steps and unrolling.
 
 mod direction;
+mod prefetch;
 mod ranges;
+mod streaming;
 
 use cranelift_entity::SecondaryMap;
 pub(super) use direction::Direction;
 use firesteel_ir::DType;
-use firesteel_ir::kernel::{Action, Analysis, Axis, Kernel, Op, Pass, Reg};
+use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Kernel, Op, Pass, Reg};
+
+pub(super) use prefetch::{Ahead, Prefetch};
+
+pub(crate) use streaming::Thresholds;
 
 use super::target::Target;
+
+/// The bytes in a cache line.
+pub(super) const LINE: usize = 64;
 
 /// The most vectors that a loop handles in one round.
 pub(super) const MAX_UNROLL: usize = 4;
@@ -34,6 +43,14 @@ pub(super) struct Walk {
     pub reductions: Vec<Reg>,
     pub steps: Vec<Step>,
     pub unroll: usize,
+    /// Roughly, the instructions for one vector.
+    cost: usize,
+    pub uses_scratch: bool,
+    pub prefetches: Vec<Prefetch>,
+    /// The effects whose stores bypass the caches.
+    pub streams: Vec<usize>,
+    /// A streaming store whose alignment is known only at run time. The unrolled loop starts where it is aligned.
+    pub aligns_to: Option<Address>,
 }
 
 /// Scratch memory is a record for each vector of one space, in the order of the walk.
@@ -49,11 +66,14 @@ pub(super) struct Plan {
     pub direction: Direction,
     pub walks: Vec<Walk>,
     pub kept: Kept,
+    /// The `I64` values that fit in 32 bits.
     pub small: SecondaryMap<Reg, bool>,
+    /// The buffers that must start on a cache line.
+    pub aligned: Vec<usize>,
 }
 
 impl Plan {
-    pub fn of(kernel: &Kernel, target: Target) -> Self {
+    pub fn of(kernel: &Kernel, target: Target, streaming: Option<Thresholds>) -> Self {
         let analysis = Analysis::of(kernel);
         let direction = Direction::choose(kernel, &analysis, target.lanes());
         let mut planner = Planner {
@@ -71,7 +91,13 @@ impl Plan {
             let unroll = walks.iter().map(|walk| walk.unroll).min().unwrap_or(1);
             walks.iter_mut().for_each(|walk| walk.unroll = unroll);
         }
-        Self { direction, walks, kept: planner.kept, small: ranges::small_values(kernel) }
+        let keeps =
+            |step: &Step| matches!(*step, Step::Compute(reg) | Step::Recall(reg) if planner.kept.places[reg].is_some());
+        walks.iter_mut().for_each(|walk| walk.uses_scratch = walk.steps.iter().any(keeps));
+        let aligned =
+            streaming.map(|least| streaming::add_streams(kernel, direction, &mut walks, least)).unwrap_or_default();
+        prefetch::add_prefetches(kernel, direction, &mut walks);
+        Self { direction, walks, kept: planner.kept, small: ranges::small_values(kernel), aligned }
     }
 }
 
@@ -132,8 +158,19 @@ impl Planner<'_> {
             }
             steps.push(root);
         }
-        let unroll = self.direction.axis(kernel, pass.space).map_or(1, |axis| self.unroll(&steps, pass, axis));
-        Walk { space: pass.space, reductions: pass.reductions.clone(), steps, unroll }
+        let (unroll, cost) =
+            self.direction.axis(kernel, pass.space).map_or((1, 0), |axis| self.unroll_and_cost(&steps, pass, axis));
+        Walk {
+            space: pass.space,
+            reductions: pass.reductions.clone(),
+            steps,
+            unroll,
+            cost,
+            uses_scratch: false,
+            prefetches: Vec::new(),
+            streams: Vec::new(),
+            aligns_to: None,
+        }
     }
 
     /// How the walk gets each value that `roots` need. A finished reduction is simply there.
@@ -206,7 +243,7 @@ impl Planner<'_> {
     }
 
     /// Independent vectors hide each other's latency, for as long as their values mostly fit in registers.
-    fn unroll(&self, steps: &[Step], pass: &Pass, vectors: Axis) -> usize {
+    fn unroll_and_cost(&self, steps: &[Step], pass: &Pass, vectors: Axis) -> (usize, usize) {
         /// What a math function holds besides its operand.
         const TEMPORARIES: usize = 2;
         let width =
@@ -233,8 +270,8 @@ impl Planner<'_> {
                 .sum::<usize>();
         }
         let vectors = self.kernel.extent(vectors).hint().max(0) as usize / self.target.lanes();
-        let limit = (self.target.vector_registers() * 5 / 4 / most).max(2).min(MAX_UNROLLED_COST / cost).min(vectors);
-        1 << limit.clamp(1, MAX_UNROLL).ilog2()
+        let limit = (self.target.vector_registers() * 2 / most).max(2).min(MAX_UNROLLED_COST / cost).min(vectors);
+        (1 << limit.clamp(1, MAX_UNROLL).ilog2(), cost)
     }
 }
 

@@ -3,7 +3,9 @@
 use firesteel_ir::DType::{self, Bool, I32, I64};
 use firesteel_ir::{Binary, Element};
 use iced_x86::Code::{self, *};
-use iced_x86::Mnemonic::*;
+use iced_x86::Mnemonic::{
+    Vblendps, Vgatherdps, Vgatherqpd, Vgatherqps, Vpbroadcastb, Vpbroadcastd, Vpbroadcastq, Vpbroadcastw, Vpermd,
+};
 
 use super::{Lanes, Selector};
 use crate::x86::lir::{Inst, Mem, Op, V};
@@ -25,13 +27,21 @@ pub(in crate::x86) struct Memory {
     pub first: Mem,
     pub layout: Layout,
     pub mask: Option<Lanes>,
-    /// Whether the kernel may have stored here before, so that a load must stay in its place.
-    pub changes: bool,
+    pub caching: Caching,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::x86) enum Caching {
+    Usual,
+    /// The kernel may have stored here before, so a load must stay in its place.
+    Changing,
+    /// An aligned store of whole vectors, which bypasses the caches. A [`Selector::fence`] must follow.
+    Streaming,
 }
 
 impl Memory {
     pub fn single(dtype: DType, first: Mem) -> Self {
-        Self { dtype, first, layout: Layout::Single, mask: None, changes: false }
+        Self { dtype, first, layout: Layout::Single, mask: None, caching: Caching::Usual }
     }
 }
 
@@ -95,8 +105,18 @@ impl Selector {
         }
     }
 
+    /// A hint, which is harmless at any address.
+    pub fn prefetch(&mut self, at: Mem) {
+        self.b.effect(Inst::plain(Prefetcht1_m8, &[]).at(at));
+    }
+
+    /// Makes streaming stores visible to other threads, as ordinary ones are.
+    pub fn fence(&mut self) {
+        self.b.effect(Inst::plain(Sfence, &[]));
+    }
+
     fn read(&mut self, memory: &Memory, load: Inst) -> V {
-        if memory.changes { self.b.ordered(load) } else { self.b.pure(load) }
+        if memory.caching == Caching::Changing { self.b.ordered(load) } else { self.b.pure(load) }
     }
 
     /// The offsets of a strided vector.
@@ -183,6 +203,11 @@ impl Selector {
             let at = memory.first.plus((part * self.target.vector_bytes()) as i32);
             let whole = Inst::plain(self.moves(bytes).1, &[packed]).at(at);
             let store = match masks.zip(memory.mask) {
+                None if memory.caching == Caching::Streaming => {
+                    let halves = self.target.pick(VEX_Vmovntps_m128_xmm, EVEX_Vmovntps_m256_ymm);
+                    let words = self.target.pick(VEX_Vmovntps_m256_ymm, EVEX_Vmovntps_m512_zmm);
+                    Inst::plain(if bytes == 2 { halves } else { words }, &[packed]).at(at)
+                }
                 None => whole,
                 Some((masks, _)) if self.target.is_512() => whole.under(masks[part]),
                 Some((masks, _)) if bytes >= 4 => {

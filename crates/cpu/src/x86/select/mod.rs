@@ -11,7 +11,7 @@ mod memory;
 
 use firesteel_ir::{DType, Element, ElementOp};
 use iced_x86::{Code, Mnemonic};
-pub(super) use memory::{Layout, Memory};
+pub(super) use memory::{Caching, Layout, Memory};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
