@@ -95,7 +95,9 @@ def _record(recorder: Recorder, node: Node, args: Sequence[Any], kwargs: dict[st
         with _torch.python_dispatcher():
             return run(node, args, kwargs)
     if replacement := replacement_for(node.target):
-        result = replacement(*args, **kwargs)
+        result = recorder.attempt(lambda: replacement(*args, **kwargs))
+    elif name:
+        result = run(node, args, kwargs)
     else:
         result = recorder.attempt(lambda: run(node, args, kwargs))
     if isinstance(result, SYMBOLIC):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from firesteel import _torch
+from firesteel._trace import leaves
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
@@ -15,15 +16,44 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor.unsqueeze(-1), 1)
 
 
-def _multiply_add(a: Any, b: Any, c: Any) -> Any:
-    """Dynamo writes `add_` and `addcmul_` with this operator of Inductor's, which in eager is just this."""
-    return a * b + c
+def _interpolate(
+    input: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Any:
+    """For symbolic sizes PyTorch has only a decomposition, which does not always pick eager's pixels."""
+    rank = input.dim() - 2
+    name = _UPSAMPLERS.get((mode, rank, antialias))
+    is_symbolic = any(isinstance(number, torch.SymInt) for number in leaves([input.shape, size]))
+    if not (name and is_symbolic) or recompute_scale_factor or torch.are_deterministic_algorithms_enabled():
+        settings = mode, align_corners, recompute_scale_factor, antialias
+        return torch.nn.functional.interpolate(input, size, scale_factor, *settings)
+    scales, sizes = (given if isinstance(given, (list, tuple)) else [given] * rank for given in (scale_factor, size))
+    if size is None:
+        sizes = [torch.sym_int(old * float(scale)) for old, scale in zip(input.shape[2:], scales, strict=True)]
+    corners = [] if mode.startswith("nearest") else [bool(align_corners)]
+    return getattr(_torch.aten, name).default(input, sizes, *corners, *scales)
 
 
-_REPLACEMENTS: dict[object, Callable[..., Any]] = {torch.nn.functional.one_hot: _one_hot}
+_UPSAMPLERS = {
+    **{("nearest", rank, False): f"upsample_nearest{rank}d" for rank in (1, 2, 3)},
+    **{("nearest-exact", rank, False): f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)},
+    ("linear", 1, False): "upsample_linear1d",
+    ("bilinear", 2, False): "upsample_bilinear2d",
+    ("bilinear", 2, True): "_upsample_bilinear2d_aa",
+    ("bicubic", 2, False): "upsample_bicubic2d",
+    ("bicubic", 2, True): "_upsample_bicubic2d_aa",
+    ("trilinear", 3, False): "upsample_trilinear3d",
+}
+_REPLACEMENTS: dict[object, Callable[..., Any]] = {
+    torch.nn.functional.one_hot: _one_hot,
+    torch.nn.functional.interpolate: _interpolate,
+}
 
 
 def replacement_for(function: object) -> Callable[..., Any] | None:
-    if isinstance(function, _torch.OpOverload) and function.name() == "prims::fma":
-        return _multiply_add
     return _REPLACEMENTS.get(function)

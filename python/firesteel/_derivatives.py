@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from firesteel._trace import Compute, Derivative, DerivativeInput, Slot, Write, 
 
 # Our rules follow the newest torch. Older ones pass a gradient at the very bound of a clamp.
 DISTRUSTED_RULES = ["aten.clamp"] if torch_version() < (2, 16) else []
+_NO_DERIVATIVE = re.compile("derivative for .* is not implemented|no autograd formula was registered")
 
 
 class _Replay(Recorder):
@@ -82,13 +84,26 @@ def record_formula(outer: Recorder, statement: Compute) -> Derivative:
         gradients: Sequence[torch.Tensor | None] = [None] * len(wanted)
         if used:
             results, leaves_wanted = [recorder.results[at] for at in used], [operands[at] for at in wanted]
-            gradients = recorder.attempt(
-                lambda: torch.autograd.grad(results, leaves_wanted, tangents, allow_unused=True, retain_graph=True)
-            )
+            gradients = _differentiate(recorder, results, leaves_wanted, tangents)
         derivative = _finish(recorder, recorder.inputs, dict(zip(wanted, gradients, strict=True)))
     if recorder.literals:
         raise Unsupported(f"the derivative of {operator.name} reads a constant tensor")
     return derivative
+
+
+def _differentiate(
+    recorder: Recorder, results: list[torch.Tensor], operands: list[torch.Tensor], tangents: list[torch.Tensor]
+) -> Sequence[torch.Tensor | None]:
+    try:
+        return recorder.attempt(
+            lambda: torch.autograd.grad(results, operands, tangents, allow_unused=True, retain_graph=True)
+        )
+    except RuntimeError as error:
+        if not _NO_DERIVATIVE.search(str(error)):
+            raise
+        # Eager runs such a call, and raises only if a backward pass reaches it.
+        _torch.ASSERT_SCALAR(False, str(error))
+        return [torch.zeros_like(operand) for operand in operands]
 
 
 def _add_tangent(recorder: Recorder, inputs: dict[Slot, DerivativeInput], statement: Compute, at: int) -> torch.Tensor:
@@ -185,7 +200,7 @@ def _record_function(
             outer.emit_write(Write(value, result, outer.line, tracked=True, counted=False))
         else:
             result.offset = 0
-            outer.track(outputs[at], result, "result")
+            outer.replace(outputs[at], result)
 
     # From here on only slots and positions are kept, because the tensors change as the program goes on.
     operand_at = iter(range(len(values), len(values) + len(others)))

@@ -50,6 +50,8 @@ class Operator:
         self.written = [at for at, parameter in enumerate(self.parameters) if _is_written(parameter)]
         self.has_results = bool(schema.returns)
         self.fresh_results = [not _is_written(result) for result in schema.returns]
+        # ATen moves the versions of what it returns, and `_foreach_` kernels those of what they write.
+        self.counts_writes = not (self.is_aten and self.has_results and all(self.fresh_results))
         aliases = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
         self.is_view = aliases or family in _UNDECLARED_VIEWS
         self.is_dual_view = family in _DUAL_VIEWS

@@ -6,6 +6,7 @@ a result only after the recorder has returned it, so whether a tensor requires g
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ import torch
 
 from firesteel import _torch
 from firesteel._core import Unsupported
+from firesteel._layouts import corrected
 from firesteel._operators import Operator, describe
 from firesteel._scalars import SYMBOLIC, Formula, Origins
 from firesteel._torch import FakeTensor, FakeTensorMode, OpOverload, aten
@@ -25,12 +27,35 @@ _DEVICE = torch.ops.prim.device.default
 _HEAVIEST_FORMULA = 64
 
 
+# Autograd does not see the calls by which conjugate, negative and zero tensors are made real beneath it. Their results
+# pass gradients on without saying so.
+_ALWAYS_DIFFERENTIABLE = {
+    aten.clone.default,
+    _torch.TO_COPY,
+    aten.expand.default,
+    aten.neg.default,
+    aten.mul.Tensor,
+}
+
+
+class _Origin(enum.Enum):
+    """How a tensor was made, as far as autograd is concerned."""
+
+    DETACH = enum.auto()
+    VIEW = enum.auto()
+    RESULT = enum.auto()
+    CUSTOM_RESULT = enum.auto()
+    """Of a custom operator, which runs with gradients off and gets its history afterwards."""
+    UNFOLLOWED_VIEW = enum.auto()
+    UNFOLLOWED_RESULT = enum.auto()
+
+
 class _Tracked:
     """What the recorder knows of a tensor. The tensor holds it: a reference the other way makes autograd detach."""
 
     __slots__ = ("detached", "had_grad", "origin", "slot")
 
-    def __init__(self, slot: Slot, origin: str | None, detached: Slot | None = None) -> None:
+    def __init__(self, slot: Slot, origin: _Origin | None, detached: Slot | None = None) -> None:
         self.slot = slot
         self.origin = origin
         """Until its first use: how it was made."""
@@ -52,6 +77,8 @@ class Recorder(_torch.DispatchMode):
         """For each statement that gradients may pass: its operator, and which of its operands require grad."""
         self.deferred: list[Callable[[], None]] = []
         """Work that waits until it is known which results are used."""
+        self._carriers: set[Slot] = set()
+        """The results of `_ALWAYS_DIFFERENTIABLE` operators that pass gradients, in the current step of the program."""
         self._key = f"firesteel_{id(self)}"
         self._captured: dict[int, torch.Tensor] = {}
         self._last_written_by: dict[Slot, Compute] = {}
@@ -67,7 +94,9 @@ class Recorder(_torch.DispatchMode):
 
     # Tensors
 
-    def track(self, tensor: torch.Tensor, slot: Slot, origin: str | None = None, detached: Slot | None = None) -> Slot:
+    def track(
+        self, tensor: torch.Tensor, slot: Slot, origin: _Origin | None = None, detached: Slot | None = None
+    ) -> Slot:
         tensor.__dict__[self._key] = _Tracked(slot, origin, detached)
         return slot
 
@@ -105,7 +134,7 @@ class Recorder(_torch.DispatchMode):
     def use(self, tensor: torch.Tensor) -> Slot:
         tracked: _Tracked | None = tensor.__dict__.get(self._key)
         if tracked is None:
-            raise Unsupported(f"a {type(tensor).__name__} comes from outside the graph")
+            raise Unsupported(f"a tensor on the device {tensor.device} comes from no operator that is compiled")
         has_grad = tensor.requires_grad
         if tracked.origin is not None:
             self._settle(tensor, tracked, has_grad)
@@ -119,15 +148,40 @@ class Recorder(_torch.DispatchMode):
 
     def _settle(self, tensor: torch.Tensor, tracked: _Tracked, has_grad: bool) -> None:
         origin, tracked.origin = tracked.origin, None
-        if origin == "detach":
+        if origin is _Origin.DETACH:
             assert tracked.detached is not None
             # Autograd saves a result by detaching it, and gives it its history back when it is needed.
             restored = has_grad and tensor.grad_fn is not None
             tracked.slot = tracked.detached if restored else self._emit_detach(tracked.detached, tracked.slot)
-        elif has_grad:
-            if origin in ("inert", "inert view") and _torch.made_by_python_function(tensor):
+        elif not has_grad:
+            tracked.slot.requires_grad = tracked.slot in self._carriers
+        elif origin is _Origin.VIEW:
+            tracked.slot.requires_grad = True
+        elif tensor.grad_fn is not None:
+            if origin is not _Origin.RESULT and _torch.made_by_python_function(tensor):
                 raise Unsupported("an autograd.Function is applied where Dynamo does not see it")
-            tracked.slot.requires_grad = origin == "view" or (origin != "inert view" and tensor.grad_fn is not None)
+            if origin is _Origin.UNFOLLOWED_RESULT:
+                raise Unsupported(f"the gradient of {tensor.grad_fn.name()} takes a path that cannot be recorded")
+            tracked.slot.requires_grad = origin is not _Origin.UNFOLLOWED_VIEW
+
+    def _needs_grad(self, tensor: torch.Tensor) -> bool:
+        return tensor.requires_grad or tensor.__dict__[self._key].slot in self._carriers
+
+    def _is_followed(self, values: list[Any]) -> bool:
+        """Whether gradients pass through a call with these arguments."""
+        return torch.is_grad_enabled() and any(map(self._needs_grad, tensors_in(values)))
+
+    def _add_result(
+        self, operator: Operator, tensor: torch.Tensor, origin: _Origin, view_of: Slot | None = None
+    ) -> Slot:
+        slot = self.track(tensor, self.new_slot(tensor, view_of), origin)
+        if operator.op in _ALWAYS_DIFFERENTIABLE and origin in (_Origin.VIEW, _Origin.RESULT) and slot.is_inexact:
+            self._carriers.add(slot)
+        return slot
+
+    def replace(self, tensor: torch.Tensor, slot: Slot) -> None:
+        """From now on `tensor` is `slot`, a result that autograd is about to give a history."""
+        self.track(tensor, slot, _Origin.RESULT)
 
     def _emit_detach(self, source: Slot, result: Slot) -> Slot:
         self.recording.statements.append(View("aten.detach.default", [source], [result], self.line, False))
@@ -151,19 +205,24 @@ class Recorder(_torch.DispatchMode):
     # What the interpreter reports
 
     def attempt(self, step: Callable[[], T]) -> T:
-        """Runs a step of the program with eager's own composite operators if they take symbolic sizes.
+        """Runs a step of the program with eager's own composite operators if they keep sizes symbolic.
 
         PyTorch's Python versions of them all do, but some differ from eager: in what they draw, alias or round.
         """
+        self._carriers.clear()
         if not self.symbolic:
             return step()
         statements = self.recording.statements
         start = len(statements)
+
+        def can_repeat() -> bool:
+            return not any(isinstance(done, Write) or getattr(done, "ordered", False) for done in statements[start:])
+
         try:
-            return step()
+            with _torch.refusing_to_specialize(self.fake_mode, lambda: Recorder.current() is self and can_repeat()):
+                return step()
         except RuntimeError as error:
-            has_acted = any(isinstance(done, Write) or getattr(done, "ordered", False) for done in statements[start:])
-            if has_acted or isinstance(error, Unsupported):
+            if isinstance(error, Unsupported) or not can_repeat():
                 raise
         with _torch.python_dispatcher():
             return step()
@@ -225,6 +284,12 @@ class Recorder(_torch.DispatchMode):
             return self._detach(args[0])
         if op is aten.lift_fresh.default or op is aten.lift_fresh_copy.default:
             return self._literal(args[0])
+        if op is aten._conj.default and isinstance(args[0], complex):
+            # The gradient of `z * 2j` conjugates a Python number.
+            with self:
+                return torch.full((), args[0].conjugate(), dtype=torch.complex128)
+        if op is _torch.ASSERT_SCALAR:
+            return self._assert(*operator.bind(args, kwargs))
         if op.namespace == "streams":
             raise Unsupported("a change of CUDA stream is not compiled")
         if operator.composite and torch.is_inference_mode_enabled():
@@ -232,8 +297,13 @@ class Recorder(_torch.DispatchMode):
                 return operator.composite(*args, **kwargs)
         args, kwargs = self._fake(list(args)), {name: self._fake(value) for name, value in kwargs.items()}
         values = operator.bind(args, kwargs)
+        if op is aten.bernoulli_.float and _draws_through_a_mask(args[0]):
+            with self:
+                return args[0].copy_(torch.empty_like(args[0], dtype=torch.bool).bernoulli_(*args[1:], **kwargs))
+        if self._is_bookkeeping(operator, values):
+            return op(*args, **kwargs)
         recorded = self.convert(values)
-        result = op(*args, **kwargs)
+        result = corrected(operator, values, op(*args, **kwargs))
         if operator.changes_metadata or op.name() == "aten::shallow_copy_data_":
             self._rebind(operator, values, recorded)
         elif operator.is_view:
@@ -244,12 +314,26 @@ class Recorder(_torch.DispatchMode):
             return self._compute(operator, values, recorded, result)
         return result
 
+    def _is_bookkeeping(self, operator: Operator, values: list[Any]) -> bool:
+        """Autograd takes a written argument from its base again, and finds the type of a zero on the meta device."""
+        operands = tensors_in(values)
+        if operator.is_view and not self.knows(operands[0]):
+            return True
+        devices = [value for value in values if isinstance(value, torch.device)] or [t.device for t in operands[:1]]
+        return any(device.type == "meta" for device in devices)
+
+    def _assert(self, condition: Any, message: str) -> None:
+        if condition is not True:
+            self.emit(Compute(str(_torch.ASSERT_SCALAR), [condition, message], [], self.line, ordered=True))
+        if isinstance(condition, torch.SymBool):
+            _torch.assume(condition)
+
     def _detach(self, tensor: torch.Tensor) -> torch.Tensor:
         tracked: _Tracked = tensor.__dict__[self._key]
-        unused = tracked.origin == "detach" and not tensor.requires_grad
+        unused = tracked.origin is _Origin.DETACH and not tensor.requires_grad
         source = tracked.detached if unused else self.use(tensor)
         result: torch.Tensor = aten.detach.default(tensor)
-        self.track(result, Slot(result, tracked.slot), "detach", source)
+        self.track(result, Slot(result, tracked.slot), _Origin.DETACH, source)
         return result
 
     def _literal(self, literal: torch.Tensor) -> torch.Tensor:
@@ -257,7 +341,7 @@ class Recorder(_torch.DispatchMode):
         if isinstance(literal, FakeTensor):
             return literal
         result: torch.Tensor = aten.lift_fresh.default(literal)
-        slot = self.track(result, self.new_slot(result), "inert")
+        slot = self.track(result, self.new_slot(result), _Origin.UNFOLLOWED_RESULT)
         with _torch.without_modes():
             number = literal.item() if literal.numel() == 1 and literal.is_cpu else None
         if number is not None and literal.dtype is not torch.uint64:
@@ -273,11 +357,11 @@ class Recorder(_torch.DispatchMode):
         if operator.is_dual_view:
             operator, recorded = describe(aten.alias.default), recorded[:1]
         operands, grad_enabled = tensors_in(values), torch.is_grad_enabled()
-        origin = "view" if grad_enabled and operands[0].requires_grad else "inert view"
+        origin = _Origin.VIEW if self._is_followed(operands[:1]) else _Origin.UNFOLLOWED_VIEW
         base = slots_in(recorded)[0]
         views = [view for view in tensors_in(result) if view is not operands[0]]
         if views:
-            results = [self.track(view, self.new_slot(view, base), origin) for view in views]
+            results = [self._add_result(operator, view, origin, base) for view in views]
             self.recording.statements.append(View(operator.name, recorded, results, self.line, grad_enabled))
 
     def _rebind(self, operator: Operator, values: list[Any], recorded: list[Any]) -> None:
@@ -312,12 +396,13 @@ class Recorder(_torch.DispatchMode):
         return slot
 
     def _compute(self, operator: Operator, values: list[Any], recorded: list[Any], result: Any) -> Any:
-        if operator.op is _torch.ASSERT_SCALAR:
-            _torch.assume(values[0])
         result = self._own(result)
-        outcomes = self._outcomes(values, leaves(result) if operator.has_results else [])
+        outcomes = self._outcomes(operator, values, leaves(result) if operator.has_results else [])
         is_query = operator.is_aten and operator.has_results and not any(outcomes)
-        if not is_query:
+        if operator.op is _torch.ZERO_TENSOR:
+            # Kernels cannot read the real thing, which has no memory.
+            self.calls[self.emit(Compute("aten.zeros.default", recorded, outcomes, self.line))] = operator, []
+        elif not is_query:
             self._emit_call(operator, values, recorded, outcomes)
         return result
 
@@ -330,12 +415,17 @@ class Recorder(_torch.DispatchMode):
         offset = result.storage_offset()
         return torch.empty_like(result) if self.knows(result) or not isinstance(offset, int) or offset else result
 
-    def _outcomes(self, values: list[Any], results: list[Any]) -> list[Any]:
-        origin = "result" if _is_tracked(values) else "inert"
+    def _outcomes(self, operator: Operator, values: list[Any], results: list[Any]) -> list[Any]:
+        if not operator.is_aten:
+            origin = _Origin.CUSTOM_RESULT
+        elif self._is_followed(values) or operator.op is _torch.ZERO_TENSOR:
+            origin = _Origin.RESULT
+        else:
+            origin = _Origin.UNFOLLOWED_RESULT
         outcomes: list[Any] = []
         for result in results:
             if isinstance(result, torch.Tensor):
-                outcomes.append(self.track(result, self.new_slot(result), origin))
+                outcomes.append(self._add_result(operator, result, origin))
             elif isinstance(result, SYMBOLIC) and self._is_new(result, values):
                 outcomes.append(self.origins.bind(result))
             else:
@@ -357,7 +447,7 @@ class Recorder(_torch.DispatchMode):
         self.symbolic |= binds
         ordered = binds or not operator.is_aten or not outcomes or _draws(operator, values)
         statement = self.emit(Compute(operator.name, recorded, outcomes, self.line, ordered))
-        needs_grad = [tensor.requires_grad for tensor in tensors_in(values)]
+        needs_grad = [self._needs_grad(tensor) for tensor in tensors_in(values)]
         if any(needs_grad):
             self.calls[statement] = operator, needs_grad
         return statement
@@ -367,7 +457,7 @@ class Recorder(_torch.DispatchMode):
         for at in written:
             if operator.parameters[at].is_out and isinstance(values[at], torch.Tensor):
                 recorded[at] = self.track(values[at], self._resized(values[at], recorded[at]))
-        tracked = _is_tracked(values)
+        tracked = self._is_followed(values)
         if operator.op is aten.copy_.default:
             target, source = recorded[:2]
             if not isinstance(source, Slot):
@@ -382,16 +472,16 @@ class Recorder(_torch.DispatchMode):
         sources = self._emit_twin(operator, values, recorded, targets)
         if sources is None:
             sources = self._emit_on_copies(operator, values, recorded, result, written)
-        undeclared = slots_in([recorded[at] for at in written if at not in operator.written])
         exclusive = operator.is_aten and not operator.tolerates_overlap
         for entry, (target, source) in enumerate(zip(targets, sources, strict=True)):
             read = _entry(recorded, entry) if operator.is_foreach else recorded
             reads = tuple(slot for slot in slots_in(read) if slot is not target and operator.is_aten)
-            seen = target not in undeclared
             # Autograd follows only the first argument of an in-place operator.
-            follows = tracked and seen and operator.is_aten and written == [0]
-            source.requires_grad = follows and (source.dtype.is_floating_point or source.dtype.is_complex)
-            self.emit_write(Write(target, source, self.line, follows, seen and target.counted, exclusive, reads))
+            follows = tracked and operator.is_aten and written == [0]
+            source.requires_grad = follows and source.is_inexact
+            self.emit_write(
+                Write(target, source, self.line, follows, operator.counts_writes and target.counted, exclusive, reads)
+            )
         return None
 
     def _emit_twin(
@@ -421,16 +511,13 @@ class Recorder(_torch.DispatchMode):
         returned = result if len(operator.fresh_results) > 1 else [result]
         fresh = [item for item, is_fresh in zip(returned, operator.fresh_results, strict=False) if is_fresh]
         copies = [self.new_slot(torch.empty_like(tensor)) for tensor in tensors_in([values[at] for at in written])]
-        statement = self._emit_call(operator, values, recorded, [*self._outcomes(values, leaves(fresh)), *copies])
+        statement = self._emit_call(
+            operator, values, recorded, [*self._outcomes(operator, values, leaves(fresh)), *copies]
+        )
         for at in written:
             first = len(slots_in(recorded[:at]))
             statement.writes += tuple(range(first, first + len(slots_in(recorded[at]))))
         return copies
-
-
-def _is_tracked(values: list[Any]) -> bool:
-    """Whether autograd follows a call with these arguments."""
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(values))
 
 
 def _draws(operator: Operator, values: list[Any]) -> bool:
@@ -439,6 +526,11 @@ def _draws(operator: Operator, values: list[Any]) -> bool:
         return False
     rate = dict(zip(operator.names, values, strict=True)).get("dropout_p")
     return not (isinstance(rate, float) and rate == 0)
+
+
+def _draws_through_a_mask(target: torch.Tensor) -> bool:
+    """On the CPU a mask of bools takes the same draws, and it is a quarter of the size for backward to save."""
+    return target.device.type == "cpu" and target.is_floating_point() and target.is_contiguous()
 
 
 def _entry(values: list[Any], entry: int) -> list[Any]:

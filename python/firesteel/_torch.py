@@ -26,6 +26,8 @@ __all__ = ["FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", 
 
 aten = torch.ops.aten
 ASSERT_SCALAR = aten._assert_scalar.default
+TO_COPY = aten._to_copy.default
+ZERO_TENSOR = aten._efficientzerotensor.default
 ITEM = str(aten._local_scalar_dense.default)
 current_mode = _get_current_dispatch_mode
 without_modes = _disable_current_modes
@@ -120,6 +122,12 @@ def isolated() -> Iterator[None]:
             if hooks_were_enabled:
                 _autograd._saved_tensors_hooks_enable()
             _autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
+def attention_switches() -> tuple[bool, ...]:
+    """Quicker than `attention_backends`, and without their order."""
+    cuda = torch.backends.cuda
+    return cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.math_sdp_enabled()
 
 
 def attention_backends() -> tuple[Any, ...]:
@@ -218,10 +226,76 @@ def role(function: object) -> str | None:
 # Symbolic numbers
 
 
-def fresh_fake_mode() -> FakeTensorMode:
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+class FakeArguments:
+    """Makes fakes for real arguments without Dynamo, in a mode of their own."""
 
-    return FakeTensorMode(shape_env=ShapeEnv(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True))
+    def __init__(self) -> None:
+        from torch.fx.experimental import symbolic_shapes
+
+        self._shapes = symbolic_shapes
+        self._environment = symbolic_shapes.ShapeEnv(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True)
+        self._made: dict[int, torch.Tensor] = {}
+        self.mode = FakeTensorMode(shape_env=self._environment)
+        self.fakes: list[Any] = []
+
+    def _source(self) -> Any:
+        from torch._dynamo.source import LocalSource
+
+        return LocalSource(f"argument{len(self.fakes)}")
+
+    def add_with_base(self, tensor: torch.Tensor) -> None:
+        """Keeps its storage and its base, as it shares them with the other arguments."""
+        self.fakes.append(self.mode.from_tensor(tensor, static_shapes=True))
+
+    def add_tensor(self, tensor: torch.Tensor, symbolic_dims: set[int]) -> None:
+        """Makes neither a view nor a leaf, so that the recording holds for any tensor."""
+        if id(tensor) not in self._made:
+            kinds = self._shapes.DimDynamic
+            sizes = [kinds.DYNAMIC if dim in symbolic_dims else kinds.STATIC for dim in range(tensor.dim())]
+            context: Any = self._shapes.StatelessSymbolicContext(dynamic_sizes=sizes)
+            fake = self.mode.from_tensor(tensor.detach(), source=self._source(), symbolic_context=context)
+            if tensor.requires_grad:
+                with torch.enable_grad(), self.mode:
+                    fake = torch._C._functions.DelayedError("an argument has no history", 1)(fake.requires_grad_())
+            self._made[id(tensor)] = fake
+        self.fakes.append(self._made[id(tensor)])
+
+    def add_symbol(self, number: float) -> None:
+        """An integer may be guarded. A float may not: the recording fails if it needs the value."""
+        if isinstance(number, int):
+            kind = self._shapes.DimDynamic.DYNAMIC
+            self.fakes.append(self._environment.create_unspecified_symint_and_symbol(number, self._source(), kind))
+        else:
+            self.fakes.append(self._environment.create_unbacked_symfloat())
+
+    def guard(self) -> Callable[[Sequence[Any]], bool]:
+        """Tells whether other arguments meet all that was assumed of these."""
+        guarded = [at for at, fake in enumerate(self.fakes) if isinstance(fake, (torch.Tensor, torch.SymInt))]
+        constants = {at: fake for at, fake in enumerate(self.fakes) if type(fake) is int}
+        code = self._environment.produce_guards_expression([self.fakes[at] for at in guarded], ignore_static=False)
+        evaluate = self._environment.evaluate_guards_expression
+        return lambda args: (
+            all(args[at] == number for at, number in constants.items())
+            and evaluate(code or "True", [args[at] for at in guarded])
+        )
+
+
+@contextlib.contextmanager
+def refusing_to_specialize(mode: FakeTensorMode, applies: Callable[[], bool]) -> Iterator[None]:
+    """While `applies()`, code that would fix the value of a symbolic integer raises instead."""
+    environment = shape_env(mode)
+    evaluate = environment.evaluate_sym_node
+
+    def checked(node: Any, *args: Any, **kwargs: Any) -> Any:
+        if node.is_int() and not node.expr.is_number and applies():
+            raise RuntimeError(f"an operator needs the value of {node.expr}")
+        return evaluate(node, *args, **kwargs)
+
+    environment.evaluate_sym_node = checked
+    try:
+        yield
+    finally:
+        environment.evaluate_sym_node = evaluate
 
 
 def shape_env(mode: FakeTensorMode) -> Any:

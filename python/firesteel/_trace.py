@@ -41,6 +41,11 @@ class Slot:
         """The argument or result whose memory this is."""
         return self.base or self
 
+    @property
+    def is_inexact(self) -> bool:
+        """Whether its dtype can have a gradient."""
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
 
 @dataclass(eq=False, slots=True)
 class Compute:

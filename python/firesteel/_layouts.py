@@ -1,0 +1,98 @@
+"""Gives a fake result the layout of the real one, for operators whose fake kernels are known to differ.
+
+They differ only when an operand is not contiguous, and differently by device and by version of torch, so the real
+kernel is asked: it runs once on ones, and the order of its result's dimensions is kept.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from firesteel import _torch
+from firesteel._operators import Operator
+from firesteel._scalars import SYMBOLIC
+from firesteel._trace import leaves, tensors_in
+
+_SUSPECTS = {
+    "aten.channel_shuffle.default",
+    "aten.copysign.Tensor",
+    "aten.div.Tensor_mode",
+    "aten.floor_divide.default",
+    "aten.log_sigmoid_forward.default",
+    "aten.native_batch_norm.default",
+    "aten.native_dropout_backward.default",
+    "aten.pow.Scalar",
+    "aten.roll.default",
+    "aten.xlogy.Tensor",
+    *(f"aten.{kind}_pad{rank}d.default" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
+}
+
+
+class _Typical(NamedTuple):
+    """A tensor at the sizes of the call that is being recorded."""
+
+    dtype: torch.dtype
+    device: torch.device
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def corrected(operator: Operator, values: list[Any], result: Any) -> Any:
+    """`result`, or the same with another layout for its first tensor."""
+    if operator.name not in _SUSPECTS or not _is_known(values):
+        return result
+    typical = _typical(values)
+    if all(_is_sorted(_typical(tensor)) for tensor in tensors_in(values)):
+        return result
+    first, *rest = leaves(result)
+    real = _real_result(operator, typical)
+    if real is None or _order(real) == _order(_typical(first)):
+        return result
+    first = torch.empty_permuted(first.shape, _order(real), dtype=first.dtype, device=first.device)
+    return (first, *rest) if rest else first
+
+
+def _is_known(values: list[Any]) -> bool:
+    """Whether all is dense and no number depends on data."""
+    tensors = tensors_in(values)
+    numbers = leaves([values, [tensor.shape for tensor in tensors]])
+    has_hints = all(_torch.hint(number) is not None for number in numbers if isinstance(number, SYMBOLIC))
+    return has_hints and all(tensor.layout is torch.strided for tensor in tensors)
+
+
+def _typical(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return _Typical(value.dtype, value.device, _typical(value.shape), _typical(value.stride()))
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_typical, value))
+    return _torch.hint(value) if isinstance(value, SYMBOLIC) else value
+
+
+def _order(tensor: _Typical) -> list[int]:
+    """The dimensions from outermost to innermost."""
+    return sorted(range(len(tensor.sizes)), key=lambda dim: (-tensor.strides[dim], tensor.sizes[dim] == 1))
+
+
+def _is_sorted(tensor: _Typical) -> bool:
+    order = [dim for dim in _order(tensor) if tensor.sizes[dim] > 1]
+    return order == sorted(order)
+
+
+@functools.lru_cache(maxsize=256)
+def _real_result(operator: Operator, typical: tuple[Any, ...]) -> _Typical | None:
+    def real(value: Any) -> Any:
+        if not isinstance(value, _Typical):
+            return value
+        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(value.sizes, value.strides, strict=True))
+        return torch.ones(span, dtype=value.dtype, device=value.device).as_strided(value.sizes, value.strides)
+
+    with _torch.without_modes():
+        try:
+            result: _Typical = _typical(leaves(operator.run([real(value) for value in typical]))[0])
+        except RuntimeError:
+            # The compiled program makes the same call, and reports the error in its place.
+            return None
+    return result

@@ -1,0 +1,73 @@
+"""How the arguments of one call share memory, for a compile that depends on it."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from firesteel import _torch
+from firesteel._compiler import Compilation
+from firesteel._trace import SharedStorage, Slot, View, Write
+
+
+def describe_sharing(flat: Sequence[Any]) -> Hashable:
+    """Equal for two calls if their tensors lie alike in their storages and are views of like bases."""
+    storages: dict[int, int] = {}
+    objects = {id(arg): at for at, arg in enumerate(flat)}
+    described = []
+    for at, arg in enumerate(flat):
+        if isinstance(arg, torch.Tensor):
+            storage = storages.setdefault(_torch.storage_id(arg), at), arg.untyped_storage().nbytes()
+            base = _torch.base_of(arg)
+            view_of = None
+            if base is not None:
+                layout = base.dtype, base.shape, base.stride(), base.storage_offset()
+                view_of = objects.setdefault(id(base), len(flat) + at), base.requires_grad, layout
+            described.append((storage, arg.storage_offset(), arg.is_leaf, view_of))
+    return tuple(described)
+
+
+def share_storages(compilation: Compilation, flat: Sequence[Any]) -> list[tuple[int, Callable[..., Any]]]:
+    """Describes the storages whose layout matters. Returns how to make each extra argument from one of the others."""
+    recording = compilation.recording
+    writes = [statement for statement in recording.statements if isinstance(statement, Write)]
+    written = {write.target.owner for write in writes}
+    followed = {write.target.owner for write in writes if write.tracked}
+    views = (statement for statement in recording.statements if isinstance(statement, View))
+    restrided = {view.results[0].owner for view in views if view.op.startswith("aten.as_strided")}
+    groups: dict[int, dict[int, Slot]] = {}
+    for at, slot in enumerate(recording.arguments):
+        if isinstance(slot, Slot):
+            groups.setdefault(_torch.storage_id(flat[at]), {})[at] = slot
+
+    extras: list[tuple[int, Callable[..., Any]]] = []
+    slots: list[Slot] = []
+
+    def add_argument(at: int, make: Callable[..., Any]) -> Slot:
+        tensor = make(flat[at])
+        extras.append((at, make))
+        slots.append(Slot(tensor))
+        slots[-1].requires_grad = tensor.requires_grad
+        return slots[-1]
+
+    for group in groups.values():
+        members = list(group.values())
+        targets = [at for at, slot in group.items() if slot in written]
+        if not (targets and len(members) > 1) and restrided.isdisjoint(members):
+            continue
+        shared = SharedStorage(add_argument((targets or list(group))[0], _whole_storage), members, [])
+        if targets and any(slot.requires_grad or slot in followed for slot in members):
+            slot_of = {id(flat[at]): slot for at, slot in group.items()}
+            for at, slot in group.items():
+                if (base := _torch.base_of(flat[at])) is not None:
+                    if id(base) not in slot_of:
+                        slot_of[id(base)] = add_argument(at, _torch.base_of)
+                        members.append(slot_of[id(base)])
+                    shared.bases.append((slot, slot_of[id(base)]))
+        recording.shared.append(shared)
+    compilation.prepend(slots)
+    return extras
+
+
+def _whole_storage(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())
