@@ -25,6 +25,8 @@ pub struct Aliases<'t> {
     pub reachable: EntitySet<Tensor>,
     pub written: EntitySet<Tensor>,
     pub strided: EntitySet<Tensor>,
+    /// The results of `as_strided` that autograd sees a write through.
+    pub rebased: EntitySet<Tensor>,
 }
 
 #[derive(Clone)]
@@ -42,6 +44,8 @@ pub struct Place<'t> {
     pub signed: bool,
     /// The nearest split that it lies within a piece of, as (first piece, its own piece).
     piece: Option<(Tensor, Tensor)>,
+    /// The nearest result of `as_strided` on the way to it.
+    strided: Option<Tensor>,
     steps: usize,
 }
 
@@ -89,6 +93,7 @@ impl<'t> Aliases<'t> {
             reachable: EntitySet::new(),
             written: EntitySet::new(),
             strided: EntitySet::new(),
+            rebased: EntitySet::new(),
         };
         aliases.add_arguments(trace);
         for statement in &trace.statements {
@@ -96,7 +101,10 @@ impl<'t> Aliases<'t> {
             match statement {
                 Statement::Compute { call, .. } => call.tensor_results().for_each(|&result| aliases.add_result(result)),
                 Statement::View { call, grad_enabled } => aliases.add_views(trace, call, *grad_enabled)?,
-                Statement::Write { target, .. } => _ = aliases.written.insert(aliases[*target].root),
+                &Statement::Write { target, tracked, .. } => {
+                    aliases.written.insert(aliases[target].root);
+                    aliases.rebased.extend(aliases[target].strided.filter(|_| tracked));
+                }
             }
         }
         for &tensor in &aliases.escaping {
@@ -171,6 +179,7 @@ impl<'t> Aliases<'t> {
             place.signed = from.signed || matches!(&*call.op, "aten._conj.default" | "aten._neg_view.default");
             place.steps = if view.replayed { from.steps + 1 } else { 0 };
             place.piece = first_piece.map(|first| (first, tensor)).or(from.piece).filter(|_| !view.is_strided());
+            place.strided = view.is_strided().then_some(tensor).or(from.strided);
             if view.is_strided() {
                 self.strided.insert(from.root);
             }
@@ -192,6 +201,7 @@ impl Place<'_> {
             view: None,
             signed: false,
             piece: None,
+            strided: None,
             steps: 0,
         }
     }

@@ -135,15 +135,18 @@ impl Exit<'_, '_> {
             let output = self.output(value);
             return Ok(self.add(tensor, Source::Result { output, version }));
         }
-        // An output has no gaps, so a tensor with gaps is cut from its whole storage.
+        // An output has no gaps, so a tensor with gaps is cut from its whole storage, and then made no view.
         let storage = self.memory.storage_for(tensor, Some(tensor))?;
         let source = Source::Result { output: self.output(storage), version };
-        let storage = self.boundary.visible.push(VisibleTensor { source, value: None });
+        let mut made = self.boundary.visible.push(VisibleTensor { source, value: None });
         let (ty, offset) = (&place.info.ty, Arg::Scalar(place.info.offset.clone().into()));
-        let args = vec![Arg::Tensor(storage), Arg::sizes(&ty.sizes), Arg::sizes(&ty.strides), offset];
-        let call = Call::new("aten.as_strided.default", args, self.memory.emit.loc.clone());
-        let source = Source::View { call, result: 0, grad_enabled: true };
-        Ok(*self.visible[tensor].insert(self.boundary.visible.push(VisibleTensor { source, value: None })))
+        let cut = vec![Arg::sizes(&ty.sizes), Arg::sizes(&ty.strides), offset];
+        for (op, args) in [("aten.as_strided.default", &cut[..]), ("aten._unsafe_view.default", &cut[..1])] {
+            let call = Call::new(op, [&[Arg::Tensor(made)], args].concat(), self.memory.emit.loc.clone());
+            let source = Source::View { call, result: 0, grad_enabled: true };
+            made = self.boundary.visible.push(VisibleTensor { source, value: None });
+        }
+        Ok(*self.visible[tensor].insert(made))
     }
 
     fn output(&mut self, value: Value) -> usize {

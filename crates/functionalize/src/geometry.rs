@@ -49,6 +49,15 @@ pub fn may_overlap_itself(ty: &TensorType) -> bool {
     addresses.windows(2).any(|pair| pair[0] == pair[1])
 }
 
+/// How many of its elements lie at each address that it has, if that is the same for all.
+pub fn copies(ty: &TensorType) -> Option<Size> {
+    let (mut distinct, mut copies) = (ty.clone(), Size::ONE);
+    for (size, _) in distinct.sizes.iter_mut().zip(&ty.strides).filter(|(_, stride)| **stride == 0) {
+        copies = copies * std::mem::replace(size, Size::ONE);
+    }
+    (!may_overlap_itself(&distinct)).then_some(copies)
+}
+
 /// The elements from its first to its last, gaps included.
 pub fn span(ty: &TensorType) -> Size {
     if ty.opaque || ty.is_dense() {

@@ -99,7 +99,9 @@ impl Pass<'_> {
         }
         self.check_bounds(first)?;
         let parent = &aliases[view.parent];
-        let owner = if parent.overlaps { parent.base } else { view.parent };
+        // The gradient of an in-place operator goes straight to the base, even for elements that the parent lacks.
+        let skips_parent = aliases.rebased.contains(first) || geometry::copies(&parent.info.ty).is_none();
+        let owner = if skips_parent { parent.base } else { view.parent };
         let value = self.memory.read_by_geometry(first, flows.then_some(owner))?;
         self.memory.hold(first, value);
         Ok(())

@@ -30,15 +30,22 @@ impl Memory<'_> {
         self.first_element(tensor)?;
         let Some(owner) = owner.filter(|&owner| self.requires_grad(owner)) else { return self.storage(root, dtype) };
         let (value, place) = (self.read(owner)?, &aliases[owner]);
-        if place.overlaps || place.info.ty.dtype != dtype {
-            let what = "the gradient of a strided view of a tensor that overlaps itself or has another dtype";
+        let ty = &place.info.ty;
+        let Some(copies) = geometry::copies(ty).filter(|_| ty.dtype == dtype) else {
+            let what = "the gradient of a strided view of overlapping windows, or of another dtype";
             return Err(unsupported(what, &self.emit.loc));
-        }
+        };
         if aliases.fills_storage(owner) {
-            return Ok(self.emit.flatten(value, &place.info.ty, true));
+            return Ok(self.emit.flatten(value, ty, true));
         }
         let around = self.storage(root, dtype)?;
-        self.scatter(around, owner, value, true)
+        if !place.overlaps {
+            return self.scatter(around, owner, value, true);
+        }
+        // The copies of an element get equal shares of its gradient.
+        let share = self.emit.unary("aten.div.Scalar", value, vec![size(&copies)], ty.densified(), true);
+        let path = self.scatter(around, owner, share, true)?;
+        Ok(self.emit.graft(around, Some(path)))
     }
 
     /// The flat storage of a result that does not fill it, with zeros in the gaps.
