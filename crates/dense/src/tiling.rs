@@ -27,11 +27,10 @@ pub fn for_each_rectangle<T>(
     run: &(dyn Fn(&Rectangle) + Sync),
 ) {
     let &Product { batch, rows, columns, depth, .. } = product;
-    let work = [batch, rows, columns, depth.max(1)].into_iter().fold(1, usize::saturating_mul);
-    if work == 0 {
+    if batch == 0 || rows == 0 || columns == 0 {
         return;
     }
-    let threads = if work < 2 * WORK_OF_A_THREAD { 1 } else { pool.threads().min(work / WORK_OF_A_THREAD) };
+    let threads = threads_for([batch, rows, columns, depth], pool);
     // Whole matrices are the best pieces, once there are enough of them to even out.
     let wanted = if batch.is_multiple_of(threads) || batch >= 8 * threads { 1 } else { threads };
     let (down, across) = grid(rows.div_ceil(FEWEST_ROWS), columns.div_ceil(width), wanted);
@@ -40,14 +39,29 @@ pub fn for_each_rectangle<T>(
         rows: share(rows, TILE_ROWS, index / across % down, down),
         columns: share(columns, width, index % across, across),
     };
-    let (count, next) = (batch * down * across, AtomicUsize::new(0));
-    if threads == 1 {
-        return (0..count).for_each(|index| run(&rectangle(index)));
-    }
-    pool.run(threads.min(count), &|_| {
-        let claims = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        claims.take_while(|&index| index < count).for_each(|index| run(&rectangle(index)));
+    for_each_claimed(batch * down * across, threads, pool, &|claims| {
+        for index in claims {
+            run(&rectangle(index));
+        }
     });
+}
+
+/// How many threads are worth waking for as many multiplications as the product of `sides`.
+pub fn threads_for(sides: [usize; 4], pool: &dyn ThreadPool) -> usize {
+    let work = sides.into_iter().fold(1, usize::saturating_mul);
+    if work < 2 * WORK_OF_A_THREAD { 1 } else { pool.threads().min(work / WORK_OF_A_THREAD) }
+}
+
+type Worker<'a> = dyn Fn(&mut dyn Iterator<Item = usize>) + Sync + 'a;
+
+/// Runs `worker` on each of `threads`, with an iterator from which they all claim the numbers `0..count`.
+pub fn for_each_claimed(count: usize, threads: usize, pool: &dyn ThreadPool, worker: &Worker) {
+    if threads.min(count) <= 1 {
+        return worker(&mut (0..count));
+    }
+    let next = AtomicUsize::new(0);
+    let claim = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < count);
+    pool.run(threads.min(count), &|_| worker(&mut std::iter::from_fn(claim)));
 }
 
 /// The grid of at most `pieces` over `height` by `width` units whose largest piece costs least.

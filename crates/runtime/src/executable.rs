@@ -11,7 +11,7 @@ use firesteel_ir::{Bindings, Call, CompileError, DType, Device, Outcome, Size, S
 use crate::cuda::CudaCall;
 use crate::frame::Frame;
 use crate::kernels::Kernels;
-use crate::product::OwnProduct;
+use crate::routines::Routine;
 use crate::shape::Shape;
 use crate::usage::{self, Usage};
 use crate::{Host, Resolved};
@@ -48,7 +48,7 @@ pub(crate) enum Action<O> {
         reshape: bool,
     },
     Launch(Box<KernelCall>),
-    Multiply(Box<OwnProduct>),
+    Routine(Box<Routine>),
     Call(Box<LibraryCall<O>>),
     Item {
         buffer: Buffer,
@@ -86,14 +86,16 @@ impl<O> Executable<O> {
         isa: Isa,
         mut resolve: impl FnMut(&Call<View>, &PrimaryMap<Buffer, TensorType>) -> Result<Resolved<O>, E>,
     ) -> Result<Self, E> {
-        let usage = usage::analyze(&program, isa);
+        let routine = |step: &Step| if let Step::Call(call) = step { Routine::of(call, &program, isa) } else { None };
+        let routines: Vec<_> = program.steps.iter().map(routine).collect();
+        let usage = usage::analyze(&program, &routines);
         let declare = |(buffer, ty): (Buffer, &TensorType)| Declared {
             dtype: ty.dtype,
             device: ty.device,
             shape: Shape::new(&Size::ZERO, &ty.sizes, &ty.strides),
             usage: usage[buffer],
         };
-        let load_step = |(step, cuda): (&Step, Option<CudaCall>)| -> Result<_, E> {
+        let load_step = |((step, cuda), routine): ((&Step, Option<CudaCall>), Option<Routine>)| -> Result<_, E> {
             Ok(match *step {
                 Step::Allocate(buffer) => Action::Allocate(buffer),
                 Step::Release(buffer) => Action::Release(buffer),
@@ -104,9 +106,7 @@ impl<O> Executable<O> {
                 Step::Launch(ref launch) => {
                     Action::Launch(Box::new(KernelCall::new(launch, &program.kernels[launch.kernel], cuda)))
                 }
-                Step::Call(ref call) if let Some(product) = OwnProduct::of(call, &program, isa) => {
-                    Action::Multiply(Box::new(product))
-                }
+                Step::Call(_) if let Some(routine) = routine => Action::Routine(Box::new(routine)),
                 Step::Call(ref call) => match usage::read_by_item(call, &program) {
                     Some(view) => Action::item(view, call),
                     None => Action::Call(Box::new(LibraryCall::new(call, resolve(call, &program.buffers)?))),
@@ -118,6 +118,7 @@ impl<O> Executable<O> {
                 .steps
                 .iter()
                 .zip(CudaCall::load_all(&program)?)
+                .zip(routines)
                 .map(load_step)
                 .collect::<Result<_, E>>()?,
             kernels: Kernels::compile(&program, isa)?,

@@ -1,11 +1,10 @@
 //! What a program does with each buffer, which decides how much checking and wrapping the buffer needs.
 
 use cranelift_entity::SecondaryMap;
-use firesteel_cpu::Isa;
 use firesteel_ir::program::{Buffer, Param, Program, Step, View};
 use firesteel_ir::{Call, Device};
 
-use crate::product::OwnProduct;
+use crate::routines::Routine;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Usage {
@@ -19,7 +18,8 @@ pub(crate) struct Usage {
     pub returned: bool,
 }
 
-pub(crate) fn analyze(program: &Program, isa: Isa) -> SecondaryMap<Buffer, Usage> {
+/// `routines` has one entry for each step.
+pub(crate) fn analyze(program: &Program, routines: &[Option<Routine>]) -> SecondaryMap<Buffer, Usage> {
     let mut usage: SecondaryMap<Buffer, Usage> = SecondaryMap::new();
     let escape = |usage: &mut SecondaryMap<Buffer, Usage>, view: &View| {
         usage[view.buffer].escapes = true;
@@ -29,7 +29,7 @@ pub(crate) fn analyze(program: &Program, isa: Isa) -> SecondaryMap<Buffer, Usage
         escape(&mut usage, output);
         usage[output.buffer].returned |= output.window.is_none();
     }
-    for step in program.steps.iter().rev() {
+    for (step, routine) in program.steps.iter().zip(routines).rev() {
         match step {
             Step::Allocate(_) | Step::Release(_) => {}
             Step::Reuse { from, to } => {
@@ -49,8 +49,8 @@ pub(crate) fn analyze(program: &Program, isa: Isa) -> SecondaryMap<Buffer, Usage
                     usage[launch.buffers[address.buffer]].written = true;
                 }
             }
-            Step::Call(call) if let Some(product) = OwnProduct::of(call, program, isa) => {
-                product.matrices.iter().for_each(|&(buffer, _)| usage[buffer].addressed = true);
+            Step::Call(_) if let Some(routine) = routine => {
+                routine.tensors.iter().for_each(|&(buffer, _)| usage[buffer].addressed = true);
             }
             Step::Call(call) => match read_by_item(call, program) {
                 Some(view) => usage[view.buffer].addressed = true,

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use crate::cuda::Queue;
 use crate::executable::{Action, Executable, KernelCall, LibraryCall, Place};
 use crate::memory::Block;
-use crate::product::OwnProduct;
+use crate::routines::{Operand, Routine};
 use crate::shape::{Extents, Shape};
 use crate::{Host, Resolved, Returned, Returns, RunError};
 
@@ -96,7 +96,7 @@ impl<'r, H: Host> Frame<'r, H> {
                 self.slots[to] = Some(slot);
             }
             Action::Launch(ref call) => self.launch(call)?,
-            Action::Multiply(ref product) => self.multiply(product)?,
+            Action::Routine(ref routine) => self.routine(routine)?,
             Action::Call(ref call) => self.call(call)?,
             Action::Item { buffer, ref offset, symbol } => {
                 let value = self.element(buffer, offset)?;
@@ -112,7 +112,7 @@ impl<'r, H: Host> Frame<'r, H> {
         let micros = start.elapsed().as_micros();
         match action {
             Action::Launch(call) => tracing::trace!(micros, kernel = %call.launch.name),
-            Action::Multiply(_) => tracing::trace!(micros, kernel = "matrix_product"),
+            Action::Routine(routine) => tracing::trace!(micros, kernel = %routine.name),
             Action::Call(call) => tracing::trace!(micros, library = %call.name),
             _ => {}
         }
@@ -173,18 +173,21 @@ impl<'r, H: Host> Frame<'r, H> {
         }
     }
 
-    fn multiply(&mut self, product: &OwnProduct) -> Result<(), H::Error> {
-        self.slots[product.result()] = Some(self.allocate(product.result())?);
-        let addresses = product.matrices.iter().map(|&(buffer, _)| Ok(self.slot(buffer)?.address));
-        let addresses: SmallVec<[*mut u8; 4]> = addresses.collect::<Result<_, RunError>>()?;
-        // A multiplication costs a small part of what a kernel's point does.
-        let announce = |work: i64| {
-            if work >= 16 * LONG_KERNEL_POINTS {
-                self.host.expect_long_work();
-            }
-        };
-        // SAFETY: the operands were allocated with their declared types or admitted as having them.
-        Ok(unsafe { product.run(&addresses, self.bindings, self.host.threads(), announce) }?)
+    fn routine(&mut self, routine: &Routine) -> Result<(), H::Error> {
+        for &result in &routine.results {
+            self.slots[result] = Some(self.allocate(result)?);
+        }
+        let mut operands = SmallVec::<[Operand; 4]>::new();
+        for (buffer, shape) in &routine.tensors {
+            let extents = shape.evaluate(self.bindings).map_err(RunError::from)?;
+            operands.push(Operand { address: self.slot(*buffer)?.address, extents });
+        }
+        if operands.iter().any(|operand| operand.extents.span >= Some(LONG_KERNEL_POINTS)) {
+            self.host.expect_long_work();
+        }
+        // SAFETY: a checked program keeps its windows within their buffers, each of which was allocated with its declared
+        // type or admitted as having it.
+        Ok(unsafe { routine.body.run(&operands, self.host.threads()) }?)
     }
 
     fn param(&self, param: &Param, dtype: DType) -> Result<u64, RunError> {
