@@ -4,10 +4,10 @@
 
 use cranelift_entity::EntitySet;
 use firesteel_ir::graph::{Graph, NodeId, Value};
-use firesteel_ir::{Arg, Call, Effect, Outcome, SourceLoc, TensorType};
+use firesteel_ir::{Arg, Call, DType, Effect, Outcome, SourceLoc, TensorType};
 use rustc_hash::FxHashMap;
 
-use crate::rebuild::Copier;
+use crate::rebuild::{Copier, emit};
 
 pub fn simplify(graph: &Graph) -> Graph {
     prune(&merge(graph).0)
@@ -38,15 +38,45 @@ pub fn merge(graph: &Graph) -> (Graph, Copier<'_>) {
             results.for_each(|(&result, &equal)| copier.bind(result, equal));
             continue;
         }
+        if let Some(result) = open_log_softmax(&mut merged, &key.0, &node.call.loc).filter(|_| !node.checkpointed) {
+            node.call
+                .tensor_results()
+                .for_each(|&old| copier.bind(old, with_type(&mut merged, result, graph.ty(old), &node.call.loc)));
+            continue;
+        }
         let copy = copier.node(&mut merged, id);
         merged.nodes[copy].derivative = None;
         merged.nodes[copy].stale.clear();
+        merged.nodes[copy].altered.clear();
         if node.call.effect != Effect::Ordered {
             seen.insert(key, copy);
         }
     }
     copier.finish(&mut merged);
     (merged, copier)
+}
+
+/// A log-softmax of widened logits, step by step. The partitioner can then save the narrow logits and two numbers a
+/// row, which are half the size of the result.
+fn open_log_softmax(graph: &mut Graph, call: &Call<Value>, loc: &SourceLoc) -> Option<Value> {
+    let ("aten._log_softmax.default", [Arg::Tensor(x), dim, _]) = (&*call.op, &call.args[..]) else { return None };
+    let producer = |value: &Value| graph.values[*value].node.map(|node| &graph.nodes[node].call);
+
+    let cast =
+        std::iter::successors(producer(x), |call| producer(call.op.contains("view.").then(|| call.operands()[0])?))
+            .last()?;
+    let widens = &*cast.op == "aten._to_copy.default" && graph.ty(*cast.operands()[0]).dtype.bytes() == 2;
+    if !widens || graph.ty(*x).dtype != DType::F32 || graph.ty(*x).numel() == 0 {
+        return None;
+    }
+    let mut apply = |op, x, rest: &[Arg<Value>]| emit(graph, op, [&[Arg::Tensor(x)], rest].concat(), loc).ok();
+    let along_row = [Arg::List(vec![dim.clone()]), Arg::Scalar(true.into())];
+    let peak = apply("aten.amax.default", *x, &along_row)?;
+    let shifted = apply("aten.sub.Tensor", *x, &[Arg::Tensor(peak)])?;
+    let exponentials = apply("aten.exp.default", shifted, &[])?;
+    let sum = apply("aten.sum.dim_IntList", exponentials, &along_row)?;
+    let logarithm = apply("aten.log.default", sum, &[])?;
+    apply("aten.sub.Tensor", shifted, &[Arg::Tensor(logarithm)])
 }
 
 /// For each result, an operand that it equals if the two have the same type.
