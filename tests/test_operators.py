@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import firesteel
 from firesteel import _core
 from firesteel._variants import specialize
 
@@ -151,3 +152,35 @@ def test_bad_data_raises_what_eager_raises(expression):
         specialize(function)(*inputs)
     assert str(eager.value) in str(compiled.value)
     assert not _core._census()[2]
+
+
+def compile_dynamic(expression, *calls):
+    """Compares one compile with eager on each of `calls`, and returns the library calls that it makes."""
+    function = eval(f"lambda x, y, k: [{expression}]", SCOPE)
+    compiled = firesteel.compile(function, dynamic=True, fullgraph=True)
+    _core._census()
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for *tensors, k in calls:
+            got, want = (outcome(lambda *t, f=f, k=k: f(*t, k), tensors, True) for f in (compiled, function))
+            torch.testing.assert_close(got, want, rtol=2e-5, atol=2e-5)
+    return set(_core._census()[2]) - {"aten._local_scalar_dense.default"}
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "x[1:-1, ::2] * 2, x[:, -3:] + y[:, :3], x[-1] * y[0], x.unfold(1, 3, 2).sum(2), x.diagonal(1) * 2",
+        "torch.cat([x, y[1:]]).flip(0), x.roll(2, 1), x.repeat(2, 3), F.pad(x, (1, 2)), x.t().flatten().cos(), x.tril()",
+        "x.mean(0), x.var(1), x.max(1)[0], x.argmin(), x.softmax(1), F.layer_norm(x, y.shape[1:], y[0], y[1])",
+        "F.cross_entropy(x, y.argmax(1)), x[y.argmin(0)], x.gather(1, y.argmax(1, True)), F.mse_loss(x, y)",
+    ],
+)
+def test_one_compile_serves_every_size(expression):
+    calls = [(*(torch.randn(shape) for _ in "xy"), 0) for shape in [(7, 10), (9, 14), (12, 37)]]
+    assert not compile_dynamic(expression, *calls)
+
+
+def test_one_compile_serves_every_number():
+    expression = "x * k, k - x, x / k, x.add(y, alpha=k), x.lerp(y, k), x.abs() ** k, x.clamp(-k, k), x > k, x % k"
+    x, y = torch.randn(2, 5, 7).unbind()
+    assert not compile_dynamic(expression, *[(x, y, k) for k in (0.3, 0.8, 2.5)])

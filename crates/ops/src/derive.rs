@@ -131,9 +131,12 @@ fn backward<'a>(
     }
 }
 
-/// Whether [`vjp`] succeeds for such a call, whichever gradients arrive and whichever are wanted.
+/// Whether [`vjp`] gives eager's gradients for such a call, whichever gradients arrive and whichever are wanted.
 pub fn has_derivative<T>(op: &str, args: &[Arg<T>], type_of: impl Fn(&T) -> TensorType) -> bool {
-    let Some(operator) = find(op).filter(|operator| !operator.gradients.is_empty()) else { return false };
+    let Some(operator) = find(op).filter(|operator| !operator.gradients.is_empty() && !operator.differs_from_eager)
+    else {
+        return false;
+    };
     let args = types_of(args, type_of);
     let types = operands(&args);
     let moves_only = matches!(operator.kind, Kind::View | Kind::Identity);

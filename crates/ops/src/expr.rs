@@ -72,21 +72,29 @@ impl<'a> Expr<'a> {
         self.build(|builder| builder.scalar(&number.into(), dtype, device))
     }
 
-    pub fn as_const(self) -> Option<Element> {
-        if let Prim::Const(element) = self.builder.borrow().graph().nodes[self.value].prim {
-            Some(element)
-        } else {
-            None
+    /// What computes this, whatever strides it was given since.
+    pub fn prim(self) -> Prim {
+        match &self.builder.borrow().graph().nodes[self.value].prim {
+            &Prim::Copy(value) => Self { value, ..self }.prim(),
+            prim => prim.clone(),
         }
+    }
+
+    pub fn as_const(self) -> Option<Element> {
+        if let Prim::Const(element) = self.prim() { Some(element) } else { None }
+    }
+
+    /// Its operands, if it is the result of `op`.
+    pub fn operands_of<const N: usize>(self, op: ElementOp) -> Option<[Self; N]> {
+        let Prim::Map(own, operands) = self.prim() else { return None };
+        let values: [Value; N] = operands[..].try_into().ok().filter(|_| own == op)?;
+        Some(values.map(|value| Self { value, ..self }))
     }
 
     /// The bool tensor that this is a conversion of, if it is one.
     pub fn as_mask(mut self) -> Option<Self> {
         while self.dtype() != DType::Bool {
-            self.value = match &self.builder.borrow().graph().nodes[self.value].prim {
-                Prim::Map(ElementOp::Cast(_), operands) => operands[0],
-                _ => return None,
-            };
+            [self] = self.operands_of(ElementOp::Cast(self.dtype()))?;
         }
         Some(self)
     }

@@ -31,6 +31,8 @@ pub(crate) struct Operator {
     pub any_dtype: bool,
     /// Eager's results are contiguous, however its operands are laid out.
     pub contiguous: bool,
+    /// Its rule serves only the calls that the compiler makes. For the user's own, eager's formula gives something else.
+    pub differs_from_eager: bool,
 }
 
 #[derive(Default, PartialEq)]
@@ -116,6 +118,11 @@ impl Operator {
 
     pub fn any_dtype(&mut self) -> &mut Self {
         self.any_dtype = true;
+        self
+    }
+
+    pub fn differs_from_eager(&mut self) -> &mut Self {
+        self.differs_from_eager = true;
         self
     }
 

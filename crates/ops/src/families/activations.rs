@@ -161,7 +161,13 @@ fn gelu_curvature(x: Var, approximate: bool) -> Var {
 fn smooth(t: &mut Table) {
     activation(t, "silu", "silu_backward").lower(|c| c.map(Floats, [0], |[x]| Some(x / ((-x).exp() + 1))));
     linear_in_gradient(t, "silu_backward")
-        .lower(|c| c.map(Floats, [0, 1], |[g, x]| Some(g * x.sigmoid() * x.mul_add(1.0 - x.sigmoid(), 1))))
+        .lower(|c| {
+            c.map(Floats, [0, 1], |[g, x]| {
+                // Spelled as in the forward, so that a kernel which recomputes that takes one exponential.
+                let gate = 1.0 / ((-x).exp() + 1);
+                Some(g * gate * x.mul_add(1.0 - gate, 1))
+            })
+        })
         .grad(1, |d, g| {
             let (x, gate) = (d.tensor(1)?, d.tensor(1)?.apply("sigmoid"));
             Some((g * d.tensor(0)?).call("sigmoid_backward", args![gate]) * (x * (gate * -2 + 1) + 2))

@@ -222,7 +222,7 @@ fn moments(t: &mut Table) {
 }
 
 fn norms(t: &mut Table) {
-    t.op("linalg_vector_norm").contiguous().lower(|c| {
+    t.op("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype norm.Scalar").contiguous().lower(|c| {
         let order = if c.given(1) { c.number(1)? } else { 2.0 };
         let has_identity = (0.0..f64::INFINITY).contains(&order);
         let axes = if has_identity { Axes::of(c, Some((2, 3)))? } else { Axes::filled(c, Some((2, 3)))? };

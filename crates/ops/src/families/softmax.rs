@@ -1,5 +1,8 @@
 //! Softmax and log-softmax, with their backward operators.
 
+use firesteel_ir::prim::Prim;
+use firesteel_ir::{Compare, ElementOp};
+
 use super::prelude::*;
 
 pub(super) fn define(t: &mut Table) {
@@ -47,7 +50,9 @@ pub(super) fn define(t: &mut Table) {
         });
     t.op("_log_softmax_backward_data")
         .contiguous()
-        .lower(|c| lower_backward(c, |g, y, dims| y.exp().mul_add(-g.sum(dims), g)))
+        .lower(|c| {
+            lower_backward(c, |g, y, dims| y.exp().mul_add(-one_hot_sum(g, dims[0]).unwrap_or_else(|| g.sum(dims)), g))
+        })
         .grad(0, |d, g| Some(g - (g * d.tensor(1)?.apply("exp")).sum(&d.dims(2, g.rank())?)))
         .grad(1, |d, g| Some(-d.tensor(0)?.sum(&d.dims(2, g.rank())?) * d.tensor(1)?.apply("exp") * g));
 }
@@ -58,4 +63,23 @@ fn lower_backward<'a>(c: &Site<'a>, gradient: fn(Expr<'a>, Expr<'a>, &[usize]) -
     let half_to_float = !c.on_cpu() && (c.dtype(3)?, g.dtype()) == (DType::F16, DType::F32);
     let dtype = if half_to_float { DType::F16 } else { g.dtype() };
     Some(gradient(g.widen(), y.widen(), &[c.dim(2, g.rank())?]).cast(dtype))
+}
+
+/// The sums along `dim` of what `nll_loss_backward` gives, without a reduction: each row has at most one term.
+fn one_hot_sum(g: Expr, dim: usize) -> Option<Expr> {
+    fn uncast(x: Expr) -> Expr {
+        x.operands_of(ElementOp::Cast(x.dtype())).map_or(x, |[source]| source)
+    }
+    let [chosen, term, rest] = uncast(g).operands_of(ElementOp::Select)?;
+    let [places, target] = chosen.operands_of(ElementOp::Compare(Compare::Eq))?;
+    let is_fixed = |x: Expr| x.rank() == 0 || x.rank() == g.rank() && x.size(dim) == 1;
+    require(
+        matches!(places.dtype(), DType::I32 | DType::I64)
+            && places.rank() == g.rank()
+            && is_fixed(target)
+            && is_fixed(term),
+    )?;
+    require(uncast(places).prim() == Prim::Position(Size::index(dim, &g.size(dim))) && !rest.as_const()?.is_true())?;
+    let target = target.cast(DType::I64);
+    Some((target.ge(0) & target.lt(g.size(dim))).select(term.cast(g.dtype()), 0))
 }

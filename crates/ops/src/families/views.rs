@@ -352,7 +352,8 @@ fn strided(t: &mut Table) {
                 .call("as_strided", d.rest(1));
             Some(storage.zeros().call("index_put", args![vec![places], g, true]))
         });
-    scatter(t, "as_strided_scatter", "as_strided").lower(|c| {
+    // Eager passes the first argument the gradient of the overwritten part, and not that of the rest.
+    scatter(t, "as_strided_scatter", "as_strided").differs_from_eager().lower(|c| {
         let (storage, (ty, offset)) = (c.tensor(0)?, layout(c, 2)?);
         let source = c.tensor(1).filter(|source| may_match(&source.sizes(), &ty.sizes))?.cast(storage.dtype());
         if offset == 0 && ty.is_dense() && ty.numel() == storage.numel() {

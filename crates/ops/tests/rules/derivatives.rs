@@ -45,7 +45,7 @@ fn dot(a: &[Tensor], b: &[Tensor]) -> f64 {
 /// Checks the gradient of each float operand but those in `fixed`, given gradients for the first `results` results.
 fn check_call(text: &str, results: usize, fixed: &[usize], size: fn(i64) -> Size) {
     let ((op, args), mut rng) = (parse(text), fastrand::Rng::with_seed(7));
-    assert!(has_derivative(&op, &args, |sample| sample.ty(size)), "{text} has no derivative");
+    assert_eq!(has_derivative(&op, &args, |sample| sample.ty(size)), !op.contains("as_strided_scatter"), "{text}");
     let (mut graph, mut inputs) = (Graph::default(), Vec::new());
     let mut add_input = |sample: &Sample| {
         inputs.push(draw(sample, &mut rng));

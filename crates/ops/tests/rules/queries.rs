@@ -122,6 +122,15 @@ fn the_gradient_of_a_transposed_factor_has_its_layout() {
 }
 
 #[test]
+fn the_backward_of_cross_entropy_has_no_reduction() {
+    let (mut graph, _) = graph_of(&call_of("nll_loss_backward [] [6,3] [6]<3 _ 1 -100 []"));
+    let [g, y] = [graph.outputs[0], graph.inputs[1]].map(Arg::Tensor);
+    let args = vec![g, y, Arg::Scalar(1.into()), Arg::DType(DType::F64)];
+    emit(&mut graph, "aten._log_softmax_backward_data.default", args, SourceLoc::default()).unwrap();
+    assert!(!lower(&graph).unwrap().nodes.values().any(|node| matches!(node.prim, Prim::Reduce { .. })));
+}
+
+#[test]
 fn at_least_200_operators_are_native() {
     let names = native_operators().into_iter().filter_map(|name| name.split('.').nth(1));
     let distinct: BTreeSet<&str> = names.filter(|name| !name.starts_with("_foreach")).collect();
