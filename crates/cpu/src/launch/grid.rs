@@ -86,4 +86,16 @@ impl Grid {
             spans[cut.slot] = Span { start: start as i64, end: (start + cut.step).min(cut.extent) as i64 };
         }
     }
+
+    /// Moves `spans` from one cell to the next.
+    pub fn advance(&self, spans: &mut [Span]) {
+        for cut in self.cuts.iter().rev() {
+            let Span { end, .. } = spans[cut.slot];
+            let start = if end < cut.extent as i64 { end } else { 0 };
+            spans[cut.slot] = Span { start, end: (start + cut.step as i64).min(cut.extent as i64) };
+            if start > 0 {
+                return;
+            }
+        }
+    }
 }

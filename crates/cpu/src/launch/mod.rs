@@ -80,6 +80,7 @@ struct Launch<'a> {
     params: &'a [u64],
     whole: &'a [Span],
     grid: &'a Grid,
+    cells: usize,
     /// This many consecutive cells have the same columns.
     stack: usize,
 }
@@ -107,13 +108,14 @@ impl Launcher {
         let whole = self.shape.whole(params);
         let mut grid = Grid::default();
         let tasks = self.shape.cut(&whole, &self.limits, pool, &mut grid);
-        let stack = grid.cells_along(|slot| self.shape.is_row(slot));
-        let launch = Launch { folds: &self.folds, body, buffers, params, whole: &whole, grid: &grid, stack };
+        let cells = grid.cells();
+        let stack = if self.shape.has_columns { grid.cells_along(|slot| self.shape.is_row(slot)) } else { cells };
+        let launch = Launch { folds: &self.folds, body, buffers, params, whole: &whole, grid: &grid, cells, stack };
         // SAFETY: the caller's promise.
         unsafe {
             match tasks {
                 0 => launch.store_identities(),
-                1 => launch.run_cells(0..grid.cells(), &mut Vec::new())?,
+                1 => launch.run_cells(0..cells, &mut Vec::new())?,
                 _ => launch.run_on(pool, tasks)?,
             }
         }
@@ -135,7 +137,7 @@ impl Launch<'_> {
     }
 
     unsafe fn run_on(&self, pool: &dyn ThreadPool, tasks: usize) -> Result<(), Fault> {
-        let cells = self.grid.cells();
+        let cells = self.cells;
         let reports = Mutex::new(Vec::new());
         pool.run(tasks, &|task| {
             let mut leftovers = Vec::new();
@@ -175,51 +177,59 @@ impl Launch<'_> {
         let mut spans = Spans::from_slice(self.whole);
         // No cell is larger than the first. Each fold gets a partial for the body, and after it a running sum.
         self.grid.place(0, &mut spans);
-        let sizes: SmallVec<[usize; 8]> = self.folds.iter().map(|f| f.bytes(&spans).next_multiple_of(LINE)).collect();
-        let scratch_bytes = self.body.scratch_bytes(self.whole).next_multiple_of(LINE);
-        with_memory(scratch_bytes + 2 * sizes.iter().sum::<usize>(), |scratch| {
-            let mut next = scratch.wrapping_add(scratch_bytes);
-            let take = |&size: &usize| {
-                next = next.wrapping_add(2 * size);
-                next.wrapping_sub(2 * size)
+        let room = |fold: &Fold| fold.bytes(&spans).next_multiple_of(LINE);
+        let mut bytes = self.body.scratch_bytes(self.whole).next_multiple_of(LINE);
+        let mut reserve = |room: usize| {
+            bytes += 2 * room;
+            [bytes - 2 * room, bytes - room]
+        };
+        let offsets: SmallVec<[[usize; 2]; 8]> = self.folds.iter().map(|fold| reserve(room(fold))).collect();
+        with_memory(bytes, |scratch| {
+            let partials: SmallVec<[_; 8]> =
+                offsets.iter().map(|[partial, _]| scratch.wrapping_add(*partial)).collect();
+            let carries = |fold: &Fold| fold.rounds() && cells.len() > 1;
+            let arrays = || {
+                self.folds.iter().zip(&offsets).map(|(fold, offsets)| {
+                    (fold, scratch.wrapping_add(offsets[0]), scratch.wrapping_add(offsets[usize::from(carries(fold))]))
+                })
             };
-            let partials: SmallVec<[*mut u8; 8]> = sizes.iter().map(take).collect();
-            let all_cells = self.grid.cells();
-            for cell in cells.clone() {
-                self.grid.place(cell, &mut spans);
-                let task =
-                    Task { buffers: self.buffers, params: self.params, spans: &spans, partials: &partials, scratch };
-                let folds = || {
-                    self.folds.iter().enumerate().map(|(index, fold)| {
-                        let length = if fold.has_columns() { self.stack } else { all_cells };
-                        let sharers = cell - cell % length..cell - cell % length + length;
-                        let ours = sharers.start.max(cells.start)..sharers.end.min(cells.end);
-                        let carries = fold.rounds() && ours.len() > 1;
-                        let result = partials[index].wrapping_add(if carries { sizes[index] } else { 0 });
-                        (index, fold, result, ours, sharers)
-                    })
-                };
-                // SAFETY: the arrays have room for the largest cell, and the task is as the body expects.
+            let mut first = cells.start;
+            while first < cells.end {
+                let stack = first - first % self.stack..first - first % self.stack + self.stack;
+                let end = stack.end.min(cells.end);
+                self.grid.place(first, &mut spans);
+                // SAFETY: the arrays have room for the largest cell, and each task is as the body expects.
                 unsafe {
-                    for (index, fold, result, ..) in folds().filter(|(.., ours, _)| ours.start == cell) {
-                        fold.reset(partials[index], fold.elements(&spans));
-                        if result != partials[index] {
-                            fold.reset(result, fold.elements(&spans));
+                    for (fold, partial, result) in
+                        arrays().filter(|(fold, ..)| fold.has_columns() || first == cells.start)
+                    {
+                        fold.reset(partial, fold.elements(&spans));
+                        fold.reset(result, if carries(fold) { fold.elements(&spans) } else { 0 });
+                    }
+                    for cell in first..end {
+                        if cell > first {
+                            self.grid.advance(&mut spans);
+                        }
+                        let (buffers, params) = (self.buffers, self.params);
+                        self.body.run(&Task { buffers, params, spans: &spans, partials: &partials, scratch })?;
+                        for (fold, partial, result) in arrays().filter(|(fold, ..)| carries(fold)) {
+                            fold.carry(result, partial, fold.elements(&spans));
                         }
                     }
-                    self.body.run(&task)?;
-                    for (index, fold, result, ours, sharers) in folds() {
-                        if result != partials[index] {
-                            fold.carry(result, partials[index], fold.elements(&spans));
+                    for (index, (fold, _, result)) in arrays().enumerate() {
+                        let sharers = if fold.has_columns() { stack.clone() } else { 0..self.cells };
+                        if end < sharers.end.min(cells.end) {
+                            continue;
                         }
-                        if cell + 1 == ours.end && ours == sharers {
+                        if cells.start <= sharers.start && sharers.end <= cells.end {
                             fold.finish(result, &spans, self.buffers, self.params);
-                        } else if cell + 1 == ours.end {
+                        } else {
                             let values = std::slice::from_raw_parts(result.cast(), fold.bytes(&spans).div_ceil(8));
                             leftovers.push(Leftover { fold: index, first: sharers.start, values: values.to_vec() });
                         }
                     }
                 }
+                first = end;
             }
             Ok(())
         })

@@ -41,7 +41,7 @@ pub(super) struct Shape {
     /// The slots that may be cut, each with its granule, in the order in which cells are numbered.
     cuttable: Vec<(usize, usize)>,
     is_serial: bool,
-    has_columns: bool,
+    pub has_columns: bool,
     rounds_columns: bool,
 }
 

@@ -29,8 +29,8 @@ fn check_everywhere(case: &Case) {
 /// Sums 2²² copies of `value` into each of `outputs` results, in each way that a kernel can.
 fn long_sums(value: f32, check: impl Fn(f32, &str)) {
     const COUNT: i64 = 1 << 22;
-    let ways: [(&[i64], &[i64], Option<Write>, &[i64]); 6] = [
-        (&[], &[COUNT], None, &[]),
+    let ways = [
+        (&[][..], &[COUNT][..], None, &[][..]),
         (&[], &[COUNT / 2, 2], None, &[]),
         (&[3], &[COUNT], None, &[1]),
         (&[], &[COUNT], Some(Write::Total(Sum)), &[]),
@@ -131,6 +131,19 @@ fn more_values_and_buffers_than_registers() {
     let mut buffers: Vec<_> = (0..90).map(|seed| floats(2 * 37, seed)).collect();
     buffers.push(vec![0; 8 * 2 * 37]);
     check_everywhere(&Case::new(crowded(90, 37), vec![], buffers, vec![0; 91]));
+}
+
+#[test]
+fn every_type_moves_at_small_strides() {
+    for (dtype, stride) in firesteel_ir::DType::NATIVE.into_iter().flat_map(|dtype| [(dtype, 2), (dtype, 3)]) {
+        let mut build = Build::new(&[], &[83]);
+        let x = build.load(dtype, &[stride]);
+        build.store(x, &[5 - stride], Write::Assign);
+        let bytes = |stride: i64| (82 * stride as usize + 1) * dtype.bytes();
+        let modulus = if dtype == firesteel_ir::DType::Bool { 2 } else { 251 };
+        let input = (0..bytes(stride)).map(|index| (index * index / 3 % modulus) as u8).collect();
+        check_everywhere(&Case::new(build.0, vec![], vec![input, vec![0; bytes(5 - stride)]], vec![0, 0]));
+    }
 }
 
 #[test]

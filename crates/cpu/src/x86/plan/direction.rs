@@ -80,8 +80,11 @@ impl Estimate<'_> {
                 Action::Store { write: Write::Total(_), .. } | Action::Check { .. } => rounds,
                 Action::Store { address, .. } => {
                     let extent = self.direction.axis(self.kernel, effect.space).map_or(0, |axis| self.extent(axis));
-                    let tails =
-                        if extent % self.lanes == 0 { 0.0 } else { rounds / extent.div_ceil(self.lanes) as f64 };
+                    let tails = if extent.is_multiple_of(self.lanes) {
+                        0.0
+                    } else {
+                        rounds / extent.div_ceil(self.lanes) as f64
+                    };
                     rounds * self.access(address, effect.space, 1.5) + tails * Self::PARTIAL_STORE
                 }
             }

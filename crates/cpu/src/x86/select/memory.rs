@@ -62,6 +62,7 @@ impl Selector {
                 let loaded = self.load_consecutive(&forward);
                 self.reverse(loaded)
             }
+            Layout::Strided(2) if bytes <= 4 && dtype != Bool && memory.mask.is_none() => self.load_alternate(memory),
             Layout::Strided(stride) if bytes == 4 && self.moves_singly(memory, stride) => {
                 self.load_singly(memory, stride)
             }
@@ -89,6 +90,12 @@ impl Selector {
             Layout::Strided(-1) => {
                 let (forward, reversed) = (self.forward(memory), self.reverse(value));
                 self.store_consecutive(&forward, reversed);
+            }
+            Layout::Strided(stride) if memory.dtype.bytes() == 2 && self.moves_singly(memory, stride) => {
+                let store = Inst::plain(VEX_Vpextrw_r32m16_xmm_imm8, &[self.pack(value)]);
+                (0..8).for_each(|lane| {
+                    self.b.effect(store.imm(lane as u8).at(memory.first.plus(2 * stride as i32 * lane)))
+                });
             }
             Layout::Strided(stride) if memory.dtype.bytes() == 4 && self.moves_singly(memory, stride) => {
                 let halves = [value.v(), self.upper_half(value.v())];
@@ -225,6 +232,15 @@ impl Selector {
     /// Whether to spell out an instruction for each lane, which for eight beats a gather on most processors.
     fn moves_singly(&self, memory: &Memory, stride: i64) -> bool {
         !self.target.is_512() && memory.mask.is_none() && stride.unsigned_abs() < 1 << 24
+    }
+
+    /// Every other element, from two whole vectors. The second starts one early, so as to end at the last element.
+    fn load_alternate(&mut self, memory: &Memory) -> Lanes {
+        let second = memory.first.plus(((self.target.lanes() - 1) * memory.dtype.bytes()) as i32);
+        let (evens, odds) =
+            (self.load_consecutive(memory), self.load_consecutive(&Memory { first: second, ..*memory }));
+        let odds = self.shift_right_unsigned(odds.retyped(I64), 32);
+        Lanes::one(memory.dtype, self.low_words([evens.v(), odds.v()]))
     }
 
     fn load_singly(&mut self, memory: &Memory, stride: i64) -> Lanes {
