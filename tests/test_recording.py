@@ -239,6 +239,16 @@ def test_checks_on_numbers_read_from_data_run_on_every_call():
         run(x, torch.tensor(0))
 
 
+def test_slices_whose_bounds_depend_on_data():
+    def f(x, bounds):
+        start, end = bounds.tolist()
+        return x[start:end:2] * 2, x.select(0, start) + 1, x[x[:, 0] > start][-2:].sum(0)
+
+    run, x = firesteel.compile(f, fullgraph=True), torch.arange(18.0).view(6, 3)
+    for bounds in map(torch.tensor, ([1, 4], [-3, 99], [5, -4])):
+        torch.testing.assert_close(run(x, bounds), f(x, bounds))
+
+
 # Writes and layouts
 
 
@@ -368,7 +378,7 @@ def test_custom_function_uses_its_own_backward(compile):
 @as_in_eager
 def test_custom_function_under_func_grad(compile):
     def energy(x, bias):
-        return Scaled.apply(x, bias, 2)[0].square().sum()
+        return Scaled.apply(x * 1, bias, 2)[0].square().sum()
 
     x, bias = torch.randn(2, 3) / 4, leaf(3)
     slope = compile(func.grad(energy))(x, bias)
@@ -380,8 +390,7 @@ def test_hook_sees_uses_that_precede_it(compile):
     def f(x):
         hidden = x * 2
         early = hidden.sin()
-        if torch.__version__ >= "2.16":
-            hidden.register_hook(lambda gradient: gradient * 3)
+        hidden.register_hook(lambda gradient: gradient * 3)
         return early + hidden.square()
 
     x = leaf(4)

@@ -149,7 +149,18 @@ def _function(forward: GraphModule, backward: GraphModule, *args: Any, **marks: 
     # Dynamo traces it under `no_grad`, and eager runs it with gradients when a second derivative is wanted.
     if block.body and all(_torch.role(node.target) == "ambient" and not node.users for node in _ends(block.body)):
         block = Block(block.inputs, block.body[1:-1], block.outputs)
-    return apply_function(Block.of(forward), block, args, marks)
+    twins: dict[int, int] = {}
+
+    def without_twins(*inputs: Any) -> Any:
+        # Dynamo may list an output again under each name that it had, and the last would take its gradient.
+        outputs, saved = Block.of(forward)(*inputs)
+        read = {id(output): at for at, output in enumerate(outputs) if block.inputs[at].users}
+        repeated = (at for at, output in enumerate(outputs) if id(output) in read and not block.inputs[at].users)
+        twins.update((at, read[id(outputs[at])]) for at in repeated)
+        return tuple(None if at in twins else output for at, output in enumerate(outputs)), saved
+
+    results = apply_function(without_twins, block, args, marks)
+    return tuple(results[twins.get(at, at)] for at in range(len(results)))
 
 
 def _ends(nodes: Sequence[Node]) -> tuple[Node, Node]:

@@ -1,12 +1,13 @@
-"""Gives a fake result the layout of the real one, for operators whose fake kernels are known to differ.
+"""Runs operators on fakes, and gives a result the layout of the real one where the fake kernel is known to differ.
 
-They differ only when an operand is not contiguous, and differently by device and by version of torch, so the real
+Those differ only when an operand is not contiguous, and differently by device and by version of torch, so the real
 kernel is asked: it runs once on ones, and the order of its result's dimensions is kept.
 """
 
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from firesteel._operators import Operator
 from firesteel._scalars import SYMBOLIC
 from firesteel._trace import leaves, tensors_in
 
+_UPSAMPLE_BACKWARD = re.compile(r"aten\._?upsample_\w+_backward\.default")
 _SUSPECTS = {
     "aten.channel_shuffle.default",
     "aten.copysign.Tensor",
@@ -40,7 +42,16 @@ class _Typical(NamedTuple):
     strides: tuple[int, ...]
 
 
-def corrected(operator: Operator, values: list[Any], result: Any) -> Any:
+def run_on_fakes(operator: Operator, values: list[Any]) -> Any:
+    if _UPSAMPLE_BACKWARD.fullmatch(operator.name):
+        # Most of these have no fake kernel that takes symbolic sizes.
+        gradient, _, input_sizes, *_ = values
+        layout = _torch.suggested_memory_format(gradient)
+        return torch.empty(input_sizes, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
+    return _corrected(operator, values, operator.run(values))
+
+
+def _corrected(operator: Operator, values: list[Any], result: Any) -> Any:
     """`result`, or the same with another layout for its first tensor."""
     if operator.name not in _SUSPECTS or not _is_known(values):
         return result

@@ -27,6 +27,8 @@ _TOLERATE_OVERLAP = {"fill", "zero", "masked_fill", "index_fill", "index_put", "
 # Forward-mode differentiation keeps its tangents above us, and leaves these as plain aliases.
 _DUAL_VIEWS = {"aten._make_dual", "aten._fw_primal"}
 
+_DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
 # Schemas give their defaults as numbers.
 _ENUMS: dict[str, Mapping[int, object]] = {
     "MemoryFormat": {0: torch.contiguous_format, 1: torch.preserve_format},
@@ -46,7 +48,8 @@ class Operator:
         self.is_foreach = family.startswith(("aten._foreach_", "aten._fused_", "aten._amp_foreach_"))
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.changes_metadata = torch.Tag.inplace_view in tags
-        self.sizes_depend_on_data = torch.Tag.dynamic_output_shape in tags
+        self.reads_data = not self.is_aten or not _DATA_DEPENDENT.isdisjoint(tags)
+        """Whether a number or a size that it returns may depend on the values of its operands."""
         self.written = [at for at, parameter in enumerate(self.parameters) if _is_written(parameter)]
         self.has_results = bool(schema.returns)
         self.fresh_results = [not _is_written(result) for result in schema.returns]

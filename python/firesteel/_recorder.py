@@ -14,7 +14,7 @@ import torch
 
 from firesteel import _torch
 from firesteel._core import Unsupported
-from firesteel._layouts import corrected
+from firesteel._layouts import run_on_fakes
 from firesteel._operators import Operator, describe
 from firesteel._scalars import SYMBOLIC, Formula, Origins
 from firesteel._torch import FakeTensor, FakeTensorMode, OpOverload, aten
@@ -116,7 +116,7 @@ class Recorder(_torch.DispatchMode):
             for size in slot.sizes:
                 # Sizes 0 and 1 change what broadcasts and what is dense, so each gets a guard and its own compile.
                 if isinstance(size, torch.SymInt) and _torch.hint(size) in (0, 1):
-                    int(size)
+                    bool(size == _torch.hint(size))
         return slot
 
     def empty_like(self, slot: Slot) -> torch.Tensor:
@@ -219,7 +219,7 @@ class Recorder(_torch.DispatchMode):
             return not any(isinstance(done, Write) or getattr(done, "ordered", False) for done in statements[start:])
 
         try:
-            with _torch.refusing_to_specialize(self.fake_mode, lambda: Recorder.current() is self and can_repeat()):
+            with _torch.refusing_to_specialize(self.fake_mode, can_repeat):
                 return step()
         except RuntimeError as error:
             if isinstance(error, Unsupported) or not can_repeat():
@@ -303,7 +303,7 @@ class Recorder(_torch.DispatchMode):
         if self._is_bookkeeping(operator, values):
             return op(*args, **kwargs)
         recorded = self.convert(values)
-        result = corrected(operator, values, op(*args, **kwargs))
+        result = run_on_fakes(operator, values)
         if operator.changes_metadata or op.name() == "aten::shallow_copy_data_":
             self._rebind(operator, values, recorded)
         elif operator.is_view:
@@ -363,6 +363,8 @@ class Recorder(_torch.DispatchMode):
         if views:
             results = [self._add_result(operator, view, origin, base) for view in views]
             self.recording.statements.append(View(operator.name, recorded, results, self.line, grad_enabled))
+            if self.symbolic and operator.op in (aten.slice.Tensor, aten.select.int):
+                self.origins.define_window(recorded, results[0])
 
     def _rebind(self, operator: Operator, values: list[Any], recorded: list[Any]) -> None:
         """An operator has changed which memory its first argument shows."""
@@ -426,24 +428,21 @@ class Recorder(_torch.DispatchMode):
         for result in results:
             if isinstance(result, torch.Tensor):
                 outcomes.append(self._add_result(operator, result, origin))
-            elif isinstance(result, SYMBOLIC) and self._is_new(result, values):
+            elif (
+                isinstance(result, SYMBOLIC)
+                and operator.reads_data
+                and _torch.hint(result) is None
+                and not self.origins.of(result)
+            ):
                 outcomes.append(self.origins.bind(result))
             else:
                 outcomes.append(None)
         return outcomes
 
-    def _is_new(self, number: Any, values: list[Any]) -> bool:
-        """Whether `number` was read from data just now, and is neither a size nor an earlier reading."""
-        symbols = _torch.first_expression(number).free_symbols
-        known = [size for tensor in tensors_in(values) for size in (*tensor.shape, *tensor.stride())]
-        is_size = any(isinstance(size, torch.SymInt) and size.node.expr.free_symbols & symbols for size in known)
-        return _torch.hint(number) is None and not is_size and not self.origins.of(number)
-
     def _emit_call(self, operator: Operator, values: list[Any], recorded: list[Any], outcomes: list[Any]) -> Compute:
         binds = any(outcome and not isinstance(outcome, Slot) for outcome in outcomes)
-        if operator.sizes_depend_on_data or not operator.is_aten:
-            sizes = (size for slot in slots_in(outcomes) for size in slot.sizes)
-            binds |= any(isinstance(size, torch.SymInt) and _torch.hint(size) is None for size in sizes)
+        if operator.reads_data:
+            binds |= self.origins.bind_sizes(slots_in(outcomes))
         self.symbolic |= binds
         ordered = binds or not operator.is_aten or not outcomes or _draws(operator, values)
         statement = self.emit(Compute(operator.name, recorded, outcomes, self.line, ordered))
@@ -495,7 +494,7 @@ class Recorder(_torch.DispatchMode):
         values, recorded = values[:count], recorded[:count]
         if "dtype" in twin.names and values[at := twin.names.index("dtype")] is None:
             values[at] = recorded[at] = targets[0].dtype
-        results = tensors_in(self._own(twin.run(values)))
+        results = tensors_in(self._own(run_on_fakes(twin, values)))
         converts = twin.is_pointwise or twin.is_foreach
         for result, target in zip(results, targets, strict=True):
             if result.dim() != len(target.sizes) or not (converts or result.dtype is target.dtype):

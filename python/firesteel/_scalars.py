@@ -17,6 +17,7 @@ import torch
 
 from firesteel import _torch
 from firesteel._core import Scalar, Unsupported
+from firesteel._trace import Slot, leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _KINDS = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
@@ -91,6 +92,10 @@ class Origins:
 
     def __init__(self) -> None:
         self.by_node: dict[int, Formula | Binding] = {}
+        self.sizes: set[Any] = set()
+        """The symbols that calls bind through the sizes of their results."""
+        self.definitions: dict[Any, Formula] = {}
+        """Symbols that PyTorch invented for what is really a formula."""
 
     def of(self, number: Any) -> Formula | Binding | None:
         return self.by_node.get(id(number.node)) if isinstance(number, SYMBOLIC) else None
@@ -98,6 +103,33 @@ class Origins:
     def bind(self, number: Any) -> Binding:
         binding = self.by_node[id(number.node)] = Binding(number)
         return binding
+
+    def bind_sizes(self, results: Sequence[Slot]) -> bool:
+        """Notes the sizes of a call's results that depend on data, and tells whether there are any."""
+        symbols = [_unknown_symbol(number) for slot in results for number in (*slot.sizes, *slot.strides)]
+        self.sizes.update(symbols)
+        return any(symbol is not None for symbol in symbols)
+
+    def define_window(self, args: Sequence[Any], result: Slot) -> None:
+        """PyTorch makes up symbols for the size and offset of a `slice` or `select` whose bounds depend on data."""
+        operand, dim, start, *rest = args
+        extent, stride = operand.sizes[dim], operand.strides[dim]
+
+        def position(index: Any) -> Any:
+            wrapped = _of("select", _of("lt", index, 0), _of("add", index, extent), index)
+            return _of("min", _of("max", wrapped, 0), extent)
+
+        first = position(0 if start is None else start)
+        formulas = [(result.offset, _of("add", operand.offset, _of("mul", first, stride)))]
+        if rest:
+            end, step = rest
+            length = _of("max", _of("sub", extent if end is None else position(end), first), 0)
+            formulas.append((result.sizes[dim], _of("floordiv", _of("add", length, step - 1), step)))
+        given = leaves([operand.sizes, operand.strides, operand.offset, args[2:]])
+        old = {symbol for number in given if isinstance(number, SYMBOLIC) for symbol in number.node.expr.free_symbols}
+        for number, formula in formulas:
+            if (symbol := _unknown_symbol(number)) is not None and symbol not in old:
+                self.definitions.setdefault(symbol, formula)
 
     def note(self, function: object, operands: Sequence[Any], result: Any) -> Formula | None:
         """Remembers that `function(*operands)` gave the symbolic `result`, unless sympy's form of it will do."""
@@ -116,6 +148,16 @@ class Origins:
         return formula
 
 
+def _of(op: str, *operands: Any) -> Formula:
+    return Formula(None, op, operands, 1)
+
+
+def _unknown_symbol(number: Any) -> Any:
+    """The symbol, if `number` is one that depends on data."""
+    is_unknown = isinstance(number, torch.SymInt) and _torch.hint(number) is None and number.node.expr.is_Symbol
+    return number.node.expr if is_unknown else None
+
+
 class Resolver:
     """Gives the `Scalar` of a symbolic number. Made when recording has ended and all replacements are known."""
 
@@ -125,7 +167,7 @@ class Resolver:
         self._given = {number.node.expr for number in given if isinstance(number, SYMBOLIC)}
         self._symbols = 0
         self._scalars: dict[Any, Scalar] = {}
-        self._origin_of: dict[Any, Formula | Binding] = {}
+        self._origin_of: dict[Any, Formula | Binding] = dict(origins.definitions)
         for origin in origins.by_node.values():
             if isinstance(origin, Binding):
                 self._origin_of.setdefault(_torch.first_expression(origin.number), origin)
@@ -171,12 +213,12 @@ class Resolver:
 
     def _symbol(self, symbol: Any) -> Scalar:
         hint = _torch.symbol_hint(self._environment, symbol)
-        if not symbol.is_integer or (hint is not None and symbol not in self._given):
-            raise Unsupported(f"the number {symbol} cannot be read from the arguments")
         for expression, origin in self._origin_of.items():
             # PyTorch writes a bool that depends on data as `u0 == 1`.
             if isinstance(origin.number, torch.SymBool) and expression.free_symbols == {symbol}:
                 return Scalar.apply("add", [self._origin(origin), Scalar.constant(0)])
+        if not symbol.is_integer or not (symbol in self._given or symbol in self._origins.sizes):
+            raise Unsupported(f"the number {symbol} is given by no argument and no operator")
         lower = self._environment.var_to_range[symbol].lower
         least = int(lower) if lower.is_Integer and abs(lower) < 2**62 else None
         return self._new_symbol("int", least, max(least or 0, _GUESS) if hint is None else int(hint))

@@ -14,6 +14,7 @@ import torch
 from torch._C import _autograd, _functorch
 from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
@@ -31,6 +32,7 @@ ZERO_TENSOR = aten._efficientzerotensor.default
 ITEM = str(aten._local_scalar_dense.default)
 current_mode = _get_current_dispatch_mode
 without_modes = _disable_current_modes
+suggested_memory_format = suggest_memory_format
 negated_view = torch._neg_view
 assume = torch._check
 is_transformed = _functorch.is_functorch_wrapped_tensor
