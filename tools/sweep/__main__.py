@@ -7,6 +7,7 @@ import collections
 import logging
 import math
 import os
+import pickle
 import re
 import sys
 import warnings
@@ -44,6 +45,7 @@ def parse() -> argparse.Namespace:
     opinfo.add_argument("--samples", type=int, default=4, help="for each entry and dtype")
     opinfo.add_argument("--dynamic", action="store_true", help="compile for symbolic sizes")
     opinfo.add_argument("--write", type=Path, metavar="PATH", help="where to write the table of operators")
+    opinfo.add_argument("--resume", type=Path, metavar="PATH", help="keep results here, and skip those that passed")
     opinfo.set_defaults(sweep=sweep_operators)
     return parser.parse_args()
 
@@ -72,14 +74,19 @@ def sweep_operators(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
         return operators.sweep(*item, args.backend, args.device, args.samples, args.dynamic)
 
     names = [name for name in operators.database() if re.search(args.k, name)][shard(args)]
-    reports = collections.defaultdict(list)
-    for (name, dtype), report in run_all(
-        work, [(name, dtype) for name in names for dtype in args.dtypes], args.jobs, args.seconds
-    ):
-        reports[name].append(report or operators.Report([(f"{name} {dtype}", CRASH)]))
-        yield from reports[name][-1].verdicts
+    reports: dict[tuple[str, str], operators.Report] = {}
+    if args.resume and args.resume.exists():
+        reports = pickle.loads(args.resume.read_bytes())
+    passed = {item for item, report in reports.items() if not any(verdict.is_fault for _, verdict in report.verdicts)}
+    items = [(name, dtype) for dtype in args.dtypes for name in names if (name, dtype) not in passed]
+    for item, report in run_all(work, sorted(items, key=reports.__contains__), args.jobs, args.seconds):
+        reports[item] = report or operators.Report([(" ".join(item), CRASH)])
+        yield from reports[item].verdicts
+    if args.resume:
+        args.resume.write_bytes(pickle.dumps(reports))
     if args.write:
-        command = f"python -m tools.sweep {' '.join(sys.argv[1:])}"
+        command = f"python -m tools.sweep operators --dtypes {' '.join(args.dtypes)} --samples {args.samples}"
+        command += f" --device {args.device}{' --dynamic' * args.dynamic} --write {args.write}"
         args.write.write_text(table.render(reports, command), encoding="utf-8")
 
 

@@ -63,8 +63,8 @@ class Sample:
         scope = {f"a{i}": leaf for i, leaf in enumerate(self.leaves)} | {"operator": operator, "__name__": "sample"}
         return eval(f"lambda {', '.join(parameters)}: operator({', '.join(arguments)})", scope)  # type: ignore[no-any-return]
 
-    def observe(self, function: Callable[..., Any], region: Region, precise: bool = False) -> Observation:
-        inputs = [_copy(leaf, precise) for leaf in self.leaves if isinstance(leaf, Tensor)]
+    def observe(self, function: Callable[..., Any], region: Region, floats: torch.dtype | None = None) -> Observation:
+        inputs = [_copy(leaf, floats) for leaf in self.leaves if isinstance(leaf, Tensor)]
         seen = observe(function, inputs, [tensor for tensor in inputs if tensor.requires_grad], region=region)
         if self.info.has_nondeterministic_output or "empty" in self.info.name or "resize" in self.info.name:
             seen.values.clear()
@@ -85,9 +85,15 @@ class Sample:
         return False
 
     def alternatives(self, call: int) -> list[Observation]:
-        plain, precise = (self.observe(self.function(), unchanged, precise) for precise in (False, True))
-        same_draws = precise.facts.get("next random number") == plain.facts["next random number"]
-        return [precise] * same_draws + jittered(lambda region: self.observe(self.function(), region))
+        plain = self.observe(self.function(), unchanged)
+        # Nothing is more precise than float64, so there the error of float32 is scaled down to stand for its own.
+        is_double = any(isinstance(leaf, Tensor) and leaf.dtype == torch.float64 for leaf in self.leaves)
+        other = self.observe(self.function(), unchanged, torch.float32 if is_double else torch.float64)
+        for name, value in plain.values.items():
+            if is_double and value.is_floating_point() and other.values.get(name, value[None]).shape == value.shape:
+                other.values[name] = value + (other.values[name] - value) * 2.0**-29
+        same_draws = other.facts.get("next random number") == plain.facts["next random number"]
+        return [other] * same_draws + jittered(lambda region: self.observe(self.function(), region))
 
 
 def _spell(value: Any, places: Iterator[int]) -> str:
@@ -100,9 +106,9 @@ def _spell(value: Any, places: Iterator[int]) -> str:
     return f"[{items}]" if isinstance(value, list) else f"({items})"
 
 
-def _copy(tensor: Tensor, precise: bool) -> Tensor:
+def _copy(tensor: Tensor, floats: torch.dtype | None) -> Tensor:
     """The same layout in new memory, since an operator may write to its inputs."""
-    dtype = torch.float64 if precise and tensor.is_floating_point() else tensor.dtype
+    dtype = floats if floats and tensor.is_floating_point() else tensor.dtype
     if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         copy = tensor.detach().to(dtype, copy=True)
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import textwrap
 from collections.abc import Iterable
 
@@ -12,9 +13,9 @@ from .operators import Report
 from .verdict import Kind
 
 
-def render(reports: dict[str, list[Report]], command: str) -> str:
-    """`reports` has, for each OpInfo entry, a report for each dtype."""
-    every = [report for group in reports.values() for report in group]
+def render(reports: dict[tuple[str, str], Report], command: str) -> str:
+    """`reports` is keyed by OpInfo entry and dtype."""
+    every = reports.values()
     tally = collections.Counter(verdict.kind for report in every for _, verdict in report.verdicts)
     native = {name for report in every for name in report.native}
     library = {name for report in every for called in report.library.values() for name in called}
@@ -51,7 +52,8 @@ def render(reports: dict[str, list[Report]], command: str) -> str:
         "| OpInfo entry | Forward | Backward | Cases that agree |",
         "|---|---|---|---|",
     ]
-    for name, group in sorted(reports.items()):
+    for name, items in itertools.groupby(sorted(reports), key=lambda item: item[0]):
+        group = [reports[item] for item in items]
         kinds = [verdict.kind for report in group for _, verdict in report.verdicts if verdict.kind != Kind.SKIPPED]
         if kinds:
             steps = " | ".join(_cell(group, step) for step in ("forward", "backward"))
