@@ -11,11 +11,11 @@ def errors(function, *inputs, **options):
     def run(function, dtype):
         leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
         output = function(*leaves)
-        tangent = torch.linspace(-1, 2, output.numel(), dtype=dtype).view(output.shape)
+        tangent = torch.linspace(-1, 2, output.numel()).to(inputs[0].dtype).to(dtype).view(output.shape)
         return [output.detach(), *torch.autograd.grad(output, leaves, tangent)]
 
-    exact, eager = run(function, torch.float64), run(function, torch.float32)
-    ours = run(torch.compile(function, backend="firesteel", **options), torch.float32)
+    exact, eager = run(function, torch.float64), run(function, inputs[0].dtype)
+    ours = run(torch.compile(function, backend="firesteel", **options), inputs[0].dtype)
     assert [x.stride() for x in ours] == [x.stride() for x in eager]
     return [
         [float((x.double() - y).norm() / y.norm()) for x, y in zip(got, exact, strict=True)] for got in (eager, ours)
@@ -56,3 +56,12 @@ def test_attention(isa, form, queries, keys):
     key_heads = 2 if form == "grouped" else 4
     key, value = torch.randn(2, 2, key_heads, keys, 24)
     assert_as_accurate_as_eager(attend, torch.randn(2, queries, 4, 24), key, value, dynamic=queries == 300)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision(dtype):
+    def layers(image, kernel, weight, bias):
+        return F.linear(F.conv2d(image, kernel).flatten(1), weight, bias)
+
+    shapes = (5, 8, 6, 7), (4, 8, 3, 3), (9, 80), (9,)
+    assert_as_accurate_as_eager(layers, *(torch.randn(shape, dtype=dtype) for shape in shapes))

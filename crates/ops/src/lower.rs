@@ -4,15 +4,21 @@ use std::cell::RefCell;
 
 use firesteel_ir::graph::Graph;
 use firesteel_ir::prim::{self, Builder, Value};
-use firesteel_ir::{Arg, BrokenIr, Call, CompileError, Device, Effect, Outcome, TensorType};
+use firesteel_ir::{Arg, BrokenIr, Call, CompileError, DType, Device, Effect, Outcome, TensorType};
 
 use crate::args::{Args, Typed, may_match, require};
 use crate::expr::Expr;
+use crate::halves::widened;
 use crate::site::{Known, Site};
 use crate::table::{Kind, Slots, copying_name, find};
 
 /// Every result has the strides of its node's type. Data is checked only for calls that are not [`Effect::Pure`].
 pub fn lower(graph: &Graph) -> Result<prim::Graph, CompileError> {
+    lower_widening(graph, &[])
+}
+
+/// As [`lower`], with the CPU's products and convolutions of the `slow` dtypes done in float32.
+pub fn lower_widening(graph: &Graph, slow: &[DType]) -> Result<prim::Graph, CompileError> {
     let mut builder = Builder::default();
     let mut lowered: Vec<Option<Value>> = vec![None; graph.values.len()];
     for &input in &graph.inputs {
@@ -27,7 +33,7 @@ pub fn lower(graph: &Graph) -> Result<prim::Graph, CompileError> {
             get(&lowered, operand)?;
         }
         let call = node.call.with_operands(|&operand| get(&lowered, operand).expect("checked above"));
-        let results = lower_call(&mut builder, call, &graph.result_types(id));
+        let results = lower_call(&mut builder, call, &graph.result_types(id), slow);
         for (result, value) in node.call.results.iter().zip(results) {
             if let Outcome::Tensor(result) = result {
                 lowered[result.as_u32() as usize] = value;
@@ -39,10 +45,18 @@ pub fn lower(graph: &Graph) -> Result<prim::Graph, CompileError> {
     Ok(builder.finish(outputs, overwrites.collect::<Result<_, BrokenIr>>()?))
 }
 
-fn lower_call(builder: &mut Builder, mut call: Call<Value>, results: &[Outcome<TensorType>]) -> Slots<Value> {
+fn lower_call(
+    builder: &mut Builder,
+    mut call: Call<Value>,
+    results: &[Outcome<TensorType>],
+    slow: &[DType],
+) -> Slots<Value> {
     builder.begin(call.op.clone(), call.loc.clone());
     let known = Known { results: Some(results), writes: !call.writes.is_empty(), checked: call.effect != Effect::Pure };
     if let Ok(values) = builder.attempt(|builder| lower_natively(builder, &call.op, &call.args, known).ok_or(())) {
+        return values;
+    }
+    if let Some(values) = widened(builder, &call, results, slow) {
         return values;
     }
     if let Some(name) = copying_name(&call.op) {

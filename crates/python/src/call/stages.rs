@@ -41,7 +41,7 @@ pub fn load(py: Python<'_>, name: &str, graph: &Graph, hidden: Hidden, replay: b
 fn schedule(name: &str, graph: &Graph) -> Result<Program, CompileError> {
     log(name, graph);
     verify(graph)?;
-    let primitives = stage("lower", || firesteel_ops::lower(graph))?;
+    let primitives = stage("lower", || firesteel_ops::lower_widening(graph, firesteel_dense::slow_dtypes()))?;
     log("primitives", &primitives);
     if cfg!(debug_assertions) {
         primitives.verify()?;
