@@ -25,9 +25,9 @@ impl Isa {
         Self::ALL.into_iter().filter(|isa| isa.is_available()).collect()
     }
 
-    /// The path to use unless the user names one.
+    /// The widest path, which is used unless the user names one.
     pub fn preferred() -> Isa {
-        if Self::Avx2.is_available() { Self::Avx2 } else { Self::Portable }
+        Self::ALL.into_iter().find(|isa| isa.is_available()).unwrap_or(Self::Portable)
     }
 
     pub fn is_available(self) -> bool {

@@ -45,6 +45,7 @@ pub(crate) fn launch(
 
 /// Compares every seed on every path, and only then fails, with all that differed.
 fn sweep(seeds: Range<u64>, run: impl Fn(&Case, CpuKernel, &mut [&mut [u8]]) -> Result<(), Fault>) {
+    eprintln!("paths: {:?}", Isa::available());
     let mut failures = Vec::new();
     for case in seeds.map(|seed| Case::generate(seed, Target::Cpu)) {
         for isa in Isa::available() {
