@@ -67,6 +67,18 @@ def test_overlap_within_a_write_is_refused(compile):
 
 
 @as_in_eager
+def test_an_operator_that_moves_elements_refuses_to_read_its_target(compile):
+    writes = (
+        lambda x, source, index: x.index_put_((index,), source),
+        lambda x, source, index: x.index_add_(0, index, source),
+        lambda x, source, index: torch.index_select(source, 0, index, out=x),
+    )
+    x, index = torch.randn(3), torch.tensor([2, 0, 1])
+    sources = (torch.randn(3), x)
+    return [refuses("single memory", compile(f), x, source, index) for f in writes for source in sources], x
+
+
+@as_in_eager
 def test_an_expanded_argument_may_be_filled_or_written_by_row(compile):
     def f(filled, rows):
         filled.fill_(2)

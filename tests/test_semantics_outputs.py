@@ -1,8 +1,9 @@
 """What a compiled function returns: which objects, over which memory, with which history."""
 
+import pytest
 import torch
 from observations import gradients, observe, refuses
-from scenarios import as_in_eager, leaf
+from scenarios import as_in_eager, compile_with_firesteel, leaf
 
 
 def in_both_modes(compiled, *shape):
@@ -219,7 +220,45 @@ def test_backward_raises_only_for_what_was_saved_and_then_written(compile):
     def f(x):
         saved, copied, cloned = x.exp(), x * 1, x * 1
         copied.copy_(x.exp())
-        return saved.add_(1), copied.add_(1), cloned.sin_().add_(1)
+        squared = x * 1
+        return saved.add_(1), copied.add_(1), cloned.sin_().add_(1), squared.mul_(squared)
 
     x = leaf(3)
     return [refuses("modified by an inplace operation", gradients, y, x) for y in compile(f)(x)]
+
+
+@as_in_eager
+def test_the_pure_forms_of_as_strided_see_the_storage(compile):
+    def f(x):
+        y = x * 2
+        operands = y.t(), y[1:], x[1:].clone()
+        copies = [torch.as_strided_copy(operand, (2, 2), (3, 1), 1) for operand in operands]
+        operands = y.t().detach(), *operands[1:]
+        return copies, [operand.as_strided_scatter(x[0, :2], (2,), (2,), 5) + 0 for operand in operands]
+
+    plain, x = torch.randn(3, 4), leaf(3, 4)
+    copies, scattered = compile(f)(x)
+    return compile(f)(plain), copies, scattered, gradients(copies, x), gradients(scattered[2], x)
+
+
+def write_through_data_after_saving(x):
+    y = x.exp()
+    y.data.mul_(2)
+    return y
+
+
+def write_to_overlapping_windows(x):
+    return (x * 1).unfold(0, 2, 1).mul_(2)
+
+
+def return_two_histories_of_one_storage(x):
+    y = x * 2
+    return y, y.detach().mul_(x)
+
+
+@pytest.mark.parametrize(
+    "f", [write_through_data_after_saving, write_to_overlapping_windows, return_two_histories_of_one_storage]
+)
+def test_what_a_pure_graph_cannot_express_is_reported(f):
+    with pytest.raises(Exception, match="is not compiled"):
+        compile_with_firesteel(f)(leaf(4))

@@ -46,7 +46,7 @@ impl<'a> Copier<'a> {
 
     /// Appends a copy of the node, whose operands have copies. A result that already has one keeps it.
     pub fn node(&mut self, target: &mut Graph, id: NodeId) -> NodeId {
-        let Node { call, derivative, checkpointed, stale } = &self.source.nodes[id];
+        let Node { call, derivative, checkpointed, stale, altered } = &self.source.nodes[id];
         let copied = call.with_operands(|&operand| self.copy_of(operand));
         let node = Node { derivative: derivative.clone(), checkpointed: *checkpointed, ..copied.into() };
         let copy = target.push(node, self.source.result_types(id));
@@ -57,6 +57,7 @@ impl<'a> Copier<'a> {
             }
         }
         target.nodes[copy].stale = stale.iter().filter_map(|&value| self.get(value)).collect();
+        target.nodes[copy].altered = altered.iter().filter_map(|&value| self.get(value)).collect();
         copy
     }
 

@@ -7,16 +7,16 @@ use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
 use firesteel_ir::{Arg, Call, CompileError, TensorType};
 
 use crate::inverse::Inverse;
-use crate::{geometry, unsupported};
+use crate::{geometry, strided, unsupported};
 
 /// The longest chain of steps that a read or a write follows. A tensor beyond it is addressed by its geometry.
 const MOST_STEPS: usize = 16;
 
 pub struct Aliases<'t> {
-    /// The trace's tensors, and after them the roots made up for results that do not fill their storage.
+    /// The trace's tensors, and made-up ones: windows, and the roots of results that do not fill their storage.
     places: PrimaryMap<Tensor, Place<'t>>,
     /// How often each tensor is an operand, a source, a target or visible.
-    pub uses: SecondaryMap<Tensor, u32>,
+    uses: SecondaryMap<Tensor, u32>,
     /// The tensors that the program returns or leaves in an argument.
     pub escaping: Vec<Tensor>,
     /// The arguments that stand for a whole storage.
@@ -38,6 +38,10 @@ pub struct Place<'t> {
     /// Its first position among the arguments.
     pub argument: Option<usize>,
     pub view: Option<View<'t>>,
+    /// The call that it is a fresh result of.
+    pub producer: Option<&'t Call<Tensor>>,
+    /// For a result of `as_strided_copy` or `as_strided_scatter`: a made-up tensor with the geometry that it names.
+    pub window: Option<Tensor>,
     /// Whether two of its elements may be one in memory.
     pub overlaps: bool,
     /// Whether a lazy conjugation or negation lies between it and the memory.
@@ -99,7 +103,9 @@ impl<'t> Aliases<'t> {
         for statement in &trace.statements {
             statement.operands().into_iter().for_each(|tensor| aliases.uses[tensor] += 1);
             match statement {
-                Statement::Compute { call, .. } => call.tensor_results().for_each(|&result| aliases.add_result(result)),
+                Statement::Compute { call, .. } => {
+                    call.tensor_results().for_each(|&result| aliases.add_result(call, result))
+                }
                 Statement::View { call, grad_enabled } => aliases.add_views(trace, call, *grad_enabled)?,
                 &Statement::Write { target, tracked, .. } => {
                     aliases.written.insert(aliases[target].root);
@@ -112,6 +118,11 @@ impl<'t> Aliases<'t> {
             aliases.reachable.insert(aliases.places[tensor].root);
         }
         Ok(aliases)
+    }
+
+    /// Whether `tensor` is a fresh result with one use.
+    pub fn is_temporary(&self, tensor: Tensor) -> bool {
+        self[tensor].producer.is_some() && self.uses[tensor] == 1
     }
 
     /// Whether the two lie in different pieces of one split.
@@ -144,7 +155,14 @@ impl<'t> Aliases<'t> {
         }
     }
 
-    fn add_result(&mut self, result: Tensor) {
+    fn add_result(&mut self, call: &'t Call<Tensor>, result: Tensor) {
+        self.places[result].producer = Some(call);
+        if let Some((operand, info)) = strided::window_of(call, self) {
+            let Place { root, signed, .. } = self[operand];
+            let window = Place { root, signed, ..Place::alone(self.places.next_key(), info) };
+            self.places[result].window = Some(self.places.push(window));
+            self.strided.insert(root);
+        }
         let Place { info: info @ TensorInfo { ty, offset, .. }, overlaps, .. } = &self.places[result];
         if ty.opaque || *overlaps || (*offset == 0 && geometry::is_dense(ty)) {
             return;
@@ -199,6 +217,8 @@ impl Place<'_> {
             counter: tensor,
             argument: None,
             view: None,
+            producer: None,
+            window: None,
             signed: false,
             piece: None,
             strided: None,

@@ -2,11 +2,12 @@
 //!
 //! Where the answer depends on a symbol, the check is left in the graph.
 
-use firesteel_ir::trace::TensorInfo;
+use firesteel_ir::trace::{Tensor, TensorInfo};
 use firesteel_ir::{Arg, Call, Compare, CompileError, Effect, ErrorKind, Scalar, ScalarOp, Size};
 
+use crate::aliases::Aliases;
 use crate::emit::Emitter;
-use crate::geometry;
+use crate::{geometry, unsupported};
 
 fn message(subject: &str) -> String {
     format!(
@@ -19,6 +20,48 @@ fn refuse(emit: &Emitter, message: String) -> CompileError {
     CompileError::Refused { kind: ErrorKind::Runtime, message, loc: emit.loc.clone() }
 }
 
+/// Operators whose result has one value everywhere.
+const FILLS: &[&str] = &["fill", "zero", "full", "full_like", "zeros", "zeros_like"];
+/// Operators that move elements about, and so refuse even an operand that coincides with what they write. The first
+/// operand of an update is what it writes.
+const UPDATES: &[&str] =
+    &["index_put", "index_add", "index_copy", "index_reduce", "put", "scatter", "scatter_add", "scatter_reduce"];
+const LOOKUPS: &[&str] = &["index", "index_select", "gather", "take", "masked_select", "cat"];
+
+pub fn check_write(
+    emit: &mut Emitter,
+    aliases: &Aliases,
+    target: Tensor,
+    source: Tensor,
+    exclusive: bool,
+    reads: &[Tensor],
+) -> Result<(), CompileError> {
+    let (to, from) = (&aliases[target], &aliases[source]);
+    let is_made_by = |names: &[&str]| {
+        from.producer
+            .and_then(|call| call.op.strip_prefix("aten.")?.split('.').next())
+            .is_some_and(|op| names.contains(&op))
+    };
+    if exclusive {
+        check_target(emit, &to.info)?;
+    }
+    let sharing = |tensor: &Tensor| aliases[*tensor].root == to.root;
+    for &read in reads.iter().filter(|&read| *read != target && sharing(read)) {
+        check_read(emit, &to.info, &aliases[read].info, true)?;
+    }
+    if let Some(call) =
+        from.producer.filter(|_| !reads.contains(&source) && (is_made_by(UPDATES) || is_made_by(LOOKUPS)))
+    {
+        for &read in call.operands().into_iter().skip(is_made_by(UPDATES).into()).filter(|read| sharing(read)) {
+            check_read(emit, &to.info, &aliases[read].info, false)?;
+        }
+    }
+    if to.overlaps && from.info.ty.numel() != 1 && !(is_made_by(FILLS) && aliases.is_temporary(source)) {
+        return Err(unsupported("a write of different values to elements that share memory", &emit.loc));
+    }
+    Ok(())
+}
+
 pub fn check_target(emit: &Emitter, target: &TensorInfo) -> Result<(), CompileError> {
     if geometry::is_expanded(&target.ty) {
         return Err(refuse(emit, message("more than one element of the written-to tensor refers")));
@@ -27,12 +70,18 @@ pub fn check_target(emit: &Emitter, target: &TensorInfo) -> Result<(), CompileEr
 }
 
 /// Checks a tensor that is read while `target`, in the same storage, is written. Eager looks at dense ones only.
-pub fn check_read(emit: &mut Emitter, target: &TensorInfo, read: &TensorInfo) -> Result<(), CompileError> {
+fn check_read(
+    emit: &mut Emitter,
+    target: &TensorInfo,
+    read: &TensorInfo,
+    may_coincide: bool,
+) -> Result<(), CompileError> {
     if !geometry::is_dense(&target.ty) || !geometry::is_dense(&read.ty) {
         return Ok(());
     }
     let ((start, end), (read_start, read_end)) = (geometry::byte_range(target), geometry::byte_range(read));
-    let same_strides = (target.ty.rank() == read.ty.rank()).then(|| target.ty.strides.iter().zip(&read.ty.strides));
+    let same_strides =
+        (may_coincide && target.ty.rank() == read.ty.rank()).then(|| target.ty.strides.iter().zip(&read.ty.strides));
     let coincide = same_strides.map_or(false.into(), |strides| {
         let pairs = [(&start, &read_start), (&end, &read_end)].into_iter().chain(strides);
         join(ScalarOp::And, pairs.flat_map(|(a, b)| [at_most(a, b), at_most(b, a)]))

@@ -9,10 +9,7 @@ use firesteel_ir::{Arg, Call, CompileError};
 use crate::aliases::Aliases;
 use crate::memory::Memory;
 use crate::versions::Versions;
-use crate::{checks, geometry, unsupported};
-
-/// Operators whose result has one value everywhere.
-const FILLS: [&str; 6] = ["fill", "zero", "full", "full_like", "zeros", "zeros_like"];
+use crate::{checks, geometry, strided};
 
 /// The state of memory and of the version counters after the last statement.
 pub fn run<'a>(trace: &Trace, aliases: &'a Aliases<'a>) -> Result<(Memory<'a>, Versions<'a>), CompileError> {
@@ -33,16 +30,19 @@ pub fn run<'a>(trace: &Trace, aliases: &'a Aliases<'a>) -> Result<(Memory<'a>, V
             &Statement::Write { target, source, tracked, counted, exclusive, ref reads, .. } => {
                 if counted {
                     pass.versions.bump(target);
+                } else if !tracked && aliases[source].producer.is_none_or(|call| call.writes.is_empty()) {
+                    // Batch norm's own writes to its statistics are left out: its backward takes them and ignores them.
+                    pass.versions.note_silent_write(target);
                 }
                 if !pass.is_copy_onto_itself(target, source, tracked) {
-                    pass.check_overlap(target, exclusive, reads)?;
+                    checks::check_write(&mut pass.memory.emit, aliases, target, source, exclusive, reads)?;
                     pass.write(target, source, tracked, !reads.contains(&source))?;
                 }
             }
         }
     }
     pass.memory.emit.checkpointed = false;
-    pass.versions.mark_stale(&mut pass.memory.emit.graph);
+    pass.versions.mark_overwritten(&mut pass.memory.emit.graph);
     Ok((pass.memory, pass.versions))
 }
 
@@ -68,57 +68,38 @@ impl Pass<'_> {
     }
 
     fn compute(&mut self, call: &Call<Tensor>, derivative: Option<&Derivative<Trace>>) -> Result<(), CompileError> {
-        let node = self.copy_call(call, |result| result.requires_grad)?;
-        let graph = &mut self.memory.emit.graph;
-        graph.nodes[node].derivative = derivative.map(region).transpose()?;
-        let pure = &graph.nodes[node].call;
-        let results: Vec<(Tensor, Value)> =
-            call.tensor_results().copied().zip(pure.tensor_results().copied()).collect();
-        // Eager checks the versions only of what a node saves, and a checkpointed one saves nothing.
-        if !graph.nodes[node].checkpointed && results.iter().any(|&(_, value)| graph.values[value].requires_grad) {
-            let operands = call.operands().into_iter().copied().zip(pure.operands().into_iter().copied());
-            operands.chain(results.clone()).for_each(|(tensor, value)| self.versions.note_use(node, tensor, value));
-        }
-        for (tensor, value) in results {
-            let root = self.aliases[tensor].root;
-            if root != tensor {
-                let storage = self.memory.pad(tensor, value)?;
-                self.memory.hold(root, storage);
+        let (aliases, derivative) = (self.aliases, derivative.map(region).transpose()?);
+        match call.tensor_results().next().and_then(|&result| Some((result, aliases[result].window?))) {
+            Some((result, window)) => {
+                let TensorInfo { ty, requires_grad, .. } = &aliases[result].info;
+                let value = strided::compute(&mut self.memory, call, window, *requires_grad, derivative)?;
+                let value = self.memory.emit.unary("aten.clone.default", value, Vec::new(), ty.clone(), *requires_grad);
+                self.memory.hold(result, value);
             }
+            None => {
+                let node = self.copy_call(call, |result| result.requires_grad)?;
+                self.memory.emit.graph.nodes[node].derivative = derivative.map(Arc::new);
+                self.versions.note_call(call, node, &self.memory.emit.graph);
+            }
+        }
+        for &result in call.tensor_results().filter(|&&result| aliases[result].root != result) {
+            let value = self.memory.read(result)?;
+            let storage = self.memory.pad(result, value)?;
+            self.memory.hold(aliases[result].root, storage);
         }
         Ok(())
     }
 
     fn view(&mut self, call: &Call<Tensor>) -> Result<(), CompileError> {
-        let aliases = self.aliases;
         let Some(&first) = call.tensor_results().next() else { return Ok(()) };
-        let Some(view) = &aliases[first].view else { return Ok(()) };
+        let Some(view) = &self.aliases[first].view else { return Ok(()) };
         let flows = view.passes_gradient() && self.memory.requires_grad(view.parent);
         if !view.is_strided() {
             return self.copy_call(call, |result| flows && !result.ty.dtype.is_integer()).map(drop);
         }
-        self.check_bounds(first)?;
-        let parent = &aliases[view.parent];
-        // The gradient of an in-place operator goes straight to the base, even for elements that the parent lacks.
-        let skips_parent = aliases.rebased.contains(first) || geometry::copies(&parent.info.ty).is_none();
-        let owner = if skips_parent { parent.base } else { view.parent };
-        let value = self.memory.read_by_geometry(first, flows.then_some(owner))?;
+        let value = strided::read(&mut self.memory, first, view.parent, flows)?;
         self.memory.hold(first, value);
         Ok(())
-    }
-
-    /// Makes sure that what `as_strided` gives lies in memory that the graph knows.
-    fn check_bounds(&mut self, tensor: Tensor) -> Result<(), CompileError> {
-        let (place, emit) = (&self.aliases[tensor], &mut self.memory.emit);
-        let root = &self.aliases[place.root];
-        let inside = checks::lies_within(&place.info, &root.info);
-        if root.argument.is_none() || self.aliases.wholes.contains(place.root) {
-            return checks::require(emit, inside, "setStorage: a strided view is out of bounds for its storage".into());
-        }
-        if inside == true.into() && root.info.ty.is_dense() {
-            return Ok(());
-        }
-        Err(unsupported("a strided view that may reach outside the elements of an argument", &emit.loc))
     }
 
     /// Appends `call` on the current values of its operands.
@@ -152,29 +133,15 @@ impl Pass<'_> {
         to.root == from.root && same_history && !to.signed && !from.signed && geometry::coincide(&to.info, &from.info)
     }
 
-    fn check_overlap(&mut self, target: Tensor, exclusive: bool, reads: &[Tensor]) -> Result<(), CompileError> {
-        let (aliases, emit) = (self.aliases, &mut self.memory.emit);
-        if exclusive {
-            checks::check_target(emit, &aliases[target].info)?;
-        }
-        let sharing = reads.iter().filter(|&&read| read != target && aliases[read].root == aliases[target].root);
-        sharing.into_iter().try_for_each(|&read| checks::check_read(emit, &aliases[target].info, &aliases[read].info))
-    }
-
     fn write(&mut self, target: Tensor, source: Tensor, tracked: bool, in_place: bool) -> Result<(), CompileError> {
-        let (to, from) = (&self.aliases[target], &self.aliases[source]);
+        let to = &self.aliases[target];
         let mut new = self.memory.read(source)?;
         let emit = &self.memory.emit;
         let producer = emit.graph.values[new].node;
-        let is_fill =
-            |node: NodeId| emit.graph.nodes[node].call.op.split('.').nth(1).is_some_and(|op| FILLS.contains(&op));
-        if to.overlaps && from.info.ty.numel() != 1 && !producer.is_some_and(is_fill) {
-            return Err(unsupported("a write of different values to elements that share memory", &emit.loc));
-        }
         let (ty, given) = (&to.info.ty, emit.graph.ty(new));
         let differentiable = ty.dtype.is_float() || ty.dtype.is_foreign();
         let flows = tracked && differentiable && (emit.requires_grad(new) || self.memory.requires_grad(target));
-        let temporary = from.view.is_none() && from.argument.is_none() && self.aliases.uses[source] == 1;
+        let temporary = self.aliases.is_temporary(source);
         if let Some(node) = producer.filter(|_| in_place && temporary) {
             self.versions.note_in_place(node, source, target);
         }
@@ -192,7 +159,7 @@ impl Pass<'_> {
 }
 
 /// A recorded derivative as a pure graph. A write to a tangent ends here, as nothing else reads one.
-fn region(Derivative { body, inputs, gradients }: &Derivative<Trace>) -> Result<Arc<Derivative<Graph>>, CompileError> {
+fn region(Derivative { body, inputs, gradients }: &Derivative<Trace>) -> Result<Derivative<Graph>, CompileError> {
     let aliases = Aliases::of(body)?;
     let (mut memory, _) = run(body, &aliases)?;
     for (position, (argument, input)) in body.arguments.iter().zip(inputs).enumerate() {
@@ -206,5 +173,5 @@ fn region(Derivative { body, inputs, gradients }: &Derivative<Trace>) -> Result<
     }
     let outputs = aliases.escaping.iter().take(gradients.len()).map(|&output| memory.read(output));
     memory.emit.graph.outputs = outputs.collect::<Result<_, _>>()?;
-    Ok(Arc::new(Derivative { body: memory.emit.graph, inputs: inputs.clone(), gradients: gradients.clone() }))
+    Ok(Derivative { body: memory.emit.graph, inputs: inputs.clone(), gradients: gradients.clone() })
 }

@@ -1,6 +1,7 @@
-//! Follows eager's version counters, to find the operands and results that its backward would refuse as stale.
+//! Follows eager's version counters, to find what the program overwrites after eager may have saved it.
 
 use cranelift_entity::SecondaryMap;
+use firesteel_ir::Call;
 use firesteel_ir::graph::{Graph, NodeId, Value};
 use firesteel_ir::trace::Tensor;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -9,26 +10,35 @@ use crate::aliases::Aliases;
 
 pub struct Versions<'a> {
     aliases: &'a Aliases<'a>,
+    /// By counter.
     counts: SecondaryMap<Tensor, u32>,
+    /// By root: the writes that moved no counter.
+    silent_writes: SecondaryMap<Tensor, u32>,
     uses: Vec<Use>,
     /// The targets of in-place operators. Eager clones one if its gradient needs the old value.
     cloned: FxHashSet<(NodeId, Tensor)>,
-    /// The results of in-place operators, each with its target and the version that it gave it.
-    stored: FxHashMap<Tensor, (Tensor, u32)>,
+    /// The results of in-place operators, each with the state that it left its target in.
+    stored: FxHashMap<Tensor, State>,
 }
 
-/// An operand or a result, which eager may have saved at this version.
+/// An operand or a result, as eager may have saved it.
 struct Use {
     node: NodeId,
     value: Value,
+    state: State,
+}
+
+#[derive(Clone, Copy)]
+struct State {
     tensor: Tensor,
     version: u32,
+    silent_writes: u32,
 }
 
 impl<'a> Versions<'a> {
     pub fn new(aliases: &'a Aliases<'a>) -> Self {
-        let (counts, uses, cloned, stored) = Default::default();
-        Self { aliases, counts, uses, cloned, stored }
+        let (counts, silent_writes, uses, cloned, stored) = Default::default();
+        Self { aliases, counts, silent_writes, uses, cloned, stored }
     }
 
     pub fn of(&self, tensor: Tensor) -> u32 {
@@ -39,23 +49,48 @@ impl<'a> Versions<'a> {
         self.counts[self.aliases[tensor].counter] += 1;
     }
 
-    pub fn note_use(&mut self, node: NodeId, tensor: Tensor, value: Value) {
-        self.uses.push(Use { node, value, tensor, version: self.of(tensor) });
+    pub fn note_silent_write(&mut self, tensor: Tensor) {
+        self.silent_writes[self.aliases[tensor].root] += 1;
+    }
+
+    /// Notes the operands and results of `call`, which became `node`. A checkpointed call saves none of them.
+    pub fn note_call(&mut self, call: &Call<Tensor>, node: NodeId, graph: &Graph) {
+        let pure = &graph.nodes[node].call;
+        if graph.nodes[node].checkpointed || !pure.tensor_results().any(|&value| graph.values[value].requires_grad) {
+            return;
+        }
+        let operands = call.operands().into_iter().zip(pure.operands());
+        for (&tensor, &value) in operands.chain(call.tensor_results().zip(pure.tensor_results())) {
+            self.uses.push(Use { node, value, state: self.state(tensor) });
+        }
     }
 
     /// Notes that eager ran `node` in place, so that its `result` is `target` as it is now.
     pub fn note_in_place(&mut self, node: NodeId, result: Tensor, target: Tensor) {
         self.cloned.insert((node, target));
-        self.stored.insert(result, (target, self.of(target)));
+        self.stored.insert(result, self.state(target));
     }
 
-    pub fn mark_stale(&self, graph: &mut Graph) {
+    /// Fills in each node's `stale` and `altered`.
+    pub fn mark_overwritten(&mut self, graph: &mut Graph) {
         let mut marked = FxHashSet::default();
-        for &Use { node, value, tensor, version } in &self.uses {
-            let (holder, version) = self.stored.get(&tensor).copied().unwrap_or((tensor, version));
-            if self.of(holder) != version && !self.cloned.contains(&(node, tensor)) && marked.insert((node, value)) {
-                graph.nodes[node].stale.push(value);
+        for &Use { node, value, state } in &self.uses {
+            // Only the first use is the target: `x.mul_(x)` also saves `x` as it is.
+            if self.cloned.remove(&(node, state.tensor)) {
+                continue;
             }
+            let then = self.stored.get(&state.tensor).unwrap_or(&state);
+            let now = self.state(then.tensor);
+            let list = match &mut graph.nodes[node] {
+                node if now.version != then.version => &mut node.stale,
+                node if now.silent_writes != then.silent_writes => &mut node.altered,
+                _ => continue,
+            };
+            list.extend(marked.insert((node, value)).then_some(value));
         }
+    }
+
+    fn state(&self, tensor: Tensor) -> State {
+        State { tensor, version: self.of(tensor), silent_writes: self.silent_writes[self.aliases[tensor].root] }
     }
 }

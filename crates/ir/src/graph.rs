@@ -52,6 +52,8 @@ pub struct Node {
     pub checkpointed: bool,
     /// Operands and results whose memory the program later overwrote. Eager's backward raises if it needs one.
     pub stale: Vec<Value>,
+    /// Those that it later overwrote through `.data`. Eager's backward reads the new contents, which ours cannot.
+    pub altered: Vec<Value>,
 }
 
 /// A nested region that computes a call's gradients, with the symbols of the graph around it.
@@ -76,7 +78,7 @@ pub enum DerivativeInput {
 
 impl From<Call<Value>> for Node {
     fn from(call: Call<Value>) -> Self {
-        Self { call, derivative: None, checkpointed: false, stale: Vec::new() }
+        Self { call, derivative: None, checkpointed: false, stale: Vec::new(), altered: Vec::new() }
     }
 }
 

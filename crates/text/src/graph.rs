@@ -1,7 +1,7 @@
 //! A pure graph:
 //! ```text
 //! v0: f32[4] grad = input
-//! v1: f32[4] grad = aten.exp.default v0 !checkpointed !stale(v1)
+//! v1: f32[4] grad = aten.exp.default v0 !checkpointed !stale(v1) !altered(v0)
 //! overwrite v0, v1
 //! return v1
 //! ```
@@ -25,9 +25,10 @@ impl Text for Graph {
             let line = define(printer, input) + " = input";
             printer.line(line);
         }
-        for Node { call, derivative, checkpointed, stale } in self.nodes.values() {
+        for Node { call, derivative, checkpointed, stale, altered } in self.nodes.values() {
             let (results, tags) = (printer.results(&call.results, define), tag("checkpointed", *checkpointed));
-            let line = format!("{results} {}{tags}{}", printer.call(call), tag_list("stale", stale));
+            let tags = tags + &tag_list("stale", stale) + &tag_list("altered", altered);
+            let line = format!("{results} {}{tags}", printer.call(call));
             printer.line_at(line, &call.loc);
             derivative.iter().for_each(|derivative| printer.derivative(derivative));
         }
@@ -49,8 +50,9 @@ impl Text for Graph {
                 graph.values.push(ValueInfo { ty, node, requires_grad })
             })?;
             let (checkpointed, stale) = (p.eat("!checkpointed")?, p.tagged_list("!stale", Parser::operand)?);
+            let altered = p.tagged_list("!altered", Parser::operand)?;
             call.loc = p.end_with_location()?;
-            graph.nodes.push(Node { call, derivative: p.derivative()?.map(Arc::new), checkpointed, stale });
+            graph.nodes.push(Node { call, derivative: p.derivative()?.map(Arc::new), checkpointed, stale, altered });
         }
         graph.overwrites = p.overwrites(&graph.inputs)?;
         let end;

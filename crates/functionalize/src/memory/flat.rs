@@ -55,7 +55,7 @@ impl Memory<'_> {
         self.scatter(gaps, tensor, value, false)
     }
 
-    pub(super) fn window(&mut self, storage: Value, tensor: Tensor, flows: bool) -> Result<Value, CompileError> {
+    pub fn window(&mut self, storage: Value, tensor: Tensor, flows: bool) -> Result<Value, CompileError> {
         let ty = &self.aliases[tensor].info.ty;
         if self.aliases.fills_storage(tensor) {
             return Ok(self.emit.unflatten(storage, ty, flows));
@@ -103,7 +103,7 @@ impl Memory<'_> {
         self.emit.unary("aten.view.dtype", flat, vec![Arg::DType(dtype)], ty, false)
     }
 
-    fn scatter(&mut self, storage: Value, tensor: Tensor, new: Value, flows: bool) -> Result<Value, CompileError> {
+    pub fn scatter(&mut self, storage: Value, tensor: Tensor, new: Value, flows: bool) -> Result<Value, CompileError> {
         Ok(self.emit.update("aten.as_strided_scatter.default", storage, new, self.geometry(tensor)?, flows))
     }
 

@@ -16,7 +16,7 @@ const MOST_BYPASSED: usize = 8;
 
 pub struct Memory<'a> {
     pub emit: Emitter,
-    aliases: &'a Aliases<'a>,
+    pub aliases: &'a Aliases<'a>,
     /// The latest value of each tensor. For a base it carries the family's history, even once it is out of date.
     latest: SecondaryMap<Tensor, Option<Value>>,
     /// How many writes the storage had seen when that value was made. `None` if it was never to be read.
