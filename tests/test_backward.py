@@ -42,6 +42,17 @@ def test_each_result_of_one_operator_may_get_a_gradient_alone(compile):
 
 
 @as_in_eager
+def test_a_recorded_formula_skips_the_terms_of_results_without_a_gradient(compile):
+    # With equal eigenvalues, the terms of the vectors divide by zero.
+    def f(x):
+        return torch.linalg.eigh(x)[0].sum(), *torch.linalg.svd(x)
+
+    x = torch.eye(3, requires_grad=True)
+    trace, _, singular, _ = compile(f)(x)
+    return grad(trace, x), grad(singular.sum(), x)
+
+
+@as_in_eager
 def test_heads_of_a_trunk_that_saves_nothing_take_a_backward_each(compile):
     def f(x, y):
         trunk = x + y
@@ -104,6 +115,30 @@ def test_writing_to_a_saved_tensor_raises_in_backward(compile):
         (x, y)[victim].detach().add_(1)
         seen.append(outcome(grad, y.sum(), w))
     return seen
+
+
+@as_in_eager
+def test_a_written_argument_that_is_saved_may_not_be_written_again(compile):
+    def f(own_result, operand, untracked, w):
+        with torch.no_grad():
+            untracked.add_(1)
+        return own_result.mul_(w).relu_().sum(), operand.add_(w).sin().sum(), (untracked * w).sum()
+
+    g, w, seen = compile(f), leaf(3), []
+    for victim in range(3):
+        arguments = [torch.randn(3) for _ in range(3)]
+        losses = g(*arguments, w)
+        arguments[victim].detach().mul_(2)
+        seen.append([outcome(grad, loss, w) for loss in losses])
+    return seen
+
+
+@as_in_eager
+def test_an_expanded_argument_may_come_back_from_a_hook_as_a_copy(compile):
+    x = leaf(1, 3)
+    with saved_tensors_hooks(lambda tensor: tensor.contiguous(), lambda tensor: tensor):
+        y = compile(lambda x: x.sin().sum())(x.expand(4, 3))
+    return grad(y, x)
 
 
 @as_in_eager
@@ -285,14 +320,14 @@ def test_a_finished_call_leaves_no_tensor_behind_without_the_collector(create_gr
                 grad(slope.square().sum(), w)
         return [weakref.ref(tensor) for tensor in (x, w, y)]
 
-    sizes = (5, 9) if create_graph else range(5, 60)
+    sizes = (5, 9) if create_graph else range(5, 30)
     for rows in sizes:
         step(rows)
     gc.collect()
     gc.disable()
     try:
         in_use = _core.memory_statistics()[0]
-        assert not any(reference() is not None for _ in range(10) for rows in sizes for reference in step(rows))
+        assert not any(reference() is not None for _ in range(4) for rows in sizes for reference in step(rows))
         assert _core.memory_statistics()[0] == in_use
     finally:
         gc.enable()

@@ -1,9 +1,11 @@
 """Gradients of gradients, and backward passes under forward mode or `vmap`."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
-from scenarios import as_in_eager, compile_with_firesteel, leaf
+from scenarios import as_in_eager, compile_with_firesteel, leaf, outcome
 from torch import func, nn
 from torch.autograd import forward_ad, grad, gradgradcheck
 from torch.utils.checkpoint import checkpoint
@@ -138,3 +140,54 @@ def test_a_dual_tangent_keeps_its_own_tangent(compile):
     with forward_ad.dual_level():
         (slope,) = grad(y, x, forward_ad.make_dual(torch.randn_like(y), torch.randn_like(y)))
         return tuple(forward_ad.unpack_dual(slope))
+
+
+@as_in_eager
+def test_second_derivative_through_an_enclosing_checkpoint(compile):
+    x = double(4)
+    y = checkpoint(compile(lambda x: ((x + 1).exp() * x).sin()), x, use_reentrant=False)
+    return grad(grad(y.sum(), x, create_graph=True)[0].square().sum(), x)
+
+
+@as_in_eager
+def test_an_operator_without_a_second_derivative_refuses_only_when_it_is_asked_for(compile):
+    q = double(1, 2, 4, 8)
+    y = compile(lambda q: F.scaled_dot_product_attention(q, q * 2, q + 1))(q)
+    (slope,) = grad(y.square().sum(), q, create_graph=True)
+    return slope, outcome(grad, slope.sum(), q)[0]
+
+
+@as_in_eager
+def test_second_derivative_of_a_custom_function_follows_its_backward(compile):
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            y = x**3
+            ctx.save_for_backward(x, y)
+            return y
+
+        @staticmethod
+        def backward(ctx, gradient):
+            x, y = ctx.saved_tensors
+            return gradient * (y + x * x.detach())
+
+    x = double(4)
+    (slope,) = grad(compile(lambda x: Cube.apply(x + 1).sin())(x).sum(), x, create_graph=True)
+    return slope, grad(slope.sum(), x)
+
+
+def test_a_pass_that_stops_at_an_output_leaves_nothing_with_its_node():
+    x = double(3)
+    y = compile_with_firesteel(lambda x: (x + 1).sin())(x)
+    (slope,) = grad(y.square().sum(), x, create_graph=True)
+    grad(slope.sum(), y, create_graph=True)
+    node = weakref.ref(y.grad_fn)
+    del y, slope
+    assert node() is None
+
+
+@as_in_eager
+def test_results_that_only_the_second_derivative_reaches(compile):
+    x = double(3, 3)
+    (slope,) = grad(compile(lambda x: torch.linalg.eigh(x @ x.t())[0].square().log().sum())(x), x, create_graph=True)
+    return grad(slope.square().sum(), x)

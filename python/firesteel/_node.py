@@ -47,3 +47,7 @@ def will_run(node: torch.autograd.graph.Node | None) -> bool:
         return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # The engine will not say for a leaf whose gradient `autograd.grad` returns.
         return True
+
+
+def after_this_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -114,6 +114,11 @@ impl Backward {
         self.recall.inputs.len()
     }
 
+    /// The types of the saved tensors that are read.
+    pub fn saved_types(&self) -> impl Iterator<Item = &TensorType> {
+        self.recall.inputs.iter().map(|&input| self.recall.ty(input))
+    }
+
     /// From the saved tensors that are read to the values that eager saves, except those that are [`Recalled::Saved`].
     pub fn recall(&self) -> Graph {
         let computed = self.recall.outputs.iter().zip(&self.recalled);

@@ -1,10 +1,11 @@
 //! Reverse-mode differentiation of a pure graph. An absent gradient is `None`, never a tensor of zeros.
 
 use cranelift_entity::{EntitySet, SecondaryMap};
-use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, Node, NodeId, Value};
+use firesteel_ir::graph::{Graph, NodeId, Value};
 use firesteel_ir::{Arg, Call, CompileError, Effect, ErrorKind, Size, SourceLoc, TensorType};
 
-use crate::rebuild::{Copier, emit};
+use crate::rebuild::emit;
+use crate::recorded::{Buffer, backward_writes, inline};
 use crate::simplify::live_nodes;
 
 /// A graph, followed by the nodes that compute its gradients.
@@ -20,28 +21,10 @@ pub struct Joint {
     pub backward: Vec<NodeId>,
     /// The values of the original graph that gradients depend on, sorted. These are what eager saves.
     pub needed: Vec<Value>,
+    /// Those of them that nodes define, and that could get a gradient but got none.
+    pub unreached: Vec<Value>,
     /// What eager raises, if one of those was overwritten.
     pub refusal: Option<CompileError>,
-}
-
-/// A tensor of the caller's that recorded derivatives write to.
-pub struct Buffer {
-    /// What it holds in the forward.
-    pub original: Value,
-    /// What it holds when the backward begins, and when it ends.
-    pub before: Value,
-    pub after: Value,
-}
-
-/// The operands that a node's recorded derivative writes to, each with the value in its body that is written.
-pub fn backward_writes(node: &Node) -> impl Iterator<Item = (Value, Value)> {
-    node.derivative.iter().flat_map(|derivative| {
-        derivative.body.overwrites.iter().filter_map(|&(input, written)| match derivative.inputs[input] {
-            DerivativeInput::Operand(at) => Some((*node.call.operands()[at], written)),
-            DerivativeInput::Result(at) => Some((*node.call.results[at].tensor()?, written)),
-            DerivativeInput::Tangent(_) => None,
-        })
-    })
 }
 
 /// Differentiates `forward` by `wanted`, given tangents of these types for the values in `seeds`.
@@ -64,7 +47,7 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
     }
 
     // Latest first, which is the order in which eager's engine runs nodes and adds up their gradients.
-    let mut stale_reads = Vec::new();
+    let (mut stale_reads, mut altered_reads) = (Vec::new(), Vec::new());
     for (id, node) in forward.nodes.iter().rev() {
         let operands = node.call.operands();
         let incoming: Vec<_> = node.call.results.iter().map(|result| sums.sums[*result.tensor()?]).collect();
@@ -80,6 +63,7 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
         for added in (first_added..sums.graph.nodes.len()).map(cranelift_entity::EntityRef::new) {
             let reads = sums.graph.nodes[added].call.operands();
             stale_reads.extend(node.stale.iter().find(|stale| reads.contains(stale)).map(|&stale| (added, id, stale)));
+            altered_reads.extend(node.altered.iter().any(|altered| reads.contains(&altered)).then_some((added, node)));
         }
         for ((&operand, gradient), wanted) in operands.into_iter().zip(gradients).zip(wanted) {
             if let Some(gradient) = gradient.filter(|_| wanted) {
@@ -101,9 +85,15 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
     let mut needed: Vec<_> = reads.copied().filter(|&value| forward.values.is_valid(value)).collect();
     needed.sort();
     needed.dedup();
+    if let Some((_, node)) = altered_reads.into_iter().find(|&(reader, _)| live.contains(reader)) {
+        let message = "a write through `.data` to a tensor that is saved for backward is not compiled".into();
+        return Err(CompileError::Unsupported { message, loc: node.call.loc.clone() });
+    }
+    let is_unreached = |&value: &Value| useful.contains(value) && sums[value].is_none() && !wanted.contains(&value);
+    let unreached = needed.iter().copied().filter(is_unreached).collect();
     let stale_read = stale_reads.into_iter().find(|&(reader, ..)| live.contains(reader));
     let refusal = stale_read.map(|(_, node, stale)| overwritten(&forward.nodes[node].call, forward.ty(stale)));
-    Ok(Joint { graph, tangents, buffers, gradients, backward, needed, refusal })
+    Ok(Joint { graph, tangents, buffers, gradients, backward, needed, unreached, refusal })
 }
 
 fn overwritten(call: &Call<Value>, ty: &TensorType) -> CompileError {
@@ -174,44 +164,4 @@ fn fit(graph: &mut Graph, mut gradient: Value, operand: &TensorType, loc: &Sourc
         gradient = graph.push_one(Call::new("aten._to_copy.default", args, loc.clone()), ty);
     }
     Ok(gradient)
-}
-
-/// Appends the body of a recorded derivative, and gives the gradient of each of the node's operands.
-fn inline(
-    graph: &mut Graph,
-    node @ Node { call, .. }: &Node,
-    derivative: &Derivative<Graph>,
-    tangents: &[Option<Value>],
-    buffers: &mut [Buffer],
-) -> Vec<Option<Value>> {
-    let Derivative { body, inputs, gradients: positions } = derivative;
-    let operands = call.operands();
-    let mut copier = Copier::new(body);
-    for (&input, &meaning) in body.inputs.iter().zip(inputs) {
-        let value = match meaning {
-            DerivativeInput::Operand(at) => Some(*operands[at]),
-            DerivativeInput::Result(at) => call.results[at].tensor().copied(),
-            DerivativeInput::Tangent(at) => tangents[at],
-        };
-        let value = buffers.iter().find(|buffer| Some(buffer.original) == value).map(|buffer| buffer.after).or(value);
-        copier.bind(input, value.unwrap_or_else(|| zeros(graph, body.ty(input).densified(), &call.loc)));
-    }
-    for step in body.nodes.keys() {
-        copier.node(graph, step);
-    }
-    for (original, written) in backward_writes(node) {
-        let buffer = buffers.iter_mut().filter(|buffer| buffer.original == original);
-        buffer.for_each(|buffer| buffer.after = copier.copy_of(written));
-    }
-    let mut gradients = vec![None; operands.len()];
-    for (&at, &output) in positions.iter().zip(&body.outputs) {
-        gradients[at] = Some(copier.copy_of(output));
-    }
-    gradients
-}
-
-fn zeros(graph: &mut Graph, ty: TensorType, loc: &SourceLoc) -> Value {
-    let args = vec![Arg::sizes(&ty.sizes), Arg::DType(ty.dtype), Arg::None, Arg::Device(ty.device)];
-    let ty = TensorType::contiguous(ty.dtype, ty.device, ty.sizes);
-    graph.push_one(Call::new("aten.zeros.default", args, loc.clone()), ty)
 }

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use cranelift_entity::{EntitySet, SecondaryMap};
+use cranelift_entity::{EntitySet, PrimaryMap, SecondaryMap};
 use firesteel_ir::graph::{Graph, NodeId, Value};
 use firesteel_ir::{Effect, TensorType};
 use firesteel_ops::Cost;
@@ -35,34 +35,38 @@ pub struct Demand {
     pub compares: bool,
 }
 
+type Costs = PrimaryMap<NodeId, Cost>;
+
 /// What is known of the forward graph, for all its backwards.
 pub struct Partitioner {
-    costs: SecondaryMap<NodeId, Option<Cost>>,
+    costs: Costs,
     /// Values that the forward writes to memory that it can give away.
     written: EntitySet<Value>,
+    /// Values that several kernels read. A backward that computed one would have to write it out as well.
+    long_lived: EntitySet<Value>,
     checkpointed: EntitySet<Value>,
 }
 
 impl Partitioner {
     pub fn new(forward: &Graph) -> Self {
-        let (mut costs, mut checkpointed) = (SecondaryMap::new(), EntitySet::new());
-        let mut written = read_by_libraries(forward, |_| true);
+        let costs: Costs = forward.nodes.keys().map(|node| firesteel_ops::cost(forward, node)).collect();
+        let long_lived = read_by_several_kernels(forward, &costs);
+        let mut written = read_by_libraries(forward, |node| Some(costs[node]));
+        let mut checkpointed = EntitySet::new();
         for (id, node) in &forward.nodes {
-            let cost = firesteel_ops::cost(forward, id);
-            costs[id] = Some(cost);
             let results = || node.call.tensor_results().copied();
-            match cost {
+            match costs[id] {
                 Cost::Library => written.extend(results()),
                 Cost::View => results().for_each(|view| _ = written.remove(view)),
-                Cost::Fusible { .. } | Cost::Reduction { .. } => {}
+                _ => written.extend(results().filter(|&result| long_lived.contains(result))),
             }
-            let viewed = node.call.operands().first().filter(|_| cost == Cost::View).map(|&&base| base);
+            let viewed = node.call.operands().first().filter(|_| costs[id] == Cost::View).map(|&&base| base);
             if viewed.map_or(node.checkpointed, |base| checkpointed.contains(base)) {
                 checkpointed.extend(results());
             }
         }
         forward.inputs.iter().chain(&forward.outputs).for_each(|&callers| _ = written.remove(callers));
-        Self { costs, written, checkpointed }
+        Self { costs, written, long_lived, checkpointed }
     }
 
     /// The values to save, sorted. All that is needed follows from them by nodes that may run twice.
@@ -87,8 +91,9 @@ impl Partitioner {
         let mut in_memory = demand.in_memory.clone();
         for &id in candidates.iter().rev() {
             let (call, vertex) = (&forward.nodes[id].call, network.add_vertex());
-            let written: Vec<_> = call.tensor_results().copied().filter(|result| in_memory.contains(result)).collect();
-            if self.costs[id] == Some(Cost::View) && !written.is_empty() {
+            let is_written = |result: &Value| in_memory.contains(result) || self.long_lived.contains(*result);
+            let written: Vec<_> = call.tensor_results().copied().filter(is_written).collect();
+            if self.costs[id] == Cost::View && !written.is_empty() {
                 in_memory.extend(call.operands().into_iter().take(1));
             }
             network.add_edge(SOURCE, vertex, self.cost_of_repeating(forward, id, &written));
@@ -133,17 +138,17 @@ impl Partitioner {
         let ends_region = || node.call.operands().into_iter().any(|&operand| self.checkpointed.contains(operand));
         match self.costs[id] {
             _ if node.call.effect == Effect::Ordered => false,
-            Some(Cost::View) => true,
-            Some(Cost::Reduction { .. }) if demand.compares => false,
+            Cost::View => true,
+            Cost::Reduction { .. } if demand.compares => false,
             _ if node.checkpointed => true,
-            Some(Cost::Fusible { .. } | Cost::Reduction { .. }) => !ends_region(),
-            Some(Cost::Library) | None => false,
+            Cost::Fusible { .. } | Cost::Reduction { .. } => !ends_region(),
+            Cost::Library => false,
         }
     }
 
     fn cost_of_saving(&self, forward: &Graph, demand: &Demand, value: Value) -> u64 {
         let bytes = bytes(forward.ty(value));
-        let is_view = forward.values[value].node.is_some_and(|node| self.costs[node] == Some(Cost::View));
+        let is_view = forward.values[value].node.is_some_and(|node| self.costs[node] == Cost::View);
         if demand.borrowed.contains(&value) {
             // It is read like any other, but takes no memory.
             bytes / 2 + 1
@@ -162,10 +167,10 @@ impl Partitioner {
         let largest = |values: Vec<&Value>| values.into_iter().map(|&value| elements(forward.ty(value))).max();
         let (elements, instructions) = match self.costs[id] {
             _ if node.checkpointed => return 0,
-            Some(Cost::Fusible { instructions }) => (largest(node.call.tensor_results().collect()), instructions),
+            Cost::Fusible { instructions } => (largest(node.call.tensor_results().collect()), instructions),
             // Its operand is walked once more, if only in the cache.
-            Some(Cost::Reduction { instructions }) => (largest(node.call.operands()), instructions + 8),
-            Some(Cost::View | Cost::Library) | None => return 0,
+            Cost::Reduction { instructions } => (largest(node.call.operands()), instructions + 8),
+            Cost::View | Cost::Library => return 0,
         };
         let traffic: u64 = written.iter().map(|&value| 2 * bytes(forward.ty(value)) + TENSOR_OVERHEAD).sum();
         traffic + elements.unwrap_or(0) * u64::from(instructions) / INSTRUCTIONS_PER_BYTE
@@ -181,16 +186,38 @@ fn bytes(ty: &TensorType) -> u64 {
     ty.bytes_hint().clamp(0, 1 << 44) as u64
 }
 
-/// The values that a library call reads, directly or through views, among the nodes that `run`.
-pub fn read_by_libraries(graph: &Graph, run: impl Fn(NodeId) -> bool) -> EntitySet<Value> {
+/// The values that a library call reads, directly or through views. A node without a cost does not run.
+pub fn read_by_libraries(graph: &Graph, cost: impl Fn(NodeId) -> Option<Cost>) -> EntitySet<Value> {
     let mut read = EntitySet::new();
-    for (id, node) in graph.nodes.iter().rev().filter(|&(id, _)| run(id)) {
+    for (id, node) in graph.nodes.iter().rev() {
         let operands = node.call.operands().into_iter().copied();
-        match firesteel_ops::cost(graph, id) {
-            Cost::Library => read.extend(operands),
-            Cost::View if node.call.tensor_results().any(|&view| read.contains(view)) => read.extend(operands.take(1)),
+        match cost(id) {
+            Some(Cost::Library) => read.extend(operands),
+            Some(Cost::View) if node.call.tensor_results().any(|&view| read.contains(view)) => {
+                read.extend(operands.take(1));
+            }
             _ => {}
         }
     }
     read
+}
+
+/// The values, like those of a residual stream, that are read both before and after some library call.
+fn read_by_several_kernels(graph: &Graph, costs: &Costs) -> EntitySet<Value> {
+    // A value's level is the greatest number of library calls on a path to it. No kernel spans two levels.
+    let mut levels: SecondaryMap<Value, u32> = SecondaryMap::new();
+    let mut bases: SecondaryMap<Value, Option<Value>> = SecondaryMap::new();
+    let mut first_read: SecondaryMap<Value, Option<u32>> = SecondaryMap::new();
+    let mut found = EntitySet::new();
+    for (id, node) in &graph.nodes {
+        let operands: Vec<Value> = node.call.operands().into_iter().map(|&read| bases[read].unwrap_or(read)).collect();
+        if costs[id] == Cost::View {
+            node.call.tensor_results().for_each(|&view| bases[view] = operands.first().copied());
+            continue;
+        }
+        let level = operands.iter().map(|&operand| levels[operand]).max().unwrap_or(0);
+        found.extend(operands.into_iter().filter(|&operand| *first_read[operand].get_or_insert(level) != level));
+        node.call.tensor_results().for_each(|&result| levels[result] = level + u32::from(costs[id] == Cost::Library));
+    }
+    found
 }

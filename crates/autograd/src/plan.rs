@@ -64,6 +64,8 @@ pub struct Attachment {
     pub saved: Vec<Slot>,
     /// Arguments that the backward writes to. The node holds them with no check of their versions.
     pub buffers: Vec<Slot>,
+    /// Arguments whose versions must stay as the call leaves them, each with how far it has yet to move.
+    pub watched: Vec<(Slot, u32)>,
     /// Whether the node needs a way to be reached from the values that it exposes.
     pub exposes: bool,
 }
@@ -158,7 +160,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn attach(&mut self, segment: &Segment, Saved { slots: saved, buffers, exposes }: Saved) {
+    fn attach(&mut self, segment: &Segment, Saved { slots: saved, buffers, watched, exposes }: Saved) {
         // First those that may cause a write, which moves the old history of an argument to a stand-in.
         segment.inputs.iter().for_each(|&input| _ = self.tensor_for(input));
         let inputs = segment.inputs.iter().map(|&input| self.tensor_for(input)).collect();
@@ -167,12 +169,15 @@ impl<'a> Planner<'a> {
             _ => self.stand_in(value),
         });
         let outputs = outputs.collect();
+        let pending = |argument| self.unwritten.get(&argument).map_or(0, |write| write.versions.max(1));
+        let watched = watched.into_iter().map(|argument| (Slot::at(argument), pending(argument))).collect();
         self.actions.push(Action::Attach(Attachment {
             backward: self.attached,
             inputs,
             outputs,
             saved,
             buffers,
+            watched,
             exposes,
         }));
         self.attached += 1;

@@ -11,11 +11,12 @@ use firesteel_ops::Cost;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backward::{Backward, Recalled, Region};
-use crate::differentiate::{backward_writes, differentiate};
+use crate::differentiate::{Joint, differentiate};
 use crate::layout::Layout;
 use crate::partition::{Demand, Partitioner, read_by_libraries};
 use crate::plan::Slot;
 use crate::rebuild::Copier;
+use crate::recorded::backward_writes;
 use crate::segment::{Role, Roles, Segment};
 use crate::simplify::{merge, prune};
 
@@ -24,6 +25,8 @@ pub struct Saved {
     pub slots: Vec<Slot>,
     /// The arguments that its backward writes to.
     pub buffers: Vec<Slot>,
+    /// The written arguments whose new contents eager saves, by position.
+    pub watched: Vec<usize>,
     /// Whether gradients of a higher order can come back to the node.
     pub exposes: bool,
 }
@@ -34,6 +37,8 @@ pub struct Saver<'a> {
     arguments: usize,
     /// Values of the arguments that the call changes, in their contents or otherwise.
     changed: FxHashSet<Value>,
+    /// The position of the argument that is left holding each of these values.
+    final_contents: FxHashMap<Value, usize>,
     /// `graph` after merging, and what became of each value.
     forward: Graph,
     merged: Copier<'a>,
@@ -49,9 +54,16 @@ impl<'a> Saver<'a> {
         let listed = |&input: &Value| matches!(roles[input], Role::Argument(at) if positions.contains(&at));
         let overwritten = graph.overwrites.iter().map(|&(at, _)| graph.inputs[at]);
         let changed = graph.inputs.iter().copied().filter(listed).chain(overwritten).collect();
+        let tracked = boundary.writes.iter().filter_map(|write| Some((graph.outputs[write.history?], write.argument)));
+        let untracked = graph.overwrites.iter().filter_map(|&(input, value)| match roles[graph.inputs[input]] {
+            Role::Argument(at) => Some((value, at)),
+            _ => None,
+        });
+        let is_its_own = |&(value, _): &(Value, usize)| matches!(roles[value], Role::Hidden | Role::Written { .. });
+        let final_contents = tracked.chain(untracked).filter(is_its_own).collect();
         let (forward, merged) = merge(graph);
         let (arguments, further_outputs) = (boundary.arguments.len(), FxHashMap::default());
-        Self { graph, roles, arguments, changed, forward, merged, partitioner: None, further_outputs }
+        Self { graph, roles, arguments, changed, final_contents, forward, merged, partitioner: None, further_outputs }
     }
 
     pub fn into_forward(self) -> Graph {
@@ -60,12 +72,7 @@ impl<'a> Saver<'a> {
 
     pub fn backward_of(&mut self, segment: &Segment) -> Result<(Backward, Saved), CompileError> {
         let (region, originals) = self.region_of(segment);
-        let contiguous = |&value: &Value| {
-            let ty = region.graph.ty(value);
-            (value, Layout::contiguous(ty.rank()).apply(ty))
-        };
-        let seeds: Vec<_> = region.graph.outputs.iter().map(contiguous).collect();
-        let joint = differentiate(&region.graph, &seeds, &region.inputs)?;
+        let joint = widest_joint(&region)?;
         let needed: Vec<Value> = joint.needed.iter().map(|value| originals[value]).collect();
 
         let buffers = joint.buffers.iter().map(|buffer| self.buffer(segment, originals[&buffer.original]));
@@ -73,8 +80,8 @@ impl<'a> Saver<'a> {
         let borrowed = self.borrowed(segment, &needed);
         let merged = |value: &Value| self.merged.copy_of(*value);
         let lenders: FxHashMap<Value, Slot> = borrowed.iter().map(|(value, slot)| (merged(value), *slot)).collect();
-        let is_backward = |node| joint.backward.binary_search(&node).is_ok();
-        let in_memory = read_by_libraries(&joint.graph, is_backward);
+        let cost = |node| joint.backward.binary_search(&node).is_ok().then(|| firesteel_ops::cost(&joint.graph, node));
+        let in_memory = read_by_libraries(&joint.graph, cost);
         let in_memory = joint.needed.iter().zip(&needed).filter(|&(&value, _)| in_memory.contains(value));
         let demand = Demand {
             needed: needed.iter().map(merged).collect(),
@@ -103,7 +110,8 @@ impl<'a> Saver<'a> {
             None => Recalled::Constant,
         });
         let recalled: Vec<_> = recalled.collect();
-        let saved = Saved { slots, buffers, exposes: recalled.contains(&Recalled::Exposed) };
+        let saved =
+            Saved { slots, buffers, watched: self.watched(&needed), exposes: recalled.contains(&Recalled::Exposed) };
         let feels_autocast = joint.backward.iter().any(|&node| is_single_precision_product(&joint.graph, node));
         Ok((Backward { region, needed: joint.needed, recall, recalled, feels_autocast }, saved))
     }
@@ -136,8 +144,7 @@ impl<'a> Saver<'a> {
 
     /// The argument that a backward function writes to, which the program may itself have written before.
     fn buffer(&self, segment: &Segment, value: Value) -> Result<Slot, CompileError> {
-        let overwritten = self.graph.overwrites.iter().find(|&&(_, written)| written == value);
-        if let Role::Argument(at) = self.roles[overwritten.map_or(value, |&(input, _)| self.graph.inputs[input])] {
+        if let (Role::Argument(at), _) | (_, Some(&at)) = (self.roles[value], self.final_contents.get(&value)) {
             return Ok(Slot::at(at));
         }
         let mut nodes = segment.nodes.iter().map(|&node| &self.graph.nodes[node]);
@@ -150,14 +157,22 @@ impl<'a> Saver<'a> {
     fn borrowed(&self, segment: &Segment, needed: &[Value]) -> Vec<(Value, Slot)> {
         let regions = segment.nodes.iter().map(|&node| &self.graph.nodes[node]).filter(|node| node.checkpointed);
         let held = needed.iter().chain(regions.flat_map(|node| node.call.operands()));
-        let mut seen = FxHashSet::default();
-        let mut borrowed = Vec::new();
-        for &value in held {
-            let aliases = std::iter::successors(Some(value), |&value| self.viewed(value));
-            let mut unseen = aliases.take_while(|&alias| seen.insert(alias));
-            borrowed.extend(unseen.find_map(|alias| Some((alias, self.holder(alias)?))));
+        self.sources(held.copied(), |alias| Some((alias, self.holder(alias)?)))
+    }
+
+    /// The written arguments that eager saves as they are in the end. We save copies, and have only to notice writes.
+    fn watched(&self, needed: &[Value]) -> Vec<usize> {
+        if self.final_contents.is_empty() {
+            return Vec::new();
         }
-        borrowed
+        self.sources(needed.iter().copied(), |alias| self.final_contents.get(&alias).copied())
+    }
+
+    /// What `source` says of the first value it knows along each chain of views, which is followed only once.
+    fn sources<T>(&self, values: impl Iterator<Item = Value>, source: impl Fn(Value) -> Option<T>) -> Vec<T> {
+        let mut seen = FxHashSet::default();
+        let aliases = |value| std::iter::successors(Some(value), |&value| self.viewed(value));
+        values.filter_map(|value| aliases(value).take_while(|&alias| seen.insert(alias)).find_map(&source)).collect()
     }
 
     /// The value whose memory `value` shares in eager.
@@ -193,6 +208,22 @@ impl<'a> Saver<'a> {
         // The forward has made their checks.
         recall.nodes.values_mut().for_each(|node| node.call.effect = Effect::Pure);
         recall
+    }
+}
+
+/// The backward that needs the most. At a higher order, a needed value may get a gradient that it lacks at the first.
+fn widest_joint(region: &Region) -> Result<Joint, CompileError> {
+    let seed = |&value: &Value| {
+        let ty = region.graph.ty(value);
+        (value, Layout::contiguous(ty.rank()).apply(ty))
+    };
+    let mut seeds: Vec<_> = region.graph.outputs.iter().map(seed).collect();
+    loop {
+        let joint = differentiate(&region.graph, &seeds, &region.inputs)?;
+        if joint.unreached.is_empty() {
+            return Ok(joint);
+        }
+        seeds.extend(joint.unreached.iter().map(seed));
     }
 }
 

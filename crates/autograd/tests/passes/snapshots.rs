@@ -230,3 +230,38 @@ fn a_node_that_reads_an_argument_before_and_after_a_write_gets_both_histories() 
         "#]],
     );
 }
+
+#[test]
+fn a_residual_stream_is_saved_rather_than_summed_again() {
+    check(
+        "v0: f32[64, 64] = input
+         v1: f32[64, 64] grad = input
+         v2: f32[64, 64] grad = aten.mm.default v0, v1
+         v3: f32[64, 64] grad = aten.add.Tensor v0, v2, 1
+         v4: f32[64, 64] grad = aten.sin.default v3
+         v5: f32[64, 64] grad = aten.mm.default v4, v0
+         v6: f32[64, 64] grad = aten.add.Tensor v3, v5, 1
+         return v6",
+        expect![[r#"
+            v0: f32[64, 64] = input
+            v1: f32[64, 64] grad = input
+            v2: f32[64, 64] grad = aten.mm.default v0, v1
+            v3: f32[64, 64] grad = aten.add.Tensor v0, v2, 1
+            v4: f32[64, 64] grad = aten.sin.default v3
+            v5: f32[64, 64] grad = aten.mm.default v4, v0
+            v6: f32[64, 64] grad = aten.add.Tensor v3, v5, 1
+            return v6, v3
+            # node 0 from [r1] to [r2] saves [r0, r3]
+            v0: f32[64, 64] = input
+            v1: f32[64, 64] grad = input
+            v2: f32[64, 64] = input
+            v3: f32[64, 64]{1, 64} = aten.t.default v0
+            v4: f32[64, 64] = aten.mm.default v2, v3
+            v5: f32[64, 64] = aten.cos.default v1
+            v6: f32[64, 64] = aten.mul.Tensor v4, v5
+            v7: f32[64, 64] = aten.add.Tensor v2, v6
+            v8: f32[64, 64] = aten.mm.default v3, v7
+            return v8
+        "#]],
+    );
+}

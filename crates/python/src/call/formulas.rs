@@ -1,23 +1,21 @@
 //! A backward that PyTorch has to see into: under `create_graph`, autocast or a transform, or with unusual tangents.
 //!
-//! It first recalls the values that eager saves, and then applies the formulas to them as an ordinary program, which
-//! is compiled like any other if it can be. Under `create_graph` those values need the history that they have in
-//! eager, or terms of higher order would vanish. A *twin* node gives it to them. Its only input is the original
-//! node's *relay*, an empty extra output, so the engine runs it before the original. It leaves the gradients that it
-//! receives with the original, whose backward takes them as further tangents.
+//! It first recalls the values that eager saves, which a [`Twin`] gives their history if they need one. It then applies
+//! the formulas to them as an ordinary program, which is recorded and compiled like any other if it can be.
 
 use std::sync::Arc;
 
 use firesteel_autograd::{Recalled, Request, Results};
 use firesteel_ir::{Bindings, Element};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::PyTuple;
 
+use super::cache::Cache;
 use super::interpret::{Interpreter, Script};
-use super::node::{Cache, State, Tensor};
+use super::node::{State, Tensor};
 use super::stages;
 use super::torch::Torch;
+use super::twin::Twin;
 use crate::convert::Raise;
 use crate::host::Runner;
 
@@ -33,21 +31,6 @@ struct Variant {
     results: Results,
     /// By the values of the script's symbols, which become constants when it is recorded.
     compiled: Cache<Vec<Element>, Py<PyAny>>,
-}
-
-#[pyclass(frozen)]
-pub struct Twin {
-    pub original: Py<State>,
-}
-
-pub fn relay(py: Python<'_>) -> PyResult<Tensor<'_>> {
-    static TEMPLATE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let template = TEMPLATE.get_or_try_init(py, || {
-        let (torch, options) = (py.import("torch")?, PyDict::new(py));
-        options.set_item("device", "cpu")?;
-        PyResult::Ok(torch.call_method("empty", (0,), Some(&options))?.unbind())
-    })?;
-    template.bind(py).getattr(pyo3::intern!(py, "data"))
 }
 
 /// Gives the gradients of a node's inputs. With `compile`, the formulas run on our kernels.
@@ -96,9 +79,10 @@ fn recall<'py>(state: &Bound<'py, State>, saved: &[Tensor<'py>]) -> PyResult<Vec
 
     let exposed = values.iter().zip(backward.recalled()).filter(|&(_, &how)| how == Recalled::Exposed);
     let exposed: Vec<_> = exposed.map(|(value, _)| value).collect();
-    if !exposed.is_empty() && torch.is_grad_enabled(py)? {
-        let parts = (Twin { original: state.clone().unbind() }, PyTuple::new(py, exposed)?, ());
-        torch.node_module.call_method1(py, "attach_untransformed", (parts, saved.last()))?;
+    if let Some(relay) = saved.last().filter(|_| !exposed.is_empty())
+        && torch.is_grad_enabled(py)?
+    {
+        Twin::attach(state, relay, exposed)?;
     }
     Ok(values)
 }

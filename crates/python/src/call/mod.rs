@@ -6,11 +6,14 @@
 
 mod actions;
 mod assumptions;
+mod cache;
 mod formulas;
 mod interpret;
 mod node;
+mod saved;
 mod stages;
 mod torch;
+mod twin;
 
 use std::sync::Arc;
 

@@ -3,8 +3,7 @@
 //! Tensors are saved through `save_for_backward`, so hooks, checkpointing, version checks and `retain_graph` work as
 //! they do for any node. A backward is compiled when it first runs, for the tangents that arrived.
 
-use std::hash::Hash;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use cranelift_entity::EntityRef;
 use firesteel_autograd::{Attachment, Backward, Gradient, Gradients, Layout, Request, Results, Slot, Want};
@@ -12,11 +11,13 @@ use firesteel_ir::Bindings;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use rustc_hash::FxHashMap;
 
-use super::formulas::{self, Formulas, Twin};
+use super::cache::Cache;
+use super::formulas::{self, Formulas};
+use super::saved::{self, Expanded, Watch};
 use super::stages::{self, stage};
 use super::torch::Torch;
+use super::twin::{self, Returned, Twin};
 use crate::convert::{Raise, catch_panic};
 use crate::host::{Runner, TensorRef};
 
@@ -27,6 +28,7 @@ pub struct Backwards {
     pub backward: Backward,
     /// What each input wants in a whole backward pass. The first call settles it.
     wants: OnceLock<Vec<Want>>,
+    expanded: Expanded,
     programs: Cache<Request, Program>,
     replay: bool,
     pub formulas: Formulas,
@@ -39,39 +41,15 @@ struct Program {
 
 impl Backwards {
     pub fn new(backward: Backward, replay: bool) -> Self {
-        Self { backward, wants: OnceLock::new(), programs: Cache::default(), replay, formulas: Formulas::default() }
-    }
-}
-
-/// Holds no lock while it makes a value, which runs Python. Two threads may then both make it, and one is kept.
-pub struct Cache<K, V>(Mutex<FxHashMap<K, Arc<V>>>);
-
-impl<K, V> Default for Cache<K, V> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
-
-impl<K: Clone + Eq + Hash, V> Cache<K, V> {
-    /// Keeps memory flat when keys never repeat.
-    const CAPACITY: usize = 64;
-
-    pub fn get<E>(&self, key: &K, make: impl FnOnce() -> Result<V, E>) -> Result<Arc<V>, E> {
-        if let Some(known) = lock(&self.0).get(key) {
-            return Ok(known.clone());
+        Self {
+            expanded: Expanded::of(&backward),
+            backward,
+            wants: OnceLock::new(),
+            programs: Cache::default(),
+            replay,
+            formulas: Formulas::default(),
         }
-        let made = Arc::new(make()?);
-        let mut entries = lock(&self.0);
-        let evicted = (entries.len() >= Self::CAPACITY).then(|| std::mem::take(&mut *entries));
-        let kept = entries.entry(key.clone()).or_insert_with(|| made.clone()).clone();
-        // Dropping a value may run Python too.
-        drop((entries, evicted));
-        Ok(kept)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// What one node keeps of its call, besides the saved tensors.
@@ -80,11 +58,11 @@ pub struct State {
     pub backwards: Arc<Backwards>,
     pub bindings: Bindings,
     buffers: Vec<Py<PyAny>>,
+    watches: Vec<Watch>,
     saves: bool,
     /// Whether the last output, which is also the last saved tensor, is a relay for [`Twin`]s.
     has_relay: bool,
-    /// Gradients of the exposed values, each list with the backward pass that it belongs to.
-    returned: Mutex<Vec<(i64, Py<PyTuple>)>>,
+    pub returned: Returned,
 }
 
 /// Makes one node the history of the attachment's outputs.
@@ -100,15 +78,17 @@ pub fn attach<'py>(
     let inputs = attachment.inputs.iter().map(tensor);
     let want = |input| if torch.is_parameter(input) { Want::GradientLikeInput } else { Want::Gradient };
     backwards.wants.get_or_init(|| inputs.clone().map(want).collect());
-    let relay = attachment.exposes.then(|| formulas::relay(py)).transpose()?;
+    let relay = attachment.exposes.then(|| twin::relay(py)).transpose()?;
     let with_relay = |list: &[Slot]| PyTuple::new(py, list.iter().map(tensor).chain(&relay).collect::<Vec<_>>());
+    let watches = attachment.watched.iter().map(|(argument, pending)| Watch::new(tensor(argument), *pending));
     let state = State {
         backwards: backwards.clone(),
         bindings: bindings.clone(),
         buffers: attachment.buffers.iter().map(|slot| tensor(slot).clone().unbind()).collect(),
+        watches: watches.collect::<PyResult<_>>()?,
         saves: attachment.exposes || !attachment.saved.is_empty(),
         has_relay: attachment.exposes,
-        returned: Mutex::default(),
+        returned: Returned::default(),
     };
     let parts = (state, with_relay(&attachment.outputs)?, with_relay(&attachment.saved)?).into_pyobject(py)?.into_any();
     let args: Vec<_> = std::iter::once(&parts).chain(inputs).collect();
@@ -139,11 +119,7 @@ pub fn node_backward<'py>(ctx: &Bound<'py, PyAny>, tangents: &Bound<'py, PyTuple
     catch_panic(|| {
         let state = ctx.getattr(intern!(py, "state"))?;
         let gradients = match state.cast::<Twin>() {
-            Ok(twin) => {
-                let pass = Torch::get(py)?.current_pass(py)?;
-                lock(&twin.get().original.get().returned).push((pass, tangents.clone().unbind()));
-                vec![None]
-            }
+            Ok(twin) => twin.get().backward(tangents)?,
             Err(_) => backward(ctx, state.cast()?, tangents)?,
         };
         // The first argument of `forward` is not a tensor.
@@ -160,7 +136,7 @@ fn backward<'py>(
     let torch = Torch::get(py)?;
     let present = |tangent: Tensor<'py>| (!tangent.is_none()).then_some(tangent);
     let mut tangents: Vec<_> = arrived.iter().take(arrived.len() - usize::from(*has_relay)).map(present).collect();
-    tangents.extend(state.get().take_returned(py)?);
+    tangents.extend(state.get().returned.take(py)?);
 
     let mut is_ordinary = !torch.is_transformed(py, tangents.iter().flatten())?;
     let layouts = tangents.iter().zip(backwards.backward.tangent_types()).map(|(tangent, ty)| {
@@ -173,7 +149,9 @@ fn backward<'py>(
         Request { tangents: layouts.collect(), wants: backwards.wants.get().cloned().unwrap_or_default() };
     let tangents: Vec<_> = tangents.into_iter().flatten().collect();
     // A node that saves nothing may run again although the graph was not retained.
-    let mut saved = if *saves { take_saved(ctx)? } else { Vec::new() };
+    let mut saved = if *saves { saved::take(ctx)? } else { Vec::new() };
+    backwards.expanded.restore(&mut saved)?;
+    state.get().watches.iter().try_for_each(|watch| watch.check(py))?;
 
     let is_autocast = backwards.backward.feels_autocast() && torch.is_any_autocast_enabled(py)?;
     if !is_ordinary || is_autocast || torch.is_grad_enabled(py)? {
@@ -189,13 +167,6 @@ fn backward<'py>(
     saved.extend(tangents.iter().cloned().chain(state.get().buffers(py)));
     let outputs = program.runner.run(py, saved, &mut bindings.clone())?;
     state.get().deliver(&program.results, &tangents, &outputs)
-}
-
-/// Unless the graph is retained, these are the only references, and a program drops each when it is done with it.
-fn take_saved<'py>(ctx: &Bound<'py, PyAny>) -> PyResult<Vec<Tensor<'py>>> {
-    let saved = ctx.getattr(intern!(ctx.py(), "saved_tensors"))?.cast::<PyTuple>()?.iter().collect();
-    ctx.call_method0(intern!(ctx.py(), "maybe_clear_saved_tensors"))?;
-    Ok(saved)
 }
 
 /// Asks the engine which gradients the pass in progress has a use for, which is too slow to do every time.
@@ -249,23 +220,5 @@ impl State {
             Gradient::Output(at) => Some(outputs[at].clone()),
         };
         Ok(results.gradients.iter().map(gradient).collect())
-    }
-
-    /// The sums of the gradients that twins have left for the pass in progress: none at all, or one for each value.
-    fn take_returned<'py>(&self, py: Python<'py>) -> PyResult<Vec<Option<Tensor<'py>>>> {
-        if lock(&self.returned).is_empty() {
-            return Ok(Vec::new());
-        }
-        let pass = Torch::get(py)?.current_pass(py)?;
-        let lists: Vec<_> = lock(&self.returned).extract_if(.., |(owner, _)| *owner == pass).collect();
-        let mut sums: Vec<Option<Tensor<'py>>> = Vec::new();
-        for (_, list) in lists {
-            let list = list.into_bound(py);
-            sums.resize(list.len(), None);
-            for (sum, gradient) in sums.iter_mut().zip(list).filter(|(_, gradient)| !gradient.is_none()) {
-                *sum = Some(sum.take().map_or_else(|| Ok(gradient.clone()), |sum| sum.add(&gradient))?);
-            }
-        }
-        Ok(sums)
     }
 }

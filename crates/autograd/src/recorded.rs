@@ -1,0 +1,97 @@
+//! Inlines recorded derivatives: PyTorch's own formulas, and the user's backward functions.
+
+use cranelift_entity::EntitySet;
+use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, Node, NodeId, Value};
+use firesteel_ir::{Arg, Call, SourceLoc, TensorType};
+use firesteel_ops::Cost;
+
+use crate::rebuild::Copier;
+
+/// A tensor of the caller's that recorded derivatives write to.
+pub struct Buffer {
+    /// What it holds in the forward.
+    pub original: Value,
+    /// What it holds when the backward begins, and when it ends.
+    pub before: Value,
+    pub after: Value,
+}
+
+/// The operands that a node's recorded derivative writes to, each with the value in its body that is written.
+pub fn backward_writes(node: &Node) -> impl Iterator<Item = (Value, Value)> {
+    node.derivative.iter().flat_map(|derivative| {
+        derivative.body.overwrites.iter().filter_map(|&(input, written)| match derivative.inputs[input] {
+            DerivativeInput::Operand(at) => Some((*node.call.operands()[at], written)),
+            DerivativeInput::Result(at) => Some((*node.call.results[at].tensor()?, written)),
+            DerivativeInput::Tangent(_) => None,
+        })
+    })
+}
+
+/// Appends the body of a recorded derivative, and gives the gradient of each of the node's operands.
+pub fn inline(
+    graph: &mut Graph,
+    node @ Node { call, .. }: &Node,
+    derivative: &Derivative<Graph>,
+    tangents: &[Option<Value>],
+    buffers: &mut [Buffer],
+) -> Vec<Option<Value>> {
+    let Derivative { body, inputs, gradients: positions } = derivative;
+    let operands = call.operands();
+    let mut copier = Copier::new(body);
+    for (&input, &meaning) in body.inputs.iter().zip(inputs) {
+        let value = match meaning {
+            DerivativeInput::Operand(at) => Some(*operands[at]),
+            DerivativeInput::Result(at) => call.results[at].tensor().copied(),
+            DerivativeInput::Tangent(at) => tangents[at],
+        };
+        let value = buffers.iter().find(|buffer| Some(buffer.original) == value).map(|buffer| buffer.after).or(value);
+        copier.bind(input, value.unwrap_or_else(|| zeros(graph, body.ty(input), &call.loc)));
+    }
+    // PyTorch's formulas skip the terms of an absent tangent, where zeros might give NaN. A user's function gets zeros.
+    let mut absent = EntitySet::new();
+    let is_absent =
+        |&(_, meaning): &(_, &_)| matches!(meaning, &DerivativeInput::Tangent(at) if tangents[at].is_none());
+    if &*call.op != "firesteel.custom" {
+        absent.extend(body.inputs.iter().zip(inputs).filter(is_absent).map(|(&input, _)| input));
+    }
+    for (id, step) in &body.nodes {
+        if !vanishes(body, id, &absent) {
+            copier.node(graph, id);
+            continue;
+        }
+        for &result in step.call.tensor_results() {
+            absent.insert(result);
+            copier.bind(result, zeros(graph, body.ty(result), &call.loc));
+        }
+    }
+    for (original, written) in backward_writes(node) {
+        let buffer = buffers.iter_mut().filter(|buffer| buffer.original == original);
+        buffer.for_each(|buffer| buffer.after = copier.copy_of(written));
+    }
+    let mut gradients = vec![None; operands.len()];
+    for (&at, &output) in positions.iter().zip(&body.outputs) {
+        gradients[at] = Some(copier.copy_of(output));
+    }
+    gradients
+}
+
+fn zeros(graph: &mut Graph, ty: &TensorType, loc: &SourceLoc) -> Value {
+    let args = vec![Arg::sizes(&ty.sizes), Arg::DType(ty.dtype), Arg::None, Arg::Device(ty.device)];
+    let ty = TensorType::contiguous(ty.dtype, ty.device, ty.sizes.clone());
+    graph.push_one(Call::new("aten.zeros.default", args, loc.clone()), ty)
+}
+
+/// Whether a node's results are linear in operands that are `absent`.
+fn vanishes(body: &Graph, node: NodeId, absent: &EntitySet<Value>) -> bool {
+    let call = &body.nodes[node].call;
+    let operands: Vec<bool> = call.operands().into_iter().map(|&operand| absent.contains(operand)).collect();
+    if !operands.contains(&true) {
+        return false;
+    }
+    match call.op.split('.').nth(1).unwrap_or_default() {
+        "mul" | "mm" | "bmm" | "mv" | "dot" => true,
+        "add" | "sub" | "diagonal_scatter" | "select_scatter" | "slice_scatter" => operands == [true; 2],
+        "div" | "neg" | "sum" | "clone" | "_to_copy" | "_conj" | "tril" | "triu" | "diag_embed" => operands[0],
+        _ => operands[0] && firesteel_ops::cost(body, node) == Cost::View,
+    }
+}
