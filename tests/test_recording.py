@@ -168,6 +168,19 @@ def test_custom_operator_runs_in_order_with_its_derivative(compile):
     return y, gradients(y, x), list(CALLS)
 
 
+def test_prints_happen_once_each_in_program_order(capfd):
+    def f(x):
+        torch.ops.aten._print("first")
+        torch._higher_order_ops.print("second {}", x.sum().long())
+        torch.ops.aten._print("third")
+        return x * 2
+
+    run = compile_with_firesteel(f, fullgraph=True)
+    for value in (1, 2):
+        run(torch.full((3,), value))
+        assert capfd.readouterr().out.split() == ["first", "second", f"{3 * value}", "third"]
+
+
 # Sizes and scalars
 
 
@@ -249,6 +262,12 @@ def test_slices_whose_bounds_depend_on_data():
         torch.testing.assert_close(run(x, bounds), f(x, bounds))
 
 
+def test_split_at_indices_read_from_a_tensor():
+    run, x = firesteel.compile(lambda x, at: [part * 2 for part in x.tensor_split(at)], fullgraph=True), torch.arange(6)
+    for at in map(torch.tensor, ([1, 4], [2, 3])):
+        torch.testing.assert_close(run(x, at), [part * 2 for part in x.tensor_split(at)])
+
+
 # Writes and layouts
 
 
@@ -291,7 +310,7 @@ def test_metadata_changes_and_detach_in_place(compile):
 
     x = leaf(2, 3)
     turned, total = compile(f)(x)
-    return turned, turned.stride(), gradients(turned.sum() + total.sum(), x)
+    return turned, turned.stride(), turned._base is None, gradients(turned.sum() + total.sum(), x)
 
 
 @as_in_eager
@@ -407,7 +426,32 @@ def test_checkpoint_with_dropout(compile):
     return y, gradients(y, x, w), torch.rand(2)
 
 
+@as_in_eager
+def test_in_place_draw_that_also_writes_its_noise(compile):
+    x = leaf(9)
+    y = compile(lambda x: F.rrelu(x * 1, training=True, inplace=True))(x)
+    return y, gradients(y, x)
+
+
 # Graphs that are split
+
+
+@as_in_eager
+def test_view_returned_by_a_function_shares_memory_and_keeps_its_backward(compile):
+    x = leaf(3)
+    view, other = compile(lambda x: (Reversed.apply(x), x.sin()))(x)
+    return view, view.data_ptr() == x.data_ptr(), gradients(view + other, x)
+
+
+@as_in_eager
+def test_parameter_is_given_other_data(compile):
+    def f(parameter, values):
+        parameter.data = values * 2
+        return parameter.sin()
+
+    parameter = nn.Parameter(torch.randn(3))
+    y = compile(f)(parameter, torch.randn(3))
+    return y, parameter, parameter._version, gradients(y, parameter)
 
 
 @as_in_eager

@@ -12,6 +12,7 @@ from firesteel._block import Block
 from firesteel._compiler import Compilation, check_plain, recording_state
 from firesteel._core import InternalError, Unsupported
 from firesteel._fallback import Fallback
+from firesteel._masks import drop_vacuous_masks
 from firesteel._options import Options, check_torch_version
 from firesteel._split import Split, needs_split
 from firesteel._variants import specialize
@@ -31,6 +32,7 @@ def backend(
     """Compiles one of Dynamo's graphs. `name` is the label that `torch.compile` passes on to any backend."""
     check_torch_version()
     settings = Options.parse(mode, options)
+    drop_vacuous_masks(module)
     block = Block.of(module)
     if needs_split(block):
         return Split(block, settings)

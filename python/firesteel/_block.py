@@ -26,6 +26,8 @@ from firesteel._recorder import Recorder
 from firesteel._scalars import SYMBOLIC
 from firesteel._trace import SourceLine
 
+FUNCTION = "autograd_function_apply"
+
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n(?: {4}(.*))?')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
@@ -84,9 +86,9 @@ def _record(recorder: Recorder, node: Node, args: Sequence[Any], kwargs: dict[st
     if role == "recurrent" or (role == "run-time state" and "inference" not in node.name) or node.op == "call_module":
         raise Unsupported(f"{node.name} is not compiled inside a transform, a checkpoint or an autograd.Function")
     if (number := _torch.unspecialized_float(node)) is not None:
-        if number.node.shape_env is _torch.shape_env(recorder.fake_mode):
+        if _torch.belongs_to(number, recorder.fake_mode):
             return recorder.read_number(args[0], number)
-        if number.node.expr.is_number:
+        if _torch.expression(number).is_number:
             return _torch.hint(number)
     if role == "uncount":
         return args[0]
@@ -144,27 +146,32 @@ def _checkpoint(body: GraphModule, *args: Any, **settings: Any) -> Any:
     return outputs
 
 
-def _function(forward: GraphModule, backward: GraphModule, *args: Any, **marks: Any) -> Any:
-    block = Block.of(backward)
-    # Dynamo traces it under `no_grad`, and eager runs it with gradients when a second derivative is wanted.
-    if block.body and all(_torch.role(node.target) == "ambient" and not node.users for node in _ends(block.body)):
-        block = Block(block.inputs, block.body[1:-1], block.outputs)
-    twins: dict[int, int] = {}
+class TracedFunction:
+    """An `autograd.Function` as Dynamo traced it. `prepare` makes each of its two graphs callable."""
 
-    def without_twins(*inputs: Any) -> Any:
-        # Dynamo may list an output again under each name that it had, and the last would take its gradient.
-        outputs, saved = Block.of(forward)(*inputs)
-        read = {id(output): at for at, output in enumerate(outputs) if block.inputs[at].users}
-        repeated = (at for at, output in enumerate(outputs) if id(output) in read and not block.inputs[at].users)
-        twins.update((at, read[id(outputs[at])]) for at in repeated)
-        return tuple(None if at in twins else output for at, output in enumerate(outputs)), saved
+    def __init__(
+        self, forward: GraphModule, backward: GraphModule, prepare: Callable[[Block], Any] = lambda block: block
+    ) -> None:
+        block = Block.of(backward)
+        # Dynamo traces it under `no_grad`, and eager runs it with gradients when a second derivative is wanted.
+        if block.body and all(_torch.role(block.body[end].target) == "ambient" for end in (0, -1)):
+            block = Block(block.inputs, block.body[1:-1], block.outputs)
+        self._forward, self._backward = prepare(Block.of(forward)), prepare(block)
+        self._is_read = [bool(tangent.users) for tangent in block.inputs]
 
-    results = apply_function(without_twins, block, args, marks)
-    return tuple(results[twins.get(at, at)] for at in range(len(results)))
+    def __call__(self, *args: Any, **marks: Any) -> Any:
+        twins: dict[int, int] = {}
 
+        def without_twins(*inputs: Any) -> Any:
+            # Dynamo may list an output again under each name that it had, and the last would take its gradient.
+            outputs, saved = self._forward(*inputs)
+            read = {id(output): at for at, output in enumerate(outputs) if self._is_read[at]}
+            repeated = (at for at, output in enumerate(outputs) if id(output) in read and not self._is_read[at])
+            twins.update((at, read[id(outputs[at])]) for at in repeated)
+            return tuple(None if at in twins else output for at, output in enumerate(outputs)), saved
 
-def _ends(nodes: Sequence[Node]) -> tuple[Node, Node]:
-    return nodes[0], nodes[-1]
+        results = apply_function(without_twins, self._backward, args, marks)
+        return tuple(results[twins.get(at, at)] for at in range(len(results)))
 
 
 def register_hook(tensor: torch.Tensor, hook: Callable[..., Any], *captured: Any) -> torch.Tensor:
@@ -198,7 +205,7 @@ def with_bodies(function: Callable[..., Any], prepare: Callable[[GraphModule], A
 CONTROL_FLOW: dict[str, Callable[..., Any]] = {"cond": cond, "while_loop": while_loop, "register_hook": register_hook}
 _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     **{name: with_bodies(function, Block.of) for name, function in CONTROL_FLOW.items()},
-    "autograd_function_apply": _function,
+    FUNCTION: lambda forward, backward, *args, **marks: TracedFunction(forward, backward)(*args, **marks),
     "tag_activation_checkpoint": _checkpoint,
     "wrap_activation_checkpoint": _checkpoint,
     "wrap": lambda body, *args: Block.of(body)(*args),

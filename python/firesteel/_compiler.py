@@ -86,7 +86,7 @@ class Compilation:
     @contextlib.contextmanager
     def _naming_the_line(self) -> Iterator[None]:
         try:
-            with self._recorder.fake_mode, _torch.shape_env(self._recorder.fake_mode).ignore_fresh_unbacked_symbols():
+            with _torch.faking(self._recorder.fake_mode):
                 yield
         except Exception as error:
             error.firesteel_line = self._recorder.line  # type: ignore[attr-defined]
@@ -114,6 +114,8 @@ class Compilation:
             compiled = functools.partial(compiled, *literals)
         if self._after == self._before:
             return compiled
+        if self._after._replace(grad_enabled=self._before.grad_enabled) == self._before:
+            return functools.partial(_leaving_grad_mode, self._after.grad_enabled, compiled)
         return functools.partial(_leaving, self._before, self._after, compiled)
 
     def prepend(self, slots: list[Slot]) -> None:
@@ -134,6 +136,14 @@ def _numbers_of(fake: Any) -> Sequence[Any]:
 
 def _skipping(count: int, function: Callable[..., Any], *args: Any) -> Any:
     return function(*args[count:])
+
+
+def _leaving_grad_mode(enabled: bool, compiled: Callable[..., Any], *args: Any) -> Any:
+    """A quicker `_leaving` for its common case, a graph break inside an optimizer's step."""
+    outputs = compiled(*args)
+    if outputs is not NotImplemented:
+        torch.set_grad_enabled(enabled)
+    return outputs
 
 
 def _leaving(before: Ambient, after: Ambient, compiled: Callable[..., Any], *args: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -194,10 +195,10 @@ def _record_function(
     others = [outer.use(tensor) for tensor in tensors_in([inputs, saved])]
     results = [outer.new_slot(outputs[at]) for at in carried]
     statement = outer.emit(Compute("firesteel.custom", [values, others], list(results), outer.line))
-    for at, value, result in zip(carried, values, results, strict=True):
+    for at, slot, result in zip(carried, values, results, strict=True):
         if at in dirty:
             result.requires_grad = True
-            outer.emit_write(Write(value, result, outer.line, tracked=True, counted=False))
+            outer.emit_write(Write(slot, result, outer.line, tracked=True, counted=False))
         else:
             result.offset = 0
             outer.replace(outputs[at], result)
@@ -210,8 +211,9 @@ def _record_function(
     for value in saved:
         if isinstance(value, torch.Tensor):
             at = next(operand_at)
-            value = _Saved(("result", result_at[id(value)]) if id(value) in result_at else ("operand", at))
-        sources.append(value)
+            sources.append(_Saved(("result", result_at[id(value)]) if id(value) in result_at else ("operand", at)))
+        else:
+            sources.append(value)
     types = [Slot(output) if isinstance(output, torch.Tensor) else None for output in outputs]
 
     def record_backward() -> None:
@@ -248,11 +250,11 @@ def _record_function(
     outer.deferred.append(record_backward)
 
 
+@dataclass
 class _Saved:
     """A saved tensor, by its place in the call."""
 
-    def __init__(self, place: DerivativeInput) -> None:
-        self.place = place
+    place: DerivativeInput
 
 
 def _is_differentiable(value: Any) -> bool:

@@ -86,6 +86,10 @@ class Operator:
             return [*(self.names.index(name) for name in ("running_mean", "running_var")), *self.written]
         return self.written
 
+    def is_nondeterministic(self, values: Sequence[Any]) -> bool:
+        """Whether eager refuses this call when asked to be deterministic. Library calls refuse by themselves."""
+        return self.name in ("aten.put.default", "aten.put_.default") and not (values[3] and values[0].is_cpu)
+
     @functools.cached_property
     def twin(self) -> Operator | None:
         """The overload that returns what this one writes. A draw has none: its numbers follow its target's layout."""

@@ -1,12 +1,10 @@
 """Watches the ATen operators that a program runs on fake tensors, and writes them down as a `Recording`.
 
-The recorder sits below autograd, autocast and `torch.func`, so those have been applied to what it sees. Autograd marks
-a result only after the recorder has returned it, so whether a tensor requires grad is read when it is first used.
+The recorder sits below autograd, autocast and `torch.func`, so those have been applied to what it sees.
 """
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -18,7 +16,8 @@ from firesteel._layouts import run_on_fakes
 from firesteel._operators import Operator, describe
 from firesteel._scalars import SYMBOLIC, Formula, Origins
 from firesteel._torch import FakeTensor, FakeTensorMode, OpOverload, aten
-from firesteel._trace import Compute, Recording, Slot, SourceLine, View, Write, leaves, slots_in, tensors_in
+from firesteel._trace import Compute, Slot, View, Write, leaves, slots_in, tensors_in
+from firesteel._tracker import Origin, Tracker
 
 T = TypeVar("T")
 
@@ -27,61 +26,14 @@ _DEVICE = torch.ops.prim.device.default
 _HEAVIEST_FORMULA = 64
 
 
-# Autograd does not see the calls by which conjugate, negative and zero tensors are made real beneath it. Their results
-# pass gradients on without saying so.
-_ALWAYS_DIFFERENTIABLE = {
-    aten.clone.default,
-    _torch.TO_COPY,
-    aten.expand.default,
-    aten.neg.default,
-    aten.mul.Tensor,
-}
-
-
-class _Origin(enum.Enum):
-    """How a tensor was made, as far as autograd is concerned."""
-
-    DETACH = enum.auto()
-    VIEW = enum.auto()
-    RESULT = enum.auto()
-    CUSTOM_RESULT = enum.auto()
-    """Of a custom operator, which runs with gradients off and gets its history afterwards."""
-    UNFOLLOWED_VIEW = enum.auto()
-    UNFOLLOWED_RESULT = enum.auto()
-
-
-class _Tracked:
-    """What the recorder knows of a tensor. The tensor holds it: a reference the other way makes autograd detach."""
-
-    __slots__ = ("detached", "had_grad", "origin", "slot")
-
-    def __init__(self, slot: Slot, origin: _Origin | None, detached: Slot | None = None) -> None:
-        self.slot = slot
-        self.origin = origin
-        """Until its first use: how it was made."""
-        self.detached = detached
-        """Until its first use: what it is a `detach` of."""
-        self.had_grad = False
-
-
-class Recorder(_torch.DispatchMode):
+class Recorder(Tracker, _torch.DispatchMode):
     def __init__(self, fake_mode: FakeTensorMode, origins: Origins | None = None, symbolic: bool = False) -> None:
-        super().__init__()
-        self.fake_mode, self.origins, self.symbolic = fake_mode, origins or Origins(), symbolic
-        self.recording = Recording()
-        self.literals: list[tuple[torch.Tensor, Slot]] = []
-        """Real tensors that the program reads. They are extra arguments."""
-        self.line: SourceLine | None = None
-        self.checkpointed = False
+        super().__init__(fake_mode, symbolic)
+        self.origins = origins or Origins()
         self.calls: dict[Compute, tuple[Operator, list[bool]]] = {}
         """For each statement that gradients may pass: its operator, and which of its operands require grad."""
         self.deferred: list[Callable[[], None]] = []
         """Work that waits until it is known which results are used."""
-        self._carriers: set[Slot] = set()
-        """The results of `_ALWAYS_DIFFERENTIABLE` operators that pass gradients, in the current step of the program."""
-        self._key = f"firesteel_{id(self)}"
-        self._captured: dict[int, torch.Tensor] = {}
-        self._last_written_by: dict[Slot, Compute] = {}
 
     @staticmethod
     def current() -> Recorder | None:
@@ -92,116 +44,6 @@ class Recorder(_torch.DispatchMode):
         """A recorder for a region that shares this one's symbols."""
         return Recorder(self.fake_mode, self.origins, self.symbolic)
 
-    # Tensors
-
-    def track(
-        self, tensor: torch.Tensor, slot: Slot, origin: _Origin | None = None, detached: Slot | None = None
-    ) -> Slot:
-        tensor.__dict__[self._key] = _Tracked(slot, origin, detached)
-        return slot
-
-    def add_argument(self, tensor: torch.Tensor) -> Slot:
-        slot = self.track(tensor, self.new_slot(tensor))
-        slot.requires_grad = tensor.requires_grad
-        return slot
-
-    def knows(self, tensor: torch.Tensor) -> bool:
-        return self._key in tensor.__dict__
-
-    def new_slot(self, tensor: torch.Tensor, view_of: Slot | None = None) -> Slot:
-        if tensor.is_nested or tensor.is_quantized:
-            raise Unsupported("nested and quantized tensors are not compiled")
-        slot = Slot(tensor, view_of)
-        if self.symbolic:
-            for size in slot.sizes:
-                # Sizes 0 and 1 change what broadcasts and what is dense, so each gets a guard and its own compile.
-                if isinstance(size, torch.SymInt) and _torch.hint(size) in (0, 1):
-                    bool(size == _torch.hint(size))
-        return slot
-
-    def empty_like(self, slot: Slot) -> torch.Tensor:
-        """A fake tensor of the slot's type that no recorder knows."""
-        return _torch.empty_fake(self.fake_mode, slot.dtype, slot.device, slot.sizes, slot.strides)
-
-    def capture(self, real: torch.Tensor) -> torch.Tensor:
-        """The fake for a real tensor that the program holds."""
-        if id(real) not in self._captured:
-            with _torch.without_modes():
-                fake = self._captured[id(real)] = self.fake_mode.from_tensor(real, static_shapes=True)
-            self.literals.append((real, self.add_argument(fake)))
-        return self._captured[id(real)]
-
-    def use(self, tensor: torch.Tensor) -> Slot:
-        tracked: _Tracked | None = tensor.__dict__.get(self._key)
-        if tracked is None:
-            raise Unsupported(f"a tensor on the device {tensor.device} comes from no operator that is compiled")
-        has_grad = tensor.requires_grad
-        if tracked.origin is not None:
-            self._settle(tensor, tracked, has_grad)
-        elif tracked.had_grad and not has_grad:
-            # `detach_` never reaches the dispatcher.
-            tracked.slot = self._emit_detach(tracked.slot, self.new_slot(tensor, tracked.slot))
-        if has_grad and _torch.has_hooks(tensor):
-            raise Unsupported("a tensor hook is registered where Dynamo does not see it")
-        tracked.had_grad = has_grad
-        return tracked.slot
-
-    def _settle(self, tensor: torch.Tensor, tracked: _Tracked, has_grad: bool) -> None:
-        origin, tracked.origin = tracked.origin, None
-        if origin is _Origin.DETACH:
-            assert tracked.detached is not None
-            # Autograd saves a result by detaching it, and gives it its history back when it is needed.
-            restored = has_grad and tensor.grad_fn is not None
-            tracked.slot = tracked.detached if restored else self._emit_detach(tracked.detached, tracked.slot)
-        elif not has_grad:
-            tracked.slot.requires_grad = tracked.slot in self._carriers
-        elif origin is _Origin.VIEW:
-            tracked.slot.requires_grad = True
-        elif tensor.grad_fn is not None:
-            if origin is not _Origin.RESULT and _torch.made_by_python_function(tensor):
-                raise Unsupported("an autograd.Function is applied where Dynamo does not see it")
-            if origin is _Origin.UNFOLLOWED_RESULT:
-                raise Unsupported(f"the gradient of {tensor.grad_fn.name()} takes a path that cannot be recorded")
-            tracked.slot.requires_grad = origin is not _Origin.UNFOLLOWED_VIEW
-
-    def _needs_grad(self, tensor: torch.Tensor) -> bool:
-        return tensor.requires_grad or tensor.__dict__[self._key].slot in self._carriers
-
-    def _is_followed(self, values: list[Any]) -> bool:
-        """Whether gradients pass through a call with these arguments."""
-        return torch.is_grad_enabled() and any(map(self._needs_grad, tensors_in(values)))
-
-    def _add_result(
-        self, operator: Operator, tensor: torch.Tensor, origin: _Origin, view_of: Slot | None = None
-    ) -> Slot:
-        slot = self.track(tensor, self.new_slot(tensor, view_of), origin)
-        if operator.op in _ALWAYS_DIFFERENTIABLE and origin in (_Origin.VIEW, _Origin.RESULT) and slot.is_inexact:
-            self._carriers.add(slot)
-        return slot
-
-    def replace(self, tensor: torch.Tensor, slot: Slot) -> None:
-        """From now on `tensor` is `slot`, a result that autograd is about to give a history."""
-        self.track(tensor, slot, _Origin.RESULT)
-
-    def _emit_detach(self, source: Slot, result: Slot) -> Slot:
-        self.recording.statements.append(View("aten.detach.default", [source], [result], self.line, False))
-        return result
-
-    def convert(self, value: Any) -> Any:
-        """`value` with slots in place of its tensors."""
-        if isinstance(value, torch.Tensor):
-            return self.use(value)
-        if isinstance(value, (list, tuple)):
-            return [self.convert(item) for item in value]
-        if isinstance(value, torch.UntypedStorage):
-            raise Unsupported("operators on storages are not compiled")
-        return value
-
-    def _fake(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value if isinstance(value, FakeTensor) else self.capture(value)
-        return [self._fake(item) for item in value] if isinstance(value, list) else value
-
     # What the interpreter reports
 
     def attempt(self, step: Callable[[], T]) -> T:
@@ -209,9 +51,7 @@ class Recorder(_torch.DispatchMode):
 
         PyTorch's Python versions of them all do, but some differ from eager: in what they draw, alias or round.
         """
-        self._carriers.clear()
-        if not self.symbolic:
-            return step()
+        self.carriers.clear()
         statements = self.recording.statements
         start = len(statements)
 
@@ -222,8 +62,10 @@ class Recorder(_torch.DispatchMode):
             with _torch.refusing_to_specialize(self.fake_mode, can_repeat):
                 return step()
         except RuntimeError as error:
-            if isinstance(error, Unsupported) or not can_repeat():
+            # Any other error may be eager's own, which the Python version would let pass.
+            if not (_torch.is_about_symbols(error) and can_repeat()):
                 raise
+        self.symbolic = True
         with _torch.python_dispatcher():
             return step()
 
@@ -248,24 +90,6 @@ class Recorder(_torch.DispatchMode):
             self.recording.statements.append(Compute(_torch.ITEM, [self.use(tensor)], results, self.line, ordered=True))
         return number
 
-    def keep(self, outputs: Any) -> None:
-        """Marks the end of a checkpointed region, whose outputs are saved as any others."""
-        for tensor in tensors_in(outputs):
-            if self.knows(tensor) and (statement := self._last_written_by.get(self.use(tensor).owner)):
-                statement.checkpointed = False
-
-    def emit(self, statement: Compute) -> Compute:
-        statement.checkpointed = self.checkpointed
-        if self.checkpointed:
-            self._last_written_by.update(dict.fromkeys(slots_in(statement.results), statement))
-        self.recording.statements.append(statement)
-        return statement
-
-    def emit_write(self, write: Write) -> None:
-        if statement := self._last_written_by.get(write.source):
-            self._last_written_by[write.target.owner] = statement
-        self.recording.statements.append(write)
-
     # Operators
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -281,10 +105,10 @@ class Recorder(_torch.DispatchMode):
     def dispatch(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         op = operator.op
         if op is aten.detach.default and self.knows(args[0]):
-            return self._detach(args[0])
+            return self.detach(args[0])
         if op is aten.lift_fresh.default or op is aten.lift_fresh_copy.default:
             return self._literal(args[0])
-        if op is aten._conj.default and isinstance(args[0], complex):
+        if op is _torch.CONJUGATE and isinstance(args[0], complex):
             # The gradient of `z * 2j` conjugates a Python number.
             with self:
                 return torch.full((), args[0].conjugate(), dtype=torch.complex128)
@@ -295,11 +119,13 @@ class Recorder(_torch.DispatchMode):
         if operator.composite and torch.is_inference_mode_enabled():
             with self:
                 return operator.composite(*args, **kwargs)
-        args, kwargs = self._fake(list(args)), {name: self._fake(value) for name, value in kwargs.items()}
+        args, kwargs = self.as_fake(list(args)), {name: self.as_fake(value) for name, value in kwargs.items()}
         values = operator.bind(args, kwargs)
         if op is aten.bernoulli_.float and _draws_through_a_mask(args[0]):
             with self:
                 return args[0].copy_(torch.empty_like(args[0], dtype=torch.bool).bernoulli_(*args[1:], **kwargs))
+        if operator.is_nondeterministic(values) and torch.are_deterministic_algorithms_enabled():
+            raise RuntimeError(f"eager has no deterministic form of {operator.name}")
         if self._is_bookkeeping(operator, values):
             return op(*args, **kwargs)
         recorded = self.convert(values)
@@ -328,20 +154,12 @@ class Recorder(_torch.DispatchMode):
         if isinstance(condition, torch.SymBool):
             _torch.assume(condition)
 
-    def _detach(self, tensor: torch.Tensor) -> torch.Tensor:
-        tracked: _Tracked = tensor.__dict__[self._key]
-        unused = tracked.origin is _Origin.DETACH and not tensor.requires_grad
-        source = tracked.detached if unused else self.use(tensor)
-        result: torch.Tensor = aten.detach.default(tensor)
-        self.track(result, Slot(result, tracked.slot), _Origin.DETACH, source)
-        return result
-
     def _literal(self, literal: torch.Tensor) -> torch.Tensor:
         """`torch.tensor(data)`, which is a new tensor on every call."""
         if isinstance(literal, FakeTensor):
             return literal
         result: torch.Tensor = aten.lift_fresh.default(literal)
-        slot = self.track(result, self.new_slot(result), _Origin.UNFOLLOWED_RESULT)
+        slot = self.track(result, self.new_slot(result), Origin.UNFOLLOWED_RESULT)
         with _torch.without_modes():
             number = literal.item() if literal.numel() == 1 and literal.is_cpu else None
         if number is not None and literal.dtype is not torch.uint64:
@@ -357,11 +175,11 @@ class Recorder(_torch.DispatchMode):
         if operator.is_dual_view:
             operator, recorded = describe(aten.alias.default), recorded[:1]
         operands, grad_enabled = tensors_in(values), torch.is_grad_enabled()
-        origin = _Origin.VIEW if self._is_followed(operands[:1]) else _Origin.UNFOLLOWED_VIEW
+        origin = Origin.VIEW if self.is_followed(operands[:1]) else Origin.UNFOLLOWED_VIEW
         base = slots_in(recorded)[0]
         views = [view for view in tensors_in(result) if view is not operands[0]]
         if views:
-            results = [self._add_result(operator, view, origin, base) for view in views]
+            results = [self.add_result(operator, view, origin, base) for view in views]
             self.recording.statements.append(View(operator.name, recorded, results, self.line, grad_enabled))
             if self.symbolic and operator.op in (aten.slice.Tensor, aten.select.int):
                 self.origins.define_window(recorded, results[0])
@@ -373,11 +191,17 @@ class Recorder(_torch.DispatchMode):
         if name in ("resize_", "resize_as_"):
             slot = self._resized(tensor, old)
         elif name in ("set_", "shallow_copy_data_") and len(recorded) == 2 and not old.requires_grad:
-            slot = self._emit_detach(recorded[1], self.new_slot(tensor, recorded[1]))
+            slot = self.emit_detach(recorded[1], self.new_slot(tensor, recorded[1]))
         elif operator.twin and operator.twin.is_view:
+            is_alone = not old.aliased and name != "as_strided_"
             slot = self.new_slot(tensor, old)
             slot.requires_grad = tensor.requires_grad
             self.recording.statements.append(View(operator.twin.name, recorded, [slot], self.line, True))
+            if is_alone:
+                # To the caller it is no view, so it gets memory of its own.
+                view, slot = slot, self.new_slot(tensor)
+                slot.requires_grad = view.requires_grad
+                self.emit(Compute("aten.clone.default", [view, None], [slot], self.line))
         else:
             raise Unsupported(f"{operator.name} is not compiled")
         self.track(tensor, slot)
@@ -419,15 +243,15 @@ class Recorder(_torch.DispatchMode):
 
     def _outcomes(self, operator: Operator, values: list[Any], results: list[Any]) -> list[Any]:
         if not operator.is_aten:
-            origin = _Origin.CUSTOM_RESULT
-        elif self._is_followed(values) or operator.op is _torch.ZERO_TENSOR:
-            origin = _Origin.RESULT
+            origin = Origin.CUSTOM_RESULT
+        elif self.is_followed(values) or operator.op is _torch.ZERO_TENSOR:
+            origin = Origin.RESULT
         else:
-            origin = _Origin.UNFOLLOWED_RESULT
+            origin = Origin.UNFOLLOWED_RESULT
         outcomes: list[Any] = []
         for result in results:
             if isinstance(result, torch.Tensor):
-                outcomes.append(self._add_result(operator, result, origin))
+                outcomes.append(self.add_result(operator, result, origin))
             elif (
                 isinstance(result, SYMBOLIC)
                 and operator.reads_data
@@ -446,7 +270,7 @@ class Recorder(_torch.DispatchMode):
         self.symbolic |= binds
         ordered = binds or not operator.is_aten or not outcomes or _draws(operator, values)
         statement = self.emit(Compute(operator.name, recorded, outcomes, self.line, ordered))
-        needs_grad = [self._needs_grad(tensor) for tensor in tensors_in(values)]
+        needs_grad = [self.needs_grad(tensor) for tensor in tensors_in(values)]
         if any(needs_grad):
             self.calls[statement] = operator, needs_grad
         return statement
@@ -456,7 +280,7 @@ class Recorder(_torch.DispatchMode):
         for at in written:
             if operator.parameters[at].is_out and isinstance(values[at], torch.Tensor):
                 recorded[at] = self.track(values[at], self._resized(values[at], recorded[at]))
-        tracked = self._is_followed(values)
+        tracked = self.is_followed(values)
         if operator.op is aten.copy_.default:
             target, source = recorded[:2]
             if not isinstance(source, Slot):
@@ -471,12 +295,13 @@ class Recorder(_torch.DispatchMode):
         sources = self._emit_twin(operator, values, recorded, targets)
         if sources is None:
             sources = self._emit_on_copies(operator, values, recorded, result, written)
+        # Autograd follows only the first argument of an in-place operator.
+        followed = set(slots_in(recorded[0])) if tracked and operator.is_aten and 0 in written else set()
         exclusive = operator.is_aten and not operator.tolerates_overlap
         for entry, (target, source) in enumerate(zip(targets, sources, strict=True)):
             read = _entry(recorded, entry) if operator.is_foreach else recorded
             reads = tuple(slot for slot in slots_in(read) if slot is not target and operator.is_aten)
-            # Autograd follows only the first argument of an in-place operator.
-            follows = tracked and operator.is_aten and written == [0]
+            follows = target in followed
             source.requires_grad = follows and source.is_inexact
             self.emit_write(
                 Write(target, source, self.line, follows, operator.counts_writes and target.counted, exclusive, reads)

@@ -91,17 +91,17 @@ class Origins:
     """Where the symbolic numbers of one recording come from."""
 
     def __init__(self) -> None:
-        self.by_node: dict[int, Formula | Binding] = {}
+        self.by_identity: dict[int, Formula | Binding] = {}
         self.sizes: set[Any] = set()
         """The symbols that calls bind through the sizes of their results."""
         self.definitions: dict[Any, Formula] = {}
         """Symbols that PyTorch invented for what is really a formula."""
 
     def of(self, number: Any) -> Formula | Binding | None:
-        return self.by_node.get(id(number.node)) if isinstance(number, SYMBOLIC) else None
+        return self.by_identity.get(_torch.identity(number)) if isinstance(number, SYMBOLIC) else None
 
     def bind(self, number: Any) -> Binding:
-        binding = self.by_node[id(number.node)] = Binding(number)
+        binding = self.by_identity[_torch.identity(number)] = Binding(number)
         return binding
 
     def bind_sizes(self, results: Sequence[Slot]) -> bool:
@@ -126,7 +126,12 @@ class Origins:
             length = _of("max", _of("sub", extent if end is None else position(end), first), 0)
             formulas.append((result.sizes[dim], _of("floordiv", _of("add", length, step - 1), step)))
         given = leaves([operand.sizes, operand.strides, operand.offset, args[2:]])
-        old = {symbol for number in given if isinstance(number, SYMBOLIC) for symbol in number.node.expr.free_symbols}
+        old = {
+            symbol
+            for number in given
+            if isinstance(number, SYMBOLIC)
+            for symbol in _torch.expression(number).free_symbols
+        }
         for number, formula in formulas:
             if (symbol := _unknown_symbol(number)) is not None and symbol not in old:
                 self.definitions.setdefault(symbol, formula)
@@ -138,13 +143,15 @@ class Origins:
             return None
         if not all(isinstance(operand, (int, float, *SYMBOLIC)) for operand in operands):
             return None
-        if any(isinstance(operand, SYMBOLIC) and operand.node is result.node for operand in operands):
+        if any(
+            _torch.identity(number) == _torch.identity(result) for number in operands if isinstance(number, SYMBOLIC)
+        ):
             return None
         if isinstance(result, torch.SymInt) and all(isinstance(operand, (int, torch.SymInt)) for operand in operands):
             return None
         origins = [self.of(operand) or operand for operand in operands]
         weight = 1 + sum(origin.weight if isinstance(origin, Formula) else 1 for origin in origins)
-        formula = self.by_node[id(result.node)] = Formula(result, op, origins, weight)
+        formula = self.by_identity[_torch.identity(result)] = Formula(result, op, origins, weight)
         return formula
 
 
@@ -154,8 +161,10 @@ def _of(op: str, *operands: Any) -> Formula:
 
 def _unknown_symbol(number: Any) -> Any:
     """The symbol, if `number` is one that depends on data."""
-    is_unknown = isinstance(number, torch.SymInt) and _torch.hint(number) is None and number.node.expr.is_Symbol
-    return number.node.expr if is_unknown else None
+    is_unknown = (
+        isinstance(number, torch.SymInt) and _torch.hint(number) is None and _torch.expression(number).is_Symbol
+    )
+    return _torch.expression(number) if is_unknown else None
 
 
 class Resolver:
@@ -164,15 +173,15 @@ class Resolver:
     def __init__(self, environment: Any, origins: Origins, given: Sequence[Any]) -> None:
         """`given` are the numbers that the arguments supply on each call."""
         self._environment, self._origins = environment, origins
-        self._given = {number.node.expr for number in given if isinstance(number, SYMBOLIC)}
+        self._given = {_torch.expression(number) for number in given if isinstance(number, SYMBOLIC)}
         self._symbols = 0
         self._scalars: dict[Any, Scalar] = {}
         self._origin_of: dict[Any, Formula | Binding] = dict(origins.definitions)
-        for origin in origins.by_node.values():
+        for origin in origins.by_identity.values():
             if isinstance(origin, Binding):
                 self._origin_of.setdefault(_torch.first_expression(origin.number), origin)
-            elif isinstance(origin.number, torch.SymInt) and not origin.number.node.expr.is_Atom:
-                self._origin_of.setdefault(origin.number.node.expr, origin)
+            elif isinstance(origin.number, torch.SymInt) and not _torch.expression(origin.number).is_Atom:
+                self._origin_of.setdefault(_torch.expression(origin.number), origin)
         self._visiting: set[Any] = set()
 
     def __call__(self, number: Any) -> Scalar:
@@ -181,10 +190,10 @@ class Resolver:
         if not isinstance(number, SYMBOLIC):
             return Scalar.constant(number)
         if isinstance(number, torch.SymInt):
-            return self._expression(number.node.expr)
+            return self._expression(_torch.expression(number))
         if origin := self._origins.of(number):
             return self._origin(origin)
-        scalar = self._expression(number.node.expr)
+        scalar = self._expression(_torch.expression(number))
         return Scalar.apply("float", [scalar]) if isinstance(number, torch.SymFloat) else scalar
 
     def _origin(self, origin: Formula | Binding) -> Scalar:
@@ -219,8 +228,7 @@ class Resolver:
                 return Scalar.apply("add", [self._origin(origin), Scalar.constant(0)])
         if not symbol.is_integer or not (symbol in self._given or symbol in self._origins.sizes):
             raise Unsupported(f"the number {symbol} is given by no argument and no operator")
-        lower = self._environment.var_to_range[symbol].lower
-        least = int(lower) if lower.is_Integer and abs(lower) < 2**62 else None
+        least = _torch.lower_bound(self._environment, symbol)
         return self._new_symbol("int", least, max(least or 0, _GUESS) if hint is None else int(hint))
 
     def _convert(self, expression: Any) -> Scalar:

@@ -1,30 +1,55 @@
 """Runs a graph as compiled pieces with eager calls between them.
 
 A recurrent layer keeps eager's autograd node; `cond` and `while_loop` choose on the host which compiled body runs; a
-hook goes on a real tensor; and inference mode and the like are read as the operators run.
+hook goes on a real tensor; and inference mode and the like are read as the operators run. Only eager can pair one
+tensor's memory with another history, as a view returned by an `autograd.Function` and an assignment to `.data` do.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from firesteel import _torch
-from firesteel._block import CONTROL_FLOW, Block, higher_order_name, run, with_bodies
+from firesteel._block import CONTROL_FLOW, FUNCTION, Block, TracedFunction, higher_order_name, run, with_bodies
 from firesteel._options import Options
+from firesteel._trace import leaves, tensors_in
 from firesteel._variants import specialize
 
 Step = tuple[Callable[..., Sequence[Any]], Sequence[Node], Sequence[Node]]
 
 
+def prepare(block: Block, options: Options) -> Callable[..., Any]:
+    """`block`, compiled when it is called."""
+    return Split(block, options) if needs_split(block) else specialize(block, options)
+
+
 def needs_split(block: Block) -> bool:
-    return any(_is_eager(node) for node, outermost in _with_nesting(block) if outermost)
+    returned = _returned_storages(block)
+    return any(_is_eager(node, returned) for node, outermost in _with_nesting(block) if outermost)
 
 
-def _is_eager(node: Node) -> bool:
-    is_stateful = _torch.role(node.target) in ("recurrent", "run-time state")
-    return is_stateful or higher_order_name(node) in CONTROL_FLOW
+def _is_eager(node: Node, returned: set[int]) -> bool:
+    role, name = _torch.role(node.target), higher_order_name(node)
+    if name == FUNCTION and not node.kwargs.get("dirty_idx"):
+        return bool(returned & _storages(_examples([node])) & _storages(_examples(node.all_input_nodes)))
+    return role in ("recurrent", "run-time state", "rebind", "uncount") or name in (*CONTROL_FLOW, "print")
+
+
+def _examples(nodes: Sequence[Node]) -> list[torch.Tensor]:
+    """The fakes with which Dynamo traced these nodes."""
+    return tensors_in([node.meta.get("example_value") for node in nodes])
+
+
+def _storages(tensors: Sequence[torch.Tensor]) -> set[int]:
+    plain = (tensor for tensor in tensors if tensor.layout is torch.strided and not _torch.is_transformed(tensor))
+    return set(map(_torch.storage_id, plain))
+
+
+def _returned_storages(block: Block) -> set[int]:
+    return _storages(_examples([node for node in leaves(block.outputs) if isinstance(node, Node)]))
 
 
 def _with_nesting(block: Block) -> Iterator[tuple[Node, bool]]:
@@ -43,9 +68,10 @@ class Split:
         self._bodies: dict[GraphModule, Callable[..., Any]] = {}
         self._steps: list[Step] = []
         piece: list[Node] = []
+        returned = _returned_storages(block)
         for node, outermost in _with_nesting(block):
             # An ambient setting may be changed in one piece and restored in another.
-            if outermost and (_is_eager(node) or _torch.role(node.target) == "ambient"):
+            if outermost and (_is_eager(node, returned) or _torch.role(node.target) == "ambient"):
                 self._add_piece(piece)
                 self._add_call(node)
                 piece = []
@@ -77,18 +103,25 @@ class Split:
 
     def _add_call(self, node: Node) -> None:
         inputs = node.all_input_nodes
-        control = CONTROL_FLOW.get(higher_order_name(node))
+        function: Callable[..., Any] | None = None
+        if control := CONTROL_FLOW.get(higher_order_name(node)):
+            function = with_bodies(control, self._compiled)
+        elif higher_order_name(node) == FUNCTION:
+            forward, backward = (run(body, (), {}) for body in inputs[:2])
+            traced = TracedFunction(forward, backward, lambda block: prepare(block, self._options))
+
+            def function(_forward: GraphModule, _backward: GraphModule, *args: Any, **marks: Any) -> Any:
+                return traced(*args, **marks)
 
         def call(*values: Any) -> list[Any]:
             args, kwargs = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
-            return [with_bodies(control, self._compiled)(*args) if control else run(node, args, kwargs)]
+            return [function(*args, **kwargs) if function else run(node, args, kwargs)]
 
         self._steps.append((call, inputs, [node]))
 
     def _compiled(self, module: GraphModule) -> Callable[..., Any]:
         if module not in self._bodies:
-            block = Block.of(module)
-            self._bodies[module] = (Split if needs_split(block) else specialize)(block, self._options)
+            self._bodies[module] = prepare(Block.of(module), self._options)
         return self._bodies[module]
 
 

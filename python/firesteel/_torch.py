@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ aten = torch.ops.aten
 ASSERT_SCALAR = aten._assert_scalar.default
 TO_COPY = aten._to_copy.default
 ZERO_TENSOR = aten._efficientzerotensor.default
+CONJUGATE = aten._conj.default
 ITEM = str(aten._local_scalar_dense.default)
 current_mode = _get_current_dispatch_mode
 without_modes = _disable_current_modes
@@ -51,7 +53,7 @@ class DispatchMode(TorchDispatchMode):
 # Operators
 
 
-def schema(op: OpOverload) -> torch.FunctionSchema:
+def schema(op: OpOverload) -> Any:
     return op._schema
 
 
@@ -112,7 +114,7 @@ def isolated() -> Iterator[None]:
     from torch._dynamo.convert_frame import compile_lock
 
     depth, dual_level = transform_depth(), forward_ad._current_level
-    hooks_were_enabled = _autograd._saved_tensors_hooks_is_enabled()
+    hooks_were_enabled = _autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
     with compile_lock, without_modes(), torch._C.DisableTorchFunction():
         was_tracing = _autograd._saved_tensors_hooks_set_tracing(True)
         try:
@@ -147,7 +149,7 @@ def dynamo_settings(**settings: object) -> Any:
     """A decorator that changes Dynamo's settings during each call."""
     import torch._dynamo
 
-    return torch._dynamo.config.patch(**settings)
+    return torch._dynamo.config.patch(settings)
 
 
 def dynamo_fake_mode() -> FakeTensorMode | None:
@@ -183,6 +185,8 @@ def unspecialized_float(node: Node) -> torch.SymFloat | None:
 # What the functions in Dynamo's graphs do, by name: they move between modules from one version to the next.
 ROLES = {
     "_get_data_attr": "data",
+    "set_": "rebind",
+    "shallow_copy_data_": "rebind",
     "_lower_version_count_by_1": "uncount",
     "_set_grad_enabled": "ambient",
     "set_grad_enabled": "ambient",
@@ -220,6 +224,9 @@ _PUBLIC_ROLES: dict[object, str] = {
 
 
 def role(function: object) -> str | None:
+    """`function` is the target of a node, so it may be the name of a method."""
+    if isinstance(function, str):
+        return "rebind" if function == "set_" else None
     if not (getattr(function, "__module__", None) or "torch").startswith("torch"):
         return None
     return ROLES.get(getattr(function, "__name__", "").partition(".")[0]) or _PUBLIC_ROLES.get(function)
@@ -282,6 +289,13 @@ class FakeArguments:
         )
 
 
+def is_about_symbols(error: RuntimeError) -> bool:
+    """Whether C++ code failed for want of a size or a value that a fake tensor does not have."""
+    return (
+        re.search("symbolic|SymInt|IntList|data is not allocated|DataDependent|data-dependent", repr(error)) is not None
+    )
+
+
 @contextlib.contextmanager
 def refusing_to_specialize(mode: FakeTensorMode, applies: Callable[[], bool]) -> Iterator[None]:
     """While `applies()`, code that would fix the value of a symbolic integer raises instead."""
@@ -290,7 +304,7 @@ def refusing_to_specialize(mode: FakeTensorMode, applies: Callable[[], bool]) ->
 
     def checked(node: Any, *args: Any, **kwargs: Any) -> Any:
         if node.is_int() and not node.expr.is_number and applies():
-            raise RuntimeError(f"an operator needs the value of {node.expr}")
+            raise RuntimeError(f"an operator needs the value of the symbolic integer {node.expr}")
         return evaluate(node, *args, **kwargs)
 
     environment.evaluate_sym_node = checked
@@ -300,8 +314,29 @@ def refusing_to_specialize(mode: FakeTensorMode, applies: Callable[[], bool]) ->
         environment.evaluate_sym_node = evaluate
 
 
+@contextlib.contextmanager
+def faking(mode: FakeTensorMode) -> Iterator[None]:
+    """Enters the mode, and leaves Dynamo unaware of the symbols that it makes for data."""
+    with mode, shape_env(mode).ignore_fresh_unbacked_symbols():
+        yield
+
+
 def shape_env(mode: FakeTensorMode) -> Any:
     return mode.shape_env
+
+
+def expression(number: Any) -> Any:
+    """The sympy form of a symbolic number, with all that is known by now."""
+    return number.node.expr
+
+
+def identity(number: Any) -> int:
+    """Equal for two symbolic numbers if one operation gave both, also after they have passed through C++."""
+    return id(number.node)
+
+
+def belongs_to(number: Any, mode: FakeTensorMode) -> bool:
+    return number.node.shape_env is mode.shape_env
 
 
 def first_expression(number: Any) -> Any:
@@ -317,6 +352,11 @@ def hint(number: Any) -> Any:
 def symbol_hint(environment: Any, symbol: Any) -> Any:
     values = environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
     return values.get(symbol)
+
+
+def lower_bound(environment: Any, symbol: Any) -> int | None:
+    lower = environment.var_to_range[symbol].lower
+    return int(lower) if lower.is_Integer and abs(lower) < 2**62 else None
 
 
 def symbolic_math(names: Sequence[str]) -> dict[object, str]:

@@ -24,7 +24,18 @@ class SourceLine(NamedTuple):
 class Slot:
     """One tensor with fixed sizes and strides: a `trace::Tensor`."""
 
-    __slots__ = ("base", "counted", "device", "dtype", "offset", "opaque", "requires_grad", "sizes", "strides")
+    __slots__ = (
+        "aliased",
+        "base",
+        "counted",
+        "device",
+        "dtype",
+        "offset",
+        "opaque",
+        "requires_grad",
+        "sizes",
+        "strides",
+    )
 
     def __init__(self, tensor: torch.Tensor, view_of: Slot | None = None) -> None:
         self.dtype, self.device, self.sizes = tensor.dtype, tensor.device, tensor.shape
@@ -32,6 +43,10 @@ class Slot:
         self.strides = () if self.opaque else tensor.stride()
         self.offset = 0 if self.opaque else tensor.storage_offset()
         self.requires_grad = False
+        self.aliased = view_of is not None
+        """Whether another tensor may show its memory."""
+        if view_of is not None:
+            view_of.aliased = True
         self.base: Slot | None = view_of and view_of.owner
         self.counted: bool = view_of is None or view_of.counted
         """Whether a write to it moves the version counter of its owner."""

@@ -179,6 +179,7 @@ def _kinds(flat: Sequence[Any]) -> Hashable:
     """All that a recording depends on, other than layouts and numbers."""
     first: dict[int, int] = {}
     described: list[Any] = [torch.is_grad_enabled(), torch.is_inference_mode_enabled()]
+    described.append(torch.are_deterministic_algorithms_enabled())
     described += autocast_state(), torch.get_default_dtype(), _torch.attention_switches()
     for at, arg in enumerate(flat):
         if isinstance(arg, torch.Tensor):

@@ -1,0 +1,49 @@
+"""Drops attention masks that hide nothing.
+
+Some libraries pass no mask when they run eagerly, and an expanded `arange(n) >= 0` while they are being traced. No
+fused attention kernel takes a mask with those strides, so the graph would run another kernel than eager does.
+"""
+
+import operator
+
+import torch
+from torch.fx import GraphModule, Node
+
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
+_VIEWS = (operator.getitem, "expand", "unsqueeze")
+_READERS = (*_VIEWS, operator.add, operator.ge, _ATTENTION)
+
+
+def drop_vacuous_masks(module: GraphModule) -> None:
+    for node in module.graph.find_nodes(op="call_function", target=_ATTENTION):
+        if _is_all_true(node.kwargs.get("attn_mask")):
+            node.update_kwarg("attn_mask", None)
+
+
+def _is_all_true(mask: object) -> bool:
+    comparison = _source(mask)
+    if comparison is None or comparison.target is not operator.ge or not _is_zero(comparison.args[1]):
+        return False
+    positions = _source(comparison.args[0])
+    while positions is not None and positions.target is operator.add and _is_zero(positions.args[1]):
+        positions = _source(positions.args[0])
+    if positions is None or positions.target is not torch.arange:
+        return False
+    return len(positions.args) == 1 and set(positions.kwargs) <= {"device"}
+
+
+def _is_zero(value: object) -> bool:
+    return isinstance(value, int) and value == 0
+
+
+def _source(value: object) -> Node | None:
+    """What `value` is a view of, provided that nothing can have written to it."""
+    while isinstance(value, Node) and _is_only_read(value):
+        if value.target not in _VIEWS:
+            return value
+        value = value.args[0]
+    return None
+
+
+def _is_only_read(node: Node) -> bool:
+    return all(user.target in _READERS and (user.target not in _VIEWS or _is_only_read(user)) for user in node.users)

@@ -1,0 +1,202 @@
+"""Knows which slot each fake tensor is, and whether gradients flow through it.
+
+Autograd marks a result only after the recorder has returned it, so whether a tensor requires grad is read when it is
+first used. A result that is never used therefore needs no derivative.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import torch
+
+from firesteel import _torch
+from firesteel._core import Unsupported
+from firesteel._operators import Operator
+from firesteel._torch import FakeTensor, FakeTensorMode, aten
+from firesteel._trace import Compute, Recording, Slot, SourceLine, View, Write, slots_in, tensors_in
+
+# Autograd does not see the calls by which conjugate, negative and zero tensors are made real beneath it. Their results
+# pass gradients on without saying so.
+_ALWAYS_DIFFERENTIABLE = {
+    aten.clone.default,
+    _torch.TO_COPY,
+    aten.expand.default,
+    aten.neg.default,
+    aten.mul.Tensor,
+}
+
+
+class Origin(enum.Enum):
+    """How a tensor was made, as far as autograd is concerned."""
+
+    DETACH = enum.auto()
+    VIEW = enum.auto()
+    RESULT = enum.auto()
+    CUSTOM_RESULT = enum.auto()
+    """Of a custom operator, which runs with gradients off and gets its history afterwards."""
+    UNFOLLOWED_VIEW = enum.auto()
+    UNFOLLOWED_RESULT = enum.auto()
+
+
+class _Tracked:
+    """What the recorder knows of a tensor. The tensor holds it: a reference the other way makes autograd detach."""
+
+    __slots__ = ("detached", "had_grad", "origin", "slot")
+
+    def __init__(self, slot: Slot, origin: Origin | None, detached: Slot | None = None) -> None:
+        self.slot = slot
+        self.origin = origin
+        """Until its first use: how it was made."""
+        self.detached = detached
+        """Until its first use: what it is a `detach` of."""
+        self.had_grad = False
+
+
+class Tracker:
+    def __init__(self, fake_mode: FakeTensorMode, symbolic: bool) -> None:
+        super().__init__()
+        self.fake_mode, self.symbolic = fake_mode, symbolic
+        self.recording = Recording()
+        self.literals: list[tuple[torch.Tensor, Slot]] = []
+        """Real tensors that the program reads. They are extra arguments."""
+        self.line: SourceLine | None = None
+        self.checkpointed = False
+        self.carriers: set[Slot] = set()
+        """The results of `_ALWAYS_DIFFERENTIABLE` operators that pass gradients, in the current step of the program."""
+        self._key = f"firesteel_{id(self)}"
+        self._captured: dict[int, torch.Tensor] = {}
+        self._last_written_by: dict[Slot, Compute] = {}
+
+    def track(
+        self, tensor: torch.Tensor, slot: Slot, origin: Origin | None = None, detached: Slot | None = None
+    ) -> Slot:
+        tensor.__dict__[self._key] = _Tracked(slot, origin, detached)
+        return slot
+
+    def add_argument(self, tensor: torch.Tensor) -> Slot:
+        slot = self.track(tensor, self.new_slot(tensor))
+        slot.requires_grad, slot.aliased = tensor.requires_grad, True
+        return slot
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return self._key in tensor.__dict__
+
+    def new_slot(self, tensor: torch.Tensor, view_of: Slot | None = None) -> Slot:
+        if tensor.is_nested or tensor.is_quantized:
+            raise Unsupported("nested and quantized tensors are not compiled")
+        slot = Slot(tensor, view_of)
+        if self.symbolic:
+            for size in slot.sizes:
+                # Sizes 0 and 1 change what broadcasts and what is dense, so each gets a guard and its own compile.
+                if isinstance(size, torch.SymInt) and _torch.hint(size) in (0, 1):
+                    bool(size == _torch.hint(size))
+        return slot
+
+    def empty_like(self, slot: Slot) -> torch.Tensor:
+        """A fake tensor of the slot's type that no recorder knows."""
+        return _torch.empty_fake(self.fake_mode, slot.dtype, slot.device, slot.sizes, slot.strides)
+
+    def capture(self, real: torch.Tensor) -> torch.Tensor:
+        """The fake for a real tensor that the program holds."""
+        if id(real) not in self._captured:
+            with _torch.without_modes():
+                fake = self._captured[id(real)] = self.fake_mode.from_tensor(real, static_shapes=True)
+            self.literals.append((real, self.add_argument(fake)))
+        return self._captured[id(real)]
+
+    def use(self, tensor: torch.Tensor) -> Slot:
+        tracked: _Tracked | None = tensor.__dict__.get(self._key)
+        if tracked is None:
+            raise Unsupported(f"a tensor on the device {tensor.device} comes from no operator that is compiled")
+        has_grad = tensor.requires_grad
+        if tracked.origin is not None:
+            self._settle(tensor, tracked, has_grad)
+        elif tracked.had_grad and not has_grad:
+            # `detach_` never reaches the dispatcher.
+            tracked.slot = self.emit_detach(tracked.slot, self.new_slot(tensor, tracked.slot))
+        if has_grad and _torch.has_hooks(tensor):
+            raise Unsupported("a tensor hook is registered where Dynamo does not see it")
+        tracked.had_grad = has_grad
+        return tracked.slot
+
+    def _settle(self, tensor: torch.Tensor, tracked: _Tracked, has_grad: bool) -> None:
+        origin, tracked.origin = tracked.origin, None
+        if origin is Origin.DETACH:
+            assert tracked.detached is not None
+            # Autograd saves a result by detaching it, and gives it its history back when it is needed.
+            restored = has_grad and tensor.grad_fn is not None
+            tracked.slot = tracked.detached if restored else self.emit_detach(tracked.detached, tracked.slot)
+        elif not has_grad:
+            tracked.slot.requires_grad = tracked.slot in self.carriers
+        elif origin is Origin.VIEW:
+            tracked.slot.requires_grad = True
+        elif tensor.grad_fn is not None:
+            if origin is not Origin.RESULT and _torch.made_by_python_function(tensor):
+                raise Unsupported("an autograd.Function is applied where Dynamo does not see it")
+            if origin is Origin.UNFOLLOWED_RESULT:
+                raise Unsupported(f"the gradient of {tensor.grad_fn.name()} takes a path that cannot be recorded")
+            tracked.slot.requires_grad = origin is not Origin.UNFOLLOWED_VIEW
+
+    def needs_grad(self, tensor: torch.Tensor) -> bool:
+        return tensor.requires_grad or tensor.__dict__[self._key].slot in self.carriers
+
+    def is_followed(self, values: list[Any]) -> bool:
+        """Whether gradients pass through a call with these arguments."""
+        return torch.is_grad_enabled() and any(map(self.needs_grad, tensors_in(values)))
+
+    def add_result(self, operator: Operator, tensor: torch.Tensor, origin: Origin, view_of: Slot | None = None) -> Slot:
+        slot = self.track(tensor, self.new_slot(tensor, view_of), origin)
+        if operator.op in _ALWAYS_DIFFERENTIABLE and origin in (Origin.VIEW, Origin.RESULT) and slot.is_inexact:
+            self.carriers.add(slot)
+        return slot
+
+    def replace(self, tensor: torch.Tensor, slot: Slot) -> None:
+        """From now on `tensor` is `slot`, a result that autograd is about to give a history."""
+        self.track(tensor, slot, Origin.RESULT)
+
+    def emit_detach(self, source: Slot, result: Slot) -> Slot:
+        self.recording.statements.append(View("aten.detach.default", [source], [result], self.line, False))
+        return result
+
+    def convert(self, value: Any) -> Any:
+        """`value` with slots in place of its tensors."""
+        if isinstance(value, torch.Tensor):
+            return self.use(value)
+        if isinstance(value, (list, tuple)):
+            return [self.convert(item) for item in value]
+        if isinstance(value, torch.UntypedStorage):
+            raise Unsupported("operators on storages are not compiled")
+        return value
+
+    def as_fake(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value if isinstance(value, FakeTensor) else self.capture(value)
+        return [self.as_fake(item) for item in value] if isinstance(value, list) else value
+
+    def detach(self, tensor: torch.Tensor) -> torch.Tensor:
+        tracked: _Tracked = tensor.__dict__[self._key]
+        unused = tracked.origin is Origin.DETACH and not tensor.requires_grad
+        source = tracked.detached if unused else self.use(tensor)
+        result: torch.Tensor = aten.detach.default(tensor)
+        self.track(result, Slot(result, tracked.slot), Origin.DETACH, source)
+        return result
+
+    def keep(self, outputs: Any) -> None:
+        """Marks the end of a checkpointed region, whose outputs are saved as any others."""
+        for tensor in tensors_in(outputs):
+            if self.knows(tensor) and (statement := self._last_written_by.get(self.use(tensor).owner)):
+                statement.checkpointed = False
+
+    def emit(self, statement: Compute) -> Compute:
+        statement.checkpointed = self.checkpointed
+        if self.checkpointed:
+            self._last_written_by.update(dict.fromkeys(slots_in(statement.results), statement))
+        self.recording.statements.append(statement)
+        return statement
+
+    def emit_write(self, write: Write) -> None:
+        if statement := self._last_written_by.get(write.source):
+            self._last_written_by[write.target.owner] = statement
+        self.recording.statements.append(write)
