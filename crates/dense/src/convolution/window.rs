@@ -60,7 +60,9 @@ impl Window {
         for (run, first) in self.runs() {
             match (&mut patch[run], self.steps[1]) {
                 (run, 1) => run.copy_from_slice(&image[first..][..run.len()]),
-                (run, step) => run.iter_mut().zip(image[first..].chunks(step)).for_each(|(to, from)| *to = from[0]),
+                // A constant step vectorizes.
+                (run, 2) => gather(&image[first..], 2, run),
+                (run, step) => gather(&image[first..], step, run),
             }
         }
         self.clear_margins(patch);
@@ -92,4 +94,12 @@ impl Window {
             self.rows.clone().for_each(|row| patch[row * self.width + column] = 0.0);
         }
     }
+}
+
+#[inline(always)]
+fn gather(from: &[f32], step: usize, to: &mut [f32]) {
+    // The image may end right after the last element, short of a whole step.
+    let Some((last, rest)) = to.split_last_mut() else { return };
+    *last = from[rest.len() * step];
+    rest.iter_mut().zip(from.chunks_exact(step)).for_each(|(to, from)| *to = from[0]);
 }

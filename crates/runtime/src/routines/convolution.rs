@@ -15,7 +15,7 @@ use crate::RunError;
 use crate::memory::Block;
 
 /// Each unfolded element is used once for each filter. With fewer, unfolding costs too much beside the product.
-const FEWEST_FILTERS: i64 = 64;
+const FEWEST_FILTERS: i64 = 128;
 /// With fewer positions in the output, the product's tiles are mostly empty.
 const FEWEST_POSITIONS: i64 = 16;
 

@@ -3,6 +3,7 @@
 //! The choice depends on types and on the processor alone, never on a timing, so results repeat from run to run.
 
 mod attention;
+mod convolution;
 mod product;
 
 use std::borrow::Cow;
@@ -42,6 +43,8 @@ impl Routine {
             "mm" | "bmm" | "addmm" | "baddbmm" => ("matrix_product", product::recognize),
             "_scaled_dot_product_flash_attention_for_cpu" => ("attention", attention::recognize),
             "_scaled_dot_product_flash_attention_for_cpu_backward" => ("attention_backward", attention::recognize),
+            "convolution" => ("convolution", convolution::recognize),
+            "convolution_backward" => ("convolution_backward", convolution::recognize),
             _ => return None,
         };
         let views: Vec<&View> = call.operands().into_iter().chain(call.tensor_results()).collect();
