@@ -62,10 +62,12 @@ F.cross_entropy(x[:7], rows), F.nll_loss(x[:7], rows, y[0].detach().abs(), ignor
 F.mse_loss(x, y), F.smooth_l1_loss(x, y, beta=0.5), F.huber_loss(x, y, reduction="sum")
 F.binary_cross_entropy((x / 64).sigmoid(), y.sigmoid()), F.binary_cross_entropy_with_logits(x, y.sigmoid())
 x.index_add(0, rows, y[:7], alpha=2), x.index_put((rows,), y[0], True), x.scatter_add(0, rows[:, None], y[:7, :1])
-x.trace(), x.round(decimals=1), F.pad(x, (2, 3), "reflect"), F.pad(x[None], (2, 3, 1, 0), "replicate"), torch._foreach_norm([x, y])
+F.embedding(rows, x, 5, scale_grad_by_freq=True).sum(0) * x, F.embedding(rows, x)[0] + x
+x.ldexp(y), x.ldexp(rows[0]), x.trace(), x.round(decimals=1)
+F.pad(x, (2, 3), "reflect"), F.pad(x[None], (2, 3, 1, 0), "replicate"), torch._foreach_norm([x, y])
 """
 # Some part of these stays a library call: their backward, or a half-precision kernel whose rounding we do not copy.
-PARTLY_LIBRARY = {"x.prod(0)", "x.take(rows)", "x.logit(0.1)", "F.softshrink(x)", "x.trace()", "x.round(decimals=1)"}
+PARTLY_LIBRARY = {"x.prod(0)", "x.logit(0.1)", "F.softshrink(x)", "x.trace()", "x.round(decimals=1)"}
 
 
 def expressions(text):
@@ -162,6 +164,7 @@ def compile_dynamic(expression, *calls):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for *tensors, k in calls:
             got, want = (outcome(lambda *t, f=f, k=k: f(*t, k), tensors, True) for f in (compiled, function))
+            assert want is not None
             torch.testing.assert_close(got, want, rtol=2e-5, atol=2e-5)
     return set(_core._census()[2]) - {"aten._local_scalar_dense.default"}
 
@@ -170,7 +173,7 @@ def compile_dynamic(expression, *calls):
     "expression",
     [
         "x[1:-1, ::2] * 2, x[:, -3:] + y[:, :3], x[-1] * y[0], x.unfold(1, 3, 2).sum(2), x.diagonal(1) * 2",
-        "torch.cat([x, y[1:]]).flip(0), x.roll(2, 1), x.repeat(2, 3), F.pad(x, (1, 2)), x.t().flatten().cos(), x.tril()",
+        "torch.cat([x, y[1:]]).flip(0), x.roll(2, 1), x.repeat(2, 3), F.pad(x, (1, 2)), x.t().flatten() * 2, x.tril()",
         "x.mean(0), x.var(1), x.max(1)[0], x.argmin(), x.softmax(1), F.layer_norm(x, y.shape[1:], y[0], y[1])",
         "F.cross_entropy(x, y.argmax(1)), x[y.argmin(0)], x.gather(1, y.argmax(1, True)), F.mse_loss(x, y)",
     ],

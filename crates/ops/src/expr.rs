@@ -4,6 +4,7 @@
 
 use std::cell::RefCell;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Rem, Sub};
+use std::sync::Arc;
 
 use firesteel_ir::prim::{Builder, Coord, Prim, Value};
 use firesteel_ir::{Binary, Compare, DType, Element, ElementOp, Reduction, Scalar, Size, TensorType, Unary};
@@ -78,6 +79,11 @@ impl<'a> Expr<'a> {
             &Prim::Copy(value) => Self { value, ..self }.prim(),
             prim => prim.clone(),
         }
+    }
+
+    /// The ATen operator that made it.
+    pub fn origin(self) -> Arc<str> {
+        self.builder.borrow().graph().nodes[self.value].op.clone()
     }
 
     pub fn as_const(self) -> Option<Element> {

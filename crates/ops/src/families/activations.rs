@@ -65,7 +65,7 @@ fn piecewise(t: &mut Table) {
         require(dtype == dtype.widened())?;
         let width = c.fitted(&c.scalar(1)?, dtype)?;
         c.ensure(width.ge(0), "lambda must be in range [0, input.dtype.max]");
-        Some(x.gt(width).select(x - width, x.lt(-width).select(x + width, x * 0)))
+        Some(x.gt(width).select(x - width, x.lt(-width).select(x + width, x * 0.0)))
     });
     for name in ["hardshrink_backward", "softshrink_backward"] {
         linear_in_gradient(t, name).flat(1).lower(|c| {

@@ -3,6 +3,7 @@
 //! Whether a Python number is rounded to a half dtype before use differs between operators and devices. These rules
 //! follow the real kernels.
 
+use super::indexing::add_embedding_gradient;
 use super::prelude::*;
 
 pub(super) fn define(t: &mut Table) {
@@ -46,6 +47,12 @@ fn add<'a>(c: &Site<'a>, args: [usize; 2], subtract: bool) -> Option<Expr<'a>> {
     }
     let [a, b] = args.map(|at| c.operand(at, dtype, !c.on_cpu() && c.is_host_number(at)));
     let (a, b) = (a?, b?);
+    if c.is_one(2)
+        && !subtract
+        && let Some(sum) = add_embedding_gradient(a, b).or_else(|| add_embedding_gradient(b, a))
+    {
+        return Some(sum.cast(dtype));
+    }
     if c.is_one(2) {
         return Some((if subtract { a - b } else { a + b }).cast(dtype));
     }

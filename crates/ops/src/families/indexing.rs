@@ -2,7 +2,7 @@
 //! exception that eager's CPU kernel raises. Masks are left to the library, since they give sizes that depend on data.
 
 use firesteel_ir::ErrorKind;
-use firesteel_ir::prim::{Coord, Failure, broadcast_sizes};
+use firesteel_ir::prim::{Coord, Failure, Prim, broadcast_sizes};
 
 use super::creation::filler;
 use super::prelude::*;
@@ -125,12 +125,22 @@ fn advanced(t: &mut Table) {
         })
         .grad(2, |d, g| Some(g.call("index.Tensor", args![d.arg(1)])));
     t.op("take").lower(|c| {
-        let (x, index) = (c.tensor(0)?, c.tensor_of(1, DType::I64)?);
-        let error =
-            (ErrorKind::Index, "out of range: tried to access index {witness} on a tensor of {bound} elements.");
-        let at = positions(c, index, x.numel(), Negative::FromTheEnd, error)?;
-        Some(x.reshape(&[x.numel()]).gather(&index.sizes(), |_| vec![Coord::Data(at.value)]))
+        let (flat, at) = flattened(c)?;
+        Some(flat.gather(&at.sizes(), |_| vec![Coord::Data(at.value)]))
     });
+    t.op("put").lower(|c| {
+        let (flat, at) = flattened(c)?;
+        let source = c.tensor_of(2, flat.dtype()).filter(|source| may_equal(&source.numel(), &at.numel()))?;
+        let written = flat.update(source.reshape(&at.sizes()), c.flag(3)?, |_| vec![Coord::Data(at.value)]);
+        Some(written.reshape(&c.tensor(0)?.sizes()))
+    });
+}
+
+/// For `take` and `put`: the tensor as one dimension, and the checked positions in it.
+fn flattened<'a>(c: &Site<'a>) -> Option<(Expr<'a>, Expr<'a>)> {
+    let (x, index) = (c.tensor(0).filter(|_| c.hosted.is_empty())?, c.tensor_of(1, DType::I64)?);
+    let message = "out of range: tried to access index {witness} on a tensor of {bound} elements.";
+    Some((x.reshape(&[x.numel()]), positions(c, index, x.numel(), Negative::FromTheEnd, (ErrorKind::Index, message))?))
 }
 
 /// `index` with its coordinate `dim` taken from data.
@@ -275,14 +285,29 @@ fn embeddings(t: &mut Table) {
     t.op("embedding_dense_backward")
         .lower(|c| {
             let (g, index, count, padding) = (c.float(0)?, c.tensor(1)?, c.size(2)?, c.size(3)?);
-            require(!c.flag(4)? && g.rank() == index.rank() + 1 && count != 0)?;
+            require(g.rank() == index.rank() + 1 && count != 0)?;
             let rows = index.cast(DType::I64).with_trailing(1);
-            let added = if padding == -1 { g.widen() } else { rows.eq(padding).select(0, g.widen()) };
+            let mut added = if padding == -1 { g.widen() } else { rows.eq(padding).select(0, g.widen()) };
+            if c.flag(4)? {
+                let at = |_: &[Size]| vec![Coord::Data(rows.value)];
+                let uses = rows.filled(std::slice::from_ref(&count), 0).update(rows.filled(&rows.sizes(), 1), true, at);
+                added = added / uses.gather(&rows.sizes(), at).cast(added.dtype());
+            }
             let table = added.filled(&[count, g.size(index.rank())], 0);
             Some(table.update(added, true, |index| row_of(index, rows)).cast(g.dtype()))
         })
         .grad(0, |d, g| {
+            require(!d.flag(4)?)?;
             let padding = d.tensor(1)?.with("eq", d.arg(3)).call("unsqueeze", args![-1]);
             Some(g.call("embedding", args![d.arg(1)]).except_where(padding))
         });
+}
+
+/// `sum + table`, if `table` is the gradient of an embedding. Its few rows are then added in place, which spares a
+/// tied weight's gradient a table of zeros and a pass over it.
+pub(super) fn add_embedding_gradient<'a>(sum: Expr<'a>, table: Expr<'a>) -> Option<Expr<'a>> {
+    require(&*table.origin() == "aten.embedding_dense_backward.default" && sum.sizes() == table.sizes())?;
+    let Prim::Update { base, source, at, add: true } = table.prim() else { return None };
+    require(!Expr { value: base, ..table }.as_const()?.is_true())?;
+    Some(sum.update(Expr { value: source, ..table }, true, |_| at))
 }

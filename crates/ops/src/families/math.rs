@@ -113,6 +113,19 @@ fn of_two(t: &mut Table) {
         .lower(|c| c.map(ToFloat, [0, 1], |[x, sign]| Some(x.copysign(sign))))
         .grad(0, |d, g| Some(g * (d.result(0)? / d.tensor(0)?).except_where(d.tensor(0)?.with("eq", 0))))
         .flat(1);
+    t.op("ldexp.Tensor").lower(|c| {
+        c.broadcast(&[0, 1])?;
+        let (x, exponent) = (c.tensor(0)?, c.tensor(1)?);
+        if x.dtype().is_float() && exponent.dtype().is_integer() {
+            // A double holds every power of two that can matter to a narrower float, and the product exactly.
+            require(x.dtype() != DType::F64)?;
+            let power = (exponent.cast(DType::I64).max(-400).min(400) + 1023).binary(Binary::Shl, 52);
+            return Some((x.cast(DType::F64) * power.bitcast(DType::F64)).cast(x.dtype()));
+        }
+        let (dtype, own) = (c.promoted(ToFloat, &[0, 1])?, c.promoted(ToFloat, &[1])?);
+        let power = exponent.through(own).unary(Unary::Exp2).cast(own);
+        Some((x.through(dtype) * power.through(dtype)).cast(dtype))
+    });
     t.op("heaviside").lower(|c| {
         c.tensor_of(1, c.tensor(0)?.dtype())?;
         c.map(Any, [0, 1], |[x, at_zero]| Some(x.eq(0).select(at_zero, x.gt(0).cast(x.dtype()))))
