@@ -140,7 +140,7 @@ impl Exit<'_, '_> {
         let source = Source::Result { output: self.output(storage), version };
         let mut made = self.boundary.visible.push(VisibleTensor { source, value: None });
         let (ty, offset) = (&place.info.ty, Arg::Scalar(place.info.offset.clone().into()));
-        let cut = vec![Arg::sizes(&ty.sizes), Arg::sizes(&ty.strides), offset];
+        let cut = [Arg::sizes(&ty.sizes), Arg::sizes(&ty.strides), offset];
         for (op, args) in [("aten.as_strided.default", &cut[..]), ("aten._unsafe_view.default", &cut[..1])] {
             let call = Call::new(op, [&[Arg::Tensor(made)], args].concat(), self.memory.emit.loc.clone());
             let source = Source::View { call, result: 0, grad_enabled: true };

@@ -51,6 +51,9 @@ pub fn interpret(
     Ok(Results { outputs: memory.load_all(&outputs)?, inputs: memory.load_all(&arguments)? })
 }
 
+/// An element's index, and its bytes in the storage.
+type Located = (Vec<i64>, Range<usize>);
+
 struct Memory<'a> {
     trace: &'a Trace,
     bindings: &'a mut Bindings,
@@ -66,8 +69,7 @@ impl Memory<'_> {
         self.store(tensor, contents)
     }
 
-    /// Each element's index, and its bytes in the storage.
-    fn elements(&self, tensor: trace::Tensor) -> Result<Vec<(Vec<i64>, Range<usize>)>, RunError> {
+    fn elements(&self, tensor: trace::Tensor) -> Result<Vec<Located>, RunError> {
         let TensorInfo { ty, offset, .. } = &self.trace.tensors[tensor];
         let address = Size::dot(&Size::indices(&ty.sizes), &ty.strides) + offset;
         let locate = |index: Vec<i64>| {

@@ -200,7 +200,8 @@ fn a_result_with_gaps_is_cut_from_its_storage() {
             argument v0
             o0 = output 0
             o1 = view aten.as_strided.default o0, [2], [3], 1
-            return o1
+            o2 = view aten._unsafe_view.default o1, [2]
+            return o2
         "#]],
     );
 }
@@ -338,7 +339,7 @@ fn the_gaps_of_an_argument_are_not_guessed() {
          t1: f32[3] = view aten.as_strided.default t0, [3], [1], None
          return t1",
         expect![[r#"
-            firesteel cannot compile a strided view that may reach outside the elements of an argument
+            a strided view that may reach outside the elements of an argument is not compiled
               at an unknown line
         "#]],
     );
