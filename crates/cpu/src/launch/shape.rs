@@ -66,15 +66,7 @@ impl Shape {
             .filter(|&axis| if is_serial { matches!(axis, Axis::Row(_)) } else { is_safe(axis) })
             .map(|axis| slot(kernel, axis))
             .map(|slot| {
-                (
-                    slot,
-                    granules
-                        .iter()
-                        .filter(|granule| granule.slot == slot)
-                        .map(|granule| granule.length)
-                        .max()
-                        .unwrap_or(1),
-                )
+                (slot, granules.iter().find(|granule| granule.slot == slot).map_or(1, |granule| granule.length))
             })
             .collect();
         let (row_cost, spaces) = costs(kernel);

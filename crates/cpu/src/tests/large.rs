@@ -108,6 +108,47 @@ fn a_large_transpose_is_tiled_exactly() {
     }
 }
 
+#[test]
+fn a_transpose_stays_whole_when_vectors_run_along_a_third_axis() {
+    let mut build = Build::new(&[16, 64], &[16]);
+    let x = build.load(F32, &[1, 0, 16]);
+    build.store(x, &[1024, 1, 64], Write::Assign);
+    check_everywhere(&Case::new(build.0, vec![], vec![floats(16 * 16, 6), vec![0; 4 * 16 * 1024]], vec![0, 0]));
+}
+
+#[test]
+fn operands_may_have_any_order_of_axes() {
+    for seed in super::seeds(0..150) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut extents = [2, 16, rng.i64(17..40), [16, 64, 70][rng.usize(..3)]];
+        rng.shuffle(&mut extents);
+        let extents = &extents[rng.usize(1..3)..];
+        let (rows, inner) = extents.split_at(rng.usize(..=extents.len()));
+        let mut layout = |may_broadcast: bool| {
+            let (mut order, mut strides): (Vec<_>, _) = ((0..extents.len()).collect(), vec![0; extents.len()]);
+            rng.shuffle(&mut order);
+            order.truncate(order.len() - usize::from(may_broadcast && rng.bool()));
+            order.into_iter().fold(1, |stride, axis| {
+                strides[axis] = stride;
+                stride * extents[axis]
+            });
+            strides
+        };
+        let mut build = Build::new(rows, inner);
+        let [a, b] = [(); 2].map(|()| build.load(I32, &layout(true)));
+        let difference = build.binary(Binary::Sub, a, b);
+        build.store(difference, &layout(false), Write::Assign);
+        let buffers = (0..3).map(|index| floats(extents.iter().product::<i64>() as usize, index)).collect();
+        let mut case = Case::new(build.0, vec![], buffers, vec![0; 3]);
+        case.seed = seed;
+        for isa in Isa::available() {
+            let mut kernel = CpuKernel::compile(&case.kernel, isa).unwrap();
+            kernel.launcher.limits.work_per_task = 1;
+            case.check(|buffers| launch(&kernel, buffers, &[], 1 + seed as usize % 4));
+        }
+    }
+}
+
 /// Every input is used again after all have been loaded, so most must leave their registers.
 fn crowded(inputs: usize, length: i64) -> Kernel {
     let mut build = Build::new(&[2], &[length]);
