@@ -6,7 +6,7 @@ use firesteel_ir::kernel::{Int, Kernel};
 use rustc_hash::FxHashMap;
 
 use crate::launch::Compiled;
-use crate::plan::Planner;
+
 use crate::{Device, Error, Function, Source};
 
 pub struct Backend {
@@ -64,7 +64,7 @@ impl Backend {
 
     /// A kernel that compiles when it is first launched.
     pub fn defer(self: &Arc<Self>, job: Job) -> Compiled {
-        Compiled::new(self.clone(), Planner::new(job.kernel.clone(), job.name.to_owned(), job.messages))
+        Compiled::new(self.clone(), job)
     }
 
     pub(crate) fn module(&self, source: Source) -> Arc<Module> {

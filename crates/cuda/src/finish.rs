@@ -21,7 +21,7 @@ pub(crate) fn finishers(parent: &Kernel, passes: &[firesteel_ir::kernel::Pass]) 
     let mut folds = std::collections::BTreeMap::<_, Vec<usize>>::new();
     for (index, pass) in passes.iter().enumerate() {
         for &effect in pass.effects.iter().filter(|&&effect| crate::emit::folded_type(parent, effect).is_some()) {
-            // Columns have a slot for each row of each tile, whichever pass makes them.
+            // Columns have a slot for each block of rows, whichever pass makes them.
             let space = columns_of(parent, effect);
             folds.entry((space, space.is_none().then_some(index))).or_default().push(effect);
         }

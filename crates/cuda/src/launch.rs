@@ -3,11 +3,11 @@
 use std::sync::{Arc, Mutex};
 
 use firesteel_ir::DType;
-use firesteel_ir::kernel::Kernel;
+use firesteel_ir::kernel::{Action, Int, Kernel, Op};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::backend::{Backend, lock};
+use crate::backend::{Backend, Job, lock};
 use crate::plan::{Origin, Plan, Planner, Request, Step};
 use crate::schedule::Call;
 use crate::{Error, Stream};
@@ -21,6 +21,8 @@ type Words = SmallVec<[u64; 32]>;
 pub struct Compiled {
     backend: Arc<Backend>,
     planner: Planner,
+    /// The bytes by which each buffer's address moves: see [`rebase`].
+    bases: Vec<i64>,
     /// By all that a schedule may depend on.
     plans: Mutex<FxHashMap<Words, Arc<Plan>>>,
 }
@@ -33,17 +35,52 @@ pub struct Launch<'a> {
     params: SmallVec<[u64; 8]>,
 }
 
+/// Moves the start of each buffer to its first constant offset, so that kernels on different slices share their code.
+fn rebase(kernel: &mut Kernel) -> Vec<i64> {
+    let loads = kernel.insts.values_mut().filter_map(|inst| match &mut inst.op {
+        Op::Load { address, .. } => Some(address),
+        _ => None,
+    });
+    let stores = kernel.effects.iter_mut().filter_map(|effect| match &mut effect.action {
+        Action::Store { address, .. } => Some(address),
+        Action::Check { .. } => None,
+    });
+    let mut addresses: Vec<_> = loads.chain(stores).collect();
+    let mut bases = vec![None; kernel.buffers.len()];
+    for address in &addresses {
+        let base = &mut bases[address.buffer];
+        *base = if let Int::Const(offset) = address.offset { base.or(Some(offset)) } else { Some(0) };
+    }
+    for address in &mut addresses {
+        if let Int::Const(offset) = &mut address.offset {
+            *offset -= bases[address.buffer].unwrap_or(0);
+        }
+    }
+    bases.iter().zip(&kernel.buffers).map(|(base, dtype)| base.unwrap_or(0) * dtype.bytes() as i64).collect()
+}
+
 impl Compiled {
-    pub(crate) fn new(backend: Arc<Backend>, planner: Planner) -> Self {
-        Self { backend, planner, plans: Mutex::default() }
+    pub(crate) fn new(backend: Arc<Backend>, job: Job) -> Self {
+        let mut kernel = job.kernel.clone();
+        let bases = rebase(&mut kernel);
+        Self {
+            backend,
+            planner: Planner::new(kernel, job.name.to_owned(), job.messages),
+            bases,
+            plans: Mutex::default(),
+        }
     }
 
     pub(crate) fn kernel(&self) -> &Kernel {
         &self.planner.subject.kernel
     }
 
+    fn rebased(&self, buffers: &[u64]) -> SmallVec<[u64; 12]> {
+        buffers.iter().zip(&self.bases).map(|(address, &base)| address.wrapping_add_signed(base)).collect()
+    }
+
     pub(crate) fn plan(&self, buffers: &[u64], params: &[u64], deterministic: bool) -> Result<Plan, Error> {
-        let misalignments: Vec<u8> = buffers.iter().map(|&address| (address % 16) as u8).collect();
+        let misalignments: Vec<u8> = self.rebased(buffers).iter().map(|&address| (address % 16) as u8).collect();
         let multiprocessors = self.backend.device.multiprocessors();
         let request = Request {
             call: Call { params, misalignments: &misalignments, deterministic, multiprocessors },
@@ -71,7 +108,7 @@ impl Compiled {
             }
             plans.entry(key).or_insert(Arc::new(self.plan(buffers, params, deterministic)?)).clone()
         };
-        Ok(Launch { backend: &self.backend, plan, buffers: buffers.into(), params: params.into() })
+        Ok(Launch { backend: &self.backend, plan, buffers: self.rebased(buffers), params: params.into() })
     }
 }
 

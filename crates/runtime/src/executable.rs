@@ -86,6 +86,7 @@ impl<O> Executable<O> {
         isa: Isa,
         mut resolve: impl FnMut(&Call<View>, &PrimaryMap<Buffer, TensorType>) -> Result<Resolved<O>, E>,
     ) -> Result<Self, E> {
+        let program = crate::cuda::gather(program);
         let routine = |step: &Step| if let Step::Call(call) = step { Routine::of(call, &program, isa) } else { None };
         let routines: Vec<_> = program.steps.iter().map(routine).collect();
         let usage = usage::analyze(&program, &routines);

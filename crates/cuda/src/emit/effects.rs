@@ -55,7 +55,7 @@ impl<'a> Printer<'a> {
         }
     }
 
-    /// Each block leaves one total. Each row of a block's tile leaves one set of columns.
+    /// Each block leaves one total, or one set of columns.
     pub fn close_folds(&mut self) {
         let schedule = self.schedule;
         for Fold { effect, address, op, dtype, columns } in self.folds() {
@@ -77,10 +77,16 @@ impl<'a> Printer<'a> {
             };
             let (folds, length) = (self.word(Word::Folds(effect)), self.length(space));
             let pack = expr::pack_type(dtype, schedule.walks[space].width);
-            let slot = format!("({pack}*){folds} + ((u64)tile * {} + member) * {length}", schedule.tile.rows);
+            let slot = format!("({pack}*){folds} + (u64)tile * {length}");
+            let members = Lanes { stride: schedule.tile.lanes, count: schedule.tile.rows };
             for unit in (0..self.units(columns)).filter(|_| schedule.tile.held) {
-                let sums = self.column_sums(effect, space, unit).join(", ");
-                put!(self, "if (real{space}u{unit}) store_pack({slot} + i{space}u{unit}, {{{{{sums}}}}});");
+                let sums = self.column_sums(effect, space, unit);
+                self.fold_in_place(members, op, dtype, &sums);
+                let sums = sums.join(", ");
+                put!(
+                    self,
+                    "if (member == 0 && real{space}u{unit}) store_pack({slot} + i{space}u{unit}, {{{{{sums}}}}});"
+                );
             }
         }
     }
@@ -113,7 +119,11 @@ impl<'a> Printer<'a> {
         let dtype = self.kernel.dtype(value);
         for &at in points {
             let (pointer, value) = (self.pointer(address, level, at), self.value(value, at));
-            if write == (Write::Scatter { add: true }) {
+            let adds = write == (Write::Scatter { add: true });
+            if adds && self.schedule.visit == Visit::InOrder {
+                let sum = expr::stored_sum(dtype, &expr::from_memory(dtype, &format!("*{pointer}")), &value);
+                put!(self, "*{pointer} = {};", expr::to_memory(dtype, &sum));
+            } else if adds {
                 put!(self, "{};", expr::atomic_add(dtype, &pointer, &value));
             } else {
                 put!(self, "*{pointer} = {};", expr::to_memory(dtype, &value));

@@ -164,15 +164,19 @@ pub(super) fn tree(op: Reduction, dtype: DType, terms: &[String]) -> String {
     }
 }
 
+/// The sum of two elements of any type, rounded to that type.
+pub(super) fn stored_sum(dtype: DType, a: &str, b: &str) -> String {
+    let wide = if dtype == DType::Bool { DType::I32 } else { dtype.widened() };
+    format!("({})", cast(wide, dtype, &binary(Binary::Add, wide, &cast(dtype, wide, a), &cast(dtype, wide, b))))
+}
+
 /// Adds `x` to the element at `pointer`, atomically.
 pub(super) fn atomic_add(dtype: DType, pointer: &str, x: &str) -> String {
     match dtype {
         DType::I64 => format!("atomicAdd((u64*)({pointer}), (u64){x})"),
         DType::I32 | DType::F32 | DType::F64 => format!("atomicAdd({pointer}, {x})"),
         _ => {
-            let wide = if dtype == DType::Bool { DType::I32 } else { dtype.widened() };
-            let sum = binary(Binary::Add, wide, &cast(dtype, wide, &from_bits(dtype, "old")), &cast(dtype, wide, x));
-            let bits = to_bits(dtype, &format!("({})", cast(wide, dtype, &sum)));
+            let bits = to_bits(dtype, &stored_sum(dtype, &from_bits(dtype, "old"), x));
             format!("add_within_word({pointer}, [=](u32 old) {{ return {bits}; }})")
         }
     }

@@ -125,11 +125,15 @@ impl Printer<'_> {
             alike.entry((op, dtype)).or_default().extend(self.sums(reg));
             self.known[reg] = true;
         }
-        for ((op, dtype), sums) in alike.into_iter().filter(|_| lanes.count > 1) {
-            for sums in sums.chunks(EXCHANGED_BYTES / dtype.bytes()) {
-                for (sum, folded) in sums.iter().zip(self.fold_lanes(lanes, op, dtype, sums)) {
-                    put!(self, "{sum} = {folded};");
-                }
+        for ((op, dtype), sums) in alike {
+            self.fold_in_place(lanes, op, dtype, &sums);
+        }
+    }
+
+    pub fn fold_in_place(&mut self, lanes: Lanes, op: Reduction, dtype: DType, sums: &[String]) {
+        for sums in sums.chunks(EXCHANGED_BYTES / dtype.bytes()).filter(|_| lanes.count > 1) {
+            for (sum, folded) in sums.iter().zip(self.fold_lanes(lanes, op, dtype, sums)) {
+                put!(self, "{sum} = {folded};");
             }
         }
     }

@@ -11,12 +11,16 @@ use crate::Error;
 const FEW_POINTS: u64 = 128;
 /// The shortest sides for which a transposing tile pays.
 const TILE_SIDE: u64 = 16;
+/// So long that the idle threads of its last chunk do not matter.
+const LONG_ROW: u64 = 1 << 14;
 /// Leaves room for the points past the end that a last step visits.
 const NARROW_INDEX_LIMIT: u64 = (1 << 31) - (1 << 26);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Style {
     Flat,
+    /// Pointwise over long rows, each cut into chunks, so that no thread divides to find its place.
+    Striped,
     Transposing,
     Along,
     Across,
@@ -169,6 +173,8 @@ impl Chooser<'_> {
             let roomy = last.iter().chain(others.last()).all(|&axis| self.extent(axis) >= TILE_SIDE);
             return if second > first / 16 && roomy {
                 (Style::Transposing, others, vec![last.into_iter().collect()])
+            } else if !others.is_empty() && last.is_some_and(|axis| self.extent(axis) >= LONG_ROW) {
+                (Style::Striped, others, vec![last.into_iter().collect()])
             } else {
                 (Style::Flat, Vec::new(), vec![axes])
             };

@@ -119,7 +119,7 @@ impl Schedule {
     pub fn column_slots(&self, grid: &Grid) -> u64 {
         match self.visit {
             Visit::InOrder => grid.rows.div_ceil(ROWS_IN_SLOT),
-            _ => grid.row_blocks * u64::from(self.tile.rows),
+            _ => grid.row_blocks,
         }
     }
 

@@ -42,6 +42,7 @@ impl Problem<'_> {
     pub fn solve(&self) -> (Tile, Visit, u64, u64) {
         let (mut tile, chunks) = match self.style {
             Style::Flat => self.chunked(1, BLOCK, self.flat_points()),
+            Style::Striped => self.chunked(1, BLOCK / 2, self.points(16)),
             Style::Transposing => {
                 let lanes = if self.widths[0] >= 4 { 4 } else { 8 };
                 self.chunked(BLOCK / lanes, lanes, self.points(16).min(4 * self.widths[0]))
@@ -92,7 +93,7 @@ impl Problem<'_> {
     }
 
     fn units(&self, points: u32) -> Vec<u32> {
-        self.widths.iter().map(|&width| (points / width).clamp(1, 8)).collect()
+        self.widths.iter().map(|&width| (points / width).clamp(1, 16)).collect()
     }
 
     /// Steps that the longest walk takes.

@@ -68,13 +68,14 @@ impl Memory {
         self.base + self.contents.start as u64
     }
 
-    fn into_bytes(mut self) -> Vec<u8> {
+    fn into_bytes(mut self, case: &Case) -> Vec<u8> {
         if DRIVER.is_some() {
             driver("cuMemcpyDtoH_v2", [self.host.as_mut_ptr() as u64, self.base, self.host.len() as u64]);
             driver("cuMemFree_v2", [self.base, 0, 0]);
         }
-        let contents = self.host.drain(self.contents).collect();
-        assert!(self.host.iter().all(|&byte| byte == POISON), "memory beside a buffer was written");
+        let contents = self.host.drain(self.contents.clone()).collect();
+        let stray = self.host.iter().enumerate().find(|&(_, &byte)| byte != POISON);
+        assert_eq!(stray, None, "seed {}: memory beside {:?} was written\n{case}", case.seed, self.contents);
         contents
     }
 }
@@ -165,12 +166,12 @@ impl Bench {
                 // SAFETY: a case keeps its kernel's contract, and copying the memory back waits for the launch.
                 unsafe { launch.run(scratch.address(), Stream::default()) }.unwrap();
             }
-            scratch.into_bytes();
+            scratch.into_bytes(case);
             let compared = case.compare(|buffers| {
                 buffers
                     .iter_mut()
                     .zip(memory)
-                    .for_each(|(buffer, memory)| buffer.copy_from_slice(&memory.into_bytes()));
+                    .for_each(|(buffer, memory)| buffer.copy_from_slice(&memory.into_bytes(case)));
                 fault.lock().unwrap().take().or_else(|| fatal_fault(case)).map_or(Ok(()), Err)
             });
             differences.extend(compared.err().map(|difference| (case, format!("seed {}: {difference}", case.seed))));

@@ -90,7 +90,7 @@ fn a_long_softmax_reads_its_row_once() {
 
 #[test]
 fn transposes_of_any_size() {
-    let cases = [(BF16, 100, 72), (F32, 33, 65), (I8, 64, 256), (F64, 17, 16)]
+    let cases = [(BF16, 100, 72), (F32, 33, 65), (I8, 64, 256), (F64, 17, 16), (BF16, 2, 20_001)]
         .map(|(dtype, n, m)| shapes::transpose(dtype, n, m));
     compile_with_nvrtc(&Bench::default().check(&cases), 2);
 }

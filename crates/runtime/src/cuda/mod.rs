@@ -1,5 +1,6 @@
 //! A program's kernels on NVIDIA GPUs: queued on the host's current stream, with scratch memory from its allocator.
 
+mod gather;
 mod waves;
 
 use std::path::PathBuf;
@@ -11,6 +12,7 @@ use firesteel_ir::{CompileError, DType, Device, SourceLoc};
 use rustc_hash::FxHashMap;
 
 use crate::{Host, RunError};
+pub(crate) use gather::gather;
 use waves::Wave;
 
 static LIBRARY_FOLDERS: OnceLock<Vec<PathBuf>> = OnceLock::new();
