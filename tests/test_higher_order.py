@@ -124,6 +124,18 @@ def test_higher_orders_run_on_kernels_and_compile_once():
     assert step() == (0, 0, {})
 
 
+def test_sizes_that_keep_changing_are_compiled_only_when_they_come_again():
+    g = compile_with_firesteel(lambda x: (x * 2).sin().sum(), dynamic=True)
+
+    def programs_for(size):
+        x = double(size)
+        (slope,) = grad(g(x), x, create_graph=True)
+        torch.testing.assert_close(grad(slope.sum(), x)[0], -4 * (x * 2).sin())
+        return _core._census()[0]
+
+    assert [programs_for(size) > 0 for size in (*range(2, 12), 11, 11)] == [True] * 8 + [False, False, True, False]
+
+
 @as_in_eager
 def test_batched_tangents_give_a_jacobian_that_can_be_differentiated(compile):
     x, rows = double(3), torch.eye(3, dtype=torch.float64)

@@ -4,6 +4,7 @@
 //! the formulas to them as an ordinary program, which is recorded and compiled like any other if it can be.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use firesteel_autograd::{Recalled, Request, Results};
 use firesteel_ir::{Bindings, Element};
@@ -31,6 +32,8 @@ struct Variant {
     results: Results,
     /// By the values of the script's symbols, which become constants when it is recorded.
     compiled: Cache<Vec<Element>, Py<PyAny>>,
+    /// How often those values were new.
+    novelties: AtomicUsize,
 }
 
 /// Gives the gradients of a node's inputs. With `compile`, the formulas run on our kernels.
@@ -45,25 +48,36 @@ pub fn run<'py>(
     let variant = backwards.formulas.variants.get(request, || {
         let gradients = backwards.backward.formulas(request).map_err(Raise::raise)?;
         let script = Arc::new(Script::load(py, gradients.graph)?);
-        PyResult::Ok(Variant { script, results: gradients.results, compiled: Cache::default() })
+        PyResult::Ok(Variant {
+            script,
+            results: gradients.results,
+            compiled: Cache::default(),
+            novelties: AtomicUsize::new(0),
+        })
     })?;
     let args =
         PyTuple::new(py, [recall(state, &saved)?, tangents.clone(), state.get().buffers(py).collect()].concat())?;
-    let outputs = if compile {
-        variant.compiled(py, bindings)?.bind(py).call1(args)?.extract()?
-    } else {
-        variant.script.run(&args, bindings.clone())?
+    let outputs = match compile.then(|| variant.compiled(py, bindings)).transpose()?.flatten() {
+        Some(compiled) => compiled.bind(py).call1(args)?.extract()?,
+        None => variant.script.run(&args, bindings.clone())?,
     };
     state.get().deliver(&variant.results, &tangents, &outputs)
 }
 
 impl Variant {
-    fn compiled(&self, py: Python<'_>, bindings: &Bindings) -> PyResult<Arc<Py<PyAny>>> {
+    /// After this many sets of sizes, a new one is compiled only if it comes again.
+    const COMPILED_AT_SIGHT: usize = 8;
+
+    /// A function that compiles the script when it is first called, or `None` if that is not worth its time yet.
+    fn compiled(&self, py: Python<'_>, bindings: &Bindings) -> PyResult<Option<Arc<Py<PyAny>>>> {
         let numbers = self.script.symbols().iter().filter_map(|&symbol| bindings.get(symbol).ok()).collect();
-        self.compiled.get(&numbers, || {
+        let mut is_worthwhile = true;
+        let compiled = self.compiled.get(&numbers, || {
+            is_worthwhile = self.novelties.fetch_add(1, Ordering::Relaxed) < Self::COMPILED_AT_SIGHT;
             let interpreter = Interpreter { script: self.script.clone(), bindings: bindings.clone() };
             Torch::get(py)?.node_module.call_method1(py, "compile_formulas", (interpreter,))
-        })
+        })?;
+        Ok(is_worthwhile.then_some(compiled))
     }
 }
 
