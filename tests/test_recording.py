@@ -195,6 +195,7 @@ def test_prints_happen_once_each_in_program_order(capfd):
         lambda x, w: F.adaptive_avg_pool2d(F.max_pool2d(F.conv2d(x[:, None], w[None, None, :2, :3]), 2, 1), 1),
         lambda x, w: (F.batch_norm(x.mT, None, None, training=True) + F.group_norm(x.mT, 3)).mT + F.normalize(x),
         lambda x, w: torch.einsum("blk,ok->bol", x, w).repeat_interleave(2, 1).flip(2).roll(1, 2).tril(),
+        lambda x, w: x.relu().cumprod(1) + x.mT.cumprod(2).mT,
         lambda x, w: F.cross_entropy(x.flatten(0, 1), (x[..., 0] > 0).long().flatten()),
     ],
 )
@@ -345,6 +346,13 @@ def test_layouts_that_fake_kernels_get_wrong(compile):
     run, x = compile(f), torch.randn(2, 3, 4, 5)
     outputs = *run(x.contiguous(memory_format=torch.channels_last)), *run(x.transpose(1, 2))
     return outputs, [output.stride() for output in outputs]
+
+
+@as_in_eager
+def test_what_changed_between_versions_of_torch(compile):
+    x = torch.tensor([-0.0, 0.0, 1.0, -2.0], requires_grad=True)
+    angles, clamped = compile(lambda x: (x.angle(), x.clamp(0, 1)))(x)
+    return angles, gradients(clamped, x)
 
 
 # Derivatives

@@ -1,4 +1,4 @@
-"""Composite operators that behave differently on fake tensors, written as they run on real ones."""
+"""Functions whose recording would differ from eager, written as they run on real tensors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -39,6 +39,13 @@ def _interpolate(
     return getattr(_torch.aten, name).default(input, sizes, *corners, *scales)
 
 
+def _angle(input: torch.Tensor, **keywords: Any) -> torch.Tensor:
+    """Our kernel gives pi for -0.0, as the newest torch does. Where eager gives 0, adding 0.0 clears the sign."""
+    with _torch.without_modes():
+        ignores_sign = not torch.full((), -0.0, device=input.device).angle()
+    return torch.angle(input + 0.0 if ignores_sign and input.is_floating_point() else input, **keywords)
+
+
 _UPSAMPLERS = {
     **{("nearest", rank, False): f"upsample_nearest{rank}d" for rank in (1, 2, 3)},
     **{("nearest-exact", rank, False): f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)},
@@ -50,6 +57,7 @@ _UPSAMPLERS = {
     ("trilinear", 3, False): "upsample_trilinear3d",
 }
 _REPLACEMENTS: dict[object, Callable[..., Any]] = {
+    **dict.fromkeys((torch.angle, "angle"), _angle),
     torch.nn.functional.one_hot: _one_hot,
     torch.nn.functional.interpolate: _interpolate,
 }

@@ -14,7 +14,7 @@ from firesteel._core import Unsupported
 from firesteel._operators import Operator
 from firesteel._options import torch_version
 from firesteel._recorder import Recorder
-from firesteel._trace import Compute, Derivative, DerivativeInput, Slot, Write, leaves, slots_in, tensors_in
+from firesteel._trace import Compute, Derivative, DerivativeInput, Recording, Slot, Write, leaves, slots_in, tensors_in
 
 # Our rules follow the newest torch. Older ones pass a gradient at the very bound of a clamp.
 DISTRUSTED_RULES = ["aten.clamp"] if torch_version() < (2, 16) else []
@@ -62,6 +62,8 @@ class _Replay(Recorder):
 def record_formula(outer: Recorder, statement: Compute) -> Derivative:
     """The derivative that eager's autograd would run for the call."""
     operator, needs_grad = outer.calls[statement]
+    if statement.op == "aten.cumprod.default" and statement.args[0].dtype is statement.results[0].dtype:
+        return _cumprod_formula(outer, statement)
     recorder = _Replay(outer, statement, operator)
     operands: list[torch.Tensor] = []
 
@@ -90,6 +92,16 @@ def record_formula(outer: Recorder, statement: Compute) -> Derivative:
     if recorder.literals:
         raise Unsupported(f"the derivative of {operator.name} reads a constant tensor")
     return derivative
+
+
+def _cumprod_formula(outer: Recorder, statement: Compute) -> Derivative:
+    """Kept as one call: on fakes it unrolls to a graph that grows with the length of the dimension."""
+    (source, dim, _), (product,) = statement.args, statement.results
+    operand, result, tangent = (Slot(outer.empty_like(slot)) for slot in (source, product, product))
+    gradient = Slot(outer.empty_like(product))
+    call = Compute("aten.cumprod_backward.default", [tangent, operand, dim, result], [gradient], statement.line)
+    body = Recording(arguments=[operand, result, tangent], statements=[call], outputs=[gradient])
+    return Derivative(body, [("operand", 0), ("result", 0), ("tangent", 0)], [0])
 
 
 def _differentiate(

@@ -48,7 +48,11 @@ def run_on_fakes(operator: Operator, values: list[Any]) -> Any:
         gradient, _, input_sizes, *_ = values
         layout = _torch.suggested_memory_format(gradient)
         return torch.empty(input_sizes, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
-    return _corrected(operator, values, operator.run(values))
+    result = operator.run(values)
+    if operator.name == "aten._scaled_dot_product_flash_attention_for_cpu.default" and result[0].dtype is torch.float64:
+        # Older fake kernels give the logarithms in single precision.
+        return result[0], torch.empty_like(result[1], dtype=torch.float64)
+    return _corrected(operator, values, result)
 
 
 def _corrected(operator: Operator, values: list[Any], result: Any) -> Any:
