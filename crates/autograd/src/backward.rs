@@ -6,7 +6,7 @@
 //! gradients that later reach them come back as further tangents.
 
 use firesteel_ir::graph::{Graph, Value};
-use firesteel_ir::{BrokenIr, CompileError, SourceLoc, TensorType};
+use firesteel_ir::{BrokenIr, CompileError, TensorType};
 use rustc_hash::FxHashMap;
 
 use crate::differentiate::{Joint, differentiate};
@@ -183,7 +183,7 @@ impl Backward {
             if want == Want::GradientLikeInput {
                 let loc = graph.values[gradient].node.map(|node| graph.nodes[node].call.loc.clone());
                 let ty = self.region.graph.ty(input).densified();
-                gradient = with_type(&mut graph, gradient, &ty, &loc.unwrap_or_else(SourceLoc::default));
+                gradient = with_type(&mut graph, gradient, &ty, &loc.unwrap_or_default());
             }
             sources.push(*known.entry(gradient).or_insert_with(|| {
                 graph.outputs.push(gradient);
