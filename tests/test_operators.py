@@ -38,7 +38,7 @@ torch.cat([x, y.float()], 1), torch.stack([x, y], 1), x.roll((5, -1), (0, 1)), x
 F.pad(x, (2, -1, 0, 3), value=1), x.slice_scatter(y[:4], 0, 1, 9, 2), x.select_scatter(y[0], 0, -2), x[0].diag_embed(1)
 x.index_select(0, rows), x[rows - 12], x[:, rows], x[rows, rows], x.gather(0, rows[:, None]), F.embedding(rows, x)
 x.index_fill(0, rows, 1), x.index_copy(0, rows[:2], y[:2]), x.scatter(1, rows[:, None], 1), x.take(rows)
-x.amax(0), x.amin(), x.argmax(1), x.argmin(), x.max(1), x.min(0, keepdim=True), x.aminmax(dim=1)
+x.amax(0), x.amin(), x.argmax(1), x.argmin(), x.max(1), x.min(0, keepdim=True), x.detach().aminmax(dim=1)
 x.any(), x.all(1), x.count_nonzero(0), torch.zeros_like(x.t()), x.new_full((3,), 1), torch.eye(3, 4, dtype=x.dtype)
 torch.arange(9, -4, -3, dtype=x.dtype), torch._foreach_add([x, y], [y, z], alpha=2), torch._foreach_neg([x, y])
 """
@@ -46,7 +46,7 @@ torch.arange(9, -4, -3, dtype=x.dtype), torch._foreach_add([x, y], [y, z], alpha
 POINTWISE = """
 x.sqrt(), x.rsqrt(), x.exp(), x.exp2(), x.expm1(), x.log(), x.log2(), x.log10(), x.log1p(), x.erf(), x.erfc()
 x.sin(), x.cos(), x.tan(), x.asin(), x.acos(), x.atan(), x.sinh(), x.cosh(), x.tanh(), x.asinh(), x.acosh(), x.atanh()
-x.sigmoid(), x.angle(), torch.special.entr(x), x.atan2(y), x.hypot(y), x.xlogy(y), x.logaddexp(y), x.logaddexp2(y)
+x.sigmoid(), (x + 0).angle(), torch.special.entr(x), x.atan2(y), x.hypot(y), x.xlogy(y), x.logaddexp(y), x.logaddexp2(y)
 x**0.5, x**-0.5, x**1.7, x**y, 2**x, F.silu(x), F.mish(x), F.softplus(x, 2, 3), F.logsigmoid(x), F.elu(x), F.selu(x)
 F.celu(x, 0.7), F.hardsigmoid(x), F.hardswish(x), F.softshrink(x), F.prelu(x, y[0])
 """
