@@ -10,6 +10,7 @@ import gc
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch._dynamo
@@ -43,8 +44,8 @@ def row_writes(x: Tensor, length: int) -> Tensor:
 def compile_seconds(program: Callable[[Tensor, int], Tensor], length: int, backend: str) -> float:
     spent = 0.0
 
-    def timed(function: Callable) -> Callable:
-        def call(*args, **kwargs):
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
             nonlocal spent
             start = time.perf_counter()
             result = function(*args, **kwargs)
@@ -53,7 +54,7 @@ def compile_seconds(program: Callable[[Tensor, int], Tensor], length: int, backe
 
         return call
 
-    def timed_backend(graph, inputs):
+    def timed_backend(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
         return timed(timed(torch._dynamo.lookup_backend(backend))(graph, inputs))
 
     torch._dynamo.reset()

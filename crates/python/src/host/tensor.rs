@@ -169,8 +169,8 @@ impl<'t> TensorRef<'t> {
 
     /// Whether C++ holds another reference to the tensor or to its storage.
     pub(super) fn has_other_owners(self) -> bool {
-        // SAFETY: both classes begin with a count of references, whose lower half counts the strong ones.
         let owners = |object: *mut u8| {
+            // SAFETY: both classes begin with a count of references, whose lower half counts the strong ones.
             unsafe { AtomicU64::from_ptr(object.add(REFERENCES).cast()) }.load(Ordering::Acquire) as u32
         };
         owners(self.implementation()) > 1 || self.storage().is_some_and(|storage| owners(storage) > 1)

@@ -152,7 +152,7 @@ mod tests {
         assert!(allocates());
         let done = AtomicBool::new(false);
         let failure = std::thread::scope(|scope| {
-            scope.spawn(|| while !done.load(Ordering::Relaxed) && allocates() {});
+            scope.spawn(|| std::iter::repeat_with(allocates).any(|_| done.load(Ordering::Relaxed)));
             let failure = (0..20).map(|_| status_of_child()).find(|&status| status != 0);
             done.store(true, Ordering::Relaxed);
             failure
