@@ -216,6 +216,23 @@ def test_views_and_writes_at_symbolic_sizes(compile):
 
 
 @as_in_eager
+def test_parts_of_parts_are_written_at_symbolic_positions(compile):
+    def f(cache, x, at):
+        cache[1, :, at] = x[0, :, 0].sin()
+        cache.detach()[0, 1:, at:].mul_(2)
+        cache.transpose(0, 2)[at:, 1, 0].add_(x[1, 0, at:])
+        return cache[1, :, :at].cos()
+
+    g, seen = compile(f, dynamic=True), []
+    for length, at in ((5, 2), (7, 4), (7, 3)):
+        x = leaf(2, 3, length)
+        cache = x * 1
+        y = g(cache, x, at)
+        seen.append((observe(y, cache), gradients((y, cache), x)))
+    return seen
+
+
+@as_in_eager
 def test_backward_raises_only_for_what_was_saved_and_then_written(compile):
     def f(x):
         saved, copied, cloned = x.exp(), x * 1, x * 1

@@ -11,6 +11,9 @@ use crate::{geometry, strided, unsupported};
 
 /// The longest chain of steps that a read or a write follows. A tensor beyond it is addressed by its geometry.
 const MOST_STEPS: usize = 16;
+/// Each scatter of a nest copies its whole parent, forward for a write and backward for a read. So a part of a part is
+/// written by its geometry, and one nested deeper than this is read so too.
+const MOST_NESTED_READS: usize = 3;
 
 pub struct Aliases<'t> {
     /// The trace's tensors, and made-up ones: windows, and the roots of results that do not fill their storage.
@@ -51,6 +54,8 @@ pub struct Place<'t> {
     /// The nearest result of `as_strided` on the way to it.
     strided: Option<Tensor>,
     steps: usize,
+    /// How many steps on the way to it took a part. `None` if its geometry cannot stand in for those steps.
+    parts: Option<usize>,
 }
 
 #[derive(Clone)]
@@ -63,7 +68,7 @@ pub struct View<'t> {
     pub grad_enabled: bool,
     /// Whether a read takes this step. If not, it goes by the tensor's geometry.
     pub replayed: bool,
-    /// Present if a write takes this step.
+    /// Present if a write can take this step.
     pub inverse: Option<Inverse>,
 }
 
@@ -142,7 +147,7 @@ impl<'t> Aliases<'t> {
     fn add_arguments(&mut self, trace: &Trace) {
         for shared in &trace.shared {
             self.wholes.insert(shared.whole);
-            shared.members.iter().for_each(|&member| self.places[member].root = shared.whole);
+            shared.members.iter().for_each(|&member| self.places[member].move_into(shared.whole));
             for &(member, base) in &shared.bases {
                 (self.places[member].base, self.places[member].counter) = (base, base);
             }
@@ -169,7 +174,8 @@ impl<'t> Aliases<'t> {
         }
         let ty = TensorType::contiguous(ty.dtype, ty.device, vec![offset + geometry::span(ty)]);
         let storage = TensorInfo { ty, offset: 0.into(), requires_grad: info.requires_grad };
-        self.places[result].root = self.places.push(Place::alone(self.places.next_key(), storage));
+        let root = self.places.push(Place::alone(self.places.next_key(), storage));
+        self.places[result].move_into(root);
     }
 
     fn add_views(&mut self, trace: &Trace, call: &'t Call<Tensor>, grad_enabled: bool) -> Result<(), CompileError> {
@@ -182,19 +188,26 @@ impl<'t> Aliases<'t> {
             op if op.contains("unsafe_") => ViewKind::Unsafe,
             _ => ViewKind::Ordinary,
         };
+        let is_sign = matches!(&*call.op, "aten._conj.default" | "aten._neg_view.default");
         let mut inverses = Inverse::of_results(trace, call, &from.info.ty).unwrap_or_default().into_iter();
         let first_piece = call.tensor_results().next().copied().filter(|_| call.results.len() > 1 && !from.overlaps);
         for (result, &tensor) in call.results.iter().enumerate().filter_map(|(at, r)| Some((at, r.tensor()?))) {
             let mut view = View { parent, call, result, kind, grad_enabled, replayed: false, inverse: inverses.next() };
             // Replaying a call with n results for each of them would take quadratic time.
             let has_own_step = call.results.len() == 1 || view.inverse.is_some();
-            view.replayed = has_own_step && from.steps < MOST_STEPS && !view.is_strided();
-            view.inverse = view.inverse.filter(|_| view.replayed && !from.overlaps);
             let place = &mut self.places[tensor];
+            let is_part =
+                matches!(view.inverse, Some(Inverse::Part { .. })) && place.info.ty.sizes != from.info.ty.sizes;
+            let is_plain = view.inverse.is_some() && !is_sign && place.info.ty.dtype == from.info.ty.dtype;
+            let is_plain = is_plain && has_known_offset(&place.info, &from.info, call);
+            place.parts = from.parts.filter(|_| is_plain).map(|parts| parts + usize::from(is_part));
+            let is_near = from.steps < MOST_STEPS && place.parts <= Some(MOST_NESTED_READS);
+            view.replayed = has_own_step && is_near && !view.is_strided();
+            view.inverse = view.inverse.filter(|_| view.replayed && !from.overlaps);
             place.root = from.root;
             place.base = if kind == ViewKind::Ordinary && grad_enabled { from.base } else { tensor };
             place.counter = if kind == ViewKind::Unsafe { tensor } else { from.counter };
-            place.signed = from.signed || matches!(&*call.op, "aten._conj.default" | "aten._neg_view.default");
+            place.signed = from.signed || is_sign;
             place.steps = if view.replayed { from.steps + 1 } else { 0 };
             place.piece = first_piece.map(|first| (first, tensor)).or(from.piece).filter(|_| !view.is_strided());
             place.strided = view.is_strided().then_some(tensor).or(from.strided);
@@ -207,10 +220,33 @@ impl<'t> Aliases<'t> {
     }
 }
 
+/// Whether a view's offset follows from its parent and its call. One cut at an index from data may get a new symbol.
+fn has_known_offset(view: &TensorInfo, parent: &TensorInfo, call: &Call<Tensor>) -> bool {
+    let (mut used, mut known) = (Vec::new(), Vec::new());
+    view.offset.collect_symbols(&mut used);
+    if !used.is_empty() {
+        parent.ty.collect_symbols(&mut known);
+        parent.offset.collect_symbols(&mut known);
+        call.collect_symbols(&mut known);
+    }
+    used.iter().all(|symbol| known.contains(symbol))
+}
+
 impl Place<'_> {
+    /// The parent that a write goes to next, and how. Without one, it goes to the root by geometry.
+    pub fn step_back(&self) -> Option<(Tensor, &Inverse)> {
+        let view = self.view.as_ref().filter(|_| self.parts <= Some(1))?;
+        Some((view.parent, view.inverse.as_ref()?))
+    }
+
+    fn move_into(&mut self, root: Tensor) {
+        (self.root, self.parts) = (root, None);
+    }
+
     fn alone(tensor: Tensor, info: TensorInfo) -> Self {
         Self {
             overlaps: geometry::may_overlap_itself(&info.ty),
+            parts: (!info.ty.opaque && geometry::is_dense(&info.ty) && info.ty.is_dense()).then_some(0),
             info,
             root: tensor,
             base: tensor,

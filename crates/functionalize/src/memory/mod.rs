@@ -110,7 +110,7 @@ impl<'a> Memory<'a> {
             if tensor == root {
                 break;
             }
-            (tensor, new) = match place.view.as_ref().and_then(|view| Some((view.parent, view.inverse.as_ref()?))) {
+            (tensor, new) = match place.step_back() {
                 Some((parent, Inverse::Whole { op, args })) => {
                     (parent, self.emit.unary(op, new, args.clone(), aliases[parent].info.ty.densified(), flows))
                 }

@@ -91,6 +91,34 @@ fn a_tracked_write_gives_an_argument_a_history() {
 }
 
 #[test]
+fn a_part_of_a_part_is_written_in_one_step() {
+    check(
+        "t0: f32[2, 3] = argument; t1: f32[] = argument
+         t2: f32[3] offset 3 = view aten.select.int t0, 0, 1
+         t3: f32[] offset 5 = view aten.select.int t2, 0, 2
+         write t3, t1 !reads(t1)
+         return",
+        expect![[r#"
+            v0: f32[2, 3] = input
+            v1: f32[] = input
+            v2: f32[3] = aten.select.int v0, 0, 1
+            v3: f32[] = aten.select.int v2, 0, 2
+            v4: f32[] = aten.copy.default v3, v1
+            v5: f32[6] = aten.view.default v0, [6]
+            v6: f32[6] = aten.as_strided_scatter.default v5, v4, [], [], 5
+            v7: f32[2, 3] = aten.view.default v6, [2, 3]
+            overwrite v0, v7
+            return
+            boundary
+            argument v0
+            argument v1
+            write 0 !versions(1)
+            return
+        "#]],
+    );
+}
+
+#[test]
 fn copying_a_view_onto_itself_only_moves_the_version() {
     check(
         "t0: f32[4] = argument
