@@ -143,3 +143,47 @@ fn lives(program: &Program) -> SecondaryMap<Buffer, Life> {
     }
     lives
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const COPY: &str = "kernel k0 {
+        rows [] spaces [[8]] buffers [f32, f32] params []
+        r0: f32 = load m0[0, inner0.0: 1]
+        store m1[0, inner0.0: 1], r0 !space(0)
+    }";
+
+    /// Gathers a program in which `b0` to `b2` are inputs, and gives its steps in the same shorthand:
+    /// `+3` allocates, `-3` releases, `0>3` copies, and `3=4` calls a library.
+    fn gathered(steps: &str) -> String {
+        let ty = "f32[8]@cuda:0";
+        let spell = |step: &str| match (step.split_at(1), step.split_once('>'), step.split_once('=')) {
+            (("+", buffer), ..) => format!("b{buffer}: {ty} = allocate"),
+            (("-", buffer), ..) => format!("release b{buffer}"),
+            (_, Some((from, to)), _) => format!("launch k0 \"copy\" cuda:0 (b{from}, b{to}) ()"),
+            (_, _, call) => call.map(|(from, to)| format!("b{to}: {ty} = call aten.sin.default b{from}")).unwrap(),
+        };
+        let inputs = (0..3).map(|input| format!("b{input}: {ty} = input"));
+        let lines: Vec<String> = inputs.chain(steps.split(' ').map(spell)).collect();
+        let program: Program = firesteel_text::parse(&format!("{COPY}\n{}\nreturn", lines.join("\n"))).unwrap();
+        let shorthand = |step: &Step| {
+            let at = program.steps.iter().position(|other| other == step).unwrap();
+            steps.split(' ').nth(at).unwrap()
+        };
+        gather(program.clone()).steps.iter().map(shorthand).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn casts_of_inputs_move_up_unless_the_input_is_overwritten() {
+        assert_eq!(gathered("+3 0>3 3=4 +5 1>5 5=6 +7 2>7 7=8"), "+3 +5 +7 0>3 1>5 2>7 3=4 5=6 7=8");
+        let overwritten = "+3 0>3 3=4 +5 1>5 5=6 6>2 +7 2>7 7=8";
+        assert_eq!(gathered(overwritten), overwritten);
+    }
+
+    #[test]
+    fn casts_of_results_move_down_with_their_releases() {
+        let steps = "0=3 +4 3>4 -3 1=5 +6 5>6 -5 2=7 +8 7>8 -7";
+        assert_eq!(gathered(steps), "0=3 1=5 2=7 +4 +6 +8 3>4 5>6 7>8 -3 -5 -7");
+    }
+}

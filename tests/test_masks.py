@@ -1,0 +1,41 @@
+"""Which attention masks are known to hide nothing."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from firesteel._masks import drop_vacuous_masks
+
+
+def everything(n):
+    return ((torch.arange(n, device="cpu") + 0)[None, None, :, None] >= 0).expand(2, -1, n, n)
+
+
+def shifted(n):
+    return ((torch.arange(n) + -1)[None, None, None, :] >= 0).expand(2, -1, n, n)
+
+
+def from_below_zero(n):
+    return (torch.arange(-1, n - 1)[None, None, None, :] >= 0).expand(2, -1, n, n)
+
+
+def written_through_a_view(n):
+    mask = torch.arange(n) >= 0
+    mask[:2].zero_()
+    return mask.expand(2, 1, n, n)
+
+
+@pytest.mark.parametrize("make_mask", [everything, shifted, from_below_zero, written_through_a_view])
+def test_only_a_mask_that_hides_nothing_is_dropped(make_mask):
+    def f(x):
+        return F.scaled_dot_product_attention(x, x, x, attn_mask=make_mask(5))
+
+    def backend(module, _):
+        drop_vacuous_masks(module)
+        masks.extend(node.kwargs["attn_mask"] for node in module.graph.nodes if "attn_mask" in node.kwargs)
+        module.recompile()
+        return module
+
+    masks, x = [], torch.randn(2, 1, 5, 8)
+    torch.testing.assert_close(torch.compile(f, backend=backend)(x), f(x))
+    assert [mask is None for mask in masks] == [make_mask is everything]
