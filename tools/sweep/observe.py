@@ -46,11 +46,13 @@ def observe(
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(0)
     try:
-        with region("forward"):
+        # A graph that raises inside `no_grad` leaves it on, which must not reach the next case.
+        with torch.enable_grad(), region("forward"):
             result = function(*inputs)
+            grad_mode = torch.is_grad_enabled()
     except Exception as error:
         return Observation(error=error)
-    seen = Observation()
+    seen = Observation({"grad mode": grad_mode})
     outputs = pytree.tree_leaves(result)
     seen.facts["number of outputs"] = len(outputs)
     seen.facts["next random number"] = torch.rand(1, device=inputs[0].device if inputs else None).item()
