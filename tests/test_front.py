@@ -1,11 +1,13 @@
 """The public entry points: options, errors, and graphs that run eager."""
 
+import copy
 import subprocess
 import sys
 import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from scenarios import compile_with_firesteel, leaf
 from torch import nn
@@ -173,6 +175,40 @@ def test_refusal_has_eagers_type_keeps_earlier_writes_and_does_not_warn():
         warnings.simplefilter("error", firesteel.FallbackWarning)
         compile_with_firesteel(f, options=WARN)(log, torch.arange(4.0))
     assert raised.type is RuntimeError and log == 1
+
+
+@pytest.fixture
+def process_group(tmp_path):
+    dist.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_each_bucket_of_a_data_parallel_model_runs_its_own_graph(process_group):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second, self.third = (nn.Linear(520, 520) for _ in range(3))
+
+        def forward(self, x):
+            return self.third(self.second(self.first(x).relu()).tanh())
+
+    model, x = Model(), torch.randn(2, 520)
+    parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(model), bucket_cap_mb=1)
+    _core._census()
+    got, want = compile_with_firesteel(parallel)(x), model(x)
+    assert _core._census()[0] > 1
+    (got.mean() + want.mean()).backward()
+    torch.testing.assert_close((got, parallel.module.first.weight.grad), (want, model.first.weight.grad))
+
+
+def test_collective_runs_between_our_kernels(process_group):
+    def f(x):
+        total = x * 2
+        dist.all_reduce(total)
+        return total + 1
+
+    assert compile_with_firesteel(f, fullgraph=True)(torch.ones(2)).tolist() == [3, 3]
 
 
 def test_specialize_takes_nested_values_and_follows_their_metadata():

@@ -45,13 +45,9 @@ class Block:
 
     @staticmethod
     def of(module: GraphModule) -> Block:
-        if "firesteel_block" not in module.meta:
-            *nodes, output = module.graph.nodes
-            inputs = [node for node in nodes if node.op == "placeholder"]
-            body = [node for node in nodes if node.op != "placeholder"]
-            module.meta["firesteel_block"] = Block(inputs, body, output.args[0])
-        block: Block = module.meta["firesteel_block"]
-        return block
+        *nodes, output = module.graph.nodes
+        inputs = [node for node in nodes if node.op == "placeholder"]
+        return Block(inputs, [node for node in nodes if node.op != "placeholder"], output.args[0])
 
     def __call__(self, *args: Any) -> Any:
         values = dict(zip(self.inputs, args, strict=True))

@@ -199,9 +199,11 @@ class Resolver:
     def _origin(self, origin: Formula | Binding) -> Scalar:
         if origin not in self._scalars:
             if isinstance(origin, Formula):
-                scalar = Scalar.apply(origin.op, [self(operand) for operand in origin.operands])
-                is_float = isinstance(origin.number, torch.SymFloat) and origin.op in ("pow", "min", "max")
-                self._scalars[origin] = Scalar.apply("float", [scalar]) if is_float else scalar
+                operands = [self(operand) for operand in origin.operands]
+                if isinstance(origin.number, torch.SymFloat) and origin.op in ("pow", "min", "max"):
+                    # An integer to a negative power is a float.
+                    operands = [Scalar.apply("float", [operand]) for operand in operands]
+                self._scalars[origin] = Scalar.apply(origin.op, operands)
             else:
                 self._scalars[origin] = self._new_symbol(_KINDS[type(origin.number)], None, _GUESS)
         return self._scalars[origin]
