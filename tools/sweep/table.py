@@ -19,6 +19,10 @@ def render(reports: dict[tuple[str, str], Report], command: str) -> str:
     tally = collections.Counter(verdict.kind for report in every for _, verdict in report.verdicts)
     native = {name for report in every for name in report.native}
     library = {name for report in every for called in report.library.values() for name in called}
+    verdicts = sorted((item for report in every for item in report.verdicts), key=lambda item: item[0])
+    faults = [
+        f"| `{label}` | {textwrap.shorten(v.detail, 80, placeholder='…')} |" for label, v in verdicts if v.is_fault
+    ]
     lines = [
         "# Operators",
         "",
@@ -35,6 +39,7 @@ def render(reports: dict[tuple[str, str], Report], command: str) -> str:
         *(f"| {kind.value} | {tally[kind]} |" for kind in Kind),
         "",
         "A case is *not captured* if Dynamo refuses it as one graph, or differs from eager with no compiler behind it.",
+        *(["", "| Case that does not agree | How |", "|---|---|", *faults] if faults else []),
         "",
         "## ATen operators",
         "",
