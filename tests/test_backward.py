@@ -331,3 +331,9 @@ def test_a_finished_call_leaves_no_tensor_behind_without_the_collector(create_gr
         assert _core.memory_statistics()[0] == in_use
     finally:
         gc.enable()
+
+
+def test_dropout_saves_only_its_mask():
+    x, w = leaf(256, 64), leaf(64, 64)
+    saved = saved_by(compile_with_firesteel(lambda x, w: F.dropout(x @ w, 0.5) + torch.ones_like(x @ w) * x), x, w)
+    assert [tensor.dtype for tensor in saved if tensor is not x and tensor is not w] == [torch.bool]

@@ -22,10 +22,10 @@ class Firesteel(torch.autograd.Function):
 
 
 # Skips the Python wrapper of older versions, which only serves `torch.func`.
-attach = super(torch.autograd.Function, Firesteel).apply  # type: ignore[misc]
+attach = super(torch.autograd.Function, Firesteel).apply
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def attach_untransformed(*args: Any) -> Any:
     """Attaches a node to plain tensors, although a `torch.func` transform may be running."""
     with temporarily_clear_interpreter_stack():

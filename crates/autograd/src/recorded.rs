@@ -2,10 +2,10 @@
 
 use cranelift_entity::EntitySet;
 use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, Node, NodeId, Value};
-use firesteel_ir::{Arg, Call, SourceLoc, TensorType};
 use firesteel_ops::Cost;
 
 use crate::rebuild::Copier;
+use crate::simplify::push_zeros;
 
 /// A tensor of the caller's that recorded derivatives write to.
 pub struct Buffer {
@@ -45,7 +45,7 @@ pub fn inline(
             DerivativeInput::Tangent(at) => tangents[at],
         };
         let value = buffers.iter().find(|buffer| Some(buffer.original) == value).map(|buffer| buffer.after).or(value);
-        copier.bind(input, value.unwrap_or_else(|| zeros(graph, body.ty(input), &call.loc)));
+        copier.bind(input, value.unwrap_or_else(|| push_zeros(graph, body.ty(input), &call.loc)));
     }
     // PyTorch's formulas skip the terms of an absent tangent, where zeros might give NaN. A user's function gets zeros.
     let mut absent = EntitySet::new();
@@ -61,7 +61,7 @@ pub fn inline(
         }
         for &result in step.call.tensor_results() {
             absent.insert(result);
-            copier.bind(result, zeros(graph, body.ty(result), &call.loc));
+            copier.bind(result, push_zeros(graph, body.ty(result), &call.loc));
         }
     }
     for (original, written) in backward_writes(node) {
@@ -73,12 +73,6 @@ pub fn inline(
         gradients[at] = Some(copier.copy_of(output));
     }
     gradients
-}
-
-fn zeros(graph: &mut Graph, ty: &TensorType, loc: &SourceLoc) -> Value {
-    let args = vec![Arg::sizes(&ty.sizes), Arg::DType(ty.dtype), Arg::None, Arg::Device(ty.device)];
-    let ty = TensorType::contiguous(ty.dtype, ty.device, ty.sizes.clone());
-    graph.push_one(Call::new("aten.zeros.default", args, loc.clone()), ty)
 }
 
 /// Whether a node's results are linear in operands that are `absent`.

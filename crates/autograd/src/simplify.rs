@@ -44,7 +44,12 @@ pub fn merge(graph: &Graph) -> (Graph, Copier<'_>) {
                 .for_each(|&old| copier.bind(old, with_type(&mut merged, result, graph.ty(old), &node.call.loc)));
             continue;
         }
+        // Reading a tensor only for its type would make the backward save it, or save what is cheap to make.
+        let template = template(graph, id).map(|template| push_zeros(&mut merged, graph.ty(template), &node.call.loc));
         let copy = copier.node(&mut merged, id);
+        if let Some(zeros) = template {
+            merged.nodes[copy].call.args[0] = Arg::Tensor(zeros);
+        }
         merged.nodes[copy].derivative = None;
         merged.nodes[copy].stale.clear();
         merged.nodes[copy].altered.clear();
@@ -98,6 +103,23 @@ fn equal_operands(call: &Call<Value>) -> Option<Vec<Value>> {
         },
         _ => None,
     }
+}
+
+/// The first argument of a node that our kernels run without reading that argument's elements.
+fn template(graph: &Graph, node: NodeId) -> Option<Value> {
+    const CREATE: [&str; 8] =
+        ["empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"];
+    let call = &graph.nodes[node].call;
+    let name = call.op.strip_prefix("aten.")?.split('.').next()?;
+    let &Arg::Tensor(template) = call.args.first()? else { return None };
+    let ignores_it = CREATE.contains(&name) || matches!(name, "copy" | "fill" | "zero");
+    (ignores_it && graph.ty(template).is_native() && firesteel_ops::is_native(graph, node)).then_some(template)
+}
+
+pub fn push_zeros(graph: &mut Graph, ty: &TensorType, loc: &SourceLoc) -> Value {
+    let args = vec![Arg::sizes(&ty.sizes), Arg::DType(ty.dtype), Arg::None, Arg::Device(ty.device)];
+    let ty = TensorType::contiguous(ty.dtype, ty.device, ty.sizes.clone());
+    graph.push_one(Call::new("aten.zeros.default", args, loc.clone()), ty)
 }
 
 /// `value` under the strides of `ty`.
