@@ -33,7 +33,7 @@ def held():
 
 @pytest.mark.parametrize("function", [lambda x: x + 1, lambda x: x @ x, lambda x: x.sort().values])
 def test_outputs_are_ordinary_tensors(function):
-    x = torch.randn(256, 256)
+    x = torch.randint(-3, 4, (256, 256)).float()  # so that sums are exact in any order
     expected, f = function(x), compiled(function)
     y = f(x)
     assert not y._is_view() and y._version == 0 and not y.is_inference()
