@@ -57,6 +57,12 @@ def test_each_call_follows_its_own_aliasing(compile):
 
 
 @as_in_eager
+def test_an_empty_argument_overlaps_nothing(compile):
+    x = torch.randn(4, 6)
+    return observe(compile(scale_then_add)(x[0], x[:0, ::2]), x)
+
+
+@as_in_eager
 def test_overlap_within_a_write_is_refused(compile):
     def shift(x, by):
         x[by : by + 3].copy_(x[:3])

@@ -38,6 +38,9 @@ impl Layout {
     }
 }
 
+/// An operator, its arguments after the first, and its results.
+type ViewCall = (&'static str, Vec<Arg<Tensor>>, Vec<Layout>);
+
 pub struct Generator {
     rng: Rng,
     trace: Trace,
@@ -159,7 +162,7 @@ impl Generator {
         self.trace.statements.push(Statement::View { call, grad_enabled: self.rng.usize(..8) != 0 });
     }
 
-    fn choose_view(&mut self, from: &Layout) -> Option<(&'static str, Vec<Arg<Tensor>>, Vec<Layout>)> {
+    fn choose_view(&mut self, from: &Layout) -> Option<ViewCall> {
         let (rng, rank, mut to) = (&mut self.rng, from.dims.len(), from.clone());
         let (choice, numel) = (rng.usize(..15), from.sizes().iter().product::<i64>());
         let (dim, other) = (rng.usize(..rank.max(1)), rng.usize(..rank.max(1)));

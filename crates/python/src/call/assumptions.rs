@@ -153,7 +153,7 @@ impl TensorArgument {
     fn extent(&self, real: &TensorRef<'_>) -> Option<Extent> {
         let last: i64 = real.sizes().iter().zip(real.strides()).map(|(size, stride)| (size - 1) * stride).sum();
         let start = real.data_ptr();
-        let end = start.wrapping_add((last + 1) as usize * self.ty.dtype.bytes());
+        let end = start.wrapping_add((last + 1).max(0) as usize * self.ty.dtype.bytes());
         (!real.sizes().contains(&0)).then_some(Extent { start, end, written: self.written })
     }
 }
