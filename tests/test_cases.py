@@ -2,14 +2,22 @@
 
 import contextlib
 import functools
+import re
 
 import pytest
 import torch
 from harness import compare, load_cases
 
 
+def pytest_generate_tests(metafunc):
+    cases = load_cases()
+    if metafunc.config.getoption("--device") == "cuda":
+        # In eager too, these end in a device-side assertion, after which the process cannot use the GPU.
+        cases = [case for case in cases if not re.match(r"errors\..*(out_of_range|outside_the_unit)", case.name)]
+    metafunc.parametrize("case", cases, ids=lambda case: case.name)
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("case", load_cases(), ids=lambda case: case.name)
 def test_case(case, device):
     def observe(compile):
         torch.manual_seed(0)

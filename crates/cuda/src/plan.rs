@@ -100,6 +100,7 @@ impl Planner {
             let origin = |&word| match word {
                 Word::Buffer(index) => request.buffers[index],
                 Word::Param(index) => request.params[index],
+                Word::Backwards(stride) => Origin::Value(stride as u64),
                 Word::Rows => Origin::Value(grid.rows),
                 Word::RowBlocks => Origin::Value(grid.row_blocks),
                 Word::Chunks => Origin::Value(grid.chunks),

@@ -38,6 +38,9 @@ pub struct Source {
 pub(crate) enum Word {
     Buffer(usize),
     Param(usize),
+    /// A negative stride, hidden from the compiler. Given `i % n` as `i - q * n`, NVRTC 13.0 turns the address
+    /// `q * n - i % n` of a reversed row into `-i` in some kernels.
+    Backwards(i64),
     /// The fields of a [`crate::schedule::Grid`].
     Rows,
     RowBlocks,
@@ -79,6 +82,7 @@ impl Word {
         match self {
             Self::Buffer(index) => format!("b{index}"),
             Self::Param(index) => format!("p{index}"),
+            Self::Backwards(stride) => format!("minus{}", stride.unsigned_abs()),
             Self::Rows => "rows".to_owned(),
             Self::RowBlocks => "row_blocks".to_owned(),
             Self::Chunks => "chunks".to_owned(),

@@ -68,7 +68,11 @@ impl Printer<'_> {
             if at.element > 0 && self.vector_axis(level) == Some(axis) {
                 position = format!("({position} + {})", at.element);
             }
-            terms.push(if stride == Int::Const(1) { position } else { format!("{position} * {}", self.int(stride)) });
+            terms.push(match stride {
+                Int::Const(1) => position,
+                Int::Const(stride @ ..0) => format!("{position} * (idx){}", self.word(Word::Backwards(stride))),
+                _ => format!("{position} * {}", self.int(stride)),
+            });
         }
         if address.offset != Int::Const(0) || terms.is_empty() {
             terms.push(self.int(address.offset));

@@ -46,6 +46,13 @@ fn random_kernels_on_skewed_buffers() {
 }
 
 #[test]
+fn a_reversed_row_keeps_its_place() {
+    // With its stride of -1 in the source, NVRTC 13.0 compiles this kernel to one that writes outside its buffer.
+    let log = Bench::default().check(&[Case::generate(1_048_594, Target::Gpu)]);
+    assert!(log.sources[0].text.contains("minus1") && !log.sources[0].text.contains("* (idx)-"));
+}
+
+#[test]
 fn random_kernels_on_a_large_gpu() {
     sweep(Bench { more_multiprocessors: 131, ..Bench::default() }, 2 << 20, Target::Gpu);
 }
