@@ -209,3 +209,28 @@ def test_an_unknown_instruction_set_is_named(monkeypatch):
     monkeypatch.setenv("FIRESTEEL_ISA", "sse9")
     with pytest.raises(Exception, match=r"FIRESTEEL_ISA.*sse9.*portable"):
         compiled(lambda x: x + 1)(torch.ones(4))
+
+
+def test_backward_overwrites_only_saved_tensors_that_nothing_else_holds():
+    def f(x):
+        return (x + 1).sin()
+
+    def gradient(y, **options):
+        return torch.autograd.grad(y, x, torch.ones_like(x), **options)[0]
+
+    compiled, x = torch.compile(f, backend="firesteel"), torch.randn(512, 512, requires_grad=True)
+    want, y = gradient(f(x)), compiled(x)
+    address = y.grad_fn.saved_tensors[0].data_ptr()
+    retained, last = gradient(y, retain_graph=True), gradient(y)
+    torch.testing.assert_close((retained, last), (want, want))
+    assert retained.data_ptr() != address
+    assert last.data_ptr() == address
+
+    arrays = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: arrays.append(t.numpy().copy()) or arrays[-1], torch.from_numpy
+    ):
+        y = compiled(x)
+    before = torch.tensor(arrays[0])
+    torch.testing.assert_close(gradient(y), want)
+    assert torch.equal(torch.tensor(arrays[0]), before)

@@ -24,6 +24,8 @@ pub struct Backward {
     pub(crate) recall: Graph,
     pub(crate) recalled: Vec<Recalled>,
     pub(crate) feels_autocast: bool,
+    /// The positions of the saved tensors that the forward made for the backward alone.
+    pub private: Vec<usize>,
 }
 
 /// A segment as a graph of its own, whose outputs are the segment's.

@@ -113,7 +113,8 @@ impl<'a> Saver<'a> {
         let saved =
             Saved { slots, buffers, watched: self.watched(&needed), exposes: recalled.contains(&Recalled::Exposed) };
         let feels_autocast = joint.backward.iter().any(|&node| is_single_precision_product(&joint.graph, node));
-        Ok((Backward { region, needed: joint.needed, recall, recalled, feels_autocast }, saved))
+        let private = (0..read.len()).filter(|&at| !lenders.contains_key(&read[at])).collect();
+        Ok((Backward { region, needed: joint.needed, recall, recalled, feels_autocast, private }, saved))
     }
 
     /// The segment as a graph of its own, and the value of ours for each of its values.

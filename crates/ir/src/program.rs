@@ -1,7 +1,7 @@
 //! What the runtime executes: kernels and library calls over buffers, in order.
 //!
 //! A buffer is defined once, by the caller, an `Allocate`, a `Reuse` or a `Call`, and is dead after its `Release`
-//! or `Reuse`. Only an input that the graph overwrites is ever written among the caller's tensors.
+//! or `Reuse`. Of the caller's tensors, only those that the graph overwrites or the caller donated are ever written.
 
 use cranelift_entity::{PrimaryMap, entity_impl};
 

@@ -104,7 +104,8 @@ impl Machine<'_> {
             Step::Allocate(buffer) => self.define(buffer, Memory::Blank),
             Step::Release(buffer) => self.take(buffer).map(drop),
             Step::Reuse { from, to } => {
-                ensure!(!self.schedule.inputs.contains(&from), "the caller's {from} is given away");
+                let is_ours = !self.schedule.inputs.contains(&from) || self.schedule.donated.contains(&from);
+                ensure!(is_ours, "the caller's {from} is given away");
                 self.fits(to, from)?;
                 let contents = self.take(from)?;
                 self.define(to, contents)

@@ -38,6 +38,7 @@ pub fn plan(schedule: &Schedule) -> Plan {
         held: EntitySet::new(),
     };
     planner.held.extend(schedule.inputs.iter().copied());
+    planner.owned.extend(schedule.donated.iter().copied());
     planner.keep_updates_in_inputs();
     for &input in &schedule.inputs {
         planner.release_if_dead(input, None);

@@ -8,6 +8,8 @@ use firesteel_ir::{BrokenIr, Call, Effect, TensorType, ensure};
 #[derive(Clone, Debug, Default)]
 pub struct Schedule {
     pub inputs: Vec<Buffer>,
+    /// Inputs that nobody will look at again, so that results may take their memory. None is overwritten.
+    pub donated: Vec<Buffer>,
     pub buffers: PrimaryMap<Buffer, TensorType>,
     pub tasks: Vec<Task>,
     pub outputs: Vec<View>,

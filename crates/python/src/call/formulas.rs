@@ -85,8 +85,10 @@ impl Variant {
 fn recall<'py>(state: &Bound<'py, State>, saved: &[Tensor<'py>]) -> PyResult<Vec<Tensor<'py>>> {
     let (py, State { backwards, bindings, .. }) = (state.py(), state.get());
     let (torch, backward) = (Torch::get(py)?, &backwards.backward);
-    let runner =
-        backwards.formulas.recall.get(&(), || stages::load(py, "recall", &backward.recall(), <_>::default(), false))?;
+    let runner = backwards
+        .formulas
+        .recall
+        .get(&(), || stages::load(py, "recall", &backward.recall(), <_>::default(), &[], false))?;
     let mut computed = runner.run(py, saved[..backward.reads()].to_vec(), &mut bindings.clone())?.into_iter();
     let fetch = |how: &Recalled| if let Recalled::Saved(at) = how { Some(saved[*at].clone()) } else { computed.next() };
     let values: Vec<_> = backward.recalled().iter().filter_map(fetch).collect();

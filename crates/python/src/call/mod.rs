@@ -80,7 +80,7 @@ impl Compiled {
             stage("differentiate", || firesteel_autograd::prepare(graph, &boundary)).map_err(Raise::raise)?;
         tracing::debug!("call plan:\n{}", prepared.plan);
         let hidden = firesteel_ops::Hidden { outputs: prepared.forward.outputs.len() - seen, channels_last: &[] };
-        let forward = stages::load(py, "forward", &prepared.forward, hidden, replay)?;
+        let forward = stages::load(py, "forward", &prepared.forward, hidden, &[], replay)?;
         let backwards = prepared.backwards.into_iter().map(|backward| Arc::new(node::Backwards::new(backward, replay)));
         let plan = Plan::load(py, prepared.plan, &backwards.collect::<Vec<_>>())?;
         Ok(Self { assumptions, forward, plan, respecialize })

@@ -29,7 +29,8 @@ pub struct Backwards {
     /// What each input wants in a whole backward pass. The first call settles it.
     wants: OnceLock<Vec<Want>>,
     expanded: Expanded,
-    programs: Cache<Request, Program>,
+    /// Also by the saved tensors that it may overwrite.
+    programs: Cache<(Request, Vec<usize>), Program>,
     replay: bool,
     pub formulas: Formulas,
 }
@@ -182,7 +183,9 @@ fn drop_unused_wants(ctx: &Bound<'_, PyAny>, request: &mut Request) -> PyResult<
 
 impl Backwards {
     fn program(&self, py: Python<'_>, request: &Request, saved: &[Tensor<'_>]) -> PyResult<Arc<Program>> {
-        self.programs.get(request, || {
+        // A replayed CUDA graph reads its saved tensors where the forward's replay will write them again.
+        let key = (request.clone(), if self.replay { Vec::new() } else { saved::disposable(&self.backward, saved) });
+        self.programs.get(&key, || {
             let Gradients { graph, results } =
                 stage("differentiate", || self.backward.gradients(request)).map_err(Raise::raise)?;
             // The forward may have saved images in the layout that its convolutions prefer.
@@ -192,7 +195,7 @@ impl Backwards {
             };
             let channels_last: Vec<usize> = (0..self.backward.reads()).filter(moved).collect();
             let hidden = firesteel_ops::Hidden { outputs: 0, channels_last: &channels_last };
-            Ok(Program { runner: stages::load(py, "backward", &graph, hidden, self.replay)?, results })
+            Ok(Program { runner: stages::load(py, "backward", &graph, hidden, &key.1, self.replay)?, results })
         })
     }
 }

@@ -16,6 +16,22 @@ pub fn take<'py>(ctx: &Bound<'py, PyAny>) -> PyResult<Vec<Tensor<'py>>> {
     Ok(saved)
 }
 
+/// The positions of the large saved tensors that nothing else can reach, so that gradients may be written over them.
+pub fn disposable(backward: &Backward, saved: &[Tensor<'_>]) -> Vec<usize> {
+    const SMALLEST_BYTES: usize = 1 << 18;
+    let is_disposable = |tensor: &Tensor<'_>| {
+        // SAFETY: the object is alive.
+        let is_unshared = unsafe { pyo3::ffi::Py_REFCNT(tensor.as_ptr()) } == 1;
+        let real = TensorRef::of(tensor).filter(|real| real.is_ordinary() && !real.has_other_owners());
+        // A saved-tensor hook may give back memory that torch only borrows, from NumPy or from a file.
+        let is_torchs = || tensor.call_method0("untyped_storage")?.call_method0("resizable")?.is_truthy();
+        is_unshared
+            && real.is_some_and(|real| real.storage_bytes() >= SMALLEST_BYTES && real.storage_offset() == 0)
+            && is_torchs().unwrap_or(false)
+    };
+    backward.private.iter().copied().filter(|&at| is_disposable(&saved[at])).collect()
+}
+
 /// The saved tensors that were compiled as expanded, as (position, dimension).
 pub struct Expanded(Vec<(usize, usize)>);
 

@@ -30,15 +30,23 @@ pub fn verify(graph: &Graph) -> Result<(), BrokenIr> {
     if cfg!(debug_assertions) { firesteel_ops::verify(graph) } else { Ok(()) }
 }
 
-pub fn load(py: Python<'_>, name: &str, graph: &Graph, hidden: Hidden, replay: bool) -> PyResult<Runner> {
+/// The program may overwrite the inputs at the positions `donated`.
+pub fn load(
+    py: Python<'_>,
+    name: &str,
+    graph: &Graph,
+    hidden: Hidden,
+    donated: &[usize],
+    replay: bool,
+) -> PyResult<Runner> {
     let suited = firesteel_ops::suit_gpu_libraries(graph, hidden);
-    let program = schedule(name, suited.as_ref().unwrap_or(graph)).map_err(Raise::raise)?;
+    let program = schedule(name, suited.as_ref().unwrap_or(graph), donated).map_err(Raise::raise)?;
     log("program", &program);
     CENSUS.lock().unwrap_or_else(PoisonError::into_inner).count(&program);
     stage("emit", || Runner::load(py, program, replay))
 }
 
-fn schedule(name: &str, graph: &Graph) -> Result<Program, CompileError> {
+fn schedule(name: &str, graph: &Graph, donated: &[usize]) -> Result<Program, CompileError> {
     log(name, graph);
     verify(graph)?;
     let primitives = stage("lower", || firesteel_ops::lower_widening(graph, firesteel_dense::slow_dtypes()))?;
@@ -46,7 +54,7 @@ fn schedule(name: &str, graph: &Graph) -> Result<Program, CompileError> {
     if cfg!(debug_assertions) {
         primitives.verify()?;
     }
-    stage("schedule", || firesteel_schedule::schedule(&primitives))
+    stage("schedule", || firesteel_schedule::schedule_donating(&primitives, donated))
 }
 
 /// What this process has compiled.

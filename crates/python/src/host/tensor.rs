@@ -168,7 +168,7 @@ impl<'t> TensorRef<'t> {
     }
 
     /// Whether C++ holds another reference to the tensor or to its storage.
-    pub(super) fn has_other_owners(self) -> bool {
+    pub fn has_other_owners(self) -> bool {
         let owners = |object: *mut u8| {
             // SAFETY: both classes begin with a count of references, whose lower half counts the strong ones.
             unsafe { AtomicU64::from_ptr(object.add(REFERENCES).cast()) }.load(Ordering::Acquire) as u32

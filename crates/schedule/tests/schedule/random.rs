@@ -16,7 +16,11 @@ fn programs_compute_what_their_graphs_do() {
         let Case { graph, inputs, bindings } = generate(seed);
         let want = prim::interpret_with(&graph, &inputs, &mut bindings.clone(), &mut subtract);
         assert!(!matches!(want, Err(RunError::Broken(_))), "seed {seed} is not a valid graph: {want:?}");
-        let scheduled = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| firesteel_schedule::schedule(&graph)));
+        let is_kept = |at: &usize| seed % 2 == 0 || graph.overwrites.iter().any(|(input, _)| input == at);
+        let donated: Vec<usize> = (0..inputs.len()).filter(|at| !is_kept(at)).collect();
+        let scheduled = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            firesteel_schedule::schedule_donating(&graph, &donated)
+        }));
         let program =
             scheduled.unwrap_or_else(|_| panic!("seed {seed}")).unwrap_or_else(|e| panic!("seed {seed}: {e}"));
         let got = program::interpret(&program, &inputs, &mut bindings.clone(), &mut subtract);
