@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 from tools.sweep import operators
 from tools.sweep.generate import generate, shrink
 from tools.sweep.verdict import Kind, judge
@@ -58,3 +59,23 @@ def test_an_error_of_a_few_parts_in_a_million_is_caught():
 def test_workers_outlive_a_crash():
     results = run_all(lambda item: os._exit(1) if item == 1 else item * 10, range(4), jobs=2)
     assert dict(results) == {0: 0, 1: None, 2: 20, 3: 30}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scatter_into_a_slice_keeps_its_offset(dynamic):
+    def f(x):
+        return x[:, 1:].select_scatter(x[0, 1:] * 2, 0, 1)
+
+    x = torch.randn(3, 5)
+    got, want = torch.compile(f, backend="firesteel", dynamic=dynamic)(x), f(x)
+    torch.testing.assert_close(got, want, check_stride=True)
+    assert (got.storage_offset(), got._base) == (want.storage_offset(), None)
+
+
+def test_gradient_passes_a_complex_tensor_squeezed_in_place():
+    def f(x):
+        return torch.fft.rfft(x).squeeze_(0).abs().sum()
+
+    x = torch.randn(1, 6, requires_grad=True)
+    got, want = (torch.autograd.grad(g(x), x) for g in (torch.compile(f, backend="firesteel"), f))
+    torch.testing.assert_close(got, want)

@@ -22,6 +22,7 @@ from firesteel._tracker import Origin, Tracker
 T = TypeVar("T")
 
 _DEVICE = torch.ops.prim.device.default
+_KEEP_OFFSET = {aten.select_scatter.default, aten.slice_scatter.default, aten.diagonal_scatter.default}
 # A formula with more operations than this is computed once and named, or one that reuses its parts grows exponentially.
 _HEAVIEST_FORMULA = 64
 
@@ -201,7 +202,9 @@ class Recorder(Tracker, _torch.DispatchMode):
                 # To the caller it is no view, so it gets memory of its own.
                 view, slot = slot, self.new_slot(tensor)
                 slot.requires_grad = view.requires_grad
-                self.emit(Compute("aten.clone.default", [view, None], [slot], self.line))
+                copy = self.emit(Compute("aten.clone.default", [view, None], [slot], self.line))
+                if view.requires_grad:
+                    self.calls[copy] = describe(aten.clone.default), [True]
         else:
             raise Unsupported(f"{operator.name} is not compiled")
         self.track(tensor, slot)
@@ -223,6 +226,8 @@ class Recorder(Tracker, _torch.DispatchMode):
 
     def _compute(self, operator: Operator, values: list[Any], recorded: list[Any], result: Any) -> Any:
         result = self._own(result)
+        if operator.op in _KEEP_OFFSET:
+            result = _at_offset_of(values[0], result)
         outcomes = self._outcomes(operator, values, leaves(result) if operator.has_results else [])
         is_query = operator.is_aten and operator.has_results and not any(outcomes)
         if operator.op is _torch.ZERO_TENSOR:
@@ -370,3 +375,12 @@ def _entries_interfere(recorded: list[Any], written: list[int]) -> bool:
     lists = (value if isinstance(value, list) else [value] * 2 for value in recorded)
     uses = (use for items in lists for use in enumerate(items) if isinstance(use[1], Slot))
     return any(entry_of.get(slot.owner, entry) != entry for entry, slot in uses)
+
+
+def _at_offset_of(operand: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    """The real kernel copies its operand's storage, and so keeps its offset. The fake one keeps only the strides."""
+    offset = operand.storage_offset()
+    if offset == 0 or operand.numel() == 0 or result.stride() != operand.stride():
+        return result
+    last = sum((size - 1) * stride for size, stride in zip(result.shape, result.stride(), strict=True))
+    return result.new_empty(offset + last + 1).as_strided(result.shape, result.stride(), offset)
