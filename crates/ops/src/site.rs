@@ -155,8 +155,11 @@ impl<'a> Site<'a> {
     /// A number as a `dtype`, where eager refuses one that does not fit.
     pub fn fitted(&self, scalar: &Scalar, dtype: DType) -> Option<Expr<'a>> {
         let number = |dtype| self.build(|builder| builder.scalar(scalar, dtype, self.device));
-        // A float32 that is known only at run time is taken to fit: checking would cost a kernel for each option.
-        let narrow = !matches!(dtype, DType::Bool | DType::F32 | DType::F64) && dtype != scalar.kind().dtype();
+        let narrow = match dtype {
+            DType::Bool | DType::F64 => false,
+            DType::F32 => scalar.kind() == ScalarKind::Float,
+            _ => dtype != scalar.kind().dtype(),
+        };
         let (least, most) = limits(dtype);
         // A negative integer wraps into an unsigned type.
         let least = if dtype == DType::U8 && scalar.kind() == ScalarKind::Int { -most } else { least };
@@ -174,8 +177,12 @@ impl<'a> Site<'a> {
     /// A coefficient of arithmetic in `dtype`, such as `alpha`; 1 by default.
     pub fn coefficient(&self, at: usize, dtype: DType) -> Option<Expr<'a>> {
         let scalar = self.scalar_or(at, 1)?;
-
-        let exact = if dtype.is_float() { dtype.widened() } else { dtype };
+        let exact = match dtype {
+            // A run-time float is taken to fit: checking would cost an optimizer a kernel for each step size.
+            _ if dtype.is_float() && scalar.as_const().is_none() => DType::F64,
+            _ if dtype.is_float() => dtype.widened(),
+            _ => dtype,
+        };
         Some(self.fitted(&scalar, exact)?.cast(arithmetic_dtype(dtype)))
     }
 

@@ -95,7 +95,10 @@ impl Builder {
         let (normalizer, slope) = (self.load(NORMALIZER), self.load(SLOPES));
         let weight = self.exp_of_difference(score, normalizer);
         let weighted = self.binary(Binary::Mul, weight, slope);
-        let mean = self.reduce(Reduction::Sum, weighted);
+        // Under a huge finite mask the normalizer rounds to the peak, and the weights no longer sum to one.
+        let [weighted, total] = [weighted, weight].map(|terms| self.reduce(Reduction::Sum, terms));
+        let total = self.replaced(total, 0.0, 1.0);
+        let mean = self.binary(Binary::Div, weighted, total);
         let centred = self.binary(Binary::Sub, slope, mean);
         let scaled = self.binary(Binary::Mul, weight, scale);
         let gradient = self.binary(Binary::Mul, scaled, centred);

@@ -39,7 +39,7 @@ fn piecewise(t: &mut Table) {
         Some(x.le(threshold(c, 2, dtype)?).select(0, g).cast(dtype))
     });
     t.op("leaky_relu")
-        .lower(|c| c.map(Floats, [0], |[x]| Some(x.gt(0).select(x, x * c.scalar_or(1, 0.01)?))))
+        .lower(|c| c.map(Floats, [0], |[x]| Some(x.gt(0).select(x, x * c.fitted(&c.scalar_or(1, 0.01)?, x.dtype())?))))
         .grad(0, |d, g| Some(g.call("leaky_relu_backward", args![d.arg(0), d.scalar_or(1, 0.01)?, false])));
     linear_in_gradient(t, "leaky_relu_backward").flat(1).lower(|c| {
         require(!c.flag(3)? || c.number(2)? >= 0.0)?;
@@ -181,8 +181,9 @@ fn smooth(t: &mut Table) {
     });
     activation(t, "softplus", "softplus_backward").lower(|c| {
         c.map(Floats, [0], |[x]| {
-            let scaled = x * c.scalar(1)?;
-            Some(scaled.gt(c.scalar(2)?).select(x, scaled.exp().log1p() / c.scalar(1)?))
+            let beta = c.fitted(&c.scalar(1)?, x.dtype())?;
+            let scaled = x * beta;
+            Some(scaled.gt(c.fitted(&c.scalar(2)?, x.dtype())?).select(x, scaled.exp().log1p() / beta))
         })
     });
     t.op("softplus_backward").lower(|c| {
@@ -208,19 +209,19 @@ fn smooth(t: &mut Table) {
 }
 
 fn exponential(t: &mut Table) {
-    fn elu(x: Expr, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> Expr {
-        let scale = x.number(scale);
-        x.gt(0).select(x * scale, (x * input_scale).unary(Unary::Expm1) * (scale * alpha))
+    fn elu<'a>(c: &Site<'a>, scale: Scalar, input_scale: Scalar) -> Option<Expr<'a>> {
+        c.map(Floats, [0], |[x]| {
+            let [alpha, scale, input_scale] = [c.scalar(1)?, scale, input_scale].map(|n| c.fitted(&n, x.dtype()));
+            Some(x.gt(0).select(x * scale?, (x * input_scale?).unary(Unary::Expm1) * (scale? * alpha?)))
+        })
     }
     let reciprocal = |alpha: f64| (alpha != 0.0).then(|| Scalar::from(1.0 / alpha));
     t.op("elu")
-        .lower(|c| c.map(Floats, [0], |[x]| Some(elu(x, c.scalar(1)?, c.scalar(2)?, c.scalar(3)?))))
+        .lower(|c| elu(c, c.scalar(2)?, c.scalar(3)?))
         .grad(0, |d, g| Some(g.call("elu_backward", args![d.arg(1), d.arg(2), d.arg(3), false, d.arg(0)])));
-    t.op("celu")
-        .lower(move |c| c.map(Floats, [0], |[x]| Some(elu(x, c.scalar(1)?, 1.into(), reciprocal(c.number(1)?)?))))
-        .grad(0, move |d, g| {
-            Some(g.call("elu_backward", args![d.arg(1), 1, reciprocal(d.number(1)?)?, false, d.arg(0)]))
-        });
+    t.op("celu").lower(move |c| elu(c, 1.into(), reciprocal(c.number(1)?)?)).grad(0, move |d, g| {
+        Some(g.call("elu_backward", args![d.arg(1), 1, reciprocal(d.number(1)?)?, false, d.arg(0)]))
+    });
     t.op("elu_backward").lower(|c| {
         let from_result = c.flag(4)?;
         require(!from_result || c.number(1)? >= 0.0)?;

@@ -218,7 +218,8 @@ fn powers(t: &mut Table) {
 
 fn pow<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
     let (dtype, [x, exponent]) = c.promote(Numbers, [0, 1])?;
-    if let Some(scalar) = c.scalar(1) {
+    // The CPU's float32 kernel takes its exponent as a double.
+    if let Some(scalar) = c.scalar(1).filter(|scalar| dtype != DType::F32 || scalar.as_const().is_some()) {
         c.fitted(&scalar, dtype)?;
     }
     let power = match (dtype.is_float(), c.number(1)) {

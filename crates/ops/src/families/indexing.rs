@@ -240,7 +240,9 @@ fn scatter<'a>(c: &Site<'a>, add: bool) -> Option<Expr<'a>> {
         }
         None => filler(c, 3, x.dtype())?.expand(&at.sizes()),
     };
-    Some(x.update(source, add, |index| redirected(index, dim, at)))
+    // Eager's CPU kernel sums half precision in float32, and rounds once.
+    let dtype = if add && c.on_cpu() && x.dtype().is_float() { x.dtype().widened() } else { x.dtype() };
+    Some(x.cast(dtype).update(source.cast(dtype), add, |index| redirected(index, dim, at)).cast(x.dtype()))
 }
 
 fn elementwise(t: &mut Table) {

@@ -11,10 +11,14 @@ pub(super) fn define(t: &mut Table) {
     batch(t);
 }
 
-/// The mean and the biased variance, by two passes.
+/// The mean and the biased variance, by two passes. The second also corrects the first one's rounding, so that equal
+/// elements have exactly their own value as the mean, as with eager's running moments.
 fn moments<'a>(x: Expr<'a>, dims: &[usize]) -> (Expr<'a>, Expr<'a>) {
-    let mean = x.mean(dims);
-    (mean, (x - mean).square().mean(dims))
+    // Scaled term by term, since the sum may overflow where the mean does not.
+    let rough = (x * (1.0 / x.number(x.count(dims)))).sum(dims);
+    let (drift, spread) = ((x - rough).mean(dims), (x - rough).square().mean(dims));
+    let mean = drift.abs().lt(f64::INFINITY).select(rough + drift, rough);
+    (mean, spread.is_infinite().select(spread, (spread - drift.square()).max(0)))
 }
 
 fn affine<'a>(x: Expr<'a>, weight: Option<Expr<'a>>, bias: Option<Expr<'a>>) -> Expr<'a> {

@@ -156,26 +156,30 @@ fn extremes(t: &mut Table) {
         .lower_all(|c| Some(vec![Some(extreme(c, Reduction::Min, USUAL)?), Some(extreme(c, Reduction::Max, USUAL)?)]));
 }
 
-/// The row-major position among the reduced dimensions of the first NaN, or else of the first extreme.
-fn position<'a>(c: &Site<'a>, op: Reduction) -> Option<Expr<'a>> {
+/// The first NaN, or else the first extreme, and its row-major position among the reduced dimensions.
+fn first_extreme<'a>(c: &Site<'a>, op: Reduction) -> Option<[Expr<'a>; 2]> {
     let (axes, x) = (Axes::filled(c, USUAL)?, c.tensor(0)?.widen());
-    let found = x.eq(x.reduce(op, &axes.dims));
-    let found = if x.dtype().is_float() { found | x.is_nan() } else { found };
+    let (peak, is_float) = (x.reduce(op, &axes.dims), x.dtype().is_float());
+    let found = if is_float { x.eq(peak) | x.is_nan() } else { x.eq(peak) };
     let sizes = x.kept_sizes(&without(&x.all_dims(), &axes.dims));
-    let places = x.positions(&sizes, |index| Size::dot(index, &firesteel_ir::contiguous_strides(&sizes)));
-    let count = x.count(&axes.dims);
-    let places = if count.surely_le(&i64::from(i32::MAX).into()) { places.cast(DType::I32) } else { places };
-    Some(axes.finish(found.select(places, count).reduce(Reduction::Min, &axes.dims), DType::I64))
+    let places = x.positions(&sizes, |index| Size::dot(index, &firesteel_ir::contiguous_strides(&sizes)) * 2);
+    let end = x.count(&axes.dims) * 2;
+    let places = if end.surely_le(&i64::from(i32::MAX).into()) { places.cast(DType::I32) } else { places };
+    // Zeros of both signs tie, so the lowest bit carries the sign of the element that is picked.
+    let places = if is_float { places + x.bits().lt(0).cast(places.dtype()) } else { places };
+    let first = found.select(places, end).reduce(Reduction::Min, &axes.dims);
+    let value = if is_float { (first & 1).eq(0).select(peak.abs(), -peak.abs()) } else { peak };
+    Some([axes.finish(value, c.tensor(0)?.dtype()), axes.finish(first.binary(Binary::Shr, 1), DType::I64)])
 }
 
 fn positions(t: &mut Table) {
     for (name, op) in [("max", Reduction::Max), ("min", Reduction::Min)] {
         t.op(&format!("arg{name}"))
             .contiguous()
-            .lower(move |c| c.promoted(Numbers, &[0]).and_then(|_| position(c, op)));
+            .lower(move |c| c.promoted(Numbers, &[0]).and_then(|_| Some(first_extreme(c, op)?[1])));
         t.op(&format!("{name}.dim"))
             .contiguous()
-            .lower_all(move |c| Some(vec![Some(extreme(c, op, USUAL)?), Some(position(c, op)?)]))
+            .lower_all(move |c| Some(first_extreme(c, op)?.map(Some).to_vec()))
             .grad(0, |d, g| {
                 let (axes, x) = (Axes::of(d, USUAL)?, d.tensor(0)?);
                 let &[dim] = &axes.dims[..] else { return Some(g) };
@@ -209,6 +213,8 @@ fn moments(t: &mut Table) {
     {
         t.op(&format!("{name}.correction")).contiguous().lower_all(move |c| {
             let (axes, (dtype, [x])) = (Axes::of(c, PLACES)?, c.promote(Floats, [0])?);
+            // Eager's CPU kernel accumulates in float64, where the squares of large or tiny floats stay in range.
+            let x = if c.on_cpu() { x.cast(DType::F64) } else { x };
             let mean = x.mean(&axes.dims);
             let freedom = Scalar::apply(ScalarOp::Sub, &[x.count(&axes.dims).into(), c.scalar_or(2, 1)?]);
             // The second term removes the error of the mean, which matters when the spread is far below it.

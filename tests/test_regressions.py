@@ -1,0 +1,79 @@
+"""Corners of numerics and refusals in which a natural lowering differs from eager."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from observations import refuses
+from scenarios import as_in_eager, compile_with_firesteel, leaf
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, value: x.masked_fill(x > 0, value),
+        lambda x, value: x + torch.full((3,), value),
+        lambda x, value: x.clamp(max=value),
+    ],
+)
+def test_a_run_time_float_must_fit_float32(function):
+    run, x = compile_with_firesteel(function, dynamic=True), torch.randn(3)
+    for value in (1.5, 2.5, 3e38):
+        torch.testing.assert_close(run(x, value), function(x, value))
+    with pytest.raises(RuntimeError, match="without overflow"):
+        run(x, 1e39)
+
+
+@as_in_eager
+def test_an_activation_refuses_an_option_that_overflows(compile):
+    runs = [compile(lambda x, k, f=f: f(x, k), dynamic=False) for f in (F.elu, F.leaky_relu, F.softplus)]
+    x = torch.randn(5)
+    return [(run(x, 0.5), refuses("without overflow", run, x, 1e39)) for run in runs]
+
+
+@as_in_eager
+def test_index_select_refuses_an_overlapping_out(compile):
+    run, index = compile(lambda x, index, out: torch.index_select(x, 0, index, out=out) + 1), torch.tensor([2, 0, 1])
+    x = torch.randn(5)
+    outs = (x[:3], x[2:], torch.zeros(1).expand(3))
+    return run(x, index, torch.zeros(3)), [refuses("single memory location", run, x, index, out) for out in outs]
+
+
+@as_in_eager
+def test_moments_of_huge_and_tiny_floats_stay_in_range(compile):
+    run, x = compile(lambda x: torch.std_mean(x)), torch.randn(37)
+    return run(x * 1e30), run(x * 1e-30)[0] * 1e30, run(torch.full((37,), 1e30))
+
+
+@as_in_eager
+def test_equal_elements_normalize_to_zero(compile):
+    run = compile(lambda x: (F.layer_norm(x, x.shape[1:]), F.group_norm(x, 2)))
+    return [run(torch.full((2, 4, 6, 8), value)) for value in (12345.1, -0.7, 987654.3)]
+
+
+@as_in_eager
+def test_the_first_of_tied_zeros_is_the_extreme(compile):
+    x = torch.tensor([[0.0, -0.0], [-0.0, 0.0]]).repeat(1, 19)
+    results = compile(lambda x: (x.max(1), x.min(1), x.max(0), x.min(0)))(x)
+    return [(values.signbit(), indices) for values, indices in results]
+
+
+@as_in_eager
+def test_scatter_add_rounds_half_precision_once(compile):
+    run, index = compile(lambda x, index, source: x.scatter_add(0, index, source)), torch.zeros(600, dtype=torch.int64)
+    return [
+        run(torch.zeros(2, dtype=t), index, torch.full((600,), 16.5, dtype=t)) for t in (torch.half, torch.bfloat16)
+    ]
+
+
+@as_in_eager
+def test_attention_gradients_of_a_row_under_a_huge_finite_mask(compile):
+    operands, mask = [leaf(1, 2, 8, 16) for _ in range(3)], torch.zeros(8, 8)
+    mask[:2] = torch.finfo(torch.float32).min
+    output = compile(lambda *operands: F.scaled_dot_product_attention(*operands))(*operands, mask)
+    return output, torch.autograd.grad(output, operands, torch.randn_like(output) / 8)
+
+
+@as_in_eager
+def test_an_integer_to_a_negative_symbolic_power_is_a_float(compile):
+    run = compile(lambda x: x * 2 ** (x.shape[0] - 7), dynamic=True)
+    return [run(torch.arange(size)) for size in (5, 4, 9)]
