@@ -27,7 +27,7 @@ _owners: "weakref.WeakValueDictionary[int, _Graph]" = weakref.WeakValueDictionar
 
 @functools.cache
 def _capture_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 def _holders(storage: int) -> int:

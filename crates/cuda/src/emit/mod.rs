@@ -38,7 +38,7 @@ pub struct Source {
 pub(crate) enum Word {
     Buffer(usize),
     Param(usize),
-    /// A negative stride, hidden from the compiler. Given `i % n` as `i - q * n`, NVRTC 13.0 turns the address
+    /// A negative stride, hidden from the compiler. Given `i % n` as `i - q * n`, NVRTC 13.0 and 13.2 turn the address
     /// `q * n - i % n` of a reversed row into `-i` in some kernels.
     Backwards(i64),
     /// The fields of a [`crate::schedule::Grid`].

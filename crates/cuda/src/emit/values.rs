@@ -70,7 +70,7 @@ impl Printer<'_> {
             }
             terms.push(match stride {
                 Int::Const(1) => position,
-                Int::Const(stride @ ..0) => format!("{position} * (idx){}", self.word(Word::Backwards(stride))),
+                Int::Const(stride) if stride < 0 => format!("{position} * (idx){}", self.word(Word::Backwards(stride))),
                 _ => format!("{position} * {}", self.int(stride)),
             });
         }
