@@ -62,6 +62,8 @@ pub enum ScalarOp {
     Abs,
     /// `float(x)`.
     Float,
+    /// The same, and an error if it is finite but beyond the range of float32, as when ATen takes a coefficient.
+    Single,
     /// These four give integers.
     Trunc,
     Floor,
@@ -89,6 +91,8 @@ pub enum ScalarError {
     Domain,
     #[error("number out of range")]
     Overflow,
+    #[error("value cannot be converted to type float without overflow")]
+    NotSingle,
 }
 
 /// The values of symbols during one call. A backward runs with those that its forward left.
@@ -108,7 +112,7 @@ impl ScalarKind {
 impl ScalarError {
     pub fn kind(self) -> ErrorKind {
         match self {
-            Self::Unbound => ErrorKind::Runtime,
+            Self::Unbound | Self::NotSingle => ErrorKind::Runtime,
             Self::ZeroDivision => ErrorKind::ZeroDivision,
             Self::Domain => ErrorKind::Value,
             Self::Overflow => ErrorKind::Overflow,
@@ -214,7 +218,7 @@ impl ScalarOp {
     pub fn result_kind(self, operands: &[Scalar]) -> ScalarKind {
         let widest = |operands: &[Scalar]| operands.iter().map(Scalar::kind).max().unwrap_or(ScalarKind::Bool);
         match self {
-            Self::TrueDiv | Self::Float | Self::Math(_) => ScalarKind::Float,
+            Self::TrueDiv | Self::Float | Self::Single | Self::Math(_) => ScalarKind::Float,
             Self::Trunc | Self::Floor | Self::Ceil | Self::Round => ScalarKind::Int,
             Self::Compare(_) | Self::Not => ScalarKind::Bool,
             Self::And | Self::Or | Self::Xor | Self::Min | Self::Max => widest(operands),
@@ -224,7 +228,7 @@ impl ScalarOp {
     }
 
     fn evaluate(self, operands: &[Element]) -> Result<Element, ScalarError> {
-        let floats = matches!(self, Self::TrueDiv | Self::Float | Self::Math(_))
+        let floats = matches!(self, Self::TrueDiv | Self::Float | Self::Single | Self::Math(_))
             || operands.iter().any(|operand| operand.dtype.is_float());
         match (self, operands) {
             (Self::Not, [a]) => Ok(Element::bool(!a.is_true())),
@@ -285,7 +289,8 @@ impl ScalarOp {
             Self::Max => Ok(if b > a { b } else { a }),
             Self::Neg => Ok(-a),
             Self::Abs => Ok(a.abs()),
-            Self::Float => Ok(a),
+            Self::Single if a.is_finite() && a.abs() > f32::MAX.into() => Err(ScalarError::NotSingle),
+            Self::Float | Self::Single => Ok(a),
             Self::Trunc => whole(a.trunc()),
             Self::Floor => whole(a.floor()),
             Self::Ceil => whole(a.ceil()),

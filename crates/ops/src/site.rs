@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::ops::Deref;
 
 use firesteel_ir::prim::{Builder, Failure, Value, broadcast_sizes};
-use firesteel_ir::{Arg, DType, Device, Element, ErrorKind, Outcome, Scalar, ScalarKind, Size, TensorType};
+use firesteel_ir::{Arg, DType, Device, Element, ErrorKind, Outcome, Scalar, ScalarKind, ScalarOp, Size, TensorType};
 
 use crate::args::{Args, Typed, may_broadcast, require};
 use crate::expr::{Expr, arithmetic_dtype};
@@ -157,7 +157,12 @@ impl<'a> Site<'a> {
         let number = |dtype| self.build(|builder| builder.scalar(scalar, dtype, self.device));
         let narrow = match dtype {
             DType::Bool | DType::F64 => false,
-            DType::F32 => scalar.kind() == ScalarKind::Float,
+            DType::F32 if scalar.kind() == ScalarKind::Float && scalar.as_const().is_none() => {
+                // The host checks this one as it passes it on: a kernel for each step size would slow an optimizer.
+                let checked = Scalar::apply(ScalarOp::Single, std::slice::from_ref(scalar));
+                return Some(self.build(|builder| builder.scalar(&checked, dtype, self.device)));
+            }
+            DType::F32 => false,
             _ => dtype != scalar.kind().dtype(),
         };
         let (least, most) = limits(dtype);
@@ -177,12 +182,7 @@ impl<'a> Site<'a> {
     /// A coefficient of arithmetic in `dtype`, such as `alpha`; 1 by default.
     pub fn coefficient(&self, at: usize, dtype: DType) -> Option<Expr<'a>> {
         let scalar = self.scalar_or(at, 1)?;
-        let exact = match dtype {
-            // A run-time float is taken to fit: checking would cost an optimizer a kernel for each step size.
-            _ if dtype.is_float() && scalar.as_const().is_none() => DType::F64,
-            _ if dtype.is_float() => dtype.widened(),
-            _ => dtype,
-        };
+        let exact = if dtype.is_float() { dtype.widened() } else { dtype };
         Some(self.fitted(&scalar, exact)?.cast(arithmetic_dtype(dtype)))
     }
 

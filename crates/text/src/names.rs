@@ -21,13 +21,13 @@ const UNARIES: &[Unary] = {
 };
 const BINARIES: &[Binary] = {
     use Binary::*;
-    &[Add, Sub, Mul, Div, Rem, Min, Max, And, Or, Xor, Shl, Shr, Pow, Atan2, Hypot]
+    &[Add, Sub, Mul, Div, Rem, Min, Max, And, Or, Xor, Shl, Shr, Gcd, Pow, Atan2, Hypot]
 };
 const PYTHON_OPS: &[ScalarOp] = {
     use ScalarOp::*;
     &[
         Add, Sub, Mul, TrueDiv, FloorDiv, Mod, Pow, Min, Max, Neg, Abs, Float, Trunc, Floor, Ceil, Round, And, Or, Xor,
-        Not, Select,
+        Not, Select, Single,
     ]
 };
 
@@ -71,7 +71,7 @@ pub fn scalar_op(name: &str) -> Option<ScalarOp> {
 pub fn scalar_op_arity(op: ScalarOp) -> usize {
     use ScalarOp::*;
     match op {
-        Neg | Abs | Float | Trunc | Floor | Ceil | Round | Math(_) | Not => 1,
+        Neg | Abs | Float | Single | Trunc | Floor | Ceil | Round | Math(_) | Not => 1,
         Select => 3,
         _ => 2,
     }

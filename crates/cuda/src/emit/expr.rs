@@ -125,6 +125,7 @@ fn binary(op: Binary, dtype: DType, a: &str, b: &str) -> String {
         (Binary::Xor, _) => infix("^"),
         (Binary::Shl, _) => call("shift_left"),
         (Binary::Shr, _) => call("shift_right"),
+        (Binary::Gcd, _) => call("euclid"),
         (Binary::Pow, _) => call(&math("pow", dtype)),
         (Binary::Atan2, _) => call(&math("atan2", dtype)),
         (Binary::Hypot, _) => call(&math("hypot", dtype)),

@@ -40,6 +40,7 @@ DEV double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
   DEV I magnitude(I a) { return a < 0 ? negated(a) : a; }                                   \
   DEV I quotient(I a, I b) { return b == 0 ? 0 : b == -1 ? negated(a) : a / b; }            \
   DEV I residue(I a, I b) { return b == 0 || b == -1 ? 0 : a % b; }                         \
+  DEV I euclid(I a, I b) { while (a) { I r = residue(b, a); b = a; a = r; } return b; }     \
   DEV I shift_left(I a, I b) { return (U)b < 8 * sizeof(I) ? (U)a << b : 0; }               \
   DEV I shift_right(I a, I b) { return a >> ((U)b < 8 * sizeof(I) ? b : 8 * sizeof(I) - 1); }
 INTEGER(i32, u32)

@@ -24,7 +24,8 @@ impl Selector {
     }
 
     pub(super) fn try_binary(&mut self, op: Binary, a: Lanes, b: Lanes) -> Option<Lanes> {
-        let lacks = a.dtype.is_float() && matches!(op, Binary::Rem | Binary::Pow | Binary::Atan2 | Binary::Hypot);
+        let lacks = matches!(op, Binary::Pow | Binary::Atan2 | Binary::Hypot | Binary::Gcd)
+            || (op == Binary::Rem && a.dtype.is_float());
         (!lacks).then(|| self.binary(op, a, b))
     }
 
@@ -63,7 +64,7 @@ impl Selector {
                 return self.zip([Vxorps; 2], shifted, sign);
             }
             Binary::Shr => [Vpsravd, Vpsravq],
-            Binary::Pow | Binary::Atan2 | Binary::Hypot => unreachable!("{op:?} is a math function"),
+            Binary::Pow | Binary::Atan2 | Binary::Hypot | Binary::Gcd => unreachable!("{op:?} is a math function"),
         };
         self.zip(mnemonics, a, b)
     }

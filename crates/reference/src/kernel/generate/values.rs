@@ -1,6 +1,6 @@
 //! Random elements, and random instructions whose results are exact.
 
-use firesteel_ir::Binary::{self, Add, And, Div, Max, Min, Mul, Or, Rem, Shl, Shr, Sub, Xor};
+use firesteel_ir::Binary::{self, Add, And, Div, Gcd, Max, Min, Mul, Or, Rem, Shl, Shr, Sub, Xor};
 use firesteel_ir::DType::{self, BF16, Bool, F16, F32, F64, I16, I32, I64};
 use firesteel_ir::Unary::{Abs, Ceil, Floor, Neg, Not, Round, Sqrt, Trunc};
 use firesteel_ir::kernel::{Op, Reg};
@@ -176,7 +176,7 @@ impl Generator {
             (9, true) => (ElementOp::Fma, vec![wide; 3]),
             (10..13, true) => (ElementOp::Unary(self.one_of(&[Neg, Abs, Sqrt, Floor, Ceil, Trunc, Round])), vec![wide]),
             (10, false) => (ElementOp::Unary(self.one_of(&[Neg, Abs, Not])), vec![wide]),
-            (11..14, false) => (ElementOp::Binary(self.one_of(&[And, Or, Xor, Shl, Shr])), vec![wide; 2]),
+            (11..14, false) => (ElementOp::Binary(self.one_of(&[And, Or, Xor, Shl, Shr, Gcd])), vec![wide; 2]),
             _ => (ElementOp::Binary(self.one_of(&[Add, Add, Sub, Mul, Mul, Div, Rem, Min, Max])), vec![wide; 2]),
         };
         let mut operands: Vec<_> = dtypes.iter().map(|&dtype| self.value(scope, dtype)).collect();
