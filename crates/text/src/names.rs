@@ -47,12 +47,13 @@ pub fn element_op_name(op: ElementOp) -> String {
         ElementOp::Compare(op) => name_of(op),
         ElementOp::Cast(_) => "cast".into(),
         ElementOp::Bitcast(_) => "bitcast".into(),
-        ElementOp::Fma | ElementOp::Select => name_of(op),
+        ElementOp::Fma | ElementOp::Philox | ElementOp::Select => name_of(op),
     }
 }
 
 pub fn element_op(name: &str, result: DType) -> Option<ElementOp> {
-    let others = [ElementOp::Fma, ElementOp::Select, ElementOp::Cast(result), ElementOp::Bitcast(result)];
+    let others =
+        [ElementOp::Fma, ElementOp::Philox, ElementOp::Select, ElementOp::Cast(result), ElementOp::Bitcast(result)];
     (find(BINARIES, name).map(ElementOp::Binary))
         .or_else(|| others.into_iter().find(|&op| element_op_name(op) == name))
         .or_else(|| find(&COMPARES, name).map(ElementOp::Compare))

@@ -78,6 +78,7 @@ pub(super) fn apply(op: ElementOp, dtype: DType, operands: &[String]) -> String 
             format!("{a} {sign} {b}")
         }
         (ElementOp::Fma, [a, b, c]) => format!("{}({a}, {b}, {c})", math("fma", dtype)),
+        (ElementOp::Philox, [seed, stream, position]) => format!("philox({seed}, {stream}, {position})"),
         (ElementOp::Select, [condition, a, b]) => format!("{condition} ? {a} : {b}"),
         (ElementOp::Cast(to), [x]) => cast(dtype, to, x),
         (ElementOp::Bitcast(to), [x]) => from_bits(to, &to_bits(dtype, x)),

@@ -31,6 +31,18 @@ template <class T> DEV T greatest(T a, T b) { return a != a || a > b ? a : b; }
 DEV float sigmoidf(float x) { return 1.0f / (1.0f + expf(-x)); }
 DEV double sigmoid(double x) { return 1.0 / (1.0 + exp(-x)); }
 
+// Four neighbouring positions come from one block of ten rounds, which the compiler computes once for all of them.
+DEV float philox(u64 seed, u64 stream, u64 position) {
+  u32 a = position >> 2, b = position >> 34, c = stream, d = stream >> 32;
+#pragma unroll
+  for (u32 round = 0; round < 10; round++) {
+    const u64 left = 0xd2511f53ull * a, right = 0xcd9e8d57ull * c;
+    a = (u32)(right >> 32) ^ b ^ ((u32)seed + round * 0x9e3779b9u), b = right;
+    c = (u32)(left >> 32) ^ d ^ ((u32)(seed >> 32) + round * 0xbb67ae85u), d = left;
+  }
+  return fmaf(position & 2 ? (position & 1 ? d : c) : (position & 1 ? b : a), 0x1p-32f, 0x1p-33f);
+}
+
 // Integers wrap, and neither division nor shifts are ever undefined.
 #define INTEGER(I, U)                                                                       \
   DEV I plus(I a, I b) { return (U)a + (U)b; }                                              \

@@ -95,6 +95,7 @@ impl Selector {
             (ElementOp::Binary(op), &[a, b]) => self.try_binary(op, a, b),
             (ElementOp::Compare(op), &[a, b]) => Some(self.compare(op, a, b)),
             (ElementOp::Fma, &[a, b, c]) => Some(self.fma(a, b, c)),
+            (ElementOp::Philox, _) => None,
             (ElementOp::Select, &[mask, a, b]) => Some(self.select(mask, a, b)),
             (ElementOp::Cast(to), &[x]) => Some(self.cast(x, to)),
             (ElementOp::Bitcast(to), &[x]) => Some(self.bitcast(x, to)),
