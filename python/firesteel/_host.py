@@ -30,6 +30,7 @@ class DispatchKeys(NamedTuple):
     zero: int
     autograd: int
     autocast: int
+    transforms: list[int]
 
 
 class Schema(NamedTuple):
@@ -88,7 +89,8 @@ def dispatch_keys() -> DispatchKeys:
     autograd = bits("AutogradCPU", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView") & ~cpu
     autocast = bits("AutocastCPU", "AutocastCUDA")
     ordinary = cpu | cuda | conjugate | negative | zero | autograd | autocast
-    return DispatchKeys(cpu & cuda, ordinary, conjugate, negative, zero, autograd, autocast)
+    transforms = [int(torch._C._dispatch_key_parse(f"FuncTorchDynamicLayer{end}Mode")) for end in ("Front", "Back")]
+    return DispatchKeys(cpu & cuda, ordinary, conjugate, negative, zero, autograd, autocast, transforms)
 
 
 def resolve(name: str, is_number: list[bool]) -> Schema:
@@ -97,6 +99,8 @@ def resolve(name: str, is_number: list[bool]) -> Schema:
     assert isinstance(overload, torch._ops.OpOverload)
     schema = overload._schema
     function: Callable[..., Any] = overload._op if type(overload) is torch._ops.OpOverload else overload
+    if name in _TENSOR_METHODS:
+        function = getattr(torch.Tensor, name.split(".")[1])
     arguments = zip(schema.arguments, is_number, strict=False)
     wrapped = {at for at, (argument, number) in enumerate(arguments) if number and argument.type == _TENSOR}
     if wrapped and not torch._C._should_allow_numbers_as_tensors(schema.name.partition("::")[2]):
@@ -105,6 +109,11 @@ def resolve(name: str, is_number: list[bool]) -> Schema:
     return Schema(function, keywords, [bool(r.alias_info and r.alias_info.is_write) for r in schema.returns])
 
 
+# The views that rebuild a call's outputs most often. As methods they take a third of the time.
+_TENSOR_METHODS = {
+    *(f"aten.{name}.default" for name in ("as_strided", "detach", "expand", "permute", "t", "unsqueeze", "view")),
+    *("aten.select.int", "aten.squeeze.dim", "aten.transpose.int"),
+}
 _TENSOR = torch.TensorType.get()
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 

@@ -8,11 +8,12 @@ use firesteel_ir::{Arg, Bindings, BrokenIr, Size, TensorType};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
+use smallvec::SmallVec;
 
 use super::node::{self, Backwards};
 use super::torch::Torch;
 use crate::convert::{Raise, device_to_py, dtype_to_py, element_to_py};
-use crate::host::{Operator, TensorRef};
+use crate::host::{Operator, TensorRef, ambient};
 
 /// A [`CallPlan`] with its Python objects looked up.
 pub struct Plan {
@@ -80,7 +81,6 @@ fn output_to_py<'py>(
 
 impl Step {
     fn perform<'py>(&self, py: Python<'py>, slots: &mut Vec<Bound<'py, PyAny>>, bindings: &Bindings) -> PyResult<()> {
-        let torch = Torch::get(py)?;
         match self {
             Self::Bump { tensor, by } => {
                 if let Some(tensor) = TensorRef::of(&slots[tensor.index()]) {
@@ -90,11 +90,11 @@ impl Step {
             Self::StandIn(stand_in) => slots.push(stand_in.make(py, bindings)?),
             Self::RequireGrad(tensor) => _ = slots[tensor.index()].call_method0(intern!(py, "requires_grad_"))?,
             Self::Attach { attachment, backwards } => {
-                torch.with_grad_mode(py, true, || node::attach(py, attachment, backwards, slots, bindings))?;
+                ambient::with_grad_mode(true, || node::attach(py, attachment, backwards, slots, bindings))?;
             }
             Self::Replay { operator, operands, results, grad_enabled } => {
-                let operands: Vec<_> = operands.iter().map(|slot| slots[slot.index()].clone()).collect();
-                let returned = torch.with_grad_mode(py, *grad_enabled, || operator.call(py, &operands, bindings))?;
+                let operands: SmallVec<[_; 2]> = operands.iter().map(|slot| slots[slot.index()].clone()).collect();
+                let returned = ambient::with_grad_mode(*grad_enabled, || operator.call(py, &operands, bindings))?;
                 let made = operator.flatten(returned)?;
                 if made.len() < *results {
                     return Err(BrokenIr("a view operator gave fewer views than were recorded".into()).raise());

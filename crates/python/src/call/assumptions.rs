@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::torch::Torch;
 use crate::convert::{dtype_code, element_from_py};
-use crate::host::TensorRef;
+use crate::host::{TensorRef, ambient};
 
 pub struct Assumptions {
     arguments: usize,
@@ -17,6 +17,8 @@ pub struct Assumptions {
     scalars: Vec<(usize, Scalar)>,
     /// Whether some tensor is written, and taken to overlap no other.
     check_overlap: bool,
+    /// Whether tensors of one storage count as overlapping: they may share a version, which a backward checks.
+    whole_storages: bool,
 }
 
 struct TensorArgument {
@@ -62,7 +64,8 @@ impl Assumptions {
         }
         graph.overwrites.iter().for_each(|&(input, _)| tensors[input].written = true);
         let check_overlap = check_overlap && tensors.iter().any(|tensor| tensor.written);
-        Self { arguments: boundary.arguments.len(), tensors, scalars, check_overlap }
+        let whole_storages = graph.outputs.iter().any(|&output| graph.values[output].requires_grad);
+        Self { arguments: boundary.arguments.len(), tensors, scalars, check_overlap, whole_storages }
     }
 
     /// The positions of the graph's inputs among the arguments.
@@ -88,11 +91,11 @@ impl Assumptions {
             else {
                 return Ok(None);
             };
-            if expected.written && real.is_inference() && !torch.is_inference_mode_enabled(py)? {
+            if expected.written && real.is_inference() && !ambient::is_inference_mode_enabled() {
                 return Ok(None);
             }
             if self.check_overlap {
-                extents.extend(expected.extent(&real));
+                extents.extend(expected.extent(&real, self.whole_storages));
             }
         }
         Ok((!writes_overlap(&mut extents)).then_some(bindings))
@@ -150,7 +153,12 @@ impl TensorArgument {
             && self.offset.as_ref().is_none_or(|offset| is(offset, real.storage_offset()))
     }
 
-    fn extent(&self, real: &TensorRef<'_>) -> Option<Extent> {
+    fn extent(&self, real: &TensorRef<'_>, whole_storage: bool) -> Option<Extent> {
+        if whole_storage {
+            let start = real.data_ptr().wrapping_sub(real.storage_offset() as usize * self.ty.dtype.bytes());
+            let end = start.wrapping_add(real.storage_bytes());
+            return (start != end).then_some(Extent { start, end, written: self.written });
+        }
         let last: i64 = real.sizes().iter().zip(real.strides()).map(|(size, stride)| (size - 1) * stride).sum();
         let start = real.data_ptr();
         let end = start.wrapping_add((last + 1).max(0) as usize * self.ty.dtype.bytes());

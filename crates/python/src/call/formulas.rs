@@ -18,7 +18,7 @@ use super::stages;
 use super::torch::Torch;
 use super::twin::Twin;
 use crate::convert::Raise;
-use crate::host::Runner;
+use crate::host::{Runner, ambient};
 
 /// What one autograd node has compiled for such backwards.
 #[derive(Default)]
@@ -84,7 +84,7 @@ impl Variant {
 /// The values that eager saves, with their histories if gradients are enabled.
 fn recall<'py>(state: &Bound<'py, State>, saved: &[Tensor<'py>]) -> PyResult<Vec<Tensor<'py>>> {
     let (py, State { backwards, bindings, .. }) = (state.py(), state.get());
-    let (torch, backward) = (Torch::get(py)?, &backwards.backward);
+    let backward = &backwards.backward;
     let runner = backwards
         .formulas
         .recall
@@ -96,7 +96,7 @@ fn recall<'py>(state: &Bound<'py, State>, saved: &[Tensor<'py>]) -> PyResult<Vec
     let exposed = values.iter().zip(backward.recalled()).filter(|&(_, &how)| how == Recalled::Exposed);
     let exposed: Vec<_> = exposed.map(|(value, _)| value).collect();
     if let Some(relay) = saved.last().filter(|_| !exposed.is_empty())
-        && torch.is_grad_enabled(py)?
+        && ambient::is_grad_enabled()
     {
         Twin::attach(state, relay, exposed)?;
     }

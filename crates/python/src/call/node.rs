@@ -19,7 +19,7 @@ use super::stages::{self, stage};
 use super::torch::Torch;
 use super::twin::{self, Returned, Twin};
 use crate::convert::{Raise, catch_panic};
-use crate::host::{Runner, TensorRef};
+use crate::host::{Runner, TensorRef, ambient};
 
 pub type Tensor<'py> = Bound<'py, PyAny>;
 
@@ -155,7 +155,7 @@ fn backward<'py>(
     state.get().watches.iter().try_for_each(|watch| watch.check(py))?;
 
     let is_autocast = backwards.backward.feels_autocast() && torch.is_any_autocast_enabled(py)?;
-    if !is_ordinary || is_autocast || torch.is_grad_enabled(py)? {
+    if !is_ordinary || is_autocast || ambient::is_grad_enabled() {
         drop_unused_wants(ctx, &mut request)?;
         return formulas::run(state, &request, saved, tangents, is_ordinary);
     }

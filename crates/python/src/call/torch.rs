@@ -1,11 +1,11 @@
-//! The few Python objects that the call path uses, looked up once, and PyTorch's ambient state.
+//! The few Python objects that the call path uses, looked up once.
 
 use firesteel_ir::TensorType;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use crate::host::TensorRef;
+use crate::host::{TensorRef, ambient};
 
 pub struct Torch {
     tensor_type: Py<PyAny>,
@@ -15,11 +15,7 @@ pub struct Torch {
     pub node_module: Py<PyModule>,
     pub attach: Py<PyAny>,
     forward_ad: Py<PyModule>,
-    is_grad_enabled: Py<PyAny>,
-    set_grad_enabled: Py<PyAny>,
-    is_inference_mode_enabled: Py<PyAny>,
     is_any_autocast_enabled: Py<PyAny>,
-    are_transforms_active: Py<PyAny>,
     current_pass: Py<PyAny>,
 }
 
@@ -37,32 +33,10 @@ impl Torch {
                 attach: node_module.getattr("attach")?.unbind(),
                 node_module: node_module.unbind(),
                 forward_ad: py.import("torch.autograd.forward_ad")?.unbind(),
-                is_grad_enabled: public("is_grad_enabled")?,
-                set_grad_enabled: private("_set_grad_enabled")?,
-                is_inference_mode_enabled: public("is_inference_mode_enabled")?,
                 is_any_autocast_enabled: private("_is_any_autocast_enabled")?,
-                are_transforms_active: private("_are_functorch_transforms_active")?,
                 current_pass: private("_current_graph_task_id")?,
             })
         })
-    }
-
-    pub fn is_grad_enabled(&self, py: Python<'_>) -> PyResult<bool> {
-        self.is_grad_enabled.call0(py)?.is_truthy(py)
-    }
-
-    pub fn with_grad_mode<T>(&self, py: Python<'_>, enabled: bool, work: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        if self.is_grad_enabled(py)? == enabled {
-            return work();
-        }
-        self.set_grad_enabled.call1(py, (enabled,))?;
-        let result = work();
-        self.set_grad_enabled.call1(py, (!enabled,))?;
-        result
-    }
-
-    pub fn is_inference_mode_enabled(&self, py: Python<'_>) -> PyResult<bool> {
-        self.is_inference_mode_enabled.call0(py)?.is_truthy(py)
     }
 
     pub fn is_any_autocast_enabled(&self, py: Python<'_>) -> PyResult<bool> {
@@ -80,7 +54,7 @@ impl Torch {
         py: Python<'py>,
         tensors: impl IntoIterator<Item = &'a Bound<'py, PyAny>>,
     ) -> PyResult<bool> {
-        if self.are_transforms_active.call0(py)?.is_truthy(py)? {
+        if ambient::is_under_transform() {
             return Ok(true);
         }
         let forward_ad = self.forward_ad.bind(py);

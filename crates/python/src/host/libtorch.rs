@@ -68,6 +68,10 @@ functions! {
     thread_count = c"torch_get_num_threads": fn(*mut u32) -> Status;
     parallel_for = c"torch_parallel_for": fn(i64, i64, i64, ParallelTask, *mut c_void) -> Status;
 
+    grad_enabled = c"_ZN3c108GradMode10is_enabledEv": fn() -> bool;
+    set_grad_enabled = c"_ZN3c108GradMode11set_enabledEb": fn(bool);
+    inference_enabled = c"_ZN3c1013InferenceMode10is_enabledEv": fn() -> bool;
+    is_key_included = c"_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE": fn(u16) -> bool;
     exclude_keys = c"_ZN3c104impl23ExcludeDispatchKeyGuardC1ENS_14DispatchKeySetE": fn(*mut [u64; 2], u64);
     restore_keys = c"_ZN3c104impl23ExcludeDispatchKeyGuardD1Ev": fn(*mut [u64; 2]);
     function_modes = c"_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv": fn() -> i64;
@@ -92,6 +96,8 @@ pub struct Keys {
     pub zero: u64,
     pub autograd: u64,
     pub autocast: u64,
+    /// Not bits but the keys themselves, one of which is on while a `torch.func` transform runs.
+    pub transforms: [u16; 2],
 }
 
 pub struct Libtorch {

@@ -1,6 +1,7 @@
 //! Runs programs on torch tensors, inside the libtorch that Python has loaded.
 
 mod allocator;
+pub mod ambient;
 mod cuda;
 mod generator;
 mod library;
