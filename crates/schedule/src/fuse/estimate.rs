@@ -19,6 +19,11 @@ impl Estimate {
         self.instructions <= 12 && self.nodes <= 32 && self.bytes_loaded <= 1.5 * self.bytes
     }
 
+    /// Whether loading it beats computing it, given that it is read often enough to stay in the cache.
+    pub fn suits_a_table(self) -> bool {
+        self.instructions >= 3 && (64.0..=65536.0).contains(&self.bytes)
+    }
+
     fn in_memory(bytes: f64) -> Self {
         Self { instructions: 0, nodes: 1, bytes_loaded: bytes, bytes, views: 0 }
     }

@@ -7,7 +7,7 @@
 use cranelift_entity::{EntityRef, EntitySet, SecondaryMap};
 use firesteel_ir::prim::{Coord, Graph, Prim, Value, broadcast_index};
 use firesteel_ir::program::Window;
-use firesteel_ir::{Size, TensorType};
+use firesteel_ir::{Atom, Device, Size, TensorType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::estimate::{Estimate, elements, estimates, is_view};
@@ -328,9 +328,29 @@ impl Chooser<'_, '_> {
             return !estimate.views.is_multiple_of(MOST_VIEWS)
                 && demands.iter().all(|d| atoms(&d.index) <= MOST_INDEX_ATOMS);
         }
+        if self.is_worth_a_table(value, demands) {
+            return false;
+        }
         let once = demands.iter().map(|demand| demand.times).sum::<f64>() <= 1.01 * elements(node);
         let fits = |most: usize| demands.iter().all(|demand| self.chosen.stages[&demand.stage].nodes < most);
         (estimate.is_cheap() && fits(2 * MOST_NODES)) || (once && fits(MOST_NODES))
+    }
+
+    /// Whether a CPU would compute the same few values again for row after row. What is constant along a row is hoisted
+    /// by the kernel itself, and on a GPU another launch costs more than the arithmetic.
+    fn is_worth_a_table(&self, value: Value, demands: &[Demand]) -> bool {
+        let node = &self.chosen.graph.nodes[value];
+        let repeats_across_rows = |demand: &Demand| {
+            let walked = self.chosen.walked(demand.stage);
+            let innermost = walked.order().into_iter().filter(|&dim| walked.sizes[dim] != 1).next_back();
+            let mut varies = false;
+            let mut note = |atom: &Atom| varies |= matches!(atom, Atom::Index { id, .. } if Some(*id) == innermost);
+            demand.index.iter().for_each(|size| size.visit(&mut note));
+            varies && demand.times >= 4.0 * elements(node)
+        };
+        node.ty.device == Device::Cpu
+            && self.estimates[value].suits_a_table()
+            && demands.iter().any(repeats_across_rows)
     }
 
     /// Whether inlining would read a buffer after an update has taken it over, which would force a copy of all of it.

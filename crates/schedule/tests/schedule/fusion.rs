@@ -180,3 +180,18 @@ fn long_chains_of_diamonds_make_kernels_in_proportion() {
     let launches = program.steps.iter().filter(|step| matches!(step, Step::Launch(_))).count();
     assert!(launches < 50, "{launches} launches");
 }
+
+#[test]
+fn arithmetic_that_every_row_would_repeat_becomes_a_table() {
+    let scaled = |shape: &'static [i64]| {
+        compile(|b| {
+            let (x, w) = (input(b, &[64, 100]), input(b, shape));
+            let root = b.map(ElementOp::Unary(Unary::Sqrt), &[w]);
+            (vec![binary(b, Binary::Mul, x, root)], vec![])
+        })
+    };
+    let launches = |program: Program| program.steps.iter().filter(|step| matches!(step, Step::Launch(_))).count();
+    assert_eq!(launches(scaled(&[100])), 2);
+    // The kernel computes this one once a row.
+    assert_eq!(launches(scaled(&[64, 1])), 1);
+}
