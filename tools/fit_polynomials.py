@@ -126,6 +126,7 @@ def fits(precision: int) -> list[Fit]:
         odd("SIN", "sin", mp.sin, quarter_pi),
         even("COS", "cos", mp.cos, quarter_pi),
         odd("ATAN", "atan", mp.atan, mp.mpf(1)),
+        odd("ASIN", "asin", mp.asin, mp.mpf(0.5)),
     ]
 
 

@@ -51,9 +51,20 @@ pub(super) fn log<V: Copy>(x: Value<'_, V>) -> Value<'_, V> {
 }
 
 pub(super) fn log1p<V: Copy>(x: Value<'_, V>) -> Value<'_, V> {
+    log1p_of_sum(x, None, None)
+}
+
+/// `ln(1 + x + correction)` for a correction of a few ulps of `1 + x`, plus `ln 2` where `doubled` holds.
+pub(super) fn log1p_of_sum<'a, V: Copy>(
+    x: Value<'a, V>,
+    correction: Option<Value<'a, V>>,
+    doubled: Option<Value<'a, V>>,
+) -> Value<'a, V> {
     let sum = x + 1.0;
-    let (parts, (high, low)) = (Parts::of_normal(sum, |bias| x.constant(bias)), x.split(LN_2_PARTS));
-    let lost = (x - (sum - 1.0)) / sum;
+    let excess = |bias| doubled.map_or(x.constant(bias), |doubled| x.constant(bias).unless(doubled, bias - 1.0));
+    let (parts, (high, low)) = (Parts::of_normal(sum, excess), x.split(LN_2_PARTS));
+    let lost = x - (sum - 1.0);
+    let lost = correction.map_or(lost, |correction| lost + correction) / sum;
     let logarithm = parts.exponent.mul_add(high, parts.fraction + parts.tail(parts.exponent.mul_add(low, lost)));
     with_special_cases(logarithm, sum).unless(x.compare(Compare::Eq, 0.0), x)
 }
@@ -75,7 +86,7 @@ pub(super) fn log10<V: Copy>(x: Value<'_, V>) -> Value<'_, V> {
 /// It is `exponent·ln 2 + 2·atanh(s)` for `s = fraction / (2 + fraction)`.
 pub(super) fn precise_log<V: Copy>(x: Value<'_, V>) -> Pair<'_, V> {
     let Parts { exponent, fraction } = Parts::of(x);
-    let s = Pair { high: fraction, low: x.constant(0.0) }.over(Pair::sum(x.constant(2.0), fraction));
+    let s = Pair::exact(fraction).over(Pair::sum(x.constant(2.0), fraction));
     let (third_high, third_low) = x.split((1.0 / 3.0, 1.850_371_707_708_594e-17));
     let square = s.times(s);
     let rest = square.high.mul_add(square.high.polynomial(&ATANH), third_low);
@@ -96,6 +107,6 @@ pub(super) fn pow<'a, V: Copy>(x: Value<'a, V>, y: Value<'a, V>) -> Value<'a, V>
     let has_fraction = |v: Value<'a, V>| v.unary(Unary::Round).compare(Compare::Ne, v);
     let power = size.times_sign_of(x).only_if(has_fraction(y * 0.5), size).unless(has_fraction(y), size);
     // What is left: NaN, zero times infinity, and a fractional power of a negative number.
-    let irregular = high.compare(Compare::Ne, high) | (x.lt(0.0) & has_fraction(y));
+    let irregular = high.is_nan() | (x.lt(0.0) & has_fraction(y));
     power.patched(irregular, ElementOp::Binary(Binary::Pow), [x, y])
 }

@@ -4,8 +4,10 @@
 //! its whole range, and right for NaN, infinities, signed zeros and subnormals. The tests measure that.
 //! An expansion keeps to one width, converts nothing between integers and floats, and shifts only by constants.
 
+mod algebraic;
 mod coefficients;
 mod exponential;
+mod inverse;
 mod logarithm;
 #[cfg(test)]
 mod tests;
@@ -75,11 +77,19 @@ pub(crate) fn expand<E: Emit>(emit: &mut E, op: ElementOp, operands: &[E::V]) ->
             Unary::Log2 => logarithm::log2(x),
             Unary::Log10 => logarithm::log10(x),
             Unary::Sin | Unary::Cos | Unary::Tan => trigonometry::sin_cos_or_tan(op, x),
-            Unary::Atan => trigonometry::atan(x),
+            Unary::Asin => inverse::asin(x),
+            Unary::Acos => inverse::acos(x),
+            Unary::Atan => inverse::atan(x),
+            Unary::Asinh => inverse::asinh(x),
+            Unary::Acosh => inverse::acosh(x),
+            Unary::Atanh => inverse::atanh(x),
             Unary::Rsqrt => x.constant(1.0) / x.unary(Unary::Sqrt),
             _ => return None,
         },
         ElementOp::Binary(Binary::Pow) => logarithm::pow(x, operand(1)),
+        ElementOp::Binary(Binary::Atan2) => inverse::atan2(x, operand(1)),
+        ElementOp::Binary(Binary::Hypot) => algebraic::hypot(x, operand(1)),
+        ElementOp::Binary(Binary::Rem) if x.dtype().is_float() => algebraic::remainder(x, operand(1)),
         _ => return None,
     };
     Some(result.raw)

@@ -1,7 +1,7 @@
 //! Measures each function, as compiled for every instruction set, against a more precise reference.
 //!
-//! `FIRESTEEL_SWEEP=exhaustive` tries every `F32`, and a hundred times as many `F64`; a number sets that factor for
-//! both. `--nocapture` shows the largest errors.
+//! `FIRESTEEL_SWEEP=n` tries `n` times as many `F32` and `√n` times as many `F64`, and `exhaustive` tries every `F32`.
+//! `--nocapture` shows the largest errors.
 
 use astro_float::{BigFloat, Consts, RoundingMode};
 use fastrand::Rng;
@@ -13,18 +13,24 @@ use crate::{CpuKernel, Isa, Serial};
 const BITS: usize = 128;
 const NEAREST: RoundingMode = RoundingMode::ToEven;
 const POW: ElementOp = ElementOp::Binary(Binary::Pow);
-const FUNCTIONS: [Unary; 18] = {
+const ATAN2: ElementOp = ElementOp::Binary(Binary::Atan2);
+const HYPOT: ElementOp = ElementOp::Binary(Binary::Hypot);
+const FUNCTIONS: [Unary; 23] = {
     use Unary::*;
-    [Exp, Exp2, Expm1, Sigmoid, Tanh, Erf, Erfc, Sinh, Cosh, Log, Log1p, Log2, Log10, Sin, Cos, Tan, Atan, Rsqrt]
+    [
+        Exp, Exp2, Expm1, Sigmoid, Tanh, Erf, Erfc, Sinh, Cosh, Log, Log1p, Log2, Log10, Sin, Cos, Tan, Asin, Acos,
+        Atan, Asinh, Acosh, Atanh, Rsqrt,
+    ]
 };
 
 /// How many times more points than usual to try, in `F32` and in `F64`.
 fn thoroughness() -> (usize, usize) {
-    match std::env::var("FIRESTEEL_SWEEP").as_deref() {
-        Err(_) => (1, 1),
-        Ok("exhaustive") => (1 << 15, 100),
-        Ok(number) => [number.parse().expect("FIRESTEEL_SWEEP is `exhaustive` or a number"); 2].into(),
-    }
+    let factor: usize = match std::env::var("FIRESTEEL_SWEEP").as_deref() {
+        Err(_) => 1,
+        Ok("exhaustive") => 1 << 15,
+        Ok(number) => number.parse().expect("FIRESTEEL_SWEEP is `exhaustive` or a number"),
+    };
+    (factor, factor.isqrt())
 }
 
 /// One operation over arrays, compiled for each instruction set, with the largest error seen so far.
@@ -46,7 +52,7 @@ impl Subject {
             ..Kernel::default()
         };
         let mut push = |op| kernel.insts.push(Inst { dtype, op });
-        let operands = (0..1 + usize::from(op == POW)).map(|i| push(Op::Load { address: address(i), mask: None }));
+        let operands = (0..1 + usize::from(is_binary(op))).map(|i| push(Op::Load { address: address(i), mask: None }));
         let operands = operands.collect();
         let action = Action::Store { address: address(2), value: push(Op::Apply(op, operands)), write: Write::Assign };
         kernel.effects.push(Effect { space: Some(0), action });
@@ -107,10 +113,15 @@ fn ulps(dtype: DType, actual: f64, (high, low): (f64, f64)) -> f64 {
     (actual - high - low).abs() / f64::from(exponent).exp2() * f64::from(precision - 1).exp2()
 }
 
+fn is_binary(op: ElementOp) -> bool {
+    matches!(op, ElementOp::Binary(_))
+}
+
 fn in_double(op: ElementOp, [x, y]: [f64; 2]) -> f64 {
     match op {
         ElementOp::Unary(op) => op.on_float(x),
-        _ => x.powf(y),
+        ElementOp::Binary(op) => op.on_floats(x, y),
+        _ => unreachable!("{op:?} is no function"),
     }
 }
 
@@ -122,6 +133,7 @@ fn in_many_bits(op: ElementOp, point: [f64; 2], consts: &mut Consts) -> (f64, f6
         ElementOp::Unary(Unary::Erf) => point[0].abs() > 6.0,
         ElementOp::Unary(Unary::Erfc) => point[0] < -6.0 || rough == 0.0,
         ElementOp::Unary(Unary::Sigmoid) => point[0].abs() > 800.0,
+        ATAN2 => point[1] == 0.0 || rough == 0.0,
         _ => rough == 0.0 || (saturates && point[0].abs() > 800.0),
     };
     if settled || !rough.is_finite() || point.iter().any(|x| !x.is_finite()) || point[0] == 0.0 {
@@ -151,9 +163,20 @@ fn in_many_bits(op: ElementOp, point: [f64; 2], consts: &mut Consts) -> (f64, f6
             Unary::Sin => x.sin(BITS, NEAREST, consts),
             Unary::Cos => x.cos(BITS, NEAREST, consts),
             Unary::Tan => x.tan(BITS, NEAREST, consts),
+            Unary::Asin => x.asin(BITS, NEAREST, consts),
+            Unary::Acos => x.acos(BITS, NEAREST, consts),
             Unary::Atan => x.atan(BITS, NEAREST, consts),
+            Unary::Asinh => x.asinh(BITS, NEAREST, consts),
+            Unary::Acosh => x.acosh(BITS, NEAREST, consts),
+            Unary::Atanh => x.atanh(BITS, NEAREST, consts),
             _ => x.sqrt(BITS, NEAREST).reciprocal(BITS, NEAREST),
         },
+        HYPOT => x.mul(&x, BITS, NEAREST).add(&y.mul(&y, BITS, NEAREST), BITS, NEAREST).sqrt(BITS, NEAREST),
+        ATAN2 => {
+            let half_turns = big(if point[1] < 0.0 { point[0].signum() } else { 0.0 });
+            let turn = consts.pi(BITS, NEAREST).mul(&half_turns, BITS, NEAREST);
+            x.div(&y, BITS, NEAREST).atan(BITS, NEAREST, consts).add(&turn, BITS, NEAREST)
+        }
         _ => power(&x.abs(), &y, consts).mul(&big(rough.signum()), BITS, NEAREST),
     };
     let high = double(&exact);
@@ -244,28 +267,24 @@ fn argument(rng: &mut Rng) -> f64 {
 
 fn points(op: ElementOp, dtype: DType, count: usize) -> Vec<[f64; 2]> {
     let (mut rng, landmarks) = (Rng::with_seed(1), landmarks());
-    let exponents = if op == POW { landmarks.clone() } else { vec![0.0] };
+    let exponents = if is_binary(op) { landmarks.clone() } else { vec![0.0] };
     let mut points: Vec<_> = landmarks.iter().flat_map(|&x| exponents.iter().map(move |&y| [x, y])).collect();
     points.extend((0..count).map(|_| {
         let x = argument(&mut rng);
         // The hardest powers are those near the ends of the range.
         let y = (rng.f64() * 2.0 - 1.0) * if dtype == DType::F32 { 104.0 } else { 745.0 } / x.abs().ln();
-        [
-            x,
-            if op != POW {
-                0.0
-            } else if x < 0.0 {
-                y.round()
-            } else {
-                y
-            },
-        ]
+        match op {
+            POW if x < 0.0 => [x, y.round()],
+            POW => [x, y],
+            _ if is_binary(op) => [x, argument(&mut rng)],
+            _ => [x, 0.0],
+        }
     }));
     points
 }
 
 fn operations() -> impl Iterator<Item = ElementOp> {
-    FUNCTIONS.into_iter().map(ElementOp::Unary).chain([POW])
+    FUNCTIONS.into_iter().map(ElementOp::Unary).chain([POW, ATAN2, HYPOT])
 }
 
 #[test]
@@ -294,6 +313,19 @@ fn double_precision_is_within_two_ulp() {
         !subject.is_accurate()
     });
     assert_eq!(inaccurate.collect::<Vec<_>>(), []);
+}
+
+#[test]
+fn remainders_are_exact() {
+    let op = ElementOp::Binary(Binary::Rem);
+    for dtype in [DType::F32, DType::F64] {
+        let mut points = points(op, dtype, 50_000);
+        // Next to a multiple of the divisor, the quotient may round up to a whole number.
+        points.extend(points.clone().into_iter().map(|[x, y]| [x.round() * y, y]));
+        let mut subject = Subject::new(op, dtype);
+        subject.measure(&points, |point| (in_double(op, point), 0.0));
+        assert_eq!(subject.worst.0, 0.0, "{dtype} {}", subject.worst.1);
+    }
 }
 
 /// Programs round such results to integers, where an error of one ulp would become an error of one.

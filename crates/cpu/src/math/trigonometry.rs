@@ -1,13 +1,13 @@
-//! Sine, cosine, tangent and arctangent.
+//! Sine, cosine and tangent.
 
 use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
 
 use firesteel_ir::{Compare, ElementOp, Unary};
 
-use super::coefficients::{ATAN, COS, SIN};
+use super::coefficients::{COS, SIN};
 use super::value::{Pair, Value};
 
-const HALF_PI_PARTS: (f64, f64) = (FRAC_PI_2, 6.123_233_995_736_766e-17);
+pub(super) const HALF_PI_PARTS: (f64, f64) = (FRAC_PI_2, 6.123_233_995_736_766e-17);
 
 /// Writes `|x| = n·π/2 + r`, and picks from `sin r` and `cos r` by the quadrant `n`.
 pub(super) fn sin_cos_or_tan<V: Copy>(op: Unary, x: Value<'_, V>) -> Value<'_, V> {
@@ -39,15 +39,4 @@ pub(super) fn sin_cos_or_tan<V: Copy>(op: Unary, x: Value<'_, V>) -> Value<'_, V
 
 fn pick<'a, V: Copy>(first: Value<'a, V>, a: Pair<'a, V>, b: Pair<'a, V>) -> Pair<'a, V> {
     Pair { high: a.high.only_if(first, b.high), low: a.low.only_if(first, b.low) }
-}
-
-/// Beyond 1, `atan x = π/2 + atan(-1/x)`.
-pub(super) fn atan<V: Copy>(x: Value<'_, V>) -> Value<'_, V> {
-    let size = x.abs();
-    let large = size.gt(1.0);
-    let r = size.unless(large, x.constant(-1.0) / size);
-    let (high, low) = x.split(HALF_PI_PARTS);
-    let square = r * r;
-    let tail = (square * r).mul_add(square.polynomial(&ATAN), x.constant(low).only_if(large, 0.0));
-    (x.constant(high).only_if(large, 0.0) + (r + tail)).times_sign_of(x)
 }

@@ -143,6 +143,10 @@ impl<'a, V: Copy> Value<'a, V> {
         other.like(self).lt(self)
     }
 
+    pub fn is_nan(self) -> Self {
+        self.compare(Compare::Ne, self)
+    }
+
     /// This value, or `other` where `condition` holds.
     pub fn unless(self, condition: Self, other: impl Operand<'a, V>) -> Self {
         self.apply(ElementOp::Select, [condition, other.like(self), self])
@@ -232,6 +236,10 @@ pub(super) struct Pair<'a, V> {
 }
 
 impl<'a, V: Copy> Pair<'a, V> {
+    pub fn exact(high: Value<'a, V>) -> Self {
+        Self { high, low: high.constant(0.0) }
+    }
+
     /// Exact if `large` is a multiple of the ulp of `small`, as it is when it is larger or zero.
     pub fn sum(large: Value<'a, V>, small: Value<'a, V>) -> Self {
         let high = large + small;
@@ -258,6 +266,16 @@ impl<'a, V: Copy> Pair<'a, V> {
         let high = self.high * reciprocal;
         let remainder = (-high).mul_add(divisor.low, (-high).mul_add(divisor.high, self.high) + self.low);
         Self { high, low: remainder * reciprocal }
+    }
+
+    pub fn plus_low(self, small: Value<'a, V>) -> Self {
+        Self { low: self.low + small, ..self }
+    }
+
+    pub fn sqrt(self) -> Self {
+        let high = self.high.unary(Unary::Sqrt);
+        // The bound keeps the root of 0 from dividing by it.
+        Self { high, low: ((-high).mul_add(high, self.high) + self.low) / (high + high).at_least(1e-30) }
     }
 
     pub fn rounded(self) -> Value<'a, V> {
