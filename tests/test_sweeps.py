@@ -6,6 +6,7 @@ import pytest
 import torch
 from tools.sweep import operators
 from tools.sweep.generate import generate, shrink
+from tools.sweep.opinfo import Source
 from tools.sweep.verdict import Kind, judge
 from tools.sweep.workers import run_all
 
@@ -50,7 +51,7 @@ def test_an_error_of_a_few_parts_in_a_million_is_caught():
     def careless(graph, _inputs):
         return lambda *inputs: [output * (1 + 4e-6) for output in graph(*inputs)]
 
-    [sample] = operators.samples("tanh", "float32", "cpu", count=1, dynamic=False)
+    [sample] = Source("tanh", "float32", "cpu").samples(0, 1, [""])
     verdict = judge(sample, careless)
     assert verdict.kind == Kind.WRONG
     assert verdict.detail.startswith("output 0[")

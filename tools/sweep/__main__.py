@@ -18,6 +18,7 @@ import torch
 
 from . import operators, table
 from .generate import generate, shrink
+from .opinfo import database
 from .verdict import Kind, Verdict, judge
 from .workers import run_all
 
@@ -42,7 +43,8 @@ def parse() -> argparse.Namespace:
     opinfo = commands.add_parser("operators", parents=[common], help="the OpInfo database")
     opinfo.add_argument("-k", default="", metavar="REGEX", help="only the entries whose name matches")
     opinfo.add_argument("--dtypes", nargs="+", default=operators.DTYPES)
-    opinfo.add_argument("--samples", type=int, default=4, help="for each entry and dtype")
+    opinfo.add_argument("--samples", type=int, default=2, help="for each entry and dtype")
+    opinfo.add_argument("--direct", type=int, default=6, help="further cases of a native entry, without Dynamo")
     opinfo.add_argument("--dynamic", action="store_true", help="compile for symbolic sizes")
     opinfo.add_argument("--write", type=Path, metavar="PATH", help="where to write the table of operators")
     opinfo.add_argument("--resume", type=Path, metavar="PATH", help="keep results here, and skip those that passed")
@@ -71,9 +73,9 @@ def sweep_programs(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
 
 def sweep_operators(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
     def work(item: tuple[str, str]) -> operators.Report:
-        return operators.sweep(*item, args.backend, args.device, args.samples, args.dynamic)
+        return operators.sweep(*item, args.backend, args.device, args.samples, args.direct, args.dynamic)
 
-    names = [name for name in operators.database() if re.search(args.k, name)][shard(args)]
+    names = [name for name in database() if re.search(args.k, name)][shard(args)]
     reports: dict[tuple[str, str], operators.Report] = {}
     if args.resume and args.resume.exists():
         reports = pickle.loads(args.resume.read_bytes())
@@ -86,7 +88,7 @@ def sweep_operators(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
         args.resume.write_bytes(pickle.dumps(reports))
     if args.write:
         command = f"python -m tools.sweep operators --dtypes {' '.join(args.dtypes)} --samples {args.samples}"
-        command += f" --device {args.device}{' --dynamic' * args.dynamic} --write {args.write}"
+        command += f" --direct {args.direct} --device {args.device}{' --dynamic' * args.dynamic} --write {args.write}"
         args.write.write_text(table.render(reports, command), encoding="utf-8")
 
 

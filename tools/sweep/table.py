@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import torch
 
-from .operators import Report
+from .operators import STEPS, Report
 from .verdict import Kind
 
 
@@ -18,7 +18,11 @@ def render(reports: dict[tuple[str, str], Report], command: str) -> str:
     every = reports.values()
     tally = collections.Counter(verdict.kind for report in every for _, verdict in report.verdicts)
     native = {name for report in every for name in report.native}
-    library = {name for report in every for called in report.library.values() for name in called}
+    library = {name for report in every for name in report.declined}
+    library |= {name for report in every for called in report.library.values() for name in called} - native
+    captured = tally.total() - tally[Kind.SKIPPED]
+    direct = sum(report.direct for report in every)
+    counted = {name for name in native if not name.startswith("_foreach")}
     verdicts = sorted((item for report in every for item in report.verdicts), key=lambda item: item[0])
     faults = [
         f"| `{label}` | {textwrap.shorten(v.detail, 80, placeholder='…')} |" for label, v in verdicts if v.is_fault
@@ -38,15 +42,27 @@ def render(reports: dict[tuple[str, str], Report], command: str) -> str:
         "|---|---|",
         *(f"| {kind.value} | {tally[kind]} |" for kind in Kind),
         "",
-        "A case is *not captured* if Dynamo refuses it as one graph, or differs from eager with no compiler behind it.",
+        *_paragraph(
+            f"{tally[Kind.OK] / max(captured, 1):.2%} of the captured cases compile and agree. A case is *not "
+            "captured* if Dynamo refuses it as one graph, or differs from eager with no compiler behind it. Cases are "
+            "drawn at random from an entry's samples, and are contiguous, have gaps, or are permuted in memory. "
+            f"{direct} of those that agree were recorded without Dynamo, which is quicker. They are further cases of "
+            "the entries that run native: samples with NaN, infinities and zeros put in, and the database's reference "
+            "and error inputs."
+        ),
         *(["", "| Case that does not agree | How |", "|---|---|", *faults] if faults else []),
         "",
         "## ATen operators",
         "",
-        "These are the operators that the sweep reached. Views and allocations are left out, and in-place variants",
-        "are listed under their functional name. A native operator may be missing if every case paired it with a",
-        "library call.",
-        *_section("Native", native - library),
+        *_paragraph(
+            f"{len(counted - library)} operators ran native in every case, and {len(counted & library)} more for some "
+            "arguments. These counts leave out views and their `_copy` forms, aliases, allocations, in-place and "
+            "`out=` variants, and the `_foreach_` operators. An operator counts once, whatever its overloads. Complex "
+            "and sparse tensors always go to the library. Matrix products, convolutions and attention are listed as "
+            "library calls even where firesteel's own routines answer the call."
+        ),
+        *_section("Native", counted - library),
+        *_section("Native on lists of tensors", native - counted - library),
         *_section("Native or library, depending on the arguments", native & library),
         *_section("Library", library - native),
         "",
@@ -61,9 +77,13 @@ def render(reports: dict[tuple[str, str], Report], command: str) -> str:
         group = [reports[item] for item in items]
         kinds = [verdict.kind for report in group for _, verdict in report.verdicts if verdict.kind != Kind.SKIPPED]
         if kinds:
-            steps = " | ".join(_cell(group, step) for step in ("forward", "backward"))
+            steps = " | ".join(_cell(group, step) for step in STEPS)
             lines.append(f"| `{name}` | {steps} | {kinds.count(Kind.OK)} of {len(kinds)} |")
     return "\n".join(lines) + "\n"
+
+
+def _paragraph(text: str) -> list[str]:
+    return textwrap.wrap(text, 120)
 
 
 def _names(names: Iterable[str]) -> str:
@@ -71,7 +91,7 @@ def _names(names: Iterable[str]) -> str:
 
 
 def _section(title: str, names: set[str]) -> list[str]:
-    return ["", f"### {title} ({len(names)})", "", *textwrap.wrap(_names(names), 120)]
+    return ["", f"### {title} ({len(names)})", "", *_paragraph(_names(names))]
 
 
 def _cell(group: list[Report], step: str) -> str:
