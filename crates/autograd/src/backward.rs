@@ -9,6 +9,8 @@ use firesteel_ir::graph::{Graph, Value};
 use firesteel_ir::{BrokenIr, CompileError, TensorType};
 use rustc_hash::FxHashMap;
 
+use crate::decision::Decision;
+use crate::delegate::{self, Substitute};
 use crate::differentiate::{Joint, differentiate};
 use crate::layout::Layout;
 use crate::products::join_products;
@@ -26,6 +28,10 @@ pub struct Backward {
     pub(crate) feels_autocast: bool,
     /// The positions of the saved tensors that the forward made for the backward alone.
     pub private: Vec<usize>,
+    /// Each value that it saves or computes again, and why.
+    pub decisions: Vec<Decision>,
+    /// Makes its graphs, if compilers from outside run them.
+    pub(crate) substitute: Option<Box<dyn Substitute>>,
 }
 
 /// A segment as a graph of its own, whose outputs are the segment's.
@@ -138,10 +144,18 @@ impl Backward {
 
     /// From the saved tensors that are read and the tangents, to gradients.
     pub fn gradients(&self, request: &Request) -> Result<Gradients, CompileError> {
+        let whole = self.unsimplified(request)?;
+        Ok(Gradients { graph: join_products(simplify(&whole.graph))?, ..whole })
+    }
+
+    /// As [`Self::gradients`], just as the derivative rules give it.
+    pub fn unsimplified(&self, request: &Request) -> Result<Gradients, CompileError> {
+        if let Some(substitute) = &self.substitute {
+            return delegate::gradients(self, &**substitute, request);
+        }
         let (mut recall, graph) = Copier::with_inputs(&self.recall);
         // Each value is computed just before its first use, so that few are alive at once.
-        let whole = self.assemble(request, graph, |graph, at| recall.demand(graph, self.recall.outputs[at]))?;
-        Ok(Gradients { graph: join_products(simplify(&whole.graph))?, ..whole })
+        self.assemble(request, graph, |graph, at| recall.demand(graph, self.recall.outputs[at]))
     }
 
     /// Appends the tangents and the formulas to `graph`, in which `fetch` gives each of the needed values.

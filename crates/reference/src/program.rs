@@ -125,7 +125,10 @@ impl Machine<'_> {
         let views = call.operands();
         let operands = views.iter().map(|view| self.read(view)).collect::<Result<Vec<_>, _>>()?;
         let mut operands = operands.iter();
-        let results = library(&call.with_operands(|_| operands.next().expect("one for each view")), self.bindings)?;
+        let mut given = call.with_operands(|_| operands.next().expect("one for each view"));
+        let placeholder = Tensor::from_f64(DType::Bool, &[0], &[]);
+        given.results = call.results.iter().map(|result| result.map(|_| &placeholder)).collect();
+        let results = library(&given, self.bindings)?;
         for result in call.tensor_results() {
             self.allocate(result.buffer)?;
         }

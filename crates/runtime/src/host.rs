@@ -4,7 +4,7 @@ use firesteel_cpu::ThreadPool;
 use firesteel_ir::{Bindings, DType, Device, Element};
 use smallvec::SmallVec;
 
-use crate::RunError;
+use crate::{RunError, Watched};
 
 /// A tensor library, for the length of one run on one thread.
 ///
@@ -66,6 +66,16 @@ pub unsafe trait Host {
 
     /// Announces a kernel that takes long enough for other threads to make use of a lock that the host holds.
     fn expect_long_work(&self) {}
+
+    /// Whether the run that is about to start should pass its steps through [`Host::watch`].
+    fn is_watched(&self) -> bool {
+        false
+    }
+
+    /// Calls `work`, which performs `step`, once.
+    fn watch(&self, _step: Watched<'_>, work: &mut dyn FnMut() -> Result<(), Self::Error>) -> Result<(), Self::Error> {
+        work()
+    }
 }
 
 /// How a real tensor lies in memory.

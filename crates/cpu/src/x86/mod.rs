@@ -5,6 +5,7 @@
 
 mod emit;
 mod lir;
+pub mod listing;
 mod lower;
 mod plan;
 mod select;

@@ -46,6 +46,15 @@ impl Script {
     }
 
     pub fn run<'py>(&self, inputs: &Bound<'py, PyTuple>, mut bindings: Bindings) -> PyResult<Vec<Tensor<'py>>> {
+        self.run_binding(inputs, &mut bindings)
+    }
+
+    /// Adds the sizes and numbers that depend on data to `bindings`.
+    pub fn run_binding<'py>(
+        &self,
+        inputs: &Bound<'py, PyTuple>,
+        bindings: &mut Bindings,
+    ) -> PyResult<Vec<Tensor<'py>>> {
         let mut tensors: SecondaryMap<Value, Option<Tensor<'py>>> = SecondaryMap::new();
         self.graph.inputs.iter().zip(inputs).for_each(|(&value, tensor)| tensors[value] = Some(tensor));
         let get = |tensors: &SecondaryMap<Value, Option<Tensor<'py>>>, value: Value| {
@@ -55,11 +64,11 @@ impl Script {
             let operands = node.call.operands().into_iter().map(|&operand| get(&tensors, operand));
             let mut results = operands.collect::<PyResult<Vec<_>>>()?;
             if let Some(operator) = operator {
-                results = apply(inputs.py(), &node.call, operator, results, &bindings)?;
+                results = apply(inputs.py(), &node.call, operator, results, bindings)?;
             }
             for (outcome, result) in node.call.results.iter().zip(results) {
                 match *outcome {
-                    Outcome::Tensor(value) => tensors[value] = Some(self.admit(value, result, &mut bindings)?),
+                    Outcome::Tensor(value) => tensors[value] = Some(self.admit(value, result, bindings)?),
                     Outcome::Symbol(symbol) => bindings.set(symbol, element_from_py(&result, symbol.kind.dtype())?),
                     Outcome::Absent => {}
                 }
@@ -86,9 +95,9 @@ impl Script {
 }
 
 /// Makes one call, and keeps it pure and independent of strides.
-fn apply<'py>(
+pub fn apply<'py, T>(
     py: Python<'py>,
-    call: &Call<Value>,
+    call: &Call<T>,
     operator: &Operator,
     mut operands: Vec<Tensor<'py>>,
     bindings: &Bindings,

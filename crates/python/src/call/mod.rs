@@ -6,9 +6,10 @@
 
 mod actions;
 mod assumptions;
+mod budget;
 mod cache;
 mod formulas;
-mod interpret;
+pub mod interpret;
 mod node;
 mod saved;
 mod stages;
@@ -17,6 +18,7 @@ mod twin;
 
 use std::sync::Arc;
 
+use firesteel_autograd::{Budget, Footprint, Prepared, prepare_within};
 use firesteel_ir::trace::Trace;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -24,10 +26,12 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use self::actions::Plan;
 use self::assumptions::Assumptions;
+use self::budget::Budgeted;
 use self::stages::stage;
-use crate::convert::{Raise, catch_panic};
+use crate::convert::catch_panic;
 use crate::host::Runner;
-use crate::record::RecordedTrace;
+use crate::record::{RecordedTrace, blame};
+use crate::watch;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Compiled>()?;
@@ -41,24 +45,34 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 ///
 /// Without `check_overlap`, the caller vouches that the arguments share memory just as they did in the trace.
 #[pyfunction]
-#[pyo3(signature = (trace, respecialize=None, check_overlap=true, replay=false))]
+#[pyo3(signature = (trace, respecialize=None, check_overlap=true, replay=false, budget=(None, 1.0)))]
 fn compile(
     py: Python<'_>,
     trace: &RecordedTrace,
     respecialize: Option<Py<PyAny>>,
     check_overlap: bool,
     replay: bool,
+    budget: (Option<u64>, f64),
 ) -> PyResult<Compiled> {
-    catch_panic(|| Compiled::new(py, &trace.take()?, respecialize, check_overlap, replay))
+    let budget = Budget { bytes: budget.0, fraction: budget.1 };
+    catch_panic(|| Compiled::new(py, &trace.take()?, respecialize, check_overlap, replay, budget))
 }
 
 /// A compiled program. It takes the trace's arguments and returns a tuple of its outputs.
 #[pyclass(frozen, weakref, module = "firesteel._core")]
 struct Compiled {
     assumptions: Assumptions,
+    loaded: Arc<Loaded>,
+    /// Chooses another program for each call's sizes, if there is a budget in bytes.
+    budgeted: Option<Budgeted>,
+    respecialize: Option<Py<PyAny>>,
+}
+
+/// A forward, and the plan that follows it.
+struct Loaded {
     forward: Runner,
     plan: Plan,
-    respecialize: Option<Py<PyAny>>,
+    footprint: Footprint,
 }
 
 impl Compiled {
@@ -68,22 +82,30 @@ impl Compiled {
         respecialize: Option<Py<PyAny>>,
         check_overlap: bool,
         replay: bool,
+        budget: Budget,
     ) -> PyResult<Self> {
-        stages::log("trace", trace);
-        let pure = stage("functionalize", || firesteel_functionalize::functionalize(trace)).map_err(Raise::raise)?;
-        stages::log("pure graph", &pure);
-        let (graph, boundary) = pure;
-        stages::verify(&graph).map_err(Raise::raise)?;
+        watch::show("trace", trace)?;
+        let pure = watch::timed("functionalize", || firesteel_pipeline::functionalize(trace));
+        let (graph, boundary) = watch::pass("pure graph", pure.map_err(|error| blame(py, trace, error))?)?;
         let assumptions = Assumptions::new(trace, &graph, &boundary, check_overlap);
-        let seen = graph.outputs.len();
-        let prepared =
-            stage("differentiate", || firesteel_autograd::prepare(graph, &boundary)).map_err(Raise::raise)?;
+        let (seen, kept) = (graph.outputs.len(), budget.bytes.map(|_| graph.clone()));
+        let prepared = stage("differentiate", || prepare_within(graph, &boundary, budget, &<_>::default()));
+        let loaded = Arc::new(Loaded::new(py, prepared.map_err(|error| blame(py, trace, error))?, seen, replay)?);
+        let budgeted = kept.map(|graph| Budgeted::new(graph, boundary, budget, replay, loaded.clone()));
+        Ok(Self { assumptions, loaded, budgeted, respecialize })
+    }
+}
+
+impl Loaded {
+    /// The caller sees the first `seen` outputs of the forward.
+    fn new(py: Python<'_>, prepared: Prepared, seen: usize, replay: bool) -> PyResult<Self> {
         tracing::debug!("call plan:\n{}", prepared.plan);
+        watch::decided(&prepared.backwards)?;
         let hidden = firesteel_ops::Hidden { outputs: prepared.forward.outputs.len() - seen, channels_last: &[] };
         let forward = stages::load(py, "forward", &prepared.forward, hidden, &[], replay)?;
         let backwards = prepared.backwards.into_iter().map(|backward| Arc::new(node::Backwards::new(backward, replay)));
         let plan = Plan::load(py, prepared.plan, &backwards.collect::<Vec<_>>())?;
-        Ok(Self { assumptions, forward, plan, respecialize })
+        Ok(Self { forward, plan, footprint: prepared.footprint })
     }
 }
 
@@ -101,8 +123,11 @@ impl Compiled {
                 };
             };
             let inputs = self.assumptions.tensor_positions().map(|at| slots[at].clone()).collect();
-            slots.extend(self.forward.run(py, inputs, &mut bindings)?);
-            Ok(self.plan.finish(py, slots, &bindings)?.into_any())
+            let chosen = self.budgeted.as_ref().map(|budgeted| budgeted.choose(py, &bindings)).transpose()?;
+            let Loaded { forward, plan, footprint } = &**chosen.as_ref().unwrap_or(&self.loaded);
+            slots.extend(forward.run(py, inputs, &mut bindings)?);
+            self.budgeted.iter().try_for_each(|budgeted| budgeted.check(footprint, &bindings))?;
+            Ok(plan.finish(py, slots, &bindings)?.into_any())
         })
     }
 

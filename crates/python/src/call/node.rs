@@ -33,6 +33,7 @@ pub struct Backwards {
     programs: Cache<(Request, Vec<usize>), Program>,
     replay: bool,
     pub formulas: Formulas,
+    observer: crate::watch::Observer,
 }
 
 struct Program {
@@ -49,6 +50,7 @@ impl Backwards {
             programs: Cache::default(),
             replay,
             formulas: Formulas::default(),
+            observer: crate::watch::Observer::current(),
         }
     }
 }
@@ -186,6 +188,8 @@ impl Backwards {
         // A replayed CUDA graph reads its saved tensors where the forward's replay will write them again.
         let key = (request.clone(), if self.replay { Vec::new() } else { saved::disposable(&self.backward, saved) });
         self.programs.get(&key, || {
+            let _observed = self.observer.resume(py);
+            crate::watch::derived(&self.backward, request)?;
             let Gradients { graph, results } =
                 stage("differentiate", || self.backward.gradients(request)).map_err(Raise::raise)?;
             // The forward may have saved images in the layout that its convolutions prefer.

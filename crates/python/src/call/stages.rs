@@ -1,33 +1,19 @@
-//! Drives the later stages, from a pure graph to a loaded program, and logs each one's result and time.
+//! Drives the later stages, from a pure graph to a loaded program, and counts what they make.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::Instant;
 
 use firesteel_ir::graph::Graph;
 use firesteel_ir::program::{Program, Step};
-use firesteel_ir::{BrokenIr, CompileError};
 use firesteel_ops::Hidden;
-use firesteel_text::Stage;
 use pyo3::prelude::*;
 
 use crate::convert::Raise;
 use crate::host::Runner;
+use crate::watch;
 
 pub fn stage<T>(name: &str, work: impl FnOnce() -> T) -> T {
-    let start = Instant::now();
-    let result = work();
-    tracing::info!("{name} took {:.1?}", start.elapsed());
-    result
-}
-
-pub fn log(name: &str, stage: &impl Stage) {
-    tracing::debug!("{name}:\n{}", firesteel_text::print(stage));
-}
-
-/// Checks a graph, in a debug build.
-pub fn verify(graph: &Graph) -> Result<(), BrokenIr> {
-    if cfg!(debug_assertions) { firesteel_ops::verify(graph) } else { Ok(()) }
+    watch::timed(name, || firesteel_pipeline::stage(name, work))
 }
 
 /// The program may overwrite the inputs at the positions `donated`.
@@ -39,22 +25,15 @@ pub fn load(
     donated: &[usize],
     replay: bool,
 ) -> PyResult<Runner> {
-    let suited = firesteel_ops::suit_gpu_libraries(graph, hidden);
-    let program = schedule(name, suited.as_ref().unwrap_or(graph), donated).map_err(Raise::raise)?;
-    log("program", &program);
+    let replaced = watch::show(name, graph)?;
+    let graph = replaced.as_ref().unwrap_or(graph);
+    watch::laid_out(graph, hidden)?;
+    let primitives = watch::timed("lower", || firesteel_pipeline::lower(name, graph, hidden));
+    let primitives = watch::pass("primitives", primitives.map_err(Raise::raise)?)?;
+    let program = watch::timed("schedule", || firesteel_pipeline::schedule(&primitives, donated));
+    let program = watch::pass("program", program.map_err(Raise::raise)?)?;
     CENSUS.lock().unwrap_or_else(PoisonError::into_inner).count(&program);
     stage("emit", || Runner::load(py, program, replay))
-}
-
-fn schedule(name: &str, graph: &Graph, donated: &[usize]) -> Result<Program, CompileError> {
-    log(name, graph);
-    verify(graph)?;
-    let primitives = stage("lower", || firesteel_ops::lower_widening(graph, firesteel_dense::slow_dtypes()))?;
-    log("primitives", &primitives);
-    if cfg!(debug_assertions) {
-        primitives.verify()?;
-    }
-    stage("schedule", || firesteel_schedule::schedule_donating(&primitives, donated))
 }
 
 /// What this process has compiled.

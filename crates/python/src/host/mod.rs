@@ -7,6 +7,7 @@ mod generator;
 mod library;
 mod libtorch;
 mod operator;
+mod profiler;
 mod replay;
 mod session;
 mod tensor;
@@ -40,6 +41,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 pub struct Runner {
     loaded: Arc<Loaded>,
     replayer: Option<Replayer>,
+    tap: Option<crate::watch::Tap>,
 }
 
 struct Loaded(Executable<Library>);
@@ -48,10 +50,11 @@ impl Runner {
     /// With `replay`, a program that suits it runs as a CUDA graph.
     pub fn load(py: Python<'_>, program: Program, replay: bool) -> PyResult<Self> {
         let replayer = if replay { Replayer::of(py, &program)? } else { None };
+        let tap = crate::watch::Tap::of(&program)?;
         allocator::install();
         catch_panic(|| {
             let loaded = Executable::load(program, isa()?, |call, types| Ok(Library::resolve(py, call, types)?));
-            loaded.map(|loaded| Self { loaded: Arc::new(Loaded(loaded)), replayer }).map_err(Failure::raise)
+            loaded.map(|loaded| Self { loaded: Arc::new(Loaded(loaded)), replayer, tap }).map_err(Failure::raise)
         })
     }
 
@@ -63,6 +66,11 @@ impl Runner {
         inputs: Vec<Bound<'py, PyAny>>,
         bindings: &mut Bindings,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        if let Some(tap) = &self.tap
+            && tap.is_open(py)?
+        {
+            return tap.run(py, inputs, bindings, |inputs, bindings| self.loaded.run(py, inputs, bindings));
+        }
         match &self.replayer {
             Some(replayer) => replayer.run(py, &self.loaded, inputs, bindings),
             None => self.loaded.run(py, inputs, bindings),
@@ -91,7 +99,7 @@ impl Loaded {
 }
 
 /// The instruction set that `FIRESTEEL_ISA` names, or else the best one.
-fn isa() -> PyResult<Isa> {
+pub fn isa() -> PyResult<Isa> {
     let Some(name) = std::env::var("FIRESTEEL_ISA").ok().filter(|name| !name.is_empty()) else {
         return Ok(Isa::preferred());
     };

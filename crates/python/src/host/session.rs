@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 
 use firesteel_cpu::ThreadPool;
 use firesteel_ir::{Bindings, BrokenIr, CompileError, DType, Device};
-use firesteel_runtime::{Host, Layout, Returned, Returns, RunError};
+use firesteel_runtime::{Host, Layout, Performer, Returned, Returns, RunError, Watched};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
@@ -16,9 +16,11 @@ use pyo3::types::IntoPyDict;
 use super::allocator::Pooling;
 use super::library::{Library, Shortcut};
 use super::libtorch::libtorch;
+use super::profiler;
 use super::tensor::{CPU, CUDA, Tensor, TensorRef};
 use super::threads::TorchThreads;
 use crate::convert::{Raise, device_to_py, dtype_code, dtype_to_py};
+use crate::watch;
 
 /// `at::impl::TorchFunctionDisabledState::ALL_DISABLED`.
 const NO_TORCH_FUNCTION: u32 = 2;
@@ -163,6 +165,23 @@ unsafe impl Host for Session<'_> {
             _ => {}
         }
         Ok(library.call(self.python(), operands, bindings)?)
+    }
+
+    fn is_watched(&self) -> bool {
+        profiler::is_on() || watch::timed_device().is_some()
+    }
+
+    fn watch(&self, step: Watched<'_>, work: &mut dyn FnMut() -> Result<(), Failure>) -> Result<(), Failure> {
+        let _range = (step.performer != Performer::Library).then(|| profiler::Range::begin(step.name));
+        match watch::timed_device() {
+            None => work(),
+            Some(Device::Cpu) => watch::time_step(step, work),
+            Some(Device::Cuda(index)) => {
+                let wait = || self.python().import("torch.cuda")?.call_method1("synchronize", (index,)).map(drop);
+                wait()?;
+                watch::time_step(step, || work().and_then(|()| Ok(wait()?)))
+            }
+        }
     }
 
     fn threads(&self) -> &dyn ThreadPool {

@@ -1,8 +1,7 @@
 //! One run of an executable: the memory that each buffer has now, and the steps that change it.
 
 mod admit;
-
-use std::time::Instant;
+pub mod watched;
 
 use admit::Origin;
 use cranelift_entity::PrimaryMap;
@@ -74,8 +73,8 @@ impl<'r, H: Host> Frame<'r, H> {
         for (position, (&buffer, tensor)) in executable.inputs.iter().zip(inputs).enumerate() {
             self.admit(buffer, tensor, Origin::Input(position), false)?;
         }
-        if tracing::enabled!(tracing::Level::TRACE) {
-            executable.actions.iter().try_for_each(|action| self.step_timed(action))?;
+        if self.host.is_watched() || tracing::enabled!(tracing::Level::TRACE) {
+            executable.actions.iter().try_for_each(|action| self.step_watched(action))?;
         } else {
             executable.actions.iter().try_for_each(|action| self.step(action))?;
         }
@@ -102,19 +101,6 @@ impl<'r, H: Host> Frame<'r, H> {
                 let value = self.element(buffer, offset)?;
                 symbol.into_iter().for_each(|symbol| self.bindings.set(symbol, value));
             }
-        }
-        Ok(())
-    }
-
-    fn step_timed(&mut self, action: &'r Action<H::Operator>) -> Result<(), H::Error> {
-        let start = Instant::now();
-        self.step(action)?;
-        let micros = start.elapsed().as_micros();
-        match action {
-            Action::Launch(call) => tracing::trace!(micros, kernel = %call.launch.name),
-            Action::Routine(routine) => tracing::trace!(micros, kernel = %routine.name),
-            Action::Call(call) => tracing::trace!(micros, library = %call.name),
-            _ => {}
         }
         Ok(())
     }

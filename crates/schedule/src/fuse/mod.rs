@@ -10,6 +10,7 @@ mod estimate;
 mod groups;
 mod kernel;
 mod prepare;
+pub mod sources;
 mod stages;
 
 use cranelift_entity::SecondaryMap;

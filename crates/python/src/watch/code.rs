@@ -1,0 +1,59 @@
+//! The code of a kernel, for people: its loops, and the assembly or CUDA C that is generated from them.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use firesteel_cuda::{Backend, Error, Function, Job, Source, Stream};
+use firesteel_ir::program::{Launch, Step};
+use firesteel_ir::{Device, kernel::Kernel};
+use pyo3::exceptions::PyIndexError;
+use pyo3::prelude::*;
+
+use super::stage::Stage;
+use crate::convert::catch_panic;
+
+/// The text form of a program's kernel, the name of its target, and its code for that target if there is any.
+#[pyfunction]
+pub fn kernel_code(program: &Stage, index: usize, multiprocessors: u32) -> PyResult<(String, String, Option<String>)> {
+    catch_panic(|| {
+        let program = program.program()?;
+        let launches =
+            program.steps.iter().filter_map(|step| if let Step::Launch(it) = step { Some(it) } else { None });
+        let launch = { launches }.find(|launch| launch.kernel == index);
+        let launch = launch.ok_or_else(|| PyIndexError::new_err(format!("no step launches kernel {index}")))?;
+        let (kernel, isa) = (&program.kernels[index], crate::host::isa()?);
+        let (target, code) = match launch.device {
+            Device::Cpu => (isa.to_string(), firesteel_cpu::listing(kernel, isa)),
+            Device::Cuda(_) => ("CUDA C".to_owned(), cuda_source(kernel, launch, multiprocessors)),
+        };
+        Ok((firesteel_text::print(kernel), target, code))
+    })
+}
+
+/// For aligned buffers and the sizes of the first call, and without the checks of indices.
+fn cuda_source(kernel: &Kernel, launch: &Launch, multiprocessors: u32) -> Option<String> {
+    let text = Arc::new(Mutex::default());
+    let job = Job { kernel, name: &launch.name, messages: vec![None; launch.failures.len()] };
+    Backend::new(Listener { multiprocessors, text: text.clone() }).compile(vec![job]).ok()?;
+    Some(std::mem::take(&mut *text.lock().unwrap_or_else(PoisonError::into_inner)))
+}
+
+/// A device that only keeps the sources that it is given.
+struct Listener {
+    multiprocessors: u32,
+    text: Arc<Mutex<String>>,
+}
+
+impl firesteel_cuda::Device for Listener {
+    fn multiprocessors(&self) -> u32 {
+        self.multiprocessors
+    }
+
+    fn load(&self, sources: &[&Source]) -> Result<Vec<Vec<Function>>, Error> {
+        self.text.lock().unwrap_or_else(PoisonError::into_inner).extend(sources.iter().map(|source| &*source.text));
+        Ok(sources.iter().map(|source| vec![Function(0); source.entries.len()]).collect())
+    }
+
+    unsafe fn launch(&self, _: Function, _: u32, _: u32, _: &[u64], _: Stream) -> Result<(), Error> {
+        Err(Error::Unsupported("a launch on a device that only lists code"))
+    }
+}

@@ -1,0 +1,113 @@
+//! Shows a compile and its runs to an observer, for `explain` and for verify mode.
+//!
+//! An observer is a `firesteel._watch.Observer`. It belongs to a thread, and sees only what is compiled while it is
+//! set: each stage's time and result, and later the backwards and the runs of those programs. Nothing else is kept or
+//! measured, so a compile without one pays for reading a thread-local variable.
+
+mod code;
+mod describe;
+mod layout;
+mod reference;
+mod stage;
+mod stand_in;
+mod tap;
+mod work;
+
+use std::cell::RefCell;
+use std::time::Instant;
+
+use firesteel_autograd::{Backward, Request};
+use firesteel_ir::graph::Graph;
+use firesteel_ops::Hidden;
+use pyo3::prelude::*;
+
+use self::stage::{Shown, Stage};
+pub use self::tap::{Tap, time_step, timed_device};
+use crate::convert::Raise;
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Stage>()?;
+    module.add_class::<tap::Run>()?;
+    module.add_class::<tap::Symbols>()?;
+    module.add_function(wrap_pyfunction!(swap_observer, module)?)?;
+    module.add_function(wrap_pyfunction!(describe::describe_steps, module)?)?;
+    module.add_function(wrap_pyfunction!(describe::describe_decisions, module)?)?;
+    module.add_function(wrap_pyfunction!(code::kernel_code, module)?)?;
+    module.add_function(wrap_pyfunction!(layout::lay_out, module)?)
+}
+
+thread_local! {
+    static OBSERVER: RefCell<Option<Py<PyAny>>> = const { RefCell::new(None) };
+}
+
+/// Sets this thread's observer, and gives the one before.
+#[pyfunction]
+fn swap_observer(observer: Option<Py<PyAny>>) -> Option<Py<PyAny>> {
+    OBSERVER.replace(observer)
+}
+
+/// Calls `tell` with this thread's observer, if it has one.
+fn notify<T>(tell: impl for<'py> FnOnce(Bound<'py, PyAny>) -> PyResult<T>) -> PyResult<Option<T>> {
+    let Observer(Some(observer)) = Observer::current() else { return Ok(None) };
+    Python::attach(|py| tell(observer.into_bound(py)).map(Some))
+}
+
+/// The observer of a compile, kept for the parts that are compiled later and perhaps on another thread.
+pub struct Observer(Option<Py<PyAny>>);
+
+impl Observer {
+    pub fn current() -> Self {
+        OBSERVER.with_borrow(|observer| Self(observer.as_ref().map(|it| Python::attach(|py| it.clone_ref(py)))))
+    }
+
+    /// Makes it this thread's observer while the result lives.
+    pub fn resume(&self, py: Python<'_>) -> Resumed {
+        Resumed(swap_observer(self.0.as_ref().map(|observer| observer.clone_ref(py))))
+    }
+}
+
+/// Holds the observer that was set before.
+pub struct Resumed(Option<Py<PyAny>>);
+
+impl Drop for Resumed {
+    fn drop(&mut self) {
+        swap_observer(self.0.take());
+    }
+}
+
+/// Shows a stage's result. The observer may answer with a text to go on with instead, which is how tests plant faults.
+pub fn show<T: Shown>(name: &str, stage: &T) -> PyResult<Option<T>> {
+    let answer =
+        notify(|observer| observer.call_method1("made", (name, stage.to_stage()))?.extract::<Option<String>>())?;
+    answer.flatten().map(|text| stage::parse(&text)).transpose()
+}
+
+/// As [`show`], for a result that is passed on.
+pub fn pass<T: Shown>(name: &str, stage: T) -> PyResult<T> {
+    Ok(show(name, &stage)?.unwrap_or(stage))
+}
+
+pub fn timed<T>(stage: &str, work: impl FnOnce() -> T) -> T {
+    let (start, result) = (Instant::now(), work());
+    // A report that lacks a time is no reason to fail a compile.
+    notify(|observer| observer.call_method1("took", (stage, start.elapsed().as_secs_f64())).map(drop)).ok();
+    result
+}
+
+/// Shows a graph as lowering will see it.
+pub fn laid_out(graph: &Graph, hidden: Hidden) -> PyResult<()> {
+    let stage = || firesteel_ops::choose_layouts(graph, hidden).as_ref().unwrap_or(graph).to_stage();
+    notify(|observer| observer.call_method1("made", ("layouts", stage())).map(drop)).map(drop)
+}
+
+/// Shows what the autograd nodes of a compile save and what they compute again.
+pub fn decided<'a>(backwards: impl IntoIterator<Item = &'a Backward>) -> PyResult<()> {
+    let decisions = backwards.into_iter().flat_map(|backward| backward.decisions.iter().cloned());
+    notify(|observer| observer.call_method1("decided", (describe::Decisions(decisions.collect()),)).map(drop)).map(drop)
+}
+
+/// Shows a backward as the derivative rules gave it, with the inputs and outputs of the graph that is compiled.
+pub fn derived(backward: &Backward, request: &Request) -> PyResult<()> {
+    let graph = || backward.unsimplified(request).map(|gradients| gradients.graph).map_err(Raise::raise);
+    notify(|observer| observer.call_method1("made", ("derivatives", graph()?.to_stage())).map(drop)).map(drop)
+}

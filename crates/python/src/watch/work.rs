@@ -1,0 +1,113 @@
+//! How many bytes a step must move and how much arithmetic it does, at the sizes of one run.
+
+use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Int, Kernel, Op, Variation, Write};
+use firesteel_ir::program::{Launch, Param, Program, View};
+use firesteel_ir::{Arg, Bindings, Call, ElementOp, Size, TensorType};
+
+use super::stand_in::type_of;
+
+pub struct Work {
+    pub bytes: i64,
+    /// `None` for a library call that we have no formula for.
+    pub flops: Option<i64>,
+}
+
+pub fn number(size: &Size, bindings: &Bindings) -> i64 {
+    size.evaluate(bindings).unwrap_or_else(|_| size.hint())
+}
+
+pub fn numbers(sizes: &[Size], bindings: &Bindings) -> Vec<i64> {
+    sizes.iter().map(|size| number(size, bindings)).collect()
+}
+
+fn product(factors: impl IntoIterator<Item = i64>) -> i64 {
+    factors.into_iter().fold(1, i64::saturating_mul)
+}
+
+/// The bytes of a tensor's distinct elements.
+pub fn bytes(ty: &TensorType, bindings: &Bindings) -> i64 {
+    let is_broadcast = |dim: usize| ty.strides.get(dim).is_some_and(|stride| *stride == 0);
+    let sizes = (0..ty.rank()).filter(|&dim| !is_broadcast(dim)).map(|dim| number(&ty.sizes[dim], bindings));
+    product(sizes.chain([ty.dtype.bytes() as i64]))
+}
+
+/// Each element counts once for reading and once for writing, and each operation on floats once, whatever it costs.
+pub fn of_kernel(program: &Program, launch: &Launch, bindings: &Bindings) -> Work {
+    let kernel = &program.kernels[launch.kernel];
+    let analysis = Analysis::of(kernel);
+    let extent = |axis| match kernel.extent(axis) {
+        Int::Param { index, .. } if let Param::Scalar(size) = &launch.params[index] => {
+            size.evaluate(bindings).map_or(kernel.extent(axis).hint(), |size| size.to_i64())
+        }
+        known => known.hint(),
+    };
+    let points = |variation: Variation| product(axes(kernel).filter(|&axis| variation.includes(axis)).map(extent));
+    let traffic = |addresses: Vec<&Address>| -> i64 {
+        let mut touched = vec![0i64; launch.buffers.len()];
+        for address in addresses {
+            let more = product([points(analysis.of_address(address)), kernel.buffers[address.buffer].bytes() as i64]);
+            touched[address.buffer] = touched[address.buffer].saturating_add(more);
+        }
+        let whole = launch.buffers.iter().map(|&buffer| bytes(&program.buffers[buffer], bindings));
+        whole.zip(touched).map(|(whole, touched)| whole.min(touched)).sum()
+    };
+    let operations = kernel.insts.iter().map(|(reg, inst)| match &inst.op {
+        Op::Apply(ElementOp::Fma, _) => 2 * points(analysis.variation[reg]),
+        Op::Apply(ElementOp::Unary(_) | ElementOp::Binary(_), _) if inst.dtype.is_float() => {
+            points(analysis.variation[reg])
+        }
+        Op::Reduce { value, .. } if inst.dtype.is_float() => points(analysis.variation[*value]),
+        _ => 0,
+    });
+    let folds =
+        kernel.effects.iter().map(|effect| match &effect.action {
+            Action::Store {
+                value, write: Write::Columns(_) | Write::Total(_) | Write::Scatter { add: true }, ..
+            } if kernel.insts[*value].dtype.is_float() => points(analysis.variation[*value]),
+            _ => 0,
+        });
+    Work {
+        bytes: traffic(kernel.loads().collect()) + traffic(kernel.stores().map(|(address, _)| address).collect()),
+        flops: Some(operations.chain(folds).sum()),
+    }
+}
+
+fn axes(kernel: &Kernel) -> impl Iterator<Item = Axis> {
+    let spaces = kernel.spaces.iter().enumerate();
+    let inner = spaces.flat_map(|(space, axes)| (0..axes.len()).map(move |axis| Axis::Inner { space, axis }));
+    (0..kernel.rows.len()).map(Axis::Row).chain(inner)
+}
+
+pub fn of_call(program: &Program, call: &Call<View>, bindings: &Bindings) -> Work {
+    let views = call.operands().into_iter().chain(call.tensor_results());
+    let bytes = views.map(|view| bytes(&type_of(program, view), bindings)).sum();
+    let multiplications = multiplications(call, |view| numbers(&type_of(program, view).sizes, bindings));
+    Work { bytes, flops: multiplications.map(|count| count.saturating_mul(2)) }
+}
+
+/// Attention counts in full even if it is causal, as is usual.
+fn multiplications(call: &Call<View>, sizes_of: impl Fn(&View) -> Vec<i64>) -> Option<i64> {
+    let operands: Vec<Vec<i64>> = call.operands().into_iter().map(&sizes_of).collect();
+    let result = || call.tensor_results().next().map(&sizes_of);
+    let is_set = |at: usize| matches!(call.args.get(at), Some(Arg::Scalar(flag)) if *flag == true.into());
+    let convolution = |images: &[i64], weight: &[i64]| Some(product(images.iter().chain(weight.get(1..)?).copied()));
+    let attention = |tensors: &[Vec<i64>]| {
+        let [query, key, ..] = tensors else { return None };
+        Some(product(query.iter().chain([key.iter().nth_back(1)?]).copied()))
+    };
+    match call.op.split('.').nth(1)? {
+        "mm" | "bmm" | "addmm" | "baddbmm" | "mv" | "addmv" | "dot" => {
+            Some(product(result()?.into_iter().chain([*operands.iter().nth_back(1)?.last()?])))
+        }
+        "convolution" => convolution(&if is_set(6) { operands.first()?.clone() } else { result()? }, operands.get(1)?),
+        "convolution_backward" => {
+            let gradients = call.results.iter().take(2).filter(|result| result.tensor().is_some()).count() as i64;
+            Some(gradients * convolution(operands.get(usize::from(is_set(7)))?, operands.get(2)?)?)
+        }
+        name if name.starts_with("_scaled_dot_product") && name.ends_with("backward") => {
+            Some(5 * attention(operands.get(1..)?)?)
+        }
+        name if name.starts_with("_scaled_dot_product") => Some(2 * attention(&operands)?),
+        _ => None,
+    }
+}

@@ -1,0 +1,51 @@
+//! Runs the steps of a program where a profiler, a report or the log wants to see each one.
+
+use std::time::Instant;
+
+use firesteel_ir::program::Buffer;
+use smallvec::SmallVec;
+
+use super::Frame;
+use crate::Host;
+use crate::executable::Action;
+
+/// A step that computes something.
+#[derive(Clone, Copy, Debug)]
+pub struct Watched<'a> {
+    pub performer: Performer,
+    pub name: &'a str,
+    /// Those of a launch, or the results of a call. They identify the step in the program.
+    pub buffers: &'a [Buffer],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Performer {
+    /// Generated code.
+    Kernel,
+    /// One of our dense routines.
+    Routine,
+    Library,
+}
+
+impl<'r, H: Host> Frame<'r, H> {
+    pub(super) fn step_watched(&mut self, action: &'r Action<H::Operator>) -> Result<(), H::Error> {
+        let results: SmallVec<[Buffer; 4]>;
+        let (performer, name, buffers): (_, &str, &[Buffer]) = match action {
+            Action::Launch(call) => (Performer::Kernel, &call.launch.name, &call.launch.buffers),
+            Action::Routine(routine) => (Performer::Routine, routine.name, &routine.results),
+            Action::Call(call) => {
+                results = call.results.iter().filter_map(|result| result.tensor().copied()).collect();
+                (Performer::Library, &call.name, &results)
+            }
+            _ => return self.step(action),
+        };
+        let (host, start) = (self.host, Instant::now());
+        host.watch(Watched { performer, name, buffers }, &mut || self.step(action))?;
+        let micros = start.elapsed().as_micros();
+        match performer {
+            Performer::Kernel | Performer::Routine => tracing::trace!(micros, kernel = %name),
+            Performer::Library => tracing::trace!(micros, library = %name),
+        }
+        Ok(())
+    }
+}
