@@ -1,35 +1,119 @@
-"""Convolutions that our own kernels may take over. Small whole numbers make every sum exact."""
+"""Convolutions that our own kernels take over, and the layout that they bring. Small whole numbers make sums exact."""
+
+import copy
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
+
+from firesteel._variants import specialize
+
+pytestmark = pytest.mark.cpu
 
 
 def whole_numbers(*sizes, requires_grad=True):
     return torch.randint(-3, 4, sizes).float().requires_grad_(requires_grad)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+def assert_exact(compiled, function, *inputs, tangent=None):
+    leaves = [x for x in inputs if x is not None and x.requires_grad]
+    got, want = compiled(*inputs), function(*inputs)
+    tangent = whole_numbers(*want.shape) if tangent is None else tangent
+    got, want = ((y, *torch.autograd.grad(y, leaves, tangent)) for y in (got, want))
+    torch.testing.assert_close(got, want, rtol=0, atol=0, check_stride=True, equal_nan=True)
+
+
 @pytest.mark.parametrize(
-    "taps, options, frozen",
+    "function, weight, options, frozen",
     [
-        ((3, 3), {"padding": 1}, None),
-        ((1, 1), {"stride": 2}, "input"),
-        ((2, 5), {"stride": (2, 1), "padding": (0, 3), "dilation": (3, 1)}, "weight"),
-        ((3, 3), {"groups": 2}, "bias"),
+        (F.conv2d, (21, 12, 3, 3), {"padding": 1}, None),
+        (F.conv2d, (21, 12, 1, 1), {"stride": 2}, "input"),
+        (F.conv2d, (5, 12, 2, 5), {"stride": (2, 1), "padding": (0, 3), "dilation": (3, 1)}, "weight"),
+        (F.conv2d, (9, 12, 4, 1), {"stride": 4}, None),
+        (F.conv2d, (10, 6, 3, 3), {"groups": 2}, "bias"),
+        (F.conv2d, (12, 1, 5, 5), {"groups": 12, "padding": 2, "stride": 2}, None),
+        (F.conv2d, (24, 1, 3, 3), {"groups": 12}, None),
+        (F.conv1d, (7, 12, 3), {"padding": 1, "stride": 2}, None),
+        (F.conv1d, (12, 1, 4), {"groups": 12, "padding": 3}, None),
+        (F.conv_transpose2d, (12, 7, 3, 4), {"stride": 2, "padding": 1, "output_padding": (1, 0)}, None),
+        (F.conv_transpose1d, (12, 5, 3), {"groups": 3, "dilation": 3, "output_padding": 2}, None),
     ],
 )
-def test_convolution_and_its_gradients_are_exact(taps, options, frozen, dynamic):
+def test_convolution_and_its_gradients_are_exact(function, weight, options, frozen):
     def convolve(x, weight, bias):
-        return F.conv2d(x, weight, bias, **options)
+        return function(x, weight, bias, **options)
 
-    compiled = torch.compile(convolve, backend="firesteel", dynamic=dynamic)
-    weight = whole_numbers(130, 6 // options.get("groups", 1), *taps, requires_grad=frozen != "weight")
-    bias = None if frozen == "bias" else whole_numbers(130)
-    for images, height, width in [(3, 17, 23), (2, 40, 31)][: 1 + dynamic]:
-        inputs = whole_numbers(images, 6, height, width, requires_grad=frozen != "input"), weight, bias
-        leaves = [x for x in inputs if x is not None and x.requires_grad]
-        got, want = compiled(*inputs), convolve(*inputs)
-        tangent = whole_numbers(*want.shape)
-        got, want = ((y, *torch.autograd.grad(y, leaves, tangent)) for y in (got, want))
-        torch.testing.assert_close(got, want, rtol=0, atol=0, check_stride=True)
+    weight = whole_numbers(*weight, requires_grad=frozen != "weight")
+    x = whole_numbers(*(3, 12, 17, 23)[: weight.ndim], requires_grad=frozen != "input")
+    bias = None if frozen == "bias" else whole_numbers(convolve(x, weight, None).shape[1])
+    compiled = specialize(convolve)
+    assert_exact(compiled, convolve, x, weight, bias)
+    if weight.ndim == 4:
+        x, weight = (t.contiguous(memory_format=torch.channels_last) for t in (x, weight))
+        assert_exact(compiled, convolve, x, weight, bias)
+
+
+def test_one_compile_serves_every_size():
+    def convolve(x, dense, depthwise):
+        return F.conv2d(F.conv2d(x, dense, stride=2, padding=1).relu(), depthwise, padding=1, groups=20)
+
+    compiled = torch.compile(convolve, backend="firesteel", dynamic=True)
+    weights = nn.Parameter(whole_numbers(20, 6, 3, 3)), nn.Parameter(whole_numbers(20, 1, 3, 3))
+    for images, height, width in (3, 17, 23), (2, 40, 31), (5, 4, 9):
+        assert_exact(compiled, convolve, whole_numbers(images, 6, height, width), *weights)
+
+
+# Eager skips the padding, except that it multiplies that of a lone small image.
+@pytest.mark.parametrize("images, groups", [(2, 1), (1, 1), (1, 16)])
+def test_nan_reaches_through_padding_only_where_it_does_in_eager(images, groups):
+    def convolve(x, weight):
+        return F.conv2d(x, weight, padding=1, groups=groups)
+
+    x, weight = whole_numbers(images, 16, 6, 7), whole_numbers(16, 16 // groups, 3, 3)
+    tangent = whole_numbers(*x.shape, requires_grad=False)
+    weight.data[0, 0, 0, 0] = tangent[0, 1, 0, 0] = torch.nan
+    assert_exact(specialize(convolve), convolve, x, weight, tangent=tangent)
+
+
+class Network(nn.Module):
+    """Has many ways to notice a layout."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 16, 5, 2, 2), nn.BatchNorm2d(16), nn.ELU(), nn.MaxPool2d(3, 2, 1))
+        self.block = nn.Sequential(
+            nn.ReflectionPad2d(1), nn.Conv2d(8, 8, 3, groups=8), nn.GroupNorm(2, 8), nn.Dropout(), nn.Conv2d(8, 8, 1)
+        )
+
+    def forward(self, x):
+        features = self.stem(x)
+        kept, changed = features.chunk(2, 1)
+        joined = torch.cat([kept.cumsum(2), self.block(changed) + torch.rand_like(changed)], 1)
+        return features, F.avg_pool2d(joined, 2).view(len(x), -1)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_layout_of_a_graph_does_not_show(training):
+    model, x, results = Network().train(training), torch.randn(3, 3, 30, 27, requires_grad=True), []
+    for compile in specialize, lambda f: f:
+        own = copy.deepcopy(model)
+        state = {**dict(own.named_parameters()), **dict(own.named_buffers())}
+        torch.manual_seed(1)
+        outputs = compile(lambda state, x, own=own: torch.func.functional_call(own, state, x))(state, x)
+        gradients = torch.autograd.grad(sum(y.sin().mean() for y in outputs), [x, *own.parameters()])
+        results.append((outputs, gradients, list(own.buffers())))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5, check_stride=True)
+
+
+def test_a_gradient_penalty_reads_what_was_saved_channels_last():
+    def critic(x, first, second):
+        return F.conv2d(F.conv2d(x, first, padding=1).tanh(), second, stride=2).square().sum()
+
+    inputs = [torch.randn(sizes, requires_grad=True) for sizes in [(2, 3, 8, 7), (8, 3, 3, 3), (5, 8, 2, 2)]]
+    results = []
+    for f in specialize(critic), critic:
+        (gradient,) = torch.autograd.grad(f(*inputs), inputs[0], create_graph=True)
+        results.append(torch.autograd.grad(gradient.square().mean(), inputs))
+    for got, want in zip(*results, strict=True):
+        assert (got - want).norm() <= 1e-5 * want.norm()

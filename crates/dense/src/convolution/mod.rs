@@ -1,291 +1,197 @@
-//! Two-dimensional convolution of contiguous `f32` images, and its gradients, as matrix products.
+//! Convolution of channels-last `f32` images, and its gradients, with no unfolded copy of the input.
 //!
-//! The output's positions are taken a chunk at a time. The input is unfolded into a matrix with a row for each weight
-//! of a filter and a column for each position, which stays in the cache while the filters are multiplied with it.
+//! All three are sums of products over the taps that meet the image. `geometry` finds which those are, so padding
+//! costs nothing and a weight that is not finite spoils only what it really touches. `gather` computes the output and
+//! the input's gradient, and `correlate` the weight's; both describe their work to the one inner loop in `sweep`.
+//!
+//! The same number of threads gives the same bits.
 
+mod correlate;
+mod gather;
+mod geometry;
+mod panels;
+#[cfg(target_arch = "x86_64")]
+mod registers;
+mod sweep;
 #[cfg(test)]
 mod tests;
-mod window;
 
-use std::ops::Range;
-use std::slice;
+use firesteel_cpu::{Isa, ThreadPool};
+use gather::Gather;
+pub use geometry::Slide;
+use panels::Weights;
+use sweep::Sweep;
 
-use firesteel_cpu::ThreadPool;
-pub use window::Slide;
-use window::Window;
+use crate::Matrix;
+use crate::tiling::threads_for;
 
-use crate::tiling::share;
-use crate::{Matrix, Multiplier, Product};
-
-/// The unfolded input of a chunk should have about this many elements, but enough columns to pay for reading the
-/// filters again.
-const CHUNK_ELEMENTS: usize = 1 << 19;
-const FEWEST_POSITIONS: usize = 512;
-/// Moving fewer elements than this is not worth waking a thread.
-const ELEMENTS_OF_A_THREAD: usize = 1 << 14;
-
-/// The sizes of a convolution without groups, none of which is 0. Tensors are `[images, channels, height, width]`,
-/// and the weight is `[filters, channels, height, width]`.
-#[derive(Clone, Copy)]
+/// The sizes of a convolution, none of which is 0.
+#[derive(Clone, Copy, Debug)]
 pub struct Convolution {
-    multiplier: Multiplier<f32>,
-    images: usize,
-    channels: usize,
-    filters: usize,
-    slides: [Slide; 2],
-    height: usize,
+    pub images: usize,
+    pub groups: usize,
+    /// These two count those of one group.
+    pub channels: usize,
+    pub filters: usize,
+    /// Down and across.
+    pub slides: [Slide; 2],
+    /// Whether padding is multiplied as zeros are, where the input is read. Only a factor that is not finite can tell.
+    pub multiplies_padding: bool,
+}
+
+/// A batch of images in memory, with each pixel's channels side by side.
+#[derive(Clone, Copy, Debug)]
+pub struct Images {
+    pub first: *mut f32,
+    /// To the next image, row and pixel, in elements.
+    pub strides: [isize; 3],
+}
+
+/// A weight in memory. Its taps are numbered row by row.
+#[derive(Clone, Copy, Debug)]
+pub struct Filters {
+    pub first: *mut f32,
+    /// To the next filter, channel and tap, in elements.
+    pub strides: [isize; 3],
+}
+
+// SAFETY: they only describe memory. Whoever computes with them promises that the memory is theirs for that long.
+unsafe impl Sync for Images {}
+// SAFETY: as above.
+unsafe impl Sync for Filters {}
+
+/// The inner loops for one instruction set.
+#[derive(Clone, Copy)]
+pub struct Convolver {
+    sweep: unsafe fn(&Sweep),
+    /// Copies so many rows and columns from one matrix to another.
+    copy: unsafe fn(&Matrix<f32>, &Matrix<f32>, [usize; 2]),
+    /// The elements of a vector, and of a row of a register tile.
+    lanes: usize,
     width: usize,
 }
 
-/// Where to put the gradients that are wanted.
-pub struct Gradients<'g> {
-    pub input: Option<&'g mut [f32]>,
-    pub weight: Option<&'g mut [f32]>,
-    pub bias: Option<&'g mut [f32]>,
-}
-
-/// The same band of output rows in each of some images.
-struct Chunk {
-    images: Range<usize>,
-    /// The band's positions within a plane of the output.
-    band: Range<usize>,
-    /// For each tap.
-    windows: Vec<Window>,
-}
-
-impl Convolution {
-    pub fn new(
-        multiplier: Multiplier<f32>,
-        [images, channels, filters]: [usize; 3],
-        slides: [Slide; 2],
-    ) -> Option<Self> {
-        let (height, width) = (slides[0].output()?, slides[1].output()?);
-        (images.min(channels).min(filters) > 0).then_some(Self {
-            multiplier,
-            images,
-            channels,
-            filters,
-            slides,
-            height,
-            width,
-        })
-    }
-
-    pub fn output_sizes(&self) -> [usize; 4] {
-        [self.images, self.filters, self.height, self.width]
-    }
-
-    pub fn scratch_elements(&self) -> usize {
-        let (groups, bands) = self.cuts();
-        (self.depth() + self.filters) * self.images.div_ceil(groups) * self.height.div_ceil(bands) * self.width
-    }
-
-    pub fn forward(
-        &self,
-        [input, weight]: [&[f32]; 2],
-        bias: Option<&[f32]>,
-        output: &mut [f32],
-        scratch: &mut [f32],
-        pool: &dyn ThreadPool,
-    ) {
-        let output = Planes::new(output, self.height * self.width);
-        for chunk in self.chunks() {
-            let (unfolded, staged) = self.split(&chunk, scratch);
-            self.unfold(&chunk, input, unfolded, pool);
-            let sizes = [self.filters, self.depth(), chunk.positions()];
-            self.multiply(sizes, Factor::Plain(weight), Factor::Plain(unfolded), staged, false, pool);
-            for_each_part(staged, self.filters, pool, |filter, row| {
-                let bias = bias.map_or(-0.0, |bias| bias[filter]);
-                for (image, from) in chunk.images.clone().zip(row.chunks(chunk.band.len())) {
-                    // SAFETY: each task has filters of its own.
-                    let to = unsafe { &mut output.plane(image * self.filters + filter)[chunk.band.clone()] };
-                    to.iter_mut().zip(from).for_each(|(to, from)| *to = from + bias);
-                }
-            });
-        }
-    }
-
-    /// `tangent` is the gradient of the output.
-    pub fn backward(
-        &self,
-        [tangent, input, weight]: [&[f32]; 3],
-        mut gradients: Gradients<'_>,
-        scratch: &mut [f32],
-        pool: &dyn ThreadPool,
-    ) {
-        let tangent_plane = |image, filter| plane(tangent, image * self.filters + filter, self.height * self.width);
-        if let Some(bias) = gradients.bias {
-            for_each_part(bias, self.filters, pool, |filter, total| {
-                total[0] = (0..self.images).map(|image| sum(tangent_plane(image, filter))).sum::<f64>() as f32;
-            });
-        }
-        let input_gradient = gradients.input.map(|gradient| Planes::new(gradient, self.input_plane()));
-        for (index, chunk) in self.chunks().enumerate() {
-            let ((unfolded, staged), positions) = (self.split(&chunk, scratch), chunk.positions());
-            for_each_part(staged, self.filters, pool, |filter, row| {
-                for (image, to) in chunk.images.clone().zip(row.chunks_mut(chunk.band.len())) {
-                    to.copy_from_slice(&tangent_plane(image, filter)[chunk.band.clone()]);
-                }
-            });
-            if let Some(gradient) = &mut gradients.weight {
-                self.unfold(&chunk, input, unfolded, pool);
-                let sizes = [self.filters, positions, self.depth()];
-                self.multiply(sizes, Factor::Plain(staged), Factor::Transposed(unfolded), gradient, index > 0, pool);
-            }
-            if let Some(gradient) = &input_gradient {
-                let sizes = [self.depth(), self.filters, positions];
-                self.multiply(sizes, Factor::Transposed(weight), Factor::Plain(staged), unfolded, false, pool);
-                self.fold(&chunk, unfolded, gradient, pool);
-            }
-        }
-    }
-
-    fn unfold(&self, chunk: &Chunk, input: &[f32], unfolded: &mut [f32], pool: &dyn ThreadPool) {
-        for_each_part(unfolded, self.depth(), pool, |weight, row| {
-            let (channel, window) = (weight / chunk.windows.len(), &chunk.windows[weight % chunk.windows.len()]);
-            for (image, patch) in chunk.images.clone().zip(row.chunks_mut(chunk.band.len())) {
-                window.unfold(plane(input, image * self.channels + channel, self.input_plane()), patch);
-            }
-        });
-    }
-
-    fn fold(&self, chunk: &Chunk, unfolded: &mut [f32], gradient: &Planes<'_>, pool: &dyn ThreadPool) {
-        for_each_part(unfolded, self.channels, pool, |channel, rows| {
-            for (index, image) in chunk.images.clone().enumerate() {
-                // SAFETY: each task has channels of its own.
-                let to = unsafe { gradient.plane(image * self.channels + channel) };
-                if chunk.band.start == 0 {
-                    to.fill(0.0);
-                }
-                for (window, row) in chunk.windows.iter().zip(rows.chunks_mut(chunk.positions())) {
-                    window.fold(&mut row[index * chunk.band.len()..][..chunk.band.len()], to);
-                }
-            }
-        });
-    }
-
-    fn multiply(
-        &self,
-        [rows, depth, columns]: [usize; 3],
-        left: Factor<'_>,
-        right: Factor<'_>,
-        result: &mut [f32],
-        accumulate: bool,
-        pool: &dyn ThreadPool,
-    ) {
-        let (left, right) = (left.matrix(rows, depth), right.matrix(depth, columns));
-        let shape = Factor::Plain(result).matrix(rows, columns);
-        let result = Matrix { first: result.as_mut_ptr(), ..shape };
-        let product =
-            Product { batch: 1, rows, columns, depth, left, right, addend: accumulate.then_some(result), result };
-        // SAFETY: `matrix` has checked that each slice holds its matrix, and the result's is borrowed exclusively.
-        unsafe { self.multiplier.run(&product, pool) }
-    }
-
-    /// The weights of one filter.
-    fn depth(&self) -> usize {
-        self.channels * self.slides[0].taps * self.slides[1].taps
-    }
-
-    fn input_plane(&self) -> usize {
-        self.slides[0].input * self.slides[1].input
-    }
-
-    /// Into how many groups the images are cut, and into how many bands each image.
-    fn cuts(&self) -> (usize, usize) {
-        let (wanted, plane) = ((CHUNK_ELEMENTS / self.depth()).max(FEWEST_POSITIONS), self.height * self.width);
-        ((self.images * plane / wanted).clamp(1, self.images), (plane / wanted).clamp(1, self.height))
-    }
-
-    fn chunks(&self) -> impl Iterator<Item = Chunk> {
-        let ((groups, bands), taps) = (self.cuts(), self.depth() / self.channels);
-        (0..groups * bands).map(move |index| {
-            let rows = share(self.height, 1, index % bands, bands);
-            Chunk {
-                images: share(self.images, 1, index / bands, groups),
-                band: rows.start * self.width..rows.end * self.width,
-                windows: (0..taps).map(|tap| Window::new(&self.slides, tap, &rows, self.width)).collect(),
-            }
-        })
-    }
-
-    /// Room for a chunk's unfolded input, and for its output as `[filters, positions]`.
-    fn split<'s>(&self, chunk: &Chunk, scratch: &'s mut [f32]) -> (&'s mut [f32], &'s mut [f32]) {
-        scratch[..(self.depth() + self.filters) * chunk.positions()].split_at_mut(self.depth() * chunk.positions())
-    }
-}
-
-impl Chunk {
-    fn positions(&self) -> usize {
-        self.images.len() * self.band.len()
-    }
-}
-
-enum Factor<'f> {
-    Plain(&'f [f32]),
-    Transposed(&'f [f32]),
-}
-
-impl Factor<'_> {
-    fn matrix(&self, rows: usize, columns: usize) -> Matrix<f32> {
-        let (elements, row_stride, column_stride) = match self {
-            Self::Plain(elements) => (elements, columns as isize, 1),
-            Self::Transposed(elements) => (elements, 1, rows as isize),
-        };
-        assert_eq!(elements.len(), rows * columns);
-        Matrix { first: elements.as_ptr().cast_mut(), batch_stride: 0, row_stride, column_stride }
-    }
-}
-
-/// A slice cut into equal planes, which threads write to side by side.
-struct Planes<'p> {
-    first: *mut f32,
-    count: usize,
-    length: usize,
-    borrowed: std::marker::PhantomData<&'p mut [f32]>,
-}
-
-// SAFETY: `plane` leaves it to its caller to keep threads apart.
-unsafe impl Sync for Planes<'_> {}
-
-impl<'p> Planes<'p> {
-    fn new(elements: &'p mut [f32], length: usize) -> Self {
-        Self {
-            first: elements.as_mut_ptr(),
-            count: elements.len() / length,
-            length,
-            borrowed: std::marker::PhantomData,
+impl Convolver {
+    /// `None` where we have no vector code.
+    pub fn new(isa: Isa) -> Option<Self> {
+        match isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 if isa.is_available() => Some(registers::AVX2),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512 if isa.is_available() => Some(registers::AVX512),
+            _ => None,
         }
     }
 
     /// # Safety
-    /// No other reference to this plane is in use.
-    unsafe fn plane(&self, index: usize) -> &'p mut [f32] {
-        assert!(index < self.count);
-        // SAFETY: the plane is within the slice, and the rest is the caller's promise.
-        unsafe { slice::from_raw_parts_mut(self.first.add(index * self.length), self.length) }
+    /// Each tensor has the elements that `convolution` gives it, and `bias` is null or has one for each channel of
+    /// the result. No two elements of the result coincide, and nothing else touches them, or writes to the operands,
+    /// until this returns.
+    pub unsafe fn output(
+        &self,
+        convolution: &Convolution,
+        (input, weight, bias): (Images, Filters, *const f32),
+        output: Images,
+        pool: &dyn ThreadPool,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            convolution.with_padding_read(input, |convolution, source| {
+                let (zones, weights) =
+                    (convolution.slides.map(|it| it.output_zones()), Weights::by_filter(convolution, weight));
+                Gather { convolver: self, convolution, source, target: output, weights, bias, zones }.run(pool);
+            });
+        }
+    }
+
+    /// `tangent` is the gradient of the output. With a bias, this is a transposed convolution.
+    ///
+    /// # Safety
+    /// As for [`Self::output`].
+    pub unsafe fn input_gradient(
+        &self,
+        convolution: &Convolution,
+        (tangent, weight, bias): (Images, Filters, *const f32),
+        gradient: Images,
+        pool: &dyn ThreadPool,
+    ) {
+        let (zones, weights) =
+            (convolution.slides.map(|it| it.input_zones()), Weights::by_channel(convolution, weight));
+        // SAFETY: the caller's promise.
+        unsafe {
+            Gather { convolver: self, convolution, source: tangent, target: gradient, weights, bias, zones }.run(pool)
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::output`], and the gradient has no gaps.
+    pub unsafe fn weight_gradient(
+        &self,
+        convolution: &Convolution,
+        (input, tangent): (Images, Images),
+        gradient: Filters,
+        pool: &dyn ThreadPool,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            convolution.with_padding_read(input, |convolution, input| {
+                correlate::Correlation { convolver: self, convolution, input, tangent, gradient }.run(pool);
+            });
+        }
     }
 }
 
-fn plane(elements: &[f32], index: usize, length: usize) -> &[f32] {
-    &elements[index * length..][..length]
-}
-
-/// Calls `visit` on each of `parts` equal parts of `elements`, in parallel.
-fn for_each_part(elements: &mut [f32], parts: usize, pool: &dyn ThreadPool, visit: impl Fn(usize, &mut [f32]) + Sync) {
-    let tasks = pool.threads().min(elements.len() / ELEMENTS_OF_A_THREAD).clamp(1, parts);
-    let length = elements.len() / parts;
-    let planes = Planes::new(elements, length);
-    // SAFETY: the shares of the tasks are disjoint.
-    let task = |task| share(parts, 1, task, tasks).for_each(|part| visit(part, unsafe { planes.plane(part) }));
-    if tasks == 1 { task(0) } else { pool.run(tasks, &task) }
-}
-
-/// In double precision, and in several lanes so that it vectorizes.
-fn sum(elements: &[f32]) -> f64 {
-    let mut lanes = [0.0; 8];
-    for group in elements.chunks(lanes.len()) {
-        lanes.iter_mut().zip(group).for_each(|(lane, &element)| *lane += f64::from(element));
+impl Convolution {
+    fn taps(&self) -> usize {
+        self.slides[0].taps * self.slides[1].taps
     }
-    lanes.into_iter().sum()
+
+    /// Whether each channel has one filter of its own. Then a vector holds several groups.
+    fn is_depthwise(&self) -> bool {
+        self.channels == 1 && self.filters == 1
+    }
+
+    fn threads(&self, pool: &dyn ThreadPool) -> usize {
+        let positions = self.images * self.slides[0].output * self.slides[1].output;
+        // Depthwise work waits for memory, so it takes longer than its multiplications say.
+        let filters = self.groups * self.filters * if self.is_depthwise() { 4 } else { 1 };
+        threads_for([positions, filters, self.channels, self.taps()], pool)
+    }
+
+    /// Calls `work` with this convolution, or, if padding counts, with the unpadded one of a padded copy.
+    ///
+    /// # Safety
+    /// `input` has the elements that this convolution gives it.
+    unsafe fn with_padding_read(&self, input: Images, work: impl FnOnce(&Self, Images)) {
+        if !self.multiplies_padding || self.slides.iter().all(|slide| slide.padding == 0) {
+            return work(self, input);
+        }
+        let slides = self.slides.map(|slide| Slide { input: slide.input + 2 * slide.padding, padding: 0, ..slide });
+        let ([down, across], channels) = (self.slides, self.groups * self.channels);
+        let mut elements = vec![0.0; self.images * slides[0].input * slides[1].input * channels];
+        let padded = Images::packed(elements.as_mut_ptr(), [slides[0].input, slides[1].input], channels);
+        for (image, row) in (0..self.images).flat_map(|image| (0..down.input).map(move |row| (image, row))) {
+            for column in 0..across.input {
+                let to = padded.at([image, row + down.padding, column + across.padding]);
+                // SAFETY: the pixel is within the input, and its place within the copy.
+                unsafe { to.copy_from_nonoverlapping(input.at([image, row, column]), channels) };
+            }
+        }
+        work(&Self { slides, ..*self }, padded);
+    }
+}
+
+impl Images {
+    /// Images without gaps between pixels, which are `pitch` elements apart.
+    fn packed(first: *mut f32, [height, width]: [usize; 2], pitch: usize) -> Self {
+        Self { first, strides: [height * width * pitch, width * pitch, pitch].map(|stride| stride as isize) }
+    }
+
+    fn offset(&self, [image, row, column]: [usize; 3]) -> isize {
+        image as isize * self.strides[0] + row as isize * self.strides[1] + column as isize * self.strides[2]
+    }
+
+    fn at(&self, pixel: [usize; 3]) -> *mut f32 {
+        self.first.wrapping_offset(self.offset(pixel))
+    }
 }

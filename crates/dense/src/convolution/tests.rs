@@ -1,82 +1,152 @@
 //! Random convolutions against the definition. Small whole numbers make every sum exact.
 
 use fastrand::Rng;
-use firesteel_cpu::{Isa, Serial};
+use firesteel_cpu::Isa;
 
 use super::*;
-use crate::Real;
 
-fn check(convolution: &Convolution, rng: &mut Rng) {
-    let &Convolution { images, channels, filters, slides, height, width, .. } = convolution;
-    let (depth, positions) = (convolution.depth(), height * width);
-    let lengths =
-        [images * channels * convolution.input_plane(), filters * depth, filters, images * filters * positions];
-    let [input, weight, bias, tangent] =
-        lengths.map(|length| Vec::from_iter((0..length).map(|_| f32::from(rng.i8(-3..4)))));
+/// Claims to have many threads, so that work is cut as it would be for them.
+struct Pretended(usize);
 
-    let mut want = lengths.map(|length| vec![0.0; length]);
-    let [input_gradient, weight_gradient, bias_gradient, output] = &mut want;
+impl ThreadPool for Pretended {
+    fn threads(&self) -> usize {
+        self.0
+    }
+
+    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
+        (0..tasks).for_each(task);
+    }
+}
+
+/// The output and the two gradients, from the input, weight, tangent and bias. Weights are contiguous.
+fn by_definition(it: &Convolution, [input, weight, tangent, bias]: &[Vec<f32>; 4]) -> [Vec<f32>; 3] {
+    let ([down, across], taps) = (it.slides, it.taps());
+    let [mut output, mut by_input, mut by_weight] = [tangent, input, weight].map(|like| vec![0.0; like.len()]);
     for (at, &tangent) in tangent.iter().enumerate() {
-        let (image, filter) = (at / positions / filters, at / positions % filters);
+        let (position, filter) = (at / bias.len(), at % bias.len());
         output[at] = bias[filter];
-        bias_gradient[filter] += tangent;
-        for term in 0..depth {
-            let under = |slide: &Slide, position: usize, tap: usize| {
-                (position * slide.stride + tap * slide.dilation)
-                    .checked_sub(slide.padding)
-                    .filter(|&at| at < slide.input)
+        for tap in 0..taps {
+            let under = |slide: Slide, output: usize, tap: usize| {
+                (output * slide.stride).checked_add_signed(slide.shift(tap)).filter(|&at| at < slide.input)
             };
-            let row = under(&slides[0], at / width % height, term / slides[1].taps % slides[0].taps);
-            let (Some(row), Some(column)) = (row, under(&slides[1], at % width, term % slides[1].taps)) else {
-                continue;
-            };
-            let channel = image * channels + term / (depth / channels);
-            let (x, w) = ((channel * slides[0].input + row) * slides[1].input + column, filter * depth + term);
-            output[at] += input[x] * weight[w];
-            input_gradient[x] += tangent * weight[w];
-            weight_gradient[w] += tangent * input[x];
+            let row = under(down, position / across.output % down.output, tap / across.taps);
+            let pixel = row.zip(under(across, position % across.output, tap % across.taps));
+            let image = position / across.output / down.output;
+            let pixel = pixel.map(|(row, column)| (image * down.input + row) * across.input + column);
+            for channel in 0..if pixel.is_some() || it.multiplies_padding { it.channels } else { 0 } {
+                let x = pixel.map(|pixel| (pixel * it.groups + filter / it.filters) * it.channels + channel);
+                let (w, value) = ((filter * it.channels + channel) * taps + tap, x.map_or(0.0, |x| input[x]));
+                output[at] += value * weight[w];
+                by_weight[w] += value * tangent;
+                x.into_iter().for_each(|x| by_input[x] += tangent * weight[w]);
+            }
         }
     }
-
-    let mut got = lengths.map(|length| vec![f32::NAN; length]);
-    let scratch = &mut vec![f32::NAN; convolution.scratch_elements()];
-    let [input_gradient, weight_gradient, bias_gradient, output] = &mut got;
-    convolution.forward([&input, &weight], Some(&bias), output, scratch, &Serial);
-    let gradients = Gradients { input: Some(input_gradient), weight: Some(weight_gradient), bias: Some(bias_gradient) };
-    convolution.backward([&tangent, &input, &weight], gradients, scratch, &Serial);
-    assert!(got == want, "{images} images, {channels} channels, {filters} filters, {slides:?}");
+    [output, by_input, by_weight]
 }
 
-fn multipliers() -> impl Iterator<Item = Multiplier<f32>> {
-    Isa::available().into_iter().filter_map(f32::multiplier)
+fn check(it: &Convolution, rng: &mut Rng) {
+    let ([down, across], taps) = (it.slides, it.taps());
+    let (channels, filters) = (it.groups * it.channels, it.groups * it.filters);
+    let pixels = [down.input * across.input, down.output * across.output].map(|plane| plane * it.images);
+    let lengths = [pixels[0] * channels, filters * it.channels * taps, pixels[1] * filters, filters];
+    let mut operands = lengths.map(|length| Vec::from_iter((0..length).map(|_| f32::from(rng.i8(-3..4)))));
+    let spoiled = &mut operands[rng.usize(..4)];
+    *rng.choice(spoiled).expect("no tensor is empty") = f32::INFINITY;
+    let want = by_definition(it, &operands);
+
+    let by_taps = rng.bool();
+    let strides = if by_taps { [it.channels * taps, 1, it.channels] } else { [it.channels * taps, taps, 1] };
+    let place = |at: usize| {
+        Iterator::zip([at / taps / it.channels, at / taps % it.channels, at % taps].into_iter(), strides)
+            .map(|(index, stride)| index * stride)
+            .sum::<usize>()
+    };
+    let [mut input, plain, mut tangent, bias] = operands;
+    let mut weight = plain.clone();
+    plain.iter().enumerate().for_each(|(at, &value)| weight[place(at)] = value);
+    let inputs = |elements: &mut Vec<f32>| Images::packed(elements.as_mut_ptr(), [down.input, across.input], channels);
+    let outputs =
+        |elements: &mut Vec<f32>| Images::packed(elements.as_mut_ptr(), [down.output, across.output], filters);
+    let weights =
+        |elements: &mut Vec<f32>| Filters { first: elements.as_mut_ptr(), strides: strides.map(|by| by as isize) };
+    let (x, w, g) = (inputs(&mut input), weights(&mut weight), outputs(&mut tangent));
+    let pool = &Pretended([1, 2, 64][rng.usize(..3)]);
+    for convolver in Isa::available().into_iter().filter_map(Convolver::new) {
+        let [mut output, mut by_input, mut by_weight] = want.clone().map(|like| vec![0.5; like.len()]);
+        // SAFETY: each tensor has a vector of its own, of its size.
+        unsafe {
+            convolver.output(it, (x, w, bias.as_ptr()), outputs(&mut output), pool);
+            convolver.input_gradient(it, (g, w, std::ptr::null()), inputs(&mut by_input), pool);
+            convolver.weight_gradient(it, (x, g), weights(&mut by_weight), pool);
+        }
+        let got = [output, by_input, (0..by_weight.len()).map(|at| by_weight[place(at)]).collect()];
+        for (result, (got, want)) in got.iter().zip(&want).enumerate() {
+            let same = |(a, b): (&f32, &f32)| a == b || a.is_nan() && b.is_nan();
+            assert!(got.iter().zip(want).all(same), "result {result} of {it:?}, {by_taps}, {} threads", pool.0);
+        }
+    }
+}
+
+fn fitted(slide: Slide) -> Option<Slide> {
+    Some(Slide { output: slide.fitting()?, ..slide })
 }
 
 #[test]
-fn any_stride_padding_and_dilation_is_exact() {
-    for multiplier in multipliers() {
-        let mut rng = Rng::with_seed(0);
-        for _ in 0..2_000 {
-            let slides = [(); 2].map(|()| Slide {
-                input: rng.usize(1..10),
+fn any_stride_padding_dilation_and_grouping_is_exact() {
+    let mut rng = Rng::with_seed(0);
+    for _ in 0..1_500 {
+        let slides = [(); 2].map(|()| {
+            let (stride, dilation) = ([1, 1, 2, 3][rng.usize(..4)], rng.usize(1..4));
+            fitted(Slide {
+                input: rng.usize(1..9),
+                output: 0,
                 taps: rng.usize(1..5),
-                stride: [1, 1, 2, 3][rng.usize(..4)],
+                stride,
                 padding: rng.usize(0..4),
-                dilation: rng.usize(1..3),
-            });
-            let counts = [(); 3].map(|()| rng.usize(1..4));
-            Convolution::new(multiplier, counts, slides).into_iter().for_each(|it| check(&it, &mut rng));
+                dilation,
+            })
+        });
+        let [groups, channels, filters] = match rng.usize(..4) {
+            0 => [rng.usize(1..90), 1, 1],
+            1 => [rng.usize(2..4), rng.usize(1..10), rng.usize(1..10)],
+            2 => [1, rng.usize(1..70), rng.usize(1..4)],
+            _ => [1, rng.usize(1..12), rng.usize(1..70)],
+        };
+        if let [Some(down), Some(across)] = slides {
+            let (images, multiplies_padding) = (rng.usize(1..3), rng.u8(..4) == 0);
+            check(
+                &Convolution { images, groups, channels, filters, slides: [down, across], multiplies_padding },
+                &mut rng,
+            );
         }
     }
 }
 
 #[test]
-fn chunks_of_several_images_and_of_part_of_one_are_exact() {
-    for multiplier in multipliers() {
-        for (images, input, stride, cuts) in [(7, 15, 1, (3, 1)), (2, 41, 1, (2, 3)), (1, 70, 2, (1, 2))] {
-            let slide = Slide { input, taps: 3, stride, padding: 1, dilation: 1 };
-            let convolution = Convolution::new(multiplier, [images, 120, 2], [slide; 2]).unwrap();
-            assert_eq!(convolution.cuts(), cuts);
-            check(&convolution, &mut Rng::with_seed(1));
+fn several_layers_strips_and_chunks_are_exact() {
+    let mut rng = Rng::with_seed(1);
+    for ([images, groups, channels, filters], sides, taps, stride) in [
+        ([3, 1, 150, 140], [4, 3], [3, 3], 1),
+        ([2, 2, 50, 9], [33, 29], [3, 3], 2),
+        ([1, 1, 400, 390], [2, 5], [1, 1], 1),
+        ([9, 1, 100, 5], [10, 11], [1, 1], 1),
+        ([2, 1, 3, 20], [61, 58], [7, 7], 2),
+        ([1, 1, 52, 4], [1, 1700], [1, 4], 2),
+        ([3, 45, 1, 1], [30, 31], [5, 5], 1),
+        ([1, 1, 3, 17], [33, 32], [16, 16], 16),
+    ] {
+        let slide = |side: usize| Slide {
+            input: sides[side],
+            output: 0,
+            taps: taps[side],
+            stride,
+            padding: taps[side] / 2,
+            dilation: 1,
+        };
+        let slides = [0, 1].map(|side| fitted(slide(side)).unwrap());
+        for _ in 0..3 {
+            check(&Convolution { images, groups, channels, filters, slides, multiplies_padding: false }, &mut rng);
         }
     }
 }

@@ -3,7 +3,7 @@
 //! Those that a derivative calls state their types. The strides are the ones that the real kernels return, since a
 //! result that arrives in another layout is copied.
 
-use firesteel_ir::dense_strides;
+use firesteel_ir::{Device, dense_strides};
 
 use super::creation::channels_last_strides;
 use super::prelude::*;
@@ -11,9 +11,10 @@ use super::prelude::*;
 pub(super) fn define(t: &mut Table) {
     matrix_products(t);
     convolution(t);
-    pooling(t);
     attention(t);
-    sequences(t);
+    // Ours, and defined with their derivatives in `python/firesteel/_recurrent_operators.py`.
+    t.op("firesteel_dense::recurrent firesteel_dense::recurrent_backward").kind(Kind::Library);
+    draws(t);
 }
 
 /// The type of a product of two matrices of `rank` 2, or of two batches of them.
@@ -62,12 +63,12 @@ fn matrix_products(t: &mut Table) {
 }
 
 /// Whether an image's strides suggest channels-last. Sizes of 1 make it ambiguous, and then it counts as contiguous.
-fn is_channels_last(ty: &TensorType) -> bool {
+pub(super) fn is_channels_last(ty: &TensorType) -> bool {
     (4..=5).contains(&ty.rank()) && !ty.is_contiguous() && ty.densified().has_strides(&channels_last_strides(&ty.sizes))
 }
 
 /// A fresh image with the sizes of `ty`.
-fn image(ty: &TensorType, channels_last: bool) -> TensorType {
+pub(super) fn image(ty: &TensorType, channels_last: bool) -> TensorType {
     let fresh = TensorType::contiguous(ty.dtype, ty.device, ty.sizes.clone());
     if channels_last { TensorType { strides: channels_last_strides(&ty.sizes), ..fresh } } else { fresh }
 }
@@ -75,8 +76,18 @@ fn image(ty: &TensorType, channels_last: bool) -> TensorType {
 fn convolution(t: &mut Table) {
     t.op("convolution").kind(Kind::Library).grads(&[0, 1, 2], |d, g| {
         let bias_sizes = d.tensor(2).map_or(vec![Size::ZERO], Typed::sizes);
-        let args = [args![d.arg(0), d.arg(1), bias_sizes], d.rest(3), args![d.mask(&[0, 1, 2])]].concat();
-        Some(g.call_all("convolution_backward", args))
+        // On the CPU the gradient of the bias is a sum of ours, which fuses with whatever computes `g`.
+        let sums = d.wants(2) && g.device() == Device::Cpu && g.inspect(TensorType::is_native);
+        let mask = vec![d.wants(0), d.wants(1), d.wants(2) && !sums];
+        let mut gradients = vec![None; 3];
+        if mask.contains(&true) {
+            let args = [args![d.arg(0), d.arg(1), bias_sizes], d.rest(3), args![mask]].concat();
+            gradients = g.call_all("convolution_backward", args);
+        }
+        if sums {
+            *gradients.get_mut(2)? = Some(g.sum(&without(&g.all_dims(), &[1])).reshape(vec![g.size(1)]));
+        }
+        Some(gradients)
     });
     t.op("convolution_backward").typed_all(|a| {
         let (g, x, weight, mask) = (a.tensor(0)?, a.tensor(1)?, a.tensor(2)?, a.flags(10)?);
@@ -89,17 +100,6 @@ fn convolution(t: &mut Table) {
                 .collect(),
         )
     });
-}
-
-fn pooling(t: &mut Table) {
-    for (name, has_indices) in [("max_pool2d_with_indices", true), ("avg_pool2d", false)] {
-        let backward = format!("{name}_backward");
-        t.op(&backward).typed(|a| a.tensor(1).map(|x| image(x, is_channels_last(x))));
-        t.op(name).kind(Kind::Library).grad(0, move |d, g| {
-            let indices = if has_indices { args![d.result(1)?] } else { Vec::new() };
-            Some(g.call(&backward, [d.rest(0), indices].concat()))
-        });
-    }
 }
 
 /// Adds an attention operator. `inputs` gives its backward's arguments after the gradient, query, key and value.
@@ -167,17 +167,7 @@ fn attention(t: &mut Table) {
     });
 }
 
-fn sequences(t: &mut Table) {
-    t.op("cumsum")
-        .typed(|a| {
-            let x = a.tensor(0).filter(|x| x.is_native() && a.dim(1, x.rank()).is_some())?;
-            let dtype = a.dtype(2).unwrap_or(if x.dtype.is_float() { x.dtype } else { DType::I64 });
-            (dtype != DType::Bool).then(|| image(&x.with_dtype(dtype), false))
-        })
-        .grad(0, |d, g| {
-            let (g, dims) = (g.to(d.tensor(0)?.dtype()), vec![d.int(1)?]);
-            Some(g.call("flip", args![dims.clone()]).call("cumsum", args![d.arg(1)]).call("flip", args![dims]))
-        });
+fn draws(t: &mut Table) {
     t.op("bernoulli_.float")
         .typed(|a| {
             a.tensor(0).filter(|_| a.number(1).is_some_and(|p| (0.0..=1.0).contains(&p))).map(TensorType::densified)

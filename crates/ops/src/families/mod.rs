@@ -13,8 +13,16 @@ mod losses;
 mod math;
 mod movement;
 mod normalization;
+mod pooling;
 mod reductions;
 mod softmax;
+mod gamma;
+mod patches;
+mod resampling;
+mod scans;
+mod searching;
+mod special;
+mod vectors;
 mod views;
 
 use crate::table::Table;
@@ -43,14 +51,22 @@ pub(crate) fn all() -> Table {
     comparisons::define(&mut table);
     creation::define(&mut table);
     foreach::define(&mut table);
+    gamma::define(&mut table);
     indexing::define(&mut table);
     library::define(&mut table);
     losses::define(&mut table);
     math::define(&mut table);
     movement::define(&mut table);
     normalization::define(&mut table);
+    patches::define(&mut table);
+    pooling::define(&mut table);
     reductions::define(&mut table);
+    resampling::define(&mut table);
+    scans::define(&mut table);
+    searching::define(&mut table);
     softmax::define(&mut table);
+    special::define(&mut table);
+    vectors::define(&mut table);
     views::define(&mut table);
     table
 }

@@ -1,76 +1,120 @@
-//! Two-dimensional convolution of contiguous `f32` images, and its backward, on processors without AVX-512.
+//! Convolution of channels-last `f32` images of one or two dimensions, and its backward.
 //!
-//! There the library's kernels want a layout of their own, and copy every operand and result on every call.
-
-use std::slice;
+//! The layout pass decides which convolutions are worth making channels-last. Those that arrive so are ours.
 
 use firesteel_cpu::{Isa, ThreadPool};
-use firesteel_dense::convolution::{Convolution, Gradients, Slide};
-use firesteel_dense::{Multiplier, Real};
+use firesteel_dense::convolution::{Convolution, Convolver, Filters, Images, Slide};
 use firesteel_ir::program::{View, Window};
-use firesteel_ir::{Arg, Call, DType, Size, contiguous_strides};
+use firesteel_ir::{Arg, Call, DType};
 
 use super::{Body, Operand, check_sizes};
 use crate::RunError;
-use crate::memory::Block;
 
-/// Each unfolded element is used once for each filter. With fewer, unfolding costs too much beside the product.
-const FEWEST_FILTERS: i64 = 128;
-/// With fewer positions in the output, the product's tiles are mostly empty.
-const FEWEST_POSITIONS: i64 = 16;
+/// Eager unfolds a lone image of up to this many elements, unless the filter is grouped or over this size both ways.
+/// That multiplies the padding, which its other kernels skip.
+const UNFOLDED_ELEMENTS: usize = 20480;
+const UNFOLDED_TAPS: usize = 3;
 
 struct Convolve {
-    multiplier: Multiplier<f32>,
+    convolver: Convolver,
     /// Stride, padding and dilation, each down and across.
     steps: [[usize; 2]; 3],
-    /// For a backward, whether it gives the gradient of the input, the weight and the bias.
-    wanted: Option<[bool; 3]>,
+    groups: usize,
+    /// Whether input and output have changed places.
+    is_transposed: bool,
+    /// For a backward, whether it gives the gradient of the input and that of the weight.
+    wanted: Option<[bool; 2]>,
 }
 
 pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType, isa: Isa) -> Option<Box<dyn Body>> {
-    (dtype == DType::F32 && !Isa::Avx512.is_available()).then_some(())?;
     let backward = call.op.contains("backward");
     let [stride, padding, dilation, transposed, _, groups, ..] = call.args.get(3 + usize::from(backward)..)? else {
         return None;
     };
-    (number(transposed)? == 0 && number(groups)? == 1).then_some(())?;
-    let steps = [pair(stride)?, pair(padding)?, pair(dilation)?];
     let wanted = match &call.results[..] {
-        [input, weight, bias] if backward => Some([input, weight, bias].map(|result| result.tensor().is_some())),
+        [input, weight, bias] if backward && bias.tensor().is_none() => {
+            Some([input, weight].map(|it| it.tensor().is_some()))
+        }
         [_] if !backward => None,
         _ => return None,
     };
-    let (output, weight) = if backward { (&windows[0], windows.get(2)?) } else { (windows.last()?, windows.get(1)?) };
-    let [images, filters, height, width] = &output.sizes[..] else { return None };
-    let pays = filters.hint() >= FEWEST_FILTERS && (images * height * width).hint() >= FEWEST_POSITIONS;
-    (pays && weight.sizes.len() == 4 && windows.iter().all(is_filled_and_contiguous)).then_some(())?;
-    Some(Box::new(Convolve { multiplier: f32::multiplier(isa)?, steps, wanted }))
+    let rank = windows[0].sizes.len();
+    (dtype == DType::F32 && (3..=4).contains(&rank)).then_some(())?;
+    let is_weight = |at: usize| match wanted {
+        Some([_, weight]) => at == 2 || weight && at + 1 == windows.len(),
+        None => at == 1,
+    };
+    let suits = |(at, Window { sizes, strides, .. }): (usize, &Window)| match (&sizes[..], &strides[..]) {
+        ([size], [stride]) => !backward && at == 2 && (*size == 1 || *stride == 1),
+        _ if sizes.len() != rank || sizes.iter().any(|size| size.hint() == 0) => false,
+        ([.., height, width], [_, _, row, tap]) if is_weight(at) => *height == 1 || *width == 1 || *row == width * tap,
+        _ => is_weight(at) || sizes[1] == 1 || strides[1] == 1,
+    };
+    windows.iter().enumerate().all(suits).then_some(())?;
+    // With one lane of a vector in use, the library does better.
+    let (groups, weight) = (number(groups)?, &windows[1 + usize::from(backward)].sizes);
+    (groups > 0 && weight[0].hint().max(weight[1].hint()) > 1).then_some(())?;
+    let steps = [pair(stride, rank, 1)?, pair(padding, rank, 0)?, pair(dilation, rank, 1)?];
+    let is_transposed = number(transposed)? != 0;
+    (!steps[0].contains(&0) && !steps[2].contains(&0)).then_some(())?;
+    Some(Box::new(Convolve { convolver: Convolver::new(isa)?, steps, groups, is_transposed, wanted }))
 }
 
 fn number(arg: &Arg<View>) -> Option<usize> {
     if let Arg::Scalar(scalar) = arg { scalar.as_const()?.to_i64().try_into().ok() } else { None }
 }
 
-fn pair(arg: &Arg<View>) -> Option<[usize; 2]> {
+/// A signal is an image of one row, for which the setting is `idle`.
+fn pair(arg: &Arg<View>, rank: usize, idle: usize) -> Option<[usize; 2]> {
     let Arg::List(items) = arg else { return None };
-    (items.len() <= 2).then_some([number(items.first()?)?, number(items.last()?)?])
-}
-
-fn is_filled_and_contiguous(window: &Window) -> bool {
-    let mut dims = window.sizes.iter().zip(&window.strides).zip(contiguous_strides(&window.sizes));
-    dims.all(|((size, stride), contiguous)| Size::ZERO.surely_lt(size) && (*size == 1 || *stride == contiguous))
+    (items.len() <= rank - 2)
+        .then_some([if rank == 3 { idle } else { number(items.first()?)? }, number(items.last()?)?])
 }
 
 impl Convolve {
-    fn plan(&self, input: &Operand, weight: &Operand) -> Option<Convolution> {
-        let [input, weight] = [input, weight].map(sizes_of);
-        let (&[images, channels, ..], &[filters, depth, ..]) = (&input[..], &weight[..]) else { return None };
-        let slide = |dim: usize| {
-            let [stride, padding, dilation] = self.steps.map(|pair| pair[dim]);
-            Slide { input: input[2 + dim], taps: weight[2 + dim], stride, padding, dilation }
+    /// `None` unless the sizes fit each other.
+    fn plan(&self, input: &Operand, weight: &Operand, output: &Operand) -> Option<Convolution> {
+        let ([filters, channels, taps @ ..], given) = (sizes_of(weight), sizes_of(input));
+        let [wide, narrow] = if self.is_transposed { [output, input] } else { [input, output] }.map(sizes_of);
+        let slides = [0, 1].map(|side| {
+            let [stride, padding, dilation] = self.steps.map(|pair| pair[side]);
+            Slide { input: wide[2 + side], output: narrow[2 + side], taps: taps[side], stride, padding, dilation }
+        });
+        // The output padding of a transposed convolution may leave room for further positions.
+        let fits = |slide: &Slide| {
+            slide.fitting().is_some_and(|most| most == slide.output || self.is_transposed && most > slide.output)
         };
-        (input.len() == 4 && depth == channels).then_some(())?;
-        Convolution::new(self.multiplier, [images, channels, filters], [slide(0), slide(1)])
+        let agree = wide[0] == narrow[0] && wide[1] == channels * self.groups && narrow[1] == filters;
+        let is_unfolded = self.groups == 1
+            && given[0] == 1
+            && given.iter().product::<usize>() <= UNFOLDED_ELEMENTS
+            && taps[0].min(taps[1]) <= UNFOLDED_TAPS;
+        (agree && filters.is_multiple_of(self.groups) && slides.iter().all(fits)).then_some(Convolution {
+            images: wide[0],
+            groups: self.groups,
+            channels,
+            filters: filters / self.groups,
+            slides,
+            multiplies_padding: is_unfolded,
+        })
+    }
+
+    /// Computes the output from the input if `forwards`, and otherwise the input's gradient from the output's.
+    unsafe fn pass(
+        &self,
+        plan: &Convolution,
+        forwards: bool,
+        operands: (Images, Filters, *const f32),
+        result: Images,
+        pool: &dyn ThreadPool,
+    ) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match forwards != self.is_transposed {
+                true => self.convolver.output(plan, operands, result, pool),
+                false => self.convolver.input_gradient(plan, operands, result, pool),
+            }
+        }
     }
 }
 
@@ -81,38 +125,66 @@ impl Body for Convolve {
             (Some(_), [tangent, input, weight, gradients @ ..]) => (tangent, input, weight, gradients),
             _ => unreachable!("they were recognized"),
         };
-        let Some(plan) = self.plan(input, weight).filter(|plan| plan.output_sizes()[..] == sizes_of(output)) else {
+        let mut others = rest.iter();
+        let [by_input, by_weight] =
+            self.wanted.unwrap_or_default().map(|wanted| if wanted { others.next() } else { None });
+        let bias = others.next();
+        let has_sizes =
+            |tensor: Option<&Operand>, sizes: &[i64]| tensor.is_none_or(|it| it.extents.sizes[..] == *sizes);
+        let agree = has_sizes(by_input, &input.extents.sizes)
+            && has_sizes(by_weight, &weight.extents.sizes)
+            && has_sizes(bias, &output.extents.sizes[1..2]);
+        // A size that depends on data may turn out to be 0. Eager takes that for the batch alone.
+        let is_filled = [input, weight, output].iter().all(|tensor| !tensor.extents.sizes[1..].contains(&0));
+        let Some(plan) = self.plan(input, weight, output).filter(|_| agree && is_filled && weight.extents.sizes[0] > 0)
+        else {
             return check_sizes("a convolution", operands, false);
         };
-        let likes = [sizes_of(input), sizes_of(weight), vec![plan.output_sizes()[1]]];
-        let present = self.wanted.unwrap_or([false, false, !rest.is_empty()]);
-        let expected = likes.into_iter().zip(present).filter_map(|(sizes, present)| present.then_some(sizes));
-        check_sizes("a convolution", operands, rest.iter().map(sizes_of).eq(expected))?;
-
-        let length = plan.scratch_elements();
-        let block = Block::new(length * size_of::<f32>()).ok_or_else(|| RunError::Allocation(vec![length as i64]))?;
-        // SAFETY: the caller's promise for contiguous operands, and the block is ours.
+        // SAFETY: the caller's promise; the sizes fit the plan, the layouts were recognized, and results have no gaps.
         unsafe {
-            let read = |operand: &Operand| &*elements(operand);
-            let scratch = slice::from_raw_parts_mut(block.address().cast(), length);
+            if plan.images == 0 {
+                by_weight.into_iter().for_each(|it| first(it).write_bytes(0, it.extents.span.unwrap_or(0) as usize));
+                return Ok(());
+            }
             if self.wanted.is_none() {
-                plan.forward([input, weight].map(read), rest.first().map(read), &mut *elements(output), scratch, pool);
-            } else {
-                let operands = [output, input, weight].map(read);
-                let mut results = rest.iter().map(|result| &mut *elements(result));
-                let [input, weight, bias] = present.map(|present| if present { results.next() } else { None });
-                plan.backward(operands, Gradients { input, weight, bias }, scratch, pool);
+                let bias = bias.map_or(std::ptr::null_mut(), first);
+                self.pass(&plan, true, (images(input), filters(weight), bias), images(output), pool);
+            }
+            if let Some(gradient) = by_weight {
+                let (wide, narrow) = if self.is_transposed { (output, input) } else { (input, output) };
+                self.convolver.weight_gradient(&plan, (images(wide), images(narrow)), filters(gradient), pool);
+            }
+            if let Some(gradient) = by_input {
+                self.pass(&plan, false, (images(output), filters(weight), std::ptr::null()), images(gradient), pool);
             }
         }
         Ok(())
     }
 }
 
-fn sizes_of(operand: &Operand) -> Vec<usize> {
-    operand.extents.sizes.iter().map(|&size| size as usize).collect()
+/// The sizes or strides of a tensor as those of an image, where a signal gets `row` as its third.
+fn as_image(numbers: &[i64], row: i64) -> [i64; 4] {
+    [numbers[0], numbers[1], if numbers.len() == 4 { numbers[2] } else { row }, numbers[numbers.len() - 1]]
 }
 
-fn elements(operand: &Operand) -> *mut [f32] {
-    let first = operand.address.cast::<f32>().wrapping_offset(operand.extents.offset as isize);
-    std::ptr::slice_from_raw_parts_mut(first, operand.extents.span.unwrap_or(0) as usize)
+fn sizes_of(operand: &Operand) -> [usize; 4] {
+    as_image(&operand.extents.sizes, 1).map(|size| size as usize)
+}
+
+fn strides_of(operand: &Operand) -> [isize; 4] {
+    as_image(&operand.extents.strides, 0).map(|stride| stride as isize)
+}
+
+fn first(operand: &Operand) -> *mut f32 {
+    operand.address.cast::<f32>().wrapping_offset(operand.extents.offset as isize)
+}
+
+fn images(operand: &Operand) -> Images {
+    let [image, _, row, pixel] = strides_of(operand);
+    Images { first: first(operand), strides: [image, row, pixel] }
+}
+
+fn filters(operand: &Operand) -> Filters {
+    let [filter, channel, row, tap] = strides_of(operand);
+    Filters { first: first(operand), strides: [filter, channel, if sizes_of(operand)[3] == 1 { row } else { tap }] }
 }

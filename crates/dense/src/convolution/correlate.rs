@@ -1,0 +1,267 @@
+//! The gradient of a weight: for each tap, the input times the output's gradient, summed over all positions.
+//!
+//! A piece of work is a layer of channels, a strip of filters and a slice of the positions. Its sums lie in packed
+//! panels, in the cache, while the chunks of its slice pass, and are then copied to their places. Where the weight
+//! alone gives too few pieces, each further slice has a gradient of its own, and those are added in order at the end.
+
+use std::ops::Range;
+use std::slice;
+
+use firesteel_cpu::ThreadPool;
+
+use super::geometry::{Bundle, Chunk, Chunks, Zone, overlap};
+use super::panels::{CACHED_ELEMENTS, LINE, Lanes, Packing, Weights, rows, with_scratch};
+use super::sweep::{Panel, Row, Sweep};
+use super::{Convolution, Convolver, Filters, Images};
+use crate::Matrix;
+use crate::tiling::{for_each_claimed, share};
+
+const CHUNK_POSITIONS: usize = 192;
+/// The channels of a layer. A filter with few taps needs more of them to repay packing the tangent.
+const LAYER_TERMS: usize = 48;
+const FEW_TAPS: usize = 3;
+
+pub(super) struct Correlation<'a> {
+    pub convolver: &'a Convolver,
+    pub convolution: &'a Convolution,
+    pub input: Images,
+    pub tangent: Images,
+    pub gradient: Filters,
+}
+
+/// One piece of work, and its memory.
+struct Piece<'a> {
+    weights: Weights,
+    strip: &'a [Lanes],
+    layer: Range<usize>,
+    packing: Packing,
+    sums: *mut f32,
+    /// Room for a chunk of the tangent as panels, and for the layer of the pixels under it.
+    tangent: *mut f32,
+    input: *mut f32,
+}
+
+impl Correlation<'_> {
+    /// # Safety
+    /// As for [`Convolver::weight_gradient`].
+    pub unsafe fn run(&self, pool: &dyn ThreadPool) {
+        let (Self { convolver, convolution, .. }, slides) = (self, &self.convolution.slides);
+        let weights = Weights::by_filter(convolution, self.gradient);
+        let layers = weights.depth.div_ceil(LAYER_TERMS * if weights.taps <= FEW_TAPS { 2 } else { 1 });
+        let terms = weights.depth.min(weights.depth.div_ceil(LINE).div_ceil(layers) * LINE);
+        let chunks = Chunks::new([convolution.images, slides[0].output, slides[1].output], CHUNK_POSITIONS);
+        let (packing, [images, height, width]) = (weights.packing(convolver, terms), chunks.largest());
+        let tangent_room = if weights.is_lanewise { 0 } else { images * height * width * packing.pitch };
+        let under = |side: usize, outputs: usize| {
+            let slide = &slides[side];
+            slide.input.min((outputs - 1) * slide.stride + (slide.taps - 1) * slide.dilation + 1)
+        };
+        let input_room = if layers > 1 { images * under(0, height) * under(1, width) * spaced(terms) } else { 0 };
+
+        // A layer of the input is copied for one group at a time, so then no strip spans two.
+        let (all, blocks) = (weights.panels(convolver), if layers > 1 { weights.groups } else { 1 });
+        let (panels, threads) = (all.len() / blocks, convolution.threads(pool));
+        let widest = CACHED_ELEMENTS * 4 / 3 / (packing.elements + tangent_room);
+        let (strips, slices) = chunks.deal(panels, widest, blocks * layers, threads);
+        let widest = panels.div_ceil(strips);
+        let tangents_room = (widest * tangent_room).next_multiple_of(LINE);
+
+        let size = weights.groups * weights.lanes * weights.depth * weights.taps;
+        let mut partials = vec![0.0; (slices - 1) * size];
+        let further = Filters { first: partials.as_mut_ptr(), ..self.gradient };
+        let (zones, bundles) = match weights.is_lanewise {
+            true => (slides.map(|slide| slide.output_zones()), Default::default()),
+            false => (Default::default(), slides.map(|slide| slide.bundles())),
+        };
+        for_each_claimed(slices * blocks * strips * layers, threads, pool, &|pieces| {
+            with_scratch(widest * packing.elements + tangents_room + input_room, |sums| {
+                let mut sweep = Sweep { is_lanewise: weights.is_lanewise, accumulates: true, ..Sweep::default() };
+                let tangent = sums.wrapping_add(widest * packing.elements);
+                for index in pieces {
+                    let (strip, slice) = (index / layers % (blocks * strips), index / (layers * blocks * strips));
+                    let strip = &all[strip / strips * panels..][share(panels, 1, strip % strips, strips)];
+                    let (layer, mut weights) = (share(weights.depth, LINE, index % layers, layers), weights);
+                    if slice > 0 {
+                        weights.filters = further;
+                        weights.filters.first = weights.filters.first.wrapping_add((slice - 1) * size);
+                    }
+                    let input = tangent.wrapping_add(tangents_room);
+                    let piece = Piece { weights, strip, layer, packing, sums, tangent, input };
+                    // SAFETY: the caller's promise; the scratch has the room counted above, and pieces have different
+                    // results.
+                    unsafe {
+                        sums.write_bytes(0, strip.len() * packing.elements);
+                        for chunk in chunks.slice(slice, slices) {
+                            match weights.is_lanewise {
+                                true => self.add_lanewise(&piece, &chunk, &zones, &mut sweep),
+                                false => self.add(&piece, &chunk, &bundles, &mut sweep),
+                            }
+                        }
+                        for (at, lanes) in strip.iter().enumerate() {
+                            let panel = sums.add(at * packing.elements);
+                            weights.transfer::<false>(convolver, (lanes, &piece.layer), (panel, packing));
+                        }
+                    }
+                }
+            });
+        });
+        // SAFETY: the gradient has no gaps, and every piece has ended.
+        let whole = unsafe { slice::from_raw_parts_mut(self.gradient.first, size) };
+        for partial in partials.chunks(size) {
+            whole.iter_mut().zip(partial).for_each(|(whole, part)| *whole += part);
+        }
+    }
+
+    /// Taps that are over the input at the same positions make one sweep, with a row for each channel of each.
+    unsafe fn add(&self, piece: &Piece, chunk: &Chunk, bundles: &[Vec<Bundle>; 2], sweep: &mut Sweep) {
+        let ([upright, level], Packing { pitch, .. }) = (&self.convolution.slides, piece.packing);
+        let is_copied = piece.layer.len() < piece.weights.depth;
+        let input = if is_copied {
+            // Pixels of many channels lie a power of two apart, and would evict each other.
+            let under = [chunk[0].clone(), upright.under(&chunk[1]), level.under(&chunk[2])];
+            let first = piece.weights.source(&piece.strip[0]) + piece.layer.start;
+            // SAFETY: as for `run`.
+            unsafe {
+                self.copy(self.input, &under, first..first + piece.layer.len(), piece.input, spaced(piece.layer.len()))
+            }
+        } else {
+            self.input
+        };
+        let (room, mut tangent) = (chunk.iter().map(Range::len).product::<usize>() * pitch, self.tangent);
+        sweep.panels.clear();
+        for (at, lanes) in piece.strip.iter().enumerate() {
+            let (first, packed) = (piece.weights.target(lanes), piece.tangent.wrapping_add(at * room));
+            let width = lanes.width.next_multiple_of(self.convolver.lanes);
+            // SAFETY: as for `run`.
+            unsafe {
+                packed.write_bytes(0, if width > lanes.width { room } else { 0 });
+                tangent = self.copy(self.tangent, chunk, first..first + lanes.width, packed, pitch);
+            }
+            let source = if is_copied { 0 } else { piece.weights.source(lanes) };
+            sweep.panels.push(Panel {
+                source,
+                target: at * piece.packing.elements,
+                width,
+                right: packed,
+                bias: std::ptr::null(),
+            });
+        }
+        let corner = tangent.offset([0, 1, 2].map(|side| chunk[side].start));
+        for down in &bundles[0] {
+            for across in &bundles[1] {
+                let met = [chunk[0].clone(), overlap(&chunk[1], &down.outputs), overlap(&chunk[2], &across.outputs)];
+                if !self.set_runs(&met, [input, tangent], -corner, sweep) {
+                    continue;
+                }
+                for upper in down.taps.clone() {
+                    for tap in across.taps.clone() {
+                        let Row { source, target } = self.row_of(piece, input, [upper, tap]);
+                        let row =
+                            |term| Row { source: source.wrapping_add(term), target: target.wrapping_add(term * pitch) };
+                        sweep.rows.extend((0..piece.layer.len()).map(row));
+                    }
+                }
+                // SAFETY: as for `run`, and a bundle has only the positions at which its taps are over the input.
+                unsafe { sweep.run(self.convolver) };
+            }
+        }
+    }
+
+    /// A tap has one row only, so the positions that have the same taps make one sweep.
+    unsafe fn add_lanewise(&self, piece: &Piece, chunk: &Chunk, zones: &[Vec<Zone>; 2], sweep: &mut Sweep) {
+        sweep.panels.clear();
+        sweep.panels.extend(piece.strip.iter().enumerate().map(|(at, &Lanes { first, width, .. })| Panel {
+            source: first,
+            target: at * piece.packing.elements,
+            width,
+            right: self.tangent.first.wrapping_add(first),
+            bias: std::ptr::null(),
+        }));
+        for down in &zones[0] {
+            for across in &zones[1] {
+                let met = [chunk[0].clone(), overlap(&chunk[1], &down.steps), overlap(&chunk[2], &across.steps)];
+                if self.set_runs(&met, [self.input, self.tangent], 0, sweep) {
+                    for &(upper, _) in &down.taps {
+                        sweep
+                            .rows
+                            .extend(across.taps.iter().map(|&(tap, _)| self.row_of(piece, self.input, [upper, tap])));
+                    }
+                    // SAFETY: as for `run`, and a zone has only the taps that are over the input.
+                    unsafe { sweep.run(self.convolver) };
+                }
+            }
+        }
+    }
+
+    /// That of a tap's first channel.
+    fn row_of(&self, piece: &Piece, input: Images, [upper, tap]: [usize; 2]) -> Row {
+        let [down, across] = &self.convolution.slides;
+        let shift = down.shift(upper) * input.strides[1] + across.shift(tap) * input.strides[2];
+        let target = piece.sums.wrapping_add((upper * across.taps + tap) * piece.packing.tap);
+        Row { source: input.first.wrapping_offset(shift), target }
+    }
+
+    /// Gives the sweep a term for each position, with `shift` added on the right. Returns whether there are any.
+    fn set_runs(
+        &self,
+        [images, rows, columns]: &Chunk,
+        [input, tangent]: [Images; 2],
+        shift: isize,
+        sweep: &mut Sweep,
+    ) -> bool {
+        let [down, across] = self.convolution.slides.map(|slide| slide.stride);
+        if rows.is_empty() || columns.is_empty() {
+            return false;
+        }
+        // The border at the side is one column, which is best walked downwards.
+        let (lines, terms, step) = if columns.len() > 1 {
+            (rows.clone(), columns.len(), [0, 1])
+        } else {
+            (rows.start..rows.start + 1, rows.len(), [1, 0])
+        };
+        let offsets = |image, [row, column]: [usize; 2]| {
+            [input.offset([image, row * down, column * across]), tangent.offset([image, row, column])]
+        };
+        sweep.restart(offsets(0, step));
+        for image in images.clone() {
+            for row in lines.clone() {
+                let [left, right] = offsets(image, [row, columns.start]);
+                sweep.add_run([left, right + shift], terms);
+            }
+        }
+        true
+    }
+
+    /// Copies some channels of some pixels to `room`, `pitch` apart. The copy takes the original's coordinates.
+    unsafe fn copy(
+        &self,
+        from: Images,
+        pixels: &Chunk,
+        channels: Range<usize>,
+        room: *mut f32,
+        pitch: usize,
+    ) -> Images {
+        let [images, lines, columns] = pixels;
+        let mut to = Images::packed(room, [lines.len(), columns.len()], pitch);
+        to.first = room.wrapping_offset(-to.offset([images.start, lines.start, columns.start]));
+        // Whole rows of an image without gaps are one stretch.
+        let joined = if from.strides[1] == columns.len() as isize * from.strides[2] { lines.len().max(1) } else { 1 };
+        for image in images.clone() {
+            for line in lines.clone().step_by(joined) {
+                let pixel = [image, line, columns.start];
+                let source =
+                    Matrix { row_stride: from.strides[2], ..rows(from.at(pixel).wrapping_add(channels.start), 0) };
+                // SAFETY: the caller gives pixels of the image, and room for them.
+                unsafe {
+                    (self.convolver.copy)(&source, &rows(to.at(pixel), pitch), [joined * columns.len(), channels.len()])
+                };
+            }
+        }
+        to
+    }
+}
+
+/// Room for `elements` in an odd number of cache lines, so that consecutive pixels use all sets of the cache.
+fn spaced(elements: usize) -> usize {
+    (elements.div_ceil(LINE) | 1) * LINE
+}

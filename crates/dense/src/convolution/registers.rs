@@ -1,0 +1,148 @@
+//! The inner loops on x86-64: a [`Sweep`] in register tiles, and copies that may transpose.
+
+use super::Convolver;
+use super::sweep::{Panel, Row, Sweep};
+use crate::Matrix;
+use crate::tiling::TILE_ROWS;
+use crate::x86::pack::prefetch;
+use crate::x86::vectors::{F32x8, F32x16, Transposable, Vector};
+
+macro_rules! convolver {
+    ($name:ident, $vector:ty, $features:literal) => {
+        pub(super) const $name: Convolver = {
+            #[target_feature(enable = $features)]
+            unsafe fn enabled(work: &Sweep) {
+                // SAFETY: the caller's promise.
+                unsafe { if work.is_lanewise { sweep::<$vector, true>(work) } else { sweep::<$vector, false>(work) } }
+            }
+            Convolver { sweep: enabled, copy, lanes: <$vector>::LANES, width: <$vector>::TILE_WIDTH }
+        };
+    };
+}
+convolver!(AVX2, F32x8, "avx2,fma");
+convolver!(AVX512, F32x16, "avx512f");
+
+/// # Safety
+/// As for [`Sweep::run`], on a processor that has `V`.
+#[inline(always)]
+unsafe fn sweep<V: Vector<Element = f32>, const LANEWISE: bool>(work: &Sweep) {
+    let mut rest = &work.rows[..];
+    while !rest.is_empty() {
+        // A tile of few rows waits on its own sums, so the last ones share out what remains.
+        let height =
+            if rest.len() > 3 * TILE_ROWS { TILE_ROWS } else { rest.len().div_ceil(rest.len().div_ceil(TILE_ROWS)) };
+        let rows;
+        (rows, rest) = rest.split_at(height);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match height {
+                1 => band::<V, LANEWISE, 1>(work, rows),
+                2 => band::<V, LANEWISE, 2>(work, rows),
+                3 => band::<V, LANEWISE, 3>(work, rows),
+                4 => band::<V, LANEWISE, 4>(work, rows),
+                5 => band::<V, LANEWISE, 5>(work, rows),
+                _ => band::<V, LANEWISE, 6>(work, rows),
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn band<V: Vector<Element = f32>, const LANEWISE: bool, const ROWS: usize>(work: &Sweep, rows: &[Row]) {
+    let rows: &[Row; ROWS] = rows.try_into().expect("a band has as many rows as its tiles");
+    for panel in &work.panels {
+        // SAFETY: as for `sweep`.
+        unsafe {
+            match panel.width.div_ceil(V::LANES) {
+                1 => tile::<V, LANEWISE, ROWS, 1>(work, rows, panel),
+                2 => tile::<V, LANEWISE, ROWS, 2>(work, rows, panel),
+                _ if const { V::TILE_WIDTH == 2 * V::LANES } => unreachable!("a panel is too wide"),
+                3 => tile::<V, LANEWISE, ROWS, 3>(work, rows, panel),
+                _ => tile::<V, LANEWISE, ROWS, 4>(work, rows, panel),
+            }
+        }
+    }
+}
+
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "counted loops are the ones that surely unroll into registers")]
+unsafe fn tile<V: Vector<Element = f32>, const LANEWISE: bool, const ROWS: usize, const VECTORS: usize>(
+    work: &Sweep,
+    rows: &[Row; ROWS],
+    panel: &Panel,
+) {
+    let lanes = |vector: usize| if vector + 1 < VECTORS { V::LANES } else { panel.width - vector * V::LANES };
+    let factors = if LANEWISE && VECTORS == 1 { panel.width } else { V::LANES };
+    for row in rows {
+        (0..VECTORS * V::LANES).step_by(16).for_each(|lane| prefetch(row.target.wrapping_add(panel.target + lane)));
+    }
+    // SAFETY: as for `sweep`. Lanes past the panel's width are masked, except in a right factor that has room for them.
+    unsafe {
+        let mut sums = [[V::zero(); VECTORS]; ROWS];
+        let [left_step, right_step] = work.steps;
+        for run in &work.runs {
+            let (mut left, mut right) = (panel.source as isize + run.offsets[0], panel.right.offset(run.offsets[1]));
+            for _ in 0..run.terms {
+                let mut across = [V::zero(); VECTORS];
+                for vector in 0..VECTORS {
+                    across[vector] = V::load_first(right.add(vector * V::LANES), factors);
+                }
+                for row in 0..ROWS {
+                    let at = rows[row].source.wrapping_offset(left);
+                    for vector in 0..VECTORS {
+                        let factor =
+                            if LANEWISE { V::load_first(at.add(vector * V::LANES), factors) } else { V::splat(at) };
+                        sums[row][vector] = factor.mul_add(across[vector], sums[row][vector]);
+                    }
+                }
+                (left, right) = (left + left_step, right.wrapping_offset(right_step));
+            }
+        }
+        for row in 0..ROWS {
+            let target = rows[row].target.add(panel.target);
+            let start = if work.accumulates { target.cast_const() } else { panel.bias };
+            for vector in 0..VECTORS {
+                let mut sum = sums[row][vector];
+                if !start.is_null() {
+                    sum = sum.add(V::load_first(start.add(vector * V::LANES), lanes(vector)));
+                }
+                sum.store_first(target.add(vector * V::LANES), lanes(vector));
+            }
+        }
+    }
+}
+
+/// # Safety
+/// Both matrices have these rows and columns, they do not overlap, and the processor has AVX2.
+#[target_feature(enable = "avx2")]
+unsafe fn copy(from: &Matrix<f32>, to: &Matrix<f32>, [rows, columns]: [usize; 2]) {
+    const SIDE: usize = f32::SIDE;
+    // The last piece reaches back over the one before, so that every piece is whole.
+    let pieces = |length: usize| (0..length.div_ceil(SIDE)).map(move |piece| (piece * SIDE).min(length - SIDE));
+    // SAFETY: the caller's promise.
+    unsafe {
+        if to.column_stride != 1 && to.row_stride == 1 {
+            copy(&from.transposed(), &to.transposed(), [columns, rows]);
+        } else if to.column_stride == 1 && from.column_stride == 1 && columns >= SIDE {
+            for row in 0..rows {
+                let (from, to) = (from.at(row, 0), to.at(row, 0));
+                pieces(columns).for_each(|column| F32x8::load(from.add(column)).store(to.add(column)));
+            }
+        } else if to.column_stride == 1 && from.row_stride == 1 && rows.min(columns) >= SIDE {
+            for column in pieces(columns) {
+                for row in pieces(rows) {
+                    f32::transpose(
+                        from.at(row, column),
+                        from.column_stride,
+                        to.at(row, column),
+                        to.row_stride as usize,
+                    );
+                }
+            }
+        } else {
+            for row in 0..rows {
+                (0..columns).for_each(|column| *to.at(row, column) = *from.at(row, column));
+            }
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! The one form of work that the inner loop does. For each row and each panel:
+//!
+//! `target[0..width] = start + Σ left · right[0..width]`, over every term of every run.
+
+use super::Convolver;
+
+/// Where a row's left factors and its results are measured from.
+#[derive(Clone, Copy)]
+pub(super) struct Row {
+    pub source: *const f32,
+    pub target: *mut f32,
+}
+
+/// As many results of each row as a register tile is wide, or fewer.
+#[derive(Clone, Copy)]
+pub(super) struct Panel {
+    /// Added to those of a row.
+    pub source: usize,
+    pub target: usize,
+    pub width: usize,
+    /// Unless the sweep is lanewise, whole vectors may be read here.
+    pub right: *const f32,
+    /// Null, or what the results start from.
+    pub bias: *const f32,
+}
+
+/// Terms whose factors are evenly spaced. It holds the offsets of the first one's, left and right.
+#[derive(Clone, Copy)]
+pub(super) struct Run {
+    pub offsets: [isize; 2],
+    pub terms: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Sweep {
+    pub rows: Vec<Row>,
+    pub panels: Vec<Panel>,
+    pub runs: Vec<Run>,
+    /// From one term of a run to the next, left and right.
+    pub steps: [isize; 2],
+    /// Whether the results start from what the target holds.
+    pub accumulates: bool,
+    /// Whether each lane has a left factor of its own, as it has a right one. Then only a panel of less than one vector
+    /// may end within a vector.
+    pub is_lanewise: bool,
+}
+
+impl Sweep {
+    /// Forgets the rows and the runs.
+    pub fn restart(&mut self, steps: [isize; 2]) {
+        self.rows.clear();
+        self.runs.clear();
+        self.steps = steps;
+    }
+
+    /// Lengthens the last run instead if it can.
+    pub fn add_run(&mut self, offsets: [isize; 2], terms: usize) {
+        let end = |run: &Run| [0, 1].map(|side| run.offsets[side] + run.terms as isize * self.steps[side]);
+        match self.runs.last_mut() {
+            Some(last) if end(last) == offsets => last.terms += terms,
+            _ => self.runs.push(Run { offsets, terms }),
+        }
+    }
+
+    /// # Safety
+    /// Every factor and every result that it describes is valid, and nothing else touches the results.
+    pub unsafe fn run(&self, convolver: &Convolver) {
+        // SAFETY: the caller's promise, and a convolver exists only for this processor.
+        unsafe { (convolver.sweep)(self) }
+    }
+}
