@@ -65,3 +65,78 @@ def test_half_precision(dtype):
 
     shapes = (5, 8, 6, 7), (4, 8, 3, 3), (9, 80), (9,)
     assert_as_accurate_as_eager(layers, *(torch.randn(shape, dtype=dtype) for shape in shapes))
+
+
+@pytest.fixture
+def steps():
+    """Runs a call, and gives the names of the kernels and routines that it took."""
+
+    def run(function, *args):
+        with torch.profiler.profile() as profile:
+            function(*args)
+        return [event.name.removeprefix("firesteel::") for event in profile.events() if "firesteel::" in event.name]
+
+    return run
+
+
+EPILOGUES = {
+    "activation": lambda x, w, b, r: F.relu(F.linear(x, w, b)),
+    "two results": lambda x, w, b, r: ((y := x @ w.t() + b) * 2, y.abs().to(torch.bfloat16)),
+    "residual": lambda x, w, b, r: r + F.linear(x, w) * r[:, :1],
+    "sum of products": lambda x, w, b, r: x @ w.t() + (x + 1) @ w.t(),
+    "batched": lambda x, w, b, r: torch.bmm(x.expand(3, -1, -1), w.t().expand(3, -1, -1)) * 0.5 + r,
+    "into an input": lambda x, w, b, r: r.add_(x @ w.t()),
+}
+HAZARDS = {
+    "over an operand": lambda x, w, b, r: (y := r * 2) + y @ torch.ones_like(w @ w.t()),
+    "into an operand": lambda x, w, b, r: r.add_(r @ (w @ w.t())),
+    "across the product": lambda x, w, b, r: (y := x @ w.t()) + y[:1],
+    "transposed": lambda x, w, b, r: (y := x @ x.t()) - 2 * y.t(),
+    "by position": lambda x, w, b, r: (x @ w.t()).tril(),
+    "over what another reads": lambda x, w, b, r: (y := x @ w.t(), (s := r * 2) @ w, y + s)[1:],
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", [*EPILOGUES, *HAZARDS])
+def test_epilogues(name, dynamic, steps):
+    """Small whole numbers make every sum exact."""
+    function = {**EPILOGUES, **HAZARDS}[name]
+    compiled = torch.compile(function, backend="firesteel", dynamic=dynamic)
+    for rows, depth, columns in [(151, 300, 421), (7, 33, 19)][: 1 + dynamic]:
+        shapes = (rows, depth), (columns, depth), (columns,), (rows, columns)
+        ours = [torch.randint(-2, 3, shape).float() for shape in shapes]
+        theirs = [tensor.clone() for tensor in ours]
+        torch.testing.assert_close((compiled(*ours), ours), (function(*theirs), theirs), rtol=0, atol=0)
+    taken = steps(compiled, *ours)
+    # Where the library is tuned, products this large are its own.
+    if name in EPILOGUES and any("matrix_product" in step for step in taken):
+        assert taken[-1] == "matrix_product_with_epilogue"
+
+
+@pytest.mark.parametrize("rows", [1, 2, 9])
+def test_thin_products(isa, rows):
+    def products(x, weight, vector):
+        hidden = F.linear(x, weight) @ weight
+        return torch.addmv(vector[:1], hidden.t(), x[:, 0]) + weight.t() @ (weight @ vector) + (x.t() @ x[:, :1])[:, 0]
+
+    assert_as_accurate_as_eager(products, *map(torch.randn, [(rows, 2100), (67, 2100), (2100,)]))
+
+
+@pytest.mark.parametrize(("queries", "threads"), [(1, 1), (130, 5)])
+def test_attention_with_one_key_head(queries, threads):
+    def attend(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=queries > 1, enable_gqa=True)
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert_as_accurate_as_eager(attend, torch.randn(1, 3, queries, 32), *torch.randn(2, 1, 1, 150, 32))
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_half_precision_attention():
+    mask = torch.rand(2, 1, 1, 37) > 0.3
+    inputs = torch.randn(3, 2, 3, 37, 16, dtype=torch.bfloat16)
+    assert_as_accurate_as_eager(lambda *inputs: F.scaled_dot_product_attention(*inputs, mask), *inputs)

@@ -23,8 +23,9 @@ from firesteel._composites import replacement_for
 from firesteel._core import Unsupported
 from firesteel._derivatives import apply_function
 from firesteel._recorder import Recorder
+from firesteel._recurrent import replacement_for_layers
 from firesteel._scalars import SYMBOLIC
-from firesteel._trace import SourceLine
+from firesteel._trace import GraphLine, NeedsEager, SourceLine
 
 FUNCTION = "autograd_function_apply"
 
@@ -52,8 +53,11 @@ class Block:
     def __call__(self, *args: Any) -> Any:
         values = dict(zip(self.inputs, args, strict=True))
         recorder = Recorder.current()
+        enclosing = recorder.line.nodes if recorder and isinstance(recorder.line, GraphLine) else ()
         for node in self.body:
             operands, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
+            if recorder:
+                _move_to(recorder, (*enclosing, node))
             values[node] = _record(recorder, node, operands, keywords) if recorder else run(node, operands, keywords)
             for dead in self._dead_after.get(node, ()):
                 del values[dead]
@@ -74,13 +78,19 @@ def higher_order_name(node: Node) -> str:
     return node.target.name() if isinstance(node.target, _torch.HigherOrderOperator) else ""
 
 
+def _move_to(recorder: Recorder, nodes: tuple[Node, ...]) -> None:
+    if line := source_line(nodes[-1]) or recorder.line:
+        recorder.line = GraphLine(*line)
+        recorder.line.nodes = nodes
+
+
 def _record(recorder: Recorder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    recorder.line = source_line(node) or recorder.line
     name, role = higher_order_name(node), _torch.role(node.target)
-    if name and (name not in _HIGHER_ORDER or name in ("cond", "while_loop")):
-        raise Unsupported(f"the higher-order operator {name} is not compiled here")
-    if role == "recurrent" or (role == "run-time state" and "inference" not in node.name) or node.op == "call_module":
-        raise Unsupported(f"{node.name} is not compiled inside a transform, a checkpoint or an autograd.Function")
+    if (name and name not in _HIGHER_ORDER) or node.op == "call_module":
+        raise Unsupported(f"the {'higher-order operator' if name else 'module'} {name or node.name} is not compiled")
+    reads_state = role == "run-time state" and "inference" not in node.name
+    if (role == "recurrent" and not replacement_for_layers(node)) or reads_state or name in ("cond", "while_loop"):
+        raise NeedsEager(f"{node.name} is not compiled inside a transform")
     if (number := _torch.unspecialized_float(node)) is not None:
         if _torch.belongs_to(number, recorder.fake_mode):
             return recorder.read_number(args[0], number)
@@ -92,19 +102,18 @@ def _record(recorder: Recorder, node: Node, args: Sequence[Any], kwargs: dict[st
         # It frees what it has used, so it cannot be tried twice.
         with _torch.python_dispatcher():
             return run(node, args, kwargs)
-    if replacement := replacement_for(node.target):
+    if replacement := replacement_for(node.target) or replacement_for_layers(node):
         result = recorder.attempt(lambda: replacement(*args, **kwargs))
     elif name:
         result = run(node, args, kwargs)
     else:
         result = recorder.attempt(lambda: run(node, args, kwargs))
+    if isinstance(result, torch.SymFloat) and node.target is round:
+        raise NeedsEager("rounding a float that changes between calls to some digits is not compiled")
     if isinstance(result, SYMBOLIC):
         recorder.note_scalar(node.target, args, result)
-    elif role == "data" and recorder.knows(result):
-        recorder.use(result).counted = False
-    elif role == "ambient":
-        # A cached cast would outlive the recording, and merging equal casts is the compiler's job.
-        torch.set_autocast_cache_enabled(False)
+    elif role == "data":
+        recorder.note_data(result)
     elif node.op == "get_attr" and isinstance(result, torch.Tensor):
         return recorder.capture(result)
     return result
@@ -125,16 +134,14 @@ def _innermost_line(stack: str) -> SourceLine | None:
     return SourceLine(file, int(line), function, code.strip())
 
 
-def _checkpoint(body: GraphModule, *args: Any, **settings: Any) -> Any:
+def _checkpoint(body: Callable[..., Any], *args: Any, **settings: Any) -> Any:
     recorder = Recorder.current()
     if recorder is None:
         preserve = settings.get("preserve_rng_state", True)
-        return torch.utils.checkpoint.checkpoint(
-            Block.of(body), *args, use_reentrant=False, preserve_rng_state=preserve
-        )
+        return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False, preserve_rng_state=preserve)
     enclosed, recorder.checkpointed = recorder.checkpointed, True
     try:
-        outputs = Block.of(body)(*args)
+        outputs = body(*args)
     finally:
         recorder.checkpointed = enclosed
     if not enclosed:
@@ -172,7 +179,7 @@ class TracedFunction:
 
 def register_hook(tensor: torch.Tensor, hook: Callable[..., Any], *captured: Any) -> torch.Tensor:
     if Recorder.current() and not _torch.is_grad_transformed(tensor):
-        raise Unsupported("a tensor hook is not compiled inside vmap, a checkpoint or an autograd.Function")
+        raise NeedsEager("a tensor hook is not compiled inside vmap")
     tensor.register_hook(lambda gradient: hook(gradient, *captured))
     return tensor
 
@@ -194,17 +201,24 @@ def while_loop(
 
 def with_bodies(function: Callable[..., Any], prepare: Callable[[GraphModule], Any]) -> Callable[..., Any]:
     """`function`, given `prepare(graph)` for each graph among its arguments."""
-    return lambda *args: function(*(prepare(arg) if isinstance(arg, GraphModule) else arg for arg in args))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*(prepare(arg) if isinstance(arg, GraphModule) else arg for arg in args), **kwargs)
+
+    return call
 
 
 # These take their bodies as any callables.
 CONTROL_FLOW: dict[str, Callable[..., Any]] = {"cond": cond, "while_loop": while_loop, "register_hook": register_hook}
-_HIGHER_ORDER: dict[str, Callable[..., Any]] = {
-    **{name: with_bodies(function, Block.of) for name, function in CONTROL_FLOW.items()},
-    FUNCTION: lambda forward, backward, *args, **marks: TracedFunction(forward, backward)(*args, **marks),
+WITH_BODIES: dict[str, Callable[..., Any]] = {
+    **CONTROL_FLOW,
     "tag_activation_checkpoint": _checkpoint,
     "wrap_activation_checkpoint": _checkpoint,
-    "wrap": lambda body, *args: Block.of(body)(*args),
-    "invoke_subgraph": lambda body, _name, *args: Block.of(body)(*args),
-    "hints_wrapper": lambda body, args, _kwargs, hints: Block.of(body)(*args),
+    "wrap": lambda body, *args: body(*args),
+    "invoke_subgraph": lambda body, _name, *args: body(*args),
+    "hints_wrapper": lambda body, args, _kwargs, hints: body(*args),
+}
+_HIGHER_ORDER: dict[str, Callable[..., Any]] = {
+    **{name: with_bodies(function, Block.of) for name, function in WITH_BODIES.items()},
+    FUNCTION: lambda forward, backward, *args, **marks: TracedFunction(forward, backward)(*args, **marks),
 }

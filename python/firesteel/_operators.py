@@ -43,7 +43,9 @@ class Operator:
         self.op, self.name = op, str(op)
         self.parameters = schema.arguments
         self.names = [parameter.name for parameter in self.parameters]
-        self.is_aten = op.namespace in ("aten", "prim", "prims")
+        self.is_ours = op.namespace == "firesteel_dense"
+        """Such an operator is as pure as ATen's, and gets its derivative as a custom one does."""
+        self.is_aten = self.is_ours or op.namespace in ("aten", "prim", "prims")
         self.is_pointwise = torch.Tag.pointwise in tags
         self.is_foreach = family.startswith(("aten._foreach_", "aten._fused_", "aten._amp_foreach_"))
         self.is_random = torch.Tag.nondeterministic_seeded in tags

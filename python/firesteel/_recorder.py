@@ -16,7 +16,7 @@ from firesteel._layouts import run_on_fakes
 from firesteel._operators import Operator, describe
 from firesteel._scalars import SYMBOLIC, Formula, Origins
 from firesteel._torch import FakeTensor, FakeTensorMode, OpOverload, aten
-from firesteel._trace import Compute, Slot, View, Write, leaves, slots_in, tensors_in
+from firesteel._trace import Compute, NeedsEager, Slot, View, Write, leaves, slots_in, tensors_in
 from firesteel._tracker import Origin, Tracker
 
 T = TypeVar("T")
@@ -206,7 +206,7 @@ class Recorder(Tracker, _torch.DispatchMode):
                 if view.requires_grad:
                     self.calls[copy] = describe(aten.clone.default), [True]
         else:
-            raise Unsupported(f"{operator.name} is not compiled")
+            raise NeedsEager(f"{operator.name} is not compiled")
         self.track(tensor, slot)
 
     def _resized(self, tensor: torch.Tensor, old: Slot) -> Slot:
@@ -218,7 +218,7 @@ class Recorder(Tracker, _torch.DispatchMode):
             self.emit(Compute("aten.empty_strided.default", args, [slot], self.line))
             return slot
         if tensor.numel() > old.sizes.numel():
-            raise Unsupported("a resize that grows a tensor is not compiled")
+            raise NeedsEager("a resize that grows a tensor is not compiled")
         slot = self.new_slot(tensor, old)
         args = [old, list(slot.sizes), list(slot.strides), None]
         self.recording.statements.append(View("aten.as_strided.default", args, [slot], self.line, True))
@@ -247,7 +247,7 @@ class Recorder(Tracker, _torch.DispatchMode):
         return torch.empty_like(result) if self.knows(result) or not isinstance(offset, int) or offset else result
 
     def _outcomes(self, operator: Operator, values: list[Any], results: list[Any]) -> list[Any]:
-        if not operator.is_aten:
+        if operator.is_ours or not operator.is_aten:
             origin = Origin.CUSTOM_RESULT
         elif self.is_followed(values) or operator.op is _torch.ZERO_TENSOR:
             origin = Origin.RESULT
@@ -290,13 +290,15 @@ class Recorder(Tracker, _torch.DispatchMode):
             target, source = recorded[:2]
             if not isinstance(source, Slot):
                 return self._overwrite(describe(aten.fill_.Scalar), values[:2], recorded[:2], result)
-            return self.emit_write(Write(target, source, self.line, tracked, target.counted, True, (source,)))
+            return self.emit_write(Write(target, source, self.line, tracked, True, True, (source,)))
         if operator.is_foreach and _entries_interfere(recorded, written):
             for entry in range(len(values[0])):
                 picked = _entry(values, entry)
                 self._overwrite(operator, picked, self.convert(picked), result)
             return None
         targets = slots_in([recorded[at] for at in written])
+        if _feeds_on_its_target(operator, recorded, targets):
+            raise NeedsEager(f"a call of {operator.name} that reads its own target is not compiled")
         sources = self._emit_twin(operator, values, recorded, targets)
         if sources is None:
             sources = self._emit_on_copies(operator, values, recorded, result, written)
@@ -308,9 +310,7 @@ class Recorder(Tracker, _torch.DispatchMode):
             reads = tuple(slot for slot in slots_in(read) if slot is not target and operator.is_aten)
             follows = target in followed
             source.requires_grad = follows and source.is_inexact
-            self.emit_write(
-                Write(target, source, self.line, follows, operator.counts_writes and target.counted, exclusive, reads)
-            )
+            self.emit_write(Write(target, source, self.line, follows, operator.counts_writes, exclusive, reads))
         return None
 
     def _emit_twin(
@@ -360,6 +360,14 @@ def _draws(operator: Operator, values: list[Any]) -> bool:
 def _draws_through_a_mask(target: torch.Tensor) -> bool:
     """On the CPU a mask of bools takes the same draws, and it is a quarter of the size for backward to save."""
     return target.device.type == "cpu" and target.is_floating_point() and target.is_contiguous()
+
+
+def _feeds_on_its_target(operator: Operator, recorded: list[Any], targets: list[Slot]) -> bool:
+    """Unless it works element by element, such a call may read what it has written, as `mm(a, b, out=a)` does."""
+    if operator.twin is None or operator.twin.is_pointwise or operator.is_foreach:
+        return False
+    operands = slots_in(recorded)
+    return any(operands.count(target) > 1 for target in targets)
 
 
 def _entry(values: list[Any], entry: int) -> list[Any]:

@@ -1,11 +1,16 @@
 """Runs a graph as compiled pieces with eager calls between them.
 
-A recurrent layer keeps eager's autograd node; `cond` and `while_loop` choose on the host which compiled body runs; a
-hook goes on a real tensor; and inference mode and the like are read as the operators run. Only eager can pair one
-tensor's memory with another history, as a view returned by an `autograd.Function` and an assignment to `.data` do.
+A recurrent layer that our kernels do not run keeps eager's autograd node; `cond` and `while_loop` choose on the host
+which compiled body runs; a hook goes on a real tensor; and inference mode and the like are read as the operators run.
+Only eager can pair one tensor's memory with another history, as a view returned by an `autograd.Function` and an
+assignment to `.data` do.
+
+Those are known from the graph. Others show when a compile fails on one operator that a pure graph cannot express, such
+as a write whose result depends on the order of eager's loops. Then the graph is cut there.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +18,19 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from firesteel import _torch
-from firesteel._block import CONTROL_FLOW, FUNCTION, Block, TracedFunction, higher_order_name, run, with_bodies
+from firesteel._block import (
+    CONTROL_FLOW,
+    FUNCTION,
+    WITH_BODIES,
+    Block,
+    TracedFunction,
+    higher_order_name,
+    run,
+    source_line,
+    with_bodies,
+)
 from firesteel._options import Options
+from firesteel._recurrent import replacement_for_layers
 from firesteel._trace import leaves, tensors_in
 from firesteel._variants import specialize
 
@@ -23,7 +39,30 @@ Step = tuple[Callable[..., Sequence[Any]], Sequence[Node], Sequence[Node]]
 
 def prepare(block: Block, options: Options) -> Callable[..., Any]:
     """`block`, compiled when it is called."""
-    return Split(block, options) if needs_split(block) else specialize(block, options)
+    return Split(block, options) if needs_split(block) else specialize_block(block, options)
+
+
+def specialize_block(block: Block, options: Options) -> Callable[..., Any]:
+    """`block`, compiled for the arguments of each call, and cut at any operator that stands in the way."""
+
+    @functools.cache
+    def cut_at(node: Node) -> Split:
+        # A loop repeats its line, and finding each repeat by a failed compile would take quadratic time.
+        place = node.target, source_line(node)
+        return Split(block, options, {like for like in block.body if (like.target, source_line(like)) == place})
+
+    def cut(error: Exception) -> Split | None:
+        nodes = getattr(getattr(error, "firesteel_culprit", None), "nodes", ())
+        is_outermost = bool(nodes) and (nodes[0], True) in _with_nesting(block)
+        return cut_at(nodes[0]) if is_outermost and _is_one_operator(nodes[0]) else None
+
+    return specialize(block, options, cut)
+
+
+def _is_one_operator(node: Node) -> bool:
+    """Whether it is torch's or Python's own. A function of the user's that Dynamo left whole may hold a whole model."""
+    package = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
+    return package in ("torch", "_operator", "builtins")
 
 
 def needs_split(block: Block) -> bool:
@@ -35,7 +74,9 @@ def _is_eager(node: Node, returned: set[int]) -> bool:
     role, name = _torch.role(node.target), higher_order_name(node)
     if name == FUNCTION and not node.kwargs.get("dirty_idx"):
         return bool(returned & _storages(_examples([node])) & _storages(_examples(node.all_input_nodes)))
-    return role in ("recurrent", "run-time state", "rebind", "uncount") or name in (*CONTROL_FLOW, "print")
+    if role == "recurrent":
+        return not replacement_for_layers(node)
+    return role in ("run-time state", "rebind", "uncount") or name in (*CONTROL_FLOW, "print")
 
 
 def _examples(nodes: Sequence[Node]) -> list[torch.Tensor]:
@@ -63,7 +104,7 @@ def _with_nesting(block: Block) -> Iterator[tuple[Node, bool]]:
 
 
 class Split:
-    def __init__(self, block: Block, options: Options) -> None:
+    def __init__(self, block: Block, options: Options, cuts: Collection[Node] = ()) -> None:
         self._block, self._options = block, options
         self._bodies: dict[GraphModule, Callable[..., Any]] = {}
         self._steps: list[Step] = []
@@ -71,7 +112,7 @@ class Split:
         returned = _returned_storages(block)
         for node, outermost in _with_nesting(block):
             # An ambient setting may be changed in one piece and restored in another.
-            if outermost and (_is_eager(node, returned) or _torch.role(node.target) == "ambient"):
+            if outermost and (node in cuts or _is_eager(node, returned) or _torch.role(node.target) == "ambient"):
                 self._add_piece(piece)
                 self._add_call(node)
                 piece = []
@@ -99,12 +140,12 @@ class Split:
             inside = set(body)
             inputs = list({used: None for node in body for used in node.all_input_nodes if used not in inside})
             outputs = [node for node in body if not inside.issuperset(node.users)]
-            self._steps.append((specialize(Block(inputs, body, outputs), self._options), inputs, outputs))
+            self._steps.append((specialize_block(Block(inputs, body, outputs), self._options), inputs, outputs))
 
     def _add_call(self, node: Node) -> None:
         inputs = node.all_input_nodes
         function: Callable[..., Any] | None = None
-        if control := CONTROL_FLOW.get(higher_order_name(node)):
+        if control := WITH_BODIES.get(higher_order_name(node)):
             function = with_bodies(control, self._compiled)
         elif higher_order_name(node) == FUNCTION:
             forward, backward = (run(body, (), {}) for body in inputs[:2])

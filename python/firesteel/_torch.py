@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -89,6 +90,24 @@ def made_by_python_function(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_spoiled_view(tensor: torch.Tensor) -> bool:
+    """Whether autograd refuses it: a piece of a split, or a view made without grad, whose base was written since."""
+    if not tensor._is_view() or _autograd._get_creation_meta(tensor) == _autograd.CreationMeta.DEFAULT:
+        return False
+    try:
+        _ = tensor.grad_fn
+    except RuntimeError:
+        return True
+    return False
+
+
+def saved_by(node: Any) -> list[Any]:
+    """What an autograd node has saved: tensors, tuples of them, and `None`."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return list(node.saved_tensors)  # type: ignore[attr-defined]
+    return [getattr(node, name.removeprefix("_raw")) for name in dir(node) if name.startswith("_raw_saved_")]
+
+
 def empty_fake(
     mode: FakeTensorMode, dtype: torch.dtype, device: torch.device, sizes: Sequence[Any], strides: Sequence[Any]
 ) -> torch.Tensor:
@@ -150,6 +169,22 @@ def dynamo_settings(**settings: object) -> Any:
     import torch._dynamo
 
     return torch._dynamo.config.patch(settings)
+
+
+def answer_for_dynamo(op: OpOverload, answer: Callable[..., Any]) -> None:
+    """When Dynamo runs a node on fakes to learn its types, and that calls the composite `op`, `answer(node, *args)` is
+    asked before PyTorch's decomposition. It may return NotImplemented. Nothing else that calls `op` is affected."""
+
+    def kernel(decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        node = dynamo.get_current_node() if dynamo else None
+        result = NotImplemented if node is None or kwargs else answer(node, *args)
+        return decomposition(*args, **kwargs) if result is NotImplemented else result
+
+    for key in (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd):
+        if key in op.py_kernels:
+            op.py_kernels[key] = functools.partial(kernel, op.py_kernels[key])
+    op._dispatch_cache.clear()
 
 
 def dynamo_fake_mode() -> FakeTensorMode | None:

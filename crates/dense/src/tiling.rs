@@ -11,13 +11,29 @@ use crate::Product;
 pub const TILE_ROWS: usize = 6;
 /// Below this many multiplications, waking another thread costs more than it saves.
 const WORK_OF_A_THREAD: usize = 1 << 17;
+/// With this many pieces each, one more or less hardly matters.
+const PIECES_OF_A_THREAD: usize = 8;
 /// Each rectangle packs its own part of the right matrix, which pays only if enough rows then use it.
 const FEWEST_ROWS: usize = 8 * TILE_ROWS;
 
+/// A part of one matrix of a batch.
+#[derive(Clone, Debug)]
 pub struct Rectangle {
     pub batch: usize,
     pub rows: Range<usize>,
     pub columns: Range<usize>,
+}
+
+impl Rectangle {
+    pub(crate) fn transposed(&self) -> Self {
+        Self { batch: self.batch, rows: self.columns.clone(), columns: self.rows.clone() }
+    }
+
+    /// The part of it with these rows and columns, counted from its corner.
+    pub(crate) fn within(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        let moved = |range: Range<usize>, by: usize| range.start + by..range.end + by;
+        Self { batch: self.batch, rows: moved(rows, self.rows.start), columns: moved(columns, self.columns.start) }
+    }
 }
 
 pub fn for_each_rectangle<T>(
@@ -30,10 +46,20 @@ pub fn for_each_rectangle<T>(
     if batch == 0 || rows == 0 || columns == 0 {
         return;
     }
-    let threads = threads_for([batch, rows, columns, depth], pool);
+    // Fetching an element of a matrix takes as long as several multiplications by it.
+    let threads = threads_for([batch, rows.max(TILE_ROWS), columns.max(TILE_ROWS), depth], pool);
+    let whole = |batch| run(&Rectangle { batch, rows: 0..rows, columns: 0..columns });
+    if threads == 1 {
+        return (0..batch).for_each(whole);
+    }
     // Whole matrices are the best pieces, once there are enough of them to even out.
-    let wanted = if batch.is_multiple_of(threads) || batch >= 8 * threads { 1 } else { threads };
-    let (down, across) = grid(rows.div_ceil(FEWEST_ROWS), columns.div_ceil(width), wanted);
+    if batch.is_multiple_of(threads) || batch >= PIECES_OF_A_THREAD * threads {
+        let runs = batch.min(PIECES_OF_A_THREAD * threads);
+        return for_each_claimed(runs, threads, pool, &|claims| {
+            claims.flat_map(|index| share(batch, 1, index, runs)).for_each(whole);
+        });
+    }
+    let (down, across) = grid(rows.div_ceil(FEWEST_ROWS), columns.div_ceil(width), threads);
     let rectangle = |index: usize| Rectangle {
         batch: index / (down * across),
         rows: share(rows, TILE_ROWS, index / across % down, down),

@@ -1,5 +1,7 @@
 //! Random shapes and layouts on every path that the machine has. Small whole numbers make every sum exact.
 
+use std::sync::Mutex;
+
 use fastrand::Rng;
 use firesteel_cpu::{Isa, ThreadPool};
 use firesteel_dense::{Matrix, Product, Real};
@@ -56,10 +58,19 @@ fn indices([batch, rows, columns]: [usize; 3]) -> impl Iterator<Item = [usize; 3
     (0..batch * rows * columns).map(move |at| [at / (rows * columns), at / columns % rows, at % columns])
 }
 
+/// Lets a closure capture the matrix, which threads may share, and not its pointer.
+fn first_of<T>(matrix: &Matrix<T>) -> *mut T {
+    matrix.first
+}
+
 fn check<T: Real + From<f32> + Into<f64>>(isa: Isa, seed: u64) {
     let Some(multiplier) = T::multiplier(isa) else { return assert_eq!(isa, Isa::Portable) };
     let mut rng = Rng::with_seed(seed);
-    let mut sides = [rng.usize(0..20), rng.usize(1..130), rng.usize(1..700)];
+    let mut sides = match seed % 4 {
+        0 => [rng.usize(0..4), rng.usize(1..30), rng.usize(1..5000)],
+        1 => [rng.usize(1..40), rng.usize(1..40), rng.usize(1..40)],
+        _ => [rng.usize(0..20), rng.usize(1..130), rng.usize(1..700)],
+    };
     rng.shuffle(&mut sides);
     let (batch, [rows, columns, depth]) = (rng.usize(1..4), sides);
     let mut left = Operand::<T>::new(&mut rng, [batch, rows, depth], &[0, 0, 1, 2, 2, 3, 4]);
@@ -74,9 +85,26 @@ fn check<T: Real + From<f32> + Into<f64>>(isa: Isa, seed: u64) {
         want[result.place(index)] = sum + addend.as_ref().map_or(0.0, |addend| get(addend, index));
     }
     let (left, right, addend) = (left.matrix(), right.matrix(), addend.as_mut().map(Operand::matrix));
-    let product = Product { batch, rows, columns, depth, left, right, addend, result: result.matrix() };
+    let mut product = Product { batch, rows, columns, depth, left, right, addend, result: result.matrix() };
+    let (pool, finished) = (Threads([1, 2, 7, 64][rng.usize(..4)]), Mutex::new(0));
+    let mut room = vec![T::default(); multiplier.packed_length([batch, depth, columns])];
+    let (matrix, strides) = (&product.result.clone(), result.strides);
     // SAFETY: each operand's memory holds all of its elements, and lives on in this function.
-    unsafe { multiplier.run(&product, &Threads([1, 2, 7, 64][rng.usize(..4)])) };
+    unsafe {
+        if seed.is_multiple_of(3) {
+            product.right = multiplier.pack(&right, [batch, depth, columns], room.as_mut_ptr(), &pool);
+            multiplier.run_packed(&product, &pool);
+        } else {
+            multiplier.run_then(&product, &pool, &|part| {
+                for [_, row, column] in indices([1, part.rows.len(), part.columns.len()]) {
+                    let at = part.batch * strides[0] + (part.rows.start + row) * strides[1] + part.columns.start + column;
+                    assert_eq!(want[at], (*first_of(matrix).add(at)).into(), "a part is reported too early");
+                    *finished.lock().unwrap() += 1;
+                }
+            });
+            assert_eq!(finished.into_inner().unwrap(), batch * rows * columns);
+        }
+    }
     let same = |(&got, want): (&T, f64)| got.into() == want || (got.into().is_nan() && want.is_nan());
     assert!(result.memory.iter().zip(want).all(same), "{isa}, seed {seed}: {batch} of {sides:?}");
 }
@@ -84,7 +112,7 @@ fn check<T: Real + From<f32> + Into<f64>>(isa: Isa, seed: u64) {
 #[test]
 fn products_are_exact_and_touch_nothing_else() {
     for isa in Isa::available() {
-        for seed in 0..400 {
+        for seed in 0..600 {
             check::<f32>(isa, seed);
             check::<f64>(isa, seed);
         }

@@ -10,10 +10,11 @@ use crate::table::Slots;
 
 const PRODUCTS: [&str; 4] = ["aten.mm.default", "aten.bmm.default", "aten.addmm.default", "aten.baddbmm.default"];
 const CONVOLUTIONS: [&str; 2] = ["aten.convolution.default", "aten.convolution_backward.default"];
+const ATTENTION: &str = "aten._scaled_dot_product_flash_attention_for_cpu";
 /// A thinner product only streams its matrix from memory, and is better off with half the bytes.
 const THINNEST_PRODUCT: i64 = 4;
 
-/// The call's results by way of float32, if it is a CPU product or convolution all in one of `dtypes`.
+/// The call's results by way of float32, if it is a CPU product, attention or convolution in one of `dtypes`.
 pub(crate) fn widened(
     builder: &mut Builder,
     call: &Call<Value>,
@@ -25,8 +26,12 @@ pub(crate) fn widened(
     let operands = call.operands();
     let mut types =
         operands.iter().map(|&&operand| builder.ty(operand)).chain(results.iter().filter_map(Outcome::tensor));
-    let is_plain = types.all(|ty| (ty.dtype, ty.device, ty.opaque) == (first.dtype, Device::Cpu, false));
-    (is_plain && (CONVOLUTIONS.contains(&&*call.op) || (PRODUCTS.contains(&&*call.op) && is_thick))).then_some(())?;
+    // Attention keeps its normalizer, and may take its mask, in float32.
+    let is_attention = call.op.starts_with(ATTENTION);
+    let is_alike = |dtype| dtype == first.dtype || (is_attention && dtype == DType::F32);
+    let is_plain = types.all(|ty| is_alike(ty.dtype) && ty.device == Device::Cpu && !ty.opaque);
+    let is_product = is_attention || PRODUCTS.contains(&&*call.op);
+    (is_plain && (CONVOLUTIONS.contains(&&*call.op) || (is_product && is_thick))).then_some(())?;
 
     let wide = call.with_operands(|&operand| {
         let strides = builder.ty(operand).densified().strides;
@@ -36,7 +41,7 @@ pub(crate) fn widened(
     let types: Vec<_> = results.iter().map(|result| result.map(|ty| ty.with_dtype(DType::F32))).collect();
     let sums = builder.call(wide, &types);
     let round = |(sum, result): (&Outcome<Value>, &Outcome<TensorType>)| {
-        let rounded = builder.cast(*sum.tensor()?, first.dtype);
+        let rounded = builder.cast(*sum.tensor()?, result.tensor()?.dtype);
         Some(builder.with_strides(rounded, &result.tensor()?.strides))
     };
     Some(sums.iter().zip(results).map(round).collect())

@@ -11,7 +11,7 @@ use firesteel_ir::{Bindings, Call, CompileError, DType, Device, Outcome, Size, S
 use crate::cuda::CudaCall;
 use crate::frame::Frame;
 use crate::kernels::Kernels;
-use crate::routines::Routine;
+use crate::routines::{Routine, fuse_epilogues};
 use crate::shape::Shape;
 use crate::usage::{self, Usage};
 use crate::{Host, Resolved};
@@ -114,14 +114,9 @@ impl<O> Executable<O> {
                 },
             })
         };
+        let steps = program.steps.iter().zip(CudaCall::load_all(&program)?).zip(routines);
         Ok(Self {
-            actions: program
-                .steps
-                .iter()
-                .zip(CudaCall::load_all(&program)?)
-                .zip(routines)
-                .map(load_step)
-                .collect::<Result<_, E>>()?,
+            actions: fuse_epilogues(steps.map(load_step).collect::<Result<_, E>>()?, &program, isa),
             kernels: Kernels::compile(&program, isa)?,
             buffers: program.buffers.iter().map(declare).collect(),
             outputs: program.outputs.iter().map(Place::new).collect(),

@@ -1,10 +1,27 @@
-//! A short way to write kernels by hand.
+//! Kernels of constant sizes, in which each load and store has a buffer of its own.
 
-use firesteel_ir::kernel::{Action, Address, Axis, Effect, Inst, Int, Kernel, Op, Reg, Write};
-use firesteel_ir::{Binary, DType, Element, ElementOp, Reduction, Unary};
+use std::ops::{Deref, DerefMut};
+
+use firesteel_ir::DType;
+use firesteel_ir::kernel::{Action, Address, Axis, Effect, Int, Kernel, Op, Reg, Write};
+
+use crate::KernelBuilder;
 
 /// A kernel with one space. Strides are given for the row axes and then for the inner ones.
 pub(super) struct Build(pub Kernel);
+
+impl Deref for Build {
+    type Target = Kernel;
+    fn deref(&self) -> &Kernel {
+        &self.0
+    }
+}
+
+impl DerefMut for Build {
+    fn deref_mut(&mut self) -> &mut Kernel {
+        &mut self.0
+    }
+}
 
 impl Build {
     pub fn new(rows: &[i64], inner: &[i64]) -> Self {
@@ -20,34 +37,9 @@ impl Build {
         Address { buffer: self.0.buffers.len() - 1, offset: Int::Const(0), strides: strides.collect(), indirect: None }
     }
 
-    pub fn push(&mut self, dtype: DType, op: Op) -> Reg {
-        self.0.insts.push(Inst { dtype, op })
-    }
-
     pub fn load(&mut self, dtype: DType, strides: &[i64]) -> Reg {
         let address = self.address(dtype, strides);
         self.push(dtype, Op::Load { address, mask: None })
-    }
-
-    pub fn constant(&mut self, dtype: DType, value: f64) -> Reg {
-        self.push(dtype, Op::Const(Element::float(dtype, value)))
-    }
-
-    pub fn apply(&mut self, op: ElementOp, operands: &[Reg]) -> Reg {
-        let types: Vec<_> = operands.iter().map(|&reg| self.0.dtype(reg)).collect();
-        self.push(op.result_type(&types).unwrap(), Op::Apply(op, operands.into()))
-    }
-
-    pub fn unary(&mut self, op: Unary, x: Reg) -> Reg {
-        self.apply(ElementOp::Unary(op), &[x])
-    }
-
-    pub fn binary(&mut self, op: Binary, a: Reg, b: Reg) -> Reg {
-        self.apply(ElementOp::Binary(op), &[a, b])
-    }
-
-    pub fn reduce(&mut self, op: Reduction, value: Reg) -> Reg {
-        self.push(self.0.dtype(value), Op::Reduce { op, value, space: 0 })
     }
 
     /// Stores at every point, or once a row if there are no strides for the inner axes.

@@ -10,7 +10,7 @@ use firesteel_reference::kernel::Case;
 
 use super::build::Build;
 use super::launch;
-use crate::{CpuKernel, Isa, Serial, ThreadPool};
+use crate::{CpuKernel, Isa, KernelBuilder, Serial, ThreadPool};
 
 fn floats(count: usize, seed: u64) -> Vec<u8> {
     let mut rng = fastrand::Rng::with_seed(seed);

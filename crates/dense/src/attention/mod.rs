@@ -6,9 +6,9 @@ mod rows;
 
 use std::ops::Range;
 
-use firesteel_cpu::{CpuError, CpuKernel, Isa, Serial, ThreadPool};
+use firesteel_cpu::{CpuError, Isa, Serial, ThreadPool};
 
-use self::rows::Params;
+use crate::formula::Compiled;
 use crate::tiling::{TILE_ROWS, for_each_claimed, share, threads_for};
 use crate::{Matrix, Multiplier, Product, Real};
 
@@ -64,7 +64,7 @@ pub struct Form {
 pub struct Attender<T> {
     form: Form,
     multiplier: Multiplier<T>,
-    rows: CpuKernel,
+    rows: Compiled,
 }
 
 /// Some queries of one head, and the keys that they may see.
@@ -102,7 +102,7 @@ impl<T> Attention<T> {
     }
 
     fn threads(&self, pool: &dyn ThreadPool) -> usize {
-        threads_for([self.batch * self.heads, self.queries, self.keys, 2 * self.features], pool)
+        threads_for([self.batch * self.heads, self.queries.max(TILE_ROWS), self.keys, 2 * self.features], pool)
     }
 }
 
@@ -110,7 +110,7 @@ impl<T: Real> Attender<T> {
     /// `None` where we have no vector code.
     pub fn new(form: Form, isa: Isa) -> Result<Option<Self>, CpuError> {
         let Some(multiplier) = T::multiplier(isa) else { return Ok(None) };
-        Ok(Some(Self { form, multiplier, rows: CpuKernel::compile(&rows::kernel(T::DTYPE, form), isa)? }))
+        Ok(Some(Self { form, multiplier, rows: rows::formula(T::DTYPE, form).compile(isa)? }))
     }
 
     /// A query that may see no key gives zeros.
@@ -147,20 +147,38 @@ impl<T: Real> Attender<T> {
     /// As for [`Self::forward`], with the three gradients of the operands as the results.
     pub unsafe fn backward(&self, attention: &Attention<T>, gradients: &Gradients<T>, pool: &dyn ThreadPool) {
         let (bands, group) = (self.band_count(attention), attention.heads / attention.key_heads.max(1));
-        for_each_claimed(attention.batch * attention.key_heads, attention.threads(pool), pool, &|claims| {
+        let &Attention { key_heads, keys, features, .. } = attention;
+        let (count, threads) = (attention.batch * key_heads, attention.threads(pool));
+        // With too few key heads to go round, each is shared by several parts, which keep sums of their own.
+        let is_even = count.is_multiple_of(threads) || count >= 4 * threads;
+        let parts = if is_even { 1 } else { (2 * threads / count).clamp(2, threads).min(group * bands) };
+        let mut spare = vec![T::default(); (parts - 1) * count * 2 * keys * features];
+        let (batch_stride, row_stride) = ((keys * features) as isize, features as isize);
+        let spare = Matrix { first: spare.as_mut_ptr(), batch_stride, row_stride, column_stride: 1 };
+        let sums = |head: usize, part: usize| match part.checked_sub(1) {
+            None => [gradients.key, gradients.value].map(|sums| sums.at(head / key_heads, head % key_heads, 0)),
+            Some(part) => [0, 1].map(|which| spare.from((part * count + head) * 2 + which, 0, 0)),
+        };
+        for_each_claimed(count * parts, threads, pool, &|claims| {
             let mut memory = [Vec::new(), Vec::new()];
-            let [weights, slopes] = memory.each_mut().map(|memory| attention.scores(memory));
-            for key_head in claims {
-                for sums in [&gradients.key, &gradients.value] {
-                    let sums = sums.at(key_head / attention.key_heads, key_head % attention.key_heads, 0);
-                    // SAFETY: the caller's promise, and each key head has one thread.
-                    (0..attention.keys).for_each(|row| unsafe { sums.at(row, 0).write_bytes(0, attention.features) });
+            let scores = memory.each_mut().map(|memory| attention.scores(memory));
+            for (head, part) in claims.map(|index| (index / parts, index % parts)) {
+                let sums = sums(head, part);
+                // SAFETY: the caller's promise, and each part has one thread, and its own sums and bands.
+                unsafe {
+                    sums.iter().for_each(|sums| sums.fill([keys, features], None));
+                    for index in (part..group * bands).step_by(parts) {
+                        let band = self.band(attention, head * group + index / bands, index % bands);
+                        self.band_backward(attention, gradients, &band, scores, sums);
+                    }
                 }
-                for index in 0..group * bands {
-                    let band = self.band(attention, key_head * group + index / bands, index % bands);
-                    // SAFETY: as above.
-                    unsafe { self.band_backward(attention, gradients, &band, weights, slopes) };
-                }
+            }
+        });
+        for_each_claimed(if parts > 1 { 2 * count } else { 0 }, threads, pool, &|claims| {
+            for (head, which) in claims.map(|index| (index / 2, index % 2)) {
+                // SAFETY: as above, and each total has one thread.
+                (1..parts)
+                    .for_each(|part| unsafe { sums(head, 0)[which].add([keys, features], &sums(head, part)[which]) });
             }
         });
     }
@@ -170,8 +188,8 @@ impl<T: Real> Attender<T> {
         attention: &Attention<T>,
         gradients: &Gradients<T>,
         band: &Band,
-        weights: Matrix<T>,
-        slopes: Matrix<T>,
+        [weights, slopes]: [Matrix<T>; 2],
+        [of_key, of_value]: [Matrix<T>; 2],
     ) {
         let (own, shared) = (|heads| attention.own(heads, band), |heads| attention.shared(heads, band));
         let (rows, keys, features) = (band.rows.len(), band.keys, attention.features);
@@ -186,20 +204,8 @@ impl<T: Real> Attender<T> {
             );
             self.weights(attention, band, weights, slopes);
             self.multiply([rows, keys, features], slopes, shared(&attention.key), own(&gradients.query), false);
-            self.multiply(
-                [keys, rows, features],
-                slopes.transposed(),
-                own(&attention.query),
-                shared(&gradients.key),
-                true,
-            );
-            self.multiply(
-                [keys, rows, features],
-                weights.transposed(),
-                own(&gradients.output),
-                shared(&gradients.value),
-                true,
-            );
+            self.multiply([keys, rows, features], slopes.transposed(), own(&attention.query), of_key, true);
+            self.multiply([keys, rows, features], weights.transposed(), own(&gradients.output), of_value, true);
         }
     }
 
@@ -221,17 +227,11 @@ impl<T: Real> Attender<T> {
         let (query, key) = (attention.own(&attention.query, band), attention.shared(&attention.key, band));
         let normalizer = attention.own(&attention.normalizer, band);
         let mask = attention.mask.as_ref().map_or(weights, |mask| attention.own(mask, band));
-        let params = Params {
-            rows: band.rows.clone(),
-            keys: band.keys,
-            strides: [weights, normalizer, mask].map(|matrix| matrix.row_stride),
-            scale: attention.scale,
-        };
-        let buffers = [weights, normalizer, mask, slopes].map(|matrix| matrix.first.cast());
+        let words = [attention.scale.to_bits(), band.rows.start as u64];
         // SAFETY: as for `forward`. The kernel touches the mask and the slopes only if its form has them.
         unsafe {
             self.multiply([band.rows.len(), attention.features, band.keys], query, key.transposed(), weights, false);
-            self.rows.run(&buffers, &params.words(), &Serial).expect("the kernel has no checks");
+            self.rows.run([band.rows.len(), band.keys], &[weights, normalizer, mask, slopes], &words, &Serial);
         }
     }
 

@@ -26,6 +26,8 @@ pub struct Prefetcher {
 impl Prefetcher {
     /// Past this many lines at once, fetching would stall the work that is meant to hide it.
     const LARGEST_INSTALMENT: usize = 16;
+    pub const IDLE: Self =
+        Self { run: std::ptr::null(), run_stride: 0, run_bytes: 0, runs_left: 0, offset: 0, instalment: 0 };
 
     #[inline(always)]
     pub fn new<T>(matrix: &Matrix<T>, rows: usize, columns: usize, instalments: usize) -> Self {

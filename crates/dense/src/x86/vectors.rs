@@ -1,13 +1,15 @@
 //! The few vector instructions that a product needs, for each width and element type.
 
 use std::arch::x86_64::*;
+use std::ops::Add;
 
-use super::tile::Tile;
-use crate::Matrix;
+use super::pack::pack;
+use super::{blocks, dots, tile};
+use crate::{Matrix, Product};
 
 /// Every method needs a processor that has the vector, and valid memory for the lanes that it touches.
 pub trait Vector: Copy {
-    type Element: Transposable;
+    type Element: Transposable + Add<Output = Self::Element>;
     const LANES: usize;
     /// As many columns as leave a tile's sums and one row of the right matrix in registers.
     const TILE_WIDTH: usize;
@@ -21,11 +23,21 @@ pub trait Vector: Copy {
     unsafe fn store_first(self, to: *mut Self::Element, lanes: usize);
     unsafe fn add(self, other: Self) -> Self;
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// The sum of the lanes.
+    unsafe fn total(self) -> Self::Element;
 
-    /// The generic routines, compiled with this vector's instructions enabled.
-    unsafe fn pack_block(from: &Matrix<Self::Element>, depth: usize, width: usize, to: *mut Self::Element);
-    unsafe fn pack_band(from: &Matrix<Self::Element>, height: usize, depth: usize, to: *mut Self::Element);
-    unsafe fn tile(tile: &Tile<Self::Element>);
+    // The generic routines, compiled with this vector's instructions enabled.
+
+    unsafe fn pack_panels(from: &Matrix<Self::Element>, depth: usize, width: usize, to: *mut Self::Element);
+    /// Packs rows that are `stride` apart.
+    unsafe fn pack_rows(from: &Matrix<Self::Element>, rows: usize, depth: usize, to: *mut Self::Element, stride: usize);
+    unsafe fn tile<const PACKED: bool, const ROWS: usize, const VECTORS: usize>(
+        patch: &Product<Self::Element>,
+        top: usize,
+        first: usize,
+    );
+    unsafe fn dots(product: &Product<Self::Element>);
+    unsafe fn spin(rounds: usize) -> usize;
 }
 
 pub trait Transposable: Copy {
@@ -42,10 +54,25 @@ unsafe fn leading(bytes: usize) -> __m256i {
     unsafe { _mm256_loadu_si256(RAMP.as_ptr().cast::<u8>().add(32 - bytes).cast()) }
 }
 
+#[inline]
+#[target_feature(enable = "avx2")]
+fn total_f32(lanes: __m256) -> f32 {
+    let four = _mm_add_ps(_mm256_castps256_ps128(lanes), _mm256_extractf128_ps::<1>(lanes));
+    let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+    _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn total_f64(lanes: __m256d) -> f64 {
+    let two = _mm_add_pd(_mm256_castpd256_pd128(lanes), _mm256_extractf128_pd::<1>(lanes));
+    _mm_cvtsd_f64(_mm_add_sd(two, _mm_unpackhi_pd(two, two)))
+}
+
 macro_rules! vector {
     (
         $name:ident($raw:ty): $lanes:literal x $element:ty, $vectors:literal across, $features:literal,
-        $zero:ident $splat:ident $load:ident $store:ident $add:ident $mul_add:ident,
+        $zero:ident $splat:ident $load:ident $store:ident $add:ident $mul_add:ident $total:ident,
         |$address:ident, $count:ident, $value:ident| $load_first:expr, $store_first:expr
     ) => {
         #[derive(Clone, Copy)]
@@ -90,17 +117,33 @@ macro_rules! vector {
             unsafe fn mul_add(self, factor: Self, addend: Self) -> Self {
                 Self($mul_add(self.0, factor.0, addend.0))
             }
-            #[target_feature(enable = $features)]
-            unsafe fn pack_block(from: &Matrix<$element>, depth: usize, width: usize, to: *mut $element) {
-                super::pack_block::<Self>(from, depth, width, to)
+            #[inline(always)]
+            unsafe fn total(self) -> $element {
+                $total(self.0)
             }
             #[target_feature(enable = $features)]
-            unsafe fn pack_band(from: &Matrix<$element>, height: usize, depth: usize, to: *mut $element) {
-                super::pack_band::<Self>(from, height, depth, to)
+            unsafe fn pack_panels(from: &Matrix<$element>, depth: usize, width: usize, to: *mut $element) {
+                blocks::pack_panels::<Self>(from, depth, width, to)
             }
             #[target_feature(enable = $features)]
-            unsafe fn tile(tile: &Tile<$element>) {
-                tile.run::<Self>()
+            unsafe fn pack_rows(from: &Matrix<$element>, rows: usize, depth: usize, to: *mut $element, stride: usize) {
+                pack::<Self>(from, rows, depth, stride, |row, column| to.wrapping_add(row * stride + column))
+            }
+            #[target_feature(enable = $features)]
+            unsafe fn tile<const PACKED: bool, const ROWS: usize, const VECTORS: usize>(
+                patch: &Product<$element>,
+                top: usize,
+                first: usize,
+            ) {
+                tile::tile::<Self, PACKED, ROWS, VECTORS>(patch, top, first)
+            }
+            #[target_feature(enable = $features)]
+            unsafe fn dots(product: &Product<$element>) {
+                dots::multiply::<Self>(product)
+            }
+            #[target_feature(enable = $features)]
+            unsafe fn spin(rounds: usize) -> usize {
+                tile::spin::<Self>(rounds)
             }
         }
     };
@@ -108,24 +151,55 @@ macro_rules! vector {
 
 vector!(
     F32x8(__m256): 8 x f32, 2 across, "avx2,fma",
-    _mm256_setzero_ps _mm256_set1_ps _mm256_loadu_ps _mm256_storeu_ps _mm256_add_ps _mm256_fmadd_ps,
+    _mm256_setzero_ps _mm256_set1_ps _mm256_loadu_ps _mm256_storeu_ps _mm256_add_ps _mm256_fmadd_ps total_f32,
     |at, lanes, value| _mm256_maskload_ps(at, leading(4 * lanes)), _mm256_maskstore_ps(at, leading(4 * lanes), value)
 );
 vector!(
     F64x4(__m256d): 4 x f64, 2 across, "avx2,fma",
-    _mm256_setzero_pd _mm256_set1_pd _mm256_loadu_pd _mm256_storeu_pd _mm256_add_pd _mm256_fmadd_pd,
+    _mm256_setzero_pd _mm256_set1_pd _mm256_loadu_pd _mm256_storeu_pd _mm256_add_pd _mm256_fmadd_pd total_f64,
     |at, lanes, value| _mm256_maskload_pd(at, leading(8 * lanes)), _mm256_maskstore_pd(at, leading(8 * lanes), value)
 );
 vector!(
     F32x16(__m512): 16 x f32, 4 across, "avx512f",
-    _mm512_setzero_ps _mm512_set1_ps _mm512_loadu_ps _mm512_storeu_ps _mm512_add_ps _mm512_fmadd_ps,
+    _mm512_setzero_ps _mm512_set1_ps _mm512_loadu_ps _mm512_storeu_ps _mm512_add_ps _mm512_fmadd_ps _mm512_reduce_add_ps,
     |at, lanes, value| _mm512_maskz_loadu_ps((1 << lanes) - 1, at), _mm512_mask_storeu_ps(at, (1 << lanes) - 1, value)
 );
 vector!(
     F64x8(__m512d): 8 x f64, 4 across, "avx512f",
-    _mm512_setzero_pd _mm512_set1_pd _mm512_loadu_pd _mm512_storeu_pd _mm512_add_pd _mm512_fmadd_pd,
+    _mm512_setzero_pd _mm512_set1_pd _mm512_loadu_pd _mm512_storeu_pd _mm512_add_pd _mm512_fmadd_pd _mm512_reduce_add_pd,
     |at, lanes, value| _mm512_maskz_loadu_pd((1 << lanes) - 1, at), _mm512_mask_storeu_pd(at, (1 << lanes) - 1, value)
 );
+
+// In these, each lane of a factor holds two bfloat16 terms, and that of a sum one float32.
+
+vector!(
+    Pairs16(__m512): 16 x f32, 4 across, "avx512f,avx512bf16",
+    _mm512_setzero_ps _mm512_set1_ps _mm512_loadu_ps _mm512_storeu_ps _mm512_add_ps add_pairs _mm512_reduce_add_ps,
+    |at, lanes, value| _mm512_maskz_loadu_ps((1 << lanes) - 1, at), _mm512_mask_storeu_ps(at, (1 << lanes) - 1, value)
+);
+#[cfg(test)]
+vector!(
+    EmulatedPairs8(__m256): 8 x f32, 2 across, "avx2,fma",
+    _mm256_setzero_ps _mm256_set1_ps _mm256_loadu_ps _mm256_storeu_ps _mm256_add_ps emulate_pairs total_f32,
+    |at, lanes, value| _mm256_maskload_ps(at, leading(4 * lanes)), _mm256_maskstore_ps(at, leading(4 * lanes), value)
+);
+
+#[inline]
+#[target_feature(enable = "avx512f,avx512bf16")]
+fn add_pairs(a: __m512, b: __m512, sums: __m512) -> __m512 {
+    // SAFETY: both types are 64 bytes that may hold any bits.
+    let [a, b] = unsafe { std::mem::transmute::<[__m512; 2], [__m512bh; 2]>([a, b]) };
+    _mm512_dpbf16_ps(sums, a, b)
+}
+
+#[cfg(test)]
+#[inline]
+#[target_feature(enable = "avx2,fma")]
+fn emulate_pairs(a: __m256, b: __m256, sums: __m256) -> __m256 {
+    let low = |pairs| _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_castps_si256(pairs)));
+    let high = |pairs| _mm256_and_ps(pairs, _mm256_castsi256_ps(_mm256_set1_epi32(-1 << 16)));
+    _mm256_fmadd_ps(low(a), low(b), _mm256_fmadd_ps(high(a), high(b), sums))
+}
 
 // Both take the upper lane of each register from a second row as they load, which saves a round of shuffles.
 

@@ -7,6 +7,7 @@ mod generator;
 mod library;
 mod libtorch;
 mod operator;
+mod philox;
 mod profiler;
 mod replay;
 mod session;
@@ -34,6 +35,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     cuda::suggest_folders(module.py())?;
     module.add_function(wrap_pyfunction!(empty_cache, module)?)?;
     module.add_function(wrap_pyfunction!(memory_statistics, module)?)?;
+    module.add_function(wrap_pyfunction!(_spin, module)?)?;
     module.add_function(wrap_pyfunction!(available_isas, module)?)
 }
 
@@ -115,6 +117,17 @@ pub fn isa() -> PyResult<Isa> {
 #[pyfunction]
 fn available_isas() -> Vec<String> {
     Isa::available().iter().map(Isa::to_string).collect()
+}
+
+/// For benchmarks: multiplies and adds float32 vectors of the widest kind in registers, on each of torch's threads.
+/// Returns the count of operations, which is 0 where we have no vector code.
+#[pyfunction]
+fn _spin(rounds: usize) -> usize {
+    use firesteel_cpu::ThreadPool;
+    let Some(multiplier) = <f32 as firesteel_dense::Real>::multiplier(Isa::available()[0]) else { return 0 };
+    let count = threads::TorchThreads.threads();
+    threads::TorchThreads.run(count, &|_| _ = multiplier.spin(rounds));
+    count * rounds * multiplier.spin(1)
 }
 
 /// Returns to the system the CPU memory that firesteel keeps for later calls. Live tensors are not affected.

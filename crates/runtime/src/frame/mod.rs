@@ -19,6 +19,8 @@ use crate::{Host, Resolved, Returned, Returns, RunError};
 /// Kernels with fewer points than this end within microseconds.
 const LONG_KERNEL_POINTS: i64 = 1 << 14;
 
+type Words<T> = SmallVec<[T; 16]>;
+
 pub(crate) struct Frame<'r, H: Host> {
     executable: &'r Executable<H::Operator>,
     host: &'r H,
@@ -129,16 +131,28 @@ impl<'r, H: Host> Frame<'r, H> {
         Ok(Slot { address, memory: Memory::Tensor(tensor) })
     }
 
-    fn launch(&mut self, call: &'r KernelCall) -> Result<(), H::Error> {
+    /// Adds the addresses and the parameters of a launch.
+    #[inline]
+    fn arguments(
+        &self,
+        call: &KernelCall,
+        buffers: &mut Words<*mut u8>,
+        params: &mut Words<u64>,
+    ) -> Result<(), RunError> {
         let launch = &call.launch;
-        let mut buffers = SmallVec::<[*mut u8; 16]>::new();
         for &buffer in &launch.buffers {
             buffers.push(self.slot(buffer)?.address);
         }
-        let mut params = SmallVec::<[u64; 16]>::from_slice(&call.words);
+        params.extend_from_slice(&call.words);
         for &(position, dtype) in &call.late {
             params[position] = self.param(&launch.params[position], dtype)?;
         }
+        Ok(())
+    }
+
+    fn launch(&mut self, call: &'r KernelCall) -> Result<(), H::Error> {
+        let (launch, mut buffers, mut params) = (&call.launch, Words::new(), Words::new());
+        self.arguments(call, &mut buffers, &mut params)?;
         if let Some(cuda) = &call.cuda {
             // SAFETY: as below, and memory that is released while launches wait is parked.
             unsafe { cuda.launch(self.host, &buffers, &params, &mut self.queue) }?;
@@ -160,7 +174,7 @@ impl<'r, H: Host> Frame<'r, H> {
     }
 
     fn routine(&mut self, routine: &Routine) -> Result<(), H::Error> {
-        for &result in &routine.results {
+        for &result in routine.results.iter().filter(|_| routine.epilogue.is_none()) {
             self.slots[result] = Some(self.allocate(result)?);
         }
         let mut operands = SmallVec::<[Operand; 4]>::new();
@@ -170,6 +184,13 @@ impl<'r, H: Host> Frame<'r, H> {
         }
         if operands.iter().any(|operand| operand.extents.span >= Some(LONG_KERNEL_POINTS)) {
             self.host.expect_long_work();
+        }
+        if let Some((epilogue, product)) = routine.epilogue.as_ref().zip(routine.body.as_product()) {
+            let (mut buffers, mut params) = (Words::new(), Words::new());
+            self.arguments(&epilogue.call, &mut buffers, &mut params)?;
+            let epilogue = epilogue.bind(&buffers, &params, self.bindings)?;
+            // SAFETY: as below and as for a launch, which `fuse_epilogues` found free to run part by part.
+            return Ok(unsafe { product.multiply(&operands, self.host.threads(), &|part| epilogue.run(part)) }?);
         }
         // SAFETY: a checked program keeps its windows within their buffers, each of which was allocated with its declared
         // type or admitted as having it.

@@ -8,9 +8,6 @@ use firesteel_ir::{Arg, Call, DType, Size};
 use super::{Body, Operand, broadcast, check_sizes, has_contiguous_rows};
 use crate::RunError;
 
-/// With fewer queries, as in decoding, packing the keys costs more than multiplying by them.
-const FEWEST_QUERIES: i64 = 4;
-
 struct Attend<T> {
     attender: Attender<T>,
     form: Form,
@@ -56,8 +53,7 @@ pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType,
     (ranked && written && normalizer.sizes.len() == 3 && dropout == 0.0 && scale.is_none_or(|scale| scale > 0.0))
         .then_some(())?;
     let filled = query.sizes.iter().chain(&key.sizes).all(|size| Size::ZERO.surely_lt(size));
-    (filled && query.sizes[2].hint() >= FEWEST_QUERIES && query.sizes[0] == key.sizes[0] && !library_is_tuned())
-        .then_some(())?;
+    (filled && query.sizes[0] == key.sizes[0] && !library_is_tuned()).then_some(())?;
     if let Some(mask) = mask {
         let sizes = [&query.sizes[..3], &key.sizes[2..3]].concat();
         (matches!(mask.sizes.len(), 2 | 4) && broadcast(mask, &sizes).is_some() && has_contiguous_rows(mask))

@@ -4,16 +4,22 @@
 
 mod attention;
 mod convolution;
+mod epilogue;
 mod product;
+mod recurrent;
 
 use std::borrow::Cow;
 
+use epilogue::Epilogue;
+pub(crate) use epilogue::fuse_epilogues;
 use firesteel_cpu::{Isa, ThreadPool};
 use firesteel_dense::Matrix;
 use firesteel_ir::program::{Buffer, Program, View, Window};
 use firesteel_ir::{Call, DType, Device, Size};
+use product::Multiply;
 
 use crate::RunError;
+use crate::memory::Block;
 use crate::shape::{Extents, Shape};
 
 pub(crate) struct Routine {
@@ -22,6 +28,8 @@ pub(crate) struct Routine {
     pub tensors: Vec<(Buffer, Shape)>,
     pub results: Vec<Buffer>,
     pub body: Box<dyn Body>,
+    /// With one, the result has its memory before the routine runs.
+    pub epilogue: Option<Epilogue>,
 }
 
 /// One of [`Routine::tensors`] during a run.
@@ -34,17 +42,24 @@ pub(crate) trait Body: Send + Sync {
     /// # Safety
     /// Each operand's extents are within its memory, and that of the results is fresh.
     unsafe fn run(&self, operands: &[Operand], pool: &dyn ThreadPool) -> Result<(), RunError>;
+
+    fn as_product(&self) -> Option<&dyn Multiply> {
+        None
+    }
 }
 
 impl Routine {
     pub fn of(call: &Call<View>, program: &Program, isa: Isa) -> Option<Self> {
         type Recognize = fn(&Call<View>, &mut [Window], DType, Isa) -> Option<Box<dyn Body>>;
-        let (name, recognize): (_, Recognize) = match call.op.strip_prefix("aten.")?.strip_suffix(".default")? {
-            "mm" | "bmm" | "addmm" | "baddbmm" => ("matrix_product", product::recognize),
+        let op = call.op.strip_prefix("aten.").unwrap_or(&call.op);
+        let (name, recognize): (_, Recognize) = match op.strip_suffix(".default")? {
+            "mm" | "bmm" | "addmm" | "baddbmm" | "mv" | "addmv" => ("matrix_product", product::recognize),
             "_scaled_dot_product_flash_attention_for_cpu" => ("attention", attention::recognize),
             "_scaled_dot_product_flash_attention_for_cpu_backward" => ("attention_backward", attention::recognize),
             "convolution" => ("convolution", convolution::recognize),
             "convolution_backward" => ("convolution_backward", convolution::recognize),
+            "firesteel_dense.recurrent" => ("recurrent", recurrent::recognize),
+            "firesteel_dense.recurrent_backward" => ("recurrent_backward", recurrent::recognize),
             _ => return None,
         };
         let views: Vec<&View> = call.operands().into_iter().chain(call.tensor_results()).collect();
@@ -59,22 +74,33 @@ impl Routine {
             views.iter().zip(whole).map(|(view, whole)| view.window.clone().unwrap_or(whole)).collect();
         let body = recognize(call, &mut windows, dtype, isa)?;
         let shapes = windows.iter().map(|window| Shape::new(&window.offset, &window.sizes, &window.strides));
-        Some(Self { name, tensors: views.iter().map(|view| view.buffer).zip(shapes).collect(), results, body })
+        Some(Self {
+            name,
+            tensors: views.iter().map(|view| view.buffer).zip(shapes).collect(),
+            results,
+            body,
+            epilogue: None,
+        })
     }
 }
 
 impl Operand<'_> {
-    /// With its last two dimensions as rows and columns, and the first as the batch if there are more.
+    /// With its last two dimensions as rows and columns, and the first as the batch if there are more. A vector is a row.
     fn matrix<T>(&self) -> Matrix<T> {
         let (strides, first) = (&self.extents.strides, self.address.cast::<T>());
         let rank = strides.len();
         Matrix {
             first: first.wrapping_offset(self.extents.offset as isize),
             batch_stride: if rank > 2 { strides[0] as isize } else { 0 },
-            row_stride: strides[rank - 2] as isize,
+            row_stride: if rank > 1 { strides[rank - 2] as isize } else { 0 },
             column_stride: strides[rank - 1] as isize,
         }
     }
+}
+
+/// Memory for one run of a routine.
+fn workspace<T>(elements: usize) -> Result<Block, RunError> {
+    elements.checked_mul(size_of::<T>()).and_then(Block::new).ok_or_else(|| RunError::Allocation(vec![elements as i64]))
 }
 
 /// Stretches a window to `sizes`, if it provably broadcasts to them.

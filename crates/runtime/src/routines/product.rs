@@ -1,55 +1,87 @@
-//! `mm`, `bmm`, `addmm` and `baddbmm`, with no scaling.
+//! `mm`, `bmm` and `mv`, and their forms with an addend, with no scaling.
 
 use firesteel_cpu::{Isa, ThreadPool};
-use firesteel_dense::{Multiplier, Product, Real, library_is_tuned};
+use firesteel_dense::{Finish, HalfMultiplier, Multiplier, Product, Real, library_is_tuned};
 use firesteel_ir::program::{View, Window};
 use firesteel_ir::{Arg, Call, DType, Size};
 
-use super::{Body, Operand, broadcast, check_sizes, has_contiguous_rows};
+use super::{Body, Operand, broadcast, check_sizes, has_contiguous_rows, workspace};
 use crate::RunError;
 
 /// Up to this many multiplications, calling the library costs more than its tuning can win back.
 const SMALL_WORK: i64 = 1 << 18;
-/// A product with a shorter side only streams a matrix from memory, which the library does without packing it.
-const SHORTEST_SIDE: i64 = 4;
+
+/// A body whose last three tensors are the factors and the result of a product.
+pub(crate) trait Multiply: Send + Sync {
+    /// # Safety
+    /// As for [`Body::run`]. `finish` may use the part of the result that it is given.
+    unsafe fn multiply(&self, operands: &[Operand], pool: &dyn ThreadPool, finish: &Finish) -> Result<(), RunError>;
+}
 
 pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType, isa: Isa) -> Option<Box<dyn Body>> {
     let rank = if call.op.contains("bmm") { 3 } else { 2 };
     let is_one = |arg: &Arg<View>| matches!(arg, Arg::Scalar(s) if s.as_const().is_some_and(|c| c.to_f64() == 1.0));
     call.args.iter().skip(windows.len() - 1).all(is_one).then_some(())?;
     let [addend @ .., left, right, result] = windows else { return None };
+    if call.op.contains("mv") {
+        for vector in addend.iter_mut().chain([&mut *right, &mut *result]) {
+            vector.sizes.push(Size::ONE);
+            vector.strides.push(Size::ONE);
+        }
+    }
     ([&left, &right, &result].iter().all(|window| window.sizes.len() == rank) && has_contiguous_rows(result))
         .then_some(())?;
     if let [addend] = addend {
         broadcast(addend, &result.sizes).filter(|()| has_contiguous_rows(addend))?;
     }
     let sides = [&left.sizes[rank - 2], &left.sizes[rank - 1], &right.sizes[rank - 1]].map(Size::hint);
-    let small = sides.into_iter().fold(1, i64::saturating_mul) <= SMALL_WORK;
-    (small || (!library_is_tuned() && sides[0].min(sides[2]) >= SHORTEST_SIDE)).then_some(())?;
+    (sides.into_iter().fold(1, i64::saturating_mul) <= SMALL_WORK || !library_is_tuned()).then_some(())?;
     match dtype {
         DType::F32 => Some(Box::new(f32::multiplier(isa)?)),
         DType::F64 => Some(Box::new(f64::multiplier(isa)?)),
+        DType::BF16 => Some(Box::new(HalfMultiplier::new(isa)?)),
         _ => None,
     }
 }
 
-impl<T: Real> Body for Multiplier<T> {
-    unsafe fn run(&self, operands: &[Operand], pool: &dyn ThreadPool) -> Result<(), RunError> {
-        let [addend @ .., left, right, result] = operands else { unreachable!("a product has three matrices") };
-        let sizes = |operand: &Operand| match operand.extents.sizes[..] {
-            [batch, rows, columns] => [batch, rows, columns].map(|size| size as usize),
-            _ => [1, operand.extents.sizes[0] as usize, operand.extents.sizes[1] as usize],
-        };
-        let ([batch, rows, depth], columns) = (sizes(left), sizes(right)[2]);
-        check_sizes(
-            "a matrix product",
-            operands,
-            (sizes(right), sizes(result)) == ([batch, depth, columns], [batch, rows, columns]),
-        )?;
-        let (left, right, result) = (left.matrix(), right.matrix(), result.matrix());
-        let addend = addend.first().map(Operand::matrix);
-        // SAFETY: the caller's promise, for the sizes that were just checked.
-        unsafe { Multiplier::run(self, &Product { batch, rows, columns, depth, left, right, addend, result }, pool) };
+fn product<T>(operands: &[Operand]) -> Result<Product<T>, RunError> {
+    let [addend @ .., left, right, result] = operands else { unreachable!("a product has three matrices") };
+    let sizes = |operand: &Operand| match operand.extents.sizes[..] {
+        [batch, rows, columns] => [batch, rows, columns].map(|size| size as usize),
+        _ => [1, operand.extents.sizes[0] as usize, operand.extents.sizes[1] as usize],
+    };
+    let ([batch, rows, depth], columns) = (sizes(left), sizes(right)[2]);
+    let agree = (sizes(right), sizes(result)) == ([batch, depth, columns], [batch, rows, columns]);
+    check_sizes("a matrix product", operands, agree)?;
+    let (left, right, result) = (left.matrix(), right.matrix(), result.matrix());
+    Ok(Product { batch, rows, columns, depth, left, right, addend: addend.first().map(Operand::matrix), result })
+}
+
+impl<T: Real> Multiply for Multiplier<T> {
+    unsafe fn multiply(&self, operands: &[Operand], pool: &dyn ThreadPool, finish: &Finish) -> Result<(), RunError> {
+        // SAFETY: the caller's promise, for the sizes that `product` checks.
+        unsafe { self.run_then(&product(operands)?, pool, finish) };
         Ok(())
+    }
+}
+
+impl Multiply for HalfMultiplier {
+    unsafe fn multiply(&self, operands: &[Operand], pool: &dyn ThreadPool, finish: &Finish) -> Result<(), RunError> {
+        let product = product(operands)?;
+        let block = workspace::<f32>(Self::workspace(&product))?;
+        // SAFETY: the caller's promise, for the sizes that `product` checks.
+        unsafe { self.run(&product, block.address().cast(), pool, finish) };
+        Ok(())
+    }
+}
+
+impl<M: Multiply> Body for M {
+    unsafe fn run(&self, operands: &[Operand], pool: &dyn ThreadPool) -> Result<(), RunError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.multiply(operands, pool, &|_| ()) }
+    }
+
+    fn as_product(&self) -> Option<&dyn Multiply> {
+        Some(self)
     }
 }

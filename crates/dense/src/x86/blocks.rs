@@ -1,0 +1,116 @@
+//! One rectangle of a product, by register tiles.
+//!
+//! A block of the right matrix stays in the second-level cache. Bands of the left matrix cross it in turn, tile by
+//! tile, while the next band and the next block are being fetched.
+
+use super::pack::{Prefetcher, pack};
+use super::tile::cover;
+use super::vectors::Vector;
+use super::{BAND_ROWS, BAND_STRIDE, BLOCK_BYTES, BLOCK_DEPTH, scratch};
+use crate::product::{Finish, Right};
+use crate::tiling::{Rectangle, TILE_ROWS, share};
+use crate::{Matrix, Product};
+
+/// As many rows of a matrix as the processor will fetch side by side.
+const STREAMED_DEPTH: usize = 16;
+
+/// Computes `product`, which is `part` of a larger one.
+///
+/// # Safety
+/// As for [`crate::Multiplier::run`], on a processor that has `V`.
+pub unsafe fn multiply<V: Vector>(
+    product: &Product<V::Element>,
+    packs_left: bool,
+    source: Right,
+    part: &Rectangle,
+    finish: Option<&Finish>,
+) {
+    let &Product { rows, columns, depth, left, right, addend, result, .. } = product;
+    let room = BLOCK_BYTES / size_of::<V::Element>();
+    let deepest = if source == Right::Streamed { STREAMED_DEPTH } else { BLOCK_DEPTH };
+    let fetches = source != Right::Near;
+    if !packs_left && depth <= deepest && depth * columns.next_multiple_of(V::TILE_WIDTH) <= room && rows <= BAND_ROWS {
+        // SAFETY: the caller's promise, and the block fits the scratch.
+        unsafe {
+            let right = block::<V>(source, right, depth, columns);
+            cover::<V, false>(&Product { right, ..*product }, &mut [Prefetcher::IDLE; 2]);
+        }
+        return finish.into_iter().for_each(|finish| finish(part));
+    }
+
+    let band = scratch::<V::Element>().wrapping_byte_add(BLOCK_BYTES);
+    let band = Matrix { first: band, batch_stride: 0, row_stride: BAND_STRIDE as isize, column_stride: 1 };
+    let layers = depth.div_ceil(deepest).max(1);
+    let widest = room / depth.div_ceil(layers).max(1) / V::TILE_WIDTH;
+    let strips = columns.div_ceil(V::TILE_WIDTH).div_ceil(widest);
+    let span =
+        |index: usize| (share(depth, 1, index % layers, layers), share(columns, V::TILE_WIDTH, index / layers, strips));
+    for index in 0..strips * layers {
+        let ((terms, strip), (next_terms, next_strip)) = (span(index), span(index + 1));
+        let tiles = |rows: usize| rows.div_ceil(TILE_ROWS) * strip.len().div_ceil(V::TILE_WIDTH);
+        let mut ahead = [Prefetcher::IDLE; 2];
+        let next = right.from(0, next_terms.start, next_strip.start);
+        if source == Right::Packed {
+            let panels = Matrix { row_stride: next.column_stride * V::TILE_WIDTH as isize, column_stride: 1, ..next };
+            let count = next_strip.len().div_ceil(V::TILE_WIDTH);
+            ahead[0] = Prefetcher::new(&panels, count, next_terms.len() * V::TILE_WIDTH, tiles(rows));
+        } else if fetches {
+            ahead[0] = Prefetcher::new(&next, next_terms.len(), next_strip.len(), tiles(rows));
+        }
+        let start = if terms.start == 0 { addend } else { Some(result) };
+        // SAFETY: the block lies within the right matrix, and `widest` makes it fit its part of the scratch.
+        let block = unsafe { block::<V>(source, right.from(0, terms.start, strip.start), terms.len(), strip.len()) };
+        for top in (0..rows).step_by(BAND_ROWS) {
+            let height = BAND_ROWS.min(rows - top);
+            if fetches && source != Right::Streamed {
+                let (top, terms) = if top + height < rows { (top + height, &terms) } else { (0, &next_terms) };
+                let next = left.from(0, top, terms.start);
+                ahead[1] = Prefetcher::new(&next, BAND_ROWS.min(rows - top), terms.len(), tiles(height));
+            }
+            let place = |matrix: &Matrix<V::Element>| matrix.from(0, top, strip.start);
+            let patch = Product {
+                batch: 1,
+                rows: height,
+                columns: strip.len(),
+                depth: terms.len(),
+                left: left.from(0, top, terms.start),
+                right: block,
+                addend: start.as_ref().map(place),
+                result: place(&result),
+            };
+            // SAFETY: the patch lies within the operands and what was packed, and the rest of the scratch holds a band.
+            unsafe {
+                if packs_left {
+                    V::pack_rows(&patch.left, height, terms.len(), band.first, BAND_STRIDE);
+                    cover::<V, true>(&Product { left: band, ..patch }, &mut ahead);
+                } else {
+                    cover::<V, false>(&patch, &mut ahead);
+                }
+            }
+            if let Some(finish) = finish.filter(|_| terms.end == depth) {
+                finish(&part.within(top..top + height, strip.clone()));
+            }
+        }
+    }
+}
+
+/// A block of the right matrix, ready for tiles.
+#[inline(always)]
+unsafe fn block<V: Vector>(source: Right, from: Matrix<V::Element>, depth: usize, width: usize) -> Matrix<V::Element> {
+    if source != Right::Copied {
+        return from;
+    }
+    let first = scratch();
+    // SAFETY: the caller's promise that the block is valid and fits.
+    unsafe { V::pack_panels(&from, depth, width, first) };
+    Matrix { first, batch_stride: 0, row_stride: V::TILE_WIDTH as isize, column_stride: depth as isize }
+}
+
+/// Packs a block as panels of [`Vector::TILE_WIDTH`] columns, one after another.
+#[inline(always)]
+pub unsafe fn pack_panels<V: Vector>(from: &Matrix<V::Element>, depth: usize, width: usize, to: *mut V::Element) {
+    let place =
+        |row, column| to.wrapping_add((column / V::TILE_WIDTH * depth + row) * V::TILE_WIDTH + column % V::TILE_WIDTH);
+    // SAFETY: the caller's promise, as for `pack`.
+    unsafe { pack::<V>(from, depth, width, V::TILE_WIDTH, place) }
+}
