@@ -13,10 +13,11 @@ from firesteel import _core, _torch
 from firesteel._ambient import Ambient
 from firesteel._core import Unsupported
 from firesteel._derivatives import DISTRUSTED_RULES, record_formula
+from firesteel._progress import showing_progress
 from firesteel._recorder import Recorder
 from firesteel._scalars import SYMBOLIC, Resolver
 from firesteel._torch import FakeTensorMode, pytree
-from firesteel._trace import Compute, Slot, slots_in
+from firesteel._trace import Compute, NeedsEager, Slot, slots_in
 
 NUMBERS = (bool, int, float, *SYMBOLIC)
 
@@ -40,11 +41,15 @@ def recording_state() -> Iterator[None]:
     before, inference = Ambient.now(), torch.is_inference_mode_enabled()
     try:
         # Inference mode is `no_grad` to the compiler; it is in force again when the results are allocated.
-        with _torch.isolated(), torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, showing_progress(), _torch.isolated(), torch.inference_mode(False):
             torch.set_grad_enabled(before.grad_enabled and not inference)
-            torch.set_autocast_cache_enabled(False)
+            torch.set_autocast_cache_enabled(before.autocast_cache and not inference)
             yield
     finally:
+        # Inside the caller's autocast region the cache holds real casts too. Its end clears the fake ones.
+        if before.autocast_depth == 0:
+            torch.clear_autocast_cache()
         before.install()
 
 
@@ -78,9 +83,10 @@ class Compilation:
 
     def _output(self, result: Any) -> Any:
         if isinstance(result, torch.Tensor):
-            return self._recorder.use(
-                result if isinstance(result, _torch.FakeTensor) else self._recorder.capture(result)
-            )
+            fake = result if isinstance(result, _torch.FakeTensor) else self._recorder.capture(result)
+            slot = self._recorder.use(fake)
+            self._recorder.check_returnable(fake)
+            return slot
         return result if isinstance(result, NUMBERS) else None
 
     @contextlib.contextmanager
@@ -89,7 +95,23 @@ class Compilation:
             with _torch.faking(self._recorder.fake_mode):
                 yield
         except Exception as error:
+            if isinstance(error, NeedsEager):
+                error.firesteel_culprit = self._recorder.line = error.firesteel_culprit or self._recorder.line
             error.firesteel_line = self._recorder.line  # type: ignore[attr-defined]
+            raise
+
+    @contextlib.contextmanager
+    def _naming_the_culprit(self) -> Iterator[None]:
+        """Notes, on an error that one statement causes, the line whose operator eager could run in its place."""
+        try:
+            yield
+        except Exception as error:
+            if (at := getattr(error, "firesteel_statement", None)) is not None:
+                statement = self.recording.statements[at]
+                operands = slots_in(statement.args) if isinstance(statement, Compute) else []
+                # As an argument, a tensor from `.data` brings its own version counter, and the operator can stay.
+                culprit = next((slot.data_view for slot in operands if slot.data_view), statement)
+                error.firesteel_culprit = culprit.line  # type: ignore[attr-defined]
             raise
 
     def compile(
@@ -109,7 +131,8 @@ class Compilation:
             trace = self._trace()
         if literals and respecialize:
             respecialize = functools.partial(_skipping, len(literals), respecialize)
-        compiled: Callable[..., Any] = _core.compile(trace, respecialize, check_overlap, replay)
+        with self._naming_the_culprit():
+            compiled: Callable[..., Any] = _core.compile(trace, respecialize, check_overlap, replay)
         if literals:
             compiled = functools.partial(compiled, *literals)
         if self._after == self._before:
@@ -152,5 +175,6 @@ def _leaving(before: Ambient, after: Ambient, compiled: Callable[..., Any], *arg
     outputs = compiled(*args)
     if outputs is not NotImplemented:
         depth = start.autocast_depth + after.autocast_depth - before.autocast_depth
-        after._replace(autocast_cache=start.autocast_cache, autocast_depth=depth).install()
+        cache = start.autocast_cache if after.autocast_cache == before.autocast_cache else after.autocast_cache
+        after._replace(autocast_cache=cache, autocast_depth=depth).install()
     return outputs

@@ -85,10 +85,13 @@ def record_formula(outer: Recorder, statement: Compute) -> Derivative:
         tangents = [_add_tangent(recorder, recorder.inputs, statement, at) for at in used]
         wanted = [at for at, needed in enumerate(needs_grad) if needed]
         gradients: Sequence[torch.Tensor | None] = [None] * len(wanted)
+        held: list[Slot] = []
         if used:
             results, leaves_wanted = [recorder.results[at] for at in used], [operands[at] for at in wanted]
+            saved = tensors_in([_torch.saved_by(node) for node in {result.grad_fn for result in results}])
+            held = [recorder.use(tensor).owner for tensor in saved if recorder.knows(tensor)]
             gradients = _differentiate(recorder, results, leaves_wanted, tangents)
-        derivative = _finish(recorder, recorder.inputs, dict(zip(wanted, gradients, strict=True)))
+        derivative = _finish(recorder, recorder.inputs, dict(zip(wanted, gradients, strict=True)), held)
     if recorder.literals:
         raise Unsupported(f"the derivative of {operator.name} reads a constant tensor")
     return derivative
@@ -128,13 +131,16 @@ def _add_tangent(recorder: Recorder, inputs: dict[Slot, DerivativeInput], statem
 
 
 def _finish(
-    recorder: Recorder, inputs: Mapping[Slot, DerivativeInput], gradients: Mapping[int, torch.Tensor | None]
+    recorder: Recorder,
+    inputs: Mapping[Slot, DerivativeInput],
+    gradients: Mapping[int, torch.Tensor | None],
+    held: Sequence[Slot] = (),
 ) -> Derivative:
-    """Keeps the inputs that the body reads, because the forward has to save each of them."""
+    """Keeps the inputs that the body reads, and those `held`, which eager saves and checks for writes all the same."""
     present = {at: recorder.use(gradient) for at, gradient in gradients.items() if gradient is not None}
     body = recorder.recording
     body.outputs = list(present.values())
-    read = set(body.outputs)
+    read = {*body.outputs, *held}
     for statement in body.statements:
         read.update([statement.target, statement.source] if isinstance(statement, Write) else slots_in(statement.args))
     body.arguments = [slot for slot, (kind, _) in inputs.items() if slot in read or kind == "tangent"]

@@ -6,16 +6,19 @@ Dynamo and sympy are slow to import, so they are imported where they are used; b
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch._C import _autograd, _functorch
 from torch._dispatch.python import enable_python_dispatcher as python_dispatcher
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.autograd import forward_ad
@@ -25,7 +28,15 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 if TYPE_CHECKING:
     from torch.fx import GraphModule, Node
 
-__all__ = ["FakeTensor", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "python_dispatcher", "pytree"]
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "python_dispatcher",
+    "pytree",
+]
 
 aten = torch.ops.aten
 ASSERT_SCALAR = aten._assert_scalar.default
@@ -76,6 +87,28 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it is the kind of zeros that has no memory."""
+    return tensor._is_zerotensor()
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    _autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def node_number(node: Any) -> int:
+    """Autograd's nodes are numbered in the order that a thread makes them."""
+    return int(node._sequence_nr())
+
+
+def next_node_number() -> int:
+    return int(_autograd._get_sequence_nr())
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:
@@ -265,6 +298,137 @@ def role(function: object) -> str | None:
     if not (getattr(function, "__module__", None) or "torch").startswith("torch"):
         return None
     return ROLES.get(getattr(function, "__name__", "").partition(".")[0]) or _PUBLIC_ROLES.get(function)
+
+
+# What Dynamo is doing, for reports and progress
+
+
+class GraphBreak(NamedTuple):
+    reason: str
+    line: tuple[str, int] | None
+
+
+def _graph_break(reason: Any) -> GraphBreak:
+    stack = reason.user_stack
+    return GraphBreak(str(reason.reason), (stack[-1].filename, stack[-1].lineno) if stack else None)
+
+
+def graph_break_of(module: GraphModule) -> GraphBreak | None:
+    reason = getattr(module, "compile_subgraph_reason", None)
+    return _graph_break(reason) if reason and reason.graph_break else None
+
+
+def graph_break_counts() -> tuple[int, dict[str, int]]:
+    from torch._dynamo import utils
+
+    return len(utils.graph_break_reasons), dict(utils.counters["graph_break"])
+
+
+def graph_breaks_since(counts: tuple[int, dict[str, int]]) -> list[GraphBreak]:
+    """A break that makes Dynamo skip its whole frame, as one in a loop does, is only counted and has no line."""
+    from torch._dynamo import utils
+
+    placed = list(dict.fromkeys(map(_graph_break, utils.graph_break_reasons[counts[0] :])))
+    titles = {found.reason.strip().partition("\n")[0] for found in placed}
+    counted = (reason for reason, count in utils.counters["graph_break"].items() if count > counts[1].get(reason, 0))
+    return placed + [GraphBreak(it, None) for it in counted if it.strip().partition("\n")[0] not in titles]
+
+
+def guard_failures(code: CodeType | None) -> list[str]:
+    """Why Dynamo has compiled `code` again so far, other than for another backend."""
+    from torch._dynamo import utils
+
+    return [str(reason) for reason in utils.guard_failures.get(code, ()) if "BACKEND_MATCH" not in str(reason)]
+
+
+def code_being_compiled() -> CodeType | None:
+    return _compile_argument("code")  # type: ignore[no-any-return]
+
+
+def backend_being_served() -> Callable[..., Any] | None:
+    return getattr(_compile_wrapper(_compile_argument("compiler_fn")), "compiler_fn", None)
+
+
+def _compile_argument(name: str) -> Any:
+    frame: FrameType | None = sys._getframe()
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (
+        "torch._dynamo.convert_frame",
+        "_compile",
+    ):
+        frame = frame.f_back
+    return frame.f_locals.get(name) if frame else None
+
+
+def _compile_wrapper(backend: Any) -> Any:
+    """What `torch.compile` made of its arguments, under Dynamo's own wrappers."""
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return backend
+
+
+def line_being_traced(frame: FrameType) -> tuple[str, int] | None:
+    """The user's line, if `frame` is Dynamo's loop over the user's bytecode. It may be another thread's."""
+    if (frame.f_globals.get("__name__"), frame.f_code.co_name) != ("torch._dynamo.symbolic_convert", "run"):
+        return None
+    tracer = frame.f_locals.get("self")
+    return (tracer.f_code.co_filename, tracer.lineno) if tracer else None
+
+
+def listen_to_dynamo(starts: Callable[[Any], None], ends: Callable[[Any], None]) -> None:
+    from torch._dynamo import callback_handler
+
+    if starts not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(starts)
+        callback_handler.register_end_callback(ends)
+
+
+def stop_listening_to_dynamo(starts: Callable[[Any], None], ends: Callable[[Any], None]) -> None:
+    from torch._dynamo import callback_handler
+
+    if starts in callback_handler.start_callbacks:
+        callback_handler.remove_start_callback(starts)
+        callback_handler.remove_end_callback(ends)
+
+
+def uncompiled(function: Any, backend: Callable[..., Any]) -> tuple[Any, dict[str, Any]]:
+    """What `torch.compile` made `function` from, and the keywords that hold for `backend` too. Or `function` itself."""
+    from torch._dynamo import eval_frame
+
+    if isinstance(function, eval_frame.OptimizedModule):
+        original, held = function._orig_mod, [function.dynamo_ctx]
+    elif inspect.isfunction(function) and hasattr(function, "_torchdynamo_orig_callable"):
+        original, held = function._torchdynamo_orig_callable, list(inspect.getclosurevars(function).nonlocals.values())
+    else:
+        return function, {}
+    for context in held:
+        if isinstance(context, eval_frame.OptimizeContext):
+            wrapper = _compile_wrapper(context.callback)
+            keywords = wrapper.kwargs if getattr(wrapper, "compiler_fn", None) is backend else {}
+            return original, {**keywords, "dynamic": getattr(wrapper, "dynamic", None)}
+    return function, {}
+
+
+@contextlib.contextmanager
+def passing_compile() -> Iterator[dict[str, Any]]:
+    """For a compile that Dynamo is to forget. Gives keywords for its `torch.compile`.
+
+    It then neither makes later compiles dynamic nor uses up their limit. Code that Dynamo knew before keeps what was
+    compiled for it, and so it keeps ours as well.
+    """
+    from torch._dynamo import convert_frame, pgo, reset_code  # type: ignore[attr-defined]
+
+    known, sizes_seen = set(convert_frame.input_codes.seen_ids), pgo._CODE_STATE
+    pgo._CODE_STATE = copy.deepcopy(sizes_seen)
+    can_isolate = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    try:
+        yield {"isolate_recompiles": True} if can_isolate else {}
+    finally:
+        pgo._CODE_STATE = sizes_seen
+        for code in filter(None, [reference() for reference in convert_frame.input_codes.seen]):
+            if id(code) not in known:
+                reset_code(code)
+                convert_frame.input_codes.seen_ids.discard(id(code))
+        convert_frame.input_codes.seen[:] = [it for it in convert_frame.input_codes.seen if id(it()) in known]
 
 
 # Symbolic numbers

@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
+from torch.fx import Node
+
+from firesteel._core import Unsupported
 
 
 class SourceLine(NamedTuple):
@@ -21,13 +24,27 @@ class SourceLine(NamedTuple):
         return f"{self.file}:{self.line}, in {self.function}: {self.code}"
 
 
+class GraphLine(SourceLine):
+    """A line, with the node of Dynamo's graph that stands for it and, before that, the nodes whose bodies hold it."""
+
+    nodes: tuple[Node, ...]
+
+
+class NeedsEager(Unsupported):
+    """One operator has to run on real tensors, between compiled pieces. By default it is the one being recorded."""
+
+    def __init__(self, message: str, line: SourceLine | None = None) -> None:
+        super().__init__(message)
+        self.firesteel_culprit = line
+
+
 class Slot:
     """One tensor with fixed sizes and strides: a `trace::Tensor`."""
 
     __slots__ = (
         "aliased",
         "base",
-        "counted",
+        "data_view",
         "device",
         "dtype",
         "offset",
@@ -48,8 +65,8 @@ class Slot:
         if view_of is not None:
             view_of.aliased = True
         self.base: Slot | None = view_of and view_of.owner
-        self.counted: bool = view_of is None or view_of.counted
-        """Whether a write to it moves the version counter of its owner."""
+        self.data_view: View | None = view_of and view_of.data_view
+        """The `.data` that it is, or is a view of."""
 
     @property
     def owner(self) -> Slot:

@@ -15,7 +15,18 @@ from firesteel import _torch
 from firesteel._core import Unsupported
 from firesteel._operators import Operator
 from firesteel._torch import FakeTensor, FakeTensorMode, aten
-from firesteel._trace import Compute, Recording, Slot, SourceLine, View, Write, slots_in, tensors_in
+from firesteel._trace import (
+    Compute,
+    GraphLine,
+    NeedsEager,
+    Recording,
+    Slot,
+    SourceLine,
+    View,
+    Write,
+    slots_in,
+    tensors_in,
+)
 
 # Autograd does not see the calls by which conjugate, negative and zero tensors are made real beneath it. Their results
 # pass gradients on without saying so.
@@ -43,10 +54,10 @@ class Origin(enum.Enum):
 class _Tracked:
     """What the recorder knows of a tensor. The tensor holds it: a reference the other way makes autograd detach."""
 
-    __slots__ = ("detached", "had_grad", "origin", "slot")
+    __slots__ = ("detached", "had_grad", "line", "origin", "slot")
 
-    def __init__(self, slot: Slot, origin: Origin | None, detached: Slot | None = None) -> None:
-        self.slot = slot
+    def __init__(self, slot: Slot, line: SourceLine | None, origin: Origin | None, detached: Slot | None) -> None:
+        self.slot, self.line = slot, line
         self.origin = origin
         """Until its first use: how it was made."""
         self.detached = detached
@@ -72,7 +83,7 @@ class Tracker:
     def track(
         self, tensor: torch.Tensor, slot: Slot, origin: Origin | None = None, detached: Slot | None = None
     ) -> Slot:
-        tensor.__dict__[self._key] = _Tracked(slot, origin, detached)
+        tensor.__dict__[self._key] = _Tracked(slot, self.line, origin, detached)
         return slot
 
     def add_argument(self, tensor: torch.Tensor) -> Slot:
@@ -127,12 +138,15 @@ class Tracker:
             assert tracked.detached is not None
             # Autograd saves a result by detaching it, and gives it its history back when it is needed.
             restored = has_grad and tensor.grad_fn is not None
-            tracked.slot = tracked.detached if restored else self.emit_detach(tracked.detached, tracked.slot)
+            if restored:
+                tracked.slot = tracked.detached
+            else:
+                self.emit_detach(tracked.detached, tracked.slot, tracked.line)
         elif not has_grad:
             tracked.slot.requires_grad = tracked.slot in self.carriers
         elif origin is Origin.VIEW:
             tracked.slot.requires_grad = True
-        elif tensor.grad_fn is not None:
+        elif not _torch.is_spoiled_view(tensor) and tensor.grad_fn is not None:
             if origin is not Origin.RESULT and _torch.made_by_python_function(tensor):
                 raise Unsupported("an autograd.Function is applied where Dynamo does not see it")
             if origin is Origin.UNFOLLOWED_RESULT:
@@ -156,9 +170,22 @@ class Tracker:
         """From now on `tensor` is `slot`, a result that autograd is about to give a history."""
         self.track(tensor, slot, Origin.RESULT)
 
-    def emit_detach(self, source: Slot, result: Slot) -> Slot:
-        self.recording.statements.append(View("aten.detach.default", [source], [result], self.line, False))
+    def emit_detach(self, source: Slot, result: Slot, line: SourceLine | None = None) -> Slot:
+        self.recording.statements.append(View("aten.detach.default", [source], [result], line or self.line, False))
         return result
+
+    def note_data(self, tensor: torch.Tensor) -> None:
+        """`tensor` was just made by `.data`, which reaches the dispatcher as a `detach` although it counts for itself."""
+        tracked: _Tracked | None = tensor.__dict__.get(self._key)
+        if tracked and tracked.origin is Origin.DETACH:
+            tracked.origin = None
+            tracked.slot.data_view = View("aten.data.default", [tracked.detached], [tracked.slot], self.line, False)
+            self.recording.statements.append(tracked.slot.data_view)
+
+    def check_returnable(self, tensor: torch.Tensor) -> None:
+        """Views are rebuilt after all writes, so one that a write has spoiled for autograd would come back whole."""
+        if isinstance(line := tensor.__dict__[self._key].line, GraphLine) and _torch.is_spoiled_view(tensor):
+            raise NeedsEager("a returned view that a later write spoils for autograd is not compiled", line)
 
     def convert(self, value: Any) -> Any:
         """`value` with slots in place of its tensors."""

@@ -30,21 +30,27 @@ Variant = Callable[..., Any]
 """Takes flat arguments. Returns NotImplemented, having done nothing, if they are not what it was compiled for."""
 Guard = Callable[[Sequence[Any]], bool]
 
+Cut = Callable[[Exception], Callable[..., Any] | None]
+"""Given why a function failed to compile: the same function in pieces that may succeed, if there is such a thing."""
+
 _MOST_VARIANTS = 64
 
 
-def specialize(function: Callable[..., Any], options: Options | None = None) -> Specialized:
+def specialize(function: Callable[..., Any], options: Options | None = None, cut: Cut | None = None) -> Specialized:
     """`function` compiled on demand. Its arguments and results are any nesting of tensors and other values."""
-    return Specialized(function, options or Options.parse())
+    return Specialized(function, options or Options.parse(), cut)
 
 
 class Specialized:
-    def __init__(self, function: Callable[..., Any], options: Options) -> None:
-        self._function, self._options = function, options
+    def __init__(self, function: Callable[..., Any], options: Options, cut: Cut | None = None) -> None:
+        self._function, self._options, self._cut = function, options, cut
+        self._pieces: Callable[..., Any] | None = None
         self._families: dict[Hashable, _Family] = {}
         self._fallback: Fallback | None = None
 
     def __call__(self, *args: Any) -> Any:
+        if self._pieces is not None:
+            return self._pieces(*args)
         flat, structure = pytree.tree_flatten(args)
         tensors = [arg for arg in flat if isinstance(arg, torch.Tensor)]
         if _torch.under_transform() or any(map(_torch.is_transformed, tensors)):
@@ -66,7 +72,11 @@ class Specialized:
             return result
         variant = family.exact(flat)
         if isinstance(variant, Exception):
-            return self._give_up(variant)(*args)
+            pieces = self._cut and self._cut(variant)
+            if isinstance(variant, Unsupported):
+                # Pieces are right for any call, and other layouts would only fail again, after a recording each.
+                self._pieces = pieces
+            return (pieces or self._give_up(variant))(*args)
         result = variant(*flat)
         if result is not NotImplemented:
             return result

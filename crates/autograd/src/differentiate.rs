@@ -5,7 +5,7 @@ use firesteel_ir::graph::{Graph, NodeId, Value};
 use firesteel_ir::{Arg, Call, CompileError, Effect, ErrorKind, Size, SourceLoc, TensorType};
 
 use crate::rebuild::emit;
-use crate::recorded::{Buffer, backward_writes, inline};
+use crate::recorded::{Buffer, backward_writes, held_by, inline};
 use crate::simplify::live_nodes;
 
 /// A graph, followed by the nodes that compute its gradients.
@@ -23,6 +23,8 @@ pub struct Joint {
     pub needed: Vec<Value>,
     /// Those of them that nodes define, and that could get a gradient but got none.
     pub unreached: Vec<Value>,
+    /// Further values that eager saves and checks for writes, although no gradient depends on them.
+    pub held: Vec<Value>,
     /// What eager raises, if one of those was overwritten.
     pub refusal: Option<CompileError>,
 }
@@ -48,6 +50,7 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
 
     // Latest first, which is the order in which eager's engine runs nodes and adds up their gradients.
     let (mut stale_reads, mut altered_reads) = (Vec::new(), Vec::new());
+    let (mut held, mut stale_held) = (Vec::new(), None);
     for (id, node) in forward.nodes.iter().rev() {
         let operands = node.call.operands();
         let incoming: Vec<_> = node.call.results.iter().map(|result| sums.sums[*result.tensor()?]).collect();
@@ -55,6 +58,8 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
         if incoming.iter().all(Option::is_none) || !wanted.contains(&true) {
             continue;
         }
+        held.extend(held_by(node));
+        stale_held = stale_held.or_else(|| Some((id, held_by(node).find(|value| node.stale.contains(value))?)));
         let first_added = sums.graph.nodes.len();
         let gradients = match &node.derivative {
             Some(derivative) => inline(&mut sums.graph, node, derivative, &incoming, &mut buffers),
@@ -85,15 +90,16 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
     let mut needed: Vec<_> = reads.copied().filter(|&value| forward.values.is_valid(value)).collect();
     needed.sort();
     needed.dedup();
-    if let Some((_, node)) = altered_reads.into_iter().find(|&(reader, _)| live.contains(reader)) {
-        let message = "a write through `.data` to a tensor that is saved for backward is not compiled".into();
+    if let Some((_, node)) = altered_reads.into_iter().rfind(|&(reader, _)| live.contains(reader)) {
+        let message = "a saved tensor that may be written through another version counter is not compiled".into();
         return Err(CompileError::Unsupported { message, loc: node.call.loc.clone() });
     }
     let is_unreached = |&value: &Value| useful.contains(value) && sums[value].is_none() && !wanted.contains(&value);
     let unreached = needed.iter().copied().filter(is_unreached).collect();
     let stale_read = stale_reads.into_iter().find(|&(reader, ..)| live.contains(reader));
-    let refusal = stale_read.map(|(_, node, stale)| overwritten(&forward.nodes[node].call, forward.ty(stale)));
-    Ok(Joint { graph, tangents, buffers, gradients, backward, needed, unreached, refusal })
+    let stale = stale_read.map(|(_, node, stale)| (node, stale)).or(stale_held);
+    let refusal = stale.map(|(node, stale)| overwritten(&forward.nodes[node].call, forward.ty(stale)));
+    Ok(Joint { graph, tangents, buffers, gradients, backward, needed, unreached, held, refusal })
 }
 
 fn overwritten(call: &Call<Value>, ty: &TensorType) -> CompileError {

@@ -89,6 +89,7 @@ pub fn plan(
         attached: 0,
         stand_ins: FxHashMap::default(),
         visible: SecondaryMap::new(),
+        counters: boundary.counters.iter().copied().collect(),
         spare_views: FxHashMap::default(),
     };
     for (at, segment) in segments.iter().enumerate() {
@@ -125,6 +126,7 @@ struct Planner<'a> {
     /// Tensors that carry the history of values which no tensor of the caller's has.
     stand_ins: FxHashMap<Value, Slot>,
     visible: SecondaryMap<Visible, Option<Slot>>,
+    counters: FxHashMap<Visible, u32>,
     /// For each view operator and each of its results up to the last that is visible, a tensor that is not yet taken.
     spare_views: FxHashMap<(&'a Call<Visible>, bool), Vec<Option<Slot>>>,
 }
@@ -248,7 +250,9 @@ impl<'a> Planner<'a> {
                         pending.push(base);
                         continue;
                     }
-                    self.replay(call, *result, *grad_enabled)
+                    let view = self.replay(call, *result, *grad_enabled);
+                    self.bump(view, self.counters.get(&next).copied().unwrap_or(0));
+                    view
                 }
             };
             self.visible[next] = Some(slot);

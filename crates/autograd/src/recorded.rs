@@ -27,6 +27,16 @@ pub fn backward_writes(node: &Node) -> impl Iterator<Item = (Value, Value)> {
     })
 }
 
+/// What eager saves for a node whose derivative is PyTorch's formula. It checks them all, whichever it reads.
+pub fn held_by(node: &Node) -> impl Iterator<Item = Value> {
+    let formula = node.derivative.iter().filter(|_| &*node.call.op != "firesteel.custom");
+    formula.flat_map(|derivative| &derivative.inputs).filter_map(|input| match *input {
+        DerivativeInput::Operand(at) => Some(*node.call.operands()[at]),
+        DerivativeInput::Result(at) => node.call.results[at].tensor().copied(),
+        DerivativeInput::Tangent(_) => None,
+    })
+}
+
 /// Appends the body of a recorded derivative, and gives the gradient of each of the node's operands.
 pub fn inline(
     graph: &mut Graph,

@@ -3,6 +3,7 @@
 use std::ops::Index;
 
 use cranelift_entity::{EntitySet, PrimaryMap, SecondaryMap};
+use firesteel_ir::graph::Value;
 use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
 use firesteel_ir::{Arg, Call, CompileError, TensorType};
 
@@ -77,6 +78,8 @@ pub enum ViewKind {
     Ordinary,
     /// Shares the parent's version counter and passes no gradient.
     Detached,
+    /// Passes no gradient and has a version counter of its own, as `.data` does.
+    Data,
     /// Shares the parent's memory, while autograd takes it for a fresh result.
     Unsafe,
 }
@@ -88,7 +91,13 @@ impl View<'_> {
     }
 
     pub fn passes_gradient(&self) -> bool {
-        self.grad_enabled && self.kind != ViewKind::Detached
+        self.grad_enabled && !matches!(self.kind, ViewKind::Detached | ViewKind::Data)
+    }
+
+    /// Its call as the pure graph spells it, where there are no version counters.
+    pub fn pure_call(&self, operand: Value) -> Call<Value> {
+        let call = self.call.with_operands(|_| operand);
+        if self.kind == ViewKind::Data { Call { op: "aten.detach.default".into(), ..call } } else { call }
     }
 }
 
@@ -133,6 +142,12 @@ impl<'t> Aliases<'t> {
     /// Whether the two lie in different pieces of one split.
     pub fn are_apart(&self, a: Tensor, b: Tensor) -> bool {
         self[a].piece.zip(self[b].piece).is_some_and(|(a, b)| a.0 == b.0 && a.1 != b.1)
+    }
+
+    /// Whether `tensor` comes from `.data`, and the caller can write to its memory without moving its version.
+    pub fn is_unguarded(&self, tensor: Tensor) -> bool {
+        let is_data = self[self[tensor].counter].view.as_ref().is_some_and(|view| view.kind == ViewKind::Data);
+        is_data && self.reachable.contains(self[tensor].root)
     }
 
     /// Whether `tensor` has each element of its storage exactly once, provably.
@@ -185,6 +200,7 @@ impl<'t> Aliases<'t> {
         let from = self[parent].clone();
         let kind = match &*call.op {
             "aten.detach.default" | "aten.view.dtype" => ViewKind::Detached,
+            "aten.data.default" => ViewKind::Data,
             op if op.contains("unsafe_") => ViewKind::Unsafe,
             _ => ViewKind::Ordinary,
         };
@@ -206,7 +222,7 @@ impl<'t> Aliases<'t> {
             view.inverse = view.inverse.filter(|_| view.replayed && !from.overlaps);
             place.root = from.root;
             place.base = if kind == ViewKind::Ordinary && grad_enabled { from.base } else { tensor };
-            place.counter = if kind == ViewKind::Unsafe { tensor } else { from.counter };
+            place.counter = if matches!(kind, ViewKind::Unsafe | ViewKind::Data) { tensor } else { from.counter };
             place.signed = from.signed || is_sign;
             place.steps = if view.replayed { from.steps + 1 } else { 0 };
             place.piece = first_piece.map(|first| (first, tensor)).or(from.piece).filter(|_| !view.is_strided());

@@ -107,6 +107,7 @@ impl Exit<'_, '_> {
         for (tensor, view) in views.into_iter().rev() {
             let call = view.call.with_operands(|_| parent);
             parent = self.add(tensor, Source::View { call, result: view.result, grad_enabled: view.grad_enabled });
+            self.count(tensor, parent);
         }
         Ok(())
     }
@@ -146,7 +147,14 @@ impl Exit<'_, '_> {
             let source = Source::View { call, result: 0, grad_enabled: true };
             made = self.boundary.visible.push(VisibleTensor { source, value: None });
         }
+        self.count(tensor, made);
         Ok(*self.visible[tensor].insert(made))
+    }
+
+    /// Gives a rebuilt view its version, if it does not share the counter of its parent.
+    fn count(&mut self, tensor: Tensor, view: Visible) {
+        let version = if self.aliases[tensor].counter == tensor { self.versions.of(tensor) } else { 0 };
+        self.boundary.counters.extend((version > 0).then_some((view, version)));
     }
 
     fn output(&mut self, value: Value) -> usize {

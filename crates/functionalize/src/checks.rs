@@ -1,6 +1,7 @@
 //! Refuses what eager refuses because memory overlaps or runs out, by eager's rules.
 //!
-//! Where the answer depends on a symbol, the check is left in the graph.
+//! Where the answer depends on a symbol, the check is left in the graph. Where eager fails to notice an overlap, its
+//! result depends on the order of its own loops, so such a write is not compiled.
 
 use firesteel_ir::trace::{Tensor, TensorInfo};
 use firesteel_ir::{Arg, Call, Compare, CompileError, Effect, ErrorKind, Scalar, ScalarOp, Size};
@@ -45,7 +46,7 @@ pub fn check_write(
     if exclusive {
         check_target(emit, &to.info)?;
     }
-    let sharing = |tensor: &Tensor| aliases[*tensor].root == to.root;
+    let sharing = |&tensor: &Tensor| aliases[tensor].root == to.root && !aliases.are_apart(tensor, target);
     for &read in reads.iter().filter(|&read| *read != target && sharing(read)) {
         check_read(emit, &to.info, &aliases[read].info, true)?;
     }
@@ -69,7 +70,7 @@ pub fn check_target(emit: &Emitter, target: &TensorInfo) -> Result<(), CompileEr
     Ok(())
 }
 
-/// Checks a tensor that is read while `target`, in the same storage, is written. Eager looks at dense ones only.
+/// Checks a tensor that is read while `target`, in the same storage, is written. Eager refuses dense ones only.
 fn check_read(
     emit: &mut Emitter,
     target: &TensorInfo,
@@ -77,7 +78,8 @@ fn check_read(
     may_coincide: bool,
 ) -> Result<(), CompileError> {
     if !geometry::is_dense(&target.ty) || !geometry::is_dense(&read.ty) {
-        return Ok(());
+        let is_harmless = (may_coincide && geometry::line_up(target, read)) || geometry::are_disjoint(target, read);
+        return is_harmless.then_some(()).ok_or_else(|| unsupported("a write over what it reads", &emit.loc));
     }
     let ((start, end), (read_start, read_end)) = (geometry::byte_range(target), geometry::byte_range(read));
     let same_strides =

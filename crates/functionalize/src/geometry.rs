@@ -73,6 +73,41 @@ pub fn byte_range(TensorInfo { ty, offset, .. }: &TensorInfo) -> (Size, Size) {
     (offset * width, (offset + span(ty)) * width)
 }
 
+/// Whether the two have no byte in common, at any sizes, given that they share a storage.
+///
+/// It looks for a period, such as the length of a row, within which the two always lie side by side.
+pub fn are_disjoint(a: &TensorInfo, b: &TensorInfo) -> bool {
+    let ((start, end), (other_start, other_end)) = (byte_range(a), byte_range(b));
+    if end.surely_le(&other_start) || other_end.surely_le(&start) || a.ty.numel() == 0 || b.ty.numel() == 0 {
+        return true;
+    }
+    let distance = other_start - start;
+    byte_steps(&a.ty).chain(byte_steps(&b.ty)).filter(|(period, _)| period.hint() > 0).any(|(period, _)| {
+        let reach = |ty: &TensorType| {
+            let within = byte_steps(ty).filter(|(stride, _)| stride.exact_div(&period).is_none());
+            within.fold(Size::from(ty.dtype.bytes() as i64), |reach, (stride, size)| reach + stride * (size - 1))
+        };
+        let phase = &distance - &period * distance.hint().div_euclid(period.hint());
+        reach(&a.ty).surely_le(&phase) && (phase + reach(&b.ty)).surely_le(&period)
+    })
+}
+
+/// The stride in bytes and the size of each dimension that moves through memory.
+fn byte_steps(ty: &TensorType) -> impl Iterator<Item = (Size, &Size)> {
+    let moves = |(stride, size): &(&Size, &Size)| **size != 1 && **stride != 0;
+    ty.strides.iter().zip(&ty.sizes).filter(moves).map(|(stride, size)| (stride * ty.dtype.bytes() as i64, size))
+}
+
+/// Whether an elementwise operator finds each element of `read` just where it writes that of `target`.
+pub fn line_up(target: &TensorInfo, read: &TensorInfo) -> bool {
+    let dims = |ty: &TensorType| -> Vec<_> {
+        let dims = ty.sizes.iter().cloned().zip(ty.strides.iter().cloned()).rev().enumerate();
+        dims.filter(|(_, (size, _))| *size != 1).collect()
+    };
+    let same_width = target.ty.dtype.bytes() == read.ty.dtype.bytes();
+    same_width && target.offset == read.offset && dims(&target.ty) == dims(&read.ty)
+}
+
 /// Whether the two name the same elements in the same order, given that they share a storage.
 pub fn coincide(a: &TensorInfo, b: &TensorInfo) -> bool {
     !a.ty.opaque && a.ty == b.ty && a.offset == b.offset

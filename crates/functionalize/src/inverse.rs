@@ -70,6 +70,7 @@ impl Inverse {
             | "aten.squeeze.dims"
             | "aten.alias.default"
             | "aten.detach.default"
+            | "aten.data.default"
             | "aten.lift_fresh.default" => reshape(),
             "aten.expand.default" if results.first()?.numel() == parent.numel() => reshape(),
             _ => None,

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, NodeId, Value};
 use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
-use firesteel_ir::{Arg, Call, CompileError};
+use firesteel_ir::{Arg, Call, CompileError, SourceLoc};
 
-use crate::aliases::Aliases;
+use crate::aliases::{Aliases, ViewKind};
 use crate::memory::Memory;
 use crate::versions::Versions;
 use crate::{checks, geometry, strided};
@@ -42,6 +42,7 @@ pub fn run<'a>(trace: &Trace, aliases: &'a Aliases<'a>) -> Result<(Memory<'a>, V
         }
     }
     pass.memory.emit.checkpointed = false;
+    pass.memory.emit.loc = SourceLoc::default();
     pass.versions.mark_overwritten(&mut pass.memory.emit.graph);
     Ok((pass.memory, pass.versions))
 }
@@ -94,6 +95,9 @@ impl Pass<'_> {
         let Some(&first) = call.tensor_results().next() else { return Ok(()) };
         let Some(view) = &self.aliases[first].view else { return Ok(()) };
         let flows = view.passes_gradient() && self.memory.requires_grad(view.parent);
+        if view.kind == ViewKind::Data {
+            return self.memory.read(first).map(drop);
+        }
         if !view.is_strided() {
             return self.copy_call(call, |result| flows && !result.ty.dtype.is_integer()).map(drop);
         }

@@ -8,12 +8,15 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::aliases::Aliases;
 
+/// How many writes are looked over, to find that none of them touched a tensor.
+const MOST_BYPASSED: usize = 64;
+
 pub struct Versions<'a> {
     aliases: &'a Aliases<'a>,
     /// By counter.
     counts: SecondaryMap<Tensor, u32>,
-    /// By root: the writes that moved no counter.
-    silent_writes: SecondaryMap<Tensor, u32>,
+    /// By root: the targets of the writes to its storage, whichever counter they moved.
+    writes: SecondaryMap<Tensor, Vec<Tensor>>,
     uses: Vec<Use>,
     /// The targets of in-place operators. Eager clones one if its gradient needs the old value.
     cloned: FxHashSet<(NodeId, Tensor)>,
@@ -32,13 +35,13 @@ struct Use {
 struct State {
     tensor: Tensor,
     version: u32,
-    silent_writes: u32,
+    writes: usize,
 }
 
 impl<'a> Versions<'a> {
     pub fn new(aliases: &'a Aliases<'a>) -> Self {
-        let (counts, silent_writes, uses, cloned, stored) = Default::default();
-        Self { aliases, counts, silent_writes, uses, cloned, stored }
+        let (counts, writes, uses, cloned, stored) = Default::default();
+        Self { aliases, counts, writes, uses, cloned, stored }
     }
 
     pub fn of(&self, tensor: Tensor) -> u32 {
@@ -47,10 +50,11 @@ impl<'a> Versions<'a> {
 
     pub fn bump(&mut self, tensor: Tensor) {
         self.counts[self.aliases[tensor].counter] += 1;
+        self.note_silent_write(tensor);
     }
 
     pub fn note_silent_write(&mut self, tensor: Tensor) {
-        self.silent_writes[self.aliases[tensor].root] += 1;
+        self.writes[self.aliases[tensor].root].push(tensor);
     }
 
     /// Notes the operands and results of `call`, which became `node`. A checkpointed call saves none of them.
@@ -80,17 +84,23 @@ impl<'a> Versions<'a> {
                 continue;
             }
             let then = self.stored.get(&state.tensor).unwrap_or(&state);
-            let now = self.state(then.tensor);
             let list = match &mut graph.nodes[node] {
-                node if now.version != then.version => &mut node.stale,
-                node if now.silent_writes != then.silent_writes => &mut node.altered,
+                node if self.of(then.tensor) != then.version => &mut node.stale,
+                node if self.may_change_unnoticed(then) => &mut node.altered,
                 _ => continue,
             };
             list.extend(marked.insert((node, value)).then_some(value));
         }
     }
 
+    /// Whether the program or its caller may write to the tensor after `then`, through another counter.
+    fn may_change_unnoticed(&self, then: &State) -> bool {
+        let since = &self.writes[self.aliases[then.tensor].root][then.writes..];
+        let is_apart = |&target: &Tensor| self.aliases.are_apart(then.tensor, target);
+        since.len() > MOST_BYPASSED || !since.iter().all(is_apart) || self.aliases.is_unguarded(then.tensor)
+    }
+
     fn state(&self, tensor: Tensor) -> State {
-        State { tensor, version: self.of(tensor), silent_writes: self.silent_writes[self.aliases[tensor].root] }
+        State { tensor, version: self.of(tensor), writes: self.writes[self.aliases[tensor].root].len() }
     }
 }

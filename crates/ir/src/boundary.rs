@@ -20,6 +20,8 @@ pub struct Boundary {
     /// Each after the one that it is a view of.
     pub visible: PrimaryMap<Visible, VisibleTensor>,
     pub writes: Vec<ArgumentWrite>,
+    /// Views that have a version counter of their own, each with the version that it ends at.
+    pub counters: Vec<(Visible, u32)>,
     pub outputs: Vec<Arg<Visible>>,
     /// Arguments that end up with the metadata and storage of another tensor, by position.
     pub rebound: Vec<(usize, Visible)>,
@@ -92,6 +94,7 @@ impl Boundary {
         let mut named = self.rebound.iter().all(|&(position, to)| is_tensor(position) && self.visible.is_valid(to));
         self.outputs.iter().for_each(|output| _ = output.map(&mut |&visible| named &= self.visible.is_valid(visible)));
         ensure!(named, "an output or a rebound argument is not defined");
+        ensure!(self.counters.iter().all(|&(view, _)| self.visible.is_valid(view)), "a counter belongs to no tensor");
         Ok(())
     }
 }

@@ -6,6 +6,7 @@
 //! o0 = argument 0 !value(v0)
 //! o1 = output 0 !version(1) !value(v3)
 //! o2 = view aten.unbind.int o1, 0 !result(1) !no_grad
+//! counter o2, 3
 //! rebind 0, o2
 //! return o1, None
 //! ```
@@ -49,6 +50,7 @@ impl Text for (Graph, Boundary) {
             };
             printer.line_at(format!("{visible} = {source}{}", tag_list("value", value)), &loc);
         }
+        boundary.counters.iter().for_each(|(view, version)| printer.line(format!("counter {view}, {version}")));
         boundary.rebound.iter().for_each(|(position, visible)| printer.line(format!("rebind {position}, {visible}")));
         let outputs = printer.args(&boundary.outputs);
         printer.line(format!("return {outputs}"));
@@ -64,6 +66,8 @@ impl Text for (Graph, Boundary) {
                 let (argument, history) = (p.number()?, p.tagged("!history", Parser::number)?);
                 let versions = p.tagged("!versions", Parser::number)?.unwrap_or(0);
                 boundary.writes.push(ArgumentWrite { argument, history, versions });
+            } else if p.eat("counter")? {
+                boundary.counters.push((p.operand()?, p.after(",", Parser::number)?));
             } else if p.eat("rebind")? {
                 boundary.rebound.push((p.number()?, p.after(",", Parser::operand)?));
             } else {

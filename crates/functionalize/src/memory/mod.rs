@@ -76,7 +76,7 @@ impl<'a> Memory<'a> {
                 match &view.inverse {
                     Some(Inverse::Part { read, args, .. }) => self.emit.unary(read, parent, args.clone(), ty, flows),
                     _ if view.call.results.len() > 1 => self.read_by_geometry(tensor, flows.then_some(place.base))?,
-                    _ => self.emit.call(view.call.with_operands(|_| parent), ty, flows),
+                    _ => self.emit.call(view.pure_call(parent), ty, flows),
                 }
             }
             None => self.read_by_geometry(tensor, flows.then_some(place.base))?,

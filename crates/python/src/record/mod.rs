@@ -3,10 +3,10 @@
 mod read;
 mod scalar;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use firesteel_ir::BrokenIr;
 use firesteel_ir::trace::{Statement, Tensor, Trace};
+use firesteel_ir::{BrokenIr, CompileError, SourceLoc};
 use pyo3::prelude::*;
 
 use crate::convert::{Raise, catch_panic};
@@ -55,6 +55,21 @@ impl RecordedTrace {
         };
         catch_panic(|| Ok((0..trace.statements.len()).filter(|&at| lacks_derivative(&trace.statements[at])).collect()))
     }
+}
+
+/// The exception for `error`. Its `firesteel_statement` is the position of the statement that caused it, if one did.
+pub fn blame(py: Python<'_>, trace: &Trace, error: CompileError) -> PyErr {
+    // Each statement is read with a line of its own, which all that is made from it shares.
+    let position = match &error {
+        CompileError::Refused { loc: SourceLoc(Some(line)), .. }
+        | CompileError::Unsupported { loc: SourceLoc(Some(line)), .. } => {
+            let is_its = |statement: &Statement| statement.loc().0.as_ref().is_some_and(|own| Arc::ptr_eq(own, line));
+            trace.statements.iter().position(is_its)
+        }
+        _ => None,
+    };
+    let exception = error.raise();
+    exception.value(py).setattr("firesteel_statement", position).err().unwrap_or(exception)
 }
 
 fn already_taken() -> PyErr {
