@@ -18,17 +18,27 @@ from firesteel._scalars import SYMBOLIC
 from firesteel._trace import leaves, tensors_in
 
 _UPSAMPLE_BACKWARD = re.compile(r"aten\._?upsample_\w+_backward\.default")
+# These lay their results out for the library that computes them, even from a contiguous operand.
+_TRANSFORMS = {f"aten._fft_{kind}.default" for kind in ("r2c", "c2c", "c2r")}
 _SUSPECTS = {
     "aten.channel_shuffle.default",
     "aten.copysign.Tensor",
     "aten.div.Tensor_mode",
     "aten.floor_divide.default",
+    "aten.heaviside.default",
+    "aten.ldexp.Tensor",
     "aten.log_sigmoid_forward.default",
+    "aten.logit_backward.default",
+    "aten._native_batch_norm_legit.default",
+    "aten._native_batch_norm_legit.no_stats",
     "aten.native_batch_norm.default",
     "aten.native_dropout_backward.default",
     "aten.pow.Scalar",
     "aten.roll.default",
+    "aten.special_xlog1py.default",
     "aten.xlogy.Tensor",
+    *(f"aten.{name}.default" for name in ("logaddexp", "logaddexp2", "logical_and", "logical_or", "logical_xor")),
+    *_TRANSFORMS,
     *(f"aten.{kind}_pad{rank}d.default" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
 }
 
@@ -60,7 +70,7 @@ def _corrected(operator: Operator, values: list[Any], result: Any) -> Any:
     if operator.name not in _SUSPECTS or not _is_known(values):
         return result
     typical = _typical(values)
-    if all(_is_sorted(_typical(tensor)) for tensor in tensors_in(values)):
+    if operator.name not in _TRANSFORMS and all(_is_sorted(_typical(tensor)) for tensor in tensors_in(values)):
         return result
     first, *rest = leaves(result)
     real = _real_result(operator, typical)

@@ -7,7 +7,7 @@ import torch
 
 from firesteel import _torch
 from firesteel._compiler import Compilation
-from firesteel._trace import SharedStorage, Slot, View, Write
+from firesteel._trace import Compute, SharedStorage, Slot, View, Write
 
 
 def describe_sharing(flat: Sequence[Any]) -> Hashable:
@@ -35,6 +35,8 @@ def share_storages(compilation: Compilation, flat: Sequence[Any]) -> list[tuple[
     followed = {write.target.owner for write in writes if write.tracked}
     views = (statement for statement in recording.statements if isinstance(statement, View))
     restrided = {view.results[0].owner for view in views if view.op.startswith("aten.as_strided")}
+    calls = (statement for statement in recording.statements if isinstance(statement, Compute))
+    restrided |= {call.args[0].owner for call in calls if call.op.startswith("aten.as_strided")}
     groups: dict[int, dict[int, Slot]] = {}
     for at, slot in enumerate(recording.arguments):
         if isinstance(slot, Slot):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from . import operators, table
+from . import functions, operators, table
 from .generate import generate, shrink
 from .opinfo import database
 from .verdict import Kind, Verdict, judge
@@ -49,6 +49,10 @@ def parse() -> argparse.Namespace:
     opinfo.add_argument("--write", type=Path, metavar="PATH", help="where to write the table of operators")
     opinfo.add_argument("--resume", type=Path, metavar="PATH", help="keep results here, and skip those that passed")
     opinfo.set_defaults(sweep=sweep_operators)
+    accuracy = commands.add_parser("functions", parents=[common], help="the error of float32 functions")
+    accuracy.add_argument("-k", default="", metavar="REGEX", help="only the functions whose name matches")
+    accuracy.add_argument("--stride", type=int, default=1, help="between the arguments that are very small or large")
+    accuracy.set_defaults(sweep=sweep_functions)
     return parser.parse_args()
 
 
@@ -60,11 +64,11 @@ def shard(args: argparse.Namespace) -> slice:
 def sweep_programs(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
     def work(seed: int) -> Verdict:
         program = generate(seed, args.device)
-        verdict = judge(program, args.backend)
+        verdict = judge(program, args.backend, strict=True)
         if verdict.is_fault and not args.no_shrink:
             kind = verdict.kind
-            program = shrink(program, lambda smaller: judge(smaller, args.backend).kind == kind)
-            verdict = judge(program, args.backend)
+            program = shrink(program, lambda smaller: judge(smaller, args.backend, strict=True).kind == kind)
+            verdict = judge(program, args.backend, strict=True)
         return Verdict(verdict.kind, f"{verdict.detail}\n{program}\n")
 
     for seed, verdict in run_all(work, range(args.seed, args.seed + args.count)[shard(args)], args.jobs, args.seconds):
@@ -90,6 +94,17 @@ def sweep_operators(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
         command = f"python -m tools.sweep operators --dtypes {' '.join(args.dtypes)} --samples {args.samples}"
         command += f" --direct {args.direct} --device {args.device}{' --dynamic' * args.dynamic} --write {args.write}"
         args.write.write_text(table.render(reports, command), encoding="utf-8")
+
+
+def sweep_functions(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
+    def work(name: str) -> Verdict:
+        return functions.measure(name, args.backend, args.device, args.stride)
+
+    names = [name for name in functions.FUNCTIONS if re.search(args.k, name)][shard(args)]
+    for name, verdict in run_all(work, names, args.jobs, args.seconds):
+        if verdict and not verdict.is_fault:
+            print(f"{name}: {verdict.detail}", flush=True)
+        yield name, verdict or CRASH
 
 
 def main() -> int:

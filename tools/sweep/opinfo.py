@@ -149,13 +149,13 @@ class Source:
         differentiable = self._info.supports_autograd and self._dtype in self._info.supported_backward_dtypes(kind)
         self._requires_grad = differentiable and self._dtype.is_floating_point
         is_supported = self._dtype in self._info.supported_dtypes(kind)
-        self._samples = self._shuffled("sample", self._info.sample_inputs_func if is_supported else None)
+        self._samples = self._shuffled("sample", self._info.sample_inputs_func if is_supported else None, self._requires_grad)
 
-    def _shuffled(self, kind: str, make: Any) -> list[tuple[str, Any]]:
+    def _shuffled(self, kind: str, make: Any, requires_grad: bool) -> list[tuple[str, Any]]:
         # The methods that wrap these functions search the call stack for a test, which costs more than a compile.
         torch.default_generator.manual_seed(0)
         options = {"num_input_tensors": [2]} if self._info.name.startswith("_foreach") else {}
-        made = make(self._info, self._device, self._dtype, self._requires_grad, **options) if make else []
+        made = make(self._info, self._device, self._dtype, requires_grad, **options) if make else []
         named = [(f"{kind} {at}", item) for at, item in enumerate(itertools.islice(made, _MOST_INPUTS))]
         random.Random(self._label).shuffle(named)
         return named
@@ -183,14 +183,22 @@ class Source:
     def references(self, count: int) -> Iterator[Sample]:
         """The entry's extended inputs, which hold extreme values, mixed dtypes, Python numbers and odd layouts."""
         make = self._info.reference_inputs_func if self._samples and count else None
-        cases = (self._case(*item) for item in self._shuffled("reference", make))
-        return itertools.islice(filter(_is_small, cases), count)
+        # Some of these functions cannot ask for gradients themselves, since they make integers too.
+        cases = (self._case(*item) for item in self._shuffled("reference", make, False))
+        for case in itertools.islice(filter(_is_small, cases), count):
+            wanted = self._requires_grad
+            case.leaves = [leaf.detach().requires_grad_(wanted) if _is_float(leaf) else leaf for leaf in case.leaves]
+            yield case
 
     def errors(self) -> Iterator[Sample]:
         """Calls that eager refuses. They choose their own dtypes."""
         make = self._info.error_inputs_func
         for at, error in enumerate(make(self._info, self._device) if make else []):
             yield self._case(f"error {at}", error.sample_input)
+
+
+def _is_float(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.is_floating_point()
 
 
 def _is_small(sample: Sample) -> bool:

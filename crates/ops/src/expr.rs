@@ -9,7 +9,7 @@ use std::sync::Arc;
 use firesteel_ir::prim::{Builder, Coord, Prim, Value};
 use firesteel_ir::{Binary, Compare, DType, Element, ElementOp, Reduction, Scalar, Size, TensorType, Unary};
 
-use crate::args::{Typed, without};
+use crate::args::{Typed, replaced, without};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Expr<'a> {
@@ -147,6 +147,21 @@ impl<'a> Expr<'a> {
 
     pub fn square(self) -> Self {
         self * self
+    }
+
+    pub fn powi(self, exponent: u64) -> Self {
+        match exponent {
+            0 => self.number(1),
+            1 => self,
+            _ if exponent.is_multiple_of(2) => self.powi(exponent / 2).square(),
+            _ => self.powi(exponent - 1) * self,
+        }
+    }
+
+    /// By Horner's rule. The lowest term comes first.
+    pub fn polynomial(self, coefficients: &[f64]) -> Self {
+        let terms = coefficients.iter().rev().map(|&coefficient| self.number(coefficient));
+        terms.reduce(|sum, term| sum.mul_add(self, term)).unwrap_or_else(|| self.number(0))
     }
 
     /// `self * factor + addend`, rounded once.
@@ -291,6 +306,12 @@ impl Expr<'_> {
     pub fn concat(dim: usize, pieces: &[Self]) -> Self {
         let values: Vec<Value> = pieces.iter().map(|piece| piece.value).collect();
         pieces[0].build(|builder| builder.concat(dim, &values))
+    }
+
+    /// With `before` and `after` copies of `value` at the two ends of `dim`.
+    pub fn padded(self, dim: usize, before: &Size, after: &Size, value: Self) -> Self {
+        let border = |width: &Size| value.expand(&replaced(&self.sizes(), dim, width));
+        Self::concat(dim, &[border(before), self, border(after)])
     }
 
     pub fn with_strides(self, strides: &[Size]) -> Self {

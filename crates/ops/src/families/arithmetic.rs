@@ -10,6 +10,7 @@ pub(super) fn define(t: &mut Table) {
     sums(t);
     products(t);
     quotients(t);
+    divisors(t);
     powers(t);
     bits(t);
 }
@@ -161,6 +162,16 @@ fn quotients(t: &mut Table) {
     }
 }
 
+fn divisors(t: &mut Table) {
+    /// Narrow integers wrap when their sign is dropped, as in eager.
+    fn greatest<'a>(c: &Site<'a>) -> Option<(DType, [Expr<'a>; 3])> {
+        let (dtype, [a, b]) = c.promote(Integers, [0, 1])?;
+        Some((dtype, [a, b, a.abs().through(dtype).binary(Binary::Gcd, b.abs().through(dtype))]))
+    }
+    t.op("gcd").lower(|c| greatest(c).map(|(dtype, [.., divisor])| divisor.cast(dtype)));
+    t.op("lcm").lower(|c| greatest(c).map(|(dtype, [a, b, divisor])| (a / divisor * b).abs().cast(dtype)));
+}
+
 fn divide<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
     let (dtype, a, b) = factors(c, ToFloat)?;
     let by_reciprocal = !c.on_cpu() && c.is_host_number(1);
@@ -228,7 +239,7 @@ fn pow<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
         (true, constant) => {
             constant.and_then(|n| float_power(c, x, n, dtype)).unwrap_or_else(|| x.binary(Binary::Pow, exponent))
         }
-        (false, Some(_)) => constant_power(x, c.int(1)?.try_into().ok()?),
+        (false, Some(_)) => x.powi(c.int(1)?.try_into().ok()?),
         (false, None) => {
             if c.scalar(1).is_some() {
                 c.ensure(c.converted(1, DType::I64)?.ge(0), "Integers to negative integer powers are not allowed.");
@@ -252,15 +263,6 @@ fn float_power<'a>(c: &Site<'a>, x: Expr<'a>, exponent: f64, dtype: DType) -> Op
         -0.5 if !unrounded => x.rsqrt(),
         _ => return None,
     })
-}
-
-fn constant_power(x: Expr, exponent: u64) -> Expr {
-    match exponent {
-        0 => x.number(1),
-        1 => x,
-        _ if exponent.is_multiple_of(2) => constant_power(x, exponent / 2).square(),
-        _ => constant_power(x, exponent - 1) * x,
-    }
 }
 
 fn integer_power<'a>(x: Expr<'a>, exponent: Expr<'a>, dtype: DType) -> Expr<'a> {

@@ -9,7 +9,7 @@ pub(super) fn define(t: &mut Table) {
             overloads.split_whitespace().map(|overload| format!("_foreach_{name}.{overload}")).collect();
         t.op(&names.join(" ")).kind(Kind::ForEach(full_name(op)));
     };
-    let unary = "abs acos asin atan ceil cos cosh erf erfc exp expm1 floor frac log log10 log1p log2 max neg reciprocal \
+    let unary = "abs acos asin atan ceil cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p log2 max neg reciprocal \
                  round rsqrt sigmoid sign sin sinh sqrt tan tanh trunc zero copy clone";
     for name in unary.split_whitespace() {
         each(name, "default", name);
@@ -27,4 +27,5 @@ pub(super) fn define(t: &mut Table) {
     each("lerp", "List Scalar ScalarList", "lerp.Tensor");
     each("pow", "List Scalar ScalarList ScalarAndTensor", "pow.Tensor_Tensor");
     each("norm", "Scalar", "linalg_vector_norm");
+    each("powsum", "Scalar", "linalg__powsum");
 }

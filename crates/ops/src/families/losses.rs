@@ -10,6 +10,7 @@ pub(super) fn define(t: &mut Table) {
     classification(t);
     regression(t);
     binary(t);
+    margins(t);
 }
 
 /// ATen's `reduction` argument.
@@ -200,5 +201,23 @@ fn binary(t: &mut Table) {
             log_sigmoid = log_sigmoid * ((positive.widen() - 1) * target + 1);
         }
         Some(Total::at(c, 4)?.apply((((1.0 - target) * x - log_sigmoid) * weight).cast(dtype)))
+    });
+}
+
+fn margins(t: &mut Table) {
+    t.op("soft_margin_loss")
+        .lower(|c| {
+            let (dtype, x) = (c.float(0)?.dtype(), c.tensor(0)?.widen());
+            let target = c.tensor_of(1, dtype).filter(|target| may_broadcast(&target.sizes(), &x.sizes()))?.widen();
+            Some(Total::at(c, 2)?.apply((-x * target).through(dtype).exp().through(dtype).log1p().cast(dtype)))
+        })
+        .grad(0, |d, g| Some(g.call("soft_margin_loss_backward", args![d.arg(0), d.arg(1), d.int_or(2, 1)?])))
+        .constant(&[1]);
+    t.op("soft_margin_loss_backward").lower(|c| {
+        let total = Total::at(c, 3)?;
+        c.map(Floats, [0, 1, 2], |[g, x, target]| {
+            let odds = (-target * x).exp();
+            Some(-target * odds * total.share(1.0, x) / (odds + 1) * g)
+        })
     });
 }

@@ -11,6 +11,7 @@ pub(super) fn define(t: &mut Table) {
     rounding(t);
     composite(t);
     of_two(t);
+    representation(t);
 }
 
 /// Adds a function that is a primitive. Its derivative is given `g`, the argument and the result.
@@ -64,10 +65,11 @@ fn rounding(t: &mut Table) {
         .lower(|c| {
             let decimals = i32::try_from(c.int(1)?).ok()?;
             let scale = 10f64.powi(decimals.checked_abs()?);
-            let round = |x| Expr::unary(x, Unary::Round);
             let (dtype, [x]) = c.promote(Floats, [0])?;
-            (dtype == dtype.widened())
-                .then(|| if decimals < 0 { round(x / scale) * scale } else { round(x * scale) / scale })
+            // The CUDA kernel computes in a half dtype itself.
+            let step = if c.on_cpu() { x.dtype() } else { dtype };
+            let (scale, round) = (x.number(scale).through(step), |x| Expr::through(x, step).unary(Unary::Round));
+            Some((if decimals < 0 { round(x / scale) * scale } else { round(x * scale) / scale }).cast(dtype))
         })
         .flat(0);
     t.op("frac").lower(|c| c.map(Floats, [0], |[x]| Some(x - x.trunc()))).passes(0);
@@ -78,22 +80,32 @@ fn composite(t: &mut Table) {
         .lower(|c| c.map(ToFloat, [0], |[x]| Some(x.is_nan().select(x, x.bits().lt(0).select(PI, x.number(0))))));
     t.op("sinc").lower(|c| c.map(ToFloat, [0], |[x]| Some(x.eq(0).select(1, (x * PI).unary(Unary::Sin) / (x * PI)))));
     t.op("special_entr")
-        .lower(|c| c.map(ToFloat, [0], |[x]| Some(x.lt(0).select(f64::NEG_INFINITY, x.eq(0).select(0, -x * x.log())))));
-    t.op("logit").lower(|c| {
-        let (dtype, [x]) = c.promote(ToFloat, [0])?;
-        require(dtype == dtype.widened())?;
-        let eps = if c.given(1) { c.number(1)? } else { -1.0 };
-        let (low, high) = (x.number(eps), 1.0 - x.number(eps));
-        let x = if eps < 0.0 { x } else { x.lt(low).select(low, x.gt(high).select(high, x)) };
-        Some((x / (1.0 - x)).log())
-    });
-    t.op("logit_backward").lower(|c| {
-        let eps = if c.given(2) { c.number(2)? } else { -1.0 };
-        c.map(Floats, [0, 1], |[g, x]| {
-            let (low, outside) = if eps < 0.0 { (x.number(0), f64::NAN) } else { (x.number(eps), 0.0) };
-            Some((x.ge(low) & x.le(1.0 - low)).select(g / (x * (1.0 - x)), outside))
+        .lower(|c| c.map(ToFloat, [0], |[x]| Some(x.lt(0).select(f64::NEG_INFINITY, x.eq(0).select(0, -x * x.log())))))
+        .grad(0, |d, g| Some(g * -(d.tensor(0)?.apply("log") + 1)));
+    t.op("logit")
+        .lower(|c| {
+            let (dtype, [x]) = c.promote(ToFloat, [0])?;
+            let (eps, step) =
+                (if c.given(1) { c.number(1)? } else { -1.0 }, if c.on_cpu() { dtype } else { x.dtype() });
+            let low = x.number(eps).through(step);
+            let high = (1.0 - low).through(step);
+            let x = if eps < 0.0 { x } else { x.lt(low).select(low, x.gt(high).select(high, x)) };
+            Some((x / (1.0 - x).through(step)).through(step).log().cast(dtype))
         })
-    });
+        .grad(0, |d, g| Some(g.call("logit_backward", d.rest(0))));
+    t.op("logit_backward")
+        .grad(0, |d, g| Some(g.call("logit_backward", d.rest(1))))
+        .grad(1, |d, g| {
+            let once = (g * d.tensor(0)? * (d.tensor(1)? * 2 - 1)).call("logit_backward", d.rest(1));
+            Some(once.call("logit_backward", d.rest(1)))
+        })
+        .lower(|c| {
+            let eps = if c.given(2) { c.number(2)? } else { -1.0 };
+            c.map(Floats, [0, 1], |[g, x]| {
+                let (low, outside) = if eps < 0.0 { (x.number(0), f64::NAN) } else { (x.number(eps), 0.0) };
+                Some((x.ge(low) & x.le(1.0 - low)).select(g / (x * (1.0 - x)), outside))
+            })
+        });
     t.op("nan_to_num")
         .lower(|c| {
             let Some(dtype) = c.float(0).map(Typed::dtype) else { return c.tensor(0) };
@@ -108,7 +120,10 @@ fn composite(t: &mut Table) {
 
 fn of_two(t: &mut Table) {
     t.op("atan2").lower(|c| c.map(ToFloat, [0, 1], |[y, x]| Some(y.binary(Binary::Atan2, x))));
-    t.op("hypot").lower(|c| c.map(Floats, [0, 1], |[a, b]| Some(a.binary(Binary::Hypot, b))));
+    t.op("hypot")
+        .lower(|c| c.map(Floats, [0, 1], |[a, b]| Some(a.binary(Binary::Hypot, b))))
+        .grad(0, |d, g| Some(g * d.arg(0) / d.result(0)?))
+        .grad(1, |d, g| Some(g * d.arg(1) / d.result(0)?));
     t.op("copysign.Tensor copysign.Scalar")
         .lower(|c| c.map(ToFloat, [0, 1], |[x, sign]| Some(x.copysign(sign))))
         .grad(0, |d, g| Some(g * (d.result(0)? / d.tensor(0)?).except_where(d.tensor(0)?.with("eq", 0))))
@@ -140,11 +155,39 @@ fn of_two(t: &mut Table) {
         });
     }
     for (name, exp, unit) in [("logaddexp", Unary::Exp, 1.0), ("logaddexp2", Unary::Exp2, LOG2_E)] {
-        t.op(name).lower(move |c| {
-            c.map(Floats, [0, 1], |[a, b]| {
-                let sum = a.max(b) + (-(a - b).abs()).unary(exp).log1p() * unit;
-                Some((a.is_infinite() & a.eq(b)).select(a, sum))
+        t.op(name)
+            .lower(move |c| {
+                c.map(Floats, [0, 1], |[a, b]| {
+                    let sum = a.max(b) + (-(a - b).abs()).unary(exp).log1p() * unit;
+                    Some((a.is_infinite() & a.eq(b)).select(a, sum))
+                })
             })
-        });
+            .grad(0, move |d, g| Some(g / ((d.tensor(1)? - d.tensor(0)?).apply(&name[6..]) + 1)))
+            .grad(1, move |d, g| Some(g / ((d.tensor(0)? - d.tensor(1)?).apply(&name[6..]) + 1)));
     }
+}
+
+/// Operators on the bits of a float.
+fn representation(t: &mut Table) {
+    t.op("frexp.Tensor")
+        .lower_all(|c| {
+            // Every narrower subnormal is a normal double, and scaling lifts a double's own.
+            let (dtype, x) = (c.float(0)?.dtype(), c.converted(0, DType::F64)?);
+            let (subnormal, regular) = (x.abs().lt(f64::MIN_POSITIVE), x.ne(0) & x.abs().lt(f64::INFINITY));
+            let (bits, half) = (subnormal.select(x * 2f64.powi(64), x).bits(), x.number(0.5).bits());
+            let field = x.number(f64::INFINITY).bits();
+            let exponent = ((bits & field) - half).binary(Binary::Shr, 52) - subnormal.select(64, bits.number(0));
+            let mantissa = regular.select(((bits & !field) | half).bitcast(DType::F64), x);
+            Some(vec![Some(mantissa.cast(dtype)), Some(regular.select(exponent, 0).cast(DType::I32))])
+        })
+        .grad(0, |d, g| Some(g / d.result(1)?.apply("exp2")));
+    t.op("nextafter").lower(|c| {
+        let (dtype, [x, toward]) = c.promote(Floats, [0, 1])?;
+        let word = [DType::I16, DType::I32, DType::I64].into_iter().find(|word| word.bytes() == dtype.bytes())?;
+        // Floats of one sign are in the order of their bits. A zero takes the sign of the way that it goes.
+        let bits = x.eq(0).select(x.copysign(toward), x).cast(dtype).bitcast(word).widen();
+        let outward = x.eq(0) | (x.lt(toward) ^ x.lt(0));
+        let next = outward.select(bits + 1, bits - 1).cast(word).bitcast(dtype);
+        Some((x.is_nan() | toward.is_nan()).select(f64::NAN, x.eq(toward).select(toward.cast(dtype), next)))
+    });
 }

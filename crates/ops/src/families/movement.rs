@@ -60,17 +60,66 @@ fn joins(t: &mut Table) {
             let dim = d.dim(1, g.rank())?;
             Some((0..d.list(0)?.len()).map(|at| Some(g.call("select.int", args![dim, at]))).collect())
         });
+    t.op("block_diag")
+        .contiguous()
+        .lower(|c| {
+            let blocks = c.tensors(0).filter(|_| c.hosted.is_empty())?;
+            let (dtype, places) =
+                (blocks.iter().map(|block| block.dtype()).reduce(promote)?, diagonal_blocks(&blocks)?);
+            let width = &places.last()?[1].1;
+            let band = |(block, [(top, bottom), (left, right)]): (&Expr<'_>, &Block)| {
+                let block = c.build(|_| block.value).cast(dtype).reshape(&[bottom - top, right - left]);
+                block.padded(1, left, &(width - right), block.number(0))
+            };
+            Some(Expr::concat(0, &blocks.iter().zip(&places).map(band).collect::<Vec<_>>()))
+        })
+        .grads(&[0], |d, g| {
+            let (blocks, mut gradients) = (d.tensors(0)?, Vec::new());
+            for (block, [(top, bottom), (left, right)]) in blocks.iter().zip(diagonal_blocks(&blocks)?) {
+                let band = g.call("slice.Tensor", args![0, top, bottom]);
+                gradients.push(Some(band.call("slice.Tensor", args![1, left, right]).reshape(block.sizes())));
+            }
+            Some(gradients)
+        });
+}
+
+/// Where a block's rows start and end, and then its columns.
+type Block = [(Size, Size); 2];
+
+/// A vector counts as one row.
+fn diagonal_blocks(blocks: &[impl Typed]) -> Option<Vec<Block>> {
+    let (mut corner, mut places) = ([Size::ZERO, Size::ZERO], Vec::new());
+    for block in blocks {
+        let sizes = [vec![Size::ONE; 2usize.checked_sub(block.rank())?], block.sizes()].concat();
+        let end = [0, 1].map(|dim| &corner[dim] + &sizes[dim]);
+        places.push([0, 1].map(|dim| (corner[dim].clone(), end[dim].clone())));
+        corner = end;
+    }
+    Some(places)
 }
 
 fn rearrangements(t: &mut Table) {
     t.op("flip")
-        .lower(|c| {
-            let (x, sizes) = (c.tensor(0)?, c.tensor(0)?.sizes());
-            let dims = c.dims(1, x.rank())?;
-            let place = |(dim, at): (usize, &Size)| if dims.contains(&dim) { &sizes[dim] - 1 - at } else { at.clone() };
-            Some(x.view(&sizes, |index| index.iter().enumerate().map(place).collect()))
-        })
+        .lower(|c| Some(flipped(c.tensor(0)?, &c.dims(1, c.tensor(0)?.rank())?)))
         .grad(0, |d, g| Some(g.call("flip", d.rest(1))));
+    t.op("rot90")
+        .lower(|c| {
+            let x = c.tensor(0)?;
+            let [a, b] = c.dims(2, x.rank())?[..] else { return None };
+            let swapped = replaced(&replaced(&x.all_dims(), a, b), b, a);
+            Some((0..c.int(1)?.rem_euclid(4)).fold(x, |x, _| flipped(x, &[b]).permute(&swapped)))
+        })
+        .grad(0, |d, g| Some(g.call("rot90", args![-d.int(1)?.rem_euclid(4), d.arg(2)])));
+    t.op("channel_shuffle")
+        .lower(|c| {
+            let (x, groups) = (c.tensor(0).filter(|x| x.rank() > 2)?, c.int(1).filter(|&groups| groups > 0)?);
+            let (sizes, each) = (x.sizes(), x.size(1).floor_div(&groups.into()));
+            require(may_equal(&(&each * groups), &sizes[1]))?;
+            let split = [&[sizes[0].clone(), each.clone(), groups.into()], &sizes[2..]].concat();
+            let place = |index: &[Size]| [&[index[0].clone(), &index[2] * each + &index[1]], &index[3..]].concat();
+            Some(x.view(&split, place).reshape(&sizes))
+        })
+        .grad(0, |d, g| Some(g.call("channel_shuffle", args![g.size(1).floor_div(&d.size(1)?)])));
     t.op("roll").lower(roll).grad(0, |d, g| {
         let back: Vec<Size> = d.sizes(1)?.into_iter().map(|shift| -shift).collect();
         Some(g.call("roll", [args![back], d.rest(2)].concat()))
@@ -102,6 +151,12 @@ fn rearrangements(t: &mut Table) {
             })
             .grad(0, move |d, g| Some(g.call(name, d.rest(1))));
     }
+}
+
+fn flipped<'a>(x: Expr<'a>, dims: &[usize]) -> Expr<'a> {
+    let sizes = x.sizes();
+    let place = |(dim, at): (usize, &Size)| if dims.contains(&dim) { &sizes[dim] - 1 - at } else { at.clone() };
+    x.view(&sizes, |index| index.iter().enumerate().map(place).collect())
 }
 
 fn roll<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
@@ -168,8 +223,8 @@ fn constant_padding(t: &mut Table) {
                 let [cut_before, cut_after] = [&before, &after].map(|width| (-width).maximum(&Size::ZERO));
                 let length = x.size(dim) - &cut_before - cut_after;
                 require(!length.surely_lt(&Size::ZERO))?;
-                let border = |width: &Size| value.expand(&replaced(&x.sizes(), dim, width.maximum(&Size::ZERO)));
-                x = Expr::concat(dim, &[border(&before), x.narrow(dim, &cut_before, &length), border(&after)]);
+                let [before, after] = [before, after].map(|width| width.maximum(&Size::ZERO));
+                x = x.narrow(dim, &cut_before, &length).padded(dim, &before, &after, value);
             }
             Some(x)
         })

@@ -1,4 +1,4 @@
-//! Sums, extremes, moments and norms. Each accumulates in the widened dtype, and rounds once.
+//! Sums, extremes and moments. Each accumulates in the widened dtype, and rounds once.
 
 use super::prelude::*;
 
@@ -8,12 +8,11 @@ pub(super) fn define(t: &mut Table) {
     positions(t);
     truths(t);
     moments(t);
-    norms(t);
 }
 
 /// The dimensions that a call reduces.
-struct Axes {
-    dims: Vec<usize>,
+pub(super) struct Axes {
+    pub dims: Vec<usize>,
     keep: bool,
 }
 
@@ -23,14 +22,14 @@ const WHOLE: Places = None;
 const USUAL: Places = Some((1, 2));
 
 impl Axes {
-    fn of<T: Typed>(args: &Args<T>, places: Places) -> Option<Self> {
+    pub fn of<T: Typed>(args: &Args<T>, places: Places) -> Option<Self> {
         let x = args.tensor(0)?;
         let Some((dim, keep)) = places else { return Some(Self { dims: x.all_dims(), keep: false }) };
         Some(Self { dims: args.reduced_dims(dim, x.rank())?, keep: args.flag(keep)? })
     }
 
     /// As [`Self::of`], for a reduction that has no identity.
-    fn filled(c: &Site, places: Places) -> Option<Self> {
+    pub fn filled(c: &Site, places: Places) -> Option<Self> {
         let (axes, x) = (Self::of(c, places)?, c.tensor(0)?);
         let count = x.count(&axes.dims);
         require(count != 0)?;
@@ -41,18 +40,18 @@ impl Axes {
         Some(axes)
     }
 
-    fn finish<'a>(&self, reduced: Expr<'a>, dtype: DType) -> Expr<'a> {
+    pub fn finish<'a>(&self, reduced: Expr<'a>, dtype: DType) -> Expr<'a> {
         if self.keep { reduced.cast(dtype) } else { reduced.cast(dtype).squeeze(&self.dims) }
     }
 
     /// A result or its gradient with the reduced dimensions of `x` put back, so that the two broadcast.
-    fn restore<'a>(&self, reduced: Var<'a>, x: Var<'a>) -> Var<'a> {
+    pub fn restore<'a>(&self, reduced: Var<'a>, x: Var<'a>) -> Var<'a> {
         reduced.reshape(x.kept_sizes(&self.dims))
     }
 }
 
 /// The operand converted to the `dtype` argument at `at`, widened, and that dtype. Integers default to `I64`.
-fn accumulated<'a>(c: &Site<'a>, at: usize) -> Option<(Expr<'a>, DType)> {
+pub(super) fn accumulated<'a>(c: &Site<'a>, at: usize) -> Option<(Expr<'a>, DType)> {
     let x = c.tensor(0)?;
     let dtype = c.dtype(at).unwrap_or(if x.dtype().is_float() { x.dtype() } else { DType::I64 });
     Some((x.through(dtype), dtype))
@@ -92,11 +91,17 @@ fn sums(t: &mut Table) {
             Some(axes.finish(x.reduce(Reduction::Prod, &axes.dims), dtype))
         });
     }
-    t.op("nansum").contiguous().lower(|c| {
-        let (axes, (x, dtype)) = (Axes::of(c, USUAL)?, accumulated(c, 3)?);
-        require(dtype.is_float() || c.float(0).is_none())?;
-        Some(axes.finish(total(x.is_nan().select(0, x), &axes.dims), dtype))
-    });
+    t.op("nansum")
+        .contiguous()
+        .lower(|c| {
+            let (axes, (x, dtype)) = (Axes::of(c, USUAL)?, accumulated(c, 3)?);
+            require(dtype.is_float() || c.float(0).is_none())?;
+            Some(axes.finish(total(x.is_nan().select(0, x), &axes.dims), dtype))
+        })
+        .grad(0, |d, g| {
+            let (axes, x) = (Axes::of(d, USUAL)?, d.tensor(0)?);
+            Some(axes.restore(g.to(x.dtype()), x) * x.with("eq", x))
+        });
     t.op("count_nonzero count_nonzero.dim_IntList").contiguous().lower(|c| {
         let (axes, x) = (Axes::of(c, USUAL)?, c.converted(0, DType::Bool)?);
         Some(axes.finish(x.cast(DType::I64).sum(&axes.dims), DType::I64))
@@ -113,7 +118,8 @@ fn sums(t: &mut Table) {
         .grad(1, |d, g| Some(g * d.arg(0)));
     t.op("trace").lower(|c| {
         let (x, dtype) = accumulated(c, 1).filter(|(x, _)| x.rank() == 2)?;
-        require(!matches!(c.tensor(0)?.dtype(), DType::Bool | DType::F16 | DType::BF16))?;
+        // Eager's CPU kernel lacks these dtypes.
+        require(!(c.on_cpu() && matches!(c.tensor(0)?.dtype(), DType::Bool | DType::F16 | DType::BF16)))?;
         let diagonal = x.view(&[x.size(0).minimum(&x.size(1))], |index| vec![index[0].clone(); 2]);
         Some(total(diagonal, &[0]).cast(dtype).squeeze(&[0]))
     });
@@ -211,38 +217,36 @@ fn moments(t: &mut Table) {
     for (name, root, with_mean) in
         [("var", false, false), ("std", true, false), ("var_mean", false, true), ("std_mean", true, true)]
     {
-        t.op(&format!("{name}.correction")).contiguous().lower_all(move |c| {
-            let (axes, (dtype, [x])) = (Axes::of(c, PLACES)?, c.promote(Floats, [0])?);
-            // Eager's CPU kernel accumulates in float64, where the squares of large or tiny floats stay in range.
-            let x = if c.on_cpu() { x.cast(DType::F64) } else { x };
-            let mean = x.mean(&axes.dims);
-            let freedom = Scalar::apply(ScalarOp::Sub, &[x.count(&axes.dims).into(), c.scalar_or(2, 1)?]);
-            // The second term removes the error of the mean, which matters when the spread is far below it.
-            let (offsets, count) = (x - mean, x.count(&axes.dims).maximum(&Size::ONE));
-            let squares = (offsets.square().sum(&axes.dims) - offsets.sum(&axes.dims).square() / count).max(0);
-            let variance = squares / x.number(freedom).max(0);
-            let results = [if root { variance.sqrt() } else { variance }, mean];
-            Some(results[..=usize::from(with_mean)].iter().map(|&result| Some(axes.finish(result, dtype))).collect())
-        });
+        t.op(&format!("{name}.correction"))
+            .contiguous()
+            .lower_all(move |c| {
+                let (axes, (dtype, [x])) = (Axes::of(c, PLACES)?, c.promote(Floats, [0])?);
+                // Eager's CPU kernel accumulates in float64, where the squares of large or tiny floats stay in range.
+                let x = if c.on_cpu() { x.cast(DType::F64) } else { x };
+                let mean = x.mean(&axes.dims);
+                let freedom = Scalar::apply(ScalarOp::Sub, &[x.count(&axes.dims).into(), c.scalar_or(2, 1)?]);
+                // The second term removes the error of the mean, which matters when the spread is far below it.
+                let (offsets, count) = (x - mean, x.count(&axes.dims).maximum(&Size::ONE));
+                let squares = (offsets.square().sum(&axes.dims) - offsets.sum(&axes.dims).square() / count).max(0);
+                let variance = squares / x.number(freedom).max(0);
+                let results = [if root { variance.sqrt() } else { variance }, mean];
+                Some(
+                    results[..=usize::from(with_mean)].iter().map(|&result| Some(axes.finish(result, dtype))).collect(),
+                )
+            })
+            .grads_from_all(&[0], move |d| {
+                let (axes, x) = (Axes::of(d, PLACES)?, d.tensor(0)?);
+                let (count, correction) = (x.count(&axes.dims), d.scalar_or(2, 1)?);
+                // Eager has special cases for no degrees of freedom.
+                require(Size::from(correction.as_const()?.to_f64().floor() as i64).surely_lt(&count))?;
+                let freedom = Scalar::apply(ScalarOp::Sub, &[count.clone().into(), correction]);
+                let (result, factor) = (d.result(0)?, Scalar::apply(ScalarOp::TrueDiv, &[2.0.into(), freedom]));
+                let by_spread = d.tangent(0).map(|g| {
+                    let g = if root { (g / (result * 2)).except_where(result.with("eq", 0)) } else { g };
+                    axes.restore(g, x) * factor * (x - x.call("mean.dim", args![axes.dims.clone(), true]))
+                });
+                let by_mean = d.tangent(1).map(|g| axes.restore(g, x) / count);
+                Some(vec![by_spread.into_iter().chain(by_mean).reduce(|a, b| a + b)])
+            });
     }
-}
-
-fn norms(t: &mut Table) {
-    t.op("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype norm.Scalar").contiguous().lower(|c| {
-        let order = if c.given(1) { c.number(1)? } else { 2.0 };
-        let has_identity = (0.0..f64::INFINITY).contains(&order);
-        let axes = if has_identity { Axes::of(c, Some((2, 3)))? } else { Axes::filled(c, Some((2, 3)))? };
-        let (own, (x, dtype)) = (c.float(0)?.dtype(), accumulated(c, 4)?);
-        require(crate::site::promote(own, dtype) == dtype)?;
-        let norm = match order {
-            0.0 => x.ne(0).cast(x.dtype()).sum(&axes.dims),
-            _ if x.count(&axes.dims) == 1 => x.abs(),
-            1.0 => x.abs().sum(&axes.dims),
-            2.0 => x.square().sum(&axes.dims).sqrt(),
-            f64::INFINITY => x.abs().reduce(Reduction::Max, &axes.dims),
-            f64::NEG_INFINITY => x.abs().reduce(Reduction::Min, &axes.dims),
-            _ => x.abs().binary(Binary::Pow, order).sum(&axes.dims).binary(Binary::Pow, 1.0 / order),
-        };
-        Some(axes.finish(norm, dtype))
-    });
 }

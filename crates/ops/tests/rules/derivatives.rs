@@ -86,24 +86,34 @@ fn check_call(text: &str, results: usize, fixed: &[usize], size: fn(i64) -> Size
     }
 }
 
+/// Calls are separated by `|` or by lines.
+fn each(calls: &str) -> impl Iterator<Item = &str> {
+    calls.split(['|', '\n']).map(str::trim).filter(|call| !call.is_empty())
+}
+
+/// For calls that are native only with constant sizes.
+fn check_static(calls: &str) {
+    each(calls).for_each(|call| check_call(call, 1, &[], Size::from));
+}
+
 fn check_with(calls: &str, results: usize, fixed: &[usize]) {
-    for call in calls.split(['|', '\n']).map(str::trim).filter(|call| !call.is_empty()) {
+    for call in each(calls) {
         check_call(call, results, fixed, Size::from);
         check_call(call, results, fixed, |size| if size < 2 { size.into() } else { symbol(size).into() });
     }
 }
 
-/// Calls are separated by `|` or by lines.
 fn check(calls: &str) {
     check_with(calls, 1, &[]);
 }
 
 #[test]
 fn functions_of_one_tensor() {
-    let positive = "sqrt rsqrt log log2 log10 log1p";
+    let positive = "sqrt rsqrt log log2 log10 log1p logit special_entr special_ndtri";
     let signed = "neg abs sign reciprocal exp exp2 expm1 erf erfc sigmoid sin cos tan asin acos atan sinh cosh tanh asinh \
                   atanh deg2rad rad2deg floor ceil trunc round frac nan_to_num relu gelu silu mish hardsigmoid hardswish \
-                  log_sigmoid_forward clone alias zero";
+                  log_sigmoid_forward clone alias zero lgamma digamma erfinv special_erfcx special_log_ndtr i0 \
+                  special_i0e special_i1 special_i1e frexp.Tensor";
     positive.split_whitespace().for_each(|name| check(&format!("{name} [2,3]")));
     signed.split_whitespace().for_each(|name| check(&format!("{name} [2,3]~")));
 }
@@ -117,7 +127,8 @@ fn arithmetic_sums_over_what_broadcasts() {
         pow.Scalar 2.5 [3]~ | addcmul [3] [2,3] [2,1] 0.5 | addcdiv [3] [2,3] [2,1] 0.5 | lerp.Scalar [3] [2,3] 0.7
         lerp.Tensor [6] [6] [6] | maximum [2,3] [3] | minimum [2,3] [3] | clamp [9]~ -0.5 0.5 | clamp_min [6] 0.5
         clamp_max [6] 0.5 | where.self [2,3]? [3] [2,1] | masked_fill.Tensor [2,3] [3]? [] | copysign.Tensor [4]~ [4]~
-        fill.Tensor [2,3] [] | copy [2,3] [3]",
+        fill.Tensor [2,3] [] | copy [2,3] [3] | hypot [2,3]~ [3]~ | logaddexp [2,3]~ [3]~ | logaddexp2 [3]~ [2,1]~
+        polygamma 1 [4]~ | polygamma 3 [4]~ | mvlgamma [2,2] 3 | logit [9] 0.3 | logit_backward [4]~ [4]",
     );
 }
 
@@ -156,7 +167,24 @@ fn movement_and_indexing() {
         index_put [4,3] ([6]<4) [3] true | index_put [4,3] (_;[1]<3) [4,1] false | index_select [3,4] 1 [6]<4
         index_add [3,4] 1 [6]<4 [3,6] 2 | index_copy [3,4] 0 [1]<3 [1,4] | index_fill.int_Scalar [3,4] 1 [2]<4 7
         gather [3,4] 1 [2,6]<4 | scatter.src [3,4] 1 [3,1]<4 [3,1] | scatter.value [3,4] 0 [2,2]<3 1
-        scatter_add [3,4] 1 [3,6]<4 [3,6] | embedding [4,3] [2,5]<4 | embedding_dense_backward [6,3] [6]<4 4 1 false",
+        scatter_add [3,4] 1 [3,6]<4 [3,6] | embedding [4,3] [2,5]<4 | embedding_dense_backward [6,3] [6]<4 4 1 false
+        rot90 [2,3,4] 3 (2;0) | channel_shuffle [2,6,2] 2 | block_diag ([2,3];[2];[]) | pixel_shuffle [4,2,3] 2
+        pixel_unshuffle [1,2,4] 2 | reflection_pad2d [2,3,4] (1;2;0;1) | reflection_pad3d [1,2,3,4] (1;2;0;1;1;0)
+        replication_pad1d [2,3] (4;1) | replication_pad3d [1,2,3,2] (1;2;0;1;1;0) | scatter_add [3] 0 [2]<3 [2]
+        im2col [2,2,4,5] (2;3) (2;1) (1;0) (1;2) | col2im [8,6] (3;4) (2;2) (1;1) (0;1) (1;2)",
+    );
+}
+
+#[test]
+fn resampling() {
+    check_static(
+        "upsample_nearest1d [2,2,5] (8) | upsample_nearest2d [1,2,3,4] (6;12) | upsample_nearest3d [1,1,2,5,3] (3;2;4)
+        _upsample_nearest_exact1d [1,2,5] (7) 1.5 | _upsample_nearest_exact2d [1,1,3,8] (5;3)
+        _upsample_nearest_exact3d [1,1,2,3,4] (4;5;4) | upsample_linear1d [1,2,9] (20) false 2.3
+        upsample_bilinear2d [1,2,7,1] (16;3) true | upsample_bilinear2d [1,1,9,8] (4;1) false
+        upsample_trilinear3d [1,1,2,3,4] (2;7;3) false | upsample_bicubic2d [1,1,9,12] (20;5) false
+        upsample_bicubic2d [1,1,8,3] (17;1) true | upsample_nearest1d_backward [1,2,8] (8) (1;2;5)
+        upsample_bilinear2d_backward [1,1,5,2] (5;2) (1;1;3;4) false",
     );
 }
 
@@ -166,15 +194,19 @@ fn reductions_and_products() {
         "sum [2,3] | sum.dim_IntList [2,3,4] (0;-1) false | sum.dim_IntList [] (0) true | mean [2,3] | mean.dim [2,3] (1) true
         max [2,3] | min [2,3] | amax [2,3,4] (0;2) false | amin [2,3] (1) true | max.dim [3,4] 0 false | min.dim [3,4] -1 true
         logsumexp [3,4] (1) false | dot [4] [4] | mm [2,3] [3,4] | bmm [2,2,3] [2,3,4] | addmm [4] [2,3] [3,4] 0.5 2
-        baddbmm [2,1,4] [2,2,3] [2,3,4] 2 -1",
+        baddbmm [2,1,4] [2,2,3] [2,3,4] 2 -1 | nansum [2,3] (1) | linalg_vector_norm [3,4]~ 2 (0) | dist [2,3] [3]
+        var.correction [3,4] (1) 1 | std.correction [3,4] _ 0 true | addr [3] [2] [3] 2 0.5",
     );
+    check_with("var_mean.correction [3,4] (0) 1 | std_mean.correction [3,4] (1) 1 true", 2, &[]);
+    check_static("cumsum [3,5] 1 | cumsum [] 0 | cummax [5,2]~ 0 | cummin [2,5]~ -1 | linalg_cross [2,3]~ [1,3]~");
 }
 
 #[test]
 fn normalizations() {
     check(
         "native_layer_norm [2,3,4] (3;4) [3,4] [3,4] 0.1 | native_layer_norm [4] (4) _ [4] 0.1
-        native_batch_norm [4,3,2] [3] [3] _ _ true 0.1 0.1 | _native_batch_norm_legit.no_stats [4,3] _ _ true 0.1 0.1",
+        native_batch_norm [4,3,2] [3] [3] _ _ true 0.1 0.1 | _native_batch_norm_legit.no_stats [4,3] _ _ true 0.1 0.1
+        _weight_norm_interface [3,4]~ [3,1]~ 0 | _weight_norm_interface [2,3,4]~ [1,1,4] 2",
     );
     check_with("native_batch_norm [4,3,2] [3] [3] [3] [3] false 0.1 0.1", 1, &[3, 4]);
     check_with("native_group_norm [2,6,5] [6] [6] 2 6 5 3 0.1", 3, &[]);
@@ -188,5 +220,6 @@ fn losses() {
         nll_loss_forward [6,3] [6]<3 _ 1 2 | nll_loss_forward [3] []<3 _ 0 -100 | nll_loss2d_forward [2,3,2,4] [2,2,4]<3 _ 2 0",
     );
     check_with("nll_loss_forward [6,3] [6]<3 [3] 1 -100 | nll_loss_forward [6,3] [6]<3 [3] 0 1", 1, &[2]);
+    check_with("soft_margin_loss [2,3]~ [2,3]~ 1", 1, &[1]);
     check_with("nll_loss_backward [6] [6,3] [6]<3 _ 0 1 []", 1, &[3]);
 }
