@@ -1,5 +1,6 @@
 """The front door: the backend that Dynamo calls with each graph, and `firesteel.compile`."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,12 +11,13 @@ from torch.fx import GraphModule
 from firesteel import _torch
 from firesteel._block import Block
 from firesteel._compiler import Compilation, check_plain, recording_state
-from firesteel._core import InternalError, Unsupported
+from firesteel._core import InternalError, Unsupported, empty_cache
 from firesteel._fallback import Fallback
 from firesteel._masks import drop_vacuous_masks
 from firesteel._options import Options, check_torch_version
-from firesteel._split import Split, needs_split
-from firesteel._variants import specialize
+from firesteel._progress import follow_dynamo
+from firesteel._split import Split, needs_split, specialize_block
+from firesteel._verify import Verified
 
 _log = logging.getLogger("firesteel")
 _DYNAMO_SETTINGS = {"allow_rnn": True, "capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
@@ -31,12 +33,20 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `name` is the label that `torch.compile` passes on to any backend."""
     check_torch_version()
+    follow_dynamo()
     settings = Options.parse(mode, options)
+    settings = dataclasses.replace(settings, memory_budget=settings.memory_budget.for_graph(module))
+    if settings.verify:
+        return Verified(module, examples, settings, compile_graph)
+    return compile_graph(module, examples, settings)
+
+
+def compile_graph(module: GraphModule, examples: Sequence[Any], settings: Options) -> Callable[..., Any]:
     drop_vacuous_masks(module)
     block = Block.of(module)
     if needs_split(block):
         return Split(block, settings)
-    variants = specialize(block, settings)
+    variants = specialize_block(block, settings)
     try:
         return _compile_symbolic(module, examples, variants, settings)
     except Exception as error:
@@ -45,6 +55,11 @@ def backend(
         # The variants try again with the real arguments, and report what still fails.
         _log.info("compiling a graph for each shape and layout of its arguments: %s", error, exc_info=True)
         return variants
+
+
+# `torch.compiler.reset()` calls this. Compiled code goes when Dynamo drops it.
+backend.reset = empty_cache  # type: ignore[attr-defined]
+follow_dynamo()
 
 
 def _compile_symbolic(
@@ -58,7 +73,9 @@ def _compile_symbolic(
         raise Unsupported("the arguments are not plain")
     with recording_state():
         fakes = _torch.dynamo_fakes(fake_mode, module, examples)
-        return Compilation(Block.of(module), fakes, fake_mode).compile(variants, replay=settings.cuda_graphs)
+        return Compilation(Block.of(module), fakes, fake_mode).compile(
+            variants, replay=settings.cuda_graphs, budget=settings.memory_budget
+        )
 
 
 def compile(
@@ -78,8 +95,15 @@ def compile(
     if model is None:
         return lambda model: compile(model, fullgraph=fullgraph, dynamic=dynamic, mode=mode, options=options)
     compiled = torch.compile(model, backend=backend, fullgraph=fullgraph, dynamic=dynamic, options=dict(options or {}))
-    with_settings = _torch.dynamo_settings(**_DYNAMO_SETTINGS)
-    if isinstance(compiled, torch.nn.Module):
-        compiled.forward = with_settings(compiled.forward)
-        return compiled
-    return with_settings(compiled)
+    return capturing_more(compiled)
+
+
+def capturing_more(compiled: Any) -> Any:
+    """What `torch.compile` returned, with our settings for Dynamo in force during its calls."""
+    inner = compiled.forward if isinstance(compiled, torch.nn.Module) else compiled
+    outer = _torch.dynamo_settings(**_DYNAMO_SETTINGS)(inner)
+    outer.firesteel_wraps = inner
+    if inner is compiled:
+        return outer
+    compiled.forward = outer
+    return compiled

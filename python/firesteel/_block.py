@@ -140,10 +140,11 @@ def _checkpoint(body: Callable[..., Any], *args: Any, **settings: Any) -> Any:
         preserve = settings.get("preserve_rng_state", True)
         return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False, preserve_rng_state=preserve)
     enclosed, recorder.checkpointed = recorder.checkpointed, True
+    outer_policy, recorder.policy = recorder.policy, None if enclosed else _torch.checkpoint_policy(body)
     try:
         outputs = body(*args)
     finally:
-        recorder.checkpointed = enclosed
+        recorder.checkpointed, recorder.policy = enclosed, outer_policy
     if not enclosed:
         recorder.keep(outputs)
     return outputs

@@ -11,6 +11,7 @@ import torch
 
 from firesteel import _core, _torch
 from firesteel._ambient import Ambient
+from firesteel._budget import UNLIMITED, Budget
 from firesteel._core import Unsupported
 from firesteel._derivatives import DISTRUSTED_RULES, record_formula
 from firesteel._progress import showing_progress
@@ -115,7 +116,11 @@ class Compilation:
             raise
 
     def compile(
-        self, respecialize: Callable[..., Any] | None = None, check_overlap: bool = True, replay: bool = False
+        self,
+        respecialize: Callable[..., Any] | None = None,
+        check_overlap: bool = True,
+        replay: bool = False,
+        budget: Budget = UNLIMITED,
     ) -> Callable[..., Any]:
         """A function of the recording's arguments that returns its outputs."""
         literals = [literal for literal, _ in self._recorder.literals]
@@ -132,7 +137,7 @@ class Compilation:
         if literals and respecialize:
             respecialize = functools.partial(_skipping, len(literals), respecialize)
         with self._naming_the_culprit():
-            compiled: Callable[..., Any] = _core.compile(trace, respecialize, check_overlap, replay)
+            compiled: Callable[..., Any] = _core.compile(trace, respecialize, check_overlap, replay, budget)
         if literals:
             compiled = functools.partial(compiled, *literals)
         if self._after == self._before:

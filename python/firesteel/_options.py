@@ -1,5 +1,6 @@
 """What the user may ask of a compile, and the versions of torch that it works with."""
 
+import math
 import os
 import re
 from collections.abc import Collection, Mapping
@@ -7,10 +8,13 @@ from dataclasses import dataclass, fields
 
 import torch
 
+from firesteel._budget import UNLIMITED, Budget
+
 # They tune Inductor. Those that use CUDA graphs there do so here, and the rest change nothing.
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 REPLAYING_MODES = ("reduce-overhead", "max-autotune")
 FALLBACKS = ("warn", "error")
+_SWITCHES = {"": False, "false": False, "1": True, "true": True}
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 
 
@@ -20,6 +24,10 @@ class Options:
     """What a graph that cannot be compiled does: run eager with one warning, or raise."""
     cuda_graphs: bool = False
     """Whether programs on a GPU are replayed as CUDA graphs."""
+    memory_budget: Budget = UNLIMITED
+    """What each graph may save for backward."""
+    verify: float = 0
+    """How many calls of each graph are compared with eager. Infinite for all."""
 
     @staticmethod
     def parse(mode: str | None = None, options: Mapping[str, object] | None = None) -> "Options":
@@ -33,7 +41,18 @@ class Options:
             fallback = _one_of(FALLBACKS, options["fallback"], "value of the option 'fallback'")
         else:
             fallback = _one_of(FALLBACKS, os.environ.get("FIRESTEEL_FALLBACK") or "warn", "value of FIRESTEEL_FALLBACK")
-        return Options(fallback, bool(options.get("cuda_graphs", mode in REPLAYING_MODES)))
+        budget = Budget.parse(options.get("memory_budget"))
+        return Options(fallback, bool(options.get("cuda_graphs", mode in REPLAYING_MODES)), verify=_calls_to_verify(options), memory_budget=budget)
+
+
+def _calls_to_verify(options: Mapping[str, object]) -> float:
+    given, what = options.get("verify"), "the option 'verify'"
+    if given is None:
+        text, what = os.environ.get("FIRESTEEL_VERIFY", "").strip().lower(), "FIRESTEEL_VERIFY"
+        given = _SWITCHES.get(text, int(text) if text.isdecimal() else text)
+    if not isinstance(given, int) or given < 0:
+        raise ValueError(f"firesteel: {what} must be true, false or a number of calls, and is {given!r}")
+    return math.inf if given is True else given
 
 
 def _one_of(accepted: Collection[str], given: object, what: str) -> str:

@@ -5,12 +5,14 @@ The recorder sits below autograd, autocast and `torch.func`, so those have been 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from firesteel import _torch
+from firesteel._budget import policy_keeps
 from firesteel._core import Unsupported
 from firesteel._layouts import run_on_fakes
 from firesteel._operators import Operator, describe
@@ -23,6 +25,7 @@ T = TypeVar("T")
 
 _DEVICE = torch.ops.prim.device.default
 _KEEP_OFFSET = {aten.select_scatter.default, aten.slice_scatter.default, aten.diagonal_scatter.default}
+_EMPTY_STRIDED = {aten.empty_strided.default, aten.new_empty_strided.default}
 # A formula with more operations than this is computed once and named, or one that reuses its parts grows exponentially.
 _HEAVIEST_FORMULA = 64
 
@@ -35,6 +38,8 @@ class Recorder(Tracker, _torch.DispatchMode):
         """For each statement that gradients may pass: its operator, and which of its operands require grad."""
         self.deferred: list[Callable[[], None]] = []
         """Work that waits until it is known which results are used."""
+        self.policy: Callable[..., Any] | None = None
+        """That of the selective checkpoint that is being recorded."""
 
     @staticmethod
     def current() -> Recorder | None:
@@ -98,10 +103,25 @@ class Recorder(Tracker, _torch.DispatchMode):
             return args[0].device
         if not isinstance(func, OpOverload):
             raise Unsupported(f"the higher-order operator {func} is not compiled")
+        if self.policy is not None and func is not aten.detach.default:
+            return self._dispatch_under(self.policy, func, args, kwargs or {})
         if self.symbolic:
             with _torch.python_dispatcher():
                 return self.dispatch(describe(func), args, kwargs or {})
         return self.dispatch(describe(func), args, kwargs or {})
+
+    def _dispatch_under(self, policy: Callable[..., Any], op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A policy may count its calls, so it is not asked about the operators that this one is made of."""
+        start, self.policy = len(self.recording.statements), None
+        try:
+            result = self.__torch_dispatch__(op, (), args, kwargs)
+        finally:
+            self.policy = policy
+        if policy_keeps(policy, op, args, kwargs, result):
+            for statement in self.recording.statements[start:]:
+                if isinstance(statement, Compute):
+                    statement.checkpointed = False
+        return result
 
     def dispatch(self, operator: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         op = operator.op
@@ -125,6 +145,10 @@ class Recorder(Tracker, _torch.DispatchMode):
         if op is aten.bernoulli_.float and _draws_through_a_mask(args[0]):
             with self:
                 return args[0].copy_(torch.empty_like(args[0], dtype=torch.bool).bernoulli_(*args[1:], **kwargs))
+        if op in _EMPTY_STRIDED and (span := _span_if_overlapping(*args[-2:])):
+            # A result of its own never overlaps itself, but a view may.
+            with self:
+                return aten._unsafe_view(op(*args[:-2], [span], [1], **kwargs).as_strided(*args[-2:]), args[-2])
         if operator.is_nondeterministic(values) and torch.are_deterministic_algorithms_enabled():
             raise RuntimeError(f"eager has no deterministic form of {operator.name}")
         if self._is_bookkeeping(operator, values):
@@ -343,6 +367,10 @@ class Recorder(Tracker, _torch.DispatchMode):
         statement = self._emit_call(
             operator, values, recorded, [*self._outcomes(operator, values, leaves(fresh)), *copies]
         )
+        target = values[0]
+        if operator.op is aten.normal_.default and target.is_cpu and not (target.is_contiguous() or statement in self.calls):
+            statement.op, statement.args = "firesteel.call", [functools.partial(_draw_with_gaps, operator), *recorded]
+            return copies
         for at in written:
             first = len(slots_in(recorded[:at]))
             statement.writes += tuple(range(first, first + len(slots_in(recorded[at]))))
@@ -355,6 +383,22 @@ def _draws(operator: Operator, values: list[Any]) -> bool:
         return False
     rate = dict(zip(operator.names, values, strict=True)).get("dropout_p")
     return not (isinstance(rate, float) and rate == 0)
+
+
+def _span_if_overlapping(sizes: Sequence[Any], strides: Sequence[Any]) -> int:
+    """How many places a layout of constants reaches, if its dimensions do not nest. Otherwise 0."""
+    if len(sizes) != len(strides) or not all(type(number) is int for number in (*sizes, *strides)) or 0 in sizes:
+        return 0
+    span, nests = 1, True
+    for stride, size in sorted(zip(strides, sizes, strict=True)):
+        nests, span = nests and (size == 1 or stride >= span), span + (size - 1) * stride
+    return 0 if nests else span
+
+
+def _draw_with_gaps(operator: Operator, target: torch.Tensor, *args: Any) -> torch.Tensor:
+    """The CPU draws other normal numbers for a tensor with gaps, and a private copy has none."""
+    spaced = torch.empty_strided(target.shape, [2 * stride for stride in target.stride()], dtype=target.dtype, device="cpu")
+    return torch.empty_like(target).copy_(operator.run([spaced, *args]))
 
 
 def _draws_through_a_mask(target: torch.Tensor) -> bool:

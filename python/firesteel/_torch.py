@@ -40,6 +40,7 @@ __all__ = [
 
 aten = torch.ops.aten
 ASSERT_SCALAR = aten._assert_scalar.default
+ASSERT_ASYNC = aten._assert_async.msg
 TO_COPY = aten._to_copy.default
 ZERO_TENSOR = aten._efficientzerotensor.default
 CONJUGATE = aten._conj.default
@@ -218,6 +219,24 @@ def answer_for_dynamo(op: OpOverload, answer: Callable[..., Any]) -> None:
         if key in op.py_kernels:
             op.py_kernels[key] = functools.partial(kernel, op.py_kernels[key])
     op._dispatch_cache.clear()
+
+
+def activation_memory_budget() -> object:
+    from torch._functorch import config
+
+    return config.activation_memory_budget
+
+
+def region_memory_budgets(module: GraphModule) -> list[float]:
+    """The fractions that `torch.autograd.graph.region_activation_memory_budget` has left on the nodes."""
+    notes = (node.meta.get("custom") or {} for node in module.graph.nodes)
+    return [fraction for note in notes if (fraction := note.get("_region_activation_memory_budget")) is not None]
+
+
+def checkpoint_policy(body: GraphModule) -> Callable[..., Any] | None:
+    """The function that tells a selective checkpoint what to save."""
+    contexts = body.meta.get("_checkpoint_context_fn")
+    return getattr(contexts()[0], "policy_fn", None) if contexts else None
 
 
 def dynamo_fake_mode() -> FakeTensorMode | None:

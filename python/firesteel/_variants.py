@@ -18,6 +18,7 @@ import torch
 
 from firesteel import _torch
 from firesteel._ambient import autocast_state
+from firesteel._budget import Budget
 from firesteel._compiler import NUMBERS, Compilation, check_plain, recording_state
 from firesteel._core import Unsupported
 from firesteel._fallback import Fallback
@@ -64,7 +65,7 @@ class Specialized:
             flat = _flip_signs(flat, signs)
 
         def new_family() -> _Family:
-            return _Family(functools.partial(_call_flat, self._function, structure, signs))
+            return _Family(functools.partial(_call_flat, self._function, structure, signs), self._options.memory_budget)
 
         family = _cached(self._families, (structure, signs, _kinds(flat)), new_family)
         result = family.separate(flat)(*flat)
@@ -93,6 +94,7 @@ class _Family:
     """The variants for calls that differ only in their layouts and numbers."""
 
     function: Callable[..., Any]
+    budget: Budget
     by_layout: dict[Hashable, Any] = field(default_factory=dict)
     symbolic: list[tuple[Guard, Variant]] = field(default_factory=list)
     first_seen: dict[tuple[int, int], int] = field(default_factory=dict)
@@ -158,7 +160,7 @@ class _Family:
                     arguments.fakes.append(arg)
             compilation = Compilation(self.function, arguments.fakes, arguments.mode)
             extras = share_storages(compilation, flat) if exact else []
-            compiled = compilation.compile(check_overlap=not exact)
+            compiled = compilation.compile(check_overlap=not exact, budget=self.budget)
             guard = arguments.guard() if varying else bool
         structure = compilation.structure
         constants = [None if isinstance(leaf, (torch.Tensor, *NUMBERS)) else leaf for leaf in compilation.results]

@@ -1,29 +1,29 @@
 //! Chooses which values the forward saves, and which the backward computes again from them.
 //!
-//! The choice is a minimum cut. Costs are bytes of memory traffic, with arithmetic converted to the bytes that could
-//! move in the same time. A value is an edge that costs what saving it does; a node that ends up on the backward's
-//! side pays for an edge from the source, which is infinite if the node must not run twice.
+//! This module says what may run twice and what everything costs, in bytes of memory traffic, with arithmetic converted
+//! to the bytes that could move in the same time. `choice` finds the quickest cut, and `search` one within a budget.
 
 use std::collections::VecDeque;
 
 use cranelift_entity::{EntitySet, PrimaryMap, SecondaryMap};
 use firesteel_ir::graph::{Graph, NodeId, Value};
-use firesteel_ir::{Effect, TensorType};
+use firesteel_ir::{Bindings, Effect};
 use firesteel_ops::Cost;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::flow::{INFINITE, Network, SINK, SOURCE, Vertex};
+use crate::budget::{Budget, bytes, elements};
+use crate::choice::{Choice, Item, Price, Problem, Step};
+use crate::decision::Reason;
+use crate::search;
+use crate::work::{INSTRUCTIONS_PER_BYTE, TENSOR_OVERHEAD, library_time};
 
-/// Instructions on one element that take as long as moving one byte, on vector CPUs and on GPUs alike.
-const INSTRUCTIONS_PER_BYTE: u64 = 8;
-/// What it costs to make a tensor of any size and hand it to autograd.
-const TENSOR_OVERHEAD: u64 = 1 << 10;
 /// No longer chain is worth computing again, and the bound keeps each network small.
 const LONGEST_CHAIN: u32 = 64;
 /// How much dearer it is to save from inside a checkpointed region.
 const CHECKPOINT_PENALTY: u64 = 1 << 12;
 
 /// What one backward asks of the forward.
+#[derive(Default)]
 pub struct Demand {
     /// The values that its formulas read.
     pub needed: Vec<Value>,
@@ -31,14 +31,30 @@ pub struct Demand {
     pub in_memory: FxHashSet<Value>,
     /// Tensors of the caller's that it holds in any case.
     pub borrowed: FxHashSet<Value>,
-    /// Whether a formula tests values for equality. A sum that is computed again may differ in its last bit.
-    pub compares: bool,
+    /// Those that a formula tests for equality. A sum that is computed again may differ in its last bit.
+    pub compared: FxHashSet<Value>,
+}
+
+/// The values of `forward` to save, sorted, so that a backward can compute `needed` from them. Inputs are free to save.
+pub fn partition(forward: &Graph, needed: &[Value], budget: Budget) -> Vec<Value> {
+    let borrowed = forward.inputs.iter().copied().collect();
+    let (demand, sizes) = (Demand { needed: needed.to_vec(), borrowed, ..Demand::default() }, Bindings::default());
+    let usual = Partitioner::new(forward, &sizes).cut(forward, &demand);
+    let made = usual.iter().filter(|value| !demand.borrowed.contains(value));
+    let spent = made.map(|&value| bytes(forward.ty(value), &sizes)).sum();
+    if budget.allows(spent) {
+        return usual;
+    }
+    Partitioner::new(forward, &sizes).cut_within(forward, &demand, |least| budget.limit(least, spent))
 }
 
 type Costs = PrimaryMap<NodeId, Cost>;
 
 /// What is known of the forward graph, for all its backwards.
 pub struct Partitioner {
+    sizes: Bindings,
+    /// Whether memory is short, so that any chain may run twice, library calls included.
+    is_pressed: bool,
     costs: Costs,
     /// Values that the forward writes to memory that it can give away.
     written: EntitySet<Value>,
@@ -48,7 +64,8 @@ pub struct Partitioner {
 }
 
 impl Partitioner {
-    pub fn new(forward: &Graph) -> Self {
+    /// Symbols that have no value in `sizes` count at their hints.
+    pub fn new(forward: &Graph, sizes: &Bindings) -> Self {
         let costs: Costs = forward.nodes.keys().map(|node| firesteel_ops::cost(forward, node)).collect();
         let long_lived = read_by_several_kernels(forward, &costs);
         let mut written = read_by_libraries(forward, |node| Some(costs[node]));
@@ -66,54 +83,58 @@ impl Partitioner {
             }
         }
         forward.inputs.iter().chain(&forward.outputs).for_each(|&callers| _ = written.remove(callers));
-        Self { costs, written, long_lived, checkpointed }
+        Self { sizes: sizes.clone(), is_pressed: false, costs, written, long_lived, checkpointed }
     }
 
     /// The values to save, sorted. All that is needed follows from them by nodes that may run twice.
     pub fn cut(&mut self, forward: &Graph, demand: &Demand) -> Vec<Value> {
+        let (problem, values) = self.problem(forward, demand);
+        let saved = saved_values(&problem, &problem.cheapest(|price| price.time), &values);
+        // Another backward gets these for the price of reading them.
+        self.written.extend(saved.iter().copied().filter(|value| !demand.borrowed.contains(value)));
+        saved
+    }
+
+    /// As [`Self::cut`], with at most `limit(least)` bytes besides what is borrowed, where `least` is what it takes.
+    pub fn cut_within(&mut self, forward: &Graph, demand: &Demand, limit: impl FnOnce(u64) -> u64) -> Vec<Value> {
+        self.is_pressed = true;
+        let (problem, values) = self.problem(forward, demand);
+        let smallest = search::smallest(&problem);
+        let limit = limit(smallest.price.bytes).max(smallest.price.bytes);
+        saved_values(&problem, &search::within(&problem, smallest, limit), &values)
+    }
+
+    /// The choice in numbers, and the value that each item stands for.
+    fn problem(&self, forward: &Graph, demand: &Demand) -> (Problem, Vec<Value>) {
         let candidates = self.candidates(forward, demand);
-        let mut network = Network::new();
-        let mut edges: FxHashMap<Value, (Vertex, Vertex)> = FxHashMap::default();
-        let mut edge_of = |network: &mut Network, value: Value| {
-            *edges.entry(value).or_insert_with(|| {
-                let (made, available) = (network.add_vertex(), network.add_vertex());
-                network.add_edge(made, available, self.cost_of_saving(forward, demand, value));
-                if forward.values[value].node.is_none_or(|node| candidates.binary_search(&node).is_err()) {
-                    network.add_edge(SOURCE, made, INFINITE);
-                }
-                (made, available)
+        let (mut items, mut values, mut positions) = (Vec::new(), Vec::new(), FxHashMap::default());
+        let needed: FxHashSet<_> = demand.needed.iter().collect();
+        let mut item = |&value: &Value| {
+            *positions.entry(value).or_insert_with(|| {
+                let step = forward.values[value].node.and_then(|node| candidates.binary_search(&node).ok());
+                let price = self.price_of_saving(forward, demand, value);
+                items.push(Item { price, step, needed: needed.contains(&value) });
+                values.push(value);
+                values.len() - 1
             })
         };
-        for &value in &demand.needed {
-            let (_, available) = edge_of(&mut network, value);
-            network.add_edge(available, SINK, INFINITE);
-        }
-        let mut in_memory = demand.in_memory.clone();
+        demand.needed.iter().for_each(|value| _ = item(value));
+        let (mut in_memory, mut steps) = (demand.in_memory.clone(), Vec::new());
         for &id in candidates.iter().rev() {
-            let (call, vertex) = (&forward.nodes[id].call, network.add_vertex());
+            let call = &forward.nodes[id].call;
             let is_written = |result: &Value| in_memory.contains(result) || self.long_lived.contains(*result);
             let written: Vec<_> = call.tensor_results().copied().filter(is_written).collect();
             if self.costs[id] == Cost::View && !written.is_empty() {
                 in_memory.extend(call.operands().into_iter().take(1));
             }
-            network.add_edge(SOURCE, vertex, self.cost_of_repeating(forward, id, &written));
-            for &operand in call.operands() {
-                let (_, available) = edge_of(&mut network, operand);
-                network.add_edge(available, vertex, INFINITE);
-            }
-            for &result in call.tensor_results() {
-                let (made, _) = edge_of(&mut network, result);
-                network.add_edge(vertex, made, INFINITE);
-            }
+            steps.push(Step {
+                time: self.cost_of_repeating(forward, id, &written),
+                operands: call.operands().into_iter().map(&mut item).collect(),
+                results: call.tensor_results().map(&mut item).collect(),
+            });
         }
-
-        let in_backward = network.sink_side();
-        let cut = edges.iter().filter(|&(_, &(made, available))| !in_backward[made] && in_backward[available]);
-        let mut saved: Vec<_> = cut.map(|(&value, _)| value).collect();
-        saved.sort();
-        // Another backward gets these for the price of reading them.
-        self.written.extend(saved.iter().copied().filter(|value| !demand.borrowed.contains(value)));
-        saved
+        steps.reverse();
+        (Problem { items, steps }, values)
     }
 
     /// The ancestors of what is needed that the backward might run, sorted.
@@ -123,7 +144,9 @@ impl Partitioner {
         while let Some((value, depth)) = queue.pop_front() {
             let Some(id) = forward.values[value].node else { continue };
             let in_region = self.checkpointed.contains(value);
-            if (in_region || depth < LONGEST_CHAIN) && self.may_repeat(forward, demand, id) && found.insert(id) {
+            let is_near = self.is_pressed || in_region || depth < LONGEST_CHAIN;
+            if is_near && !found.contains(&id) && self.obstacle(forward, demand, id).is_none() {
+                found.insert(id);
                 let depth = if in_region { 0 } else { depth + 1 };
                 queue.extend(forward.nodes[id].call.operands().into_iter().map(|&operand| (operand, depth)));
             }
@@ -133,57 +156,90 @@ impl Partitioner {
         found
     }
 
-    fn may_repeat(&self, forward: &Graph, demand: &Demand, id: NodeId) -> bool {
+    /// Why a node must not run twice.
+    fn obstacle(&self, forward: &Graph, demand: &Demand, id: NodeId) -> Option<Reason> {
         let node = &forward.nodes[id];
         let ends_region = || node.call.operands().into_iter().any(|&operand| self.checkpointed.contains(operand));
         match self.costs[id] {
-            _ if node.call.effect == Effect::Ordered => false,
-            Cost::View => true,
-            Cost::Reduction { .. } if demand.compares => false,
-            _ if node.checkpointed => true,
-            Cost::Fusible { .. } | Cost::Reduction { .. } => !ends_region(),
-            Cost::Library => false,
+            _ if node.call.effect == Effect::Ordered => Some(Reason::RunsOnce),
+            _ if self.is_pressed => self.must_be_exact(forward, demand, id).then_some(Reason::MustBeExact),
+            Cost::View => None,
+            Cost::Reduction { .. } if !demand.compared.is_empty() => Some(Reason::MustBeExact),
+            _ if node.checkpointed => None,
+            Cost::Fusible { .. } | Cost::Reduction { .. } => ends_region().then_some(Reason::EndsCheckpoint),
+            Cost::Library => Some(Reason::Expensive),
         }
     }
 
-    fn cost_of_saving(&self, forward: &Graph, demand: &Demand, value: Value) -> u64 {
-        let bytes = bytes(forward.ty(value));
+    /// Whether the node gives what is compared, or picks positions by the values of floats, as `argmax` and `topk` do.
+    fn must_be_exact(&self, forward: &Graph, demand: &Demand, id: NodeId) -> bool {
+        let (call, dtype) = (&forward.nodes[id].call, |value: &Value| forward.ty(*value).dtype);
+        let picks = matches!(self.costs[id], Cost::Reduction { .. } | Cost::Library)
+            && call.tensor_results().any(|result| dtype(result).is_integer())
+            && call.operands().into_iter().any(|operand| dtype(operand).is_float())
+            // Pooling picks between neighbors that are then all but equal, and attention's integers are its seed.
+            && !call.op.contains("pool")
+            && !call.op.contains("attention");
+        picks || call.tensor_results().any(|result| demand.compared.contains(result))
+    }
+
+    pub fn reason_to_save(&self, forward: &Graph, demand: &Demand, value: Value) -> Reason {
+        match forward.values[value].node {
+            _ if demand.borrowed.contains(&value) => Reason::Borrowed,
+            None => Reason::ArgumentCopy,
+            Some(id) => self.obstacle(forward, demand, id).unwrap_or(match self.costs[id] {
+                Cost::Library => Reason::Expensive,
+                _ => Reason::CheaperToSave,
+            }),
+        }
+    }
+
+    pub fn reason_to_repeat(&self, forward: &Graph, id: NodeId) -> Reason {
+        match self.costs[id] {
+            Cost::View => Reason::View,
+            _ if forward.nodes[id].checkpointed => Reason::Checkpointed,
+            _ => Reason::CheaperToRecompute,
+        }
+    }
+
+    fn price_of_saving(&self, forward: &Graph, demand: &Demand, value: Value) -> Price {
+        let bytes = bytes(forward.ty(value), &self.sizes);
         let is_view = forward.values[value].node.is_some_and(|node| self.costs[node] == Cost::View);
         if demand.borrowed.contains(&value) {
             // It is read like any other, but takes no memory.
-            bytes / 2 + 1
-        } else if self.checkpointed.contains(value) {
+            return Price { time: bytes / 2 + 1, bytes: 0 };
+        }
+        let time = if self.checkpointed.contains(value) {
             (bytes + 1) * CHECKPOINT_PENALTY
         } else if self.written.contains(value) {
             bytes + TENSOR_OVERHEAD
         } else {
             2 * bytes + TENSOR_OVERHEAD + u64::from(is_view)
-        }
+        };
+        Price { time, bytes }
     }
 
     /// The cost of running a node in the backward, where the results `written` have to reach memory.
     fn cost_of_repeating(&self, forward: &Graph, id: NodeId, written: &[Value]) -> u64 {
-        let node = &forward.nodes[id];
-        let largest = |values: Vec<&Value>| values.into_iter().map(|&value| elements(forward.ty(value))).max();
+        let (node, sizes) = (&forward.nodes[id], &self.sizes);
+        let largest = |values: Vec<&Value>| values.into_iter().map(|&value| elements(forward.ty(value), sizes)).max();
         let (elements, instructions) = match self.costs[id] {
             _ if node.checkpointed => return 0,
             Cost::Fusible { instructions } => (largest(node.call.tensor_results().collect()), instructions),
             // Its operand is walked once more, if only in the cache.
             Cost::Reduction { instructions } => (largest(node.call.operands()), instructions + 8),
-            Cost::View | Cost::Library => return 0,
+            Cost::View => return 0,
+            Cost::Library => return library_time(forward, id, sizes),
         };
-        let traffic: u64 = written.iter().map(|&value| 2 * bytes(forward.ty(value)) + TENSOR_OVERHEAD).sum();
+        let traffic: u64 = written.iter().map(|&value| 2 * bytes(forward.ty(value), sizes) + TENSOR_OVERHEAD).sum();
         traffic + elements.unwrap_or(0) * u64::from(instructions) / INSTRUCTIONS_PER_BYTE
     }
 }
 
-fn elements(ty: &TensorType) -> u64 {
-    bytes(ty) / ty.dtype.bytes() as u64
-}
-
-/// Bounded, so that no cost overflows.
-fn bytes(ty: &TensorType) -> u64 {
-    ty.bytes_hint().clamp(0, 1 << 44) as u64
+fn saved_values(problem: &Problem, choice: &Choice, values: &[Value]) -> Vec<Value> {
+    let mut saved: Vec<_> = problem.saved(choice).map(|item| values[item]).collect();
+    saved.sort();
+    saved
 }
 
 /// The values that a library call reads, directly or through views. A node without a cost does not run.

@@ -3,14 +3,18 @@
 //! The caller may overwrite any tensor that eager does not save, and must get eager's error for overwriting one that
 //! it does. So a node *borrows* exactly those arguments and results whose memory eager saves for it. Whatever else it
 //! saves is a further output of the forward, in memory that nobody else can reach.
+//!
+//! A budget is for the whole graph, so one cut then serves all nodes, and each may also borrow what another does.
 
 use firesteel_ir::boundary::Boundary;
 use firesteel_ir::graph::{Graph, NodeId, Value};
-use firesteel_ir::{CompileError, DType, Effect};
+use firesteel_ir::{Bindings, CompileError, DType, Effect};
 use firesteel_ops::Cost;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backward::{Backward, Recalled, Region};
+use crate::budget::{Budget, Footprint};
+use crate::decision::{Decision, Reason};
 use crate::differentiate::{Joint, differentiate};
 use crate::layout::Layout;
 use crate::partition::{Demand, Partitioner, read_by_libraries};
@@ -31,6 +35,23 @@ pub struct Saved {
     pub exposes: bool,
 }
 
+/// A node's backward, before the cut is chosen.
+struct Draft {
+    region: Region,
+    joint: Joint,
+    /// The values of ours that eager saves.
+    needed: Vec<Value>,
+    buffers: Vec<Slot>,
+    watched: Vec<usize>,
+    borrowed: Vec<(Value, Slot)>,
+    /// The caller's tensors that it may read, by their values in the merged graph.
+    lenders: FxHashMap<Value, Slot>,
+    demand: Demand,
+    /// The values of the merged graph that it saves in order to read them, sorted, and the nodes that it repeats.
+    read: Vec<Value>,
+    repeated: Vec<(NodeId, Reason)>,
+}
+
 pub struct Saver<'a> {
     graph: &'a Graph,
     roles: &'a Roles,
@@ -42,7 +63,6 @@ pub struct Saver<'a> {
     /// `graph` after merging, and what became of each value.
     forward: Graph,
     merged: Copier<'a>,
-    partitioner: Option<Partitioner>,
     /// The position among the outputs of each value of `forward` that some node saves.
     further_outputs: FxHashMap<Value, usize>,
 }
@@ -63,43 +83,155 @@ impl<'a> Saver<'a> {
         let final_contents = tracked.chain(untracked).filter(is_its_own).collect();
         let (forward, merged) = merge(graph);
         let (arguments, further_outputs) = (boundary.arguments.len(), FxHashMap::default());
-        Self { graph, roles, arguments, changed, final_contents, forward, merged, partitioner: None, further_outputs }
+        Self { graph, roles, arguments, changed, final_contents, forward, merged, further_outputs }
     }
 
     pub fn into_forward(self) -> Graph {
         prune(&self.forward)
     }
 
-    pub fn backward_of(&mut self, segment: &Segment) -> Result<(Backward, Saved), CompileError> {
+    /// The backward of each segment and what it saves: within `budget` at these `sizes`, or else as little as can be.
+    pub fn backwards(
+        &mut self,
+        segments: &[Segment],
+        budget: Budget,
+        sizes: &Bindings,
+    ) -> Result<(Vec<(Backward, Saved)>, Footprint), CompileError> {
+        let mut drafts = segments.iter().map(|segment| self.draft(segment)).collect::<Result<Vec<_>, _>>()?;
+        if drafts.is_empty() {
+            return Ok(Default::default());
+        }
+        let mut partitioner = Partitioner::new(&self.forward, sizes);
+        for draft in &mut drafts {
+            let saved = partitioner.cut(&self.forward, &draft.demand);
+            draft.follow(&self.forward, &saved, |node| partitioner.reason_to_repeat(&self.forward, node));
+        }
+        let usual = self.footprint(&drafts).bytes(sizes);
+        if !budget.allows(usual) {
+            partitioner = Partitioner::new(&self.forward, sizes);
+            let cheap: FxHashMap<_, _> = drafts.iter().flat_map(|draft| draft.repeated.iter().copied()).collect();
+            drafts.iter_mut().for_each(|draft| draft.read.clear());
+            let (fixed, demand) = (self.footprint(&drafts).bytes(sizes), self.pool(&mut drafts));
+            let limit = |least| budget.limit(least + fixed, usual) - fixed;
+            let saved = partitioner.cut_within(&self.forward, &demand, limit);
+            let reason = |node| match partitioner.reason_to_repeat(&self.forward, node) {
+                Reason::CheaperToRecompute if !cheap.contains_key(&node) => Reason::OverBudget,
+                reason => reason,
+            };
+            drafts.iter_mut().for_each(|draft| draft.follow(&self.forward, &saved, reason));
+        }
+        let footprint = Footprint { is_reduced: !budget.allows(usual), ..self.footprint(&drafts) };
+        Ok((drafts.into_iter().map(|draft| self.finish(draft, &partitioner)).collect(), footprint))
+    }
+
+    /// The same, where each node saves the very values that eager does.
+    pub fn backwards_as_eager(&mut self, segments: &[Segment]) -> Result<Vec<(Backward, Saved)>, CompileError> {
+        let partitioner = Partitioner::new(&self.forward, &Bindings::default());
+        let backward = |segment| {
+            let mut draft = self.draft(segment)?;
+            draft.read = draft.demand.needed.clone();
+            draft.read.sort();
+            draft.read.dedup();
+            Ok(self.finish(draft, &partitioner))
+        };
+        segments.iter().map(backward).collect()
+    }
+
+    fn draft(&self, segment: &Segment) -> Result<Draft, CompileError> {
         let (region, originals) = self.region_of(segment);
         let joint = widest_joint(&region)?;
         let needed: Vec<Value> = joint.needed.iter().map(|value| originals[value]).collect();
 
         let buffers = joint.buffers.iter().map(|buffer| self.buffer(segment, originals[&buffer.original]));
         let buffers = buffers.collect::<Result<_, _>>()?;
-        let borrowed = self.borrowed(segment, &needed);
+        let checked: Vec<Value> = joint.needed.iter().chain(&joint.held).map(|value| originals[value]).collect();
+        let borrowed = self.borrowed(segment, &checked);
         let merged = |value: &Value| self.merged.copy_of(*value);
         let lenders: FxHashMap<Value, Slot> = borrowed.iter().map(|(value, slot)| (merged(value), *slot)).collect();
         let cost = |node| joint.backward.binary_search(&node).is_ok().then(|| firesteel_ops::cost(&joint.graph, node));
         let in_memory = read_by_libraries(&joint.graph, cost);
         let in_memory = joint.needed.iter().zip(&needed).filter(|&(&value, _)| in_memory.contains(value));
+        let compared = compared(&joint);
+        let compared = joint.needed.iter().zip(&needed).filter(|(value, _)| compared.contains(value));
         let demand = Demand {
             needed: needed.iter().map(merged).collect(),
             in_memory: in_memory.map(|(_, value)| merged(value)).collect(),
             borrowed: lenders.keys().copied().collect(),
-            compares: joint.backward.iter().any(|&node| &*joint.graph.nodes[node].call.op == "aten.eq.Tensor"),
+            compared: compared.map(|(_, value)| merged(value)).collect(),
         };
-        let partitioner = self.partitioner.get_or_insert_with(|| Partitioner::new(&self.forward));
-        let read = partitioner.cut(&self.forward, &demand);
-        let recall = self.recall(&read, &demand);
+        let (watched, read, repeated) = (self.watched(&checked), Vec::new(), Vec::new());
+        Ok(Draft { region, joint, needed, buffers, watched, borrowed, lenders, demand, read, repeated })
+    }
 
+    /// What all nodes ask together. Each is lent the arguments that any borrows, and the results that earlier ones do.
+    fn pool(&self, drafts: &mut [Draft]) -> Demand {
+        let mut first_readers: FxHashMap<Value, usize> = FxHashMap::default();
+        for (at, draft) in drafts.iter().enumerate() {
+            let mut pending = draft.demand.needed.clone();
+            while let Some(value) = pending.pop() {
+                first_readers.entry(value).or_insert_with(|| {
+                    let node = self.forward.values[value].node;
+                    pending.extend(node.into_iter().flat_map(|node| self.forward.nodes[node].call.operands()));
+                    at
+                });
+            }
+        }
+        let (mut all, mut lenders) = (Demand::default(), FxHashMap::default());
+        for (at, draft) in drafts.iter().enumerate() {
+            // A node that held the result of a later one would keep itself alive.
+            let is_in_time = |value: &Value| first_readers.get(value).is_some_and(|&first| first >= at);
+            let lent = draft.lenders.iter().filter(|(value, slot)| !self.is_result(**slot) || is_in_time(value));
+            lent.for_each(|(&value, &slot)| _ = lenders.entry(value).or_insert(slot));
+            all.needed.extend(&draft.demand.needed);
+            all.in_memory.extend(&draft.demand.in_memory);
+            all.compared.extend(&draft.demand.compared);
+        }
+        all.borrowed = lenders.keys().copied().collect();
+        for draft in drafts {
+            lenders.iter().for_each(|(&value, &slot)| _ = draft.lenders.entry(value).or_insert(slot));
+            draft.demand.borrowed.extend(&all.borrowed);
+        }
+        all
+    }
+
+    fn is_result(&self, slot: Slot) -> bool {
+        slot >= Slot::at(self.arguments)
+    }
+
+    fn footprint(&self, drafts: &[Draft]) -> Footprint {
+        let (mut results, mut values, mut types) = (FxHashSet::default(), FxHashSet::default(), Vec::new());
+        for draft in drafts {
+            let lent = draft.borrowed.iter().filter(|&&(_, slot)| self.is_result(slot) && results.insert(slot));
+            types.extend(lent.map(|&(value, _)| self.graph.ty(value).clone()));
+            let own = draft.read.iter().filter(|value| !draft.lenders.contains_key(value) && values.insert(**value));
+            types.extend(own.map(|&value| self.forward.ty(value).clone()));
+        }
+        let mut values: Vec<_> = values.into_iter().collect();
+        values.sort();
+        Footprint { types, values, is_reduced: false }
+    }
+
+    fn finish(&mut self, draft: Draft, partitioner: &Partitioner) -> (Backward, Saved) {
+        let Draft { region, joint, needed, buffers, watched, borrowed, lenders, demand, read, repeated } = draft;
+        let recall = self.recall(&read, &demand);
         let mut slots = Vec::new();
         for &value in &read {
             slots.push(lenders.get(&value).copied().unwrap_or_else(|| self.further_output(value)));
         }
+        let forward = &self.forward;
+        let saved = read.iter().zip(&slots);
+        let saved =
+            saved.map(|(&value, &slot)| (value, Some(slot), partitioner.reason_to_save(forward, &demand, value)));
+        let repeated = repeated.iter().flat_map(|&(node, reason)| {
+            forward.nodes[node].call.tensor_results().map(move |&result| (result, None, reason))
+        });
+        let mut decisions: Vec<_> =
+            saved.chain(repeated).map(|(v, slot, why)| decision(forward, v, slot, why)).collect();
+
         let mut positions: FxHashMap<Slot, usize> = slots.iter().copied().zip(0..).collect();
-        for &(_, slot) in &borrowed {
+        for &(value, slot) in &borrowed {
             positions.entry(slot).or_insert_with(|| {
+                decisions.push(decision(self.graph, value, Some(slot), Reason::Borrowed));
                 slots.push(slot);
                 slots.len() - 1
             });
@@ -110,11 +242,11 @@ impl<'a> Saver<'a> {
             None => Recalled::Constant,
         });
         let recalled: Vec<_> = recalled.collect();
-        let saved =
-            Saved { slots, buffers, watched: self.watched(&needed), exposes: recalled.contains(&Recalled::Exposed) };
+        let saved = Saved { slots, buffers, watched, exposes: recalled.contains(&Recalled::Exposed) };
         let feels_autocast = joint.backward.iter().any(|&node| is_single_precision_product(&joint.graph, node));
         let private = (0..read.len()).filter(|&at| !lenders.contains_key(&read[at])).collect();
-        Ok((Backward { region, needed: joint.needed, recall, recalled, feels_autocast, private }, saved))
+        let (needed, substitute) = (joint.needed, None);
+        (Backward { region, needed, recall, recalled, feels_autocast, private, decisions, substitute }, saved)
     }
 
     /// The segment as a graph of its own, and the value of ours for each of its values.
@@ -210,6 +342,42 @@ impl<'a> Saver<'a> {
         recall.nodes.values_mut().for_each(|node| node.call.effect = Effect::Pure);
         recall
     }
+}
+
+impl Draft {
+    /// Walks from what is needed back to the values of `saved`, which is sorted, and notes what lies on the way.
+    fn follow(&mut self, forward: &Graph, saved: &[Value], reason: impl Fn(NodeId) -> Reason) {
+        let (mut pending, mut seen, mut nodes) =
+            (self.demand.needed.clone(), FxHashSet::default(), FxHashSet::default());
+        self.read.clear();
+        while let Some(value) = pending.pop() {
+            match forward.values[value].node.filter(|_| saved.binary_search(&value).is_err()) {
+                Some(node) if nodes.insert(node) => pending.extend(forward.nodes[node].call.operands()),
+                None if seen.insert(value) => self.read.push(value),
+                _ => {}
+            }
+        }
+        self.read.sort();
+        self.repeated = nodes.into_iter().map(|node| (node, reason(node))).collect();
+        self.repeated.sort_by_key(|&(node, _)| node);
+    }
+}
+
+fn decision(graph: &Graph, value: Value, slot: Option<Slot>, reason: Reason) -> Decision {
+    let call = graph.values[value].node.map(|node| &graph.nodes[node].call);
+    let (op, loc) = (call.map(|call| call.op.clone()), call.map(|call| call.loc.clone()).unwrap_or_default());
+    Decision { op, ty: graph.ty(value).clone(), loc, slot, reason }
+}
+
+/// The values that the backward reads on its way to a test for equality.
+fn compared(Joint { graph, backward, .. }: &Joint) -> FxHashSet<Value> {
+    let mut read = FxHashSet::default();
+    for call in backward.iter().rev().map(|&node| &graph.nodes[node].call) {
+        if &*call.op == "aten.eq.Tensor" || call.tensor_results().any(|result| read.contains(result)) {
+            read.extend(call.operands());
+        }
+    }
+    read
 }
 
 /// The backward that needs the most. At a higher order, a needed value may get a gradient that it lacks at the first.

@@ -1,7 +1,6 @@
 //! Builds graphs as functionalization would.
 
-use firesteel_autograd::{Prepared, prepare};
-use firesteel_ir::boundary::{Argument, Boundary, Source, VisibleTensor};
+use firesteel_autograd::{Prepared, plain_boundary, prepare};
 use firesteel_ir::graph::{Graph, Value};
 use firesteel_ir::{Arg, DType, Device, Size, SourceLoc, TensorType};
 
@@ -18,11 +17,5 @@ pub fn call(graph: &mut Graph, op: &str, operands: &[Value], rest: Vec<Arg<Value
 
 /// Prepares a graph that returns each of its outputs, and writes to nothing.
 pub fn prepared(graph: &Graph) -> Prepared {
-    let arguments = graph.inputs.iter().map(|&input| Argument::Tensor { input, offset: None }).collect();
-    let mut boundary = Boundary { arguments, ..Boundary::default() };
-    for (output, &value) in graph.outputs.iter().enumerate() {
-        let tensor = VisibleTensor { source: Source::Result { output, version: 0 }, value: Some(value) };
-        boundary.outputs.push(Arg::Tensor(boundary.visible.push(tensor)));
-    }
-    prepare(graph.clone(), &boundary).unwrap()
+    prepare(graph.clone(), &plain_boundary(graph)).unwrap()
 }

@@ -44,8 +44,9 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 /// Compiles a trace. A call that it does not fit goes to `respecialize`, or else returns `NotImplemented`.
 ///
 /// Without `check_overlap`, the caller vouches that the arguments share memory just as they did in the trace.
+/// With a `delegate`, a user's partitioner and compilers take the place of ours.
 #[pyfunction]
-#[pyo3(signature = (trace, respecialize=None, check_overlap=true, replay=false, budget=(None, 1.0)))]
+#[pyo3(signature = (trace, respecialize=None, check_overlap=true, replay=false, budget=(None, 1.0), delegate=None))]
 fn compile(
     py: Python<'_>,
     trace: &RecordedTrace,
@@ -53,9 +54,10 @@ fn compile(
     check_overlap: bool,
     replay: bool,
     budget: (Option<u64>, f64),
+    delegate: Option<&Bound<'_, PyAny>>,
 ) -> PyResult<Compiled> {
     let budget = Budget { bytes: budget.0, fraction: budget.1 };
-    catch_panic(|| Compiled::new(py, &trace.take()?, respecialize, check_overlap, replay, budget))
+    catch_panic(|| Compiled::new(py, &trace.take()?, respecialize, check_overlap, replay, budget, delegate))
 }
 
 /// A compiled program. It takes the trace's arguments and returns a tuple of its outputs.
@@ -83,14 +85,18 @@ impl Compiled {
         check_overlap: bool,
         replay: bool,
         budget: Budget,
+        delegate: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
         watch::show("trace", trace)?;
         let pure = watch::timed("functionalize", || firesteel_pipeline::functionalize(trace));
         let (graph, boundary) = watch::pass("pure graph", pure.map_err(|error| blame(py, trace, error))?)?;
         let assumptions = Assumptions::new(trace, &graph, &boundary, check_overlap);
         let (seen, kept) = (graph.outputs.len(), budget.bytes.map(|_| graph.clone()));
-        let prepared = stage("differentiate", || prepare_within(graph, &boundary, budget, &<_>::default()));
-        let loaded = Arc::new(Loaded::new(py, prepared.map_err(|error| blame(py, trace, error))?, seen, replay)?);
+        let prepared = stage("differentiate", || match delegate {
+            Some(delegate) => crate::functorch::prepare(graph, &boundary, delegate),
+            None => prepare_within(graph, &boundary, budget, &<_>::default()).map_err(|error| blame(py, trace, error)),
+        });
+        let loaded = Arc::new(Loaded::new(py, prepared?, seen, replay)?);
         let budgeted = kept.map(|graph| Budgeted::new(graph, boundary, budget, replay, loaded.clone()));
         Ok(Self { assumptions, loaded, budgeted, respecialize })
     }
