@@ -1,7 +1,22 @@
 """An ahead-of-time autograd compiler for PyTorch: `torch.compile(model, backend="firesteel")`."""
 
+from firesteel import _accelerate
 from firesteel._backend import compile
 from firesteel._core import InternalError, Unsupported, __version__, empty_cache
+from firesteel._explain import Report, explain
 from firesteel._fallback import FallbackWarning
+from firesteel._verify import VerificationError
 
-__all__ = ["FallbackWarning", "InternalError", "Unsupported", "__version__", "compile", "empty_cache"]
+__all__ = [
+    "FallbackWarning",
+    "InternalError",
+    "Report",
+    "Unsupported",
+    "VerificationError",
+    "__version__",
+    "compile",
+    "empty_cache",
+    "explain",
+]
+
+_accelerate.introduce()

@@ -580,3 +580,23 @@ def lower_bound(environment: Any, symbol: Any) -> int | None:
 def symbolic_math(names: Sequence[str]) -> dict[object, str]:
     """What Dynamo puts in a graph for the functions of `math` with these names."""
     return {getattr(torch, f"_sym_{name}"): name for name in names if hasattr(torch, f"_sym_{name}")}
+
+
+def is_distributed(value: object) -> bool:
+    """Whether it is a `DTensor` or the pending result of a collective. Neither exists until its module is imported."""
+    kinds = ("torch.distributed.tensor", "DTensor"), ("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+    return any(type(value) is getattr(sys.modules.get(module), name, None) for module, name in kinds)
+
+
+def wait_for_collective(result: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, torch.ops._c10d_functional.wait_tensor.default, result)
+
+
+@contextlib.contextmanager
+def firing_saved_tensor_hooks() -> Iterator[None]:
+    """Undoes the part of `isolated` that silences them."""
+    was_tracing = _autograd._saved_tensors_hooks_set_tracing(False)
+    try:
+        yield
+    finally:
+        _autograd._saved_tensors_hooks_set_tracing(was_tracing)

@@ -33,7 +33,7 @@ pub fn kernel_code(program: &Stage, index: usize, multiprocessors: u32) -> PyRes
 fn cuda_source(kernel: &Kernel, launch: &Launch, multiprocessors: u32) -> Option<String> {
     let text = Arc::new(Mutex::default());
     let job = Job { kernel, name: &launch.name, messages: vec![None; launch.failures.len()] };
-    Backend::new(Listener { multiprocessors, text: text.clone() }).compile(vec![job]).ok()?;
+    Backend::new(Listener { multiprocessors, text: text.clone() }).compile(vec![job], &[vec![0]]).ok()?;
     Some(std::mem::take(&mut *text.lock().unwrap_or_else(PoisonError::into_inner)))
 }
 

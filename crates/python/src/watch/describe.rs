@@ -38,7 +38,7 @@ pub struct StepFacts {
     after: Vec<usize>,
     bytes: i64,
     flops: Option<i64>,
-    /// Its position among the run's times. `None` if it ran as part of another step.
+    /// Its position among the run's times. `None` for a kernel that ran as the epilogue of a product.
     timed: Option<usize>,
     /// The bytes that the program holds while it runs, other than its inputs.
     held: i64,
@@ -56,8 +56,8 @@ struct OperatorFacts {
 #[derive(IntoPyObject)]
 pub struct ProgramFacts {
     steps: Vec<StepFacts>,
-    /// For each output, its bytes, and the position of the input whose memory it took over.
-    outputs: Vec<(i64, Option<usize>)>,
+    /// The bytes of each output.
+    outputs: Vec<i64>,
 }
 
 /// `program` was made from `graph`, and `run` is one of its runs.
@@ -101,7 +101,7 @@ pub fn describe_steps(graph: &Stage, program: &Stage, run: &Run) -> PyResult<Pro
                 Step::Allocate(_) | Step::Release(_) => continue,
             };
             let timed = times.get_mut(&key[..]).and_then(VecDeque::pop_front);
-            // A call that has no time of its own was read from memory, or runs with the kernel that follows it.
+            // A call that has no time of its own is an `item` that the runtime read from memory.
             let performer = timed.map_or(Performer::Routine, |at| run.steps[at].performer);
             let (kind, why) = match step {
                 Step::Call(call) if performer == Performer::Library => ("library", Some(why_library(program, call))),
@@ -133,7 +133,7 @@ pub fn describe_steps(graph: &Stage, program: &Stage, run: &Run) -> PyResult<Pro
                 drops: Vec::new(),
             });
         }
-        let output = |view: &View| (bytes(&program.buffers[view.buffer], bindings), memory.inputs[view.buffer]);
+        let output = |view: &View| bytes(&program.buffers[view.buffer], bindings);
         Ok(ProgramFacts { steps, outputs: program.outputs.iter().map(output).collect() })
     })
 }

@@ -75,11 +75,14 @@ impl Drop for Resumed {
     }
 }
 
-/// Shows a stage's result. The observer may answer with a text to go on with instead, which is how tests plant faults.
+/// Shows a stage's result. The observer may answer with another to go on with, which is how tests plant faults.
 pub fn show<T: Shown>(name: &str, stage: &T) -> PyResult<Option<T>> {
-    let answer =
-        notify(|observer| observer.call_method1("made", (name, stage.to_stage()))?.extract::<Option<String>>())?;
-    answer.flatten().map(|text| stage::parse(&text)).transpose()
+    let ask = |observer: Bound<'_, PyAny>| {
+        let shown = Bound::new(observer.py(), stage.to_stage())?;
+        let answer = observer.call_method1("made", (name, &shown))?.cast_into::<Stage>()?;
+        Ok((!answer.is(&shown)).then(|| T::of(answer.get())).flatten())
+    };
+    Ok(notify(ask)?.flatten())
 }
 
 /// As [`show`], for a result that is passed on.

@@ -23,8 +23,9 @@ enum Form {
     Program(Program),
 }
 
-pub trait Shown: firesteel_text::Stage {
+pub trait Shown: Sized {
     fn to_stage(&self) -> Stage;
+    fn of(stage: &Stage) -> Option<Self>;
 }
 
 macro_rules! shown {
@@ -32,6 +33,10 @@ macro_rules! shown {
         $(impl Shown for $ty {
             fn to_stage(&self) -> Stage {
                 Stage(Form::$form(self.clone()))
+            }
+
+            fn of(stage: &Stage) -> Option<Self> {
+                if let Form::$form(own) = &stage.0 { Some(own.clone()) } else { None }
             }
         })*
 
@@ -41,15 +46,17 @@ macro_rules! shown {
                     $(Self::$form(stage) => firesteel_text::print(stage),)*
                 }
             }
+
+            fn parse_alike(&self, text: &str) -> Result<Self, firesteel_text::ParseError> {
+                match self {
+                    $(Self::$form(_) => firesteel_text::parse(text).map(Self::$form),)*
+                }
+            }
         }
     };
 }
 
 shown!(Trace: Trace, Pure: (Graph, Boundary), Graph: Graph, Primitives: prim::Graph, Program: Program);
-
-pub fn parse<T: Shown>(text: &str) -> PyResult<T> {
-    firesteel_text::parse(text).map_err(|error| PyValueError::new_err(error.to_string()))
-}
 
 impl Stage {
     pub fn graph(&self) -> PyResult<&Graph> {
@@ -72,6 +79,11 @@ impl Stage {
 impl Stage {
     fn text(&self) -> String {
         self.0.text()
+    }
+
+    /// Reads a stage of the same kind.
+    fn with_text(&self, text: &str) -> PyResult<Self> {
+        self.0.parse_alike(text).map(Self).map_err(|error| PyValueError::new_err(error.to_string()))
     }
 
     /// The kernels that these primitives fuse into, as a program in which no result takes over another's memory.

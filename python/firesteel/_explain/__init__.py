@@ -1,0 +1,109 @@
+"""`firesteel.explain`: what was compiled, and where the time and the memory of a step go.
+
+A `session` watches compiles and runs, `facts` turns what it saw into plain data, and `report` and `page` present that.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from firesteel import _backend, _torch
+from firesteel._explain.facts import gather
+from firesteel._explain.report import Report
+from firesteel._explain.session import Session
+from firesteel._explain.undo import Undo
+from firesteel._options import check_torch_version
+from firesteel._progress import follow_dynamo
+from firesteel._torch import pytree
+from firesteel._trace import tensors_in
+from firesteel._trial import can_copy, copy_arguments, keeping_random_state, random_tangents
+
+__all__ = ["Report", "explain"]
+
+_TIMED_STEPS = 3
+_TIMING_SECONDS = 5.0
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Compiles `function`, runs it forward and backward a few times on these arguments, and reports on that.
+
+    Arguments, parameters, buffers, gradients and the random state are left as they were. A function or module that
+    `torch.compile` has returned is compiled afresh, with the same options.
+    """
+    if not callable(function):
+        raise TypeError(f"firesteel.explain takes a function or a module, and then its arguments; got {type(function)}")
+    check_torch_version()
+    follow_dynamo()
+    inner = getattr(getattr(function, "forward", function), "firesteel_wraps", None)
+    is_module = isinstance(function, torch.nn.Module)
+    original, settings = _torch.uncompiled(function if is_module else inner or function, _backend.backend)
+    undo = Undo()
+    session = Session(undo.note, finds_steps=False)
+    flat, structure = pytree.tree_flatten((args, kwargs))
+    with _torch.passing_compile() as isolation, session.listening():
+        compiled = torch.compile(original, backend=session.backend, **settings, **isolation)
+        compiled = _backend.capturing_more(compiled) if inner else compiled
+        deadline = None
+        for _ in range(1 + _TIMED_STEPS):
+            session.begin_step()
+            try:
+                undo.note_reach_of(original)
+                undo.note(flat)
+                with keeping_random_state(flat):
+                    _step(compiled, *pytree.tree_unflatten(_stand_ins(flat), structure), session)
+            finally:
+                undo.apply()
+            if deadline and time.monotonic() > deadline:
+                break
+            deadline = deadline or time.monotonic() + _TIMING_SECONDS
+        return Report(gather(session, getattr(original, "__name__", type(original).__name__)))
+
+
+def _stand_ins(flat: list[Any]) -> list[Any]:
+    """Copies, so that not even the shape or the history of an argument changes."""
+    if not can_copy(flat):
+        return flat
+    copies = copy_arguments(flat)[0]
+    for arg, copy in zip(tensors_in(flat), tensors_in(copies), strict=True):
+        if arg.is_leaf and arg.grad is not None:
+            copy.grad = arg.grad.clone()
+    return copies
+
+
+def _step(compiled: Callable[..., Any], args: Any, kwargs: Any, session: Session) -> None:
+    first_node = _torch.next_node_number()
+    result = compiled(*args, **kwargs)
+    if isinstance(result, Mapping) and isinstance(result.get("loss"), Tensor):
+        result = result["loss"]
+    leaves = [
+        getattr(leaf, "__dict__", leaf) if not isinstance(leaf, Tensor) else leaf for leaf in pytree.tree_leaves(result)
+    ]
+    ends = [end for end in tensors_in(pytree.tree_leaves(leaves)) if end.grad_fn is not None]
+    # The function may be a whole step of training, which has had its backward.
+    if not session.steps[-1].has_backward and (roots := _roots(ends, first_node)):
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            torch.autograd.grad(ends, roots, random_tangents(ends), allow_unused=True)
+
+
+def _roots(ends: list[Tensor], first_node: int) -> list[Any]:
+    """The leaves behind `ends`, and the places where their history leads to what was computed before the call."""
+    roots, seen = [], set()
+    pending = [(end.grad_fn, end.output_nr) for end in ends]
+    while pending:
+        node, position = edge = pending.pop()
+        if node is None or edge in seen:
+            continue
+        seen.add(edge)
+        if hasattr(node, "variable"):
+            roots.append(node.variable)
+        elif _torch.node_number(node) < first_node:
+            roots.append(GradientEdge(node, position))
+        else:
+            pending += node.next_functions
+    return roots

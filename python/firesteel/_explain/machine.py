@@ -1,0 +1,62 @@
+"""The limits that a step is measured against: how fast this machine moves memory, and how fast it multiplies."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Callable
+
+import torch
+
+from firesteel._ambient import Ambient
+from firesteel._options import Options
+from firesteel._trial import unnoticed
+from firesteel._variants import specialize
+from firesteel._watch import watching
+
+_DTYPES = {"f64": torch.float64, "bf16": torch.bfloat16, "f16": torch.float16}
+_SMALLEST, _LARGEST = 1 << 18, 1 << 28
+
+
+def _best_seconds(work: Callable[[], object], device: str) -> float:
+    best, deadline = math.inf, time.perf_counter() + 0.02
+    with unnoticed(), watching(None):
+        Ambient.now().without_autocast().install()
+        for count in range(50):
+            start = time.perf_counter()
+            work()
+            if device != "cpu":
+                torch.cuda.synchronize(device)
+            best = min(best, time.perf_counter() - start)
+            if count >= 2 and time.perf_counter() > deadline:
+                break
+    return best
+
+
+def bandwidth(device: str, moved: int) -> float:
+    """Bytes a second for a copy that moves about as many bytes, and so lies in the same level of the caches."""
+    size = min(max(moved, _SMALLEST), _LARGEST) if device == "cpu" else _LARGEST
+    return _copy_rate(device, 4 ** round(math.log(size, 4)), torch.get_num_threads())
+
+
+@functools.cache
+def _copy_rate(device: str, moved: int, threads: int) -> float:
+    source, target = torch.ones(2, moved // 8, dtype=torch.float32, device=device)
+    return moved / _best_seconds(lambda: target.copy_(source), device)
+
+
+def flop_rate(device: str, dtype: str) -> float:
+    """Operations a second for a large product of matrices. A CPU does its half-precision arithmetic in float32."""
+    own = _DTYPES.get(dtype, torch.float32)
+    return _product_rate(
+        device, torch.float32 if device == "cpu" and own.itemsize == 2 else own, torch.get_num_threads()
+    )
+
+
+@functools.cache
+def _product_rate(device: str, dtype: torch.dtype, threads: int) -> float:
+    side = 4096 if device != "cpu" else 512 if threads < 8 else 2048
+    matrix = torch.ones(side, side, dtype=dtype, device=device)
+    products = (torch.mm, specialize(torch.mm, Options("error")))
+    return 2 * side**3 / min(_best_seconds(functools.partial(product, matrix, matrix), device) for product in products)

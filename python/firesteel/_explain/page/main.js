@@ -1,0 +1,51 @@
+// Fills the page.
+
+const VIEWS = { graphs: "Graphs", kernels: "Kernels", memory: "Memory", compile: "Compile" };
+const showView = (chosen) => Object.keys(VIEWS).forEach((id) => (byId(id).hidden = id !== chosen));
+const viewTabs = tabs(Object.entries(VIEWS).map(([id, name]) => [name, () => showView(id)]));
+const showGraphs = () => viewTabs[0].click();
+
+function drawHeader() {
+  const { firesteel: ours, eager } = data.memory;
+  const devices = [...new Set(steps.map((step) => step.device))].join(", ");
+  const versions = Object.entries(data.versions).map((pair) => pair.join(" "));
+  const native = sum(steps, (step) => (step.kind === "library" ? 0 : step.total));
+  document.title = `${data.title} – firesteel report`;
+  byId("title").textContent = data.title;
+  byId("setting").textContent = [...versions, devices, counted(data.threads, "thread")].filter(Boolean).join(" · ");
+  byId("figures").append(
+    figure("Graphs", data.graphs.length),
+    figure("Breaks", data.graph_breaks.length),
+    figure("Recompiles", data.graphs.filter((graph) => graph.recompile_reasons.length).length),
+    figure("Compile", time(sum(Object.values(data.compile_seconds), (seconds) => seconds))),
+    figure("Step", time(stepSeconds)),
+    figure("In our code", stepSeconds ? percent(native / stepSeconds) : "–"),
+    figure("Peak memory", size(ours.peak)),
+    figure("Eager's peak", eager ? size(eager.peak) : "–"),
+  );
+  byId("tabs").append(...viewTabs);
+  byId("legend").append(...Object.keys(KINDS).map(tag));
+  byId("theme").addEventListener("click", () => {
+    const { dataset } = document.documentElement;
+    const isDark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+    dataset.theme = isDark ? "light" : "dark";
+  });
+}
+
+drawHeader();
+drawSource();
+drawSide("forward");
+if (!drawSide("backward")) {
+  byId("backward").parentElement.hidden = true;
+  byId("graphs").classList.add("inference");
+}
+drawKernels();
+drawMemory();
+drawCompile();
+showGraphs();
+
+// The page opens on the line whose fused kernels take longest, or on the compile if nothing ran.
+const fusedSeconds = (line) => sum(line.steps, (step) => (step.kind === "kernel" ? step.total / step.lineKeys.length : 0));
+const [opening] = [...sourceLines].sort(([, a], [, b]) => fusedSeconds(b) - fusedSeconds(a));
+if (steps.length === 0) viewTabs.at(-1).click();
+else if (opening) pickLine(opening[0], true);

@@ -1,0 +1,208 @@
+"""Runs a graph forward and backward on copies of its arguments, so that the real program notices nothing."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from firesteel import _torch
+from firesteel._ambient import Ambient
+from firesteel._block import higher_order_name
+from firesteel._compiler import check_plain
+from firesteel._core import Unsupported
+from firesteel._trace import leaves, tensors_in
+
+
+@dataclass
+class Outcome:
+    """What a call left behind, under names such as "output 0" and "gradient of argument 1"."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
+    """For each tensor among the outputs and arguments, the first of those that is in the same memory."""
+    errors: dict[str, Exception] = field(default_factory=dict)
+    """What "forward" or "backward" raised."""
+
+
+class Probe(_torch.DispatchMode):
+    """Sees or alters the operators of a trial."""
+
+    is_in_backward = False
+
+    def reading(self, tensor: Tensor) -> Tensor:
+        """What the outcome is to hold in place of `tensor`."""
+        return tensor
+
+
+def why_not_repeatable(module: GraphModule) -> str | None:
+    """Names an effect of the graph that copies of its arguments do not contain."""
+    for inner in module.modules():
+        for node in inner.graph.nodes if isinstance(inner, GraphModule) else ():
+            origin = f"{getattr(node.target, '__module__', '')} {node.target}" if node.op == "call_function" else ""
+            if "c10d" in origin or "torch.distributed" in origin:
+                return "it communicates with other processes"
+            if higher_order_name(node) == "print":
+                return "it prints"
+    return None
+
+
+def can_copy(args: Sequence[Any]) -> bool:
+    """Other calls run eager in any case."""
+    try:
+        check_plain(args)
+    except Unsupported:
+        return False
+    return not (_torch.under_transform() or any(map(_torch.is_transformed, tensors_in(args))))
+
+
+def generators_of(args: Sequence[Any]) -> list[torch.Generator]:
+    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [torch.default_generator, *gpus, *(arg for arg in args if isinstance(arg, torch.Generator))]
+
+
+@contextlib.contextmanager
+def keeping_random_state(args: Sequence[Any] = ()) -> Iterator[None]:
+    states = [(generator, generator.get_state()) for generator in generators_of(args)]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
+@contextlib.contextmanager
+def unnoticed(args: Sequence[Any] = ()) -> Iterator[None]:
+    """Hides the caller's modes and hooks, and puts back the random state and the ambient settings."""
+    before = Ambient.now()
+    try:
+        with _torch.isolated(), torch.autograd.set_multithreading_enabled(False), keeping_random_state(args):
+            yield
+    finally:
+        before.install()
+        if before.autocast_depth == 0:
+            torch.clear_autocast_cache()
+
+
+def attempt(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    probe: Probe | None = None,
+    backward: bool = True,
+    prefers_scalars: bool = False,
+) -> Outcome:
+    """Every attempt starts from the same random state, and its backward from the same random tangents.
+
+    With `prefers_scalars`, a graph that returns a loss is differentiated by that alone.
+    """
+    outcome, watched = Outcome(), probe or contextlib.nullcontext()
+    with unnoticed(args):
+        copies, roots = copy_arguments(args)
+        histories = [(copy, copy.grad_fn) for copy in tensors_in(copies)]
+        try:
+            with watched:
+                outputs = leaves(function(*copies))
+        except Exception as error:
+            return Outcome(errors={"forward": error})
+        outcome.values.update((f"output {at}", output) for at, output in enumerate(outputs))
+        outcome.values.update((f"argument {at}", copy) for at, copy in enumerate(copies) if isinstance(copy, Tensor))
+        outcome.aliases = _aliases(outcome.values)
+        outcome.values["random state"] = torch.cat([generator.get_state() for generator in generators_of(args)])
+        written = [copy for copy, history in histories if copy.grad_fn is not history]
+        ends = [end for end in tensors_in([outputs, written]) if end.requires_grad]
+        ends = [end for end in ends if prefers_scalars and end.dim() == 0] or ends
+        if backward and ends and roots:
+            Ambient.now().without_autocast().install()
+            tangents = random_tangents(ends)
+            if probe:
+                probe.is_in_backward = True
+            try:
+                with watched:
+                    gradients = torch.autograd.grad(ends, list(roots.values()), tangents, allow_unused=True)
+                outcome.values.update(zip((f"gradient of argument {at}" for at in roots), gradients, strict=True))
+            except Exception as error:
+                outcome.errors["backward"] = error
+        for name, value in outcome.values.items():
+            if isinstance(value, Tensor):
+                outcome.values[name] = probe.reading(value.detach()) if probe else value.detach()
+    return outcome
+
+
+def random_tangents(ends: Sequence[Tensor]) -> list[Tensor]:
+    generator = torch.Generator("cpu").manual_seed(0)
+    draws = (torch.randn(end.shape, generator=generator, dtype=torch.float32, device="cpu") for end in ends)
+    return [
+        torch.empty_like(end, layout=torch.strided).copy_(draw) if end.layout is torch.strided else draw.to(end)
+        for end, draw in zip(ends, draws, strict=True)
+    ]
+
+
+def _aliases(values: dict[str, Any]) -> dict[str, str]:
+    first: dict[int, str] = {}
+    ordered = sorted(values.items(), key=lambda item: item[0].startswith("output"))
+    return {
+        name: first.setdefault(_torch.storage_id(value), name)
+        for name, value in ordered
+        if isinstance(value, Tensor) and value.layout is torch.strided and value.numel() > 0
+    }
+
+
+class _History(torch.autograd.Function):
+    """Makes `root` the history of a tensor, which stays in its own memory."""
+
+    @staticmethod
+    def forward(ctx: Any, root: Tensor, hidden: list[Tensor]) -> Tensor:
+        return hidden[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def copy_arguments(args: Sequence[Any]) -> tuple[list[Any], dict[int, Tensor]]:
+    """Copies that are laid out, share memory and require grad as `args` do.
+
+    Also, by position, the leaf that each copy's gradient arrives at.
+    """
+    storages: dict[int, torch.UntypedStorage] = {}
+    made: dict[int, tuple[Tensor, Tensor | None]] = {}
+    sharers = Counter(map(_torch.storage_id, {id(tensor): tensor for tensor in tensors_in(args)}.values()))
+
+    def copy(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+        if id(tensor) in made:
+            return made[id(tensor)]
+        key, base = _torch.storage_id(tensor), _torch.base_of(tensor)
+        place = tensor.shape, tensor.stride(), tensor.storage_offset()
+        is_plain_view = base is not None and base.dtype is tensor.dtype and not (tensor.is_conj() or tensor.is_neg())
+        if base is not None and is_plain_view and sharers[key] > 1 and tensor.is_leaf != base.requires_grad:
+            whole, root = copy(base)
+            return made.setdefault(id(tensor), (whole.as_strided(*place), root))
+        if key not in storages:
+            storages[key] = tensor.untyped_storage().clone()
+        twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storages[key], place[2], *place[:2])
+        twin = twin.conj().detach() if tensor.is_conj() else twin
+        twin = _torch.negated_view(twin).detach() if tensor.is_neg() else twin
+        if isinstance(tensor, torch.nn.Parameter):
+            twin = torch.nn.Parameter(twin, tensor.requires_grad)
+        root = None
+        if tensor.requires_grad and tensor.is_leaf:
+            root = twin.requires_grad_()
+        elif tensor.requires_grad:
+            root = twin.new_empty(()).expand(twin.shape).requires_grad_()
+            twin = _History.apply(root, [twin])
+        return made.setdefault(id(tensor), (twin, root))
+
+    copies, roots = list(args), {}
+    for at, arg in enumerate(args):
+        if isinstance(arg, Tensor):
+            with torch.inference_mode(arg.is_inference()), torch.enable_grad():
+                copies[at], root = copy(arg)
+            if root is not None:
+                roots[at] = root
+    return copies, roots

@@ -1,0 +1,179 @@
+"""A graph with arguments, which can be compared with eager and cut down to some of its operators."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_aggregate, map_arg
+
+from firesteel import _torch
+from firesteel._block import Block, higher_order_name, run, source_line
+from firesteel._trial import Outcome, attempt, copy_arguments, unnoticed
+from firesteel._verify.compare import Difference, first_difference
+from firesteel._verify.rounding import probes
+
+_CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_STATEFUL = ("ambient", "run-time state", "enter transform", "exit transform")
+_WRAPPERS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap")
+
+
+@dataclass(frozen=True)
+class Case:
+    module: GraphModule
+    args: Sequence[Any]
+
+    def eager(self, backward: bool = True) -> Outcome:
+        return attempt(Block.of(self.module), self.args, backward=backward)
+
+    def difference(self, actual: Outcome, expected: Outcome, backward: bool = True) -> Difference | None:
+        samples = (attempt(Block.of(self.module), self.args, probe, backward) for probe in probes())
+        return first_difference(actual, expected, samples)
+
+    @property
+    def operators(self) -> list[Node]:
+        """The nodes that compute something, as opposed to changing a setting or picking one of several results."""
+        calls = (node for node in self.module.graph.nodes if node.op.startswith("call"))
+        return [node for node in calls if not is_stateful(node) and not picks_result(node)]
+
+
+def is_stateful(node: Node) -> bool:
+    return node.op == "call_function" and _torch.role(node.target) in _STATEFUL
+
+
+def picks_result(node: Node) -> bool:
+    source = node.args[0] if node.target is operator.getitem else None
+    return isinstance(source, Node) and isinstance(source.meta.get("example_value"), (list, tuple))
+
+
+def calls_user_code(module: GraphModule) -> bool:
+    """Whether it has a custom operator, or a function that Dynamo left whole. Those may keep a state of their own."""
+    targets = (node.target for node in module.graph.nodes if node.op == "call_function")
+    homes = (getattr(target, "__module__", None) or "torch" for target in targets)
+    return not all(
+        re.fullmatch(r"_operator|builtins|math|torch(?!\._ops\.(?!aten|higher_order)).*", home) for home in homes
+    )
+
+
+def operator_name(node: Node) -> str:
+    return str(
+        node.target if isinstance(node.target, _torch.OpOverload) else getattr(node.target, "__name__", node.target)
+    )
+
+
+def line_of(node: Node) -> str:
+    return str(source_line(node) or "at an unknown line")
+
+
+def copy_module(module: GraphModule, inline: bool = False) -> GraphModule:
+    """A module with a graph of its own. With `inline`, checkpointed regions become part of that graph."""
+    graph, attributes = Graph(), dict[str, Any]()
+
+    def append(source: GraphModule, given: Sequence[Any] | None) -> Any:
+        block = Block.of(source)
+        inputs = [graph.node_copy(node) for node in block.inputs] if given is None else given
+        copies: dict[Node, Any] = dict(zip(block.inputs, inputs, strict=True))
+        for node in block.body:
+            if inline and higher_order_name(node) in _WRAPPERS:
+                body = run(node.all_input_nodes[0], (), {})
+                copies[node] = append(body, map_arg(node.args[1:], copies.__getitem__))
+            elif picks_result(node) and not isinstance(results := copies[node.all_input_nodes[0]], Node):
+                copies[node] = results[node.args[1]]
+            else:
+                copies[node] = _copy_node(graph, attributes, node, copies.__getitem__)
+        return map_arg(block.outputs, copies.__getitem__)
+
+    graph.output(append(module, None))
+    return GraphModule(attributes, graph)
+
+
+def _copy_node(graph: Graph, attributes: dict[str, Any], node: Node, operand: Callable[[Node], Any]) -> Node:
+    copy = graph.node_copy(node, operand)
+    if node.op in ("get_attr", "call_module"):
+        copy.target = f"held_{copy.name}"
+        attributes[copy.target] = operator.attrgetter(str(node.target))(node.graph.owning_module)
+    return copy
+
+
+class _Unavailable(Exception):
+    """An operator that stays needs a value that cannot be an argument."""
+
+
+class Parts:
+    """Makes cases from some of a case's nodes. What the others computed in eager becomes arguments and constants."""
+
+    def __init__(self, case: Case) -> None:
+        self._block = Block.of(case.module)
+        self._values: dict[Node, Any] = dict(zip(self._block.inputs, case.args, strict=True))
+        with unnoticed(case.args):
+            live = dict(zip(self._block.inputs, copy_arguments(case.args)[0], strict=True))
+            for node in self._block.body:
+                try:
+                    live[node] = run(node, *map_arg((node.args, node.kwargs), live.__getitem__))
+                except Exception:
+                    break
+                self._values[node] = map_aggregate(live[node], _snapshot)
+
+    def case(self, kept: Collection[Node]) -> Case | None:
+        graph, attributes, args = Graph(), dict[str, Any](), list[Any]()
+        copies: dict[Node, Any] = {}
+        start = graph.call_function(tuple)
+
+        def argument(node: Node, value: Any) -> Any:
+            if isinstance(value, _CONSTANTS):
+                return value
+            if not isinstance(value, (Tensor, torch.Generator)):
+                raise _Unavailable
+            with graph.inserting_before(start):
+                placeholder = graph.placeholder(f"x{len(args)}")
+            placeholder.meta.update(node.meta if node.op == "placeholder" else {})
+            args.append(value)
+            return placeholder
+
+        def operand(node: Node) -> Any:
+            if node not in copies and node not in self._values:
+                raise _Unavailable
+            if node not in copies and isinstance(self._values[node], torch.nn.Module):
+                copies[node] = _copy_node(graph, attributes, node, operand)
+            elif node not in copies:
+                copies[node] = map_aggregate(self._values[node], lambda value: argument(node, value))
+            return copies[node]
+
+        body: dict[Node, None] = {}
+        for node in self._block.body:
+            if node.all_input_nodes[0] in body if picks_result(node) else node in kept:
+                body[node] = None
+        try:
+            for node in body:
+                copies[node] = _copy_node(graph, attributes, node, operand)
+        except _Unavailable:
+            return None
+        graph.erase_node(start)
+        escapes = (node for node in body if not node.users or any(user not in body for user in node.users))
+        graph.output(tuple(copies[node] for node in escapes if self._is_result(node)))
+        return Case(GraphModule(attributes, graph), args)
+
+    def _is_result(self, node: Node) -> bool:
+        value = self._values.get(node)
+        return not is_stateful(node) and isinstance(value, (Tensor, int, float))
+
+
+_WRAPPED = object()
+"""Stands for a tensor inside a `torch.func` transform, which means nothing outside it."""
+
+
+def _snapshot(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    if _torch.is_transformed(value) or value.layout is not torch.strided:
+        return _WRAPPED
+    with torch.inference_mode(False), torch.enable_grad():
+        copy = value.detach().clone()
+        # Not a leaf, so that it may be written to.
+        return copy.requires_grad_().view_as(copy) if value.requires_grad else copy

@@ -1,0 +1,150 @@
+"""Turns a difference from eager into an error: shrinks the graph, blames a stage, and writes a script."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from firesteel._options import Options
+from firesteel._progress import showing_progress
+from firesteel._trial import attempt, generators_of, keeping_random_state
+from firesteel._verify.blame import DUTIES, blame
+from firesteel._verify.case import Case, copy_module, line_of, operator_name, picks_result
+from firesteel._verify.compare import Difference
+from firesteel._verify.script import drawn, script
+from firesteel._verify.shrink import shrink
+
+Compiler = Callable[[GraphModule, Sequence[Any], Options], Callable[..., Any]]
+
+_MOST_LISTED = 10
+
+
+class VerificationError(RuntimeError):
+    """Compiled code gave another result than eager, by more than rounding explains."""
+
+    stage: str | None = None
+    """The first stage whose output disagrees. If only a range of stages is known, those joined by "or"."""
+    operator: str | None = None
+    line: str | None = None
+    operators: int = 0
+    """How many operators the script has."""
+    script: Path | None = None
+
+
+class _Reproduction:
+    """Compiles cases afresh, and tells whether they show a difference of the kind that was found."""
+
+    def __init__(self, compiler: Compiler, options: Options, found: Difference, dynamic: bool) -> None:
+        self._compiler, self._options, self._found, self.dynamic = compiler, options, found, dynamic
+
+    def compile(self, case: Case) -> Callable[..., Any]:
+        def backend(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+            return self._compiler(module, examples, self._options)
+
+        module = copy_module(case.module)
+        return torch.compile(module, backend=backend, dynamic=True) if self.dynamic else backend(module, case.args)
+
+    def difference(self, case: Case) -> Difference | None:
+        expected = case.eager()
+        if "forward" in expected.errors and self._found.kind != "error":
+            return None
+        try:
+            compiled = self.compile(case)
+        except Exception:
+            return None
+        found = case.difference(attempt(compiled, case.args), expected)
+        return found if found and found.kind == self._found.kind else None
+
+
+def diagnose(case: Case, found: Difference, compiler: Compiler, options: Options) -> VerificationError:
+    error = VerificationError()
+    lines = [f"firesteel differs from eager: {_with_names(case, found.name)} {_with_names(case, found.detail)}"]
+    options = dataclasses.replace(options, verify=0, fallback="error", cuda_graphs=False)
+    with keeping_random_state(case.args), showing_progress("shrinking a difference from eager"):
+        for generator in generators_of(case.args):
+            generator.manual_seed(0)
+        attempts = (_Reproduction(compiler, options, found, dynamic) for dynamic in (False, True))
+        reproduction = next((it for it in attempts if it.difference(case)), None)
+        is_drawn, count = False, len(case.operators)
+        if reproduction is None:
+            lines.append("  A fresh compile of the graph agrees with eager, so it could not be shrunk or blamed.")
+        else:
+            case = shrink(case, lambda candidate: reproduction.difference(candidate) is not None)
+            random = Case(case.module, drawn(case.args))
+            if is_drawn := reproduction.difference(random) is not None:
+                case = random
+            found = reproduction.difference(case) or found
+            lines += _accuse(error, case, found, blame(case, reproduction.compile, found.kind == "error"))
+    error.operators = len(case.operators)
+    settings: dict[str, Any] = {"dynamic": reproduction is None or reproduction.dynamic}
+    settings["options"] = {
+        field.name: getattr(options, field.name)
+        for field in dataclasses.fields(options)
+        if getattr(options, field.name) != field.default or field.name == "verify"
+    }
+    try:
+        error.script = _write(script(case, found, "\n".join(lines), is_drawn, settings))
+        lines.append(f"  script:   {error.script} shows it with {error.operators} of the graph's {count} operators")
+    except OSError as problem:
+        lines.append(f"  The script that shows it could not be written: {problem}")
+    error.args = ("\n".join(lines),)
+    return error
+
+
+def _accuse(error: VerificationError, case: Case, found: Difference, stages: list[str]) -> list[str]:
+    error.stage = " or ".join(stages)
+    reason = f"which {DUTIES[stages[0]]}" if len(stages) == 1 else "whose outputs could not all be interpreted"
+    lines = [f"  stage:    {error.stage}, {reason}"]
+    if culprit := _culprit(case, found):
+        error.operator, error.line = operator_name(culprit), line_of(culprit)
+        lines += [f"  operator: {error.operator}", f"  line:     {error.line}"]
+        others = [node for node in case.operators if node is not culprit]
+        if len(others) < _MOST_LISTED:
+            lines += [f"  with:     {operator_name(node)} at {line_of(node)}" for node in others]
+    return lines
+
+
+def _culprit(case: Case, found: Difference) -> Node | None:
+    """The operator that gives the output that differs, or else the last to use the argument."""
+    nodes, (kind, _, position) = list(case.module.graph.nodes), found.name.rpartition(" ")
+    near: list[Any] = []
+    if kind == "output":
+        near = [nodes[-1].args[0][int(position)]]
+    elif kind.endswith("argument"):
+        near = list(nodes[int(position)].users)
+    near = [node.args[0] if isinstance(node, Node) and picks_result(node) else node for node in near]
+    return next(reversed([node for node in case.operators if node in near] or case.operators), None)
+
+
+def _with_names(case: Case, text: str) -> str:
+    """Spells out Dynamo's names for the arguments, such as `l_self_modules_head_parameters_weight_`."""
+    names = [node.name for node in case.module.graph.nodes if node.op == "placeholder"]
+
+    def spell(match: re.Match[str]) -> str:
+        name = re.sub("^[lg]_|_$", "", names[int(match[1])]) if int(match[1]) < len(names) else "?"
+        return f"{match[0]} ({re.sub('_(modules|parameters|buffers)_', '.', name)})"
+
+    return re.sub(r"argument (\d+)", spell, text)
+
+
+def _write(text: str) -> Path:
+    """To a new file in the working folder, or else among the temporary files."""
+
+    def write_in(folder: str | None) -> Path:
+        handle, name = tempfile.mkstemp(".py", "firesteel_repro_", folder)
+        with os.fdopen(handle, "w", encoding="utf-8") as file:
+            file.write(text)
+        return Path(name)
+
+    with contextlib.suppress(OSError):
+        return write_in(os.getcwd())
+    return write_in(None)

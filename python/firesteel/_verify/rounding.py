@@ -1,0 +1,163 @@
+"""Runs of eager that show how far rounding alone can move a result.
+
+The first computes every float in float64 as well, which gives the error of eager's own result. One such sample may be
+small by luck, and says nothing of a ReLU that is about to flip. So the others disturb each inexact operator by a few
+roundings.
+"""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firesteel import _torch
+from firesteel._torch import pytree
+from firesteel._trace import tensors_in
+from firesteel._trial import Probe
+
+_NARROW = (torch.float16, torch.bfloat16, torch.float32)
+_FLOATS = (*_NARROW, torch.float64)
+_DISTURBANCES = (4, 16, 64)
+"""In units of the last place of float32 or float64. Sums of half-precision numbers are taken in float32."""
+
+_SUMS = re.compile(
+    "mm|mv$|dot|conv|sum|mean|var|std|norm(?!al)|softmax|attention|prod|loss|avg_pool|upsample|sampler|rnn|lstm|gru|dist"
+    "|index_add|index_put|scatter_add|scatter_reduce|embedding_.*backward|embedding_bag|col2im|fft|linalg|trace"
+)
+_SELECTIONS = re.compile(
+    "clone|copy|neg|abs|relu|where|fill|clamp|maximum|minimum|fmax|fmin|threshold|sign|sgn|hardtanh|nan_to_num|conj"
+)
+_ARITHMETIC = re.compile("(add|sub|rsub|mul|div)_?$")
+
+
+def probes() -> Iterator[Probe]:
+    yield Float64()
+    for seed, units in enumerate(_DISTURBANCES):
+        # Of two opposite disturbances, one moves a value that lies at a threshold across it.
+        yield Disturbance(seed, units, 1.0)
+        yield Disturbance(seed, units, -1.0)
+
+
+def _is_float(value: Any, dtypes: tuple[torch.dtype, ...]) -> bool:
+    if not isinstance(value, Tensor) or value.dtype not in dtypes or value.layout is not torch.strided:
+        return False
+    return not (value.is_meta or value.is_neg() or _torch.is_zero_tensor(value))
+
+
+class Float64(Probe):
+    """Keeps a float64 *shadow* of each tensor's memory, and repeats every operator on the shadows.
+
+    The program itself runs as ever, so autocast, random draws and choices of kernel are eager's. Where an operator
+    cannot be repeated, the shadow of its result is the result itself.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shadows: weakref.WeakKeyDictionary[Any, tuple[torch.dtype, Tensor]] = weakref.WeakKeyDictionary()
+
+    def reading(self, tensor: Tensor) -> Tensor:
+        if not _is_float(tensor, _NARROW):
+            return tensor
+        storage = tensor.untyped_storage()
+        dtype, flat = self._shadows.get(storage, (None, None))
+        if flat is None or dtype is not tensor.dtype or len(flat) != storage.nbytes() // tensor.element_size():
+            flat = tensor.new_empty(0).set_(storage).double()
+            self._shadows[storage] = tensor.dtype, flat
+        return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def _widen(self, value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return torch.float64 if value in _NARROW else value
+        return self.reading(value) if isinstance(value, Tensor) else value
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, _torch.OpOverload) or func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        written = _written(func, args, kwargs)
+        is_random = torch.Tag.nondeterministic_seeded in func.tags and not _drops_nothing(func, args, kwargs)
+        repeats = func.namespace == "aten" and not is_random and all(_is_float(it, _NARROW) for it in written)
+        wide = None
+        if repeats and any(_is_float(operand, _NARROW) for operand in tensors_in([args, list(kwargs.values())])):
+            try:
+                wide_args, wide_kwargs = pytree.tree_map(self._widen, (args, kwargs))
+                wide = tensors_in(func(*wide_args, **wide_kwargs))
+            except (RuntimeError, IndexError):
+                wide = None
+        result = func(*args, **kwargs)
+        if wide is None:
+            for target in written:
+                if _is_float(target, _NARROW):
+                    self._shadows.pop(target.untyped_storage(), None)
+        elif not written:
+            for narrow, precise in zip(tensors_in(result), wide, strict=False):
+                if _is_float(narrow, _NARROW) and narrow.shape == precise.shape and 0 not in narrow.stride():
+                    self.reading(narrow).copy_(precise)
+        return result
+
+
+def _named(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    for at, parameter in enumerate(_torch.schema(func).arguments):
+        yield parameter, args[at] if at < len(args) else kwargs.get(parameter.name)
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    named = _named(func, args, kwargs)
+    return tensors_in([value for parameter, value in named if parameter.alias_info and parameter.alias_info.is_write])
+
+
+def _drops_nothing(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Attention is tagged as random whatever its rate of dropout."""
+    return any(parameter.name == "dropout_p" and not value for parameter, value in _named(func, args, kwargs))
+
+
+class Disturbance(Probe):
+    """Moves each inexact result, or the largest operand of a sum, by up to `units` in its last place.
+
+    It also fills uninitialized memory, which a program may return and no two runs agree on.
+    """
+
+    def __init__(self, seed: int, units: int, sign: float) -> None:
+        super().__init__()
+        self._seed, self._units, self._sign = seed, units, sign
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def _disturbed(self, tensor: Tensor) -> Tensor:
+        if tensor.device not in self._generators:
+            self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self._seed)
+        wide = torch.promote_types(tensor.dtype, torch.float32)
+        reach = max(torch.finfo(tensor.dtype).eps, self._units * torch.finfo(wide).eps)
+        factors = torch.empty_like(tensor, dtype=wide).uniform_(
+            -reach, reach, generator=self._generators[tensor.device]
+        )
+        # Whole numbers are mostly exact: counts, masks, and functions at their limits.
+        moved = (tensor * (1 + self._sign * factors)).to(tensor.dtype)
+        return torch.empty_like(tensor).copy_(torch.where(tensor == tensor.round(), tensor, moved))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, _torch.OpOverload) or func.is_view:
+            return func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        if func.namespace == "aten" and _SUMS.search(name):
+            written = set(map(id, _written(func, args, kwargs)))
+            operands = [arg for arg in args if _is_float(arg, _FLOATS) and id(arg) not in written]
+            if operands:
+                largest = max(operands, key=Tensor.numel)
+                args = [self._disturbed(arg) if arg is largest else arg for arg in args]
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if "empty" in name and isinstance(result, Tensor) and result.layout is torch.strided:
+            unknown = torch.nan if result.is_floating_point() else 0
+            return result if 0 in result.stride() else result.fill_(unknown if self._sign > 0 else 1)
+        is_pointwise = torch.Tag.pointwise in func.tags or name.endswith("_backward") or name in ("arange", "linspace")
+        # The forward's arithmetic is exact. Gradients may be added up in another order.
+        is_exact = _SELECTIONS.search(name) or (_ARITHMETIC.match(name) and not self.is_in_backward)
+        if is_pointwise and not is_exact and _is_float(result, _FLOATS) and 0 not in result.stride():
+            result.copy_(self._disturbed(result))
+        return result
