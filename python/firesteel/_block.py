@@ -140,7 +140,8 @@ def _checkpoint(body: Callable[..., Any], *args: Any, **settings: Any) -> Any:
         preserve = settings.get("preserve_rng_state", True)
         return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False, preserve_rng_state=preserve)
     enclosed, recorder.checkpointed = recorder.checkpointed, True
-    outer_policy, recorder.policy = recorder.policy, None if enclosed else _torch.checkpoint_policy(body)
+    nodes = body.body if isinstance(body, Block) and not enclosed else ()
+    outer_policy, recorder.policy = recorder.policy, _torch.checkpoint_policy(nodes)
     try:
         outputs = body(*args)
     finally:

@@ -233,9 +233,10 @@ def region_memory_budgets(module: GraphModule) -> list[float]:
     return [fraction for note in notes if (fraction := note.get("_region_activation_memory_budget")) is not None]
 
 
-def checkpoint_policy(body: GraphModule) -> Callable[..., Any] | None:
-    """The function that tells a selective checkpoint what to save."""
-    contexts = body.meta.get("_checkpoint_context_fn")
+def checkpoint_policy(body: Sequence[Node]) -> Callable[..., Any] | None:
+    """The function that tells the checkpoint with these nodes what to save, if it is selective."""
+    module = body[0].graph.owning_module if body else None
+    contexts = module.meta.get("_checkpoint_context_fn") if module is not None else None
     return getattr(contexts()[0], "policy_fn", None) if contexts else None
 
 
