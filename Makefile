@@ -9,7 +9,7 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 EXTENSION := python/firesteel/_core.abi3.so
 LIBRARY := $(or $(CARGO_TARGET_DIR),target)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))/libfiresteel_core.so
 
-.PHONY: test test-cuda demo bench sweep lint wheel develop release
+.PHONY: test test-cuda demo bench sweep zoo lint wheel develop release
 
 test: develop
 	cargo test --workspace
@@ -25,10 +25,15 @@ demo: release
 bench: release
 	$(BIN)/python bench/measure.py --backends dynamo,inductor,firesteel $(ARGS)
 	$(BIN)/python bench/compile_scaling.py
+	$(BIN)/python bench/efficiency.py
+	$(BIN)/python bench/kernels.py
 
 sweep: release
 	$(BIN)/python -m tools.sweep programs
 	$(BIN)/python -m tools.sweep operators --write docs/operators.md
+
+zoo: release
+	$(BIN)/python -m tools.zoo --write docs/models.md $(ARGS)
 
 lint: .venv/.dependencies
 	cargo fmt --all --check

@@ -172,14 +172,21 @@ def measure(case: Case, seconds: float) -> list[float]:
     return [time / count for time in best_times([lambda: step(repeat), lambda: step(compiled)], seconds)]
 
 
+def peak_operations(seconds: float) -> float:
+    """How many all threads do in a second, with nothing to load."""
+    rounds = 1 << 20
+    (spin,) = best_times([lambda: _core._spin(rounds)], seconds)
+    return _core._spin(rounds) / spin
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=0.5, help="how long each case is timed")
     parser.add_argument("-k", default="", help="only the cases with this text in their family or name")
     arguments = parser.parse_args()
-    rounds, source, target = 1 << 20, torch.ones(COPIED_BYTES // 4), torch.ones(COPIED_BYTES // 4)
-    spin, copy = best_times([lambda: _core._spin(rounds), lambda: target.copy_(source)], arguments.seconds)
-    peak, bandwidth = _core._spin(rounds) / spin, 2 * COPIED_BYTES / copy
+    source, target = torch.ones(COPIED_BYTES // 4), torch.ones(COPIED_BYTES // 4)
+    (copy,) = best_times([lambda: target.copy_(source)], arguments.seconds)
+    peak, bandwidth = peak_operations(arguments.seconds), 2 * COPIED_BYTES / copy
     if not peak:
         parser.error("firesteel has no vector code for this processor")
     print(f"torch {torch.__version__}, float32, {torch.get_num_threads()} threads")

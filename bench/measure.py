@@ -16,6 +16,7 @@ import argparse
 import contextlib
 import ctypes
 import gc
+import importlib
 import json
 import math
 import os
@@ -54,7 +55,9 @@ def build(name: str, backend: str, device: str, dropout: bool = True) -> tuple[S
 
     def compile(f, **options):
         start = time.perf_counter()
-        if compiler != "eager":
+        if compiler == "firesteel" and WORKLOADS[name].captures_more:
+            f = importlib.import_module("firesteel").compile(f, mode=mode or None, **options)
+        elif compiler != "eager":
             f = torch.compile(f, backend="eager" if compiler == "dynamo" else compiler, mode=mode or None, **options)
         spent.append(time.perf_counter() - start)
         return f

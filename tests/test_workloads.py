@@ -8,6 +8,8 @@ import torch
 from compile_scaling import chain, compile_seconds, diamonds, row_writes
 from workloads import WORKLOADS
 
+import firesteel
+
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workload_matches_eager(name, device):
@@ -19,7 +21,8 @@ def test_workload_matches_eager(name, device):
         return step()
 
     expected = second_step(lambda f, **_: f)
-    actual = second_step(functools.partial(torch.compile, backend="firesteel"))
+    compile = firesteel.compile if workload.captures_more else functools.partial(torch.compile, backend="firesteel")
+    actual = second_step(compile)
     for got, want in zip(actual, expected, strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         assert (got.double() - want.double()).norm() <= workload.tolerance[device] * want.double().norm()

@@ -79,6 +79,13 @@ def bernoulli_trial() -> BernoulliTrial:
         return BernoulliTrial(seed, probability, fresh, used, flips.flatten().bool().tolist())
 
 
+def cuda_generator(device: int) -> tuple[int, int]:
+    """The address of a GPU's default generator, and the most threads that eager's dropout launches there."""
+    gpu = torch.cuda.get_device_properties(device)
+    threads = gpu.multi_processor_count * (gpu.max_threads_per_multi_processor // 256 * 256)
+    return torch.cuda.default_generators[device]._cdata, threads  # type: ignore[attr-defined]
+
+
 def dispatch_keys() -> DispatchKeys:
     def bits(*names: str) -> int:
         sets = (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)).raw_repr() for name in names)
@@ -95,12 +102,16 @@ def dispatch_keys() -> DispatchKeys:
 
 def resolve(name: str, is_number: list[bool]) -> Schema:
     """How to call the overload `name`, such as `aten.add.Tensor`, with numbers for the marked arguments."""
+    if name == "firesteel.call":
+        return Schema(lambda function, *args: function(*args), [None] * len(is_number), [False])
     overload = functools.reduce(getattr, name.split("."), torch.ops)
     assert isinstance(overload, torch._ops.OpOverload)
     schema = overload._schema
     function: Callable[..., Any] = overload._op if type(overload) is torch._ops.OpOverload else overload
     if name in _TENSOR_METHODS:
         function = getattr(torch.Tensor, name.split(".")[1])
+    if overload.namespace == "_c10d_functional":
+        function = _to_completion(name, function)
     arguments = zip(schema.arguments, is_number, strict=False)
     wrapped = {at for at, (argument, number) in enumerate(arguments) if number and argument.type == _TENSOR}
     if wrapped and not torch._C._should_allow_numbers_as_tensors(schema.name.partition("::")[2]):
@@ -116,6 +127,15 @@ _TENSOR_METHODS = {
 }
 _TENSOR = torch.TensorType.get()
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+def _to_completion(name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
+    """A program may reuse an operand's memory, or copy a result, as soon as a call returns."""
+    from firesteel import _core, _torch
+
+    if name.split(".")[1] in ("isend", "irecv", "batch_p2p_ops"):
+        raise _core.Unsupported(f"{name} is not compiled, because waiting for it at once could deadlock")
+    return lambda *args, **kwargs: _torch.wait_for_collective(collective(*args, **kwargs))
 
 
 def _call_with_tensors(function: Callable[..., Any], wrapped: set[int], *args: Any, **kwargs: Any) -> Any:

@@ -31,6 +31,7 @@ from firesteel._block import (
 )
 from firesteel._options import Options
 from firesteel._recurrent import replacement_for_layers
+from firesteel._sharded import Sharded, is_sharded
 from firesteel._trace import leaves, tensors_in
 from firesteel._variants import specialize
 
@@ -56,7 +57,7 @@ def specialize_block(block: Block, options: Options) -> Callable[..., Any]:
         is_outermost = bool(nodes) and (nodes[0], True) in _with_nesting(block)
         return cut_at(nodes[0]) if is_outermost and _is_one_operator(nodes[0]) else None
 
-    return specialize(block, options, cut)
+    return Sharded(block, options, cut_at) if is_sharded(block) else specialize(block, options, cut)
 
 
 def _is_one_operator(node: Node) -> bool:

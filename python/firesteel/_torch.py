@@ -585,8 +585,8 @@ def symbolic_math(names: Sequence[str]) -> dict[object, str]:
 
 def is_distributed(value: object) -> bool:
     """Whether it is a `DTensor` or the pending result of a collective. Neither exists until its module is imported."""
-    kinds = ("torch.distributed.tensor", "DTensor"), ("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
-    return any(type(value) is getattr(sys.modules.get(module), name, None) for module, name in kinds)
+    kinds = ("tensor", "DTensor"), ("_functional_collectives", "AsyncCollectiveTensor")
+    return any(type(value) is getattr(sys.modules.get(f"torch.distributed.{at}"), name, None) for at, name in kinds)
 
 
 def wait_for_collective(result: Any) -> Any:

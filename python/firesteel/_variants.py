@@ -67,7 +67,7 @@ class Specialized:
         def new_family() -> _Family:
             return _Family(functools.partial(_call_flat, self._function, structure, signs), self._options.memory_budget)
 
-        family = _cached(self._families, (structure, signs, _kinds(flat)), new_family)
+        family = cached(self._families, (structure, signs, _kinds(flat)), new_family)
         result = family.separate(flat)(*flat)
         if result is not NotImplemented:
             return result
@@ -103,7 +103,7 @@ class _Family:
     floats_are_constants: bool = False
 
     def separate(self, flat: Sequence[Any]) -> Variant:
-        return _cached(self.by_layout, self._layout(flat), lambda: self._find_separate(flat))
+        return cached(self.by_layout, self._layout(flat), lambda: self._find_separate(flat))
 
     def exact(self, flat: Sequence[Any]) -> Variant | Exception:
         def build() -> Variant | Exception:
@@ -113,7 +113,7 @@ class _Family:
                 # Its traceback would keep the arguments alive.
                 return error.with_traceback(None)
 
-        return _cached(self.by_layout, (self._layout(flat), describe_sharing(flat)), build)
+        return cached(self.by_layout, (self._layout(flat), describe_sharing(flat)), build)
 
     def _layout(self, flat: Sequence[Any]) -> Hashable:
         return tuple(
@@ -177,7 +177,7 @@ class _Family:
         return guard, variant
 
 
-def _cached(cache: dict[Hashable, Any], key: Hashable, build: Callable[[], T]) -> T:
+def cached(cache: dict[Hashable, Any], key: Hashable, build: Callable[[], T]) -> T:
     """The oldest entry makes room when the cache is full."""
     found: T | None = cache.get(key)
     if found is None:

@@ -1,0 +1,192 @@
+"""Two gloo ranks on loopback, against one process in eager. One pair of processes runs all the scenarios."""
+
+import contextlib
+import copy
+import datetime
+import multiprocessing
+import os
+import traceback
+
+import distributed as example
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from firesteel import _core
+
+pytestmark = pytest.mark.cpu
+RANKS = 2
+
+
+def trains_as_one_process_does(how):
+    return lambda mesh: torch.testing.assert_close(
+        example.train(how, mesh, steps=3), example.train(None, mesh, steps=3), rtol=1e-5, atol=1e-6
+    )
+
+
+def check_ddp(model, mesh, microbatches=1, **settings):
+    reference, batches = copy.deepcopy(model), torch.randn(2, microbatches, RANKS, 8, 64)
+    ddp = DistributedDataParallel(model, **settings)
+    compiled = torch.compile(ddp, backend="firesteel")
+    for step in batches:
+        model.zero_grad()
+        reference.zero_grad()
+        for at, batch in enumerate(step):
+            with ddp.no_sync() if at < microbatches - 1 else contextlib.nullcontext():
+                compiled(batch[mesh.get_rank()]).square().mean().backward()
+            reference(batch).square().mean().backward()
+        torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
+
+
+def ddp_split_into_buckets(mesh):
+    check_ddp(nn.Sequential(nn.Linear(64, 256), example.Block(256), example.Block(256)), mesh, bucket_cap_mb=1)
+    assert _core._census()[0] > 2
+
+
+def ddp_no_sync(mesh):
+    check_ddp(example.Block(64), mesh, microbatches=3)
+
+
+def ddp_unused_parameters(mesh):
+    model = example.Block(64)
+    model.spare = nn.Linear(4, 4)
+    check_ddp(model, mesh, find_unused_parameters=True)
+
+
+def collectives_keep_their_order(mesh):
+    def f(x, rank):
+        # Each rank needs the results in another order, and one of them not at all.
+        first, second = collectives.all_reduce(x + 1, "sum", mesh), collectives.all_reduce(x * 3, "max", mesh)
+        shared = collectives.broadcast(x.sin(), 1, mesh)
+        return second.exp() + first if rank else shared.sum(0) * second
+
+    x = torch.randn(4, 5) + mesh.get_rank()
+    torch.testing.assert_close(torch.compile(f, backend="firesteel")(x, mesh.get_rank()), f(x, mesh.get_rank()))
+
+
+def distributed_gradients(function, mesh, placements, backward):
+    """The outputs, then what `backward` returns, then the gradients, with the placement of each."""
+    torch.manual_seed(0)
+    inputs = [distribute_tensor(torch.randn(6, 6), mesh, [placement]).requires_grad_() for placement in placements]
+    outputs = function(*inputs)
+    found = [*outputs, *backward(*outputs), *(x.grad for x in inputs)]
+    layouts = [getattr(tensor, "placements", tensor is None) for tensor in found]
+    return layouts, [tensor.full_tensor() if isinstance(tensor, DTensor) else tensor for tensor in found]
+
+
+def check_distributed(function, mesh, placements, backward):
+    layouts, values = distributed_gradients(function, mesh, placements, backward)
+    compiled = torch.compile(function, backend="firesteel", fullgraph=True)
+    for _ in range(2):
+        actual = distributed_gradients(compiled, mesh, placements, backward)
+        assert actual[0] == layouts
+        torch.testing.assert_close(actual[1], values)
+    assert _core._census()[1] > 0
+
+
+def tangents_may_be_absent_or_placed_otherwise(mesh):
+    def f(x, w, unused):
+        return (x @ w).relu() * 2, (unused - 100).sqrt().nan_to_num()
+
+    for placement in Replicate(), Shard(0), Shard(1):
+
+        def backward(y, _):
+            y.backward(distribute_tensor(torch.randn(6, 6), mesh, [placement]))  # noqa: B023
+            return []
+
+        torch.compiler.reset()
+        check_distributed(f, mesh, [Shard(1), Shard(0), Replicate()], backward)
+
+
+def returned_activations_and_views_keep_their_ties(mesh):
+    def f(x, w):
+        hidden = (x.sin() @ w).tanh()
+        return hidden, (hidden * hidden).exp().sum().full_tensor(), w.t()
+
+    def backward(hidden, loss, _view):
+        hidden.retain_grad()
+        loss.backward()
+        return [hidden.grad]
+
+    check_distributed(f, mesh, [Shard(0), Replicate()], backward)
+
+
+def checkpoints_and_autocast_hold(mesh):
+    def f(x, w):
+        with torch.autocast("cpu", torch.bfloat16):
+            return [torch.utils.checkpoint.checkpoint(lambda x: (x.sin() @ w).float().cos(), x, use_reentrant=False)]
+
+    check_distributed(f, mesh, [Shard(0), Replicate()], lambda y: y.sum().full_tensor().backward() or [])
+
+
+def writes_reach_distributed_arguments(mesh):
+    def step(weight, gradient):
+        with torch.no_grad():
+            weight.mul_(0.9).sub_(gradient.tanh())
+
+    weight, gradient = (distribute_tensor(torch.randn(5, 3), mesh, [Shard(0)]) for _ in range(2))
+    expected, loss = weight.clone(), weight.requires_grad_().square().sum()
+    step(expected, gradient)
+    torch.compile(step, backend="firesteel", fullgraph=True)(weight, gradient)
+    torch.testing.assert_close(weight.full_tensor(), expected.full_tensor())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+SCENARIOS = {how: trains_as_one_process_does(how) for how in ("ddp", "fsdp", "tensor")} | {
+    scenario.__name__: scenario
+    for scenario in (
+        ddp_split_into_buckets,
+        ddp_no_sync,
+        ddp_unused_parameters,
+        collectives_keep_their_order,
+        tangents_may_be_absent_or_placed_otherwise,
+        returned_activations_and_views_keep_their_ties,
+        checkpoints_and_autocast_hold,
+        writes_reach_distributed_arguments,
+    )
+}
+
+
+def serve(rank, store, pipe):
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "FIRESTEEL_FALLBACK": "error"}
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=90)
+    dist.init_process_group("gloo", f"file://{store}", timeout, RANKS, rank)
+    mesh = init_device_mesh("cpu", (RANKS,))
+    for name in iter(pipe.recv, None):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        _core._census()
+        try:
+            SCENARIOS[name](mesh)
+            pipe.send(None)
+        except Exception:
+            pipe.send(traceback.format_exc(limit=-8))
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    spawn, store = multiprocessing.get_context("spawn"), tmp_path_factory.mktemp("ranks") / "store"
+    pipes = [spawn.Pipe() for _ in range(RANKS)]
+    processes = [
+        spawn.Process(target=serve, args=(rank, store, pipe[1]), daemon=True) for rank, pipe in enumerate(pipes)
+    ]
+    for process in processes:
+        process.start()
+    yield [ours for ours, _ in pipes]
+    for process in processes:
+        process.kill()
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_two_ranks(name, ranks):
+    for rank in ranks:
+        rank.send(name)
+    failures = [rank.recv() if rank.poll(240) else "no answer" for rank in ranks]
+    assert not any(failures), "\n".join(filter(None, failures))
