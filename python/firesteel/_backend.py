@@ -77,7 +77,7 @@ def _compile_symbolic(
     with recording_state():
         fakes = _torch.dynamo_fakes(fake_mode, module, examples)
         return Compilation(Block.of(module), fakes, fake_mode).compile(
-            variants, replay=settings.cuda_graphs, budget=settings.memory_budget
+            variants, replay=settings.cuda_graphs, budget=settings.memory_budget, delegate=settings.delegate
         )
 
 

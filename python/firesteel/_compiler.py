@@ -60,7 +60,7 @@ class Compilation:
     def __init__(self, function: Callable[..., Any], fakes: Sequence[Any], fake_mode: FakeTensorMode) -> None:
         sizes = (number for fake in fakes for number in _numbers_of(fake))
         self._recorder = Recorder(fake_mode, symbolic=any(isinstance(size, SYMBOLIC) for size in sizes))
-        self.recording = self._recorder.recording
+        self.recording, self.fake_mode, self.prepended = self._recorder.recording, fake_mode, 0
         self.recording.arguments = [self._argument(fake) for fake in fakes]
         self._before = Ambient.now()
         with self._naming_the_line():
@@ -121,8 +121,9 @@ class Compilation:
         check_overlap: bool = True,
         replay: bool = False,
         budget: Budget = UNLIMITED,
+        delegate: Callable[[Compilation], Any] | None = None,
     ) -> Callable[..., Any]:
-        """A function of the recording's arguments that returns its outputs."""
+        """A function of the recording's arguments that returns its outputs. `delegate` brings a user's compilers."""
         literals = [literal for literal, _ in self._recorder.literals]
         self.prepend([slot for _, slot in self._recorder.literals])
         trace = self._trace()
@@ -137,7 +138,8 @@ class Compilation:
         if literals and respecialize:
             respecialize = functools.partial(_skipping, len(literals), respecialize)
         with self._naming_the_culprit():
-            compiled: Callable[..., Any] = _core.compile(trace, respecialize, check_overlap, replay, budget)
+            compilers = delegate and delegate(self)
+            compiled: Callable[..., Any] = _core.compile(trace, respecialize, check_overlap, replay, budget, compilers)
         if literals:
             compiled = functools.partial(compiled, *literals)
         if self._after == self._before:
@@ -149,6 +151,7 @@ class Compilation:
     def prepend(self, slots: list[Slot]) -> None:
         """Adds arguments before those that the recording has."""
         self.recording.arguments[:0] = slots
+        self.prepended += len(slots)
         self.recording.rebound = [(at + len(slots), slot) for at, slot in self.recording.rebound]
 
     def _trace(self) -> _core.Trace:

@@ -84,6 +84,7 @@ def record_formula(outer: Recorder, statement: Compute) -> Derivative:
         used = [at for at in used if statement.results[at].requires_grad]
         tangents = [_add_tangent(recorder, recorder.inputs, statement, at) for at in used]
         wanted = [at for at, needed in enumerate(needs_grad) if needed]
+        _check_phases(statement.op, recorder.results, dict(zip(used, tangents, strict=True)))
         gradients: Sequence[torch.Tensor | None] = [None] * len(wanted)
         held: list[Slot] = []
         if used:
@@ -95,6 +96,13 @@ def record_formula(outer: Recorder, statement: Compute) -> Derivative:
     if recorder.literals:
         raise Unsupported(f"the derivative of {operator.name} reads a constant tensor")
     return derivative
+
+
+def _check_phases(op: str, results: Mapping[int, torch.Tensor], tangents: Mapping[int, torch.Tensor]) -> None:
+    """Eager refuses a loss that depends on the phase of a complex eigenvector. On fakes it skips the check."""
+    if op in ("aten.linalg_eig.default", "aten._linalg_eigh.default") and 1 in tangents and results[1].is_complex():
+        turn = (results[1].detach().conj() * tangents[1]).sum(-2).imag
+        _torch.ASSERT_ASYNC((turn.abs() <= 1e-2).all(), "the loss depends on the phase of an eigenvector")
 
 
 def _cumprod_formula(outer: Recorder, statement: Compute) -> Derivative:
@@ -172,7 +180,7 @@ def apply_function(
             places[:] = [position.get(id(value)) for value in saved]
             recorder = Recorder.current()
             if recorder and grad_enabled and any(tensor.requires_grad for tensor in tensors_in(inputs)):
-                _record_function(recorder, inputs, leaves(outputs), list(saved), backward, dirty, constant)
+                record_function(recorder, inputs, leaves(outputs), list(saved), backward, dirty, constant)
             # The context holds these, and a reference from here would be a cycle through the outputs.
             saved[:] = [value if place is None else None for value, place in zip(saved, places, strict=True)]
             return outputs
@@ -198,7 +206,7 @@ def apply_function(
     return Traced.apply(*args)
 
 
-def _record_function(
+def record_function(
     outer: Recorder,
     inputs: Sequence[Any],
     outputs: Sequence[Any],

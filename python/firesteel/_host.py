@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+
+from firesteel import _torch
 
 
 class Probe(NamedTuple):
@@ -51,9 +52,9 @@ class BernoulliTrial(NamedTuple):
 def _plain_torch() -> Iterator[None]:
     """The extension may ask from anywhere, such as inside a mode or a transform."""
     with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableFuncTorch(),
-        _disable_current_modes(),
+        _torch.without_functions(),
+        _torch.without_transforms(),
+        _torch.without_modes(),
         torch.inference_mode(False),
     ):
         yield
@@ -63,10 +64,10 @@ def probe() -> Probe:
     with _plain_torch():
         tensor = torch.empty(7, dtype=torch.float64, device="cpu")
         torch.autograd.graph.increment_version([tensor] * 3)
-        keys = torch._C._dispatch_keys(tensor).raw_repr()
+        keys, version = _torch.keys_and_version(tensor)
         # `untyped_storage()` would leave a second owner of the storage behind.
-        storage = torch._C._storage_address(tensor)  # type: ignore[attr-defined]
-        return Probe(tensor, tensor._cdata, keys, storage, tensor.nbytes, tensor.data_ptr(), tensor._version)
+        storage = _torch.storage_address(tensor)
+        return Probe(tensor, _torch.address_of(tensor), keys, storage, tensor.nbytes, tensor.data_ptr(), version)
 
 
 def bernoulli_trial() -> BernoulliTrial:
@@ -83,20 +84,19 @@ def cuda_generator(device: int) -> tuple[int, int]:
     """The address of a GPU's default generator, and the most threads that eager's dropout launches there."""
     gpu = torch.cuda.get_device_properties(device)
     threads = gpu.multi_processor_count * (gpu.max_threads_per_multi_processor // 256 * 256)
-    return torch.cuda.default_generators[device]._cdata, threads  # type: ignore[attr-defined]
+    return _torch.address_of(torch.cuda.default_generators[device]), threads
 
 
 def dispatch_keys() -> DispatchKeys:
     def bits(*names: str) -> int:
-        sets = (torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)).raw_repr() for name in names)
-        return functools.reduce(operator.or_, sets)
+        return functools.reduce(operator.or_, map(_torch.dispatch_bits, names))
 
     cpu, cuda = bits("CPU"), bits("CUDA")
     conjugate, negative, zero = bits("Conjugate"), bits("Negative"), bits("ZeroTensor")
     autograd = bits("AutogradCPU", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView") & ~cpu
     autocast = bits("AutocastCPU", "AutocastCUDA")
     ordinary = cpu | cuda | conjugate | negative | zero | autograd | autocast
-    transforms = [int(torch._C._dispatch_key_parse(f"FuncTorchDynamicLayer{end}Mode")) for end in ("Front", "Back")]
+    transforms = [_torch.dispatch_key(f"FuncTorchDynamicLayer{end}Mode") for end in ("Front", "Back")]
     return DispatchKeys(cpu & cuda, ordinary, conjugate, negative, zero, autograd, autocast, transforms)
 
 
@@ -105,16 +105,16 @@ def resolve(name: str, is_number: list[bool]) -> Schema:
     if name == "firesteel.call":
         return Schema(lambda function, *args: function(*args), [None] * len(is_number), [False])
     overload = functools.reduce(getattr, name.split("."), torch.ops)
-    assert isinstance(overload, torch._ops.OpOverload)
-    schema = overload._schema
-    function: Callable[..., Any] = overload._op if type(overload) is torch._ops.OpOverload else overload
+    assert isinstance(overload, _torch.OpOverload)
+    schema = _torch.schema(overload)
+    function = _torch.binding(overload)
     if name in _TENSOR_METHODS:
         function = getattr(torch.Tensor, name.split(".")[1])
     if overload.namespace == "_c10d_functional":
         function = _to_completion(name, function)
     arguments = zip(schema.arguments, is_number, strict=False)
     wrapped = {at for at, (argument, number) in enumerate(arguments) if number and argument.type == _TENSOR}
-    if wrapped and not torch._C._should_allow_numbers_as_tensors(schema.name.partition("::")[2]):
+    if wrapped and not _torch.takes_numbers_as_tensors(schema.name.partition("::")[2]):
         function = functools.partial(_call_with_tensors, function, wrapped)
     keywords = [argument.name if argument.kwarg_only else None for argument in schema.arguments]
     return Schema(function, keywords, [bool(r.alias_info and r.alias_info.is_write) for r in schema.returns])
@@ -131,7 +131,7 @@ _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: to
 
 def _to_completion(name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
     """A program may reuse an operand's memory, or copy a result, as soon as a call returns."""
-    from firesteel import _core, _torch
+    from firesteel import _core
 
     if name.split(".")[1] in ("isend", "irecv", "batch_p2p_ops"):
         raise _core.Unsupported(f"{name} is not compiled, because waiting for it at once could deadlock")

@@ -3,8 +3,9 @@
 import math
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 
@@ -28,6 +29,11 @@ class Options:
     """What each graph may save for backward."""
     verify: float = 0
     """How many calls of each graph are compared with eager. Infinite for all."""
+
+    @property
+    def delegate(self) -> Callable[[Any], Any] | None:
+        """Overridden by `firesteel.functorch`, to put a user's compilers in the place of ours."""
+        return None
 
     @staticmethod
     def parse(mode: str | None = None, options: Mapping[str, object] | None = None) -> "Options":

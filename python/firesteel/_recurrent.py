@@ -23,10 +23,10 @@ _MARK = "firesteel_recurrent"
 def replacement_for_layers(node: Node) -> Callable[..., Any] | None:
     """What to record for a node whose role is "recurrent", if it can stay in the graph."""
     cell = node.meta.get(_MARK)
-    return functools.partial(_layers, cell) if cell else None
+    return functools.partial(stack_of_layers, cell) if cell else None
 
 
-def _layers(
+def stack_of_layers(
     cell: str,
     input: Tensor,
     hx: Any,
@@ -62,7 +62,7 @@ def _layers(
     return sequence, *map(torch.stack, finals)
 
 
-def _suits(cell: str, input: Tensor, hx: Any, params: Sequence[Tensor], *options: Any) -> bool:
+def suits(cell: str, input: Tensor, hx: Any, params: Sequence[Tensor], *options: Any) -> bool:
     """Whether our kernels can run the call. One that eager refuses is left for eager to explain."""
     has_biases, layers, _, _, bidirectional, batch_first = options
     states = list(hx) if cell == "lstm" else [hx]
@@ -96,10 +96,10 @@ def _has_kernels() -> bool:
 
 
 def _answer_dynamo(cell: str, node: Node, *args: Any) -> Any:
-    if _torch.role(node.target) != "recurrent" or not _suits(cell, *args):
+    if _torch.role(node.target) != "recurrent" or not suits(cell, *args):
         return NotImplemented
     node.meta[_MARK] = cell
-    return _layers(cell, *args)
+    return stack_of_layers(cell, *args)
 
 
 for _cell in GATES:

@@ -18,7 +18,6 @@ import torch
 
 from firesteel import _torch
 from firesteel._ambient import autocast_state
-from firesteel._budget import Budget
 from firesteel._compiler import NUMBERS, Compilation, check_plain, recording_state
 from firesteel._core import Unsupported
 from firesteel._fallback import Fallback
@@ -62,10 +61,10 @@ class Specialized:
             return self._give_up(error)(*args)
         signs = tuple((tensor.is_conj(), tensor.is_neg()) for tensor in tensors)
         if any(map(any, signs)):
-            flat = _flip_signs(flat, signs)
+            flat = flip_signs(flat, signs)
 
         def new_family() -> _Family:
-            return _Family(functools.partial(_call_flat, self._function, structure, signs), self._options.memory_budget)
+            return _Family(functools.partial(_call_flat, self._function, structure, signs), self._options)
 
         family = cached(self._families, (structure, signs, _kinds(flat)), new_family)
         result = family.separate(flat)(*flat)
@@ -94,7 +93,7 @@ class _Family:
     """The variants for calls that differ only in their layouts and numbers."""
 
     function: Callable[..., Any]
-    budget: Budget
+    options: Options
     by_layout: dict[Hashable, Any] = field(default_factory=dict)
     symbolic: list[tuple[Guard, Variant]] = field(default_factory=list)
     first_seen: dict[tuple[int, int], int] = field(default_factory=dict)
@@ -160,7 +159,9 @@ class _Family:
                     arguments.fakes.append(arg)
             compilation = Compilation(self.function, arguments.fakes, arguments.mode)
             extras = share_storages(compilation, flat) if exact else []
-            compiled = compilation.compile(check_overlap=not exact, budget=self.budget)
+            compiled = compilation.compile(
+                check_overlap=not exact, budget=self.options.memory_budget, delegate=self.options.delegate
+            )
             guard = arguments.guard() if varying else bool
         structure = compilation.structure
         constants = [None if isinstance(leaf, (torch.Tensor, *NUMBERS)) else leaf for leaf in compilation.results]
@@ -204,10 +205,10 @@ def _kinds(flat: Sequence[Any]) -> Hashable:
 
 
 def _call_flat(function: Callable[..., Any], structure: Any, signs: Sequence[tuple[bool, bool]], *flat: Any) -> Any:
-    return function(*pytree.tree_unflatten(_flip_signs(flat, signs), structure))
+    return function(*pytree.tree_unflatten(flip_signs(flat, signs), structure))
 
 
-def _flip_signs(flat: Sequence[Any], signs: Sequence[tuple[bool, bool]]) -> list[Any]:
+def flip_signs(flat: Sequence[Any], signs: Sequence[tuple[bool, bool]]) -> list[Any]:
     """Toggles the lazy conjugate and negative bits: off for the call, and on again inside the recording."""
     flipped, bits = [], iter(signs)
     for arg in flat:

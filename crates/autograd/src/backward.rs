@@ -6,7 +6,7 @@
 //! gradients that later reach them come back as further tangents.
 
 use firesteel_ir::graph::{Graph, Value};
-use firesteel_ir::{BrokenIr, CompileError, TensorType};
+use firesteel_ir::{BrokenIr, CompileError, Effect, TensorType};
 use rustc_hash::FxHashMap;
 
 use crate::decision::Decision;
@@ -24,6 +24,8 @@ pub struct Backward {
     pub(crate) needed: Vec<Value>,
     /// From the first few of the saved tensors to `needed`.
     pub(crate) recall: Graph,
+    /// The values of `recall` that a pass of their own computes first, sorted.
+    pub(crate) waypoints: Vec<Value>,
     pub(crate) recalled: Vec<Recalled>,
     pub(crate) feels_autocast: bool,
     /// The positions of the saved tensors that the forward made for the backward alone.
@@ -154,8 +156,16 @@ impl Backward {
             return delegate::gradients(self, &**substitute, request);
         }
         let (mut recall, graph) = Copier::with_inputs(&self.recall);
+        let mut first_pass = recall.clone();
+        let mut waypoint = |graph: &mut Graph, value: Value| {
+            self.waypoints.binary_search(&value).ok()?;
+            let (first, copy) = (graph.nodes.len(), first_pass.demand(graph, value));
+            // Calls that differ in their effect are not merged, so the second pass stays one of its own.
+            graph.nodes.values_mut().skip(first).for_each(|node| node.call.effect = Effect::Checked);
+            Some(copy)
+        };
         // Each value is computed just before its first use, so that few are alive at once.
-        self.assemble(request, graph, |graph, at| recall.demand(graph, self.recall.outputs[at]))
+        self.assemble(request, graph, |graph, at| recall.demand_or(graph, self.recall.outputs[at], &mut waypoint))
     }
 
     /// Appends the tangents and the formulas to `graph`, in which `fetch` gives each of the needed values.

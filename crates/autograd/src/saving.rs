@@ -23,6 +23,7 @@ use crate::rebuild::Copier;
 use crate::recorded::backward_writes;
 use crate::segment::{Role, Roles, Segment};
 use crate::simplify::{merge, prune};
+use crate::waypoints::waypoints;
 
 /// The tensors that a node saves.
 pub struct Saved {
@@ -121,7 +122,11 @@ impl<'a> Saver<'a> {
             drafts.iter_mut().for_each(|draft| draft.follow(&self.forward, &saved, reason));
         }
         let footprint = Footprint { is_reduced: !budget.allows(usual), ..self.footprint(&drafts) };
-        Ok((drafts.into_iter().map(|draft| self.finish(draft, &partitioner)).collect(), footprint))
+        let mut nodes: Vec<_> = drafts.into_iter().map(|draft| self.finish(draft, &partitioner)).collect();
+        for (backward, _) in nodes.iter_mut().filter(|_| footprint.is_reduced) {
+            backward.waypoints = waypoints(&backward.recall, usual, sizes);
+        }
+        Ok((nodes, footprint))
     }
 
     /// The same, where each node saves the very values that eager does.
@@ -246,7 +251,8 @@ impl<'a> Saver<'a> {
         let feels_autocast = joint.backward.iter().any(|&node| is_single_precision_product(&joint.graph, node));
         let private = (0..read.len()).filter(|&at| !lenders.contains_key(&read[at])).collect();
         let (needed, substitute) = (joint.needed, None);
-        (Backward { region, needed, recall, recalled, feels_autocast, private, decisions, substitute }, saved)
+        let waypoints = Vec::new();
+        (Backward { region, needed, recall, waypoints, recalled, feels_autocast, private, decisions, substitute }, saved)
     }
 
     /// The segment as a graph of its own, and the value of ours for each of its values.

@@ -1,0 +1,245 @@
+//! The nesting of a call's arguments and of its results, and the places outside the call that a trace has read.
+//!
+//! Python describes each as tuples that begin with a name. See `firesteel.functorch._trees` and `_state`.
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::{PyTraverseError, PyVisit, ffi, intern};
+use smallvec::SmallVec;
+
+use super::export::{Object, each};
+use crate::host::TensorRef;
+
+pub type Leaves<'py> = SmallVec<[Object<'py>; 8]>;
+
+/// What a value must be like.
+pub enum Pattern {
+    /// These two are leaves, which the compiled function is given.
+    Tensor,
+    Integer,
+    /// The leaf at this position, again.
+    Leaf(usize),
+    /// Any tensor, which is not read.
+    AnyTensor,
+    Same(Py<PyAny>),
+    /// Equal to this, and of its type.
+    Equal(Py<PyAny>),
+    Length(usize),
+    /// A tuple or a list of exactly this type.
+    Sequence(Py<PyAny>, Vec<Pattern>),
+    Dict(Vec<(Py<PyAny>, Pattern)>),
+    /// What this function makes of it.
+    Opened(Py<PyAny>, Box<Pattern>),
+}
+
+fn parts<'py>(description: &Object<'py>) -> PyResult<(String, Vec<Object<'py>>)> {
+    let mut parts: Vec<Object<'py>> = description.extract()?;
+    Ok((parts.remove(0).extract()?, parts))
+}
+
+fn list<'py, T>(items: &Object<'py>, read: impl Fn(&Object<'py>) -> PyResult<T>) -> PyResult<Vec<T>> {
+    each(items.try_iter()?, |item| read(&item?))
+}
+
+fn unknown<T>(description: &Object<'_>) -> PyResult<T> {
+    Err(PyValueError::new_err(format!("{description} describes nothing")))
+}
+
+impl Pattern {
+    pub fn read(description: &Object<'_>) -> PyResult<Self> {
+        let (name, parts) = parts(description)?;
+        let keep = |object: &Object<'_>| object.clone().unbind();
+        Ok(match (name.as_str(), &parts[..]) {
+            ("tensor", []) => Self::Tensor,
+            ("integer", []) => Self::Integer,
+            ("leaf", [at]) => Self::Leaf(at.extract()?),
+            ("any tensor", []) => Self::AnyTensor,
+            ("same", [object]) => Self::Same(keep(object)),
+            ("equal", [object]) => Self::Equal(keep(object)),
+            ("length", [length]) => Self::Length(length.extract()?),
+            ("sequence", [class, items]) => Self::Sequence(keep(class), list(items, Self::read)?),
+            ("dict", [items]) => {
+                Self::Dict(list(items, |pair| Ok((keep(&pair.get_item(0)?), Self::read(&pair.get_item(1)?)?)))?)
+            }
+            ("opened", [open, inner]) => Self::Opened(keep(open), Box::new(Self::read(inner)?)),
+            _ => return unknown(description),
+        })
+    }
+
+    /// Whether `value` fits. Its leaves are added to `leaves`.
+    pub fn matches<'py>(&self, value: &Object<'py>, leaves: &mut Leaves<'py>) -> PyResult<bool> {
+        let py = value.py();
+        let mut leaf = |fits: bool| {
+            leaves.push(value.clone());
+            fits
+        };
+        Ok(match self {
+            Self::Tensor => leaf(TensorRef::of(value).is_some()),
+            Self::Integer => leaf(value.is_exact_instance_of::<PyInt>()),
+            Self::Leaf(at) => leaves.get(*at).is_some_and(|leaf| leaf.is(value)),
+            Self::AnyTensor => TensorRef::of(value).is_some(),
+            Self::Same(object) => value.is(object),
+            Self::Equal(object) => is_equal(value, object.bind(py))?,
+            Self::Length(length) => value.len()? == *length,
+            Self::Sequence(class, items) => {
+                if !value.get_type().is(class) || value.len()? != items.len() {
+                    return Ok(false);
+                }
+                match value.cast::<PyTuple>() {
+                    Ok(tuple) => all_match(items.iter().zip(tuple), leaves)?,
+                    Err(_) => all_match(items.iter().zip(value.cast::<PyList>()?), leaves)?,
+                }
+            }
+            Self::Dict(items) => match value.cast_exact::<PyDict>() {
+                Ok(dict) => dict_matches(items, Some(dict), leaves)?,
+                Err(_) => false,
+            },
+            Self::Opened(open, inner) => inner.matches(&open.bind(py).call1((value,))?, leaves)?,
+        })
+    }
+
+    pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        match self {
+            Self::Tensor | Self::Integer | Self::Leaf(_) | Self::AnyTensor | Self::Length(_) => Ok(()),
+            Self::Same(object) | Self::Equal(object) => visit.call(object),
+            Self::Sequence(class, items) => visit.call(class).and(items.iter().try_for_each(|i| i.traverse(visit))),
+            Self::Dict(items) => items.iter().try_for_each(|(key, item)| visit.call(key).and(item.traverse(visit))),
+            Self::Opened(open, inner) => visit.call(open).and(inner.traverse(visit)),
+        }
+    }
+}
+
+fn all_match<'a, 'py>(
+    pairs: impl Iterator<Item = (&'a Pattern, Object<'py>)>,
+    leaves: &mut Leaves<'py>,
+) -> PyResult<bool> {
+    for (pattern, value) in pairs {
+        if !pattern.matches(&value, leaves)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// The order of the keys counts, since the program may iterate over them.
+pub fn dict_matches<'py>(
+    items: &[(Py<PyAny>, Pattern)],
+    dict: Option<&Bound<'py, PyDict>>,
+    leaves: &mut Leaves<'py>,
+) -> PyResult<bool> {
+    let Some(dict) = dict else { return Ok(items.is_empty()) };
+    if dict.len() != items.len() {
+        return Ok(false);
+    }
+    for ((expected, pattern), (key, value)) in items.iter().zip(dict) {
+        if !is_equal(&key, expected.bind(dict.py()))? || !pattern.matches(&value, leaves)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// `1`, `1.0` and `True` differ, as do `0.0` and `-0.0`. A NaN equals itself.
+fn is_equal(value: &Object<'_>, expected: &Object<'_>) -> PyResult<bool> {
+    if value.is(expected) || !value.get_type().is(expected.get_type()) {
+        return Ok(value.is(expected));
+    }
+    match (value.cast::<PyFloat>(), expected.cast::<PyFloat>()) {
+        (Ok(value), Ok(expected)) => Ok(value.value().to_bits() == expected.value().to_bits()),
+        _ => value.eq(expected),
+    }
+}
+
+/// Where a value is found anew on each call.
+pub enum Place {
+    Constant(Py<PyAny>),
+    Item(Py<PyAny>, Py<PyAny>),
+    Cell(Py<PyAny>),
+    /// What a function of no arguments gives.
+    Answer(Py<PyAny>),
+}
+
+impl Place {
+    pub fn read(description: &Object<'_>) -> PyResult<Self> {
+        let (name, parts) = parts(description)?;
+        let parts: Vec<_> = parts.into_iter().map(Bound::unbind).collect();
+        let part = |at: usize| parts[at].clone_ref(description.py());
+        Ok(match (name.as_str(), parts.len()) {
+            ("constant", 1) => Self::Constant(part(0)),
+            ("item", 2) => Self::Item(part(0), part(1)),
+            ("cell", 1) => Self::Cell(part(0)),
+            ("answer", 1) => Self::Answer(part(0)),
+            _ => return unknown(description),
+        })
+    }
+
+    /// `None` if nothing is there any more.
+    pub fn get<'py>(&self, py: Python<'py>) -> Option<Object<'py>> {
+        match self {
+            Self::Constant(object) => Some(object.bind(py).clone()),
+            Self::Item(holder, key) => match holder.bind(py).cast::<PyDict>() {
+                Ok(dict) => dict.get_item(key).ok().flatten(),
+                Err(_) => holder.bind(py).get_item(key).ok(),
+            },
+            Self::Cell(cell) => cell.bind(py).getattr::<&Bound<'_, PyString>>(intern!(py, "cell_contents")).ok(),
+            Self::Answer(function) => {
+                // SAFETY: the function is alive, and the call gives a new reference, or null with an exception set.
+                unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyObject_CallNoArgs(function.as_ptr())) }.ok()
+            }
+        }
+    }
+
+    pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        match self {
+            Self::Constant(object) | Self::Cell(object) | Self::Answer(object) => visit.call(object),
+            Self::Item(holder, key) => visit.call(holder).and(visit.call(key)),
+        }
+    }
+}
+
+/// How to make a result from the outputs of a compiled function.
+pub enum Template {
+    Output(usize),
+    Constant(Py<PyAny>),
+    Tuple(Vec<Template>),
+    List(Vec<Template>),
+    /// What this function makes of a list.
+    Made(Py<PyAny>, Vec<Template>),
+}
+
+impl Template {
+    pub fn read(description: &Object<'_>) -> PyResult<Self> {
+        let (name, parts) = parts(description)?;
+        Ok(match (name.as_str(), &parts[..]) {
+            ("output", [at]) => Self::Output(at.extract()?),
+            ("constant", [object]) => Self::Constant(object.clone().unbind()),
+            ("tuple", [items]) => Self::Tuple(list(items, Self::read)?),
+            ("list", [items]) => Self::List(list(items, Self::read)?),
+            ("made", [make, items]) => Self::Made(make.clone().unbind(), list(items, Self::read)?),
+            _ => return unknown(description),
+        })
+    }
+
+    pub fn fill<'py>(&self, outputs: &Bound<'py, PyTuple>) -> PyResult<Object<'py>> {
+        let py = outputs.py();
+        let all = |items: &[Template]| items.iter().map(|item| item.fill(outputs)).collect::<PyResult<Leaves<'py>>>();
+        match self {
+            Self::Output(at) => outputs.get_item(*at),
+            Self::Constant(object) => Ok(object.bind(py).clone()),
+            Self::Tuple(items) => Ok(PyTuple::new(py, all(items)?)?.into_any()),
+            Self::List(items) => Ok(PyList::new(py, all(items)?)?.into_any()),
+            Self::Made(make, items) => make.bind(py).call1((PyList::new(py, all(items)?)?,)),
+        }
+    }
+
+    pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
+        let all = |items: &[Template]| items.iter().try_for_each(|item| item.traverse(visit));
+        match self {
+            Self::Output(_) => Ok(()),
+            Self::Constant(object) => visit.call(object),
+            Self::Tuple(items) | Self::List(items) => all(items),
+            Self::Made(make, items) => visit.call(make).and(all(items)),
+        }
+    }
+}

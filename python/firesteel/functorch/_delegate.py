@@ -1,0 +1,323 @@
+"""Has a user's partitioner and compilers make the forward and the backwards of a program.
+
+The other side is `crates/python/src/functorch/delegate.rs`. It calls the functions made here as library operators, and
+relies on each result having memory of its own and the layout of its type. Whatever the user's code returns is made so.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.fx.node import map_arg
+
+from firesteel import _torch
+from firesteel._compiler import Compilation, recording_state
+from firesteel._core import Unsupported
+from firesteel._scalars import Binding
+from firesteel._trace import Slot
+from firesteel.functorch import _fx
+from firesteel.functorch._compilers import Boxed, CompilerFailed, Compilers, users_code
+from firesteel.functorch._export import Exporter, copy_in_order, export, is_dense
+from firesteel.functorch._graph import Formulas, Graph, Program, Symbol
+from firesteel.functorch._joint import Joint, Part
+
+Order = list[int] | None
+_NUMBER_DTYPES = {bool: torch.bool, torch.SymBool: torch.bool, int: torch.int64, torch.SymInt: torch.int64}
+_CPU = torch.device("cpu")
+
+
+class Answer(NamedTuple):
+    forward: Callable[..., list[Any]]
+    saved: list[tuple[torch.dtype, torch.device]]
+    nodes: list[Backward]
+    follows_autocast: bool
+
+
+class Delegate:
+    def __init__(self, compilers: Compilers, compilation: Compilation, weights: Sequence[int] = ()) -> None:
+        """The arguments at the positions `weights` are the first inputs of each forward graph."""
+        self._compilers, self._compilation, self._weights = compilers, compilation, weights
+
+    def divide(self, program: Program) -> Answer:
+        compilation, mode = self._compilation, self._compilation.fake_mode
+        examples = [_example(mode, argument) for argument in compilation.recording.arguments]
+        # What the compiler has put before the user's arguments goes last.
+        added, count = compilation.prepended, len(examples)
+        order = dict.fromkeys([*(added + at for at in self._weights), *range(added, count), *range(added)])
+        joint = Joint(program, examples, list(order), mode, self._compilers)
+        if not program.nodes:
+            inputs, kept = _fx.placeholders(joint.graph), filter(_fx.must_run, list(joint.graph.nodes)[:-1])
+            module = fx.GraphModule(joint.root, _fx.prune(inputs, _fx.outputs(joint.graph), kept))
+            return Answer(_forward(joint, self._compilers.compile("inference", module, mode), []), [], [], True)
+        module, inputs_of_joint = joint.module()
+        with users_code():
+            forward, backward = self._compilers.partition(module, inputs_of_joint, num_fwd_outputs=joint.count)
+            store = _Store(joint, forward, backward)
+        nodes = [Backward(joint, at, store) for at in range(len(joint.parts))]
+        run = _forward(joint, self._compilers.compile("forward", forward, mode), list(store.kept))
+        return Answer(run, list(store.kept.values()), nodes, joint.autocast == "same_as_forward")
+
+
+def _example(mode: Any, argument: Any) -> Any:
+    if not isinstance(argument, Slot):
+        return argument.number if isinstance(argument, Binding) else argument
+    sizes, strides, offset = argument.sizes, argument.strides, argument.offset
+    if isinstance(offset, int) and offset == 0:
+        return _torch.empty_fake(mode, argument.dtype, argument.device, sizes, strides)
+    span = offset + 1 + sum(torch.sym_max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
+    with mode, _torch.python_dispatcher():
+        return _torch.empty_fake(mode, argument.dtype, argument.device, [span], [1]).as_strided(sizes, strides, offset)
+
+
+def _forward(joint: Joint, compiled: Boxed, kept: list[int]) -> Callable[..., list[Any]]:
+    """`kept` are the positions of the outputs that are saved."""
+    program, primals, count = joint.program, joint.primals, joint.count
+    graph, written = program.forward, len(program.forward.overwrites)
+    orders = _orders(graph, [*graph.outputs[: program.seen], *(value for _, value in graph.overwrites)])
+    tensors = written + program.seen
+
+    def forward(*args: Any) -> list[Any]:
+        results = compiled([args[at] for at in primals])
+        _expect(results, max([count - 1, *kept]) + 1, "forward")
+        saved = [_as_tensor(results[at]) for at in kept]
+        given = [*results[written:tensors], *results[:written]]
+        return [*results[tensors:count], *_own(given, orders, [*args, *saved]), *saved]
+
+    return forward
+
+
+def _expect(results: Sequence[Any], count: int, role: str) -> None:
+    if len(results) < count:
+        raise RuntimeError(f"firesteel: a compiled {role} returned {len(results)} values, and its graph has {count}")
+
+
+def _as_tensor(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value
+    return torch.scalar_tensor(value, dtype=_NUMBER_DTYPES.get(type(value), torch.float64), device=_CPU)
+
+
+def _orders(graph: Graph, values: Iterable[int]) -> list[Order]:
+    return [graph.types[value].order for value in values]
+
+
+def _own(results: Sequence[Any], orders: Sequence[Order], others: Sequence[Any]) -> list[Tensor]:
+    """Copies each result that is laid out otherwise, or that shares memory with another or with `others`."""
+    taken = {_storage(other) for other in others if isinstance(other, Tensor)}
+    owned = []
+    for result, order in zip(results, orders, strict=True):
+        if not isinstance(result, Tensor):
+            raise RuntimeError(f"firesteel: a compiled graph returned {result!r} where its graph gives a tensor")
+        is_plain = order is None or not (result.storage_offset() or result.is_conj() or result.is_neg())
+        if _storage(result) in taken or not is_plain or not is_dense(result, order):
+            result = copy_in_order(result, order)
+        taken.add(_storage(result))
+        owned.append(result)
+    return owned
+
+
+def _storage(tensor: Tensor) -> int:
+    return _torch.storage_id(tensor) if tensor.layout is torch.strided else id(tensor)
+
+
+@dataclass
+class _Item:
+    """How a backward gets one value: from the tensor in `slot`, through `views`."""
+
+    slot: int
+    views: list[fx.Node]
+    is_number: bool = False
+
+    def unpack(self, tensor: Any) -> Any:
+        for view in self.views:
+            args, kwargs = map_arg((view.args, view.kwargs), lambda _, base=tensor: base)  # type: ignore[misc]
+            tensor = view.target(*args, **kwargs)  # type: ignore[operator]
+        return tensor.item() if self.is_number else tensor
+
+
+class _Store:
+    """What the partitioner has saved. The caller's tensors, and views of them, are borrowed and not saved again."""
+
+    def __init__(self, joint: Joint, forward: fx.GraphModule, backward: fx.GraphModule) -> None:
+        program = joint.program
+        self.backward = backward
+        self._first_slot = len(program.arguments) + program.seen
+        self._results = _fx.outputs(forward.graph)
+        self._saved = {node.name: at for at, node in enumerate(self._results) if at >= joint.count}
+        self.kept: dict[int, tuple[torch.dtype, torch.device]] = {}
+        """The outputs of the forward that some node saves, by position."""
+        self._slots: dict[int, int] = {}
+        inputs = _fx.placeholders(forward.graph)
+        if len(inputs) != len(joint.primals):
+            raise ValueError(f"firesteel: the forward must take {len(joint.primals)} primals, and takes {len(inputs)}")
+        self.holders = dict(zip(joint.primals, inputs, strict=True))
+        """By slot, the nodes of the forward that the caller has, just as the forward made them."""
+        orders = _orders(program.forward, program.forward.outputs[: program.seen])
+        for at, (node, order) in enumerate(zip(self._results[len(program.forward.overwrites) :], orders, strict=False)):
+            if "val" in node.meta and is_dense(node.meta["val"], order):
+                self.holders[len(program.arguments) + at] = node
+
+        # Inputs of the backward go by their names if those match, and else by PyTorch's order.
+        taken = [node for node in _fx.placeholders(backward.graph) if not _fx.is_tangent(node)]
+        saved = sorted(self._results[joint.count :], key=lambda node: not _fx.is_number(node))
+        if all(node.name in self._saved for node in taken):
+            self.sources = {node: node.name for node in taken}
+        elif len(taken) == len(saved):
+            self.sources = {node: source.name for node, source in zip(taken, saved, strict=True)}
+        else:
+            raise ValueError(f"firesteel: the forward saves {len(saved)} values, and the backward takes {len(taken)}")
+        self.gradients = _fx.outputs(backward.graph)
+        self.effects: dict[int | None, list[fx.Node]] = {}
+        for node in backward.graph.nodes:
+            if node.op.startswith("call") and _fx.must_run(node) and node.meta.get(_fx.PHASE) != "is_forward":
+                self.effects.setdefault(node.meta.get(_fx.OWNER), []).append(node)
+
+    def has(self, name: str) -> bool:
+        return name in self._saved
+
+    def item(self, name: str, borrowed: dict[str, int]) -> _Item:
+        if name in borrowed:
+            return _Item(borrowed[name], [])
+        at = self._saved[name]
+        node, views = self._results[at], list[fx.Node]()
+        while node.name not in borrowed and _fx.is_view(node) and len(node.all_input_nodes) == 1:
+            views.insert(0, node)
+            node = node.all_input_nodes[0]
+        if node.name in borrowed:
+            return _Item(borrowed[node.name], views)
+        value = self._results[at].meta.get("val")
+        if at not in self.kept:
+            self._slots[at] = self._first_slot + len(self.kept)
+            self.kept[at] = (value.dtype, value.device) if isinstance(value, Tensor) else (torch.float64, _CPU)
+        return _Item(self._slots[at], [], _fx.is_number(self._results[at]))
+
+
+class Backward:
+    """The backward of one autograd node. Each of its functions takes the tensors in `slots` first."""
+
+    def __init__(self, joint: Joint, at: int, store: _Store) -> None:
+        self._joint, self._at, self._store = joint, at, store
+        self._part: Part = joint.parts[at]
+        self._compiled: dict[Any, tuple[Boxed, list[int | None]]] = {}
+        borrowed = {store.holders[slot].name: slot for slot in self._part.needs.borrowed if slot in store.holders}
+
+        mine = [store.gradients[place] for place in self._part.given if place is not None]
+        self._body, used = _fx.ancestors([*mine, *store.effects.get(at, ())], lambda node: node.op == "placeholder")
+        inputs = _fx.placeholders(store.backward.graph) if len(joint.parts) == 1 else sorted(used)
+        self._taken = [node for node in inputs if not _fx.is_tangent(node)]
+        self._tangents = {node.name: node for node in inputs if _fx.is_tangent(node)}
+
+        self._recall, read = _fx.ancestors(
+            self._part.needed, lambda node: node.name in borrowed or store.has(node.name)
+        )
+        self._can_recall = not any(node.op == "placeholder" or _fx.has_effect(node) for node in self._recall)
+        self._read = sorted(read) if self._can_recall else []
+        names = [*(store.sources[node] for node in self._taken), *(node.name for node in self._read)]
+        self._items = {name: store.item(name, borrowed) for name in names}
+        self.slots = list(dict.fromkeys(item.slot for item in self._items.values()))
+
+    def _unpack(self, names: Iterable[str], stored: Sequence[Tensor]) -> list[Any]:
+        tensors = dict(zip(self.slots, stored, strict=False))
+        return [self._items[name].unpack(tensors[self._items[name].slot]) for name in names]
+
+    @functools.cached_property
+    def _recalling(self) -> fx.GraphModule:
+        if not self._can_recall:
+            raise Unsupported(
+                "this backward pass needs the values that eager saves, and partition_fn has saved others; "
+                "firesteel's two partitioners keep them within reach"
+            )
+        return fx.GraphModule(self._joint.root, _fx.extract(self._read, self._recall, self._part.needed))
+
+    def recall(self, *stored: Tensor) -> list[Tensor]:
+        """The values that eager saves."""
+        graph = self._part.needs.formulas.graph
+        values = self._recalling(*self._unpack((node.name for node in self._read), stored))
+        return _own(values, _orders(graph, graph.inputs[: len(values)]), stored)
+
+    def backward(self, formulas: Formulas, present: list[bool], symbols: list[Symbol]) -> Callable[..., list[Tensor]]:
+        """A function of the saved tensors, the tangents that are `present`, the buffers and the symbols."""
+        graph, needed = formulas.graph, len(self._part.needed)
+        buffers = len(graph.inputs) - needed - sum(present)
+        usual = len(self._part.tangents) - buffers
+        is_whole = all(present[:usual]) and not any(present[usual:])
+        key = () if is_whole else (*present, *(value is None for value in formulas.given), *symbols)
+        names = [self._store.sources[node] for node in self._taken] if is_whole else [n.name for n in self._read]
+        types = self._part.needs.formulas.graph if is_whole else graph
+        layouts, orders = _orders(types, types.inputs[needed:]), _orders(graph, graph.outputs)
+        wanted = [formulas.given.index(output) for output in graph.outputs]
+        failures = []
+
+        def compiled() -> tuple[Boxed, list[int | None]]:
+            if key not in self._compiled:
+                with recording_state():
+                    module, places = self._whole() if is_whole else self._partial(formulas, symbols)
+                    self._compiled[key] = self._joint.compilers.compile("backward", module, self._joint.mode), places
+            return self._compiled[key]
+
+        def prepare() -> None:
+            try:
+                compiled()
+            except (CompilerFailed, Exception) as error:
+                failures.append(error.error if isinstance(error, CompilerFailed) else error)
+
+        def run(*args: Any) -> list[Tensor]:
+            if key not in self._compiled and not failures:
+                prepare()
+            if failures:
+                raise failures.pop()
+            function, places = self._compiled[key]
+            arrived = zip(args[len(self.slots) :], layouts, strict=False)
+            tangents = [given if is_dense(given, order) else copy_in_order(given, order) for given, order in arrived]
+            numbers = []
+            if not is_whole:
+                numbers = list(args[len(self.slots) + len(layouts) :])
+            elif len(self._joint.parts) == 1:
+                by_name = zip(self._part.tangents, tangents, strict=True)
+                tangents = [tangent for name, tangent in by_name if name in self._tangents]
+            results = function([*numbers, *self._unpack(names, args), *tangents])
+            _expect(results, max((place + 1 for place in places if place is not None), default=0), "backward")
+            return _own([results[places[at] or 0] for at in wanted], orders, args)
+
+        # The function runs below autograd, where a compiler should not.
+        prepare()
+        return run
+
+    def _whole(self) -> tuple[fx.GraphModule, list[int | None]]:
+        """The partitioner's backward, or this node's share of it."""
+        store, part = self._store, self._part
+        if len(self._joint.parts) == 1:
+            return store.backward, part.given
+        gradients: list[Any] = [None] * len(self._joint.primals)
+        given = [None if place is None else store.gradients[place] for place in part.given]
+        places = self._joint.arrange(gradients, given, part.needs)
+        known = {node.name: node for node in _fx.placeholders(self._joint.graph)} | self._tangents
+        tangents = {known[name]: f"tangents_{number}" for number, name in enumerate(part.tangents, 1)}
+        graph = _fx.extract([*self._taken, *tangents], self._body, gradients, tangents)
+        return fx.GraphModule(store.backward, graph), places
+
+    def _partial(self, formulas: Formulas, symbols: list[Symbol]) -> tuple[fx.GraphModule, list[int | None]]:
+        """A backward for other tangents than one for each output, which leaves out the branches that have none."""
+        joint, recalling = self._joint, self._recalling
+        places: list[int | None] = []
+
+        def body(exporter: Exporter) -> list[Any]:
+            for symbol in symbols:
+                exporter.symbols[symbol.id] = exporter.placeholder(f"size_{symbol.id}", joint.symbols[symbol.id])
+            read = [exporter.placeholder(node.name, node.meta["val"]) for node in self._read]
+            saved = recalling(*read)
+            names = [f"tangents_{n}" for n in range(1, len(formulas.graph.inputs) - len(saved) + 1)]
+            gradients: list[Any] = [None] * len(joint.primals)
+            given = joint.differentiate(exporter, formulas, saved, names, self._at)
+            places.extend(joint.arrange(gradients, given, self._part.needs))
+            return gradients
+
+        graph = export(joint.mode, joint.compilers.decompositions, body)
+        kept = filter(_fx.must_run, list(graph.nodes)[:-1])
+        pruned = _fx.prune(_fx.placeholders(graph), _fx.outputs(graph), kept)
+        return fx.GraphModule(graph.owning_module or {}, pruned), places

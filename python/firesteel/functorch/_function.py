@@ -1,0 +1,323 @@
+"""A function that is traced when it is called, and traced again whenever a call differs in what a trace has read.
+
+A call that some trace fits never enters Python here: see `crates/python/src/functorch/dispatch.rs`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from firesteel import _core, _torch
+from firesteel._ambient import autocast_state
+from firesteel._budget import Budget
+from firesteel._compiler import Compilation, check_plain, recording_state
+from firesteel._core import Unsupported
+from firesteel._fallback import Fallback
+from firesteel._options import Options, check_torch_version
+from firesteel._recorder import Recorder
+from firesteel._scalars import SYMBOLIC
+from firesteel._sharing import describe_sharing, share_storages
+from firesteel._trace import tensors_in
+from firesteel._variants import flip_signs
+from firesteel.functorch import _torch as _private
+from firesteel.functorch._compilers import Compilers, raising_failures
+from firesteel.functorch._delegate import Delegate
+from firesteel.functorch._state import State
+from firesteel.functorch._tracer import ReadsData, Tracer
+from firesteel.functorch._trees import Arguments, Description, Results, is_value
+
+_MOST_ENTRIES = 128
+_MOST_LAYOUTS = 4096
+
+
+class TracedFunction(_core.Dispatcher):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        compilers: Callable[[], Compilers | None],
+        dynamic: bool = False,
+        weights: Callable[[], Sequence[Tensor]] = tuple,
+        static: int = 0,
+    ) -> None:
+        """`compilers` gives `None` where firesteel's own will do. `weights` are the first inputs of each graph.
+
+        The first `static` arguments keep their sizes under `dynamic`.
+        """
+        check_torch_version()
+        if not callable(function):
+            raise TypeError(f"firesteel: expected a function or a module to compile, and got {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.compilers, self.weights = function, compilers, weights
+        self.dynamic, self.static = dynamic, static
+        self._refusals: list[tuple[_core.Entry, Fallback]] = []
+        self._fallback: Fallback | None = None
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TracedFunction:
+        return self
+
+    def prepare(self, *args: Any) -> None:
+        """Compiles for such arguments, which may be fake, and runs nothing."""
+        call = _Call(self, tuple(map(_real_like, args)), {})
+        if trace := next(call.traces(), None):
+            self._entries.insert(0, trace.entry)
+            trace.keep_assignments()
+        elif isinstance(call.failure, ReadsData):
+            raise Unsupported(str(call.failure))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes a call that no entry has taken."""
+        is_watched = Recorder.current() or _private.is_proxy_tracing() or None in _private.function_modes()
+        if is_watched or _torch.under_transform():
+            return self.function(*args, **kwargs)
+        for entry, fallback in self._refusals:
+            if entry.attempt(args, kwargs):
+                return fallback(args, kwargs)
+        call = _Call(self, args, kwargs)
+        for trace in call.traces():
+            self._entries.insert(0, trace.entry)
+            del self._entries[_MOST_ENTRIES:]
+            if results := trace.entry.attempt(args, kwargs):
+                trace.keep_assignments()
+                return results[0]
+            with contextlib.suppress(ValueError):
+                self._entries.remove(trace.entry)
+        if isinstance(call.failure, ReadsData):
+            raise Unsupported(str(call.failure))
+        # What is left is eager's to refuse, such as a write to an inference tensor.
+        cause = call.failure or RuntimeError("no trace accepts these arguments")
+        function = self.function
+        fallback = Fallback(lambda args, kwargs: function(*args, **kwargs), cause, Options.parse(), self._fallback)
+        self._fallback = fallback
+        self._refusals = [(call.refusal(), fallback), *self._refusals[: _MOST_ENTRIES - 1]]
+        return fallback(args, kwargs)
+
+
+class _Call:
+    """The attempts to compile for one call, from the most general trace to the most special."""
+
+    def __init__(self, owner: TracedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.owner, self.arguments = owner, Arguments(args, kwargs, owner.dynamic)
+        self.failure: Exception | None = None
+        self._last: _Trace | None = None
+
+    def traces(self) -> Iterator[_Trace]:
+        kinds = ["dynamic"] * self.owner.dynamic + ["separate", "exact"]
+        if any(any(signs) for signs in _signs(self.arguments.leaves)):
+            kinds = ["exact"]
+        for kind in kinds:
+            if trace := raising_failures(self.trace, kind):
+                yield trace
+            elif kind != "dynamic" and self._last and self._last.is_refused:
+                return
+
+    def trace(self, kind: str) -> _Trace | None:
+        self._last = trace = _Trace(self.owner, self.arguments, kind)
+        try:
+            trace.compile()
+        except Exception as error:
+            self.failure = error
+            return None
+        self.failure = None
+        return trace
+
+    def refusal(self) -> _core.Entry:
+        """An entry that does nothing, and takes the calls that would fail as this one has."""
+        assert self._last is not None
+        leaves = self._last.leaves
+        expected = _kinds(leaves)
+        return self._last.make_entry(lambda *flat: () if _kinds(flat) == expected else NotImplemented, ("constant", 0))
+
+
+class _Trace:
+    """`kind` is "dynamic" for symbolic sizes, "separate" for fixed ones, or "exact" for how memory is shared too."""
+
+    def __init__(self, owner: TracedFunction, arguments: Arguments, kind: str) -> None:
+        self._owner, self._arguments, self._kind = owner, arguments, kind
+        self.leaves = list(arguments.leaves)
+        """The real arguments of the recording: those of the call, and then the tensors that it has come upon."""
+        self.is_refused = False
+        """Whether it has failed for a reason that no other kind of trace escapes."""
+        self._state = State(owner.function, arguments.objects)
+        self._fakes: dict[int, Tensor] = {}
+        self._read: set[int] = set()
+        self._ambient = _ambient()
+        self._result: Description = ()
+
+    def compile(self) -> None:
+        exact, compilers = self._kind == "exact", self._owner.compilers()
+        try:
+            check_plain(self.leaves)
+            if any(hasattr(value, "__array_interface__") and not is_value(value) for value in self._arguments.objects):
+                raise Unsupported("an argument is a NumPy array, whose contents a trace would not read again")
+            with recording_state():
+                self._made = _torch.FakeArguments()
+                for at, leaf in enumerate(self.leaves):
+                    self._add_fake(leaf, self._kind == "dynamic" and at >= self._owner.static)
+                record = functools.partial(self._record, compilers)
+                compilation = Compilation(record, self._made.fakes, self._made.mode)
+                signs = _signs(self.leaves)
+                extras = share_storages(compilation, flip_signs(self.leaves, signs)) if exact else []
+                delegate = functools.partial(Delegate, compilers, weights=self._weights()) if compilers else None
+                compiled = compilation.compile(check_overlap=not exact, budget=Budget.parse(None), delegate=delegate)
+                if self._kind == "dynamic":
+                    compiled = _Guarded(compiled, self._made.guard(), len(self._arguments.leaves))
+        finally:
+            self._state.undo()
+        if exact:
+            compiled = functools.partial(_call_exact, compiled, _sharing(self.leaves), signs, extras)
+        self.entry = self.make_entry(compiled, self._result)
+
+    def make_entry(self, function: Callable[..., Any], result: Description) -> _core.Entry:
+        arguments = self._arguments
+        watches = self._state.watches(self._read, self.leaves, len(arguments.leaves))
+        return _core.Entry(arguments.positional, arguments.keywords, self._ambient + watches, function, result)
+
+    def keep_assignments(self) -> None:
+        self._state.keep_the_rest()
+
+    def _add_fake(self, leaf: Any, is_dynamic: bool) -> None:
+        if not isinstance(leaf, Tensor):
+            self._made.add_symbol(leaf) if is_dynamic else self._made.fakes.append(leaf)
+        elif self._kind == "exact":
+            self._made.add_with_base(flip_signs([leaf], _signs([leaf]))[0])
+        else:
+            is_dynamic &= not isinstance(leaf, nn.Parameter)
+            self._made.add_tensor(leaf, set(range(leaf.dim() if is_dynamic else 0)))
+
+    def _as_seen(self, leaf: Any, fake: Any) -> Any:
+        """The program gets a lazily conjugated or negated argument as a view of a plain one."""
+        return flip_signs([fake], _signs([leaf]))[0] if self._kind == "exact" else fake
+
+    def _record(self, compilers: Compilers | None, *fakes: Any) -> list[Any]:
+        recorder = Recorder.current()
+        assert recorder is not None
+        seen = [self._as_seen(leaf, fake) for leaf, fake in zip(self.leaves, fakes, strict=True)]
+        self._fakes = {id(leaf): fake for leaf, fake in zip(self.leaves, seen, strict=True)}
+        tracer = Tracer(recorder, functools.partial(self._capture, recorder), compilers is None)
+        tracer.lift(list(self._owner.weights()))
+        args, kwargs = self._arguments.rebuild(seen)
+        results = Results(self._state.known, tracer.lift)
+        try:
+            returned = tracer.run(lambda: self._owner.function(*args, **kwargs), self._state.add)
+        finally:
+            self.is_refused = tracer.has_refused
+        self._result = self._state.describe(results, returned)
+        if compilers:
+            compilers.tables = tracer.tables
+        if tracer.uses_attention:
+            self._ambient.append(_answer(_torch.attention_switches, _torch.attention_switches()))
+        return results.leaves
+
+    def _capture(self, recorder: Recorder, real: Tensor) -> Tensor:
+        """Makes a further argument of a tensor that the program has come upon."""
+        self._read.add(id(real))
+        if id(real) not in self._fakes:
+            check_plain([real])
+            with _private.outside_transforms(), _torch.without_modes(), _private.without_torch_function():
+                self._add_fake(real, False)
+                fake = self._made.fakes[-1]
+                recorder.recording.arguments.append(recorder.add_argument(fake))
+            self.leaves.append(real)
+            with torch.enable_grad():
+                self._fakes[id(real)] = self._as_seen(real, fake)
+        return self._fakes[id(real)]
+
+    def _weights(self) -> list[int]:
+        """The positions of the owner's weights among the leaves."""
+        positions = {id(leaf): at for at, leaf in enumerate(self.leaves)}
+        return list(dict.fromkeys(positions[id(weight)] for weight in self._owner.weights()))
+
+
+def _real_like(example: Any) -> Any:
+    """A real argument that a fake one stands for. Its memory is never touched."""
+    if isinstance(example, SYMBOLIC):
+        return _torch.hint(example)
+    if not isinstance(example, _torch.FakeTensor):
+        return example
+    sizes, strides = (list(map(_real_like, numbers)) for numbers in (example.shape, example.stride()))
+    with _torch.without_modes():
+        real = torch.empty_strided(sizes, strides, dtype=example.dtype, device=example.device)
+    return real.requires_grad_(example.requires_grad)
+
+
+def _answer(function: Callable[[], Any], expected: Any) -> tuple[Description, Description]:
+    return ("answer", function), ("equal", expected)
+
+
+def _ambient() -> list[tuple[Description, Description]]:
+    """The settings that each call checks, besides grad mode and inference mode. Details are asked only if needed."""
+    functions: list[Callable[[], Any]] = [_private.is_any_autocast_enabled, _private.count_function_modes]
+    functions += [autocast_state] * _private.is_any_autocast_enabled()
+    functions += [_private.function_modes] * bool(_private.count_function_modes())
+    functions += [torch.get_default_dtype, _private.is_deterministic]
+    return [_answer(function, function()) for function in functions]
+
+
+def _signs(leaves: Sequence[Any]) -> list[tuple[bool, bool]]:
+    return [(tensor.is_conj(), tensor.is_neg()) for tensor in tensors_in(list(leaves))]
+
+
+def _sharing(leaves: Sequence[Any]) -> Hashable:
+    """`None` unless all tensors are plain."""
+    tensors = tensors_in(list(leaves))
+    try:
+        check_plain(tensors)
+    except Unsupported:
+        return None
+    return None if any(map(_torch.is_transformed, tensors)) else describe_sharing(leaves)
+
+
+def _kinds(leaves: Sequence[Any]) -> Hashable:
+    def kind(tensor: Tensor) -> Hashable:
+        is_strided = tensor.layout is torch.strided and not tensor.is_nested
+        layout = (tensor.shape, tensor.stride(), tensor.is_inference()) if is_strided else tensor.layout
+        return type(tensor), tensor.dtype, tensor.device, tensor.requires_grad, layout
+
+    return tuple(kind(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves), _sharing(leaves)
+
+
+def _call_exact(
+    compiled: Callable[..., Any],
+    sharing: Hashable,
+    signs: list[tuple[bool, bool]],
+    extras: list[tuple[int, Callable[..., Any]]],
+    *flat: Any,
+) -> Any:
+    if _signs(flat) != signs or _sharing(flat) != sharing:
+        return NotImplemented
+    plain = flip_signs(flat, signs)
+    return compiled(*(make(plain[at]) for at, make in extras), *plain)
+
+
+class _Guarded:
+    """A compile for symbolic sizes, behind the guards that its trace has made. Only the first leaves have symbols."""
+
+    def __init__(self, compiled: Callable[..., Any], guard: Callable[[Sequence[Any]], bool], count: int) -> None:
+        self._compiled, self._guard, self._count = compiled, guard, count
+        self._accepted: set[Hashable] = set()
+
+    def __call__(self, *flat: Any) -> Any:
+        try:
+            key = tuple(
+                (leaf.shape, leaf.stride(), leaf.storage_offset()) if isinstance(leaf, Tensor) else leaf
+                for leaf in flat[: self._count]
+            )
+            if key not in self._accepted and not self._guard(flat):
+                return NotImplemented
+        except (IndexError, RuntimeError, ZeroDivisionError):
+            # A tensor has another rank, or no strides.
+            return NotImplemented
+        if len(self._accepted) < _MOST_LAYOUTS:
+            self._accepted.add(key)
+        return self._compiled(*flat)

@@ -1,0 +1,278 @@
+"""The Python state that a traced function can reach: its closure, the globals it names, its modules and its objects.
+
+A snapshot is taken before the trace. Afterwards it says which places each call must read again, and what the trace has
+assigned. Assignments of traced tensors and of flags are made again by every call. Others, such as a count of calls,
+happen only when tracing.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sysconfig
+import types
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from firesteel._core import Unsupported
+from firesteel.functorch import _torch as _private
+from firesteel.functorch._trees import Description, Results, constant_pattern, contents, holds_fakes, is_value
+
+# Code here is taken not to change how it behaves between calls.
+_LIBRARIES = (
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+)
+# A larger container is data, and checking it would slow each call.
+_LARGEST = 512
+_MODULE_BOOKKEEPING = set(vars(nn.Module())) - {"training"}
+_MISSING: Any = object()
+
+
+@dataclass
+class _Holder:
+    """A dict, a list or a cell, and what it held before the trace."""
+
+    container: Any
+    before: dict[Any, Any]
+    watched: list[Any]
+    """The keys that each call checks."""
+    counted: bool
+    """Whether each call checks its length."""
+
+    def now(self) -> dict[Any, Any]:
+        return _items(self.container)
+
+    def place(self, key: Any) -> Description:
+        return ("cell", self.container) if key is _CONTENTS else ("item", self.container, key)
+
+
+_CONTENTS: Any = object()
+
+
+def _items(container: Any) -> dict[Any, Any]:
+    if isinstance(container, types.CellType):
+        return {_CONTENTS: contents(container)}
+    return dict(container.items() if isinstance(container, dict) else enumerate(container))
+
+
+@dataclass
+class _Change:
+    holder: _Holder
+    key: Any
+    """For a list, a slice."""
+    value: Any
+    repeats: bool
+    """Whether every call makes it."""
+
+
+def _assign(container: Any, key: Any, value: Any) -> None:
+    if key is _CONTENTS:
+        container.cell_contents = value
+    elif value is _MISSING:
+        container.pop(key, None)
+    elif isinstance(container, list) and key is None:
+        container.extend(value)
+    else:
+        container[key] = value
+
+
+def _assign_all(targets: list[tuple[Any, Any]], values: list[Any]) -> Any:
+    for (container, key), value in zip(targets, values[1:], strict=True):
+        _assign(container, key, value)
+    return values[0]
+
+
+class State:
+    def __init__(self, function: Callable[..., Any], arguments: list[Any]) -> None:
+        self._holders: dict[int, _Holder] = {}
+        self.known: dict[int, Any] = {}
+        """Every object that was reached, by its id."""
+        self._names: set[str] = set()
+        self._partly_seen: dict[int, tuple[Any, set[str]]] = {}
+        self._changes: list[_Change] = []
+        self._walk(arguments, whole=True)
+        self._walk([function], whole=False)
+
+    def add(self, module: nn.Module) -> None:
+        """Notes a module that the trace is about to call."""
+        if id(module) not in self.known:
+            self._walk([module], whole=False)
+        if any(getattr(module, table) for table in _private.BACKWARD_HOOK_TABLES):
+            raise Unsupported("a module's backward hook is not traced without Dynamo")
+
+    def _walk(self, pending: list[Any], whole: bool) -> None:
+        """Of a plain object, only the attributes that the user's code names are followed, unless it is `whole`."""
+        pending = list(pending)
+        while pending:
+            while pending:
+                value = pending.pop()
+                if not (id(value) in self.known or is_value(value) or isinstance(value, Tensor)):
+                    self.known[id(value)] = value
+                    pending += self._enter(value, whole)
+            for owner, seen in list(self._partly_seen.values()):
+                names = self._names - seen
+                seen |= names
+                pending += self._attributes(owner, names)
+
+    def _enter(self, value: Any, whole: bool) -> list[Any]:
+        """Takes the snapshot of one object, and gives those that it leads to."""
+        if isinstance(value, nn.Module):
+            return self._enter_module(value)
+        if isinstance(value, types.FunctionType):
+            return self._enter_function(value)
+        if isinstance(value, types.MethodType):
+            return [value.__func__, value.__self__]
+        if isinstance(value, functools.partial):
+            return [value.func, *value.args, *value.keywords.values()]
+        if isinstance(value, (staticmethod, classmethod, property)):
+            return [getattr(value, "__func__", None), getattr(value, "fget", None)]
+        if isinstance(value, (tuple, list, dict)):
+            if len(value) > _LARGEST:
+                return []
+            return list(value) if isinstance(value, tuple) else self._hold(value, None, counted=True)
+        if isinstance(value, types.ModuleType) and _is_library(getattr(value, "__file__", None)):
+            return []
+        if hasattr(value, "__array_interface__") or not hasattr(value, "__dict__"):
+            return []
+        self._partly_seen[id(value)] = value, set()
+        found = [vars(value).get("__wrapped__"), getattr(type(value), "__call__", None)]  # noqa: B004
+        is_plain = isinstance(vars(value), dict) and not isinstance(value, types.ModuleType)
+        return found + (self._hold(vars(value), None, counted=True) if whole and is_plain else [])
+
+    def _enter_module(self, module: nn.Module) -> list[Any]:
+        fields = vars(module)
+        found = self._hold(fields, [name for name in fields if name not in _MODULE_BOOKKEEPING], counted=False)
+        for table in (*_private.MODULE_TABLES, *_private.BACKWARD_HOOK_TABLES):
+            is_optional = table in ("_parameters", "_buffers") or (table == "_modules" and not fields[table])
+            found += self._hold(fields[table], None, counted=not is_optional or "Param" in type(module).__name__)
+        forward = type(module).forward
+        if isinstance(forward, types.FunctionType) and not _is_library(forward.__code__.co_filename):
+            self._partly_seen[id(type(module))] = self._partly_seen.get(id(type(module)), (type(module), set()))
+            found.append(forward)
+        return found
+
+    def _enter_function(self, function: types.FunctionType) -> list[Any]:
+        found = [value for cell in function.__closure__ or () for value in self._hold(cell, None, counted=False)]
+        if _is_library(function.__code__.co_filename):
+            return found
+        names = set(_names_in(function.__code__))
+        self._names |= names
+        scope = function.__globals__
+        return [*found, *(function.__defaults__ or ()), *self._hold(scope, sorted(names & scope.keys()), False)]
+
+    def _attributes(self, owner: Any, names: set[str]) -> list[Any]:
+        fields = vars(owner)
+        found = self._hold(fields, sorted(names & fields.keys()), False) if isinstance(fields, dict) else []
+        classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
+        users = (kind for kind in classes if not kind.__module__.startswith(("torch", "builtins")))
+        return found + [vars(kind)[name] for kind in users for name in names & vars(kind).keys()]
+
+    def _hold(self, container: Any, keys: list[Any] | None, counted: bool) -> list[Any]:
+        """Watches the items at `keys`, or all, and gives their values."""
+        if id(container) not in self._holders:
+            self._holders[id(container)] = _Holder(container, _items(container), [], counted)
+            self.known[id(container)] = container
+        holder = self._holders[id(container)]
+        watched = set(holder.watched)
+        new = [key for key in (holder.before if keys is None else keys) if key not in watched and key in holder.before]
+        holder.watched += new
+        return [holder.before[key] for key in new]
+
+    def undo(self) -> None:
+        """Notes what the trace has changed, unless that is done, and puts back what was there."""
+        if not self._changes:
+            self._changes = [change for holder in self._holders.values() for change in self._changes_in(holder)]
+        for change in self._changes:
+            container, before = change.holder.container, change.holder.before
+            if isinstance(container, list):
+                container[:] = before.values()
+            else:
+                _assign(container, change.key, before.get(change.key, _MISSING))
+
+    def _changes_in(self, holder: _Holder) -> Iterator[_Change]:
+        before, after = holder.before, holder.now()
+        if isinstance(holder.container, list):
+            items = list(after.values())
+            if any(after.get(at, _MISSING) is not old for at, old in before.items()):
+                yield _Change(holder, slice(None), items, holds_fakes(items, self.known))
+            elif len(after) > len(before):
+                yield _Change(holder, None, items[len(before) :], holds_fakes(items[len(before) :], self.known))
+            return
+        for key in {**before, **after}:
+            old, new = before.get(key, _MISSING), after.get(key, _MISSING)
+            if new is not old:
+                is_flag = isinstance(new, bool) or (new is None and isinstance(old, Tensor))
+                yield _Change(holder, key, new, is_flag or holds_fakes(new, self.known))
+
+    def describe(self, results: Results, returned: Any) -> Description:
+        """How each call makes its result and its assignments."""
+        self.undo()
+        repeated = [change for change in self._changes if change.repeats]
+        parts = [results.describe(value) for value in (returned, *(change.value for change in repeated))]
+        targets = [(change.holder.container, change.key) for change in repeated]
+        return ("made", functools.partial(_assign_all, targets), parts) if repeated else parts[0]
+
+    def keep_the_rest(self) -> None:
+        """Makes the assignments that happen only when tracing."""
+        for change in self._changes:
+            if not change.repeats:
+                _assign(change.holder.container, change.key, change.value)
+
+    def watches(self, read: Collection[int], leaves: list[Any], given: int) -> list[tuple[Description, Description]]:
+        """The places to check on each call. `read` has the ids of the real tensors that the trace has come upon.
+
+        The first `given` leaves are arguments. Each other is taken from the first place where it was seen, and must
+        still be in the others.
+        """
+        changes = {(id(change.holder), change.key): change for change in self._changes if _is_item(change)}
+        resized = {id(change.holder): change for change in self._changes if not _is_item(change)}
+        grown = {id(c.holder) for c in changes.values() if c.key not in c.holder.before or c.value is _MISSING}
+        checks: list[tuple[Description, Description]] = []
+        places: dict[int, list[Description]] = {}
+        for holder in self._holders.values():
+            values = [(key, holder.before[key]) for key in holder.watched]
+            is_read = any(id(value) in read for _, value in values)
+            if id(holder) in resized and not is_read:
+                continue
+            if holder.counted and id(holder) not in grown:
+                checks.append((("constant", holder.container), ("length", len(holder.before))))
+            for key, value in values:
+                change = changes.get((id(holder), key))
+                if id(value) in read:
+                    places.setdefault(id(value), []).append(holder.place(key))
+                elif isinstance(value, Tensor):
+                    checks.append((holder.place(key), ("any tensor",)))
+                elif change is None or change.repeats:
+                    checks.append((holder.place(key), constant_pattern(value)))
+        for change in changes.values():
+            # What a first call makes, a later one may find.
+            if change.repeats and change.key not in change.holder.before:
+                is_there = functools.partial(change.holder.container.__contains__, change.key)
+                checks.append((("answer", is_there), ("same", False)))
+        for at, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor) and id(leaf) in read:
+                first, *others = places.get(id(leaf), [("constant", leaf)])
+                checks.append((first, ("tensor",) if at >= given else ("leaf", at)))
+                checks += [(place, ("leaf", at)) for place in others]
+        return checks
+
+
+def _is_item(change: _Change) -> bool:
+    return not isinstance(change.holder.container, list)
+
+
+def _is_library(file: str | None) -> bool:
+    return file is None or file.startswith(_LIBRARIES) or file.startswith("<frozen")
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
