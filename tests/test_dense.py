@@ -82,7 +82,7 @@ def steps():
 EPILOGUES = {
     "activation": lambda x, w, b, r: F.relu(F.linear(x, w, b)),
     "two results": lambda x, w, b, r: ((y := x @ w.t() + b) * 2, y.abs().to(torch.bfloat16)),
-    "residual": lambda x, w, b, r: r + F.linear(x, w) * r[:, :1],
+    "residual": lambda x, w, b, r: r + F.linear(x, w) * x[:, :1],
     "sum of products": lambda x, w, b, r: x @ w.t() + (x + 1) @ w.t(),
     "batched": lambda x, w, b, r: torch.bmm(x.expand(3, -1, -1), w.t().expand(3, -1, -1)) * 0.5 + r,
     "into an input": lambda x, w, b, r: r.add_(x @ w.t()),
@@ -92,6 +92,7 @@ HAZARDS = {
     "into an operand": lambda x, w, b, r: r.add_(r @ (w @ w.t())),
     "across the product": lambda x, w, b, r: (y := x @ w.t()) + y[:1],
     "transposed": lambda x, w, b, r: (y := x @ x.t()) - 2 * y.t(),
+    "two walks": lambda x, w, b, r: r + F.linear(x, w) * r[:, :1],
     "by position": lambda x, w, b, r: (x @ w.t()).tril(),
     "over what another reads": lambda x, w, b, r: (y := x @ w.t(), (s := r * 2) @ w, y + s)[1:],
 }

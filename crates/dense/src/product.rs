@@ -6,7 +6,7 @@ use crate::tiling::{Rectangle, TILE_ROWS, for_each_claimed, for_each_rectangle, 
 use crate::{Matrix, Product};
 
 /// With no more rows than this, packing the right matrix costs more than it saves.
-pub(crate) const FEW_ROWS: usize = 2 * TILE_ROWS;
+const FEW_ROWS: usize = 2 * TILE_ROWS;
 /// A dot product ends in a sum across its lanes, which takes this many terms for each row to repay.
 const DOT_TERMS_PER_ROW: usize = 16;
 /// A right matrix that spans no more than this stays in the first-level cache wherever it lies.
@@ -97,7 +97,7 @@ impl<T: Copy> Multiplier<T> {
         }
         let span = depth.saturating_mul(right.row_stride.unsigned_abs().max(product.columns) * size_of::<T>());
         let right = match right.column_stride {
-            1 if span <= NEAR_BYTES => Right::Near,
+            1 if span <= NEAR_BYTES && (rows <= FEW_ROWS || !product.left_is_scattered()) => Right::Near,
             1 if rows <= FEW_ROWS => Right::Streamed,
             _ => Right::Copied,
         };
@@ -106,11 +106,8 @@ impl<T: Copy> Multiplier<T> {
 
     fn tiles(&self, product: &Product<T>, right: Right) -> Method {
         let is_reused = product.columns > FEW_TILES * self.width;
-        // Unpacked, a large matrix that lies by columns would be read a part of a cache line at a time.
-        let span = product.depth.saturating_mul(product.left.column_stride.unsigned_abs() * size_of::<T>());
-        let is_scattered = product.left.column_stride != 1 && span > NEAR_BYTES;
         Method::Tiles {
-            packs_left: matches!(right, Right::Copied | Right::Packed) && (is_reused || is_scattered),
+            packs_left: matches!(right, Right::Copied | Right::Packed) && (is_reused || product.left_is_scattered()),
             right,
         }
     }
@@ -168,6 +165,12 @@ impl<T: Copy> Multiplier<T> {
 impl<T: Copy> Product<T> {
     fn has_contiguous_rows(&self) -> bool {
         self.result.column_stride == 1 && self.addend.is_none_or(|addend| addend.column_stride == 1)
+    }
+
+    /// Whether the left matrix is large and lies by columns, so that tiles would read a part of a cache line at a time.
+    fn left_is_scattered(&self) -> bool {
+        let stride = self.left.column_stride.unsigned_abs();
+        stride != 1 && self.depth.saturating_mul(stride * size_of::<T>()) > NEAR_BYTES
     }
 
     /// A stride along a side of 1 may be anything, and here becomes the one that is easiest to work with.

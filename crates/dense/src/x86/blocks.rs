@@ -4,15 +4,17 @@
 //! tile, while the next band and the next block are being fetched.
 
 use super::pack::{Prefetcher, pack};
-use super::tile::cover;
+use super::tile::{THIN_ROWS, cover};
 use super::vectors::Vector;
 use super::{BAND_ROWS, BAND_STRIDE, BLOCK_BYTES, BLOCK_DEPTH, scratch};
 use crate::product::{Finish, Right};
 use crate::tiling::{Rectangle, TILE_ROWS, share};
 use crate::{Matrix, Product};
 
-/// As many rows of a matrix as the processor will fetch side by side.
-const STREAMED_DEPTH: usize = 16;
+/// As many rows of a matrix as the processor fetches side by side on its own.
+const STREAMED_DEPTH: usize = 8;
+/// How many rows a panel is given before the next has its turn.
+const ROWS_OF_A_TURN: usize = 8;
 
 /// Computes `product`, which is `part` of a larger one.
 ///
@@ -27,8 +29,13 @@ pub unsafe fn multiply<V: Vector>(
 ) {
     let &Product { rows, columns, depth, left, right, addend, result, .. } = product;
     let room = BLOCK_BYTES / size_of::<V::Element>();
-    let deepest = if source == Right::Streamed { STREAMED_DEPTH } else { BLOCK_DEPTH };
-    let fetches = source != Right::Near;
+    let (deepest, fetches) = match source {
+        Right::Near => (BLOCK_DEPTH, false),
+        // With so little to compute, our prefetches would only get in the way of the processor's own.
+        Right::Streamed if rows <= THIN_ROWS => (STREAMED_DEPTH, false),
+        Right::Streamed => (2 * STREAMED_DEPTH, true),
+        Right::Copied | Right::Packed => (BLOCK_DEPTH, true),
+    };
     if !packs_left && depth <= deepest && depth * columns.next_multiple_of(V::TILE_WIDTH) <= room && rows <= BAND_ROWS {
         // SAFETY: the caller's promise, and the block fits the scratch.
         unsafe {
@@ -111,6 +118,25 @@ unsafe fn block<V: Vector>(source: Right, from: Matrix<V::Element>, depth: usize
 pub unsafe fn pack_panels<V: Vector>(from: &Matrix<V::Element>, depth: usize, width: usize, to: *mut V::Element) {
     let place =
         |row, column| to.wrapping_add((column / V::TILE_WIDTH * depth + row) * V::TILE_WIDTH + column % V::TILE_WIDTH);
+    // Panels may all begin in one cache set, where a row for each in turn would evict the others.
+    let whole = if from.column_stride == 1 { width / V::TILE_WIDTH * V::TILE_WIDTH } else { 0 };
+    for top in (0..depth).step_by(ROWS_OF_A_TURN) {
+        for first in (0..whole).step_by(V::TILE_WIDTH) {
+            let (source, target) = (from.at(top, 0).wrapping_add(first), place(top, first));
+            for row in 0..ROWS_OF_A_TURN.min(depth - top) {
+                let (source, target) =
+                    (source.wrapping_offset(row as isize * from.row_stride), target.wrapping_add(row * V::TILE_WIDTH));
+                for column in (0..V::TILE_WIDTH).step_by(V::LANES) {
+                    // SAFETY: the caller's promise, as for `pack`.
+                    unsafe { V::load(source.add(column)).store(target.add(column)) };
+                }
+            }
+        }
+    }
     // SAFETY: the caller's promise, as for `pack`.
-    unsafe { pack::<V>(from, depth, width, V::TILE_WIDTH, place) }
+    unsafe {
+        pack::<V>(&from.from(0, 0, whole), depth, width - whole, V::TILE_WIDTH, |row, column| {
+            place(row, whole + column)
+        })
+    }
 }

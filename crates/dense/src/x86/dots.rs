@@ -3,24 +3,24 @@
 use super::pack::prefetch;
 use super::vectors::Vector;
 use super::{BLOCK_BYTES, scratch};
-use crate::product::FEW_ROWS;
 use crate::tiling::share;
 use crate::{Matrix, Product};
 
 /// With four columns, the sums of this many rows fill the registers.
 const ROWS_AT_ONCE: usize = 3;
 const COLUMNS_AT_ONCE: usize = 4;
-/// The deepest layer whose rows fit the scratch.
-const LAYER_DEPTH: usize = BLOCK_BYTES / size_of::<f64>() / FEW_ROWS;
+/// The columns of a layer this deep stay near while the rows pass them.
+const LAYER_BYTES: usize = 8 << 10;
 
 /// Is inlined into [`Vector::dots`], which enables the instructions.
 ///
 /// # Safety
-/// As for [`crate::Multiplier::run`], on a processor that has `V`. There are at most [`FEW_ROWS`] rows, and the right
-/// matrix has a row stride of 1. The rows of the result need not be contiguous.
+/// As for [`crate::Multiplier::run`], on a processor that has `V`. The right matrix has a row stride of 1. The rows of the result need not be contiguous.
 #[inline(always)]
 pub unsafe fn multiply<V: Vector>(product: &Product<V::Element>) {
-    let layers = product.depth.div_ceil(LAYER_DEPTH).max(1);
+    // Each row of a layer is whole cache lines, and all of them fit the scratch.
+    let deepest = LAYER_BYTES.min(BLOCK_BYTES / product.rows / 64 * 64) / size_of::<V::Element>();
+    let layers = product.depth.div_ceil(deepest).max(1);
     for index in 0..layers {
         let terms = share(product.depth, V::LANES, index, layers);
         let mut layer = Product {
@@ -72,13 +72,17 @@ unsafe fn dots<V: Vector, const ROWS: usize, const COLUMNS: usize>(
     let lefts: [_; ROWS] = std::array::from_fn(|row| layer.left.at(top + row, 0));
     let rights: [_; COLUMNS] = std::array::from_fn(|column| layer.right.at(0, first + column));
     let (line, ahead) = (64 / size_of::<V::Element>(), COLUMNS as isize * layer.right.column_stride);
+    // Where several groups of rows pass these columns, the first and the last each fetch half of the next ones.
+    let next = [0, 1].map(|at| layer.right.at(0, first + COLUMNS + at + if top + ROWS == layer.rows { 2 } else { 0 }));
     // SAFETY: as for `multiply`. Lanes past the depth are masked.
     unsafe {
         let mut sums = [[V::zero(); COLUMNS]; ROWS];
         let lines = layer.depth / line * line;
         for term in (0..lines).step_by(line) {
-            if top == 0 {
+            if ROWS == layer.rows {
                 rights.iter().for_each(|right| prefetch(right.wrapping_offset(ahead).wrapping_add(term)));
+            } else {
+                next.iter().for_each(|next| prefetch(next.wrapping_add(term)));
             }
             for vector in 0..line / V::LANES {
                 accumulate(&mut sums, &lefts, &rights, term + vector * V::LANES, V::LANES);

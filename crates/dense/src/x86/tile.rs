@@ -6,6 +6,9 @@ use super::vectors::Vector;
 use crate::Product;
 use crate::tiling::TILE_ROWS;
 
+/// So few rows make too few sums to keep the multipliers busy, unless their tiles are wider.
+pub const THIN_ROWS: usize = TILE_ROWS / 2;
+
 /// Covers a patch with tiles, and lets the prefetchers advance before each. Its right matrix need only locate the
 /// columns at which tiles begin, and those of one tile are contiguous.
 ///
@@ -35,7 +38,22 @@ unsafe fn cover_rows<V: Vector, const PACKED: bool, const ROWS: usize>(
     top: usize,
     ahead: &mut [Prefetcher; 2],
 ) {
-    for first in (0..patch.columns).step_by(V::TILE_WIDTH) {
+    let mut done = 0;
+    if const { !PACKED && ROWS <= THIN_ROWS } && patch.right.column_stride == 1 {
+        let width = if ROWS == 1 { 8 } else { 4 } * V::LANES;
+        while done + width <= patch.columns {
+            // SAFETY: as for `cover`.
+            unsafe {
+                if ROWS == 1 {
+                    V::tile::<false, 1, 8>(patch, top, done);
+                } else {
+                    V::tile::<false, ROWS, 4>(patch, top, done);
+                }
+            }
+            done += width;
+        }
+    }
+    for first in (done..patch.columns).step_by(V::TILE_WIDTH) {
         ahead.iter_mut().for_each(Prefetcher::advance);
         // SAFETY: as for `cover`.
         unsafe {
