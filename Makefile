@@ -9,7 +9,7 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 EXTENSION := python/firesteel/_core.abi3.so
 LIBRARY := $(or $(CARGO_TARGET_DIR),target)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))/libfiresteel_core.so
 
-.PHONY: test test-cuda demo bench sweep zoo lint wheel develop release
+.PHONY: test test-versions test-install bench-memory test-cuda demo bench sweep zoo lint wheel develop release
 
 test: develop
 	cargo test --workspace
@@ -26,7 +26,10 @@ bench: release
 	$(BIN)/python bench/measure.py --backends dynamo,inductor,firesteel $(ARGS)
 	$(BIN)/python bench/compile_scaling.py
 	$(BIN)/python bench/efficiency.py
-	$(BIN)/python bench/kernels.py
+	$(BIN)/python bench/kernel_shares.py
+
+bench-memory: release
+	$(BIN)/python bench/memory_budget.py $(ARGS)
 
 sweep: release
 	$(BIN)/python -m tools.sweep programs
@@ -44,6 +47,13 @@ lint: .venv/.dependencies
 
 wheel: .venv/.dependencies
 	$(BIN)/maturin build --release --interpreter $(BIN)/python --out dist
+
+# Each installs into fresh environments outside the checkout, and runs there with no compiler on PATH.
+test-versions: .venv/.dependencies
+	$(BIN)/python tools/install.py versions $(ARGS)
+
+test-install: .venv/.dependencies
+	$(BIN)/python tools/install.py sources $(ARGS)
 
 # A rename swaps the extension in, so that running processes keep the old one.
 develop: .venv/.editable
