@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from firesteel import _torch
+from firesteel import _core, _torch
 from firesteel._ambient import autocast_state
 from firesteel._compiler import NUMBERS, Compilation, check_plain, recording_state
 from firesteel._core import Unsupported
@@ -34,6 +34,7 @@ Cut = Callable[[Exception], Callable[..., Any] | None]
 """Given why a function failed to compile: the same function in pieces that may succeed, if there is such a thing."""
 
 _MOST_VARIANTS = 64
+_MOST_ENTRIES = 8
 
 
 def specialize(function: Callable[..., Any], options: Options | None = None, cut: Cut | None = None) -> Specialized:
@@ -41,14 +42,16 @@ def specialize(function: Callable[..., Any], options: Options | None = None, cut
     return Specialized(function, options or Options.parse(), cut)
 
 
-class Specialized:
+class Specialized(_core.Dispatcher):
+    """A call that repeats an earlier one is matched in Rust, and any other goes to `_miss`."""
+
     def __init__(self, function: Callable[..., Any], options: Options, cut: Cut | None = None) -> None:
         self._function, self._options, self._cut = function, options, cut
         self._pieces: Callable[..., Any] | None = None
         self._families: dict[Hashable, _Family] = {}
         self._fallback: Fallback | None = None
 
-    def __call__(self, *args: Any) -> Any:
+    def _miss(self, args: tuple[Any, ...], _kwargs: dict[str, Any]) -> Any:
         if self._pieces is not None:
             return self._pieces(*args)
         flat, structure = pytree.tree_flatten(args)
@@ -67,8 +70,12 @@ class Specialized:
             return _Family(functools.partial(_call_flat, self._function, structure, signs), self._options)
 
         family = cached(self._families, (structure, signs, _kinds(flat)), new_family)
-        result = family.separate(flat)(*flat)
+        separate = family.separate(flat)
+        entry = separate.entry(args) if isinstance(separate, _Compiled) and not any(map(any, signs)) else None
+        result = separate(*flat)
         if result is not NotImplemented:
+            if entry:
+                self._entries[:] = [entry, *self._entries[: _MOST_ENTRIES - 1]]
             return result
         variant = family.exact(flat)
         if isinstance(variant, Exception):
@@ -163,19 +170,42 @@ class _Family:
                 check_overlap=not exact, budget=self.options.memory_budget, delegate=self.options.delegate
             )
             guard = arguments.guard() if varying else bool
-        structure = compilation.structure
         constants = [None if isinstance(leaf, (torch.Tensor, *NUMBERS)) else leaf for leaf in compilation.results]
+        return guard, _Compiled(compiled, extras, constants, compilation.structure, not exact and not varying)
 
-        def variant(*flat: Any) -> Any:
-            outputs = compiled(*(make(flat[at]) for at, make in extras), *flat)
-            if outputs is NotImplemented:
-                return outputs
-            pairs = zip(outputs, constants, strict=True)
-            return pytree.tree_unflatten(
-                [output if constant is None else constant for output, constant in pairs], structure
-            )
 
-        return guard, variant
+@dataclass
+class _Compiled:
+    function: Callable[..., Any]
+    extras: Sequence[tuple[int, Callable[..., Any]]]
+    """Further arguments, each made from one of the call's."""
+    constants: list[Any]
+    """For each output, its value if the program does not compute it."""
+    structure: Any
+    checks_all: bool
+    """Whether `function` itself declines any tensors that it was not compiled for."""
+
+    def __call__(self, *flat: Any) -> Any:
+        outputs = self.function(*(make(flat[at]) for at, make in self.extras), *flat)
+        if outputs is NotImplemented:
+            return outputs
+        pairs = zip(outputs, self.constants, strict=True)
+        return self.structure.unflatten([output if constant is None else constant for output, constant in pairs])
+
+    def entry(self, args: Sequence[Any]) -> _core.Entry | None:
+        """The way here without Python, if `args` are distinct tensors and the outputs are a plain sequence."""
+        places = self.structure.unflatten([at if fixed is None else None for at, fixed in enumerate(self.constants)])
+        takes_tensors = len({id(arg) for arg in args if isinstance(arg, torch.Tensor)}) == len(args)
+        gives_sequence = type(places) in (tuple, list) and all(type(place) is int for place in places)
+        if not (self.checks_all and takes_tensors and gives_sequence):
+            return None
+        pattern, settings = (
+            ("sequence", tuple, [("tensor",)] * len(args)),
+            (("answer", _settings), ("equal", _settings())),
+        )
+        return _core.Entry(
+            pattern, [], [settings], self.function, (type(places).__name__, [("output", at) for at in places])
+        )
 
 
 def cached(cache: dict[Hashable, Any], key: Hashable, build: Callable[[], T]) -> T:
@@ -188,12 +218,15 @@ def cached(cache: dict[Hashable, Any], key: Hashable, build: Callable[[], T]) ->
     return found
 
 
+def _settings() -> Hashable:
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return deterministic, autocast_state(), torch.get_default_dtype(), _torch.attention_switches()
+
+
 def _kinds(flat: Sequence[Any]) -> Hashable:
     """All that a recording depends on, other than layouts and numbers."""
     first: dict[int, int] = {}
-    described: list[Any] = [torch.is_grad_enabled(), torch.is_inference_mode_enabled()]
-    described.append(torch.are_deterministic_algorithms_enabled())
-    described += autocast_state(), torch.get_default_dtype(), _torch.attention_switches()
+    described: list[Any] = [torch.is_grad_enabled(), torch.is_inference_mode_enabled(), _settings()]
     for at, arg in enumerate(flat):
         if isinstance(arg, torch.Tensor):
             described.append((first.setdefault(id(arg), at), arg.dtype, arg.device, arg.dim(), arg.requires_grad))

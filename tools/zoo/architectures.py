@@ -239,7 +239,7 @@ _diffuser(
     "autoencoder",
     "diffusion",
     "AutoencoderKL",
-    lambda _: {"sample_posterior": True},
+    lambda _: {},
     down_block_types=("DownEncoderBlock2D",) * 2,
     up_block_types=("UpDecoderBlock2D",) * 2,
 )

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +17,9 @@ from torch import Tensor
 
 # The first is compiled for its sizes, the second makes them symbolic, and the third is served by that.
 LENGTHS = (61, 48, 77)
-FLOAT32_TOLERANCE = 2e-3
+# Relative, in float32 and under autocast.
+TOLERANCES = (1e-4, 2**-8)
+NOISE_FACTOR = 4
 _ROUNDS = 7
 
 Results = dict[str, Tensor | None]
@@ -41,6 +44,11 @@ class Runner:
         self._call: Callable[..., Any] = self._model
         if compiled:
             self._call = torch.compile(self._model, backend="firesteel", options={"fallback": "error"})
+
+    def nudge(self) -> None:
+        """Moves each parameter by about its last bit."""
+        for parameter in self._model.parameters():
+            parameter.detach().mul_(1 + 2**-22 * torch.randn_like(parameter))
 
     def step(self, length: int, training: bool = True, half: bool = False) -> Callable[[], Tensor]:
         self._model.train(training)
@@ -67,21 +75,19 @@ class Runner:
 def try_out(subject: Subject, quick: bool = False, timed: bool = True) -> Outcome:
     """With `quick`, only float32 training at one length."""
     torch.compiler.reset()
-    outcome, eager, ours, exact = Outcome(), Runner(subject, False), Runner(subject, True), Runner(subject, False)
-    graphs, start = _graphs(), time.perf_counter()
-    first = ours.results(LENGTHS[0], True, False)
-    outcome.cold_seconds, outcome.graphs = time.perf_counter() - start, _graphs() - graphs
-    outcome.problems += _differences("float32 training", first, eager.results(LENGTHS[0], True, False))
-    exact.results(LENGTHS[0], True, False)
-    if timed:
-        _time(Runner(subject, False), Runner(subject, True), outcome)
-    for half in () if quick else (False, True):
-        for training in (True, False):
-            label = f"{'bfloat16' if half else 'float32'} {'training' if training else 'inference'}"
-            for length in LENGTHS[training and not half :]:
-                got, want = ours.results(length, training, half), eager.results(length, training, half)
-                truth = exact.results(length, training, False)
-                outcome.problems += _differences(f"{label} at {length}", got, want, truth if half else None)
+    outcome, ours, eager, nudged = Outcome(), Runner(subject, True), Runner(subject, False), Runner(subject, False)
+    nudged.nudge()
+    trials = list(itertools.product((False, True), (True, False), LENGTHS))
+    for half, training, length in trials[:1] if quick else trials:
+        graphs, start = _graphs(), time.perf_counter()
+        got = ours.results(length, training, half)
+        if (half, training, length) == trials[0]:
+            outcome.cold_seconds, outcome.graphs = time.perf_counter() - start, _graphs() - graphs
+            if timed:
+                _time(Runner(subject, False), Runner(subject, True), outcome)
+        want, nearby = eager.results(length, training, half), nudged.results(length, training, False)
+        label = f"{'bfloat16' if half else 'float32'} {'training' if training else 'inference'} at {length}"
+        outcome.problems += (f"{label}: {problem}" for problem in _differences(got, want, nearby, TOLERANCES[half]))
     return outcome
 
 
@@ -89,26 +95,21 @@ def _graphs() -> int:
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
-def _differences(label: str, got: Results, want: Results, truth: Results | None = None) -> list[str]:
-    """Given `truth` from float32, we may be as far from eager as three times eager's own distance from that."""
-    present = {name: tensor.double() for name, tensor in want.items() if tensor is not None}
-    # Some gradients are zero but for rounding, as is that of a bias before a norm.
-    floor = 1e-2 * _typical([tensor for name, tensor in present.items() if name.startswith("gradient")])
-    problems = [f"{label}: {name} is missing or extra" for name in want if (got[name] is None) != (want[name] is None)]
-    for name, expected in present.items():
-        if (actual := got[name]) is None:
+def _differences(got: Results, want: Results, nearby: Results, tolerance: float) -> Iterator[str]:
+    """`nearby` is from eager with other rounding, which shows how much of each result is noise.
+
+    Some are nothing else, as is the gradient of a bias before a norm.
+    """
+    for name, expected in want.items():
+        actual, other = got[name], nearby[name]
+        if expected is None or actual is None or other is None:
+            if (expected is None) != (actual is None):
+                yield f"{name} is missing or extra"
             continue
-        scale = float(expected.norm()) + (floor * math.sqrt(expected.numel()) if name.startswith("gradient") else 0)
-        allowed = FLOAT32_TOLERANCE * scale
-        if truth is not None and (exact := truth[name]) is not None:
-            allowed = 3 * float((expected - exact).norm()) + 2**-7 * scale
-        if not (error := float((actual.double() - expected).norm())) <= allowed:
-            problems.append(f"{label}: {name} is off by {error:.2g}, of which {allowed:.2g} may be rounding")
-    return problems
-
-
-def _typical(tensors: Sequence[Tensor]) -> float:
-    return statistics.median(float(tensor.square().mean().sqrt()) for tensor in tensors) if tensors else 0.0
+        expected = expected.double()
+        allowed = NOISE_FACTOR * float((other - expected).norm()) + tolerance * float(expected.norm())
+        if not (error := float((actual - expected).norm())) <= allowed:
+            yield f"{name} is off by {error:.2g}, of which {allowed:.2g} may be rounding"
 
 
 def _time(eager: Runner, ours: Runner, outcome: Outcome) -> None:

@@ -1,9 +1,9 @@
 //! The few Python objects that the call path uses, looked up once.
 
 use firesteel_ir::TensorType;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::PyString;
 
 use crate::host::{TensorRef, ambient};
 
@@ -17,6 +17,7 @@ pub struct Torch {
     forward_ad: Py<PyModule>,
     is_any_autocast_enabled: Py<PyAny>,
     current_pass: Py<PyAny>,
+    dual_level: Py<PyString>,
 }
 
 impl Torch {
@@ -25,7 +26,7 @@ impl Torch {
         TORCH.get_or_try_init(py, || {
             let (torch, node_module) = (py.import("torch")?, py.import("firesteel._node")?);
             let public = |name: &str| PyResult::Ok(torch.getattr(name)?.unbind());
-            let private = |name: &str| PyResult::Ok(torch.getattr("_C")?.getattr(name)?.unbind());
+            let private = |name: &str| PyResult::Ok(py.import("firesteel._torch")?.getattr(name)?.unbind());
             Ok(Self {
                 tensor_type: public("Tensor")?,
                 parameter_type: py.import("torch.nn")?.getattr("Parameter")?.unbind(),
@@ -33,8 +34,9 @@ impl Torch {
                 attach: node_module.getattr("attach")?.unbind(),
                 node_module: node_module.unbind(),
                 forward_ad: py.import("torch.autograd.forward_ad")?.unbind(),
-                is_any_autocast_enabled: private("_is_any_autocast_enabled")?,
-                current_pass: private("_current_graph_task_id")?,
+                is_any_autocast_enabled: private("is_any_autocast_enabled")?,
+                current_pass: private("current_pass")?,
+                dual_level: private("DUAL_LEVEL")?.extract(py)?,
             })
         })
     }
@@ -58,7 +60,7 @@ impl Torch {
             return Ok(true);
         }
         let forward_ad = self.forward_ad.bind(py);
-        if forward_ad.getattr(intern!(py, "_current_level"))?.extract::<i64>()? < 0 {
+        if forward_ad.getattr(&self.dual_level)?.extract::<i64>()? < 0 {
             return Ok(false);
         }
         for tensor in tensors {
@@ -75,7 +77,7 @@ impl Torch {
 
     /// Whether it is the kind of tensor that `ty` stands for, in no wrapper or subclass that changes what operators do.
     pub fn can_run_on(&self, tensor: &Bound<'_, PyAny>, ty: &TensorType) -> bool {
-        let is_plain = || tensor.get_type().is(&self.tensor_type) || self.is_parameter(tensor);
-        TensorRef::of(tensor).is_some_and(|real| if ty.opaque { is_plain() } else { real.is_ordinary() })
+        let is_plain = tensor.get_type().is(&self.tensor_type) || self.is_parameter(tensor);
+        is_plain && (ty.opaque || TensorRef::of(tensor).is_some_and(TensorRef::is_ordinary))
     }
 }
