@@ -81,6 +81,13 @@ pub fn native_operators() -> Vec<&'static str> {
     names
 }
 
+/// Every overload of ATen's that a rule may lower, views included, in no order.
+pub fn lowered_operators() -> impl Iterator<Item = &'static str> {
+    let lowers = |op: &Operator| op.lowering.is_some() || matches!(op.kind, Kind::Identity | Kind::ForEach(_));
+    let entries = TABLE.by_name.iter().filter(move |(_, at)| lowers(&TABLE.operators[**at]));
+    entries.map(|(name, _)| name.as_str()).filter(|name| name.starts_with("aten."))
+}
+
 /// Spells out the short names that rules use: `relu` is `aten.relu.default`, and `prims::fma` is `prims.fma.default`.
 pub(crate) fn full_name(short: &str) -> String {
     match short.split_once("::").unwrap_or(("aten", short)) {

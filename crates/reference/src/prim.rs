@@ -155,11 +155,7 @@ impl Machine<'_> {
                 holds if holds.is_true() => Ok(holds),
                 _ => {
                     let (witness, bound) = (self.broadcast(*witness, index)?, failure.bound.evaluate(self.bindings)?);
-                    let message = failure.message.replace("{witness}", &witness.to_string());
-                    Err(RunError::Raised {
-                        kind: failure.kind,
-                        message: message.replace("{bound}", &bound.to_string()),
-                    })
+                    Err(RunError::Raised { kind: failure.kind, message: failure.describe(witness.to_i64(), bound) })
                 }
             })?,
         };

@@ -36,10 +36,9 @@ impl RunError {
             return BrokenIr(format!("kernel {} reported the unknown fault {}", launch.name, fault.code)).into();
         };
         let bound = match failure.bound.evaluate(bindings) {
-            Ok(bound) => bound.to_string(),
+            Ok(bound) => bound,
             Err(error) => return error.into(),
         };
-        let message = failure.message.replace("{witness}", &fault.witness.to_string()).replace("{bound}", &bound);
-        Self::Refused { kind: failure.kind, message, loc: loc.clone() }
+        Self::Refused { kind: failure.kind, message: failure.describe(fault.witness, bound), loc: loc.clone() }
     }
 }

@@ -1,4 +1,4 @@
-//! A host in plain Rust, for running programs without torch. Its library operators are closures.
+//! A host in plain Rust, for running programs without torch: any [`Library`] is one.
 
 use std::rc::Rc;
 
@@ -9,16 +9,44 @@ use crate::memory::Block;
 use crate::shape::span;
 use crate::{Host, Layout, Returned, Returns, RunError};
 
-/// Runs on the calling thread.
+/// The operators and the threads of a host whose tensors are [`Tensor`]s.
+pub trait Library {
+    type Operator;
+
+    /// Takes a call's tensor operands, and gives its results.
+    fn apply(
+        &self,
+        operator: &Self::Operator,
+        operands: &[&Tensor],
+        bindings: &Bindings,
+    ) -> Result<Vec<Tensor>, RunError>;
+
+    fn pool(&self) -> &dyn ThreadPool;
+}
+
+/// Runs on the calling thread. Its operators are closures.
 pub struct PlainHost;
 
-/// Takes a call's tensor operands, and gives its results.
 pub type Operator = Box<dyn Fn(&[&Tensor]) -> Vec<Tensor>>;
+
+impl Library for PlainHost {
+    type Operator = Operator;
+
+    fn apply(&self, operator: &Operator, operands: &[&Tensor], _: &Bindings) -> Result<Vec<Tensor>, RunError> {
+        Ok(operator(operands))
+    }
+
+    fn pool(&self) -> &dyn ThreadPool {
+        &Serial
+    }
+}
 
 /// A strided array on the CPU. A clone shares its memory.
 #[derive(Clone)]
 pub struct Tensor {
-    memory: Rc<Block>,
+    /// `None` inside if the memory is borrowed.
+    memory: Rc<Option<Block>>,
+    start: *mut u8,
     /// In elements, as are `offset` and `strides`.
     length: i64,
     dtype: DType,
@@ -35,7 +63,34 @@ impl Tensor {
         let memory = Block::new(bytes).ok_or_else(too_large)?;
         // SAFETY: the block has that many bytes.
         unsafe { memory.address().write_bytes(0, bytes) };
-        Ok(Self { memory: Rc::new(memory), length, dtype, offset: 0, sizes: sizes.to_vec(), strides: strides.to_vec() })
+        let (start, sizes, strides) = (memory.address(), sizes.to_vec(), strides.to_vec());
+        Ok(Self { memory: Rc::new(Some(memory)), start, length, dtype, offset: 0, sizes, strides })
+    }
+
+    /// A row-major tensor in the caller's memory. `None` unless `sizes` multiply to `length`.
+    ///
+    /// # Safety
+    /// `start` leads to `length` elements for as long as the tensor or a view of it is used. They are the caller's to
+    /// write, if a program does.
+    pub unsafe fn borrowed(start: *mut u8, length: usize, dtype: DType, sizes: &[i64]) -> Option<Self> {
+        let (length, strides) = (length.try_into().ok()?, row_major(sizes)?);
+        let tensor = Self { memory: Rc::new(None), start, length, dtype, offset: 0, sizes: sizes.to_vec(), strides };
+        (span(sizes, &tensor.strides) == Some(length)).then_some(tensor)
+    }
+
+    /// A row-major copy with elements of another type.
+    pub fn converted(&self, dtype: DType) -> Result<Self, RunError> {
+        let strides = row_major(&self.sizes).ok_or_else(|| RunError::Allocation(self.sizes.clone()))?;
+        Self::zeros(dtype, &self.sizes, &strides).inspect(|copy| copy.fill(self.elements()))
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// That of the first element.
+    pub fn address(&self) -> *mut u8 {
+        self.at(0)
     }
 
     pub fn sizes(&self) -> &[i64] {
@@ -74,14 +129,19 @@ impl Tensor {
     }
 
     fn at(&self, offset: i64) -> *mut u8 {
-        self.memory.address().wrapping_add((self.offset + offset) as usize * self.dtype.bytes())
+        self.start.wrapping_add((self.offset + offset) as usize * self.dtype.bytes())
     }
 }
 
-// SAFETY: `zeros` and `view` keep every tensor within its block.
-unsafe impl Host for PlainHost {
+fn row_major(sizes: &[i64]) -> Option<Vec<i64>> {
+    let stride = |dim: usize| sizes[dim + 1..].iter().try_fold(1, |stride: i64, &size| stride.checked_mul(size.max(1)));
+    (0..sizes.len()).map(stride).collect()
+}
+
+// SAFETY: `zeros`, `borrowed` and `view` keep every tensor within its memory.
+unsafe impl<L: Library> Host for L {
     type Tensor = Tensor;
-    type Operator = Operator;
+    type Operator = L::Operator;
     type Error = RunError;
 
     fn layout<'t>(&self, tensor: &'t Tensor) -> Option<Layout<'t>> {
@@ -123,12 +183,17 @@ unsafe impl Host for PlainHost {
         Ok(())
     }
 
-    fn call(&self, operator: &Operator, operands: &[&Tensor], _: &Bindings) -> Result<Returns<Tensor>, RunError> {
+    fn call(
+        &self,
+        operator: &L::Operator,
+        operands: &[&Tensor],
+        bindings: &Bindings,
+    ) -> Result<Returns<Tensor>, RunError> {
         let returned = |tensor: Tensor| Returned::Tensor { shared: Rc::strong_count(&tensor.memory) > 1, tensor };
-        Ok(operator(operands).into_iter().map(returned).collect())
+        Ok(self.apply(operator, operands, bindings)?.into_iter().map(returned).collect())
     }
 
     fn threads(&self) -> &dyn ThreadPool {
-        &Serial
+        self.pool()
     }
 }

@@ -12,7 +12,7 @@ use crate::lexer::{Kind, Token, error_at, token_at, unescape};
 use crate::names::name_of;
 use crate::{ParseError, Parsed};
 
-const MOST_BYTES: usize = 64 << 20;
+pub const MOST_BYTES: usize = 64 << 20;
 /// For lists, formulas and blocks together. It bounds the recursion of the parser and of all that reads its result.
 const MOST_NESTING: usize = 64;
 
@@ -28,9 +28,13 @@ pub struct Parser<'a> {
     pub extents: Vec<Size>,
 }
 
+pub fn without_mark(text: &str) -> &str {
+    text.strip_prefix('\u{feff}').unwrap_or(text)
+}
+
 impl<'a> Parser<'a> {
     pub fn new(text: &'a str) -> Parsed<Self> {
-        let source = text.strip_prefix('\u{feff}').unwrap_or(text);
+        let source = without_mark(text);
         if source.len() > MOST_BYTES {
             return Err(error_at(source, 0, format!("the text is longer than {} MiB", MOST_BYTES >> 20)));
         }

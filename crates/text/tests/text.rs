@@ -8,7 +8,7 @@ use firesteel_ir::prim;
 use firesteel_ir::program::Program;
 use firesteel_ir::trace::Trace;
 use firesteel_reference::kernel::{Case, Target};
-use firesteel_text::{ParseError, Stage, parse, print};
+use firesteel_text::{Any, ParseError, Stage, parse, print};
 
 type Reprint = fn(&str) -> Result<String, ParseError>;
 
@@ -27,6 +27,7 @@ fn reprint<T: Stage>(text: &str) -> Result<String, ParseError> {
 fn samples_print_as_they_are_written() {
     for (text, reprint) in SAMPLES {
         assert_eq!(reprint(text).unwrap(), text);
+        assert_eq!(Any::parse(text).unwrap().print(), text);
     }
 }
 

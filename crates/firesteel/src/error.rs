@@ -1,0 +1,95 @@
+//! The one error type, and how the compiler's own errors become it.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use firesteel_ir::{BrokenIr, CompileError, SourceLoc};
+use firesteel_runtime::RunError;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a graph could not be built, parsed, compiled or run. Messages are for people, and may change.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A text is malformed, too large or too deeply nested, or one of its statements is invalid.
+    #[error("line {line}, column {column}: {message}")]
+    #[non_exhaustive]
+    Parse {
+        /// From 1.
+        line: usize,
+        /// From 1, in characters.
+        column: usize,
+        /// What was expected there.
+        message: String,
+    },
+    /// An operator has no kernel here: under `torch.compile`, firesteel leaves it to PyTorch.
+    #[error("{operator} needs PyTorch: firesteel has no kernel of its own for it{place}")]
+    #[non_exhaustive]
+    NeedsPyTorch {
+        /// Such as `aten.linalg_qr.default`.
+        operator: String,
+        /// The end of the message, which names the line that uses it.
+        place: String,
+    },
+    /// An operator does not take these arguments, or the graph is otherwise invalid.
+    #[error("{0}")]
+    Invalid(String),
+    /// The graph is valid and cannot be compiled, as when a gradient passes an operator that has no derivative.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The inputs of a run do not fit the graph, or a tensor was read as another type.
+    #[error("{0}")]
+    Mismatch(String),
+    /// The data is at fault, as with an index that is out of range. No input has been changed.
+    #[error("{0}")]
+    Data(String),
+    /// The system gave no memory or no thread.
+    #[error("{0}")]
+    Resources(String),
+    /// A fault in firesteel. Please report it, with the graph's text.
+    #[error("internal error in firesteel: {0}")]
+    Internal(String),
+}
+
+/// The end of a message.
+pub(crate) fn place(loc: &SourceLoc) -> String {
+    loc.0.as_ref().map_or_else(String::new, |at| format!(" (at {}:{})", at.file, at.line))
+}
+
+// These are no `From` impls, which would be public.
+impl Error {
+    pub(crate) fn invalid(message: impl std::fmt::Display, loc: &SourceLoc) -> Self {
+        Self::Invalid(format!("{message}{}", place(loc)))
+    }
+
+    pub(crate) fn needs_pytorch(operator: &str, loc: &SourceLoc) -> Self {
+        Self::NeedsPyTorch { operator: operator.into(), place: place(loc) }
+    }
+
+    pub(crate) fn compiling(error: CompileError) -> Self {
+        match error {
+            CompileError::Refused { message, loc, .. } => Self::invalid(message, &loc),
+            CompileError::Unsupported { message, loc } => Self::Unsupported(message + &place(&loc)),
+            CompileError::Broken(BrokenIr(message)) => Self::Internal(message),
+        }
+    }
+
+    pub(crate) fn running(error: RunError) -> Self {
+        match error {
+            RunError::Refused { message, loc, .. } => Self::Data(message + &place(&loc)),
+            RunError::Mismatch(message) => Self::Mismatch(message),
+            RunError::Scalar(error) => Self::Mismatch(format!("a size cannot be computed: {error}")),
+            RunError::Allocation(_) => Self::Resources(error.to_string()),
+            RunError::Broken(BrokenIr(message)) => Self::Internal(message),
+            other => Self::Internal(other.to_string()),
+        }
+    }
+}
+
+/// Turns a panic of ours into an error.
+pub(crate) fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
+        let message = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
+        Err(Error::Internal(message.unwrap_or("a panic").into()))
+    })
+}
