@@ -4,7 +4,7 @@
 //! which exist before the call, do not.
 
 use firesteel_ir::graph::{Graph, Value};
-use firesteel_ir::{Bindings, CompileError, DType, Effect, Element, ErrorKind, Outcome, Size, SourceLoc, TensorType};
+use firesteel_ir::{Bindings, DType, Effect, Element, Outcome, Size, TensorType};
 
 /// The default is no limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,14 +32,13 @@ impl Budget {
         share.min(self.bytes.unwrap_or(u64::MAX)).max(least)
     }
 
-    /// Refuses a call that saves too much, although it saves as little as it can.
-    pub fn check(&self, saved: u64) -> Result<(), CompileError> {
+    /// Refuses, in these words, a call that saves too much although it saves as little as it can.
+    pub fn check(&self, saved: u64) -> Result<(), String> {
         let Some(bytes) = self.bytes.filter(|&bytes| bytes < saved) else { return Ok(()) };
-        let message = format!(
+        Err(format!(
             "firesteel cannot meet this memory_budget: the smallest that can be met at these sizes is {saved} bytes, \
              and {bytes} were given"
-        );
-        Err(CompileError::Refused { kind: ErrorKind::Runtime, message, loc: SourceLoc::default() })
+        ))
     }
 }
 

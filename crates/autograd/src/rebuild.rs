@@ -5,6 +5,7 @@ use firesteel_ir::{Arg, BrokenIr, CompileError, Outcome, SourceLoc, TensorType};
 use rustc_hash::FxHashMap;
 
 /// Remembers what the values of `source` have become in the graph that is being built.
+#[derive(Clone)]
 pub struct Copier<'a> {
     source: &'a Graph,
     copies: FxHashMap<Value, Value>,
@@ -63,10 +64,24 @@ impl<'a> Copier<'a> {
 
     /// The copy of `value`, made now, after those of its ancestors that have none yet.
     pub fn demand(&mut self, target: &mut Graph, value: Value) -> Value {
+        self.demand_or(target, value, |_, _| None)
+    }
+
+    /// As [`Self::demand`], except for the values whose copy `supply` makes.
+    pub fn demand_or(
+        &mut self,
+        target: &mut Graph,
+        value: Value,
+        mut supply: impl FnMut(&mut Graph, Value) -> Option<Value>,
+    ) -> Value {
         let mut pending = vec![value];
         while let Some(&next) = pending.last() {
             if self.copies.contains_key(&next) {
                 pending.pop();
+                continue;
+            }
+            if let Some(copy) = supply(target, next) {
+                self.bind(next, copy);
                 continue;
             }
             let node = self.source.values[next].node.expect("every input has a copy");

@@ -2,12 +2,12 @@
 
 use cranelift_entity::EntityRef;
 use fastrand::Rng;
-use firesteel_autograd::{Action, Gradient, Layout, Prepared, Request, Want};
+use firesteel_autograd::{Action, Budget, Gradient, Layout, Prepared, Request, Want, plain_boundary, prepare_within};
 use firesteel_ir::graph::{Graph, Value};
 use firesteel_ir::{Arg, Bindings, DType, Element, ScalarKind, Size, Symbol};
 use firesteel_reference::Tensor;
 
-use crate::programs::{call, input, prepared};
+use crate::programs::{call, input, prepared, prepared_within};
 
 /// Sizes are symbols with this value. Their hints are random, and so is the cut.
 const SIDE: i64 = 3;
@@ -138,7 +138,8 @@ fn gradients_through_all_nodes_agree_with_finite_differences() {
         let case = Case::generate(rng);
         let tangent = |_| (rng.u8(..3) > 0).then(|| random_tensor(rng, &[SIDE; 2]));
         let tangents: Vec<_> = case.graph.outputs.iter().map(tangent).collect();
-        let gradients = case.backpropagate(&prepared(&case.graph), &tangents, rng);
+        let gradients =
+            case.backpropagate(&prepared_within(&case.graph, [1.0, 0.5, 0.0][seed as usize % 3]), &tangents, rng);
         let used = case.graph.outputs.iter().zip(&tangents).filter(|(_, tangent)| tangent.is_some());
         let mut ancestors: Vec<Value> = used.map(|(&output, _)| output).collect();
         for call in case.graph.nodes.values().rev().map(|node| &node.call) {
@@ -165,4 +166,50 @@ fn gradients_through_all_nodes_agree_with_finite_differences() {
             assert!((got - want).abs() <= 1e-6 * (1.0 + want.abs()), "seed {seed}, input {at}: {got} is not {want}");
         }
     }
+}
+
+#[test]
+fn simplifying_changes_no_bit() {
+    for seed in 0..300 {
+        let case = Case::generate(&mut Rng::with_seed(seed));
+        let simplified = firesteel_autograd::simplify(&case.graph);
+        assert_eq!(case.run(&simplified, &case.inputs), case.run(&case.graph, &case.inputs), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_budget_is_met_unless_it_is_below_the_least() {
+    for seed in 0..100 {
+        let (rng, hints) = (&mut Rng::with_seed(seed), &Bindings::default());
+        let graph = Case::generate(rng).graph;
+        let [least, usual] = [0.0, 1.0].map(|fraction| prepared_within(&graph, fraction).footprint.bytes(hints));
+        let budget = Budget { bytes: Some(rng.u64(..=usual)), fraction: 1.0 };
+        let prepared = prepare_within(graph.clone(), &plain_boundary(&graph), budget, hints).unwrap();
+        let further = prepared.forward.outputs[graph.outputs.len()..].iter();
+        let made: i64 = further.map(|&value| prepared.forward.ty(value).bytes_hint()).sum();
+        let counted = prepared.footprint.bytes(hints);
+        assert!(
+            made as u64 <= counted && least <= counted && Some(counted) <= budget.bytes.max(Some(least)),
+            "seed {seed}"
+        );
+    }
+}
+
+#[test]
+fn a_long_stretch_is_computed_by_way_of_waypoints_with_the_same_bits() {
+    let (rng, mut graph, sizes) = (&mut Rng::with_seed(0), Graph::default(), [SIDE; 2].map(Size::from));
+    let [mut x, weight] = [(); 2].map(|()| input(&mut graph, &sizes, true));
+    for _ in 0..25 {
+        x = call(&mut graph, "mm.default", &[x, weight], vec![]);
+        x = call(&mut graph, "sin.default", &[x], vec![]);
+    }
+    graph.outputs.push(x);
+    let [a, b, tangent] = [(); 3].map(|()| random_tensor(rng, &[SIDE; 2]));
+    let (case, tangents) = (Case { graph, bindings: Bindings::default(), inputs: vec![a, b] }, [Some(tangent)]);
+    let [tight, usual] = [0.0, 1.0].map(|fraction| prepared_within(&case.graph, fraction));
+    assert_eq!(case.backpropagate(&tight, &tangents, rng), case.backpropagate(&usual, &tangents, rng));
+    let request = Request { tangents: vec![Some(Layout::contiguous(2))], wants: vec![Want::Gradient; 2] };
+    let backward = tight.backwards[0].gradients(&request).unwrap().graph;
+    let products = backward.nodes.values().filter(|node| &*node.call.op == "aten.mm.default").count();
+    assert!((3 * 25 + 1..4 * 25).contains(&products), "{products} products");
 }

@@ -1,6 +1,6 @@
 //! Builds graphs as functionalization would.
 
-use firesteel_autograd::{Prepared, plain_boundary, prepare};
+use firesteel_autograd::{Budget, Prepared, plain_boundary, prepare_within};
 use firesteel_ir::graph::{Graph, Value};
 use firesteel_ir::{Arg, DType, Device, Size, SourceLoc, TensorType};
 
@@ -17,5 +17,9 @@ pub fn call(graph: &mut Graph, op: &str, operands: &[Value], rest: Vec<Arg<Value
 
 /// Prepares a graph that returns each of its outputs, and writes to nothing.
 pub fn prepared(graph: &Graph) -> Prepared {
-    prepare(graph.clone(), &plain_boundary(graph)).unwrap()
+    prepared_within(graph, 1.0)
+}
+
+pub fn prepared_within(graph: &Graph, fraction: f64) -> Prepared {
+    prepare_within(graph.clone(), &plain_boundary(graph), Budget { bytes: None, fraction }, &<_>::default()).unwrap()
 }

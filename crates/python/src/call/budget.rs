@@ -8,6 +8,7 @@ use firesteel_autograd::{Budget, Footprint, Prepared, guess_open_sizes, prepare_
 use firesteel_ir::boundary::Boundary;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::{Bindings, Element, Symbol};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use super::Loaded;
@@ -49,7 +50,7 @@ impl Budgeted {
 
     /// Sizes that depend on data are known, and checked, only when the forward has run.
     pub fn check(&self, footprint: &Footprint, bindings: &Bindings) -> PyResult<()> {
-        footprint.known_bytes(bindings).map_or(Ok(()), |bytes| self.budget.check(bytes).map_err(Raise::raise))
+        footprint.known_bytes(bindings).map_or(Ok(()), |bytes| self.budget.check(bytes).map_err(PyRuntimeError::new_err))
     }
 
     fn find(&self, py: Python<'_>, mut sizes: Bindings) -> PyResult<Arc<Loaded>> {
@@ -74,7 +75,9 @@ impl Budgeted {
         let program = Arc::new(Loaded::new(py, prepared, self.graph.outputs.len(), self.replay)?);
         // `known` keeps what leaves the list, whose end may run Python, until the lock is released.
         let mut programs = lock(&self.programs);
-        programs.retain(|_| known.len() < MOST_PROGRAMS);
+        if known.len() >= MOST_PROGRAMS {
+            programs.clear();
+        }
         programs.push(program.clone());
         Ok(program)
     }
