@@ -62,6 +62,7 @@ def compile_graph(module: GraphModule, examples: Sequence[Any], settings: Option
 
 # `torch.compiler.reset()` calls this. Compiled code goes when Dynamo drops it.
 backend.reset = empty_cache  # type: ignore[attr-defined]
+_torch.on_choosing(backend, follow_dynamo)
 follow_dynamo()
 
 

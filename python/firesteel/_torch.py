@@ -52,6 +52,20 @@ negated_view = torch._neg_view
 assume = torch._check
 is_transformed = _functorch.is_functorch_wrapped_tensor
 is_grad_transformed = _functorch.is_gradtrackingtensor
+BATCH_NORM_WITH_STATISTICS = aten._native_batch_norm_legit_functional.default
+READ_ITEM = aten._local_scalar_dense.default
+UNSAFE_VIEW = aten._unsafe_view.default
+TensorBase = torch._C.TensorBase
+without_functions = torch._C.DisableTorchFunction
+without_transforms = torch._C._DisableFuncTorch
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+storage_holders = torch._C._storage_Use_Count
+takes_numbers_as_tensors = torch._C._should_allow_numbers_as_tensors
+will_execute = torch._C._will_engine_execute_node
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+current_pass = torch._C._current_graph_task_id
+# The attribute of `forward_ad` that the extension reads at each call.
+DUAL_LEVEL = "_current_level"
 
 
 class DispatchMode(TorchDispatchMode):
@@ -70,6 +84,19 @@ def schema(op: OpOverload) -> Any:
     return op._schema
 
 
+def binding(op: OpOverload) -> Callable[..., Any]:
+    """What calling `op` comes to, without a Python frame."""
+    return op._op if type(op) is OpOverload else op
+
+
+def dispatch_key(name: str) -> int:
+    return int(torch._C._dispatch_key_parse(name))
+
+
+def dispatch_bits(name: str) -> int:
+    return int(torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)).raw_repr())
+
+
 def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
     """The C++ kernel that defines `op` by other operators, if eager has no other."""
     key, name = torch._C.DispatchKey.CompositeImplicitAutograd, op.name()
@@ -84,6 +111,22 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def address_of(owner: torch.Tensor | torch.Generator) -> int:
+    """That of the C++ object."""
+    return int(owner._cdata)  # type: ignore[union-attr]
+
+
+def keys_and_version(tensor: torch.Tensor) -> tuple[int, int]:
+    return torch._C._dispatch_keys(tensor).raw_repr(), tensor._version
+
+
+def restride(tensor: torch.Tensor, like: torch.Tensor) -> None:
+    """Gives a tensor the geometry of another, under autograd, and leaves its version as it is."""
+    before = tensor._version
+    tensor.as_strided_(like.size(), like.stride(), like.storage_offset())
+    _autograd._unsafe_set_version_counter((tensor,), (before,))
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -110,6 +153,14 @@ def node_number(node: Any) -> int:
 
 def next_node_number() -> int:
     return int(_autograd._get_sequence_nr())
+
+
+def is_batched(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and _functorch.is_batchedtensor(value)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:
@@ -157,6 +208,21 @@ def under_transform() -> bool:
     return _functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0
 
 
+def outside_transforms() -> Any:
+    """A context in which no `torch.func` transform is running."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
+
+
+def after_this_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def cuda_stream(device: int) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(device))
+
+
 def transform_depth() -> int:
     return int(_functorch.get_dynamic_layer_stack_depth())
 
@@ -179,6 +245,23 @@ def isolated() -> Iterator[None]:
             if hooks_were_enabled:
                 _autograd._saved_tensors_hooks_enable()
             _autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
+@contextlib.contextmanager
+def without_outer_saving_hooks() -> Iterator[None]:
+    """Inside `isolated`, lets the program's own saved-tensor hooks work again, and still not the caller's."""
+    autograd: Any = _autograd
+    outer = []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        outer.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    was_tracing = autograd._saved_tensors_hooks_set_tracing(False)
+    try:
+        yield
+    finally:
+        autograd._saved_tensors_hooks_set_tracing(was_tracing)
+        for hooks in reversed(outer):
+            autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def attention_switches() -> tuple[bool, ...]:
@@ -295,6 +378,7 @@ ROLES = {
     "_maybe_exchange_device": "run-time state",
     "_unsafe_set_version_counter": "run-time state",
     "_tensor_version": "run-time state",
+    "resize_storage_bytes_": "run-time state",
     "_grad_increment_nesting": "enter transform",
     "_vmap_increment_nesting": "enter transform",
     "_jvp_increment_nesting": "enter transform",
@@ -402,6 +486,11 @@ def listen_to_dynamo(starts: Callable[[Any], None], ends: Callable[[Any], None])
         callback_handler.register_end_callback(ends)
 
 
+def on_choosing(backend: Any, callback: Callable[[], None]) -> None:
+    """Newer versions call `callback` whenever `torch.compile` is given `backend`."""
+    backend._dynamo_backend_init = callback
+
+
 def stop_listening_to_dynamo(starts: Callable[[Any], None], ends: Callable[[Any], None]) -> None:
     from torch._dynamo import callback_handler
 
@@ -454,6 +543,11 @@ def passing_compile() -> Iterator[dict[str, Any]]:
 # Symbolic numbers
 
 
+def with_unknown_history(fake: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
+    with torch.enable_grad(), mode:
+        return torch._C._functions.DelayedError("an argument has no history", 1)(fake.requires_grad_())  # type: ignore[no-any-return]
+
+
 class FakeArguments:
     """Makes fakes for real arguments without Dynamo, in a mode of their own."""
 
@@ -482,10 +576,7 @@ class FakeArguments:
             sizes = [kinds.DYNAMIC if dim in symbolic_dims else kinds.STATIC for dim in range(tensor.dim())]
             context: Any = self._shapes.StatelessSymbolicContext(dynamic_sizes=sizes)
             fake = self.mode.from_tensor(tensor.detach(), source=self._source(), symbolic_context=context)
-            if tensor.requires_grad:
-                with torch.enable_grad(), self.mode:
-                    fake = torch._C._functions.DelayedError("an argument has no history", 1)(fake.requires_grad_())
-            self._made[id(tensor)] = fake
+            self._made[id(tensor)] = with_unknown_history(fake, self.mode) if tensor.requires_grad else fake
         self.fakes.append(self._made[id(tensor)])
 
     def add_symbol(self, number: float) -> None:
@@ -601,3 +692,200 @@ def firing_saved_tensor_hooks() -> Iterator[None]:
         yield
     finally:
         _autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
+# Tracing without Dynamo. `firesteel.functorch` loads Dynamo when it is imported, so all of torch is there by now.
+
+with_functions = torch._C._EnableTorchFunction
+without_autocast = torch._C._DisableAutocast
+without_python_dispatch = torch._C._DisableTorchDispatch
+is_deterministic = torch._C._get_deterministic_algorithms
+count_function_modes = torch._C._len_torch_function_stack
+MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+BACKWARD_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks")
+
+
+def load_functorch() -> tuple[Any, dict[Any, Callable[..., Any]]]:
+    """PyTorch's settings for `functorch.compile`, and its table of all decompositions. Fake tensors need Dynamo."""
+    import torch._dynamo
+    from torch._decomp import decomposition_table
+    from torch._functorch import config
+
+    return config, decomposition_table
+
+
+def decompositions_of(operators: Sequence[Any]) -> dict[Any, Callable[..., Any]]:
+    from torch._decomp import get_decompositions
+
+    return get_decompositions(operators)
+
+
+def data_dependence() -> tuple[type[Exception], ...]:
+    """What is raised for want of a fake tensor's value."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return GuardOnDataDependentSymNode, torch._subclasses.fake_tensor.DataDependentOutputException
+
+
+def checkpoint_steps() -> str:
+    """The name of the generator that `checkpoint` steps before and after its function."""
+    name = "_checkpoint_without_reentrant_generator"
+    return f"{name}_impl" if hasattr(torch.utils.checkpoint, f"{name}_impl") else name
+
+
+def checkpoint_result() -> Any:
+    """What the function gave, when that generator asks in its second step."""
+    return sys._getframe(2).f_locals.get("ret")
+
+
+def is_plain_fake(value: Any, mode: FakeTensorMode) -> bool:
+    """Whether it is a fake of `mode` that its dtype, device, fixed sizes, strides and offset describe in full."""
+    if type(value) is not FakeTensor or value.fake_mode is not mode or value.constant is not None:
+        return False
+    is_lazy = value.is_conj() or value.is_neg() or value._is_zerotensor()
+    is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
+    return is_dense and not is_lazy and not value._has_symbolic_sizes_strides
+
+
+def function_of(ctx: Any) -> Any:
+    return ctx._forward_cls
+
+
+def sets_up_apart(function: Any) -> bool:
+    return bool(torch.autograd.function._is_setup_context_defined(function.setup_context))
+
+
+def is_dynamos(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch._dynamo")
+
+
+def function_modes() -> tuple[Any, ...]:
+    """The device of each `with torch.device(...)` in force, and `None` for any other torch function mode."""
+    from torch.utils._device import DeviceContext
+
+    modes = torch.overrides._get_current_function_mode_stack()
+    return tuple(mode.device if isinstance(mode, DeviceContext) else None for mode in modes)
+
+
+def function_mode(kind: type) -> Any:
+    return next((mode for mode in torch.overrides._get_current_function_mode_stack() if type(mode) is kind), None)
+
+
+def with_autograd() -> Any:
+    """Undoes, for a while, that a compiled program runs its library calls below autograd."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for name in ("ADInplaceOrView", "AutogradOther", "AutogradFunctionality", "AutogradNestedTensor"):
+        if not torch.is_inference_mode_enabled():
+            excluded = excluded.remove(getattr(torch._C.DispatchKey, name))
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+@contextlib.contextmanager
+def without_fused_recurrence() -> Iterator[None]:
+    """Recurrent layers run a step at a time. Their fused operators keep a workspace that fake tensors cannot size."""
+    before = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before[0])
+        torch._C._set_cudnn_enabled(before[1])
+
+
+def open_container(value: Any) -> tuple[list[Any], Any, Callable[[list[Any]], Any]] | None:
+    """The children of a node that pytree knows, what else describes it, and how to make another like it."""
+    definition = pytree.SUPPORTED_NODES.get(pytree._get_node_type(value))
+    if definition is None:
+        return None
+    children, context = definition.flatten_fn(value)
+    return list(children), context, lambda items: definition.unflatten_fn(items, context)
+
+
+def is_from_dynamo(module: Any) -> bool:
+    return hasattr(module, "_param_name_to_source") and dynamo_fake_mode() is not None
+
+
+# FX graphs for a user's compilers
+
+
+def _proxies() -> Any:
+    from torch.fx.experimental import proxy_tensor
+
+    return proxy_tensor
+
+
+def trace_to_fx(function: Callable[[], Any], decompositions: Any) -> GraphModule:
+    module: GraphModule = _proxies().make_fx(function, decompositions, _error_on_data_dependent_ops=False)()
+    return module
+
+
+def proxy_mode() -> Any:
+    """The mode of the `make_fx` in progress, if there is one."""
+    return _proxies().get_proxy_mode()
+
+
+def without_proxies() -> Any:
+    return _proxies().disable_proxy_modes_tracing()
+
+
+def swap_decompositions(table: Any) -> Any:
+    return _proxies().decompose(table)
+
+
+def add_node(kind: str, target: Any, args: Sequence[Any], value: Any) -> None:
+    """Adds a node to the graph in progress without running it. `value` is its result from now on."""
+    tracer = proxy_mode().tracer
+    proxy = tracer.create_proxy(kind, target, pytree.tree_map(tracer.unwrap_proxy, tuple(args)), {})
+    _proxies().track_tensor_tree(value, proxy, constant=None, tracer=tracer)
+    proxy.node.meta.setdefault("val", value)
+
+
+def functional_form(op: OpOverload) -> Callable[..., Any] | None:
+    """For a custom operator that writes: a function of its keywords that returns its results and new contents."""
+    from torch._higher_order_ops.auto_functionalize import auto_functionalized, can_auto_functionalize
+
+    return functools.partial(auto_functionalized, op) if can_auto_functionalize(op) else None
+
+
+def call_with_lists(graph: torch.fx.Graph, names: list[str], inputs: Any, outputs: Any) -> None:
+    """Makes a graph take and return nested lists, as a joint graph does."""
+    nesting = torch.fx.graph._PyTreeInfo(names, pytree.tree_structure(inputs), pytree.tree_structure(outputs))
+    graph.set_codegen(torch.fx.graph._PyTreeCodeGen(nesting))
+
+
+def copy_calling_convention(source: torch.fx.Graph, target: torch.fx.Graph) -> None:
+    target.set_codegen(source._codegen)
+
+
+def is_boxed(function: object) -> bool:
+    return bool(getattr(function, "_boxed_call", False))
+
+
+def mark_boxed(function: Any) -> Any:
+    function._boxed_call = True
+    return function
+
+
+@contextlib.contextmanager
+def lenient(mode: FakeTensorMode) -> Iterator[None]:
+    """Lets fake tensors meet real ones and give numbers, as compilers and exported graphs expect."""
+    before = mode.allow_non_fake_inputs, mode.allow_scalar_outputs
+    mode.allow_non_fake_inputs = mode.allow_scalar_outputs = True
+    try:
+        yield
+    finally:
+        mode.allow_non_fake_inputs, mode.allow_scalar_outputs = before
+
+
+def compiling(mode: FakeTensorMode) -> Any:
+    """The context in which compilers such as Inductor look for the fake mode and its symbols."""
+    context = torch._guards.TracingContext.try_get()
+    return torch._guards.tracing(context if dynamo_fake_mode() is mode else torch._guards.TracingContext(mode))
+
+
+def decompositions_needed_by(compiler: object) -> dict[Any, Callable[..., Any]]:
+    """If a user has passed Inductor's inner compiler: the table without which it cannot lower most graphs."""
+    if not str(getattr(getattr(compiler, "func", compiler), "__module__", "")).startswith("torch._inductor"):
+        return {}
+    return dict(sys.modules["torch._inductor.decomposition"].select_decomp_table())

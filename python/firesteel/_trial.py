@@ -82,7 +82,12 @@ def unnoticed(args: Sequence[Any] = ()) -> Iterator[None]:
     """Hides the caller's modes and hooks, and puts back the random state and the ambient settings."""
     before = Ambient.now()
     try:
-        with _torch.isolated(), torch.autograd.set_multithreading_enabled(False), keeping_random_state(args):
+        with (
+            _torch.isolated(),
+            _torch.without_outer_saving_hooks(),
+            torch.autograd.set_multithreading_enabled(False),
+            keeping_random_state(args),
+        ):
             yield
     finally:
         before.install()

@@ -19,7 +19,7 @@ from firesteel._watch import Tap
 Facts = dict[str, Any]
 
 _STAGES = ("record", "functionalize", "differentiate", "lower", "schedule", "emit")
-_CONTEXT_LINES = 5
+_CONTEXT_LINES = 6
 _INTERNAL = ("timed", "held", "drops")
 
 
@@ -57,7 +57,8 @@ class _Plans:
 
 
 def _graph_break(found: _torch.GraphBreak) -> Facts:
-    return {"reason": found.reason.strip(), "line": found.line}
+    terse = {"step_unsupported": "Something in this statement cannot be traced, and Dynamo cannot resume after it"}
+    return {"reason": terse.get(found.reason, found.reason.strip()), "line": found.line}
 
 
 def _graph(graph: CompiledGraph, step: Step, plans: _Plans) -> Facts:
@@ -98,12 +99,19 @@ def _program(tap: Tap, shown: _core.Run, runs: Iterable[_core.Run], calls: int, 
 
 def _rate(steps: list[Facts]) -> None:
     """Gives each step the share that it reaches of whichever limit it is nearer to."""
+    products: dict[tuple[str, str], float] = defaultdict(float)
+    for step in steps:
+        if step["seconds"] and step["flops"] and step["kind"] != "kernel" and "mm." in step["name"]:
+            key = step["device"], step["dtype"]
+            products[key] = max(products[key], step["flops"] / step["seconds"])
     for step in steps:
         step["limit"] = step["share_of_limit"] = None
         if step["seconds"]:
             least = {"memory": step["bytes"] / machine.bandwidth(step["device"], step["bytes"])}
             if step["flops"]:
-                least["arithmetic"] = step["flops"] / machine.flop_rate(step["device"], step["dtype"])
+                # One of the step's own products may have been faster than the one that is measured.
+                key = step["device"], step["dtype"]
+                least["arithmetic"] = step["flops"] / max(machine.flop_rate(*key), products[key])
             step["limit"] = max(least, key=least.__getitem__)
             step["share_of_limit"] = min(1.0, least[step["limit"]] / step["seconds"])
 

@@ -33,8 +33,6 @@ def _drawing(program: Facts) -> Facts:
     ]
     sizes = [(_WIDTH, _HEAD + _ROW * count + 4 * bool(count)) for count in rows]
     edges = [(source, at) for at, step in enumerate(steps) for source in step["after"]]
-    centres, routes = _core.lay_out(sizes, edges)
-    boxes = [
-        (x - width / 2, y - height / 2, width, height) for (x, y), (width, height) in zip(centres, sizes, strict=True)
-    ]
+    corners, routes = _core.lay_out(sizes, edges)
+    boxes = [(*corner, *size) for corner, size in zip(corners, sizes, strict=True)]
     return {"boxes": boxes, "rows": rows, "edges": [(*edge, route) for edge, route in zip(edges, routes, strict=True)]}

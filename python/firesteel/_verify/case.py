@@ -32,8 +32,9 @@ class Case:
     def eager(self, backward: bool = True) -> Outcome:
         return attempt(Block.of(self.module), self.args, backward=backward)
 
-    def difference(self, actual: Outcome, expected: Outcome, backward: bool = True) -> Difference | None:
-        samples = (attempt(Block.of(self.module), self.args, probe, backward) for probe in probes())
+    def difference(self, actual: Outcome, expected: Outcome, backward: bool = True, pairs: int = 3) -> Difference | None:
+        """`pairs` of disturbed runs are tried at most, to explain it as rounding."""
+        samples = (attempt(Block.of(self.module), self.args, probe, backward) for probe in probes(pairs))
         return first_difference(actual, expected, samples)
 
     @property

@@ -61,7 +61,7 @@ class _Reproduction:
             compiled = self.compile(case)
         except Exception:
             return None
-        found = case.difference(attempt(compiled, case.args), expected)
+        found = case.difference(attempt(compiled, case.args), expected, pairs=1)
         return found if found and found.kind == self._found.kind else None
 
 

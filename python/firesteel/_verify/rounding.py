@@ -22,8 +22,8 @@ from firesteel._trial import Probe
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _FLOATS = (*_NARROW, torch.float64)
-_DISTURBANCES = (4, 16, 64)
-"""In units of the last place of float32 or float64. Sums of half-precision numbers are taken in float32."""
+_UNITS = 32
+"""The largest disturbance, in the last place of float32 or float64. Half precision gets one unit of its own."""
 
 _SUMS = re.compile(
     "mm|mv$|dot|conv|sum|mean|var|std|norm(?!al)|softmax|attention|prod|loss|avg_pool|upsample|sampler|rnn|lstm|gru|dist"
@@ -35,12 +35,12 @@ _SELECTIONS = re.compile(
 _ARITHMETIC = re.compile("(add|sub|rsub|mul|div)_?$")
 
 
-def probes() -> Iterator[Probe]:
+def probes(pairs: int) -> Iterator[Probe]:
     yield Float64()
-    for seed, units in enumerate(_DISTURBANCES):
+    for seed in range(pairs):
         # Of two opposite disturbances, one moves a value that lies at a threshold across it.
-        yield Disturbance(seed, units, 1.0)
-        yield Disturbance(seed, units, -1.0)
+        yield Disturbance(seed, 1.0)
+        yield Disturbance(seed, -1.0)
 
 
 def _is_float(value: Any, dtypes: tuple[torch.dtype, ...]) -> bool:
@@ -117,21 +117,21 @@ def _drops_nothing(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 class Disturbance(Probe):
-    """Moves each inexact result, or the largest operand of a sum, by up to `units` in its last place.
+    """Moves each inexact result, or the largest operand of a sum, by a few units in its last place.
 
     It also fills uninitialized memory, which a program may return and no two runs agree on.
     """
 
-    def __init__(self, seed: int, units: int, sign: float) -> None:
+    def __init__(self, seed: int, sign: float) -> None:
         super().__init__()
-        self._seed, self._units, self._sign = seed, units, sign
+        self._seed, self._sign = seed, sign
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def _disturbed(self, tensor: Tensor) -> Tensor:
         if tensor.device not in self._generators:
             self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self._seed)
         wide = torch.promote_types(tensor.dtype, torch.float32)
-        reach = max(torch.finfo(tensor.dtype).eps, self._units * torch.finfo(wide).eps)
+        reach = max(torch.finfo(tensor.dtype).eps, _UNITS * torch.finfo(wide).eps)
         factors = torch.empty_like(tensor, dtype=wide).uniform_(
             -reach, reach, generator=self._generators[tensor.device]
         )

@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use cranelift_entity::SecondaryMap;
-use firesteel_autograd::Decision;
+use firesteel_autograd::{Decision, Reason};
 use firesteel_ir::graph::{Graph, NodeId};
 use firesteel_ir::program::{Buffer, Program, Step, View};
 use firesteel_ir::{Bindings, Call, Effect, Outcome, SourceLine, SourceLoc, TensorType};
 use firesteel_runtime::Performer;
 use pyo3::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::stage::Stage;
 use super::stand_in::type_of;
@@ -236,18 +236,19 @@ pub struct DecisionFacts {
     reason: String,
 }
 
-/// `run` is a run of the forward, and gives the sizes.
+/// `run` is a run of the forward, and gives the sizes. Views are left out.
 #[pyfunction]
 pub fn describe_decisions(decisions: &Decisions, run: &Run) -> Vec<DecisionFacts> {
-    let mut slots = rustc_hash::FxHashSet::default();
-    let distinct = decisions.0.iter().filter(|decision| decision.slot.is_none_or(|slot| slots.insert(slot)));
+    let mut slots = FxHashSet::default();
+    let listed = decisions.0.iter().filter(|decision| decision.reason != Reason::View);
+    let distinct = listed.filter(|decision| decision.slot.is_none_or(|slot| slots.insert(slot)));
     let facts = |Decision { op, ty, loc, reason, .. }: &Decision| DecisionFacts {
         op: op.as_deref().map(str::to_owned),
         tensor: spell(ty, &run.bindings),
         bytes: bytes(ty, &run.bindings),
         line: line_of(loc),
         is_saved: reason.is_saved(),
-        is_borrowed: *reason == firesteel_autograd::Reason::Borrowed,
+        is_borrowed: *reason == Reason::Borrowed,
         reason: reason.to_string(),
     };
     distinct.map(facts).collect()

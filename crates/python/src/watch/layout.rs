@@ -1,7 +1,13 @@
-//! Places the boxes of a report's graph, from top to bottom, with dagre.
+//! Places the boxes of a report's graph in a narrow column, in about the order that they run.
+//!
+//! Dagre puts the boxes in rows, and orders each row and the edges that pass it so that few edges cross. Its picture
+//! of a deep network drifts sideways, so each row is then closed up and centred.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
 
 use dagre::graph::{Graph, GraphOptions};
-use dagre::{EdgeLabel, LayoutOptions, NodeLabel};
+use dagre::{EdgeLabel, NodeLabel};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -11,49 +17,82 @@ type Point = (f64, f64);
 
 /// Dagre's time grows faster than the graph, so it gets this many consecutive boxes at once.
 const BAND: usize = 96;
-/// An edge that passes more boxes than this would only widen the picture.
+/// An edge that passes more boxes than this would only clutter the picture.
 const LONGEST_ROUTE: usize = 32;
-const GAP: f64 = 22.0;
+const BOXES_IN_A_ROW: usize = 2;
+const ROW_GAP: f64 = 22.0;
+const GAP: f64 = 9.0;
 
-/// Takes the width and height of each box, and edges that lead to later boxes. Gives the centre of each box, and the
-/// points of each edge, or none for an edge that is left to the page to draw.
+#[derive(Clone, Copy)]
+enum Item {
+    Box(usize),
+    Edge(usize),
+}
+
+/// Takes the width and height of each box, and edges that lead to later boxes. Gives the top left corner of each box,
+/// and for each edge the points where it enters and leaves the rows that it passes, or `None` if it has no route.
 #[pyfunction]
-pub fn lay_out(boxes: Vec<Point>, edges: Vec<(usize, usize)>) -> PyResult<(Vec<Point>, Vec<Vec<Point>>)> {
+pub fn lay_out(boxes: Vec<Point>, edges: Vec<(usize, usize)>) -> PyResult<(Vec<Point>, Vec<Option<Vec<Point>>>)> {
     if edges.iter().any(|&(from, to)| from >= to || to >= boxes.len()) {
         return Err(PyValueError::new_err("every edge must lead from a box to a later one"));
     }
-    let mut routed = vec![Vec::new(); boxes.len().div_ceil(BAND)];
+    let (mut routed, mut routes) = (vec![Vec::new(); boxes.len().div_ceil(BAND)], vec![None; edges.len()]);
     for (at, &(from, to)) in edges.iter().enumerate() {
-        routed[from / BAND].extend((from / BAND == to / BAND && to - from <= LONGEST_ROUTE).then_some(at));
+        if from / BAND == to / BAND && to - from <= LONGEST_ROUTE {
+            routed[from / BAND].push(at);
+            routes[at] = Some(Vec::new());
+        }
     }
     catch_panic(|| {
-        let (mut centres, mut routes, mut top) = (Vec::new(), vec![Vec::new(); edges.len()], 0.0);
-        for (band, routed) in boxes.chunks(BAND).zip(routed) {
-            let members = centres.len()..centres.len() + band.len();
-            let mut graph = Graph::with_options(GraphOptions { directed: true, multigraph: true, compound: false });
-            for (at, &(width, height)) in members.clone().zip(band) {
-                graph.set_node(at.to_string(), Some(NodeLabel { width, height, ..NodeLabel::default() }));
+        let size = |item: &Item| if let Item::Box(at) = *item { boxes[at] } else { (0.0, 0.0) };
+        let band = |(band, routed): (usize, &Vec<usize>)| {
+            rows(band * BAND..boxes.len().min((band + 1) * BAND), &edges, routed)
+        };
+        let (mut corners, mut top) = (vec![(0.0, 0.0); boxes.len()], 0.0);
+        for row in routed.iter().enumerate().flat_map(band) {
+            let height = row.iter().map(|item| size(item).1).fold(0.0, f64::max);
+            let mut left = -(row.iter().map(|item| size(item).0 + GAP).sum::<f64>() - GAP) / 2.0;
+            for item in &row {
+                match *item {
+                    Item::Box(at) => corners[at] = (left, top),
+                    Item::Edge(at) => routes[at].get_or_insert_default().extend([(left, top), (left, top + height)]),
+                }
+                left += size(item).0 + GAP;
             }
-            for &at in &routed {
-                graph.set_edge(edges[at].0.to_string(), edges[at].1.to_string(), Some(EdgeLabel::default()), None);
-            }
-            let options = LayoutOptions { nodesep: 14.0, edgesep: 8.0, ranksep: GAP, ..LayoutOptions::default() };
-            dagre::layout(&mut graph, Some(options));
-
-            let centre =
-                |at: usize| graph.node(&at.to_string()).and_then(|node| node.x.zip(node.y)).unwrap_or_default();
-            let placed: Vec<Point> = members.map(centre).collect();
-            // Bands line up at the mean of their boxes.
-            let middle = placed.iter().map(|&(x, _)| x).sum::<f64>() / band.len() as f64;
-            let shift = |(x, y): Point| ((x - middle).round(), (y + top).round());
-            for at in routed {
-                let edge = graph.edge(&edges[at].0.to_string(), &edges[at].1.to_string(), None);
-                routes[at] = edge.iter().flat_map(|edge| &edge.points).map(|point| shift((point.x, point.y))).collect();
-            }
-            centres.extend(placed.iter().copied().map(shift));
-            top +=
-                placed.iter().zip(band).map(|(centre, size)| centre.1 + size.1 / 2.0).fold(0.0, f64::max) + 2.0 * GAP;
+            top += height + ROW_GAP;
         }
-        Ok((centres, routes))
+        Ok((corners, routes))
     })
+}
+
+/// The rows of some boxes from the top down, each from left to right.
+fn rows(members: Range<usize>, edges: &[(usize, usize)], routed: &[usize]) -> Vec<Vec<Item>> {
+    let mut graph = Graph::with_options(GraphOptions { directed: true, multigraph: true, compound: false });
+    for at in members.clone() {
+        graph.set_node(at.to_string(), Some(NodeLabel { width: 100.0, height: 10.0, ..NodeLabel::default() }));
+    }
+    // Edges that are not drawn keep each row short.
+    let unseen = members.clone().zip(members.clone().skip(BOXES_IN_A_ROW)).map(|edge| (edge, 1));
+    for ((from, to), weight) in unseen.chain(routed.iter().map(|&at| (edges[at], 16))) {
+        graph.set_edge(from.to_string(), to.to_string(), Some(EdgeLabel { weight, ..EdgeLabel::default() }), None);
+    }
+    dagre::layout(&mut graph, None);
+
+    let mut rows = BTreeMap::<i64, Vec<(f64, Item)>>::new();
+    for at in members {
+        let (x, y) = graph.node(&at.to_string()).and_then(|node| node.x.zip(node.y)).unwrap_or_default();
+        rows.entry(y.round() as i64).or_default().push((x, Item::Box(at)));
+    }
+    for &at in routed {
+        let edge = graph.edge(&edges[at].0.to_string(), &edges[at].1.to_string(), None);
+        let points = edge.map_or(&[][..], |edge| &edge.points);
+        for point in points.iter().take(points.len().saturating_sub(1)).skip(1) {
+            rows.entry(point.y.round() as i64).and_modify(|row| row.push((point.x, Item::Edge(at))));
+        }
+    }
+    let in_order = |mut row: Vec<(f64, Item)>| {
+        row.sort_by(|a, b| a.0.total_cmp(&b.0));
+        row.into_iter().map(|(_, item)| item).collect()
+    };
+    rows.into_values().map(in_order).collect()
 }

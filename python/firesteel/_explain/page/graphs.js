@@ -85,13 +85,17 @@ function drawStep(step, [x, y, width, height], rowCount, slowest) {
 
 function drawProgram(program, slowest) {
   const { boxes, rows, edges } = program.drawing;
-  const xs = [...boxes.flatMap(([x, , width]) => [x, x + width]), ...edges.flatMap(([, , to]) => to.map(([x]) => x))];
+  const xs = [...boxes.flatMap(([x, , width]) => [x, x + width]), ...edges.flatMap((edge) => (edge[2] ?? []).map(([x]) => x))];
   const left = -largest(xs, (x) => -x) - 14;
   const [width, height] = [largest(xs, (x) => x) + 14 - left, largest(boxes, (box) => box[1] + box[3]) + 28];
+  const bottoms = new Map();
+  boxes.forEach(([, y, , tall]) => bottoms.set(y, Math.max(bottoms.get(y) ?? 0, y + tall)));
   const paths = edges.map(([from, to, route]) => {
     const [[fromX, fromY, fromWidth, fromHeight], [toX, toY, toWidth]] = [boxes[from], boxes[to]];
-    const points = [[fromX + fromWidth / 2, fromY + fromHeight], ...route.slice(1, -1), [toX + toWidth / 2, toY]];
-    const path = svg("path", { class: route.length || toY - fromY < 400 ? "edge" : "edge far", d: curve(points) });
+    // An edge goes straight down until it is clear of its row.
+    const start = [fromY + fromHeight, bottoms.get(fromY)].map((y) => [fromX + fromWidth / 2, y]);
+    const d = curve([...start, ...(route ?? []), [toX + toWidth / 2, toY]]);
+    const path = svg("path", { class: route || toY - start[1][1] < 150 ? "edge" : "edge far", d });
     [from, to].forEach((end) => program.steps[end].edges.push(path));
     return path;
   });
@@ -124,14 +128,21 @@ function drawSide(side) {
     if (step) showStep(step, true);
   };
   const button = (text, title, action) => html("button", { type: "button", title, onclick: action }, text);
-  const count = sum(own, (program) => program.steps.length);
   pane.previousElementSibling.append(
-    html("span", { class: "faint" }, `${counted(count, "step")}, ${time(sum(own, (it) => it.seconds * it.calls))}`),
+    html("span", { class: "faint" }, time(sum(own, (it) => it.seconds * it.calls))),
     html("button", { type: "button", class: "link next", hidden: "", title: "Go to the next of these", onclick: next }),
     button("−", "Zoom out", () => zoom(0.8)),
     button("+", "Zoom in", () => zoom(1.25)),
   );
-  return own.length > 0;
+  zoom(Math.min(1, Math.max(0.7, pane.clientWidth / largest(pictures, (picture) => picture.viewBox.baseVal.width))));
+}
+
+function drawGraphs() {
+  const hasBackward = programs.some((program) => program.side === "backward");
+  byId("backward").parentElement.hidden = !hasBackward;
+  byId("graphs").classList.toggle("inference", !hasBackward);
+  drawSource();
+  ["forward", "backward"].forEach(drawSide);
 }
 
 /** Scrolls a pane, and never the page around it, so that `element` is in its middle. */
@@ -160,14 +171,22 @@ function mark(pickedSteps, keys) {
   }
 }
 
+/** Fused kernels come before calls, as they have more to show. */
+const weightOf = (group) => sum(group, (step) => step.total) + (group[0].kind === "kernel" ? stepSeconds : 0);
+
 function pickLine(key, scrollsSource = false) {
   const line = sourceLines.get(key);
   mark(line.steps, [key]);
   if (scrollsSource) reveal(line.element, false);
-  const inOrder = [...line.steps.filter((step) => step.chargedKeys.includes(key)), ...line.steps];
-  const firsts = ["forward", "backward"].map((side) => inOrder.find((step) => step.program.side === side));
-  firsts.forEach((step) => step && reveal(step.element, true));
-  if (inOrder.length) return showStep(inOrder[0], false);
+  const charged = line.steps.filter((step) => step.chargedKeys.includes(key));
+  const foremost = (side) => {
+    const own = (charged.length ? charged : line.steps).filter((step) => step.program.side === side);
+    const [slowest] = grouped(own, (step) => step.name).sort((a, b) => weightOf(b) - weightOf(a));
+    return slowest?.[0];
+  };
+  const shown = ["forward", "backward"].map(foremost).filter(Boolean);
+  shown.forEach((step) => reveal(step.element, true));
+  if (shown.length) return showStep(shown[0], false);
   const reason = line.graphBreak ? html("pre", {}, line.graphBreak.reason) : html("p", {}, "No kernel computes this line.");
   byId("details").replaceChildren(html("div", {}, html("h3", {}, placeOf(line.place)), reason));
 }

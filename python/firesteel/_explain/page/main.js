@@ -1,8 +1,15 @@
 // Fills the page.
 
-const VIEWS = { graphs: "Graphs", kernels: "Kernels", memory: "Memory", compile: "Compile" };
-const showView = (chosen) => Object.keys(VIEWS).forEach((id) => (byId(id).hidden = id !== chosen));
-const viewTabs = tabs(Object.entries(VIEWS).map(([id, name]) => [name, () => showView(id)]));
+const VIEWS = { Graphs: drawGraphs, Kernels: drawKernels, Memory: drawMemory, Compile: drawCompile };
+const drawn = new Set();
+
+/** A view is drawn when it is first shown. */
+function showView(chosen) {
+  Object.keys(VIEWS).forEach((name) => (byId(name.toLowerCase()).hidden = name !== chosen));
+  if (!drawn.has(chosen)) VIEWS[chosen]();
+  drawn.add(chosen);
+}
+const viewTabs = tabs(Object.keys(VIEWS).map((name) => [name, () => showView(name)]));
 const showGraphs = () => viewTabs[0].click();
 
 function drawHeader() {
@@ -33,15 +40,6 @@ function drawHeader() {
 }
 
 drawHeader();
-drawSource();
-drawSide("forward");
-if (!drawSide("backward")) {
-  byId("backward").parentElement.hidden = true;
-  byId("graphs").classList.add("inference");
-}
-drawKernels();
-drawMemory();
-drawCompile();
 showGraphs();
 
 // The page opens on the line whose fused kernels take longest, or on the compile if nothing ran.

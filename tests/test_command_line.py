@@ -1,0 +1,136 @@
+"""`python -m firesteel` on scripts that do not know of firesteel, and the progress line."""
+
+import io
+import json
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+from firesteel import _core, _progress
+from firesteel.__main__ import main
+
+pytestmark = pytest.mark.cpu
+
+TRAIN = """
+import sys
+import torch
+from sibling import STEPS
+
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+model.compile(backend="inductor", options={"max_autotune": True})
+
+@torch.compile(mode="reduce-overhead")
+def loss_of(y):
+    return y.square().mean()
+
+if __name__ == "__main__":
+    for step in range(STEPS):
+        loss_of(model(torch.ones(2 if step < 1 else 3, 4))).backward()
+    print(sys.argv[1:], torch.cond(torch.tensor(True), torch.sin, torch.cos, (torch.zeros(1),)).item())
+    sys.exit(7)
+"""
+
+
+@pytest.fixture(autouse=True)
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "sibling.py").write_text("STEPS = 4")
+    (tmp_path / "train.py").write_text(TRAIN)
+
+
+def test_run_passes_arguments_and_status_on(capsys):
+    original, _ = torch.compile, _core._census()
+    assert main(["run", "train.py", "--help", "-o", "a b"]) == 7
+    printed = capsys.readouterr()
+    assert printed.out == "['--help', '-o', 'a b'] 0.0\n"
+    assert "ignoring the option 'max_autotune'" in printed.err
+    assert _core._census()[0] == 8 and torch.compile is original
+
+
+def test_verify_counts_the_calls_that_it_checked(capsys):
+    assert main(["verify", "--calls", "1", "train.py"]) == 7
+    assert "calls that agreed with eager: 4" in capsys.readouterr().err
+
+
+def test_explain_reports_on_a_late_step(tmp_path, capsys):
+    assert main(["explain", "-o", "report.json", "train.py"]) == 7
+    assert "4 graphs, 0 graph breaks, 2 recompiles" in capsys.readouterr().err
+    data = json.loads((tmp_path / "report.json").read_text())
+    assert [[program["calls"] for program in graph["programs"]] for graph in data["graphs"]] == [[0, 0]] * 2 + [
+        [1, 1]
+    ] * 2
+    assert data["memory"]["eager"]["backward"] and data["memory"]["firesteel"]["backward"]
+
+
+def test_failing_script_shows_its_own_traceback(tmp_path, capsys):
+    (tmp_path / "train.py").write_text("raise KeyError('mine')")
+    assert main(["explain", "train.py"]) == 1
+    printed = capsys.readouterr().err
+    assert "KeyError: 'mine'" in printed and "runpy" not in printed and "made no call of torch.compile" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "absent.py"], "no such file: absent.py"),
+        (["explain", "-o", "report.txt", "train.py"], "must end in .html or .json"),
+        (["explain", "-o", "absent/report.html", "train.py"], "cannot write"),
+        (["verify", "--calls", "0", "train.py"], "from 1 up"),
+        ([], "required"),
+    ],
+)
+def test_bad_command_is_refused_before_anything_runs(arguments, message, capsys):
+    with pytest.raises(SystemExit) as exit:
+        main(arguments)
+    assert exit.value.code == 2 and message in capsys.readouterr().err
+
+
+def test_module_runs_as_a_program(tmp_path):
+    (tmp_path / "train.py").write_text("import sys; print(__name__, sys.argv); sys.exit(3)")
+    done = subprocess.run([sys.executable, "-m", "firesteel", "run", "train.py", "x"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (3, "__main__ ['train.py', 'x']\n")
+
+
+class Screen(io.StringIO):
+    def __init__(self, is_terminal):
+        super().__init__()
+        self.isatty = lambda: is_terminal
+        self.shows_dynamo = threading.Event()
+
+    def write(self, text):
+        if "Dynamo is at test_command_line.py" in text:
+            self.shows_dynamo.set()
+        return super().write(text)
+
+
+def shown_by_a_compile(monkeypatch, is_terminal, quiet_seconds, backend="firesteel", patience=0.3):
+    screen = Screen(is_terminal)
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setattr(_progress, "QUIET_SECONDS", quiet_seconds)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "100")
+
+    @torch.compiler.assume_constant_result
+    def slow():
+        screen.shows_dynamo.wait(patience)
+        return 2
+
+    torch.compile(torch.cos, backend="firesteel")(torch.ones(1))
+    screen.truncate(screen.seek(0))
+    torch.compile(lambda x: x * slow(), backend=backend)(torch.ones(1))
+    return screen.getvalue()
+
+
+def test_long_compile_shows_where_it_is_and_erases_the_line(monkeypatch):
+    shown = shown_by_a_compile(monkeypatch, True, 0.0, patience=60)
+    assert "Dynamo is at test_command_line.py" in shown and shown.endswith("\r\x1b[K") and "\n" not in shown
+
+
+@pytest.mark.parametrize("case", [(False, 0.0), (True, 600.0), (True, 0.0, "eager")], ids=["file", "short", "other"])
+def test_no_progress_is_shown(monkeypatch, case):
+    assert shown_by_a_compile(monkeypatch, *case) == ""
