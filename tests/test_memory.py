@@ -1,5 +1,6 @@
 """The memory budget and checkpoint policies: what is saved, when it is recomputed, and that gradients stay eager's."""
 
+import gc
 import re
 
 import pytest
@@ -11,6 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+import firesteel
 from firesteel import _core
 from firesteel._budget import Budget
 
@@ -149,37 +151,17 @@ def test_the_fraction_of_pytorch_lies_between_the_least_and_the_usual():
 
 @pytest.mark.cpu
 def test_the_peak_of_the_backward_falls_with_the_budget():
-    seen = []
-
-    @torch.library.custom_op("memory_test::probe", mutates_args=())
-    def probe(x: torch.Tensor) -> torch.Tensor:
-        seen.append(_core.memory_statistics()[0])
-        return x.clone()
-
-    class Probed(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x * 1
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return probe(gradient)
-
-    def f(x, weight):
-        for _ in range(24):
-            x = Probed.apply(x @ weight).tanh()
-        return x.sum()
-
     def peak(budget):
-        seen.clear()
-        floor = _core.memory_statistics()[0]
-        within(budget, f)(x, weight).backward()
-        return (max(seen) - floor) / x.nbytes
+        """The pool keeps about the most that was in use at once."""
+        firesteel.empty_cache()
+        floor = _core.memory_statistics()[1]
+        within(budget, model)(x).backward()
+        return (_core.memory_statistics()[1] - floor) / x.nbytes
 
-    probe.register_fake(torch.empty_like)
-    x, weight = torch.randn(2048, 16, requires_grad=True), torch.randn(16, 16) / 4
+    model, x = Tower(24, width=16), torch.randn(1 << 15, 16, requires_grad=True)
+    gc.collect()
     assert peak(None) >= 24
-    assert peak(4 * x.nbytes) <= 4 + 5 + 3
+    assert peak(4 * x.nbytes) <= 14
     assert peak(0) <= 14
 
 

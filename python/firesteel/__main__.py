@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from firesteel import _doctor
 from firesteel._backend import backend
 from firesteel._explain.facts import gather
 from firesteel._explain.report import Report, is_json_name
@@ -148,6 +149,8 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("-o", "--output", type=_output, default="firesteel-report.html", help="an .html or .json file")
     verify = add("verify", _verify, "run a script, and compare what it compiled with eager")
     verify.add_argument("--calls", type=_positive, default=math.inf, help="of each graph to check; all by default")
+    doctor = commands.add_parser("doctor", help="print versions and devices, and check a small compile")
+    doctor.set_defaults(action=lambda _: _doctor.main())
     return parser
 
 

@@ -43,10 +43,11 @@ def _bytes(given: object) -> int:
         amount *= (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
         if not 0 < amount < 1:
             return int(amount)
-    elif isinstance(given, numbers.Real) and not isinstance(given, bool):
-        # A float up to 1 is most likely meant as PyTorch's fraction.
-        if given == 0 or float(given) > 1 or (isinstance(given, numbers.Integral) and given == 1):
-            return int(min(given, _MOST_BYTES))  # type: ignore[call-overload, no-any-return]
+    elif isinstance(given, numbers.Integral) and not isinstance(given, bool) and int(given) >= 0:
+        return int(given)
+    # A float up to 1 is most likely meant as PyTorch's fraction.
+    elif isinstance(given, float) and (given == 0 or given > 1):
+        return int(min(given, _MOST_BYTES))
     raise ValueError(
         f"firesteel: the option 'memory_budget' takes a number of bytes, or text such as '2GiB' or '500 MB', and not "
         f"{given!r}; for a fraction, set activation_memory_budget in PyTorch's functorch config"

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from firesteel import _core
+from firesteel import _core, _torch
 from firesteel._variants import specialize
 
 
@@ -28,7 +27,7 @@ attach = super(torch.autograd.Function, Firesteel).apply
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def attach_untransformed(*args: Any) -> Any:
     """Attaches a node to plain tensors, although a `torch.func` transform may be running."""
-    with temporarily_clear_interpreter_stack():
+    with _torch.outside_transforms():
         return attach(*args)
 
 
@@ -44,10 +43,9 @@ def compile_formulas(formulas: Callable[..., Sequence[torch.Tensor]]) -> Callabl
 def will_run(node: torch.autograd.graph.Node | None) -> bool:
     """Whether the backward pass in progress has a use for a gradient that is sent to `node`."""
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)
+        return node is not None and _torch.will_execute(node)
     except RuntimeError:  # The engine will not say for a leaf whose gradient `autograd.grad` returns.
         return True
 
 
-def after_this_pass(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+after_this_pass = _torch.after_this_pass

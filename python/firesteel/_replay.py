@@ -12,6 +12,8 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from firesteel import _torch
+
 Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
 MOST_GRAPHS = 4
@@ -31,7 +33,7 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
 
 
 def _holders(storage: int) -> int:
-    return torch._C._storage_Use_Count(storage)
+    return _torch.storage_holders(storage)
 
 
 class _Graph:
@@ -48,7 +50,7 @@ class _Graph:
             finally:
                 self.graph.capture_end()
         self.addresses = [output.data_ptr() for output in self.outputs]
-        self.storages = [torch._C._storage_address(output) for output in self.outputs]  # type: ignore[attr-defined]
+        self.storages = [_torch.storage_address(output) for output in self.outputs]
         self.idle = list(map(_holders, self.storages))
         _owners.update(dict.fromkeys(self.addresses, self))
 
@@ -87,9 +89,9 @@ class Replayer:
         """`sizes` tells apart the calls whose sizes, strides or scalars differ."""
         if torch.cuda.is_current_stream_capturing():
             return run(inputs)
-        stream = torch._C._cuda_getCurrentRawStream(self.device)
+        stream = _torch.cuda_stream(self.device)
         key = (sizes, stream, torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled())
-        with self.lock, torch._C.DisableTorchFunction():
+        with self.lock, _torch.without_functions():
             graph = self._graph_for(key, run, inputs)
             if graph is not None:
                 return graph.replay(inputs)

@@ -120,11 +120,7 @@ fn rebind(argument: &Bound<'_, PyAny>, to: &Bound<'_, PyAny>) -> PyResult<()> {
         return argument.setattr("data", to);
     }
     // Its history has to learn of the new shape. The plan has already moved its version.
-    let version = argument.getattr("_version")?;
-    let metadata = (to.call_method0("size")?, to.call_method0("stride")?, to.call_method0("storage_offset")?);
-    argument.call_method1("as_strided_", metadata)?;
-    py.import("torch._C._autograd")?.call_method1("_unsafe_set_version_counter", ((argument,), (version,)))?;
-    Ok(())
+    py.import("firesteel._torch")?.call_method1("restride", (argument, to)).map(drop)
 }
 
 /// Makes tensors of one type whose elements all share one place, which nothing reads.

@@ -12,8 +12,8 @@ use pyo3::sync::PyOnceLock;
 
 use super::tensor::TensorRef;
 
-/// Byte offsets in a `CPUGeneratorImpl`.
-const MUTEX: usize = 16;
+/// Byte offsets in any `GeneratorImpl`, and in a `CPUGeneratorImpl`.
+pub(super) const MUTEX: usize = 16;
 const ENGINE_CANDIDATES: [usize; 3] = [72, 80, 88];
 
 /// The default generator, which lives as long as the process.
@@ -88,5 +88,5 @@ impl Trial<'_> {
 }
 
 fn address_of(generator: &Bound<'_, PyAny>) -> PyResult<usize> {
-    generator.getattr("_cdata")?.extract()
+    generator.py().import("firesteel._torch")?.call_method1("address_of", (generator,))?.extract()
 }

@@ -36,6 +36,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(empty_cache, module)?)?;
     module.add_function(wrap_pyfunction!(memory_statistics, module)?)?;
     module.add_function(wrap_pyfunction!(_spin, module)?)?;
+    module.add_function(wrap_pyfunction!(chosen_isa, module)?)?;
     module.add_function(wrap_pyfunction!(available_isas, module)?)
 }
 
@@ -111,6 +112,11 @@ pub fn isa() -> PyResult<Isa> {
         Err(unknown) => Err(unknown.to_string()),
     }
     .map_err(|problem| PyValueError::new_err(format!("FIRESTEEL_ISA: {problem}")))
+}
+
+#[pyfunction]
+fn chosen_isa() -> PyResult<String> {
+    Ok(isa()?.to_string())
 }
 
 /// The values of `FIRESTEEL_ISA` that this processor can run, widest first.
