@@ -8,7 +8,7 @@ import functools
 import statistics
 
 import torch
-from kernels import peak_operations
+from kernel_shares import peak_operations
 from measure import timed
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import WORKLOADS
