@@ -6,12 +6,13 @@ use firesteel_ir::kernel::{Int, Kernel};
 use rustc_hash::FxHashMap;
 
 use crate::launch::Compiled;
-
-use crate::{Device, Error, Function, Source};
+use crate::plan::Step;
+use crate::{Device, Error, Function, Source, chain};
 
 pub struct Backend {
     pub(crate) device: Box<dyn Device>,
     modules: Mutex<FxHashMap<Arc<Source>, Arc<Module>>>,
+    pub(crate) chains: Mutex<FxHashMap<chain::Key, Arc<Module>>>,
     /// Held while compiling, so that no module is loaded twice.
     loading: Mutex<()>,
 }
@@ -45,18 +46,21 @@ impl Module {
 
 impl Backend {
     pub fn new(device: impl Device + 'static) -> Arc<Self> {
-        Arc::new(Self { device: Box::new(device), modules: Mutex::default(), loading: Mutex::default() })
+        let (modules, chains, loading) = Default::default();
+        Arc::new(Self { device: Box::new(device), modules, chains, loading })
     }
 
-    /// Compiles all of `jobs` in parallel, for aligned buffers and the sizes that their hints suggest.
-    /// A launch that needs another schedule compiles it then.
-    pub fn compile(self: &Arc<Self>, jobs: Vec<Job>) -> Result<Vec<Compiled>, Error> {
+    /// Compiles `jobs` in parallel, for aligned buffers and the sizes that their hints suggest. A launch that needs
+    /// another schedule compiles it then. Each of `series` lists jobs that [`crate::Launch::run_in_turn`] will get,
+    /// or one job that will run in another way.
+    pub fn compile(self: &Arc<Self>, jobs: Vec<Job>, series: &[Vec<usize>]) -> Result<Vec<Compiled>, Error> {
         let compiled: Vec<Compiled> = jobs.into_iter().map(|job| self.defer(job)).collect();
+        let plan = |it: &Compiled| it.plan(&vec![0; it.kernel().buffers.len()], &hinted_params(it.kernel()), false);
+        let plans = compiled.iter().map(plan).collect::<Result<Vec<_>, _>>()?;
         let mut modules = Vec::new();
-        for compiled in &compiled {
-            let kernel = compiled.kernel();
-            let plan = compiled.plan(&vec![0; kernel.buffers.len()], &hinted_params(kernel), false)?;
-            modules.extend(plan.steps.into_iter().map(|step| step.variant.module.clone()));
+        for jobs in series {
+            let steps: Vec<&Step> = jobs.iter().flat_map(|&job| &plans[job].steps).collect();
+            modules.extend(chain::split(&steps).map(|part| self.module_for(part)));
         }
         self.load(&modules)?;
         Ok(compiled)

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use crate::backend::{Backend, Job, lock};
 use crate::plan::{Origin, Plan, Planner, Request, Step};
 use crate::schedule::Call;
-use crate::{Error, Stream};
+use crate::{Error, Stream, chain};
 
 /// The plans that a kernel remembers. Making one again costs microseconds and compiles nothing.
 const REMEMBERED_PLANS: usize = 256;
@@ -123,10 +123,13 @@ impl Launch<'_> {
         self.plan.scratch_bytes == 0 && self.plan.steps.len() == 1
     }
 
-    /// Compiles, in parallel, whatever these launches on one device still lack.
+    /// Compiles, in parallel, whatever these launches on one device lack to [run](Self::run) one by one.
     pub fn load(launches: &[Launch]) -> Result<(), Error> {
-        let steps = launches.iter().flat_map(|launch| &launch.plan.steps);
-        let modules: SmallVec<[_; 4]> = steps.map(|step| step.variant.module.clone()).collect();
+        let mut modules = Vec::new();
+        for launch in launches {
+            let steps: Vec<&Step> = launch.plan.steps.iter().collect();
+            modules.extend(chain::split(&steps).map(|part| launch.backend.module_for(part)));
+        }
         launches.first().map_or(Ok(()), |first| first.backend.load(&modules))
     }
 
@@ -148,13 +151,35 @@ impl Launch<'_> {
     /// The buffers are device memory that keeps the kernel's contract, and `scratch` is [`Self::scratch_bytes`] of
     /// device memory aligned to 16. All stay so until the stream has run the kernel.
     pub unsafe fn run(&self, scratch: u64, stream: Stream) -> Result<(), Error> {
-        Self::load(std::slice::from_ref(self))?;
-        for step in &self.plan.steps {
-            let function = step.variant.module.function(step.entry);
+        // SAFETY: the caller's promise.
+        unsafe { Self::run_in_turn(std::slice::from_ref(self), scratch, stream) }
+    }
+
+    /// Queues kernels of one device, one after another. Tiny ones that follow each other share a launch.
+    ///
+    /// # Safety
+    /// As for [`Self::run`], with as much `scratch` as all of them need together.
+    pub unsafe fn run_in_turn(launches: &[Launch], mut scratch: u64, stream: Stream) -> Result<(), Error> {
+        let Some(&Launch { backend, .. }) = launches.first() else { return Ok(()) };
+        let (mut steps, mut owners) = (SmallVec::<[&Step; 8]>::new(), SmallVec::<[_; 8]>::new());
+        for launch in launches {
+            steps.extend(&launch.plan.steps);
+            owners.resize(steps.len(), (launch, scratch));
+            scratch += launch.scratch_bytes() as u64;
+        }
+        let modules: SmallVec<[_; 8]> = chain::split(&steps).map(|part| backend.module_for(part)).collect();
+        backend.load(&modules)?;
+        let mut arguments = steps.iter().zip(owners).map(|(step, (launch, scratch))| launch.words(step, scratch));
+        for (part, module) in chain::split(&steps).zip(modules) {
+            let mut words = Words::new();
+            for (step, arguments) in part.iter().zip(&mut arguments) {
+                words.extend((part.len() > 1).then_some(step.blocks.into()));
+                words.extend_from_slice(&arguments);
+            }
+            let (entry, blocks) = if let [only] = part { (only.entry, only.blocks) } else { (0, 1) };
+            let threads = part.iter().map(|step| step.threads).max().unwrap_or(0);
             // SAFETY: the words are those that this function was generated for, and the caller vouches for the memory.
-            unsafe {
-                self.backend.device.launch(function, step.blocks, step.threads, &self.words(step, scratch), stream)?
-            };
+            unsafe { backend.device.launch(module.function(entry), blocks, threads, &words, stream)? };
         }
         Ok(())
     }

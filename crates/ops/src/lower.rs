@@ -4,10 +4,12 @@ use std::cell::RefCell;
 
 use firesteel_ir::graph::Graph;
 use firesteel_ir::prim::{self, Builder, Value};
-use firesteel_ir::{Arg, BrokenIr, Call, CompileError, DType, Device, Effect, Outcome, TensorType};
+use firesteel_ir::{Arg, BrokenIr, Call, CompileError, DType, Device, Effect, Outcome, SourceLoc, TensorType};
 
 use crate::args::{Args, Typed, may_match, require};
 use crate::expr::Expr;
+use crate::gpu_dropout::dropout;
+use crate::gpu_products::tiny_product;
 use crate::halves::widened;
 use crate::site::{Known, Site};
 use crate::table::{Kind, Slots, copying_name, find};
@@ -33,7 +35,8 @@ pub fn lower_widening(graph: &Graph, slow: &[DType]) -> Result<prim::Graph, Comp
             get(&lowered, operand)?;
         }
         let call = node.call.with_operands(|&operand| get(&lowered, operand).expect("checked above"));
-        let results = lower_call(&mut builder, call, &graph.result_types(id), slow);
+        let results = dropout(&mut builder, graph, id, |value| get(&lowered, value).ok())
+            .unwrap_or_else(|| lower_call(&mut builder, call, &graph.result_types(id), slow));
         for (result, value) in node.call.results.iter().zip(results) {
             if let Outcome::Tensor(result) = result {
                 lowered[result.as_u32() as usize] = value;
@@ -56,13 +59,32 @@ fn lower_call(
     if let Ok(values) = builder.attempt(|builder| lower_natively(builder, &call.op, &call.args, known).ok_or(())) {
         return values;
     }
+    if let Some(product) = tiny_product(builder, &call, results) {
+        return vec![Some(product)];
+    }
     if let Some(values) = widened(builder, &call, results, slow) {
         return values;
     }
-    if let Some(name) = copying_name(&call.op) {
-        call.op = name.into();
+    let copying = copying_name(&call.op);
+    call.op = copying.map_or(call.op, Into::into);
+    let loc = call.loc.clone();
+    let values = builder.call(call, results).into_iter().map(|result| result.tensor().copied());
+    values.map(|value| if copying.is_some() { in_view_order(builder, value?, &loc) } else { value }).collect()
+}
+
+/// The `_copy` form of a view is contiguous. No kernel of ours reads a foreign dtype, and so nothing else would give
+/// it back the view's order in memory, which the library calls that follow pass on to their results.
+fn in_view_order(builder: &mut Builder, copy: Value, loc: &SourceLoc) -> Option<Value> {
+    let ty = builder.ty(copy).densified();
+    if ty.opaque || ty.is_native() || ty.is_contiguous() {
+        return Some(copy);
     }
-    builder.call(call, results).iter().map(|result| result.tensor().copied()).collect()
+    let layout = vec![Arg::Tensor(copy), Arg::sizes(&ty.sizes), Arg::sizes(&ty.strides)];
+    let mut call = |op: &str, args| {
+        builder.call(Call::new(op, args, loc.clone()), &[Outcome::Tensor(ty.clone())])[0].tensor().copied()
+    };
+    let blank = call("aten.new_empty_strided.default", layout)?;
+    call("aten.copy.default", vec![Arg::Tensor(blank), Arg::Tensor(copy)])
 }
 
 /// Runs the rule of `op`. It also declines if its results disagree with the recorded ones.
@@ -145,8 +167,11 @@ fn lower_each(builder: &mut Builder, op: &str, args: &[Arg<Value>], known: Known
     let length = |arg: &Arg<Value>| if let Arg::List(items) = arg { Some(items.len()) } else { None };
     let count = args.iter().find_map(length)?;
     require(args.iter().filter_map(length).chain(known.results.map(<[_]>::len)).all(|length| length == count))?;
-    // The norm's dtype comes two places earlier than in the operator for one tensor.
-    require(!args.iter().any(|arg| matches!(arg, Arg::DType(_))))?;
+    // A norm's dtype comes two places earlier than in the operator for one tensor.
+    let args = match args {
+        [tensors, order, dtype @ Arg::DType(_)] => &[tensors, order, &Arg::None, &Arg::None, dtype].map(Arg::clone),
+        _ => args,
+    };
     let lower_one = |at: usize| {
         let item = |arg: &Arg<Value>| if let Arg::List(items) = arg { items[at].clone() } else { arg.clone() };
         let known = Known { results: known.results.map(|results| &results[at..=at]), ..known };

@@ -4,6 +4,7 @@
 //! every thread runs all of it: a unit or row past the end repeats the last real one and has no effect, so barriers
 //! are uniform, loads need no guard, and a held value is simply a variable that is still in scope.
 
+mod ahead;
 mod effects;
 mod expr;
 mod folds;
@@ -17,13 +18,13 @@ use firesteel_ir::DType;
 use firesteel_ir::kernel::{Action, Analysis, Kernel, Reg, Write};
 
 use crate::schedule::{Schedule, Visit};
-use phase::Printer;
+use phase::{Body, Printer};
 
 /// The definitions that every [`Source`] builds on.
 pub const PRELUDE: &str = include_str!("prelude.cuh");
 
 /// The words that fit in the parameters of a launch on every supported driver.
-const MOST_WORDS: usize = 512;
+pub(crate) const MOST_WORDS: usize = 512;
 
 /// A translation unit, to be compiled after [`PRELUDE`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -64,9 +65,18 @@ pub(crate) struct Subject {
 pub(crate) struct Code {
     /// All but the entry points.
     definitions: String,
-    /// For each phase, its entry point's attributes and name.
-    heads: Vec<(String, String)>,
+    /// The attributes of each entry point.
+    attributes: String,
+    threads: u32,
+    /// One for each phase.
+    pub entries: Vec<Entry>,
     pub words: Vec<Word>,
+}
+
+pub(crate) struct Entry {
+    name: String,
+    pub shared_bytes: u32,
+    pub has_barrier: bool,
 }
 
 /// The type of the value that an effect folds over rows, if it does.
@@ -111,7 +121,7 @@ impl Code {
     pub fn of(subject: &Subject, schedule: &Schedule) -> Self {
         let mut words = Vec::new();
         let phases = schedule.phases(&subject.kernel, &subject.analysis);
-        let bodies: Vec<String> =
+        let bodies: Vec<Body> =
             phases.iter().map(|phase| Printer::print(subject, schedule, phase, &mut words)).collect();
 
         let declarations: Vec<String> = words.iter().map(|word| word.declaration(&subject.kernel)).collect();
@@ -122,33 +132,37 @@ impl Code {
         }
         definitions.push_str(" };\n");
         let parameters: String = declarations.iter().map(|declaration| format!(", {declaration}")).collect();
-        for (index, body) in bodies.iter().enumerate() {
-            let _ = write!(definitions, "DEV void phase{index}(u32 block{parameters}) {{\n{body}}}\n");
+        for (index, Body { text, .. }) in bodies.iter().enumerate() {
+            let _ = write!(definitions, "DEV void phase{index}(u32 block{parameters}) {{\n{text}}}\n");
         }
 
         let threads = schedule.threads();
         let bounds = match schedule.visit {
-            Visit::Persistent { resident } => format!("{threads}, {resident}"),
+            Visit::Persistent { resident, .. } => format!("{threads}, {resident}"),
             _ => threads.to_string(),
         };
         let name: String =
             subject.name.chars().take(80).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
-        let head = |index| {
-            (format!("extern \"C\" __global__ void __launch_bounds__({bounds})"), format!("firesteel_{name}_{index}"))
+        let entry = |(index, &Body { shared_bytes, has_barrier, .. }): (usize, &Body)| Entry {
+            name: format!("firesteel_{name}_{index}"),
+            shared_bytes,
+            has_barrier,
         };
-        Self { definitions, heads: (0..bodies.len()).map(head).collect(), words }
+        let entries = bodies.iter().enumerate().map(entry).collect();
+        Self { definitions, attributes: attributes(&bounds), threads, entries, words }
     }
 
-    fn arguments(&self) -> String {
-        self.words.iter().map(|word| format!(", a.{}", word.name())).collect()
+    /// The arguments of a phase, from the `Args` that `from` names.
+    fn arguments(&self, from: &str) -> String {
+        self.words.iter().map(|word| format!(", {from}.{}", word.name())).collect()
     }
 
     pub fn source(&self) -> Source {
-        let (mut text, arguments) = (self.definitions.clone(), self.arguments());
-        for (index, (attributes, name)) in self.heads.iter().enumerate() {
+        let (mut text, attributes, arguments) = (self.definitions.clone(), &self.attributes, self.arguments("a"));
+        for (index, Entry { name, .. }) in self.entries.iter().enumerate() {
             let _ = writeln!(text, "{attributes} {name}(const Args a) {{ phase{index}(blockIdx.x{arguments}); }}");
         }
-        Source { text, entries: self.heads.iter().map(|(_, name)| name.clone()).collect() }
+        Source { text, entries: self.entries.iter().map(|entry| entry.name.clone()).collect() }
     }
 
     /// How many launches one batch holds.
@@ -158,8 +172,8 @@ impl Code {
 
     /// The only phase, for many launches at once. It takes the block at which each one ends, then their words.
     pub fn batch_source(&self) -> Source {
-        let (attributes, name) = &self.heads[0];
-        let (definitions, capacity, arguments) = (&self.definitions, self.batch_capacity(), self.arguments());
+        let (attributes, name) = (&self.attributes, &self.entries[0].name);
+        let (definitions, capacity, arguments) = (&self.definitions, self.batch_capacity(), self.arguments("a"));
         let text = format!(
             "{definitions}struct Batch {{ u64 ends[{capacity}]; Args members[{capacity}]; }};
 {attributes} {name}_batch(const __grid_constant__ Batch batch) {{
@@ -175,4 +189,40 @@ impl Code {
         );
         Source { text, entries: vec![format!("{name}_batch")] }
     }
+}
+
+fn attributes(bounds: &str) -> String {
+    format!("extern \"C\" __global__ void __launch_bounds__({bounds})")
+}
+
+/// These phases one after another, in one block. It takes the number of blocks and the words of each.
+pub(crate) fn chain_source(members: &[(&Code, usize)]) -> Source {
+    let (mut text, mut fields, mut body) = (String::new(), String::new(), String::new());
+    for (at, &(code, phase)) in members.iter().enumerate() {
+        let first = members.iter().position(|(other, _)| other.definitions == code.definitions).unwrap_or(at);
+        if first == at {
+            // A load that is known to be read-only may miss what an earlier member has stored.
+            let _ = write!(text, "namespace member{at} {{\n{}}}\n", code.definitions.replace(" __restrict__", ""));
+        }
+        let _ = write!(fields, " u64 blocks{at}; member{first}::Args args{at};");
+        let (threads, arguments) = (code.threads, code.arguments(&format!("a.args{at}")));
+        let call = format!("member{first}::phase{phase}(block{arguments});");
+        let play = match code.entries[phase].has_barrier {
+            true => format!("{call} __syncthreads();"),
+            false => format!("if (threadIdx.x < {threads}) {call}"),
+        };
+        let _ = writeln!(
+            body,
+            "  _Pragma(\"unroll 1\") for (u32 block = 0; block < (u32)a.blocks{at}; block++) {{ {play} }}"
+        );
+        body.push_str("  __syncthreads();\n");
+    }
+    let threads = members.iter().map(|(code, _)| code.threads).max().unwrap_or(0);
+    let name = format!("{}_and_{}_more", members[0].0.entries[members[0].1].name, members.len() - 1);
+    let _ = write!(
+        text,
+        "struct Args {{{fields} }};\n{} {name}(const Args a) {{\n{body}}}\n",
+        attributes(&threads.to_string())
+    );
+    Source { text, entries: vec![name] }
 }

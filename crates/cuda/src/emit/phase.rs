@@ -7,7 +7,7 @@ use firesteel_ir::kernel::{Axis, Int, Kernel, Op, Pass, Reg};
 
 use super::softmax::Softmax;
 use super::{Subject, Word};
-use crate::schedule::{Phase, Schedule, Spread, Visit, cone, roots};
+use crate::schedule::{Phase, Schedule, Visit, cone, roots};
 
 /// Appends a formatted line of code.
 macro_rules! put {
@@ -31,6 +31,14 @@ pub(super) struct Printer<'a> {
     pub arrays: usize,
     /// Whether the end of a walk is being printed, which takes one unit a step.
     in_tail: bool,
+    has_barrier: bool,
+}
+
+/// The statements of an entry point.
+pub(super) struct Body {
+    pub text: String,
+    pub shared_bytes: u32,
+    pub has_barrier: bool,
 }
 
 /// One point that a thread works on: `element` of its unit number `unit`.
@@ -41,7 +49,7 @@ pub(super) struct Point {
 }
 
 impl<'a> Printer<'a> {
-    pub fn print(subject: &'a Subject, schedule: &'a Schedule, phase: &'a Phase, words: &'a mut Vec<Word>) -> String {
+    pub fn print(subject: &'a Subject, schedule: &'a Schedule, phase: &'a Phase, words: &'a mut Vec<Word>) -> Body {
         let (kernel, text, known) = (&subject.kernel, String::new(), SecondaryMap::new());
         let mut printer = Self {
             subject,
@@ -55,12 +63,20 @@ impl<'a> Printer<'a> {
             exchange_bytes: 0,
             arrays: 0,
             in_tail: false,
+            has_barrier: false,
         };
         printer.body();
-        match printer.exchange_bytes.div_ceil(8) {
+        let words = printer.exchange_bytes.div_ceil(8);
+        let text = match words {
             0 => printer.text,
-            words => format!("  __shared__ u64 exchange[2][{words}];\n  u32 side = 0;\n{}", printer.text),
-        }
+            _ => format!("  __shared__ u64 exchange[2][{words}];\n  u32 side = 0;\n{}", printer.text),
+        };
+        Body { text, shared_bytes: 2 * 8 * words, has_barrier: printer.has_barrier || words > 0 }
+    }
+
+    pub fn barrier(&mut self) {
+        put!(self, "__syncthreads();");
+        self.has_barrier = true;
     }
 
     pub fn line(&mut self, line: Arguments) {
@@ -160,6 +176,9 @@ impl<'a> Printer<'a> {
         self.open_folds();
         let total =
             if schedule.outer.is_empty() { "1".to_owned() } else { format!("(count){}", self.word(Word::Rows)) };
+        let needed = cone(self.kernel, self.phase.passes.iter().flat_map(|pass| roots(self.kernel, pass)));
+        let early = self.early_loads(&needed);
+        self.open_early(&early, &format!("tile * {rows}"), &total);
         if matches!(schedule.visit, Visit::Persistent { .. } | Visit::InOrder) {
             let blocks = self.word(Word::RowBlocks);
             put!(self, "const count leap = (count){blocks} * {rows};");
@@ -172,23 +191,23 @@ impl<'a> Printer<'a> {
         put!(self, "const bool real_row = {real};");
         put!(self, "const count row = real_row ? first + member : {total} - 1;");
         self.place(&schedule.outer, "row", schedule.row_width, 0);
-        self.row(&spaces, &total);
+        self.turn_early(&early, &total);
+        self.row(&spaces, &needed);
         if schedule.visit == Visit::InOrder {
-            put!(self, "__syncthreads();");
+            self.barrier();
         }
         put!(self, "}}");
         self.close_folds();
     }
 
-    fn row(&mut self, spaces: &[usize], total: &str) {
+    fn row(&mut self, spaces: &[usize], needed: &SecondaryMap<Reg, bool>) {
         let (kernel, phase) = (self.kernel, self.phase);
-        let needed = cone(kernel, phase.passes.iter().flat_map(|pass| roots(kernel, pass)));
         let completed = |reg: &Reg| phase.passes.iter().any(|pass| pass.reductions.contains(reg));
         let reductions = kernel.insts.keys().filter(|&reg| matches!(kernel.insts[reg].op, Op::Reduce { .. }));
         self.resume(&reductions.filter(|reg| needed[*reg] && !completed(reg)).collect::<Vec<_>>());
-        self.settle_row(&needed);
+        self.settle_row(needed);
         for &space in spaces.iter().filter(|_| self.schedule.tile.held) {
-            self.load_ahead(space, &needed, total);
+            self.load_streams(space, needed);
         }
         let mut passes = phase.passes.iter().peekable();
         while let Some(&pass) = passes.next() {
@@ -197,7 +216,7 @@ impl<'a> Printer<'a> {
             passes.next_if(|_| softmax.is_some());
             self.pass(pass, softmax);
             if !self.schedule.tile.split {
-                self.settle_row(&needed);
+                self.settle_row(needed);
             }
         }
     }
@@ -227,30 +246,19 @@ impl<'a> Printer<'a> {
                 if self.kernel.stores().any(|(store, _)| store.buffer == address.buffer));
         }
         if overwritten && self.schedule.tile.lanes > 1 {
-            put!(self, "__syncthreads();");
+            self.barrier();
         }
     }
 
-    /// Starts all the loads that stream a held row before its first barrier, and asks L2 for the block's next row.
-    fn load_ahead(&mut self, space: usize, needed: &SecondaryMap<Reg, bool>, total: &str) {
-        let (kernel, schedule) = (self.kernel, self.schedule);
-        let streams = |reg: &Reg| {
-            let by_row = schedule.outer.iter().any(|&axis| self.subject.analysis.variation[*reg].includes(axis));
-            matches!(kernel.insts[*reg].op, Op::Load { .. }) && by_row
-        };
+    /// Starts all the loads that stream a held row before its first barrier.
+    fn load_streams(&mut self, space: usize, needed: &SecondaryMap<Reg, bool>) {
+        let streams = |&reg: &Reg| matches!(self.kernel.insts[reg].op, Op::Load { .. }) && self.varies_by_row(reg);
         let loads: Vec<Reg> = self.ready(Some(space), needed).into_iter().filter(streams).collect();
         self.compute_for_all_units(&loads, space);
-        let (Visit::Persistent { .. }, &[axis]) = (schedule.visit, &schedule.outer[..]) else { return };
-        put!(self, "if (row + leap < {total}) {{");
-        for &reg in loads.iter().filter(|&&reg| schedule.vectors.spread(reg) == Spread::Packed) {
-            let Op::Load { address, mask: None } = &kernel.insts[reg].op else { continue };
-            for unit in (0..self.units(Some(space))).filter(|_| address.indirect.is_none()) {
-                let pointer = self.pointer(address, Some(space), Point { unit, element: 0 });
-                let stride = self.int(address.stride(axis));
-                put!(self, "prefetch({pointer} + (idx)leap * {stride});");
-            }
-        }
-        put!(self, "}}");
+    }
+
+    pub fn varies_by_row(&self, reg: Reg) -> bool {
+        self.schedule.outer.iter().any(|&axis| self.subject.analysis.variation[reg].includes(axis))
     }
 
     /// Computes `targets`, and what they need, for one unit after another.
@@ -344,7 +352,7 @@ impl<'a> Printer<'a> {
     }
 
     /// Defines the coordinates of the unit that `index` counts, in row-major order over `axes`.
-    fn place(&mut self, axes: &[Axis], index: &str, mut width: u32, unit: u32) {
+    pub fn place(&mut self, axes: &[Axis], index: &str, mut width: u32, unit: u32) {
         let mut rest = index.to_owned();
         for (at, &axis) in axes.iter().enumerate().rev() {
             let name = self.coordinate(axis, unit);

@@ -18,6 +18,9 @@ DEV float from_f16(u16 h) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(h
 DEV u32 to_bf16_pair(float low, float high) {
   u32 pair; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low)); return pair;
 }
+DEV u32 fma_bf16_pair(u32 a, u32 b, u32 c) {
+  u32 pair; asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c)); return pair;
+}
 DEV float least(float a, float b) { float x; asm("min.NaN.f32 %0, %1, %2;" : "=f"(x) : "f"(a), "f"(b)); return x; }
 DEV float greatest(float a, float b) { float x; asm("max.NaN.f32 %0, %1, %2;" : "=f"(x) : "f"(a), "f"(b)); return x; }
 DEV void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(p))); }
@@ -26,6 +29,7 @@ DEV void fault(const char* message, u32 code, i64 witness) { __assertfail(messag
 #endif
 
 DEV float to_bf16(float x) { return __uint_as_float(to_bf16_pair(0.0f, x)); }
+DEV float bf16_of_pair(u32 pair, int high) { return __uint_as_float(high ? pair & 0xffff0000u : pair << 16); }
 template <class T> DEV T least(T a, T b) { return a != a || a < b ? a : b; }
 template <class T> DEV T greatest(T a, T b) { return a != a || a > b ? a : b; }
 DEV float sigmoidf(float x) { return 1.0f / (1.0f + expf(-x)); }

@@ -18,7 +18,7 @@ use cranelift_entity::SecondaryMap;
 use firesteel_ir::kernel::{Action, Analysis, Axis, Kernel, Op, Pass, Reg, Write};
 
 pub(crate) use choose::choose;
-pub(crate) use spread::{Spread, Vectors};
+pub(crate) use spread::{Hint, Spread, Vectors, paired_operands};
 
 pub(crate) const WARP: u32 = 32;
 /// The rows that add to one set of partial columns when they are taken in order.
@@ -68,7 +68,8 @@ pub(crate) enum Visit {
     /// There is only one block, so its totals are final.
     Alone,
     /// The blocks stay, this many to a multiprocessor, and fold columns over all the tiles that they take.
-    Persistent { resident: u32 },
+    /// If there is `room` in registers, each loads its next row while it works on one.
+    Persistent { resident: u32, room: bool },
     /// One block takes the rows in order, which makes a scatter deterministic.
     InOrder,
 }

@@ -17,6 +17,8 @@ pub(crate) enum Spread {
     Ramp,
     /// Loaded as one vector.
     Packed,
+    /// A bfloat16 that one instruction computes for two neighbours: see [`paired_operands`].
+    Paired,
     #[default]
     Apart,
 }
@@ -26,6 +28,15 @@ pub(crate) struct Vectors {
     spreads: Vec<Spread>,
     /// For each effect, whether it stores one vector a unit.
     pub packed_stores: Vec<bool>,
+    hints: Vec<(Reg, Hint)>,
+}
+
+/// What the compiler must be told about the operands of a shift, to see that neighbours draw from one Philox block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Hint {
+    Value(i64),
+    /// It is a multiple of the unit's width.
+    Aligned,
 }
 
 /// What is known of a value, and of an integer at the first point of a unit.
@@ -57,6 +68,10 @@ pub(super) struct Survey<'a> {
 impl Vectors {
     pub fn spread(&self, reg: Reg) -> Spread {
         self.spreads[reg.index()]
+    }
+
+    pub fn hint(&self, reg: Reg) -> Option<Hint> {
+        self.hints.iter().find(|(hinted, _)| *hinted == reg).map(|&(_, hint)| hint)
     }
 }
 
@@ -112,7 +127,21 @@ impl<'a> Survey<'a> {
         });
         let packed_stores = packed_stores.collect();
         let spreads = kernel.insts.keys().map(|reg| survey.facts[reg].spread).collect();
-        (Vectors { spreads, packed_stores }, !loose_store && survey.packed > survey.loose)
+        let hints = survey.hints(|reg| unit(level(walks, analysis, reg)).width);
+        (Vectors { spreads, packed_stores, hints }, !loose_store && survey.packed > survey.loose)
+    }
+
+    fn hints(&self, width: impl Fn(Reg) -> u32) -> Vec<(Reg, Hint)> {
+        let insts = &self.kernel.insts;
+        let draws = insts.values().any(|inst| matches!(inst.op, Op::Apply(ElementOp::Philox, _)));
+        let mut hints = Vec::new();
+        for inst in insts.values().filter(|_| draws) {
+            let Op::Apply(ElementOp::Binary(Binary::Shr), operands) = &inst.op else { continue };
+            let (shifted, count) = (operands[0], operands[1]);
+            hints.extend(self.facts[shifted].is(Spread::Ramp, width(shifted)).then_some((shifted, Hint::Aligned)));
+            hints.extend(self.facts[count].value.map(|value| (count, Hint::Value(value))));
+        }
+        hints
     }
 
     fn fact(&mut self, reg: Reg, unit: Unit) -> Fact {
@@ -139,7 +168,9 @@ impl<'a> Survey<'a> {
                 let on_indices = operands.last().is_some_and(|&last| self.kernel.dtype(last) == DType::I64);
                 let known = on_indices.then(|| index_arithmetic(*op, &facts, unit.width)).flatten();
                 let same = facts.iter().all(|fact| fact.spread == Spread::Same);
-                known.unwrap_or(Fact::unknown(if same { Spread::Same } else { Spread::Apart }))
+                let pairs = unit.width > 1 && paired_operands(self.kernel, reg).is_some();
+                let differing = if pairs { Spread::Paired } else { Spread::Apart };
+                known.unwrap_or(Fact::unknown(if same { Spread::Same } else { differing }))
             }
         }
     }
@@ -150,7 +181,7 @@ impl<'a> Survey<'a> {
         match address.indirect.map_or(Spread::Same, |reg| self.facts[reg].spread) {
             Spread::Same => Some(affine),
             Spread::Ramp => Some(affine + 1),
-            Spread::Packed | Spread::Apart => None,
+            Spread::Packed | Spread::Paired | Spread::Apart => None,
         }
     }
 
@@ -168,6 +199,22 @@ impl<'a> Survey<'a> {
         *(if packed { &mut self.packed } else { &mut self.loose }) += bytes;
         packed
     }
+}
+
+/// The operation and the two bfloat16 operands, if `reg` is their sum, difference or product, rounded to bfloat16.
+/// Float32 has so many more bits that rounding to it first changes nothing.
+pub(crate) fn paired_operands(kernel: &Kernel, reg: Reg) -> Option<(Binary, [Reg; 2])> {
+    let source = |reg: Reg, from: DType, to: DType| match &kernel.insts[reg].op {
+        Op::Apply(op, operands) if *op == ElementOp::Cast(to) && kernel.dtype(operands[0]) == from => Some(operands[0]),
+        _ => None,
+    };
+    let Op::Apply(ElementOp::Binary(op @ (Binary::Add | Binary::Sub | Binary::Mul)), operands) =
+        &kernel.insts[source(reg, DType::F32, DType::BF16)?].op
+    else {
+        return None;
+    };
+    let [a, b] = [0, 1].map(|at| source(operands[at], DType::BF16, DType::F32));
+    Some((*op, [a?, b?]))
 }
 
 /// Follows the `I64` arithmetic that views, concatenation and padding turn into.
@@ -193,6 +240,9 @@ fn index_arithmetic(op: ElementOp, operands: &[Fact], width: u32) -> Option<Fact
                 (Binary::Mul, Same, Ramp) if a.value == Some(1) => Some(b),
                 (Binary::Div, Same, Same) => fact(Same, 0, natural),
                 (Binary::Div, Ramp, Same) if divides && one_side(a, b) => fact(Same, 0, true),
+                (Binary::Shr, Ramp, Same) if a.is(Ramp, width) && b.value >= Some(width.ilog2().into()) => {
+                    fact(Same, 0, a.natural)
+                }
                 (Binary::Rem, Ramp, Same) if divides && one_side(a, b) => fact(Ramp, zeros, true),
                 (Binary::Rem | Binary::Min | Binary::Max, Same, Same) => fact(Same, zeros, natural),
                 _ => None,

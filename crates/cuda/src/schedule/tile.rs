@@ -61,10 +61,13 @@ impl Problem<'_> {
         if !self.columns {
             return (tile, Visit::Once, tiles, chunks);
         }
-        let registers = (WORKING_REGISTERS + self.held_registers(&tile.units) * 3 / 2).clamp(64, 128);
-        let resident = (REGISTERS / (registers * tile.rows * tile.lanes)).max(1);
+        let (threads, held) = (tile.rows * tile.lanes, self.held_registers(&tile.units));
+        let next_row = self.loaded_bytes * tile.units.iter().max().unwrap_or(&1) * self.widest() / 4;
+        let registers = (WORKING_REGISTERS + held * 3 / 2 + next_row).clamp(64, 128);
+        let resident = (REGISTERS / (registers * threads)).max(1);
+        let room = WORKING_REGISTERS + held + next_row <= REGISTERS / (resident * threads);
         let blocks = (self.multiprocessors * u64::from(resident) / chunks).clamp(1, tiles.div_ceil(2).max(1));
-        (tile, Visit::Persistent { resident }, blocks.min(tiles), chunks)
+        (tile, Visit::Persistent { resident, room }, blocks.min(tiles), chunks)
     }
 
     fn longest(&self) -> u64 {

@@ -126,6 +126,8 @@ pub struct Bench {
     pub deterministic: bool,
     /// Whether the cases are launched by one call.
     pub together: bool,
+    /// Whether they are launched in turn by one call.
+    pub in_turn: bool,
 }
 
 impl Bench {
@@ -156,13 +158,18 @@ impl Bench {
         if self.together {
             // SAFETY: each case has memory of its own.
             unsafe { Launch::run_together(&launches, Stream::default()) }.unwrap();
+        } else if self.in_turn {
+            let scratch = Memory::new(&vec![POISON; launches.iter().map(Launch::scratch_bytes).sum()], 0);
+            // SAFETY: each case keeps its kernel's contract, and copying the memory back waits for the launches.
+            unsafe { Launch::run_in_turn(&launches, scratch.address(), Stream::default()) }.unwrap();
+            scratch.into_bytes(&cases[0]);
         } else {
             Launch::load(&launches).unwrap();
         }
         let mut differences = Vec::new();
         for ((case, launch), memory) in cases.iter().zip(&launches).zip(memories) {
             let scratch = Memory::new(&vec![POISON; launch.scratch_bytes()], 0);
-            if !self.together {
+            if !self.together && !self.in_turn {
                 // SAFETY: a case keeps its kernel's contract, and copying the memory back waits for the launch.
                 unsafe { launch.run(scratch.address(), Stream::default()) }.unwrap();
             }

@@ -89,6 +89,10 @@ static unsigned short to_f16(float x) { return reinterpret<unsigned short>((_Flo
 static float from_f16(unsigned short h) { return reinterpret<_Float16>(h); }
 static unsigned round_bf16(float x) { unsigned u = __float_as_uint(x); return x != x ? 0x7fff : (u + 0x7fff + (u >> 16 & 1)) >> 16; }
 static unsigned to_bf16_pair(float low, float high) { return round_bf16(high) << 16 | round_bf16(low); }
+static unsigned fma_bf16_pair(unsigned a, unsigned b, unsigned c) {
+  auto half = [](unsigned pair, int at) { return __uint_as_float(pair >> 16 * at << 16); };
+  return to_bf16_pair(__builtin_fmaf(half(a, 0), half(b, 0), half(c, 0)), __builtin_fmaf(half(a, 1), half(b, 1), half(c, 1)));
+}
 static void prefetch(const void*) {}
 template <class I, class F> static I truncated(F x) { return (I)x; }
 static void fault(const char*, unsigned code, long long witness) { outcome->failed = 1, outcome->code = code, outcome->witness = witness; }

@@ -7,6 +7,7 @@ mod shapes;
 
 use bench::{Bench, Log, NVRTC};
 use firesteel_ir::DType::{BF16, F16, F32, F64, I8};
+use firesteel_ir::kernel::Action;
 use firesteel_reference::kernel::{Case, Target};
 
 fn sweep(bench: Bench, first_seed: u64, target: Target) -> Log {
@@ -121,4 +122,40 @@ fn an_optimizer_step_is_one_launch() {
     compile_with_nvrtc(&log, 1);
     let many: Vec<Case> = (0..300).map(|extra| shapes::update(2100 + 4 * extra)).collect();
     assert!(Bench { together: true, ..Bench::default() }.check(&many).launches < 10);
+}
+
+#[test]
+fn tiny_kernels_in_turn_share_launches() {
+    let cases = [
+        shapes::update(700),
+        shapes::transpose(F32, 5, 7),
+        shapes::norm_backward(F32, 6, 20, true),
+        shapes::normalization(BF16, 3, [2, 90], [90, 270, 1]),
+        shapes::update(90_000),
+        shapes::embedding(F64, 9, 8, 1),
+        shapes::update(700),
+    ];
+    let large = Bench { more_multiprocessors: 131, ..Bench::default() };
+    let (apart, chained) = (large.check(&cases), Bench { in_turn: true, ..large }.check(&cases));
+    assert!(chained.launches + 2 <= apart.launches, "{} of {}", chained.launches, apart.launches);
+    compile_with_nvrtc(&chained, 1);
+
+    let checks = |case: &Case| case.kernel.effects.iter().any(|it| matches!(it.action, Action::Check { .. }));
+    let random = (4 << 20..).map(|seed| Case::generate(seed, Target::Gpu)).filter(|case| !checks(case));
+    Bench { in_turn: true, ..large }.check(&random.take(20).collect::<Vec<_>>());
+}
+
+#[test]
+fn draws_are_those_of_the_interpreter() {
+    let cases = [(BF16, 64, 3), (F32, 64, 2), (F16, 40, 1), (F32, 33, 0)];
+    let log = Bench::default().check(&cases.map(|(dtype, width, shift)| shapes::dropout(dtype, 9, width, shift)));
+    assert!(log.sources.iter().any(|source| source.text.contains(") & -8ll;") && source.text.contains(" = 3ll;")));
+    compile_with_nvrtc(&log, 2);
+}
+
+#[test]
+fn bfloat16_arithmetic_in_pairs_rounds_as_it_does_alone() {
+    let log = Bench::default().check(&[shapes::rounded_arithmetic(200, 512)]);
+    assert!(log.sources[0].text.contains("fma_bf16_pair("));
+    compile_with_nvrtc(&log, 1);
 }

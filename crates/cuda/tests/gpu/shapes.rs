@@ -177,6 +177,41 @@ pub fn embedding(dtype: DType, rows: i64, width: i64, shift: i64) -> Case {
     b.finish()
 }
 
+/// Dropout with a vector of `1 << shift` elements for each of 96 threads. The shift is known only at the launch.
+pub fn dropout(dtype: DType, rows: i64, width: i64, shift: u64) -> Case {
+    let mut b = Builder::new(dtype, rows, &[width]);
+    b.kernel.params.push(DType::I64);
+    let layout = [(ROW, width), (FIRST, 1)];
+    let [row, column] = [ROW, FIRST].map(|axis| b.push(DType::I64, Op::Position(axis)));
+    let [pitch, threads, seed, seven] = [width, 96, -0x1234_5678_9abc, 7].map(|value| b.index(value));
+    let (start, count) = (b.binary(Binary::Mul, row, pitch), b.push(DType::I64, Op::Param(0)));
+    let place = b.binary(Binary::Add, start, column);
+    let (vector, position) = (b.binary(Binary::Shr, place, count), b.binary(Binary::And, place, seven));
+    let stream = b.binary(Binary::Rem, vector, threads);
+    let (draw, x) = (b.apply(ElementOp::Philox, &[seed, stream, position]), b.input(&layout));
+    let y = b.binary(Binary::Mul, x, draw);
+    b.output(&layout, y, Write::Assign);
+    let mut case = b.finish();
+    case.params.push(shift);
+    case
+}
+
+/// `(x * w + y) - x`, rounded after each step, on any bits.
+pub fn rounded_arithmetic(rows: i64, width: i64) -> Case {
+    let mut b = Builder::new(DType::BF16, rows, &[width]);
+    let layout = [(ROW, width), (FIRST, 1)];
+    let (x, weight, y) = (b.input(&layout), b.input(&[(ROW, 1)]), b.input(&layout));
+    b.buffers.iter_mut().for_each(|bytes| b.rng.fill(bytes));
+    let mut value = x;
+    for (op, operand) in [(Binary::Mul, weight), (Binary::Add, y), (Binary::Sub, x)] {
+        let exact = b.binary(op, value, operand);
+        let rounded = b.apply(ElementOp::Cast(DType::BF16), &[exact]);
+        value = b.apply(ElementOp::Cast(DType::F32), &[rounded]);
+    }
+    b.output(&layout, value, Write::Assign);
+    b.finish()
+}
+
 /// `parameter -= gradient`, in place.
 pub fn update(length: i64) -> Case {
     let mut b = Builder::new(DType::F32, 1, &[length]);

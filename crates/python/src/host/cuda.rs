@@ -18,7 +18,7 @@ struct Functions {
 
 /// # Safety
 /// `F` is the type of the function that libtorch exports as `name`.
-unsafe fn function<F>(name: &CStr) -> Option<F> {
+pub(super) unsafe fn function<F>(name: &CStr) -> Option<F> {
     // SAFETY: the caller's promise.
     symbol(name).ok().map(|address| unsafe { std::mem::transmute_copy(&address) })
 }

@@ -3,6 +3,7 @@
 use cranelift_entity::PrimaryMap;
 use firesteel_ir::program::{Buffer, View};
 use firesteel_ir::{Arg, Bindings, Call, DType, Device, Outcome, Scalar, SourceLoc, TensorType};
+use firesteel_ops::RESERVE_DRAWS;
 use firesteel_runtime::{Resolved, Returned, Returns};
 use pyo3::prelude::*;
 use smallvec::SmallVec;
@@ -10,11 +11,13 @@ use smallvec::SmallVec;
 use super::Operator;
 use super::generator::Generator;
 use super::libtorch::libtorch;
+use super::philox::Reservation;
 use super::tensor::{Tensor, TensorRef};
 use crate::convert::element_from_py;
 
 pub struct Library {
-    operator: Operator,
+    /// `None` for a call of our own, which has only its shortcut.
+    operator: Option<Operator>,
     results: Vec<Outcome<()>>,
     pub shortcut: Option<Shortcut>,
     loc: SourceLoc,
@@ -24,6 +27,7 @@ pub struct Library {
 pub enum Shortcut {
     Product(Product),
     Bernoulli { generator: Generator, probability: Scalar },
+    Reservation(Reservation),
 }
 
 /// An operator that libtorch's C interface can run into a tensor of ours.
@@ -43,7 +47,7 @@ impl Library {
         let native = |view: &View| types[view.buffer].is_native();
         let all_native = call.operands().into_iter().chain(call.tensor_results()).all(native);
         let library = Self {
-            operator: Operator::load(py, call)?,
+            operator: (&*call.op != RESERVE_DRAWS).then(|| Operator::load(py, call)).transpose()?,
             results: call.results.iter().map(|result| result.map(|_| ())).collect(),
             shortcut: if all_native { Shortcut::of(py, call, types)? } else { None },
             loc: call.loc.clone(),
@@ -54,7 +58,8 @@ impl Library {
 
     pub fn call(&self, py: Python<'_>, operands: &[&Tensor], bindings: &Bindings) -> PyResult<Returns<Tensor>> {
         let operands = operands.iter().map(|operand| operand.to_py(py)).collect::<PyResult<SmallVec<[_; 8]>>>()?;
-        let returned = self.operator.call(py, &operands, bindings).inspect_err(|error| self.annotate(py, error))?;
+        let operator = self.operator.as_ref().expect("a call of our own never declines");
+        let returned = operator.call(py, &operands, bindings).inspect_err(|error| self.annotate(py, error))?;
         let convert = |(position, object): (usize, Bound<'_, PyAny>)| {
             Ok(match (self.results.get(position), TensorRef::of(&object)) {
                 (Some(Outcome::Tensor(())), Some(tensor)) => {
@@ -69,7 +74,7 @@ impl Library {
                 _ => Returned::Nothing,
             })
         };
-        self.operator.flatten(returned)?.into_iter().enumerate().map(convert).collect()
+        operator.flatten(returned)?.into_iter().enumerate().map(convert).collect()
     }
 
     /// Adds the user's line to an exception's traceback, where Python is new enough to have notes.
@@ -89,6 +94,7 @@ impl Shortcut {
                 Generator::default_cpu(py)?
                     .map(|generator| Self::Bernoulli { generator, probability: probability.clone() })
             }
+            (RESERVE_DRAWS, _) => Some(Self::Reservation(Reservation::load(py, call)?)),
             _ => Product::of(call).map(Self::Product),
         })
     }

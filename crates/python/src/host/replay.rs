@@ -1,10 +1,12 @@
 //! Hands the runs of a program to `firesteel._replay`, which captures them as CUDA graphs, if they can be captured.
 
+use std::collections::HashSet;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use firesteel_ir::program::{Program, Step};
 use firesteel_ir::{Bindings, Device};
+use firesteel_ops::RESERVE_DRAWS;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCFunction, PyDict, PyTuple};
 
@@ -41,13 +43,19 @@ pub(super) struct Replayer(Py<PyAny>);
 impl Replayer {
     /// `None` for a program that touches the CPU or a second GPU, or may wait for the GPU or run the user's code.
     pub fn of(py: Python<'_>, program: &Program) -> PyResult<Option<Self>> {
-        let Some(device @ Device::Cuda(ordinal)) = program.buffers.values().next().map(|ty| ty.device) else {
-            return Ok(None);
-        };
-        let mut capturable = program.buffers.values().all(|ty| ty.device == device && !ty.opaque);
+        let reserved = program.steps.iter().flat_map(|step| match step {
+            Step::Call(call) if &*call.op == RESERVE_DRAWS => call.tensor_results().map(|view| view.buffer).collect(),
+            _ => Vec::new(),
+        });
+        // What a reservation leaves on the CPU holds for every replay.
+        let reserved: HashSet<_> = reserved.collect();
+        let types = || program.buffers.iter().filter(|(buffer, _)| !reserved.contains(buffer)).map(|(_, ty)| ty);
+        let Some(device @ Device::Cuda(ordinal)) = types().next().map(|ty| ty.device) else { return Ok(None) };
+        let mut capturable = types().all(|ty| ty.device == device && !ty.opaque);
         let (mut written, mut works) = (Vec::new(), false);
         for step in &program.steps {
             match step {
+                Step::Call(call) if &*call.op == RESERVE_DRAWS => continue,
                 Step::Call(call) => {
                     let known = |name: &str| CAPTURABLE.iter().any(|start| name.starts_with(start));
                     let mut hosted = false;

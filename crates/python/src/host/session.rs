@@ -154,6 +154,7 @@ unsafe impl Host for Session<'_> {
                 }
                 return Ok(Returns::new());
             }
+            (Some(Shortcut::Reservation(reservation)), _) => return reservation.run(self, operands, bindings),
             (Some(Shortcut::Bernoulli { generator, probability }), [tensor]) => {
                 let probability = probability.evaluate(bindings).map_err(RunError::from)?.cast(DType::F64).to_f64();
                 // Whoever holds the generator may be waiting for the GIL.

@@ -44,7 +44,7 @@ pub(crate) struct CudaCall {
 
 /// The launches that wait for the rest of their stretch, each with its wave.
 #[derive(Default)]
-pub(crate) struct Queue<'r>(Vec<(u32, firesteel_cuda::Launch<'r>)>);
+pub(crate) struct Queue<'r>(Vec<(Option<u32>, firesteel_cuda::Launch<'r>)>);
 
 /// What a failed check prints before it stops the GPU, as a device-side assertion does in eager.
 fn messages(launch: &Launch) -> Vec<Option<String>> {
@@ -81,14 +81,23 @@ impl CudaCall {
         if jobs.is_empty() {
             return Ok(program.steps.iter().map(|_| None).collect());
         }
+        let waves = waves::assign(program);
+        let (mut series, mut open) = (FxHashMap::<u8, Vec<Vec<usize>>>::default(), Vec::new());
+        for (launch, wave) in launches.iter().zip(&waves) {
+            let Some((ordinal, number, _)) = *launch else { continue };
+            open.push(number);
+            if !matches!(wave, Some(Wave { number: None, last: false })) {
+                series.entry(ordinal).or_default().push(std::mem::take(&mut open));
+            }
+        }
         let mut compiled = FxHashMap::<u8, Vec<Arc<Compiled>>>::default();
         for (ordinal, jobs) in jobs {
-            let kernels = backend(ordinal).and_then(|backend| backend.compile(jobs));
+            let kernels = backend(ordinal).and_then(|backend| backend.compile(jobs, &series[&ordinal]));
             let unsupported =
                 |error: Error| CompileError::Unsupported { message: error.to_string(), loc: SourceLoc::default() };
             compiled.insert(ordinal, kernels.map_err(unsupported)?.into_iter().map(Arc::new).collect());
         }
-        let calls = launches.into_iter().zip(waves::assign(program)).map(|(launch, wave)| {
+        let calls = launches.into_iter().zip(waves).map(|(launch, wave)| {
             let (ordinal, number, kernel) = launch?;
             let scatters =
                 kernel.stores().any(|(_, write)| matches!(write, firesteel_ir::kernel::Write::Scatter { .. }));
@@ -114,7 +123,7 @@ impl CudaCall {
         let launch = self.kernel.bind(&addresses, params, deterministic).map_err(RunError::from)?;
         let Some(Wave { number, last }) = self.wave else {
             // SAFETY: the caller's promise.
-            return unsafe { self.run(host, &launch) };
+            return unsafe { self.run(host, &[launch]) };
         };
         queue.0.push((number, launch));
         if !last {
@@ -124,12 +133,14 @@ impl CudaCall {
         let mut waiting = queue.0.drain(..).peekable();
         while let Some(&(number, _)) = waiting.peek() {
             let wave = std::iter::from_fn(|| waiting.next_if(|(wave, _)| *wave == number)).map(|(_, launch)| launch);
-            let (simple, others): (Vec<_>, Vec<_>) = wave.partition(firesteel_cuda::Launch::is_simple);
+            let (simple, others): (Vec<_>, Vec<_>) = wave.partition(|launch| number.is_some() && launch.is_simple());
             let stream = Stream(host.cuda_stream(self.ordinal)?);
             // SAFETY: the caller's promise, and the launches of a wave are independent.
             unsafe {
                 firesteel_cuda::Launch::run_together(&simple, stream).map_err(RunError::from)?;
-                others.iter().try_for_each(|launch| self.run(host, launch))?;
+                // In a wave, the scratch memory of one launch serves the next.
+                let together = if number.is_some() { 1 } else { others.len() };
+                others.chunks(together).try_for_each(|launches| self.run(host, launches))?;
             }
         }
         Ok(())
@@ -137,15 +148,16 @@ impl CudaCall {
 
     /// # Safety
     /// As for [`Self::launch`].
-    unsafe fn run<H: Host>(&self, host: &H, launch: &firesteel_cuda::Launch) -> Result<(), H::Error> {
-        let bytes = launch.scratch_bytes() as i64;
+    unsafe fn run<H: Host>(&self, host: &H, launches: &[firesteel_cuda::Launch]) -> Result<(), H::Error> {
+        let bytes = launches.iter().map(|launch| launch.scratch_bytes() as i64).sum();
         // The allocator hands this memory out again only to later work on the same stream.
         let scratch =
             (bytes > 0).then(|| host.allocate(DType::U8, Device::Cuda(self.ordinal), &[bytes], &[1])).transpose()?;
         let address = scratch.as_ref().map_or(Ok(std::ptr::null_mut()), |scratch| host.address(scratch, true))?;
         let stream = Stream(host.cuda_stream(self.ordinal)?);
-        // SAFETY: the caller's promise, and the scratch memory is as large as the launch asks.
-        Ok(unsafe { launch.run(address.addr() as u64, stream) }.map_err(RunError::from)?)
+        // SAFETY: the caller's promise, and the scratch memory is as large as the launches ask.
+        Ok(unsafe { firesteel_cuda::Launch::run_in_turn(launches, address.addr() as u64, stream) }
+            .map_err(RunError::from)?)
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! A *stretch* is a run of steps that calls no library and allocates next to nothing, so holding its launches back
 //! until its end costs no memory. They then run in *waves* of launches that do not depend on each other.
+//! If there are too few of those, they run in turn, which still lets tiny ones share a launch.
 
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::program::{Buffer, Launch, Program, Step};
@@ -9,13 +10,16 @@ use firesteel_ir::{Device, TensorType};
 use rustc_hash::FxHashMap;
 
 /// The most elements of a buffer that a stretch may allocate.
-const SMALL: i64 = 1024;
-/// A stretch is held back only if its waves have this many launches on average.
+const SMALL: i64 = 4096;
+/// A stretch runs in waves only if they have this many launches on average.
 const WORTHWHILE: usize = 3;
+/// The launches of a program that may run in turn. Each series is compiled for itself, while equal kernels are not.
+const MOST_IN_TURN: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Wave {
-    pub number: u32,
+    /// `None` if its stretch runs in turn.
+    pub number: Option<u32>,
     /// Whether this launch ends its stretch.
     pub last: bool,
 }
@@ -23,6 +27,8 @@ pub(super) struct Wave {
 #[derive(Default)]
 struct Stretch {
     device: Option<Device>,
+    /// Whether a size may change, and with it the code of any series that has the launch.
+    varies: bool,
     /// Each launch's step and wave.
     launches: Vec<(usize, u32)>,
     /// For a piece of memory: the first wave that may read it, and the first that may write it.
@@ -49,10 +55,16 @@ pub(super) fn assign(program: &Program) -> Vec<Option<Wave>> {
                 let mut uses: Vec<_> = launch.buffers.iter().map(|&it| (ancestors[it].unwrap_or(it), false)).collect();
                 program.kernels[launch.kernel].stores().for_each(|(store, _)| uses[store.buffer].1 = true);
                 stretch.add(index, &uses);
+                stretch.varies |= launch.buffers.iter().any(|&it| program.buffers[it].numel().as_const().is_none());
             }
         }
     }
     stretch.close(&mut waves);
+    let mut in_turn = waves.iter_mut().filter(|wave| wave.is_some_and(|wave| wave.number.is_none()));
+    if let Some(Some(cut)) = in_turn.nth(MOST_IN_TURN - 1) {
+        cut.last = true;
+    }
+    in_turn.for_each(|wave| *wave = None);
     waves
 }
 
@@ -79,10 +91,12 @@ impl Stretch {
     }
 
     fn close(&mut self, waves: &mut [Option<Wave>]) {
-        let launches = std::mem::take(self).launches;
+        let Self { launches, varies, .. } = std::mem::take(self);
         let count = launches.iter().map(|&(_, wave)| wave as usize + 1).max().unwrap_or(0);
-        for (at, &(step, number)) in launches.iter().enumerate().filter(|_| launches.len() >= WORTHWHILE * count) {
-            waves[step] = Some(Wave { number, last: at + 1 == launches.len() });
+        let in_waves = launches.len() >= WORTHWHILE * count;
+        let is_held = in_waves || (launches.len() > 1 && !varies);
+        for (at, &(step, number)) in launches.iter().enumerate().filter(|_| is_held) {
+            waves[step] = Some(Wave { number: in_waves.then_some(number), last: at + 1 == launches.len() });
         }
     }
 }
