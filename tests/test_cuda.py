@@ -1,15 +1,17 @@
 """What only a GPU can show: streams, CUDA graphs, device assertions and the layouts that NVIDIA's libraries get."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+from isolation import ends_in_a_device_assertion
 from torch import nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import firesteel
+from firesteel import _core
 
 
 def randn(*sizes, **options):
@@ -67,7 +69,7 @@ def test_a_graph_may_mix_devices():
     def f(x, on_cpu, scale):
         return (x * scale + on_cpu.exp().cuda()).cpu().sum(), on_cpu * 2
 
-    args = randn(33), torch.randn(33), torch.tensor(2.5)
+    args = randn(33), torch.randn(33, device="cpu"), torch.tensor(2.5, device="cpu")
     torch.testing.assert_close(firesteel.compile(f)(*args), f(*args))
 
 
@@ -94,15 +96,23 @@ def test_replayed_training_follows_eager_through_dropout_and_buffers():
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=1e-4, atol=1e-5)
 
 
-def test_a_bad_index_is_a_device_side_assertion():
-    program = """
-import torch, firesteel
-firesteel.compile(lambda x, i: x[i] + 1)(torch.ones(4, device="cuda"), torch.tensor([1, 7], device="cuda"))
-torch.cuda.synchronize()
-"""
-    errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False).stderr
-    assert "device-side assert" in errors
-    assert "out of bounds" in errors
+def evaluate_on_bad_data(expression):
+    function = eval(f"lambda x, bad: {expression}", {"torch": torch, "F": F})
+    firesteel.compile(function)(torch.rand(3, 4, device="cuda"), torch.tensor([1, 4], device="cuda"))
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "x[:, bad] + 1",
+        "x[0].take(bad)",
+        "x.index_fill(0, bad, 1)",
+        "x.index_put((bad,), x[0])",
+        "F.nll_loss(x[:2], bad)",
+    ],
+)
+def test_a_bad_index_is_a_device_side_assertion(expression):
+    assert ends_in_a_device_assertion(evaluate_on_bad_data, expression)
 
 
 def test_the_deterministic_flag_is_read_at_each_launch():
@@ -117,17 +127,117 @@ def test_the_deterministic_flag_is_read_at_each_launch():
     assert relative_error(first, torch.zeros_like(table).index_add(0, index, tangent * 2)) < 1e-5
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
-@pytest.mark.parametrize("sizes", [(7,), (33, 2), (64, 100), (4, 1024, 768)])
-def test_dropout_draws_eagers_numbers(dtype, sizes):
-    def f(x):
-        return F.dropout(x * 2, 0.1) + F.dropout(x, 0.5), torch.rand_like(x)
+def assert_draws_alike(f, compiled, *args):
+    """The same results, and the generator in the same state."""
+    results = []
+    for function in f, compiled:
+        torch.manual_seed(0x9E37_79B9_7F4A_7C15)
+        results.append([function(*args), function(*args), randn(5)])
+    torch.testing.assert_close(*results, rtol=0, atol=0, check_stride=True)
 
-    x, results = randn(*sizes, dtype=dtype), []
-    for function in f, firesteel.compile(f):
-        torch.manual_seed(3)
-        results.append(function(x))
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_dropout_draws_eagers_numbers(dtype, dynamic):
+    def f(x):
+        return F.dropout(x * 2, 0.1) + F.dropout(x, 0.5), torch.rand_like(x), F.dropout((x + 1)[1:].t(), 0.3)
+
+    compiled = firesteel.compile(f, dynamic=dynamic)
+    _core._census()
+    for sizes in (4096, 768), (7, 3), (33, 2), (3, 100), (1501, 1001), (1502, 1001):
+        assert_draws_alike(f, compiled, randn(*sizes, dtype=dtype))
+    assert "aten.native_dropout.default" not in _core._census()[2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dropout_follows_the_address_and_layout_of_its_argument(dtype):
+    def f(x):
+        return F.dropout(x, 0.4) + 1, F.dropout(x[..., ::2], 0.4)
+
+    compiled, memory = firesteel.compile(f, dynamic=False), randn(4 * 8 * 6 * 10 + 8, dtype=dtype)
+    for offset in 0, 1, 2, 4:
+        x = memory[offset : offset - 8].view(4, 8, 6, 10)
+        assert_draws_alike(f, compiled, x)
+        assert_draws_alike(f, compiled, x.permute(0, 3, 1, 2))
+
+
+def residual_block(x, residual, weight):
+    return F.layer_norm(F.dropout(x + weight, 0.1) + residual, weight.shape, weight)
+
+
+def test_dropout_shares_a_kernel_with_its_neighbours():
+    args, compiled = (randn(4096, 768), randn(4096, 768), randn(768)), firesteel.compile(residual_block)
+    launched = kernels_of(lambda: compiled(*args))
+    assert sum("LaunchKernel" in name for name in launched) == 1
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_checkpointed_dropout_draws_once(inside):
+    def saving(f):
+        return lambda *args: checkpoint(f, *args, use_reentrant=False)
+
+    args, results = [randn(*sizes, requires_grad=True) for sizes in [(64, 96), (64, 96), (96,)]], []
+    compiled = firesteel.compile(saving(residual_block)) if inside else saving(firesteel.compile(residual_block))
+    for f in residual_block, compiled:
+        torch.manual_seed(4)
+        y = f(*args)
+        results.append([y, torch.autograd.grad(y, args, y.detach().sin()), randn(5)])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_captured_dropout_draws_anew_at_each_replay():
+    def f(x):
+        return F.dropout(F.dropout(x * 2, 0.2) + torch.rand_like(x), 0.5)
+
+    x, compiled, graph = randn(300, 4000), firesteel.compile(f), torch.cuda.CUDAGraph()
+    compiled(x)
+    with torch.cuda.graph(graph):
+        y = compiled(x)
+
+    def replay(_):
+        graph.replay()
+        return y.clone()
+
+    assert_draws_alike(f, replay, x)
+
+
+def test_tiny_kernels_and_products_share_launches():
+    def f(table, rows, points):
+        table = table.index_put((rows,), table[:2].sigmoid())
+        table[:, 1].add_(table[:, 0])
+        return torch.bmm(table.view(4, 2, 3), points).square().sum()
+
+    args, compiled = (randn(4, 6), torch.tensor([3, 1], device="cuda"), randn(4, 3, 5)), firesteel.compile(f)
+    torch.testing.assert_close(compiled(*args), f(*args))
+    assert sum("LaunchKernel" in name for name in kernels_of(lambda: compiled(*args))) <= 2
+
+
+def test_products_obey_the_tf32_flag(monkeypatch):
+    a, b, compiled = randn(256, 256), randn(256, 256), firesteel.compile(lambda a, b: (a @ b).relu())
+    exact = compiled(a, b)
+    assert torch.equal(exact, (a @ b).relu())
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    assert torch.equal(compiled(a, b), (a @ b).relu())
+    assert not torch.equal(compiled(a, b), exact)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, rows: x * 3 + x.flip(1),
+        lambda x, rows: (x.amax(1), x[rows], x[:, 5:].argmin(1)),
+        lambda x, rows: (x.t().contiguous(), x.amin(0)),
+        lambda x, rows: x.index_put((rows,), x[:2] + 1),
+    ],
+    ids=["pointwise", "rows", "columns", "scatter"],
+)
+def test_indices_past_32_bits(f):
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GiB of free memory")
+    x = torch.randint(-100, 100, (70_000, 1 << 16), dtype=torch.int8, device="cuda")
+    rows = torch.tensor([69_999, 33_000], device="cuda")
+    got, want = (tree_leaves(g(x, rows)) for g in (firesteel.compile(f), f))
+    assert all(map(torch.equal, got, want))
 
 
 def gradients_under_autocast(model, forward, x):
@@ -189,5 +299,5 @@ def test_an_optimizer_step_takes_few_launches():
     launched = kernels_of(firesteel.compile(torch.optim.AdamW(twins).step))
     eager.step()
     eager.step()
-    assert 0 < sum(name.startswith("firesteel") for name in launched) <= 6
+    assert 0 < sum(name.startswith("firesteel_") for name in launched) <= 6
     torch.testing.assert_close(twins, parameters)

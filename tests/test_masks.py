@@ -1,5 +1,8 @@
 """Which attention masks are known to hide nothing."""
 
+import os
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -25,8 +28,12 @@ def written_through_a_view(n):
     return mask.expand(2, 1, n, n)
 
 
-@pytest.mark.parametrize("make_mask", [everything, shifted, from_below_zero, written_through_a_view])
-def test_only_a_mask_that_hides_nothing_is_dropped(make_mask):
+@pytest.mark.parametrize("folder", ["transformers", "my_model"])
+@pytest.mark.parametrize("original", [everything, shifted, from_below_zero, written_through_a_view])
+def test_only_a_mask_that_hides_nothing_and_that_eager_would_not_get_is_dropped(original, folder):
+    code = original.__code__.replace(co_filename=os.path.join(folder, "masking_utils.py"))
+    make_mask = types.FunctionType(code, globals())
+
     def f(x):
         return F.scaled_dot_product_attention(x, x, x, attn_mask=make_mask(5))
 
@@ -38,4 +45,4 @@ def test_only_a_mask_that_hides_nothing_is_dropped(make_mask):
 
     masks, x = [], torch.randn(2, 1, 5, 8)
     torch.testing.assert_close(torch.compile(f, backend=backend)(x), f(x))
-    assert [mask is None for mask in masks] == [make_mask is everything]
+    assert [mask is None for mask in masks] == [original is everything and folder == "transformers"]

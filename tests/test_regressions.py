@@ -38,12 +38,14 @@ def test_index_select_refuses_an_overlapping_out(compile):
     return run(x, index, torch.zeros(3)), [refuses("single memory location", run, x, index, out) for out in outs]
 
 
+@pytest.mark.cpu
 @as_in_eager
 def test_moments_of_huge_and_tiny_floats_stay_in_range(compile):
     run, x = compile(lambda x: torch.std_mean(x)), torch.randn(37)
     return run(x * 1e30), run(x * 1e-30)[0] * 1e30, run(torch.full((37,), 1e30))
 
 
+@pytest.mark.cpu
 @as_in_eager
 def test_equal_elements_normalize_to_zero(compile):
     run = compile(lambda x: (F.layer_norm(x, x.shape[1:]), F.group_norm(x, 2)))

@@ -46,6 +46,7 @@ def test_outputs_are_ordinary_tensors(function):
         assert f(x).is_inference()
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "keep, restore",
     [
@@ -63,6 +64,7 @@ def test_memory_that_is_still_reachable_is_not_reused(keep, restore):
     assert (restore(kept) == 1).all()
 
 
+@pytest.mark.cpu
 def test_memory_is_reused_once_its_storage_is_dead():
     f, x = compiled(lambda x: x + 1), torch.zeros(POOLED)
     y = f(x)
@@ -73,6 +75,7 @@ def test_memory_is_reused_once_its_storage_is_dead():
     assert weak.expired()
 
 
+@pytest.mark.cpu
 def test_only_compiled_calls_use_the_pool():
     f, x = compiled(lambda x: x.sort().values), torch.zeros(POOLED)
     f(x)
@@ -85,6 +88,7 @@ def test_only_compiled_calls_use_the_pool():
     assert in_use() == before
 
 
+@pytest.mark.cpu
 def test_the_pool_does_not_grow_with_changing_sizes():
     f = compiled(lambda x: (x.sin() - x.mean()).cos(), dynamic=True)
     f(torch.zeros(POOLED, requires_grad=True))
@@ -115,6 +119,7 @@ def test_threads_share_one_compiled_function():
         torch.testing.assert_close(list(pool.map(lambda x: gradient(f, x), inputs)), expected)
 
 
+@pytest.mark.cpu
 def test_a_fresh_process_finds_the_backend_logs_and_forks():
     code = """
 import os, torch
@@ -132,6 +137,7 @@ print(os.waitpid(child, 0)[1], int(y.min()))
     assert "kernel=exp" in process.stderr
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.bfloat16, torch.float32, torch.float64])
 def test_coin_flips_and_the_generator_after_them_are_eagers(dtype):
     def function(x):
@@ -198,6 +204,7 @@ def test_a_kernels_error_names_the_users_line(isa):
         compiled(pick)(torch.ones(4), torch.tensor([1, 9]))
 
 
+@pytest.mark.cpu
 def test_running_out_of_memory_is_an_exception():
     f = compiled(lambda x, count: x.expand(count) + 1, dynamic=True)
     with pytest.raises(RuntimeError, match="allocate"):
@@ -211,6 +218,7 @@ def test_an_unknown_instruction_set_is_named(monkeypatch):
         compiled(lambda x: x + 1)(torch.ones(4))
 
 
+@pytest.mark.cpu
 def test_backward_overwrites_only_saved_tensors_that_nothing_else_holds():
     def f(x):
         return (x + 1).sin()
