@@ -24,7 +24,7 @@ from firesteel._tracker import Origin, Tracker
 T = TypeVar("T")
 
 _DEVICE = torch.ops.prim.device.default
-_KEEP_OFFSET = {aten.select_scatter.default, aten.slice_scatter.default, aten.diagonal_scatter.default}
+_KEEP_OFFSET = {getattr(aten, f"{view}_scatter").default for view in ("select", "slice", "diagonal", "as_strided")}
 _EMPTY_STRIDED = {aten.empty_strided.default, aten.new_empty_strided.default}
 # A formula with more operations than this is computed once and named, or one that reuses its parts grows exponentially.
 _HEAVIEST_FORMULA = 64
@@ -148,7 +148,7 @@ class Recorder(Tracker, _torch.DispatchMode):
         if op in _EMPTY_STRIDED and (span := _span_if_overlapping(*args[-2:])):
             # A result of its own never overlaps itself, but a view may.
             with self:
-                return aten._unsafe_view(op(*args[:-2], [span], [1], **kwargs).as_strided(*args[-2:]), args[-2])
+                return _torch.UNSAFE_VIEW(op(*args[:-2], [span], [1], **kwargs).as_strided(*args[-2:]), args[-2])
         if operator.is_nondeterministic(values) and torch.are_deterministic_algorithms_enabled():
             raise RuntimeError(f"eager has no deterministic form of {operator.name}")
         if self._is_bookkeeping(operator, values):
@@ -231,7 +231,10 @@ class Recorder(Tracker, _torch.DispatchMode):
                     self.calls[copy] = describe(aten.clone.default), [True]
         else:
             raise NeedsEager(f"{operator.name} is not compiled")
-        self.track(tensor, slot)
+        if name == "shallow_copy_data_" or (name.startswith("resize") and tensor.shape == old.sizes):
+            self.track(tensor, slot)
+        else:
+            self.retrack(tensor, old, slot)
 
     def _resized(self, tensor: torch.Tensor, old: Slot) -> Slot:
         if tensor.shape == old.sizes and tensor.stride() == old.strides:
@@ -249,9 +252,8 @@ class Recorder(Tracker, _torch.DispatchMode):
         return slot
 
     def _compute(self, operator: Operator, values: list[Any], recorded: list[Any], result: Any) -> Any:
-        result = self._own(result)
-        if operator.op in _KEEP_OFFSET:
-            result = _at_offset_of(values[0], result)
+        moved = _at_offset_of(values[0], result) if operator.op in _KEEP_OFFSET else result
+        result = self._own(result) if moved is result else moved
         outcomes = self._outcomes(operator, values, leaves(result) if operator.has_results else [])
         is_query = operator.is_aten and operator.has_results and not any(outcomes)
         if operator.op is _torch.ZERO_TENSOR:
@@ -315,7 +317,9 @@ class Recorder(Tracker, _torch.DispatchMode):
             if not isinstance(source, Slot):
                 return self._overwrite(describe(aten.fill_.Scalar), values[:2], recorded[:2], result)
             return self.emit_write(Write(target, source, self.line, tracked, True, True, (source,)))
-        if operator.is_foreach and _entries_interfere(recorded, written):
+        if operator.is_foreach and _entries_interfere(values, written):
+            if tracked:
+                raise NeedsEager(f"the gradient of {operator.name} whose entries share memory is not compiled")
             for entry in range(len(values[0])):
                 picked = _entry(values, entry)
                 self._overwrite(operator, picked, self.convert(picked), result)
@@ -331,7 +335,7 @@ class Recorder(Tracker, _torch.DispatchMode):
         exclusive = operator.is_aten and not operator.tolerates_overlap
         for entry, (target, source) in enumerate(zip(targets, sources, strict=True)):
             read = _entry(recorded, entry) if operator.is_foreach else recorded
-            reads = tuple(slot for slot in slots_in(read) if slot is not target and operator.is_aten)
+            reads = tuple(slot for slot in slots_in(read) if slot is not target and operator.checks_overlap)
             follows = target in followed
             source.requires_grad = follows and source.is_inexact
             self.emit_write(Write(target, source, self.line, follows, operator.counts_writes, exclusive, reads))
@@ -368,7 +372,11 @@ class Recorder(Tracker, _torch.DispatchMode):
             operator, values, recorded, [*self._outcomes(operator, values, leaves(fresh)), *copies]
         )
         target = values[0]
-        if operator.op is aten.normal_.default and target.is_cpu and not (target.is_contiguous() or statement in self.calls):
+        if (
+            operator.op is aten.normal_.default
+            and target.is_cpu
+            and not (target.is_contiguous() or statement in self.calls)
+        ):
             statement.op, statement.args = "firesteel.call", [functools.partial(_draw_with_gaps, operator), *recorded]
             return copies
         for at in written:
@@ -397,7 +405,9 @@ def _span_if_overlapping(sizes: Sequence[Any], strides: Sequence[Any]) -> int:
 
 def _draw_with_gaps(operator: Operator, target: torch.Tensor, *args: Any) -> torch.Tensor:
     """The CPU draws other normal numbers for a tensor with gaps, and a private copy has none."""
-    spaced = torch.empty_strided(target.shape, [2 * stride for stride in target.stride()], dtype=target.dtype, device="cpu")
+    spaced = torch.empty_strided(
+        target.shape, [2 * stride for stride in target.stride()], dtype=target.dtype, device="cpu"
+    )
     return torch.empty_like(target).copy_(operator.run([spaced, *args]))
 
 
@@ -419,14 +429,15 @@ def _entry(values: list[Any], entry: int) -> list[Any]:
     return [value[entry : entry + 1] if isinstance(value, list) else value for value in values]
 
 
-def _entries_interfere(recorded: list[Any], written: list[int]) -> bool:
+def _entries_interfere(values: list[Any], written: list[int]) -> bool:
     """Whether one entry of a `_foreach_` call uses memory that another writes, so that their order matters."""
-    if len(recorded[0]) < 2:
+    if len(values[0]) < 2:
         return False
-    entry_of = {slot.owner: entry for at in written for entry, slot in enumerate(recorded[at])}
-    lists = (value if isinstance(value, list) else [value] * 2 for value in recorded)
-    uses = (use for items in lists for use in enumerate(items) if isinstance(use[1], Slot))
-    return any(entry_of.get(slot.owner, entry) != entry for entry, slot in uses)
+    entry_of = {_torch.storage_id(tensor): entry for at in written for entry, tensor in enumerate(values[at])}
+    lists = (value if isinstance(value, list) else [value] * 2 for value in values)
+    uses = (use for items in lists for use in enumerate(items) if isinstance(use[1], torch.Tensor))
+    dense = ((entry, tensor) for entry, tensor in uses if tensor.layout is torch.strided)
+    return any(entry_of.get(_torch.storage_id(tensor), entry) != entry for entry, tensor in dense)
 
 
 def _at_offset_of(operand: torch.Tensor, result: torch.Tensor) -> torch.Tensor:

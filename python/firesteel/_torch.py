@@ -700,6 +700,7 @@ with_functions = torch._C._EnableTorchFunction
 without_autocast = torch._C._DisableAutocast
 without_python_dispatch = torch._C._DisableTorchDispatch
 is_deterministic = torch._C._get_deterministic_algorithms
+count_modes = torch._C._len_torch_dispatch_stack
 count_function_modes = torch._C._len_torch_function_stack
 MODULE_TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 BACKWARD_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks")

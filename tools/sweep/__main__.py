@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import gc
 import logging
 import math
 import os
@@ -19,7 +20,9 @@ import torch
 from . import functions, operators, table
 from .generate import generate, shrink
 from .opinfo import database
-from .verdict import Kind, Verdict, judge
+from .program import Program
+from .untraced import WAYS, judge_through
+from .verdict import Kind, Verdict, hurry_dynamo, judge
 from .workers import run_all
 
 CRASH = Verdict(Kind.CRASHED, "the process died or hung")
@@ -39,6 +42,7 @@ def parse() -> argparse.Namespace:
     programs.add_argument("--count", type=int, default=20_000)
     programs.add_argument("--seed", type=int, default=0, help="the first seed")
     programs.add_argument("--no-shrink", action="store_true", help="show failing programs as generated")
+    programs.add_argument("--through", choices=WAYS, help="use firesteel.functorch, and not torch.compile")
     programs.set_defaults(sweep=sweep_programs)
     opinfo = commands.add_parser("operators", parents=[common], help="the OpInfo database")
     opinfo.add_argument("-k", default="", metavar="REGEX", help="only the entries whose name matches")
@@ -62,15 +66,22 @@ def shard(args: argparse.Namespace) -> slice:
 
 
 def sweep_programs(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
+    def try_out(program: Program) -> Verdict:
+        return judge_through(program, args.through, True) if args.through else judge(program, args.backend, True)
+
     def work(seed: int) -> Verdict:
         program = generate(seed, args.device)
-        verdict = judge(program, args.backend, strict=True)
+        verdict = try_out(program)
         if verdict.is_fault and not args.no_shrink:
             kind = verdict.kind
-            program = shrink(program, lambda smaller: judge(smaller, args.backend, strict=True).kind == kind)
-            verdict = judge(program, args.backend, strict=True)
+            program = shrink(program, lambda smaller: try_out(smaller).kind == kind)
+            verdict = try_out(program)
         return Verdict(verdict.kind, f"{verdict.detail}\n{program}\n")
 
+    hurry_dynamo()
+    # Each case makes many short-lived objects, and a collection would walk all of torch's long-lived ones.
+    gc.freeze()
+    gc.set_threshold(50_000)
     for seed, verdict in run_all(work, range(args.seed, args.seed + args.count)[shard(args)], args.jobs, args.seconds):
         yield f"seed {seed}", verdict or CRASH
 
@@ -88,6 +99,8 @@ def sweep_operators(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
     for item, report in run_all(work, sorted(items, key=reports.__contains__), args.jobs, args.seconds):
         reports[item] = report or operators.Report([(" ".join(item), CRASH)])
         yield from reports[item].verdicts
+        if args.resume and len(reports) % 50 == 0:
+            args.resume.write_bytes(pickle.dumps(reports))
     if args.resume:
         args.resume.write_bytes(pickle.dumps(reports))
     if args.write:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ from typing import Any, Protocol
 import torch
 import torch._dynamo
 
-from .observe import Observation, difference
+from .observe import Detail, Observation, difference
 
 
 class Kind(enum.Enum):
@@ -47,19 +48,26 @@ class Case(Protocol):
     def alternatives(self, call: int) -> list[Observation]: ...
 
 
-def judge(case: Case, backend: Any) -> Verdict:
+def hurry_dynamo() -> None:
+    """After each compile it flushes the processor's cache to time its guards, collects garbage, and gathers metrics."""
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0  # type: ignore[attr-defined]
+    torch._dynamo.config.run_gc_after_compile = False
+    torch._dynamo.config.log_compilation_metrics = False
+
+
+def judge(case: Case, backend: Any, details: Detail = Detail.NONE) -> Verdict:
     wanted = case.run(case.function())
     observed = case.run(_compile(case, backend))
-    verdict = _compare(case, observed, wanted)
+    verdict = compare(case, observed, wanted, details)
     if not verdict.is_fault:
         return verdict
     # Dynamo alone sets the standard where it raises first, or already differs from eager.
     traced = case.run(_compile(case, "eager"))
-    baseline = _compare(case, traced, wanted)
+    baseline = compare(case, traced, wanted, details)
     if not baseline.is_fault:
         return verdict
     refused = all((a.error is None) == (b.error is None) for a, b in zip(observed, wanted, strict=True))
-    if refused and any(want.error for want in wanted) and not _compare(case, observed, traced).is_fault:
+    if refused and any(want.error for want in wanted) and not compare(case, observed, traced, details).is_fault:
         return Verdict(Kind.OK)
     return Verdict(Kind.SKIPPED, baseline.detail)
 
@@ -69,7 +77,7 @@ def _compile(case: Case, backend: Any) -> Callable[..., Any]:
     return torch.compile(case.function(), backend=backend, fullgraph=True, dynamic=case.dynamic)
 
 
-def _compare(case: Case, observed: list[Observation], wanted: list[Observation]) -> Verdict:
+def compare(case: Case, observed: list[Observation], wanted: list[Observation], details: Detail) -> Verdict:
     for call, (got, want) in enumerate(zip(observed, wanted, strict=True)):
         prefix = f"call {call}: " if call else ""
         # Dynamo wraps what a backend raises while it compiles.
@@ -79,7 +87,7 @@ def _compare(case: Case, observed: list[Observation], wanted: list[Observation])
                 return Verdict(Kind.WRONG, f"{prefix}eager raises {_summary(want.error)}; we gave {_summary(error)}")
         elif error is not None:
             return Verdict(Kind.FAILED, prefix + _summary(error))
-        elif found := difference(got, want, case.is_exact, lambda call=call: case.alternatives(call)):  # type: ignore[misc]
+        elif found := difference(got, want, case.is_exact, functools.partial(case.alternatives, call), details):
             raised = "failure of backward" in got.facts and "failure of backward" not in want.facts
             return Verdict(Kind.FAILED if raised else Kind.WRONG, prefix + " ".join(found.split())[:400])
     return Verdict(Kind.OK)

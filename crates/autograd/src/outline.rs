@@ -84,7 +84,23 @@ impl Outline {
             let saved = self.cut(Some(price));
             if self.footprint(&saved) <= limit { (low, best) = (price, saved) } else { high = price - 1 }
         }
-        best
+        self.fill(best, &usual, limit)
+    }
+
+    /// Equal layers all tip over at one price. What that leaves of `limit` goes to an even spread of the `usual` values.
+    fn fill(&self, saved: Vec<usize>, usual: &[usize], limit: u64) -> Vec<usize> {
+        let mut is_saved = vec![false; self.nodes.len()];
+        saved.iter().for_each(|&at| is_saved[at] = true);
+        let others: Vec<_> = usual.iter().copied().filter(|&at| !is_saved[at]).collect();
+        let share = limit.saturating_sub(self.footprint(&saved)) as f64 / self.footprint(&others).max(1) as f64;
+        let mut credit = 0.0;
+        for at in others {
+            let bytes = self.footprint(&[at]) as f64;
+            credit += share * bytes;
+            is_saved[at] = credit >= bytes;
+            credit -= if is_saved[at] { bytes } else { 0.0 };
+        }
+        self.frontier(|at| is_saved[at])
     }
 
     fn footprint(&self, saved: &[usize]) -> u64 {
@@ -233,5 +249,10 @@ mod tests {
         let outline = chain(&[Kind::Library, Kind::Ordered, Kind::Library, Kind::Library, Kind::Pointwise]);
         assert_eq!(outline.min_cut(1.0), [0, 1, 2, 3, 4]);
         assert_eq!(outline.min_cut(0.0), [0, 2]);
+    }
+
+    #[test]
+    fn half_a_budget_saves_every_other_layer() {
+        assert_eq!(chain(&[Kind::Library; 7]).min_cut(0.5), [0, 2, 4, 6]);
     }
 }

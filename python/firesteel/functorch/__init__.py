@@ -14,6 +14,8 @@ from firesteel.functorch._api import (
 )
 from firesteel.functorch._check import aot_autograd_check
 from firesteel.functorch._compilers import (
+    config,
+    decomposition_table,
     get_aot_compilation_context,
     get_aot_graph_name,
     make_boxed_compiler,
@@ -25,7 +27,6 @@ from firesteel.functorch._cse import fx_graph_cse
 from firesteel.functorch._draw import draw_graph, draw_graph_compile
 from firesteel.functorch._minifier import minifier
 from firesteel.functorch._partition import default_partition, min_cut_rematerialization_partition
-from firesteel.functorch._torch import config, decomposition_table
 
 compiled_function = aot_function
 compiled_module = aot_module

@@ -12,12 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from firesteel import _torch
 from firesteel._backend import compile_graph
 from firesteel._options import Options, check_torch_version
 from firesteel._scalars import SYMBOLIC
 from firesteel._torch import aten
-from firesteel.functorch import _torch as _private
-from firesteel.functorch._compilers import Compiler, Compilers, make_boxed_compiler, raising_failures, with_overloads
+from firesteel.functorch._compilers import (
+    Compiler,
+    Compilers,
+    config,
+    make_boxed_compiler,
+    raising_failures,
+    with_overloads,
+)
 from firesteel.functorch._delegate import Delegate
 from firesteel.functorch._function import TracedFunction
 from firesteel.functorch._partition import default_partition, min_cut_rematerialization_partition
@@ -26,7 +33,7 @@ from firesteel.functorch._tracer import decomposing, with_stack_traces
 Table = Mapping[Any, Callable[..., Any]]
 
 _ACTIVATIONS = ("elu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu")
-default_decompositions: dict[Any, Callable[..., Any]] = _private.get_decompositions(
+default_decompositions: dict[Any, Callable[..., Any]] = _torch.decompositions_of(
     [
         *(getattr(aten, name) for name in _ACTIVATIONS),
         *(
@@ -56,8 +63,8 @@ def aot_function(
 ) -> Callable[..., Any]:
     """`fn`, traced when it is called, with its forward and backward graphs compiled by the given compilers.
 
-    A compiler is called as `compiler(graph_module, fake_inputs)`, the backward's on the first backward pass. A call that
-    differs from those before in a size, stride, dtype, `requires_grad`, Python value or mode is traced anew. With
+    A compiler is called as `compiler(graph_module, fake_inputs)`, the backward's on the first backward pass. A call
+    that differs from those before in a size, stride, dtype, `requires_grad`, Python value or mode is traced anew. With
     `dynamic`, sizes and integers are symbols, except in the first `num_params_buffers` tensors. The last three
     parameters change nothing.
     """
@@ -76,7 +83,8 @@ def _choose(
     keeps_writes: bool,
 ) -> Callable[[], Compilers | None]:
     """Gives the compilers for each new trace, or `None` if firesteel alone does what they would."""
-    named = {"fw_compiler": forward, "bw_compiler": backward or forward, "inference_compiler": inference or forward}
+    given = {"fw_compiler": forward, "bw_compiler": backward, "inference_compiler": inference}
+    named = {name: forward if compiler is None else compiler for name, compiler in given.items()}
     for name, function in {**named, "partition_fn": partition}.items():
         if not callable(function):
             raise TypeError(f"firesteel: {name} must be callable, and is {function!r}")
@@ -87,10 +95,9 @@ def _choose(
         is_ours = all(compiler is ts_compile for compiler in named.values())
         is_ours &= partition in (default_partition, min_cut_rematerialization_partition)
         is_ours &= not table or table is default_decompositions
-        if is_ours and _private.config.backward_pass_autocast == "same_as_forward":
+        if is_ours and config.backward_pass_autocast == "same_as_forward":
             return None
-        if table is None and _private.is_inductors(forward):
-            table = _private.inductor_decompositions()
+        table = _torch.decompositions_needed_by(forward) if table is None else table
         return Compilers(forward, backward, inference, partition, with_overloads(table or {}), keeps_writes)
 
     return choose
@@ -160,7 +167,7 @@ def aot_module_simplified(
     choose = _choose(
         fw_compiler, bw_compiler, inference_compiler, partition_fn, decompositions, keep_inference_input_mutations
     )
-    is_from_dynamo = _private.is_from_dynamo(mod)
+    is_from_dynamo = _torch.is_from_dynamo(mod)
     if pre_grad_passes and isinstance(mod, fx.GraphModule):
         mod = pre_grad_passes(mod, args)
     compiled: Callable[..., Any]
@@ -205,7 +212,7 @@ def ts_compile(fx_g: fx.GraphModule, inps: Sequence[Any]) -> Callable[..., Any]:
     traced = TracedFunction(with_stack_traces(fx_g), lambda: None, dynamic)
 
     def run(*args: Any) -> Any:
-        with _private.with_autograd():
+        with _torch.with_autograd():
             return traced(*args)
 
     return run
@@ -223,13 +230,18 @@ def nnc_jit(f: Callable[..., Any]) -> Callable[..., Any]:
     return aot_function(f, ts_compile)
 
 
+def _default_table() -> Table:
+    """Unlike the table, this can be pickled with a module."""
+    return default_decompositions
+
+
 def memory_efficient_fusion(fn: Callable[..., Any], **kwargs: Any) -> Any:
     """A function or a module, compiled with firesteel. `kwargs` go to `aot_function`, and may name other compilers."""
     settings: dict[str, Any] = {
         "fw_compiler": ts_compile,
         "bw_compiler": ts_compile,
         "partition_fn": min_cut_rematerialization_partition,
-        "decompositions": default_decompositions,
+        "decompositions": _default_table,
         **kwargs,
     }
     return aot_module(fn, **settings) if isinstance(fn, nn.Module) else aot_function(fn, **settings)
@@ -238,8 +250,8 @@ def memory_efficient_fusion(fn: Callable[..., Any], **kwargs: Any) -> Any:
 @contextlib.contextmanager
 def pythonkey_decompose(decomposition_table: Table | None) -> Iterator[Table]:
     """Inside a function that is being traced: the operators in the block are decomposed by this table."""
-    if _private.is_proxy_tracing():
-        with _private.swap_decompositions(decomposition_table) as table:
+    if _torch.proxy_mode():
+        with _torch.swap_decompositions(decomposition_table) as table:
             yield table
     else:
         with decomposing(with_overloads(decomposition_table or {})):

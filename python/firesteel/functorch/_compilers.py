@@ -17,11 +17,11 @@ from torch import fx
 from firesteel import _torch
 from firesteel._torch import FakeTensorMode
 from firesteel.functorch import _fx
-from firesteel.functorch import _torch as _private
 
 Compiler = Callable[..., Any]
 Boxed = Callable[[list[Any]], Sequence[Any]]
 
+config, decomposition_table = _torch.load_functorch()
 _programs, _graphs = itertools.count(), itertools.count()
 
 
@@ -43,7 +43,7 @@ class CompilerFailed(BaseException):
 @contextlib.contextmanager
 def users_code() -> Iterator[None]:
     try:
-        with _private.with_torch_function():
+        with _torch.with_functions():
             yield
     except Exception as error:
         raise CompilerFailed(error) from None
@@ -80,13 +80,13 @@ class Compilers:
         outer = _naming.parts, _naming.number
         _naming.parts, _naming.number = (f"{self.id}_{role}",), next(_graphs)
         try:
-            with users_code(), _private.compiling(mode), _private.lenient(mode), _private.without_autocast():
+            with users_code(), _torch.compiling(mode), _torch.lenient(mode), _torch.without_autocast():
                 compiled = getattr(self, role)(module, examples)
                 if not callable(compiled):
                     raise TypeError(f"firesteel: the {role} compiler must return a callable, and gave {compiled!r}")
         finally:
             _naming.parts, _naming.number = outer
-        if not _private.is_boxed(compiled):
+        if not _torch.is_boxed(compiled):
             message = (
                 "A compiler returned a function that doesn't take boxed arguments, so they stay alive until it "
                 "returns. Wrap it in make_boxed_func, or take one list and set _boxed_call."
@@ -129,7 +129,7 @@ def make_boxed_func(f: Callable[..., Any]) -> Callable[[list[Any]], Any]:
     def boxed(args: list[Any]) -> Any:
         return f(*args)
 
-    result: Callable[[list[Any]], Any] = _private.mark_boxed(boxed)
+    result: Callable[[list[Any]], Any] = _torch.mark_boxed(boxed)
     return result
 
 

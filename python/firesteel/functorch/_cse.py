@@ -11,7 +11,6 @@ from torch import fx
 from firesteel import _core, _torch
 from firesteel._trace import tensors_in
 from firesteel.functorch import _fx
-from firesteel.functorch import _torch as _private
 
 
 def fx_graph_cse(fx_g: fx.Graph, extra_node_key: Callable[[fx.Node], Hashable] | None = None) -> fx.Graph:
@@ -36,7 +35,7 @@ def fx_graph_cse(fx_g: fx.Graph, extra_node_key: Callable[[fx.Node], Hashable] |
     for node, first in zip(nodes, firsts, strict=True):
         is_new = nodes[first] is node
         copies[node] = graph.node_copy(node, copies.__getitem__) if is_new else copies[nodes[first]]
-    _private.copy_calling_convention(fx_g, graph)
+    _torch.copy_calling_convention(fx_g, graph)
     return graph
 
 

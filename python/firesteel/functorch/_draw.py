@@ -15,8 +15,7 @@ from torch import fx
 
 from firesteel._block import source_line
 from firesteel._trace import leaves
-from firesteel.functorch import _torch as _private
-from firesteel.functorch._compilers import make_boxed_compiler
+from firesteel.functorch._compilers import config, make_boxed_compiler
 
 _COLOURS = {"placeholder": "#dbeafe", "output": "#dcfce7", "get_attr": "#fef9c3"}
 _CALL_COLOUR = "#f4f4f5"
@@ -39,7 +38,7 @@ def draw_graph(
     `clear_meta`, nodes show their types, and with `parse_stack_trace` their lines too.
     """
     base, extension = os.path.splitext(os.fspath(fname))
-    kind = extension[1:] or _private.config.torch_compile_graph_format
+    kind = extension[1:] or config.torch_compile_graph_format
     path = Path(f"{base}.{kind}")
     labels = {node: _label(node, not clear_meta, parse_stack_trace) for node in traced.graph.nodes}
     source = _dot(labels, figname, dot_graph_shape or "box")

@@ -25,7 +25,6 @@ from firesteel._scalars import SYMBOLIC
 from firesteel._torch import FakeTensorMode, OpOverload, aten, pytree
 from firesteel._trace import leaves, tensors_in
 from firesteel.functorch import _fx
-from firesteel.functorch import _torch as _private
 from firesteel.functorch._graph import Formula, Graph, Node, Symbol, Type, Value
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -43,14 +42,14 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 _RESHAPES = ("aten.view.default", "aten._unsafe_view.default")
 # These read their first operand's storage, from its start.
 _BY_STORAGE = ("aten.as_strided.default", "aten.as_strided_scatter.default", "aten.view.dtype")
-_WITH_STATISTICS = aten._native_batch_norm_legit_functional.default
+_WITH_STATISTICS = _torch.BATCH_NORM_WITH_STATISTICS
 
 
 def export(mode: FakeTensorMode, decompositions: Any, body: Callable[[Exporter], Sequence[Any]]) -> fx.Graph:
     """The graph of what `body` does. It makes its own placeholders."""
     exporter = Exporter()
-    with _private.lenient(mode), mode, _torch.python_dispatcher(), _private.without_autocast(), torch.no_grad():
-        graph = _private.trace_to_fx(lambda: list(body(exporter)), decompositions).graph
+    with _torch.lenient(mode), mode, _torch.python_dispatcher(), _torch.without_autocast(), torch.no_grad():
+        graph = _torch.trace_to_fx(lambda: list(body(exporter)), decompositions).graph
     first = next(iter(graph.nodes))
     for node in graph.find_nodes(op="placeholder"):
         if node is first:
@@ -67,7 +66,7 @@ class Exporter:
         self._last: fx.Node | None = None
 
     def placeholder(self, name: str, value: Any) -> Any:
-        _private.add_node("placeholder", name, (), value)
+        _torch.add_node("placeholder", name, (), value)
         return value
 
     def dense(self, ty: Type) -> Tensor:
@@ -75,7 +74,7 @@ class Exporter:
         if ty.order is None:
             raise Unsupported("a sparse gradient is not passed to a user's compiler")
         sizes = self.convert(ty.sizes, {})
-        with _private.without_proxies():
+        with _torch.without_proxies():
             return torch.empty_permuted(sizes, ty.order, dtype=ty.dtype, device=ty.device)
 
     def bind(self, declared: Any, actual: Any) -> None:
@@ -110,7 +109,7 @@ class Exporter:
         values = dict(zip(graph.inputs, inputs, strict=True))
         self.annotate(meta)
         for node in graph.nodes:
-            with _private.swap_decompositions(tables[node.line]) if node.line in tables else contextlib.nullcontext():
+            with _torch.swap_decompositions(tables[node.line]) if node.line in tables else contextlib.nullcontext():
                 results = self._call(graph, node, values)
             for outcome, result in zip(node.results, results, strict=False):
                 if isinstance(outcome, Symbol):
@@ -122,12 +121,12 @@ class Exporter:
 
     def annotate(self, meta: dict[str, Any]) -> None:
         """Adds `meta` to the nodes that were made since the last call."""
-        nodes = reversed(_private.graph_in_progress().nodes)
+        nodes = reversed(_torch.proxy_mode().tracer.graph.nodes)
         newest = node = next(iter(nodes), None)
         while node is not None and node is not self._last and node.op != "root":
             if node.op != "placeholder":
                 node.meta.update(meta)
-                if isinstance(node.meta.get("val"), SYMBOLIC) and node.target is not aten._local_scalar_dense.default:
+                if isinstance(node.meta.get("val"), SYMBOLIC) and node.target is not _torch.READ_ITEM:
                     node.meta.pop(_fx.KEPT, None)
             node = node.prev
         self._last = newest
@@ -155,16 +154,27 @@ class Exporter:
         elif node.op.endswith("_scatter.default") or node.op == "aten.copy.default":
             # Their results keep the gaps and overlaps of the first operand.
             args[0] = laid_out(args[0], types[0].order)
+        if node.op == "aten.as_strided_scatter.default":
+            # Ours may write equal values to one place, which ATen refuses.
+            for dim in (dim for dim, stride in enumerate(node.args[3]) if stride == 0 and node.args[2][dim] != 0):
+                args[1], args[2][dim] = args[1].narrow(dim, 0, 1), 1
         if node.writes:
             return self._functional(node, args, types)
+        if "upsample_" in node.op and (op := _overload(node.op)) not in _torch.proxy_mode().decomposition_table:
+            # `make_fx` would decompose it unasked, and might pick other pixels than eager does.
+            _torch.add_node("call_function", op, args, result := self.dense(types[0]))
+            return [result]
         result = _invoke(node.op, args)
         if node.op == str(_torch.ASSERT_SCALAR) and isinstance(args[0], torch.SymBool):
             _torch.assume(args[0])
         return leaves(result)
 
     def _opaque(self, function: Callable[..., Any], args: Sequence[Any], types: Sequence[Type]) -> list[Any]:
+        def call_python(*args: Any) -> list[Any]:
+            return leaves(function(*args))
+
         results = [self.dense(ty) for ty in types]
-        _private.add_node("call_function", function, args, results)
+        _torch.add_node("call_function", call_python, args, results)
         return results
 
     def _functional(self, node: Node, args: list[Any], types: list[Type]) -> list[Any]:
@@ -181,11 +191,10 @@ class Exporter:
                 args[0] = _permuted(laid_out(args[0], order), order)
                 return [_permuted(_invoke(str(twin), args), _inverse(order))]
             return leaves(_invoke(str(twin), args))
-        if _private.can_auto_functionalize(op):
+        if functional := _torch.functional_form(op):
             operator = describe(op)
-            results = _private.auto_functionalized(op, **dict(zip(operator.names, args, strict=False)))
-            # An operator that returns nothing has a `None` in the place of its results.
-            returned = max(len(operator.fresh_results), 1)
+            results = functional(**dict(zip(operator.names, args, strict=False)))
+            returned = len(operator.fresh_results)
             return leaves(results[:returned]) + tensors_in(results[returned:])
         return self._opaque(_on_copies(node.op, tuple(node.writes)), args, types)
 
@@ -295,6 +304,6 @@ def copy_in_order(tensor: Tensor, order: Sequence[int] | None) -> Tensor:
 
 
 def laid_out(tensor: Tensor, order: Sequence[int] | None) -> Tensor:
-    with _private.without_proxies():
+    with _torch.without_proxies():
         is_right = is_dense(tensor, order)
     return tensor if is_right else copy_in_order(tensor, order)

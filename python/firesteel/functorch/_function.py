@@ -26,9 +26,9 @@ from firesteel._scalars import SYMBOLIC
 from firesteel._sharing import describe_sharing, share_storages
 from firesteel._trace import tensors_in
 from firesteel._variants import flip_signs
-from firesteel.functorch import _torch as _private
 from firesteel.functorch._compilers import Compilers, raising_failures
 from firesteel.functorch._delegate import Delegate
+from firesteel.functorch._fakes import QuickArguments, undisturbed
 from firesteel.functorch._state import State
 from firesteel.functorch._tracer import ReadsData, Tracer
 from firesteel.functorch._trees import Arguments, Description, Results, is_value
@@ -77,7 +77,8 @@ class TracedFunction(_core.Dispatcher):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Makes a call that no entry has taken."""
-        is_watched = Recorder.current() or _private.is_proxy_tracing() or None in _private.function_modes()
+        is_watched = _torch.current_mode() or None in _torch.function_modes()
+        # Modes and transforms, an enclosing trace among them, have to see each operator.
         if is_watched or _torch.under_transform():
             return self.function(*args, **kwargs)
         for entry, fallback in self._refusals:
@@ -156,24 +157,26 @@ class _Trace:
 
     def compile(self) -> None:
         exact, compilers = self._kind == "exact", self._owner.compilers()
-        try:
-            check_plain(self.leaves)
-            if any(hasattr(value, "__array_interface__") and not is_value(value) for value in self._arguments.objects):
-                raise Unsupported("an argument is a NumPy array, whose contents a trace would not read again")
-            with recording_state():
-                self._made = _torch.FakeArguments()
-                for at, leaf in enumerate(self.leaves):
-                    self._add_fake(leaf, self._kind == "dynamic" and at >= self._owner.static)
-                record = functools.partial(self._record, compilers)
+        check_plain(self.leaves)
+        if any(hasattr(value, "__array_interface__") and not is_value(value) for value in self._arguments.objects):
+            raise Unsupported("an argument is a NumPy array, whose contents a trace would not read again")
+        with recording_state(), undisturbed():
+            self._made = QuickArguments()
+            for at, leaf in enumerate(self.leaves):
+                self._add_fake(leaf, self._kind == "dynamic" and at >= self._owner.static)
+            record = functools.partial(self._record, compilers)
+            try:
                 compilation = Compilation(record, self._made.fakes, self._made.mode)
-                signs = _signs(self.leaves)
-                extras = share_storages(compilation, flip_signs(self.leaves, signs)) if exact else []
-                delegate = functools.partial(Delegate, compilers, weights=self._weights()) if compilers else None
-                compiled = compilation.compile(check_overlap=not exact, budget=Budget.parse(None), delegate=delegate)
-                if self._kind == "dynamic":
-                    compiled = _Guarded(compiled, self._made.guard(), len(self._arguments.leaves))
-        finally:
-            self._state.undo()
+            finally:
+                has_leaked = self._state.restore()
+            if has_leaked:
+                raise Unsupported("a backward function that stores a tensor outside itself is not traced")
+            signs = _signs(self.leaves)
+            extras = share_storages(compilation, flip_signs(self.leaves, signs)) if exact else []
+            delegate = functools.partial(Delegate, compilers, weights=self._weights()) if compilers else None
+            compiled = compilation.compile(check_overlap=not exact, budget=Budget.parse(None), delegate=delegate)
+            if self._kind == "dynamic":
+                compiled = _Guarded(compiled, self._made.guard(), len(self._arguments.leaves))
         if exact:
             compiled = functools.partial(_call_exact, compiled, _sharing(self.leaves), signs, extras)
         self.entry = self.make_entry(compiled, self._result)
@@ -191,6 +194,8 @@ class _Trace:
             self._made.add_symbol(leaf) if is_dynamic else self._made.fakes.append(leaf)
         elif self._kind == "exact":
             self._made.add_with_base(flip_signs([leaf], _signs([leaf]))[0])
+        elif self._kind == "separate":
+            self._made.add_fixed(leaf)
         else:
             is_dynamic &= not isinstance(leaf, nn.Parameter)
             self._made.add_tensor(leaf, set(range(leaf.dim() if is_dynamic else 0)))
@@ -205,6 +210,8 @@ class _Trace:
         seen = [self._as_seen(leaf, fake) for leaf, fake in zip(self.leaves, fakes, strict=True)]
         self._fakes = {id(leaf): fake for leaf, fake in zip(self.leaves, seen, strict=True)}
         tracer = Tracer(recorder, functools.partial(self._capture, recorder), compilers is None)
+        # Under a transform, a real tensor may reach the recorder inside a wrapper that no mode opens.
+        recorder.capture = functools.partial(self._capture, recorder)  # type: ignore[method-assign]
         tracer.lift(list(self._owner.weights()))
         args, kwargs = self._arguments.rebuild(seen)
         results = Results(self._state.known, tracer.lift)
@@ -223,13 +230,13 @@ class _Trace:
         """Makes a further argument of a tensor that the program has come upon."""
         self._read.add(id(real))
         if id(real) not in self._fakes:
-            check_plain([real])
-            with _private.outside_transforms(), _torch.without_modes(), _private.without_torch_function():
+            with _torch.outside_transforms(), _torch.without_modes(), _torch.without_functions():
+                check_plain([real])
                 self._add_fake(real, False)
                 fake = self._made.fakes[-1]
                 recorder.recording.arguments.append(recorder.add_argument(fake))
             self.leaves.append(real)
-            with torch.enable_grad():
+            with torch.enable_grad(), _torch.without_functions():
                 self._fakes[id(real)] = self._as_seen(real, fake)
         return self._fakes[id(real)]
 
@@ -257,11 +264,11 @@ def _answer(function: Callable[[], Any], expected: Any) -> tuple[Description, De
 
 def _ambient() -> list[tuple[Description, Description]]:
     """The settings that each call checks, besides grad mode and inference mode. Details are asked only if needed."""
-    functions: list[Callable[[], Any]] = [_private.is_any_autocast_enabled, _private.count_function_modes]
-    functions += [autocast_state] * _private.is_any_autocast_enabled()
-    functions += [_private.function_modes] * bool(_private.count_function_modes())
-    functions += [torch.get_default_dtype, _private.is_deterministic]
-    return [_answer(function, function()) for function in functions]
+    functions: list[Callable[[], Any]] = [_torch.is_any_autocast_enabled, _torch.count_function_modes]
+    functions += [autocast_state] * _torch.is_any_autocast_enabled()
+    functions += [_torch.function_modes] * bool(_torch.count_function_modes())
+    functions += [torch.get_default_dtype, _torch.is_deterministic]
+    return [_answer(_torch.count_modes, 0), *(_answer(function, function()) for function in functions)]
 
 
 def _signs(leaves: Sequence[Any]) -> list[tuple[bool, bool]]:

@@ -13,8 +13,7 @@ from torch import Tensor, fx
 from firesteel import _torch
 from firesteel._torch import FakeTensorMode
 from firesteel.functorch import _fx
-from firesteel.functorch import _torch as _private
-from firesteel.functorch._compilers import Compilers
+from firesteel.functorch._compilers import Compilers, config
 from firesteel.functorch._export import Exporter, export
 from firesteel.functorch._graph import Formulas, Needs, Program, Value
 
@@ -37,7 +36,7 @@ class Joint:
     ) -> None:
         """`examples` has a fake for each argument. Their placeholders come in this `order`."""
         self.program, self.mode, self.compilers = program, mode, compilers
-        self.autocast = _private.config.backward_pass_autocast
+        self.autocast = config.backward_pass_autocast
         self.primals = [at for at in order if program.arguments[at] is not None]
         """The position among the arguments of each placeholder of the forward."""
         self.count = len(program.forward.overwrites) + program.seen + len(program.bound)
@@ -131,7 +130,7 @@ class Joint:
         values = [node.meta["val"] for node in inputs]
         examples = values[: len(self.primals)], values[len(self.primals) :]
         nesting = [0] * self.count, [0] * (len(results) - self.count)
-        _private.call_with_lists(graph, ["primals", "tangents"], examples, nesting)
+        _torch.call_with_lists(graph, ["primals", "tangents"], examples, nesting)
         return fx.GraphModule(self.root, graph), examples
 
     @property

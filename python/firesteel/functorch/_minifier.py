@@ -57,7 +57,9 @@ def _copy(value: Any) -> Any:
     if value.layout is torch.strided and copy.stride() != value.stride():
         whole = torch.empty(0, dtype=value.dtype, device=value.device).set_(value.untyped_storage().clone())
         copy = whole.as_strided(value.shape, value.stride(), value.storage_offset())
-    return copy.requires_grad_(value.requires_grad)
+    copy.requires_grad_(value.requires_grad)
+    # The graph may write to what was no leaf.
+    return copy if value.is_leaf else copy.clone()
 
 
 def minifier(

@@ -16,7 +16,7 @@ from firesteel import _core, _torch
 from firesteel._budget import Budget
 from firesteel._torch import OpOverload, pytree
 from firesteel.functorch import _fx
-from firesteel.functorch import _torch as _private
+from firesteel.functorch._compilers import config
 from firesteel.functorch._cse import fx_graph_cse
 
 # Operators without the tag `pointwise` or `reduction` that a fusing compiler treats as such.
@@ -62,7 +62,7 @@ def min_cut_rematerialization_partition(
     """
     fraction = Budget.parse(None).fraction
     _add_values(joint_module, _joint_inputs)
-    graph = fx_graph_cse(joint_module.graph, _what_must_agree) if _private.config.cse else joint_module.graph
+    graph = fx_graph_cse(joint_module.graph, _what_must_agree) if config.cse else joint_module.graph
     return _partition(joint_module, graph, num_fwd_outputs, fraction)
 
 
@@ -76,7 +76,8 @@ def _add_values(module: fx.GraphModule, inputs: Any) -> None:
     if all("val" in node.meta for node in _fx.placeholders(module.graph)):
         return
     flat = pytree.tree_leaves(inputs)
-    mode = _private.mode_of(flat) or _torch.FakeTensorMode(allow_non_fake_inputs=True)
+    mode = next((value.fake_mode for value in flat if isinstance(value, _torch.FakeTensor)), None)
+    mode = mode or _torch.FakeTensorMode(allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(value) if type(value) in (torch.Tensor, torch.nn.Parameter) else value for value in flat]
     with mode:
         FakeTensorProp(module, mode).run(*fakes, enable_io_processing=False)
@@ -158,7 +159,7 @@ def _when_needed(body: Collection[fx.Node], early: set[fx.Node]) -> Iterator[fx.
     done: set[fx.Node] = set()
     for root in sorted(body, key=lambda node: (node in early, node)):
         missing, _ = _fx.ancestors([root], lambda node: node in done or node not in body)
-        done |= missing
+        done.update(missing)
         yield from sorted(missing)
 
 

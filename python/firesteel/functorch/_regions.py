@@ -25,7 +25,6 @@ from firesteel._derivatives import record_function
 from firesteel._recorder import Recorder
 from firesteel._torch import pytree
 from firesteel._trace import Compute, Derivative, Recording, Slot, View, Write, tensors_in
-from firesteel.functorch import _torch as _private
 from firesteel.functorch._trees import holds_fakes
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def catching_regions(tracer: Tracer) -> Iterator[None]:
     checkpoint = torch.utils.checkpoint
-    steps, reentrant = getattr(checkpoint, _private.CHECKPOINT_STEPS), checkpoint.CheckpointFunction
+    steps, reentrant = getattr(checkpoint, _torch.checkpoint_steps()), checkpoint.CheckpointFunction
 
     def step_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
         recorder = Recorder.current() if tracer.is_here() else None
@@ -73,21 +72,22 @@ def catching_regions(tracer: Tracer) -> Iterator[None]:
                 _intercept(tracer, ctx, stack.enter_context(contextlib.ExitStack()))
 
         # Each `apply` makes a context first, also one that was looked up long ago, as in `relu = MyRelu.apply`.
-        stack.enter_context(patched(_private.BackwardCFunction, "__init__", begin_function))
-        stack.enter_context(patched(checkpoint, _private.CHECKPOINT_STEPS, step_checkpoint))
+        stack.enter_context(patched(torch.autograd.function.BackwardCFunction, "__init__", begin_function))
+        stack.enter_context(patched(checkpoint, _torch.checkpoint_steps(), step_checkpoint))
         stack.enter_context(patched(checkpoint, "CheckpointFunction", types.SimpleNamespace(apply=apply_checkpoint)))
         yield
 
 
 @contextlib.contextmanager
-def _region(recorder: Recorder) -> Iterator[list[Any]]:
+def _region(recorder: Recorder, policy: Callable[..., Any] | None = None) -> Iterator[list[Any]]:
     """A checkpointed region. Its outputs go into the list."""
     enclosed, recorder.checkpointed = recorder.checkpointed, True
+    outer_policy, recorder.policy = recorder.policy, None if enclosed else policy
     outputs: list[Any] = []
     try:
         yield outputs
     finally:
-        recorder.checkpointed = enclosed
+        recorder.checkpointed, recorder.policy = enclosed, outer_policy
     if not enclosed:
         recorder.keep([leaf for leaf in pytree.tree_leaves(outputs) if isinstance(leaf, _torch.FakeTensor)])
 
@@ -95,16 +95,15 @@ def _region(recorder: Recorder) -> Iterator[list[Any]]:
 def _checkpoint_steps(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
     make_contexts = kwargs.get("context_fn") or (args[2] if len(args) > 2 and callable(args[2]) else None)
     context = make_contexts()[0] if make_contexts else None
-    # A mode only chooses what is saved, which is the partitioner's job here.
-    is_policy = context is None or hasattr(context, "__torch_dispatch__")
-    with _region(recorder) as outputs, contextlib.nullcontext() if is_policy else context:  # type: ignore[union-attr]
+    policy = getattr(context, "policy_fn", None)
+    with _region(recorder, policy) as outputs, contextlib.nullcontext() if policy or not context else context:
         yield
-        outputs.append(_private.checkpoint_result())
+        outputs.append(_torch.checkpoint_result())
 
 
 def _intercept(tracer: Tracer, ctx: Any, patches: contextlib.ExitStack) -> None:
     """Wraps the `forward` that is about to be called for `ctx`."""
-    function = _private.function_of(ctx)
+    function = _torch.function_of(ctx)
     if function.__name__ == "BackwardHookFunction":
         raise tracer.refuse("a module's backward hook")
     # Custom operators keep their registered derivatives, and `torch.func` wraps a function once for each level.
@@ -123,7 +122,7 @@ def _intercept(tracer: Tracer, ctx: Any, patches: contextlib.ExitStack) -> None:
         outputs = forward(*args, **kwargs)
         if not grad_enabled or any(map(_torch.is_transformed, tensors_in(args))):
             return outputs
-        if _private.sets_up_apart(function):
+        if _torch.sets_up_apart(function):
             function.setup_context(ctx, args, outputs)
             return _record(tracer, ctx, (*args, *kwargs.values()), outputs)
         return _record(tracer, ctx, (*args[1:], *kwargs.values()), outputs)
@@ -149,7 +148,7 @@ def _record(tracer: Tracer, ctx: Any, inputs: tuple[Any, ...], returned: Any) ->
             taken.add(id(outputs[at]))
     fields = {name: value for name, value in vars(ctx).items() if name not in ("to_save", "saved_for_forward")}
     saved, structure = pytree.tree_flatten((list(ctx.to_save or ()), fields))
-    needs_input_grad, function = ctx.needs_input_grad, _private.function_of(ctx)
+    needs_input_grad, function = ctx.needs_input_grad, _torch.function_of(ctx)
     user_backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
     count = len(outputs)
 
@@ -164,7 +163,7 @@ def _record(tracer: Tracer, ctx: Any, inputs: tuple[Any, ...], returned: Any) ->
             raise tracer.refuse(f"{function.__name__}.backward gives the wrong number of gradients, and")
         return list(tracer.lift(gradients))
 
-    with _private.without_torch_function():
+    with _torch.without_functions():
         flat = [output if isinstance(output, Tensor) else None for output in outputs]
         record_function(recorder, inputs, flat, tracer.lift(saved), backward, *marks)
     return tuple(outputs) if isinstance(returned, tuple) else outputs[0]

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import sysconfig
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -18,8 +19,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from firesteel import _torch
 from firesteel._core import Unsupported
-from firesteel.functorch import _torch as _private
 from firesteel.functorch._trees import Description, Results, constant_pattern, contents, holds_fakes, is_value
 
 # Code here is taken not to change how it behaves between calls.
@@ -95,6 +96,8 @@ class State:
         """Every object that was reached, by its id."""
         self._names: set[str] = set()
         self._partly_seen: dict[int, tuple[Any, set[str]]] = {}
+        self._inherited: list[tuple[Any, str, Any]] = []
+        """Attributes that objects have from their classes."""
         self._changes: list[_Change] = []
         self._walk(arguments, whole=True)
         self._walk([function], whole=False)
@@ -103,7 +106,7 @@ class State:
         """Notes a module that the trace is about to call."""
         if id(module) not in self.known:
             self._walk([module], whole=False)
-        if any(getattr(module, table) for table in _private.BACKWARD_HOOK_TABLES):
+        if any(getattr(module, table) for table in _torch.BACKWARD_HOOK_TABLES):
             raise Unsupported("a module's backward hook is not traced without Dynamo")
 
     def _walk(self, pending: list[Any], whole: bool) -> None:
@@ -148,13 +151,12 @@ class State:
     def _enter_module(self, module: nn.Module) -> list[Any]:
         fields = vars(module)
         found = self._hold(fields, [name for name in fields if name not in _MODULE_BOOKKEEPING], counted=False)
-        for table in (*_private.MODULE_TABLES, *_private.BACKWARD_HOOK_TABLES):
+        for table in (*_torch.MODULE_TABLES, *_torch.BACKWARD_HOOK_TABLES):
             is_optional = table in ("_parameters", "_buffers") or (table == "_modules" and not fields[table])
             found += self._hold(fields[table], None, counted=not is_optional or "Param" in type(module).__name__)
-        forward = type(module).forward
-        if isinstance(forward, types.FunctionType) and not _is_library(forward.__code__.co_filename):
-            self._partly_seen[id(type(module))] = self._partly_seen.get(id(type(module)), (type(module), set()))
-            found.append(forward)
+        if not _is_library(getattr(sys.modules.get(type(module).__module__), "__file__", "")):
+            self._partly_seen[id(module)] = module, set(_MODULE_BOOKKEEPING)
+            found.append(type(module).forward)
         return found
 
     def _enter_function(self, function: types.FunctionType) -> list[Any]:
@@ -171,7 +173,12 @@ class State:
         found = self._hold(fields, sorted(names & fields.keys()), False) if isinstance(fields, dict) else []
         classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
         users = (kind for kind in classes if not kind.__module__.startswith(("torch", "builtins")))
-        return found + [vars(kind)[name] for kind in users for name in names & vars(kind).keys()]
+        for name, value in ((name, vars(kind)[name]) for kind in users for name in sorted(names & vars(kind).keys())):
+            if is_value(value) or isinstance(value, Tensor):
+                self._inherited.append((owner, name, value))
+            else:
+                found.append(value)
+        return found
 
     def _hold(self, container: Any, keys: list[Any] | None, counted: bool) -> list[Any]:
         """Watches the items at `keys`, or all, and gives their values."""
@@ -184,16 +191,25 @@ class State:
         holder.watched += new
         return [holder.before[key] for key in new]
 
-    def undo(self) -> None:
-        """Notes what the trace has changed, unless that is done, and puts back what was there."""
-        if not self._changes:
-            self._changes = [change for holder in self._holders.values() for change in self._changes_in(holder)]
-        for change in self._changes:
+    def _undo(self, changes: list[_Change]) -> None:
+        self._changes += changes
+        for change in changes:
             container, before = change.holder.container, change.holder.before
             if isinstance(container, list):
                 container[:] = before.values()
             else:
                 _assign(container, change.key, before.get(change.key, _MISSING))
+
+    def _find_changes(self) -> list[_Change]:
+        return [change for holder in self._holders.values() for change in self._changes_in(holder)]
+
+    def restore(self) -> bool:
+        """Puts back all that the trace has changed. Tells whether that included a traced tensor."""
+        changes = self._find_changes()
+        for change in changes:
+            change.repeats = False
+        self._undo(changes)
+        return any(holds_fakes(change.value, self.known) for change in changes)
 
     def _changes_in(self, holder: _Holder) -> Iterator[_Change]:
         before, after = holder.before, holder.now()
@@ -212,8 +228,8 @@ class State:
 
     def describe(self, results: Results, returned: Any) -> Description:
         """How each call makes its result and its assignments."""
-        self.undo()
-        repeated = [change for change in self._changes if change.repeats]
+        repeated = [change for change in self._find_changes() if change.repeats]
+        self._undo(repeated)
         parts = [results.describe(value) for value in (returned, *(change.value for change in repeated))]
         targets = [(change.holder.container, change.key) for change in repeated]
         return ("made", functools.partial(_assign_all, targets), parts) if repeated else parts[0]
@@ -230,31 +246,23 @@ class State:
         The first `given` leaves are arguments. Each other is taken from the first place where it was seen, and must
         still be in the others.
         """
-        changes = {(id(change.holder), change.key): change for change in self._changes if _is_item(change)}
-        resized = {id(change.holder): change for change in self._changes if not _is_item(change)}
-        grown = {id(c.holder) for c in changes.values() if c.key not in c.holder.before or c.value is _MISSING}
+        changes: dict[int, list[_Change]] = {}
+        for change in self._changes:
+            changes.setdefault(id(change.holder), []).append(change)
         checks: list[tuple[Description, Description]] = []
-        places: dict[int, list[Description]] = {}
+        seen = [
+            (("answer", functools.partial(getattr, owner, name)), value)
+            for owner, name, value in self._inherited
+            if getattr(owner, name, _MISSING) is value
+        ]
         for holder in self._holders.values():
-            values = [(key, holder.before[key]) for key in holder.watched]
-            is_read = any(id(value) in read for _, value in values)
-            if id(holder) in resized and not is_read:
-                continue
-            if holder.counted and id(holder) not in grown:
-                checks.append((("constant", holder.container), ("length", len(holder.before))))
-            for key, value in values:
-                change = changes.get((id(holder), key))
-                if id(value) in read:
-                    places.setdefault(id(value), []).append(holder.place(key))
-                elif isinstance(value, Tensor):
-                    checks.append((holder.place(key), ("any tensor",)))
-                elif change is None or change.repeats:
-                    checks.append((holder.place(key), constant_pattern(value)))
-        for change in changes.values():
-            # What a first call makes, a later one may find.
-            if change.repeats and change.key not in change.holder.before:
-                is_there = functools.partial(change.holder.container.__contains__, change.key)
-                checks.append((("answer", is_there), ("same", False)))
+            seen += _relied_on(holder, changes.get(id(holder), []), read, checks)
+        places: dict[int, list[Description]] = {}
+        for place, value in seen:
+            if id(value) in read:
+                places.setdefault(id(value), []).append(place)
+            else:
+                checks.append((place, ("any tensor",) if isinstance(value, Tensor) else constant_pattern(value)))
         for at, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor) and id(leaf) in read:
                 first, *others = places.get(id(leaf), [("constant", leaf)])
@@ -263,8 +271,26 @@ class State:
         return checks
 
 
-def _is_item(change: _Change) -> bool:
-    return not isinstance(change.holder.container, list)
+def _relied_on(
+    holder: _Holder, changes: list[_Change], read: Collection[int], checks: list[tuple[Description, Description]]
+) -> list[tuple[Description, Any]]:
+    """The places of a holder that a trace relies on, with their values. Checks of its size are added to `checks`."""
+    container, before = holder.container, holder.before
+    if changes and isinstance(container, list) and not any(id(value) in read for value in before.values()):
+        # A log, which the function only adds to.
+        return []
+    items = [change for change in changes if not isinstance(container, list)]
+    once = {change.key for change in items if not change.repeats}
+    for change in items:
+        # What a first call makes, a later one may find.
+        if change.repeats and change.key not in before:
+            checks.append((("answer", functools.partial(container.__contains__, change.key)), ("same", False)))
+    # A dict that the function counts in may hold other counts, and a compiler may have changed anything.
+    is_tally, now = bool(once) and holder.counted, holder.now()
+    if holder.counted and not items and len(now) == len(before):
+        checks.append((("constant", container), ("length", len(before))))
+    kept = (key for key in holder.watched if key not in once and now.get(key, _MISSING) is before[key])
+    return [(holder.place(key), before[key]) for key in kept if not (is_tally and type(before[key]) is int)]
 
 
 def _is_library(file: str | None) -> bool:

@@ -28,7 +28,6 @@ from firesteel._core import Unsupported
 from firesteel._recorder import Recorder
 from firesteel._torch import FakeTensor
 from firesteel._trace import SourceLine
-from firesteel.functorch import _torch as _private
 from firesteel.functorch._regions import Hooks, catching_regions, patched
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -46,7 +45,13 @@ _REFUSED = {
     "data_ptr": "the address of a tensor",
     "share_memory_": "share_memory_()",
 }
-_SEEDING = {torch: ("manual_seed", "seed", "set_rng_state"), torch.random: ("manual_seed", "seed", "set_rng_state")}
+# No mode sees these.
+_UNSEEN = [
+    *((module, name) for module in (torch, torch.random) for name in ("manual_seed", "seed", "set_rng_state")),
+    *((torch.cuda, name) for name in ("manual_seed", "manual_seed_all", "set_rng_state")),
+    *((torch, name) for name in ("cond", "while_loop")),
+]
+_RECURRENT = {getattr(torch, cell): cell for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 
 
@@ -66,13 +71,15 @@ class Tracer(TorchFunctionMode):
         self._reals: dict[int, Tensor] = {}
         self._busy = False
         self._refusal: Unsupported | None = None
-        self._deterministic = _private.is_deterministic()
+        self._deterministic = _torch.is_deterministic()
 
     def run(self, function: Callable[..., Any], on_module: Callable[[torch.nn.Module], None]) -> Any:
         """Calls `function`. `on_module` hears of each module before it runs."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(catching_regions(self))
-            self._catch_seeding(stack)
+            # What was given to `torch.compile` is traced like the rest.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            self._catch_unseen(stack)
             self._catch_arithmetic(stack)
             call = torch.nn.Module.__call__
 
@@ -86,7 +93,7 @@ class Tracer(TorchFunctionMode):
             try:
                 with self.active():
                     result = function()
-            except _private.DATA_DEPENDENT as error:
+            except _torch.data_dependence() as error:
                 self._refusal = self._refusal or _reads_data(_line_of_traceback(error))
         # The program may have caught it, and then taken a path that it never takes in eager.
         if self._refusal:
@@ -103,7 +110,7 @@ class Tracer(TorchFunctionMode):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with _private.with_torch_function(), self:
+        with _torch.with_functions(), self:
             yield
 
     def refuse(self, what: str) -> Unsupported:
@@ -156,7 +163,7 @@ class Tracer(TorchFunctionMode):
         recorder.line = _line_of(caller) or recorder.line
         if name in _REFUSED:
             raise self.refuse(_REFUSED[name])
-        if torch.is_inference_mode_enabled() or _private.is_deterministic() != self._deterministic:
+        if torch.is_inference_mode_enabled() or _torch.is_deterministic() != self._deterministic:
             raise self.refuse("a change of inference mode or of the deterministic flag")
         args, kwargs = self.lift(tuple(args)), self.lift(kwargs)
         if name == "requires_grad_" and self._is_argument(args[0]):
@@ -168,13 +175,13 @@ class Tracer(TorchFunctionMode):
             self._hooks.check_unused()
             with _torch.python_dispatcher() if recorder.symbolic else contextlib.nullcontext():
                 return func(*args, **kwargs)
-        if func in _private.RECURRENT:
+        if func in _RECURRENT:
             return self._recurrent(func, args, kwargs)
         self.uses_attention |= "attention" in name
         function = replacement_for(func) or (name == "angle" and replacement_for(name)) or func
         try:
             return recorder.attempt(lambda: function(*args, **kwargs))
-        except _private.DATA_DEPENDENT as error:
+        except _torch.data_dependence() as error:
             if name in _READS and not caller.f_code.co_filename.startswith(_TORCH):
                 raise _reads_data(recorder.line) from None
             raise self.refuse(f"{name} needs the value of a tensor, and so") from error
@@ -224,24 +231,23 @@ class Tracer(TorchFunctionMode):
             raise self.refuse("a change of an argument's requires_grad")
 
     def _recurrent(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        cell = _private.RECURRENT[func]
+        cell = _RECURRENT[func]
         is_padded = len(args) == 9 and isinstance(args[3], bool)
         if self._is_native and is_padded and _recurrent.suits(cell, *args):
             return _recurrent.stack_of_layers(cell, *args)
         # With symbolic sizes this fails, and the call is traced again with fixed ones.
-        with _private.without_fused_recurrence():
+        with _torch.without_fused_recurrence():
             return func(*args, **kwargs)
 
-    def _catch_seeding(self, stack: contextlib.ExitStack) -> None:
+    def _catch_unseen(self, stack: contextlib.ExitStack) -> None:
         def refusing(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if self.is_here():
+            if self.is_here() and not _torch.is_dynamos(sys._getframe(1)):
                 self.recorder.line = _line_of(sys._getframe()) or self.recorder.line
-                raise self.refuse("setting the state of a random generator")
+                raise self.refuse(f"torch.{function.__name__}")
             return function(*args, **kwargs)
 
-        for module, names in _SEEDING.items():
-            for name in names:
-                stack.enter_context(patched(module, name, functools.partial(refusing, getattr(module, name))))
+        for module, name in _UNSEEN:
+            stack.enter_context(patched(module, name, functools.partial(refusing, getattr(module, name))))
 
     def _catch_arithmetic(self, stack: contextlib.ExitStack) -> None:
         """Python's arithmetic on symbolic floats has to be kept in its order, which sympy would change."""
@@ -298,7 +304,7 @@ def with_stack_traces(module: torch.nn.Module) -> Callable[..., Any]:
 @contextlib.contextmanager
 def decomposing(table: dict[Any, Callable[..., Any]]) -> Iterator[None]:
     """Under a tracer, the lines that run in the block are exported with this table."""
-    tracer = _private.function_mode(Tracer)
+    tracer = _torch.function_mode(Tracer)
     start = len(tracer.recorder.recording.statements) if tracer else 0
     yield
     for statement in tracer.recorder.recording.statements[start:] if tracer else ():

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from firesteel import _torch
 from firesteel._compiler import NUMBERS
 from firesteel._scalars import SYMBOLIC
 from firesteel._torch import FakeTensor
-from firesteel.functorch import _torch as _private
 
 Description = tuple[Any, ...]
 Rebuild = Callable[[list[Any]], Any]
@@ -63,7 +63,7 @@ class Arguments:
                 if isinstance(value, Tensor):
                     self.positions[id(value)], pattern = at, ("tensor",)
             return pattern, lambda leaves: leaves[at]
-        opened = _private.open_container(value)
+        opened = _torch.open_container(value)
         if opened is None or type(value) is torch.Size:
             self.objects.append(value)
             return constant_pattern(value), lambda _: value
@@ -80,7 +80,7 @@ class Arguments:
 
 
 def _children(kind: type, context: Any, value: Any) -> list[Any] | None:
-    opened = _private.open_container(value) if type(value) is kind else None
+    opened = _torch.open_container(value) if type(value) is kind else None
     return opened[0] if opened and opened[1] == context else None
 
 
@@ -112,7 +112,7 @@ class Results:
             return type(value).__name__, list(map(self.describe, value))
         if type(value) is torch.Size:
             return "made", torch.Size, list(map(self.describe, value))
-        if opened := _private.open_container(value):
+        if opened := _torch.open_container(value):
             return "made", opened[2], list(map(self.describe, opened[0]))
         if not holds_fakes(value, self._lasting):
             return "constant", value

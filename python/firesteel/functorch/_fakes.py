@@ -1,0 +1,136 @@
+"""Fake tensors that are quicker to make, which is most of what a trace costs.
+
+A model repeats its layers, so most calls have been seen before. PyTorch's own cache spends longer on a key than we do
+on the whole call, because it serves symbolic sizes too. We answer only for fixed ones, and leave it the rest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from firesteel import _torch
+from firesteel._operators import describe
+from firesteel._torch import FakeTensor, FakeTensorMode, OpOverload
+
+_CONSTANTS = (int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+_META = torch.device("meta")
+
+
+class _Unusual(Exception):
+    """Not a call that we remember."""
+
+
+class _Result(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    sizes: torch.Size
+    strides: tuple[int, ...]
+    offset: int | None
+    """If it is a view of the first argument."""
+
+
+class QuickFakeMode(FakeTensorMode):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._answers: dict[Hashable, tuple[type | None, list[_Result]]] = {}
+
+    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            key = self._key_of_call(func, args, kwargs or {})
+        except _Unusual:
+            return super().dispatch(func, types, args, kwargs)
+        if answer := self._answers.get(key):
+            container, results = answer
+            made = [self._make(result, args) for result in results]
+            return container(made) if container else made[0]
+        returned = super().dispatch(func, types, args, kwargs)
+        container = type(returned) if type(returned) in (tuple, list) else None
+        with contextlib.suppress(_Unusual):
+            tensors = returned if container else [returned]
+            self._answers[key] = container, [self._describe(func, tensor, args) for tensor in tensors]  # type: ignore[attr-defined]
+        return returned
+
+    def _key_of_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Hashable:
+        operator = describe(func) if isinstance(func, OpOverload) and func.namespace == "aten" else None
+        if operator is None or operator.written or operator.changes_metadata or operator.reads_data:
+            raise _Unusual
+        if torch.is_inference_mode_enabled() or self.in_kernel_invocation:
+            raise _Unusual
+        return func, self._key(args), tuple(kwargs), self._key(list(kwargs.values())), torch.get_default_dtype()
+
+    def _key(self, value: Any) -> Hashable:
+        kind = type(value)
+        if kind in _CONSTANTS:
+            return kind, value
+        if kind is float:
+            return repr(value)
+        if isinstance(value, (list, tuple)):
+            return tuple(map(self._key, value))
+        if not _torch.is_plain_fake(value, self):
+            raise _Unusual
+        return value.dtype, value.fake_device, value.shape, value.stride(), value.storage_offset(), _bytes(value)
+
+    def _describe(self, func: OpOverload, tensor: Any, args: Any) -> _Result:
+        if not _torch.is_plain_fake(tensor, self):
+            raise _Unusual
+        operands = [arg for arg in _torch.pytree.tree_leaves(args) if isinstance(arg, Tensor)]
+        shared = [arg for arg in operands if _torch.storage_id(arg) == _torch.storage_id(tensor)]
+        result = _Result(tensor.dtype, tensor.fake_device, tensor.shape, tensor.stride(), None)
+        if describe(func).is_view and shared and shared[0] is args[0] is not tensor and tensor.dtype is args[0].dtype:
+            return result._replace(offset=tensor.storage_offset())
+        if shared or describe(func).is_view or tensor.storage_offset() or _bytes(tensor) != tensor.nbytes:
+            raise _Unusual
+        return result
+
+    def _make(self, result: _Result, args: Any) -> FakeTensor:
+        with _torch.without_python_dispatch():
+            meta = torch.empty_strided(result.sizes, result.strides, dtype=result.dtype, device=_META)
+            if result.offset is not None:
+                meta.set_(args[0].untyped_storage(), result.offset, result.sizes, result.strides)
+        return FakeTensor(self, meta.data, result.device)
+
+
+def _bytes(tensor: Tensor) -> int:
+    size = tensor.untyped_storage().nbytes()
+    if not isinstance(size, int):
+        raise _Unusual
+    return size
+
+
+class QuickArguments(_torch.FakeArguments):
+    def __init__(self) -> None:
+        super().__init__()
+        self.mode = QuickFakeMode(shape_env=self.mode.shape_env)
+
+    def add_fixed(self, tensor: Tensor) -> None:
+        """As `add_tensor` with no symbols, for a trace that makes no guards."""
+        if tensor.storage_offset() or tensor.is_conj() or tensor.is_neg() or _bytes(tensor) != tensor.nbytes:
+            return self.add_tensor(tensor, set())
+        meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+        fake = FakeTensor(self.mode, meta, tensor.device)
+        self.fakes.append(_torch.with_unknown_history(fake, self.mode) if tensor.requires_grad else fake)
+        return None
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Holds off the collector, whose full passes can double a trace's time, and the log of errors in fake kernels.
+
+    After such an error the call runs eager, which reports it properly.
+    """
+    log, collects = logging.getLogger(FakeTensorMode.__module__), gc.isenabled()
+    disabled, log.disabled = log.disabled, True
+    gc.disable()
+    try:
+        yield
+    finally:
+        log.disabled = disabled
+        if collects:
+            gc.enable()
