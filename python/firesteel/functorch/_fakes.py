@@ -115,7 +115,12 @@ class QuickArguments(_torch.FakeArguments):
             return self.add_tensor(tensor, set())
         meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
         fake = FakeTensor(self.mode, meta, tensor.device)
-        self.fakes.append(_torch.with_unknown_history(fake, self.mode) if tensor.requires_grad else fake)
+        # Autocast converts a leaf once, however often it is used.
+        is_leaf = tensor.is_leaf and _torch.base_of(tensor) is None
+        fake.requires_grad_(tensor.requires_grad)
+        self.fakes.append(
+            _torch.with_unknown_history(fake, self.mode) if tensor.requires_grad and not is_leaf else fake
+        )
         return None
 
 
