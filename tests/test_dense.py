@@ -141,3 +141,9 @@ def test_half_precision_attention():
     mask = torch.rand(2, 1, 1, 37) > 0.3
     inputs = torch.randn(3, 2, 3, 37, 16, dtype=torch.bfloat16)
     assert_as_accurate_as_eager(lambda *inputs: F.scaled_dot_product_attention(*inputs, mask), *inputs)
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(1, 200), (3, 77), (12, 4200)])
+def test_thin_bfloat16_products(isa, rows, depth):
+    shapes = (rows, depth), (37, depth), (37,)
+    assert_as_accurate_as_eager(F.linear, *(torch.randn(shape, dtype=torch.bfloat16) for shape in shapes))

@@ -1,4 +1,4 @@
-//! Products of bfloat16 matrices with the processor's dot-product instruction, `vdpbf16ps`.
+//! Products of bfloat16 matrices with the processor's dot-product instruction, `vdpbf16ps`, or an emulation of it.
 //!
 //! That takes two neighbouring terms in each 32-bit lane. So the operands are seen, or copied, as matrices of such
 //! pairs with half the depth, and the float32 routines multiply those. Each sum is rounded once, at the end.
@@ -28,6 +28,16 @@ impl HalfMultiplier {
                 Some(HalfMultiplier { pairs }).filter(HalfMultiplier::passes_trial)
             });
             return *TRIED;
+        }
+        let _ = isa;
+        None
+    }
+
+    /// At well under the speed of float32, which does not matter for a product that memory bounds.
+    pub fn emulated(isa: Isa) -> Option<Self> {
+        #[cfg(target_arch = "x86_64")]
+        if isa != Isa::Portable && Isa::Avx2.is_available() {
+            return Some(Self { pairs: crate::x86::multiplier::<crate::x86::EmulatedPairs8>() });
         }
         let _ = isa;
         None
@@ -144,12 +154,11 @@ unsafe fn paired(from: &Matrix<bf16>, sides: [usize; 3], room: *mut f32, pool: &
 mod tests {
     use super::*;
     use crate::Real;
-    use crate::x86::{EmulatedPairs8, multiplier};
 
     #[test]
     fn the_trial_passes_the_instruction_and_its_emulation_and_nothing_else() {
         let Some(plain) = f32::multiplier(Isa::Avx2) else { return };
-        assert!(HalfMultiplier { pairs: multiplier::<EmulatedPairs8>() }.passes_trial());
+        assert!(HalfMultiplier::emulated(Isa::Avx2).unwrap().passes_trial());
         assert!(!HalfMultiplier { pairs: plain }.passes_trial());
         let has_instruction = Isa::Avx512.is_available() && is_x86_feature_detected!("avx512bf16");
         assert_eq!(HalfMultiplier::new(Isa::Avx512).is_some(), has_instruction);

@@ -13,6 +13,8 @@ const CONVOLUTIONS: [&str; 2] = ["aten.convolution.default", "aten.convolution_b
 const ATTENTION: &str = "aten._scaled_dot_product_flash_attention_for_cpu";
 /// A thinner product only streams its matrix from memory, and is better off with half the bytes.
 const THINNEST_PRODUCT: i64 = 4;
+/// So is a bfloat16 matrix that lies by columns, for up to this many rows: our kernels read it as it is.
+const MOST_STREAMED_ROWS: i64 = 12;
 
 /// The call's results by way of float32, if it is a CPU product, attention or convolution in one of `dtypes`.
 pub(crate) fn widened(
@@ -30,7 +32,11 @@ pub(crate) fn widened(
     let is_attention = call.op.starts_with(ATTENTION);
     let is_alike = |dtype| dtype == first.dtype || (is_attention && dtype == DType::F32);
     let is_plain = types.all(|ty| is_alike(ty.dtype) && ty.device == Device::Cpu && !ty.opaque);
-    let is_product = is_attention || PRODUCTS.contains(&&*call.op);
+    let is_streamed = || {
+        let (right, side) = (builder.ty(*operands[operands.len() - 1]), first.rank() - 2);
+        first.dtype == DType::BF16 && first.sizes[side].hint() <= MOST_STREAMED_ROWS && right.strides[side] == 1
+    };
+    let is_product = is_attention || (PRODUCTS.contains(&&*call.op) && !is_streamed());
     (is_plain && (CONVOLUTIONS.contains(&&*call.op) || (is_product && is_thick))).then_some(())?;
 
     let wide = call.with_operands(|&operand| {

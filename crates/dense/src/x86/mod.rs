@@ -8,9 +8,7 @@ pub(crate) mod vectors;
 
 use std::cell::RefCell;
 
-#[cfg(test)]
-pub use vectors::EmulatedPairs8;
-pub use vectors::{F32x8, F32x16, F64x4, F64x8, Pairs16};
+pub use vectors::{EmulatedPairs8, F32x8, F32x16, F64x4, F64x8, Pairs16};
 
 use self::vectors::Vector;
 use crate::product::{Finish, Method};

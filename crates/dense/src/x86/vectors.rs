@@ -177,7 +177,6 @@ vector!(
     _mm512_setzero_ps _mm512_set1_ps _mm512_loadu_ps _mm512_storeu_ps _mm512_add_ps add_pairs _mm512_reduce_add_ps,
     |at, lanes, value| _mm512_maskz_loadu_ps((1 << lanes) - 1, at), _mm512_mask_storeu_ps(at, (1 << lanes) - 1, value)
 );
-#[cfg(test)]
 vector!(
     EmulatedPairs8(__m256): 8 x f32, 2 across, "avx2,fma",
     _mm256_setzero_ps _mm256_set1_ps _mm256_loadu_ps _mm256_storeu_ps _mm256_add_ps emulate_pairs total_f32,
@@ -192,7 +191,6 @@ fn add_pairs(a: __m512, b: __m512, sums: __m512) -> __m512 {
     _mm512_dpbf16_ps(sums, a, b)
 }
 
-#[cfg(test)]
 #[inline]
 #[target_feature(enable = "avx2,fma")]
 fn emulate_pairs(a: __m256, b: __m256, sums: __m256) -> __m256 {

@@ -14,7 +14,7 @@ use firesteel_cpu::{CpuKernel, Isa, Serial};
 use firesteel_dense::Rectangle;
 use firesteel_ir::kernel::{self, Address, Axis, Int, Kernel, Op, Write};
 use firesteel_ir::program::{Buffer, Launch, Param, Program, Step};
-use firesteel_ir::{Bindings, DType, Device, Scalar, Size};
+use firesteel_ir::{Bindings, DType, Device, Scalar, Size, dense_strides};
 use smallvec::SmallVec;
 
 use super::Routine;
@@ -27,6 +27,8 @@ const FEWEST_ELEMENTS: i64 = 1 << 14;
 const SHORTEST_SIDE: i64 = 16;
 /// How many steps back a product is looked for, which keeps this pass linear.
 const REACH: usize = 16;
+/// Making a larger buffer before the product instead of after it could raise the peak of memory.
+const TABLE_BYTES: i64 = 1 << 16;
 
 const COLUMN: Axis = Axis::Inner { space: 0, axis: 0 };
 
@@ -60,7 +62,7 @@ pub(crate) fn fuse_epilogues<O>(actions: Vec<Action<O>>, program: &Program, isa:
         let Step::Launch(launch) = step else { continue };
         let gives_memory = |step: &&Step| matches!(step, Step::Allocate(_) | Step::Reuse { .. });
         let moved = at - program.steps[..at].iter().rev().take_while(gives_memory).count()..at + 1;
-        let Some(product) = producer(program, &moved, |at| matches!(slots[at][..], [Action::Routine(_)])) else {
+        let Some((product, tables)) = producer(program, &moved, &slots) else {
             continue;
         };
         let [Action::Routine(routine)] = &mut slots[product][..] else { continue };
@@ -73,7 +75,7 @@ pub(crate) fn fuse_epilogues<O>(actions: Vec<Action<O>>, program: &Program, isa:
             continue;
         };
         let mut joined: SmallVec<[Action<O>; 1]> = [Action::Allocate(result)].into();
-        joined.extend(moved.flat_map(|at| std::mem::take(&mut slots[at])));
+        joined.extend(tables.into_iter().rev().chain(moved).flat_map(|at| std::mem::take(&mut slots[at])));
         if let (Some(Action::Launch(call)), Some(Action::Routine(mut routine))) = (joined.pop(), slots[product].pop()) {
             routine.take_epilogue(Epilogue { call: *call, tiled }, heir.unwrap_or(result));
             joined.push(Action::Routine(routine));
@@ -86,7 +88,9 @@ pub(crate) fn fuse_epilogues<O>(actions: Vec<Action<O>>, program: &Program, isa:
 impl Routine {
     /// From now on earlier steps give the result its memory, and by the time that the routine runs it is called `result`.
     fn take_epilogue(&mut self, epilogue: Epilogue, result: Buffer) {
-        (self.name, self.epilogue) = ("matrix_product_with_epilogue", Some(epilogue));
+        self.name =
+            if self.name == "convolution" { "convolution_with_epilogue" } else { "matrix_product_with_epilogue" };
+        self.epilogue = Some(epilogue);
         self.tensors.last_mut().expect("a product has a result").0 = result;
     }
 }
@@ -107,13 +111,20 @@ fn footprint(program: &Program, step: &Step) -> (Vec<Buffer>, Vec<Buffer>) {
     }
 }
 
-/// The routine that the `moved` steps can run along with, because they need its result and nothing after it.
-fn producer(program: &Program, moved: &Range<usize>, is_routine: impl Fn(usize) -> bool) -> Option<usize> {
+/// The routine that the `moved` steps can run along with, because they need its result and nothing after it but
+/// small tables, such as a batch norm's scales. Also gives the steps that make those, last first, which must move too.
+fn producer<O>(
+    program: &Program,
+    moved: &Range<usize>,
+    slots: &[SmallVec<[Action<O>; 1]>],
+) -> Option<(usize, Vec<usize>)> {
+    let is_routine = |at: usize| matches!(slots[at][..], [Action::Routine(_)]);
     let reach = || (0..moved.start).rev().take(REACH);
-    reach().any(&is_routine).then_some(())?;
+    reach().any(is_routine).then_some(())?;
     let (used, written): (Vec<_>, Vec<_>) =
         program.steps[moved.clone()].iter().map(|step| footprint(program, step)).unzip();
-    let (used, written) = (used.concat(), written.concat());
+    let (mut used, mut written) = (used.concat(), written.concat());
+    let (mut tables, mut used_by_tables) = (Vec::new(), Vec::new());
     for at in reach() {
         let step = &program.steps[at];
         let is_silent = match step {
@@ -125,7 +136,15 @@ fn producer(program: &Program, moved: &Range<usize>, is_routine: impl Fn(usize) 
         let is_disturbed = uses.iter().any(|buffer| written.contains(buffer) && !writes.contains(buffer));
         (is_silent && !is_disturbed).then_some(())?;
         if writes.iter().any(|buffer| used.contains(buffer)) {
-            return is_routine(at).then_some(at);
+            if is_routine(at) {
+                return (!writes.iter().any(|buffer| used_by_tables.contains(buffer))).then_some((at, tables));
+            }
+            let is_small = writes.iter().all(|&buffer| program.buffers[buffer].bytes_hint() <= TABLE_BYTES);
+            (is_small && slots[at].len() == 1).then_some(())?;
+            tables.push(at);
+            used_by_tables.extend(&uses);
+            used.extend(uses);
+            written.extend(writes);
         }
     }
     None
@@ -137,7 +156,12 @@ impl Tiled {
         let (Step::Call(call), kernel) = (product, &program.kernels[launch.kernel]) else { return None };
         let (ty, right) = (&program.buffers[call.tensor_results().next()?.buffer], *call.operands().last()?);
         let factor = right.window.as_ref().map_or(&program.buffers[right.buffer].sizes, |window| &window.sizes);
+        // A convolution's result is channels-last: a matrix with a row for each pixel.
+        let convolves = call.op.contains("convolution");
         let (sides, depth) = match (&ty.sizes[..], &factor[..]) {
+            ([images, filters, plane @ ..], _) if convolves => {
+                ([Size::ONE, images * Size::product(plane), filters.clone()], filters)
+            }
             ([rows, columns], [depth, _]) => ([Size::ONE, rows.clone(), columns.clone()], depth),
             ([batch, rows, columns], [_, depth, _]) => ([batch, rows, columns].map(Size::clone), depth),
             _ => return None,
@@ -146,7 +170,13 @@ impl Tiled {
             && sides[2].hint().min(depth.hint()) >= SHORTEST_SIDE;
         let is_elementwise = kernel.insts.values().all(|inst| !matches!(inst.op, Op::Position(_) | Op::Reduce { .. }))
             && kernel.stores().filter(|(_, write)| *write == Write::Assign).count() == kernel.effects.len();
-        (repays && is_elementwise && launch.device == Device::Cpu && ty.is_contiguous()).then_some(())?;
+        let order = if convolves {
+            [0].into_iter().chain(2..ty.rank()).chain([1]).collect()
+        } else {
+            Vec::from_iter(0..ty.rank())
+        };
+        let lies_by_rows = ty.has_strides(&dense_strides(&ty.sizes, &order));
+        (repays && is_elementwise && launch.device == Device::Cpu && lies_by_rows).then_some(())?;
 
         let own = launch.buffers.iter().position(|&buffer| buffer == result)?;
         let mut walks: Vec<Option<[Size; 3]>> = vec![None; kernel.buffers.len()];

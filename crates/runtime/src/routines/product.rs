@@ -1,7 +1,7 @@
 //! `mm`, `bmm` and `mv`, and their forms with an addend, with no scaling.
 
 use firesteel_cpu::{Isa, ThreadPool};
-use firesteel_dense::{Finish, HalfMultiplier, Multiplier, Product, Real, library_is_tuned};
+use firesteel_dense::{Finish, HalfMultiplier, Multiplier, Product, Real, library_is_tuned, slow_dtypes};
 use firesteel_ir::program::{View, Window};
 use firesteel_ir::{Arg, Call, DType, Size};
 
@@ -11,7 +11,7 @@ use crate::RunError;
 /// Up to this many multiplications, calling the library costs more than its tuning can win back.
 const SMALL_WORK: i64 = 1 << 18;
 
-/// A body whose last three tensors are the factors and the result of a product.
+/// A body whose last tensor is the result of a product, or of a convolution.
 pub(crate) trait Multiply: Send + Sync {
     /// # Safety
     /// As for [`Body::run`]. `finish` may use the part of the result that it is given.
@@ -35,6 +35,11 @@ pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType,
         broadcast(addend, &result.sizes).filter(|()| has_contiguous_rows(addend))?;
     }
     let sides = [&left.sizes[rank - 2], &left.sizes[rank - 1], &right.sizes[rank - 1]].map(Size::hint);
+    // On such a processor, the lowering has widened all products but the thin ones.
+    if dtype == DType::BF16 && slow_dtypes().contains(&dtype) {
+        let is_read_in_place = right.strides[rank - 2] == 1 && (left.strides[rank - 1] == 1 || sides[0] < sides[2]);
+        return Some(Box::new(HalfMultiplier::emulated(isa).filter(|_| is_read_in_place)?));
+    }
     (sides.into_iter().fold(1, i64::saturating_mul) <= SMALL_WORK || !library_is_tuned()).then_some(())?;
     match dtype {
         DType::F32 => Some(Box::new(f32::multiplier(isa)?)),
