@@ -19,7 +19,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import firesteel
-from firesteel.functorch import aot_function, aot_module, memory_efficient_fusion, nop
+from firesteel.functorch import aot_function, aot_module, aot_module_simplified, memory_efficient_fusion, nop
 
 SCALE = 2.0
 
@@ -226,8 +226,6 @@ def test_assignments_of_tensors_and_flags_happen_on_each_call(compile):
 
 
 def test_tracing_draws_nothing_and_changes_nothing():
-    from firesteel.functorch import aot_module_simplified
-
     model, x = nn.Sequential(nn.Dropout(inplace=True), nn.BatchNorm1d(3)), torch.randn(4, 3)
     before = copy.deepcopy((torch.get_rng_state(), x, model.state_dict()))
     aot_module_simplified(model, [x], nop)
@@ -356,6 +354,17 @@ def seeding(x):
     return x + torch.rand_like(x)
 
 
+GENERATOR = torch.Generator().manual_seed(5)
+
+
+def reseeding(x):
+    return x + torch.rand(1, generator=GENERATOR.manual_seed(5), device="cpu").item()
+
+
+def making_a_generator(x):
+    return x + torch.rand(1, generator=torch.Generator().manual_seed(5), device="cpu").item()
+
+
 def swallowing(x):
     try:
         return x * x.detach().cpu().numpy().size
@@ -373,7 +382,7 @@ def inferring(x):
         return x + 1
 
 
-@pytest.mark.parametrize("f", [seeding, swallowing, training, inferring])
+@pytest.mark.parametrize("f", [seeding, reseeding, making_a_generator, swallowing, training, inferring])
 def test_what_a_trace_would_lose_runs_eager_with_one_warning(f, monkeypatch):
     monkeypatch.setenv("FIRESTEEL_FALLBACK", "warn")
     compiled, x = memory_efficient_fusion(f), leaf(3)
@@ -381,6 +390,25 @@ def test_what_a_trace_would_lose_runs_eager_with_one_warning(f, monkeypatch):
         results = [compiled(x), compiled(x), compiled(x[:2])[:0]]
     assert len(caught) == 1
     assert_close(results[:2], [f(x)] * 2)
+
+
+@pytest.mark.cpu
+def test_a_generator_gives_eagers_stream(compile):
+    def f(x, generator):
+        return x + torch.rand(3, generator=generator)
+
+    ours, eagers, compiled, x = torch.Generator(), torch.Generator(), compile(f), torch.zeros(3)
+    assert_close([compiled(x, ours) for _ in range(2)], [f(x, eagers) for _ in range(2)])
+
+
+def test_a_copy_of_dynamos_graph_keeps_a_custom_backward():
+    def backend(module, examples):
+        return aot_module_simplified(torch.fx.GraphModule(module, copy.deepcopy(module.graph)), examples, nop)
+
+    def f(x):
+        return Reverse.apply(x * 2, 3).sin()
+
+    agree(torch.compile(f, backend=backend, fullgraph=True), f, leaf(3))
 
 
 def test_a_fault_of_the_program_is_eagers_error(compile):

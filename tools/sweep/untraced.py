@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from .observe import Detail
 from .verdict import Case, Kind, Verdict, compare, judge
 
 WAYS = ("nop", "min_cut", "memory_efficient_fusion")
@@ -22,10 +23,10 @@ def compile_through(way: str, function: Callable[..., Any], dynamic: bool) -> Ca
     return compile(function, dynamic=dynamic)
 
 
-def judge_through(case: Case, way: str, strict: bool = False) -> Verdict:
+def judge_through(case: Case, way: str, details: Detail = Detail.NONE) -> Verdict:
     """A case is not captured if one of its operators has to run eager between compiled pieces, which needs Dynamo."""
     wanted, observed = case.run(case.function()), case.run(compile_through(way, case.function(), case.dynamic))
-    verdict = compare(case, observed, wanted, strict)
+    verdict = compare(case, observed, wanted, details)
     causes = (seen.error.__cause__ for seen in observed if seen.error)
     if verdict.is_fault and any(hasattr(cause, "firesteel_culprit") for cause in causes):
         return Verdict(Kind.SKIPPED, verdict.detail)

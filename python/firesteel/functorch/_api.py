@@ -113,8 +113,9 @@ class AOTModule(nn.Module):
 
     def _trace(self) -> None:
         args, kwargs = self._settings
-        self._traced: Any = aot_function(self.orig_module, *args, **kwargs)
-        self._traced.weights = functools.partial(_weights, self.orig_module)
+        traced = aot_function(self.orig_module, *args, **kwargs)
+        assert isinstance(traced, TracedFunction)
+        self._traced, traced.weights = traced, functools.partial(_weights, self.orig_module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._traced(*args, **kwargs)

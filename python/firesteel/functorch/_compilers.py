@@ -93,7 +93,7 @@ class Compilers:
             )
             warnings.warn(message, stacklevel=2)
             compiled = make_boxed_func(compiled)
-        return _listing(torch.compiler.disable(compiled.__call__))
+        return _listing(compiled)
 
 
 def _listing(compiled: Boxed) -> Boxed:

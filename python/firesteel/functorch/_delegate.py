@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -26,9 +26,16 @@ from firesteel.functorch._export import Exporter, copy_in_order, export, is_dens
 from firesteel.functorch._graph import Formulas, Graph, Program, Symbol
 from firesteel.functorch._joint import Joint, Part
 
+P = ParamSpec("P")
+T = TypeVar("T")
 Order = list[int] | None
 _NUMBER_DTYPES = {bool: torch.bool, torch.SymBool: torch.bool, int: torch.int64, torch.SymInt: torch.int64}
 _CPU = torch.device("cpu")
+
+
+def _untraced(function: Callable[P, T]) -> Callable[P, T]:
+    """The extension may call it from under `torch.compile`, which would take up any Python frame."""
+    return torch.compiler.disable(function)  # type: ignore[no-any-return]
 
 
 class Answer(NamedTuple):
@@ -81,6 +88,7 @@ def _forward(joint: Joint, compiled: Boxed, kept: list[int]) -> Callable[..., li
     orders = _orders(graph, [*graph.outputs[: program.seen], *(value for _, value in graph.overwrites)])
     tensors = written + program.seen
 
+    @_untraced
     def forward(*args: Any) -> list[Any]:
         results = compiled([args[at] for at in primals])
         _expect(results, max([count - 1, *kept]) + 1, "forward")
@@ -234,12 +242,14 @@ class Backward:
             )
         return fx.GraphModule(self._joint.root, _fx.extract(self._read, self._recall, self._part.needed))
 
+    @_untraced
     def recall(self, *stored: Tensor) -> list[Tensor]:
         """The values that eager saves."""
         graph = self._part.needs.formulas.graph
         values = self._recalling(*self._unpack((node.name for node in self._read), stored))
         return _own(values, _orders(graph, graph.inputs[: len(values)]), stored)
 
+    @_untraced
     def backward(self, formulas: Formulas, present: list[bool], symbols: list[Symbol]) -> Callable[..., list[Tensor]]:
         """A function of the saved tensors, the tangents that are `present`, the buffers and the symbols."""
         graph, needed = formulas.graph, len(self._part.needed)
@@ -266,6 +276,7 @@ class Backward:
             except (CompilerFailed, Exception) as error:
                 failures.append(error.error if isinstance(error, CompilerFailed) else error)
 
+        @_untraced
         def run(*args: Any) -> list[Tensor]:
             if key not in self._compiled and not failures:
                 prepare()

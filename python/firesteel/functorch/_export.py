@@ -212,7 +212,7 @@ def _meta_of(node: Node) -> dict[str, Any]:
 
 @functools.cache
 def _overload(name: str) -> OpOverload:
-    overload: OpOverload = operator.attrgetter(name)(torch.ops)  # type: ignore[assignment]
+    overload: OpOverload = operator.attrgetter(name)(torch.ops)
     return overload
 
 
@@ -274,7 +274,7 @@ def _inverse(order: Sequence[int]) -> list[int]:
 
 
 def _permuted(tensor: Tensor, order: Sequence[int]) -> Tensor:
-    return tensor if list(order) == sorted(order) else tensor.permute(order)
+    return tensor if list(order) == sorted(order) else tensor.permute(list(order))
 
 
 def is_dense(tensor: Tensor, order: Sequence[int] | None) -> bool:

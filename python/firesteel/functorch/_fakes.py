@@ -65,7 +65,7 @@ class QuickFakeMode(FakeTensorMode):
             raise _Unusual
         return func, self._key(args), tuple(kwargs), self._key(list(kwargs.values())), torch.get_default_dtype()
 
-    def _key(self, value: Any) -> Hashable:
+    def _key(self, value: Any) -> Any:
         kind = type(value)
         if kind in _CONSTANTS:
             return kind, value

@@ -158,15 +158,18 @@ class _Trace:
     def compile(self) -> None:
         exact, compilers = self._kind == "exact", self._owner.compilers()
         check_plain(self.leaves)
-        if any(hasattr(value, "__array_interface__") and not is_value(value) for value in self._arguments.objects):
+        if any(
+            hasattr(type(value), "__array_interface__") and not is_value(value) for value in self._arguments.objects
+        ):
             raise Unsupported("an argument is a NumPy array, whose contents a trace would not read again")
-        with recording_state(), undisturbed():
+        with recording_state():
             self._made = QuickArguments()
             for at, leaf in enumerate(self.leaves):
                 self._add_fake(leaf, self._kind == "dynamic" and at >= self._owner.static)
             record = functools.partial(self._record, compilers)
             try:
-                compilation = Compilation(record, self._made.fakes, self._made.mode)
+                with undisturbed(), self._state.guarding_generators():
+                    compilation = Compilation(record, self._made.fakes, self._made.mode)
             finally:
                 has_leaked = self._state.restore()
             if has_leaked:
@@ -183,6 +186,9 @@ class _Trace:
 
     def make_entry(self, function: Callable[..., Any], result: Description) -> _core.Entry:
         arguments = self._arguments
+        if not isinstance(function, _core.Compiled):
+            # The caller may be under `torch.compile`, which would take up any Python frame.
+            function = torch.compiler.disable(function.__call__)  # type: ignore[operator]
         watches = self._state.watches(self._read, self.leaves, len(arguments.leaves))
         return _core.Entry(arguments.positional, arguments.keywords, self._ambient + watches, function, result)
 
@@ -216,7 +222,7 @@ class _Trace:
         args, kwargs = self._arguments.rebuild(seen)
         results = Results(self._state.known, tracer.lift)
         try:
-            returned = tracer.run(lambda: self._owner.function(*args, **kwargs), self._state.add)
+            returned = tracer.run(lambda: self._owner.function(*args, **kwargs), self._state)
         finally:
             self.is_refused = tracer.has_refused
         self._result = self._state.describe(results, returned)

@@ -136,6 +136,7 @@ def _forward_nodes(nodes: list[fx.Node], given: Sequence[Any]) -> set[fx.Node]:
 def _size_sources(nodes: list[fx.Node], early: set[fx.Node], inputs: Sequence[fx.Node]) -> Iterator[fx.Node]:
     """The numbers that a compiler needs to make sense of the backward's symbolic sizes, such as `s0` for `2 * s0`."""
     wanted = set()
+    value: Any
     for node in inputs:
         value = node.meta.get("val")
         numbers = (*value.shape, *value.stride()) if _is_strided(value) else [value]

@@ -53,7 +53,7 @@ def catching_regions(tracer: Tracer) -> Iterator[None]:
 
     def step_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
         recorder = Recorder.current() if tracer.is_here() else None
-        return _checkpoint_steps(recorder, args, kwargs) if recorder else steps(*args, **kwargs)  # type: ignore[no-any-return]
+        return _checkpoint_steps(recorder, args, kwargs) if recorder else steps(*args, **kwargs)
 
     def apply_checkpoint(function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
         recorder = Recorder.current() if tracer.is_here() else None

@@ -7,6 +7,7 @@ happen only when tracing.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -31,6 +32,7 @@ _LIBRARIES = (
 )
 # A larger container is data, and checking it would slow each call.
 _LARGEST = 512
+_UNLIKELY_SEED = 0x5EED_F1DE_57EE
 _MODULE_BOOKKEEPING = set(vars(nn.Module())) - {"training"}
 _MISSING: Any = object()
 
@@ -45,6 +47,8 @@ class _Holder:
     """The keys that each call checks."""
     counted: bool
     """Whether each call checks its length."""
+    is_whole: bool = False
+    """Whether any change of it is the trace's. Other threads may use the rest of a module's globals."""
 
     def now(self) -> dict[Any, Any]:
         return _items(self.container)
@@ -109,6 +113,23 @@ class State:
         if any(getattr(module, table) for table in _torch.BACKWARD_HOOK_TABLES):
             raise Unsupported("a module's backward hook is not traced without Dynamo")
 
+    @contextlib.contextmanager
+    def guarding_generators(self) -> Iterator[None]:
+        """Refuses a trace that seeds a generator of the user's, which later calls would not do."""
+        generators = [value for value in self.known.values() if isinstance(value, torch.Generator)]
+        states = {
+            generator: generator.get_state() for generator in generators if generator is not torch.default_generator
+        }
+        for generator in states:
+            generator.manual_seed(_UNLIKELY_SEED)
+        try:
+            yield
+            if not all(map(is_left_alone, states)):
+                raise Unsupported("seeding a generator is not traced without Dynamo")
+        finally:
+            for generator, state in states.items():
+                generator.set_state(state)
+
     def _walk(self, pending: list[Any], whole: bool) -> None:
         """Of a plain object, only the attributes that the user's code names are followed, unless it is `whole`."""
         pending = list(pending)
@@ -141,7 +162,7 @@ class State:
             return list(value) if isinstance(value, tuple) else self._hold(value, None, counted=True)
         if isinstance(value, types.ModuleType) and _is_library(getattr(value, "__file__", None)):
             return []
-        if hasattr(value, "__array_interface__") or not hasattr(value, "__dict__"):
+        if hasattr(type(value), "__array_interface__") or not type(value).__dictoffset__:
             return []
         self._partly_seen[id(value)] = value, set()
         found = [vars(value).get("__wrapped__"), getattr(type(value), "__call__", None)]  # noqa: B004
@@ -151,6 +172,7 @@ class State:
     def _enter_module(self, module: nn.Module) -> list[Any]:
         fields = vars(module)
         found = self._hold(fields, [name for name in fields if name not in _MODULE_BOOKKEEPING], counted=False)
+        self._holders[id(fields)].is_whole = True
         for table in (*_torch.MODULE_TABLES, *_torch.BACKWARD_HOOK_TABLES):
             is_optional = table in ("_parameters", "_buffers") or (table == "_modules" and not fields[table])
             found += self._hold(fields[table], None, counted=not is_optional or "Param" in type(module).__name__)
@@ -172,7 +194,7 @@ class State:
         fields = vars(owner)
         found = self._hold(fields, sorted(names & fields.keys()), False) if isinstance(fields, dict) else []
         classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
-        users = (kind for kind in classes if not kind.__module__.startswith(("torch", "builtins")))
+        users = (kind for kind in classes if not str(kind.__module__).startswith(("torch", "builtins")))
         for name, value in ((name, vars(kind)[name]) for kind in users for name in sorted(names & vars(kind).keys())):
             if is_value(value) or isinstance(value, Tensor):
                 self._inherited.append((owner, name, value))
@@ -186,6 +208,7 @@ class State:
             self._holders[id(container)] = _Holder(container, _items(container), [], counted)
             self.known[id(container)] = container
         holder = self._holders[id(container)]
+        holder.is_whole |= keys is None
         watched = set(holder.watched)
         new = [key for key in (holder.before if keys is None else keys) if key not in watched and key in holder.before]
         holder.watched += new
@@ -222,7 +245,7 @@ class State:
             return
         for key in {**before, **after}:
             old, new = before.get(key, _MISSING), after.get(key, _MISSING)
-            if new is not old:
+            if new is not old and (holder.is_whole or key in self._names):
                 is_flag = isinstance(new, bool) or (new is None and isinstance(old, Tensor))
                 yield _Change(holder, key, new, is_flag or holds_fakes(new, self.known))
 
@@ -269,6 +292,11 @@ class State:
                 checks.append((first, ("tensor",) if at >= given else ("leaf", at)))
                 checks += [(place, ("leaf", at)) for place in others]
         return checks
+
+
+def is_left_alone(generator: torch.Generator) -> bool:
+    """Under `guarding_generators`: whether it was there before the trace, which has not seeded it."""
+    return generator is torch.default_generator or generator.initial_seed() == _UNLIKELY_SEED
 
 
 def _relied_on(

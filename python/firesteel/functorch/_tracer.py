@@ -22,13 +22,14 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from firesteel import _recurrent, _torch
-from firesteel._block import source_line
+from firesteel._block import Block, higher_order_name, source_line
 from firesteel._composites import replacement_for
 from firesteel._core import Unsupported
 from firesteel._recorder import Recorder
 from firesteel._torch import FakeTensor
 from firesteel._trace import SourceLine
 from firesteel.functorch._regions import Hooks, catching_regions, patched
+from firesteel.functorch._state import State, is_left_alone
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _NOT_THE_USERS = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
@@ -73,8 +74,8 @@ class Tracer(TorchFunctionMode):
         self._refusal: Unsupported | None = None
         self._deterministic = _torch.is_deterministic()
 
-    def run(self, function: Callable[..., Any], on_module: Callable[[torch.nn.Module], None]) -> Any:
-        """Calls `function`. `on_module` hears of each module before it runs."""
+    def run(self, function: Callable[..., Any], state: State) -> Any:
+        """Calls `function`. `state` hears of each module before it runs."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(catching_regions(self))
             # What was given to `torch.compile` is traced like the rest.
@@ -86,7 +87,7 @@ class Tracer(TorchFunctionMode):
             def call_module(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
                 if self.is_here():
                     with self._remembering():
-                        on_module(module)
+                        state.add(module)
                 return call(module, *args, **kwargs)
 
             stack.enter_context(patched(torch.nn.Module, "__call__", call_module))
@@ -163,6 +164,11 @@ class Tracer(TorchFunctionMode):
         recorder.line = _line_of(caller) or recorder.line
         if name in _REFUSED:
             raise self.refuse(_REFUSED[name])
+        if isinstance(func, _torch.HigherOrderOperator):
+            raise self.refuse(f"the higher-order operator {func}")
+        generator = kwargs.get("generator")
+        if generator is not None and not is_left_alone(generator):
+            raise self.refuse("a generator that the function makes or seeds")
         if torch.is_inference_mode_enabled() or _torch.is_deterministic() != self._deterministic:
             raise self.refuse("a change of inference mode or of the deterministic flag")
         args, kwargs = self.lift(tuple(args)), self.lift(kwargs)
@@ -290,7 +296,12 @@ def _at_a_known_line(function: Callable[[fx.Node], Any], node: fx.Node) -> Any:
 
 def with_stack_traces(module: torch.nn.Module) -> Callable[..., Any]:
     """`module`, so that operators keep the lines of its nodes, if it is a graph that has them."""
-    if not isinstance(module, fx.GraphModule) or not any(map(source_line, module.graph.nodes)):
+    if not isinstance(module, fx.GraphModule):
+        return module
+    if any(map(higher_order_name, module.graph.nodes)):
+        # It was Dynamo's, and a backend has copied it.
+        return Block.of(module)
+    if not any(map(source_line, module.graph.nodes)):
         return module
 
     def interpret(*args: Any) -> Any:
