@@ -13,9 +13,6 @@ pub const TILE_ROWS: usize = 6;
 const WORK_OF_A_THREAD: usize = 1 << 17;
 /// With this many pieces each, one more or less hardly matters.
 const PIECES_OF_A_THREAD: usize = 8;
-/// From this many multiplications on, a rectangle leaves one part in [`END_SHARE`] to be shared out.
-const LONG_WORK: usize = 1 << 24;
-const END_SHARE: usize = 5;
 /// Each rectangle packs its own part of the right matrix, which pays only if enough rows then use it.
 const FEWEST_ROWS: usize = 8 * TILE_ROWS;
 
@@ -30,18 +27,6 @@ pub struct Rectangle {
 impl Rectangle {
     pub(crate) fn transposed(&self) -> Self {
         Self { batch: self.batch, rows: self.columns.clone(), columns: self.rows.clone() }
-    }
-
-    /// Cuts across its longer side, between tiles of `width` columns, so that the second piece is one part in `parts`.
-    fn cut(&self, width: usize, parts: usize) -> [Self; 2] {
-        let (rows, columns) = (self.rows.len(), self.columns.len());
-        if rows > columns {
-            let end = share(rows, TILE_ROWS, parts - 1, parts);
-            [self.within(0..end.start, 0..columns), self.within(end, 0..columns)]
-        } else {
-            let end = share(columns, width, parts - 1, parts);
-            [self.within(0..rows, 0..end.start), self.within(0..rows, end)]
-        }
     }
 
     /// The part of it with these rows and columns, counted from its corner.
@@ -80,22 +65,10 @@ pub fn for_each_rectangle<T>(
         rows: share(rows, TILE_ROWS, index / across % down, down),
         columns: share(columns, width, index % across, across),
     };
-    // Cores that share their time with other work differ in speed. So a large rectangle's end is left in two small
-    // pieces, for whichever threads are free first.
-    let count = batch * down * across;
-    let is_long = [rows / down, columns / across, depth].into_iter().fold(1, usize::saturating_mul) >= LONG_WORK;
-    let piece = |index: usize| {
-        if !is_long {
-            return rectangle(index);
+    for_each_claimed(batch * down * across, threads, pool, &|claims| {
+        for index in claims {
+            run(&rectangle(index));
         }
-        let [bulk, end] = rectangle(index % count).cut(width, END_SHARE);
-        if index < count { bulk } else { end.cut(width, 2)[index / count - 1].clone() }
-    };
-    for_each_claimed(if is_long { 3 * count } else { count }, threads, pool, &|claims| {
-        claims
-            .map(piece)
-            .filter(|piece| !piece.rows.is_empty() && !piece.columns.is_empty())
-            .for_each(|piece| run(&piece));
     });
 }
 

@@ -67,7 +67,6 @@ fn check<T: Real + From<f32> + Into<f64>>(isa: Isa, seed: u64) {
     let Some(multiplier) = T::multiplier(isa) else { return assert_eq!(isa, Isa::Portable) };
     let mut rng = Rng::with_seed(seed);
     let mut sides = match seed % 4 {
-        _ if seed < 2 => [190, 400, 510],
         0 => [rng.usize(0..4), rng.usize(1..30), rng.usize(1..5000)],
         1 => [rng.usize(1..40), rng.usize(1..40), rng.usize(1..40)],
         _ => [rng.usize(0..20), rng.usize(1..130), rng.usize(1..700)],
@@ -87,7 +86,7 @@ fn check<T: Real + From<f32> + Into<f64>>(isa: Isa, seed: u64) {
     }
     let (left, right, addend) = (left.matrix(), right.matrix(), addend.as_mut().map(Operand::matrix));
     let mut product = Product { batch, rows, columns, depth, left, right, addend, result: result.matrix() };
-    let (pool, finished) = (Threads(if seed < 2 { 2 } else { [1, 2, 7, 64][rng.usize(..4)] }), Mutex::new(0));
+    let (pool, finished) = (Threads([1, 2, 7, 64][rng.usize(..4)]), Mutex::new(0));
     let mut room = vec![T::default(); multiplier.packed_length([batch, depth, columns])];
     let (matrix, strides) = (&product.result.clone(), result.strides);
     // SAFETY: each operand's memory holds all of its elements, and lives on in this function.
