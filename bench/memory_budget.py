@@ -12,6 +12,7 @@ It prints a table and two verdicts, and draws the plot. The exit status is 1 if 
 """
 
 import argparse
+import atexit
 import json
 import multiprocessing
 import statistics
@@ -40,12 +41,14 @@ class Trainer:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
         self.device, self.backend, self.loss = args.device, backend, self._loss
         if backend != "eager":
-            options = None if budget is None else {"memory_budget": budget}
+            options = {"memory_budget": budget, "fallback": "error"} if backend == "firesteel" else None
             self.loss = torch.compile(self._loss, backend=backend, fullgraph=True, options=options)
 
     def _loss(self) -> torch.Tensor:
         with torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda"):
-            return self.model(input_ids=self.ids, labels=self.ids).loss
+            # The model's own loss logs a warning, which would break the graph.
+            logits = self.model(input_ids=self.ids).logits
+            return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), self.ids.roll(-1, 1).flatten())
 
     def step(self) -> None:
         self.loss().backward()
@@ -87,12 +90,14 @@ class Trainer:
 def serve(pipe, *settings) -> None:
     try:
         trainer = Trainer(*settings)
-        while (request := pipe.recv()) is not None:
+        while request := pipe.recv():
             if request == "seconds":
                 # The first step warms the allocator again, which was emptied to leave room for the other variants.
                 trainer.step()
             pipe.send(getattr(trainer, request)())
             trainer.release()
+    except EOFError:
+        pass
     except Exception as error:
         pipe.send(RuntimeError(f"{type(error).__name__}: {error}"))
 
@@ -104,8 +109,10 @@ class Variant:
         self.name += "" if budget is None else f", budget {budget / MIB:.1f} MiB"
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, args, backend, checkpointed, budget), daemon=True).start()
+        context.Process(target=serve, args=(theirs, args, backend, checkpointed, budget)).start()
         theirs.close()
+        # That ends the process. As a daemon it could not start the workers of Inductor.
+        atexit.register(self._pipe.close)
         facts = self.ask("measure")
         self.saved, self.peak, self.norm = facts["saved"], facts["peak"], facts["norm"]
         print(f"{self.name}: saves {self.saved / MIB:.0f} MiB, peak {self.peak / MIB:.0f} MiB", flush=True)

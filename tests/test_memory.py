@@ -92,7 +92,7 @@ def test_a_call_that_is_refused_changes_nothing_and_one_without_gradients_needs_
         return F.dropout(x, 0.5).sum()
 
     compiled, x, count = within(999, f), torch.randn(1000, requires_grad=True), torch.zeros(())
-    with pytest.raises(RuntimeError, match="smallest that can be met at these sizes is 1000 bytes"):
+    with pytest.raises(RuntimeError, match=r"smallest that can be met .* is 1000 bytes"):
         compiled(x, count)
     assert count == 0
     with torch.no_grad():

@@ -48,7 +48,12 @@ class Options:
         else:
             fallback = _one_of(FALLBACKS, os.environ.get("FIRESTEEL_FALLBACK") or "warn", "value of FIRESTEEL_FALLBACK")
         budget = Budget.parse(options.get("memory_budget"))
-        return Options(fallback, bool(options.get("cuda_graphs", mode in REPLAYING_MODES)), verify=_calls_to_verify(options), memory_budget=budget)
+        return Options(
+            fallback,
+            bool(options.get("cuda_graphs", mode in REPLAYING_MODES)),
+            verify=_calls_to_verify(options),
+            memory_budget=budget,
+        )
 
 
 def _calls_to_verify(options: Mapping[str, object]) -> float:

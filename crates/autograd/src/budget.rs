@@ -34,11 +34,10 @@ impl Budget {
 
     /// Refuses, in these words, a call that saves too much although it saves as little as it can.
     pub fn check(&self, saved: u64) -> Result<(), String> {
-        let Some(bytes) = self.bytes.filter(|&bytes| bytes < saved) else { return Ok(()) };
-        Err(format!(
-            "firesteel cannot meet this memory_budget: the smallest that can be met at these sizes is {saved} bytes, \
-             and {bytes} were given"
-        ))
+        if self.bytes.is_none_or(|bytes| saved <= bytes) {
+            return Ok(());
+        }
+        Err(format!("firesteel cannot meet this memory_budget: the smallest that can be met here is {saved} bytes"))
     }
 }
 

@@ -7,7 +7,7 @@
 
 use firesteel_ir::graph::Graph;
 use firesteel_ir::prim::{self, Coord, Prim};
-use firesteel_ir::{Arg, Device, Effect, Size, SourceLoc, TensorType};
+use firesteel_ir::{Arg, Device, Effect, Scalar, Size, SourceLoc, TensorType};
 use firesteel_ops::Cost;
 
 use crate::error::{Error, Result};
@@ -54,6 +54,9 @@ pub fn check_call(op: &str, args: &[Arg<TensorType>], loc: &SourceLoc) -> Result
     };
     if has_too_many_pieces(op, args) {
         return Err(Error::invalid(format!("{op} would give more than {MOST_PIECES} tensors"), loc));
+    }
+    if args.iter().any(would_overflow) {
+        return Err(Error::invalid(format!("no memory could hold the sizes given to {op}"), loc));
     }
     let mut graph = Graph::default();
     let operands = args.iter().map(|arg| arg.map(&mut |ty| graph.add_input(ty.clone(), false))).collect();
@@ -133,6 +136,14 @@ fn stays_inside(graph: &prim::Graph, node: &prim::Node) -> bool {
         }
     };
     is_empty(&walked.sizes) || at.iter().zip(&indexed.sizes).all(is_inside)
+}
+
+/// Whether it is a list of numbers from which no strides can be computed.
+fn would_overflow(arg: &Arg<TensorType>) -> bool {
+    let Arg::List(items) = arg else { return false };
+    let numbers =
+        items.iter().filter_map(|item| if let Arg::Scalar(Scalar::Int(n)) = item { n.as_const() } else { None });
+    numbers.fold(1, |product: u64, number| product.saturating_mul(number.unsigned_abs().max(1))) >> 62 != 0
 }
 
 fn has_too_many_pieces(op: &str, args: &[Arg<TensorType>]) -> bool {

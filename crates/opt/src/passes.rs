@@ -53,7 +53,7 @@ pub fn run(mut stage: Any, passes: &[Pass], budget: Budget) -> Result<String, St
     for &pass in passes {
         comment.clear();
         let failed = |error| {
-            let name = format!("{pass:?}").to_lowercase();
+            let name = format!("{pass:?}").to_lowercase().replace('(', "=").replace(')', "");
             match error {
                 CompileError::Refused { message, loc, .. } | CompileError::Unsupported { message, loc } => {
                     format!(

@@ -81,7 +81,7 @@ fn what_is_wrong_is_named_with_its_place() {
         1 <stdin>: error: the text is longer than 64 MiB
         1 <stdin>: error: the text is not valid: v1 is a f32[3], but aten.neg.default gives a f32[2]
         1 <stdin>: error: schedule: it takes primitives, which `lower` makes
-        1 <stdin>: error: backward(0): the graph has 0 autograd nodes, which are made of values marked `grad`
+        1 <stdin>: error: backward=0: the graph has 0 autograd nodes, which are made of values marked `grad`
         2 firesteel-opt: unknown pass "fuse"; the passes are functionalize, simplify, gradients, forward, backward[=N], lower, schedule
         2 firesteel-opt: cannot parse argument "-1": invalid digit found in string
         2 firesteel-opt: unexpected argument "b.fs"
