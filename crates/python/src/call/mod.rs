@@ -94,9 +94,9 @@ impl Compiled {
         let (seen, kept) = (graph.outputs.len(), budget.bytes.map(|_| graph.clone()));
         let prepared = stage("differentiate", || match delegate {
             Some(delegate) => crate::functorch::prepare(graph, &boundary, delegate),
-            None => prepare_within(graph, &boundary, budget, &<_>::default()).map_err(|error| blame(py, trace, error)),
-        });
-        let loaded = Arc::new(Loaded::new(py, prepared?, seen, replay)?);
+            None => Ok(prepare_within(graph, &boundary, budget, &<_>::default())),
+        })?;
+        let loaded = Arc::new(Loaded::new(py, prepared.map_err(|error| blame(py, trace, error))?, seen, replay)?);
         let budgeted = kept.map(|graph| Budgeted::new(graph, boundary, budget, replay, loaded.clone()));
         Ok(Self { assumptions, loaded, budgeted, respecialize })
     }

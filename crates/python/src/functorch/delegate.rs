@@ -6,12 +6,12 @@
 use cranelift_entity::EntityRef;
 use firesteel_autograd::{Division, Gradients, Needs, Prepared, Request, Share, Slot, Substitute, prepare_divided};
 use firesteel_ir::boundary::{Argument, Boundary};
-use firesteel_ir::graph::Graph;
+use firesteel_ir::graph::{Graph, Value};
 use firesteel_ir::{Arg, BrokenIr, Call, CompileError, Device, Effect, Outcome, SourceLoc, Symbol, TensorType};
 use pyo3::prelude::*;
 
 use super::export::{Exporter, Object, each};
-use crate::convert::{Raise, device_from_py, dtype_from_py, host_object_from_py};
+use crate::convert::{device_from_py, dtype_from_py, host_object_from_py};
 
 /// What `Delegate.divide` returns.
 #[derive(FromPyObject)]
@@ -35,15 +35,16 @@ impl From<CompileError> for Failure {
 }
 
 /// Prepares a program for the compilers behind `delegate`, and has them compile its forward.
-pub fn prepare(graph: Graph, boundary: &Boundary, delegate: &Object<'_>) -> PyResult<Prepared> {
+///
+/// The outer error is raised by Python, and the inner one is our own.
+pub fn prepare(graph: Graph, boundary: &Boundary, delegate: &Object<'_>) -> PyResult<Result<Prepared, CompileError>> {
     let seen = graph.outputs.len();
-    let divide = |forward: &Graph, needs: &[Needs]| divide(forward, seen, boundary, needs, delegate);
-    prepare_divided(graph, boundary, |forward, needs| divide(forward, needs).map_err(Failure::Python)).map_err(
-        |failure| match failure {
-            Failure::Python(error) => error,
-            Failure::Compile(error) => error.raise(),
-        },
-    )
+    let ask = |forward: &Graph, needs: &[Needs]| divide(forward, seen, boundary, needs, delegate);
+    match prepare_divided(graph, boundary, |forward, needs| ask(forward, needs).map_err(Failure::Python)) {
+        Ok(prepared) => Ok(Ok(prepared)),
+        Err(Failure::Compile(error)) => Ok(Err(error)),
+        Err(Failure::Python(error)) => Err(error),
+    }
 }
 
 fn divide(
@@ -92,7 +93,7 @@ fn divide(
     Ok(Division { forward: whole, shares, follows_autocast: answer.follows_autocast })
 }
 
-fn as_arg(argument: &Argument) -> Arg<firesteel_ir::graph::Value> {
+fn as_arg(argument: &Argument) -> Arg<Value> {
     match argument {
         Argument::Tensor { input, .. } => Arg::Tensor(*input),
         Argument::Scalar(scalar) => Arg::Scalar(scalar.clone()),
@@ -105,7 +106,7 @@ fn opaque(ty: &TensorType) -> TensorType {
 }
 
 /// The symbols whose values depend on data.
-fn bound_by_nodes<T>(graph: &Graph, arguments: &[Arg<T>]) -> Vec<Symbol> {
+fn bound_by_nodes(graph: &Graph, arguments: &[Arg<Value>]) -> Vec<Symbol> {
     let (mut given, mut bound) = (Vec::new(), Vec::new());
     graph.inputs.iter().for_each(|&input| graph.ty(input).collect_symbols(&mut given));
     for argument in arguments {
@@ -135,7 +136,7 @@ fn whole_forward(
     forward: &Graph,
     seen: usize,
     function: &Object<'_>,
-    arguments: Vec<Arg<firesteel_ir::graph::Value>>,
+    arguments: Vec<Arg<Value>>,
     bound: &[Symbol],
     saved: Vec<TensorType>,
 ) -> Graph {
@@ -185,10 +186,8 @@ impl Substitute for Backward {
         let (inputs, mut symbols) = (graph.inputs[self.needed..].iter().map(|&input| graph.ty(input)), Vec::new());
         graph.nodes.values().for_each(|node| node.call.collect_symbols(&mut symbols));
         graph.values.values().for_each(|value| value.ty.collect_symbols(&mut symbols));
-        let mut bound_before = Vec::new();
-        graph.inputs.iter().for_each(|&input| graph.ty(input).collect_symbols(&mut bound_before));
-        let bound_here = bound_by_nodes::<()>(graph, &[]);
-        symbols.retain(|symbol| bound_before.contains(symbol) || !bound_here.contains(symbol));
+        let bound_here = bound_by_nodes(graph, &[]);
+        symbols.retain(|symbol| !bound_here.contains(symbol));
         symbols.sort();
         symbols.dedup();
         let present: Vec<bool> = request.tangents.iter().map(Option::is_some).collect();

@@ -4,7 +4,7 @@
 //! Its compiled function checks the tensors, and returns `NotImplemented` if they are not what it was made for.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyDict, PyInt, PyList, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, intern};
 use smallvec::SmallVec;
 
@@ -60,7 +60,7 @@ impl Entry {
 
 /// Two leaves were two objects in the trace, and the program may have asked.
 fn repeats_a_tensor(leaves: &Leaves<'_>) -> bool {
-    let tensors = leaves.iter().filter(|leaf| !leaf.is_exact_instance_of::<pyo3::types::PyInt>());
+    let tensors = leaves.iter().filter(|leaf| !leaf.is_exact_instance_of::<PyInt>());
     let mut addresses: SmallVec<[_; 16]> = tensors.map(Bound::as_ptr).collect();
     addresses.sort_unstable();
     addresses.windows(2).any(|pair| pair[0] == pair[1])
@@ -111,9 +111,9 @@ pub struct Dispatcher {
 #[pymethods]
 impl Dispatcher {
     #[new]
-    #[pyo3(signature = (*_args, **_kwargs))]
-    fn new(_args: &Bound<'_, PyTuple>, _kwargs: Option<&Bound<'_, PyDict>>) -> Self {
-        Self { entries: PyList::empty(_args.py()).unbind() }
+    #[pyo3(signature = (*args, **_kwargs))]
+    fn new(args: &Bound<'_, PyTuple>, _kwargs: Option<&Bound<'_, PyDict>>) -> Self {
+        Self { entries: PyList::empty(args.py()).unbind() }
     }
 
     #[pyo3(signature = (*args, **kwargs))]

@@ -4,8 +4,8 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use pyo3::{PyTraverseError, PyVisit, ffi, intern};
+use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyTuple};
+use pyo3::{PyTraverseError, PyVisit, intern};
 use smallvec::SmallVec;
 
 use super::export::{Object, each};
@@ -182,11 +182,8 @@ impl Place {
                 Ok(dict) => dict.get_item(key).ok().flatten(),
                 Err(_) => holder.bind(py).get_item(key).ok(),
             },
-            Self::Cell(cell) => cell.bind(py).getattr::<&Bound<'_, PyString>>(intern!(py, "cell_contents")).ok(),
-            Self::Answer(function) => {
-                // SAFETY: the function is alive, and the call gives a new reference, or null with an exception set.
-                unsafe { Bound::from_owned_ptr_or_err(py, ffi::PyObject_CallNoArgs(function.as_ptr())) }.ok()
-            }
+            Self::Cell(cell) => cell.bind(py).getattr(intern!(py, "cell_contents")).ok(),
+            Self::Answer(function) => function.bind(py).call0().ok(),
         }
     }
 
