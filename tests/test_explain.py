@@ -157,6 +157,18 @@ def test_compiled_function_keeps_its_settings():
     assert (report.data["title"], steps_of(report)[0]["writes"]) == ("Tanh", ["f32[5]"])
 
 
+def test_compiled_function_that_it_calls_is_included():
+    inner = torch.compile(halves, backend="firesteel")
+    inner(torch.ones(3), 2)
+    report = firesteel.explain(lambda x: inner(x + 1, 2), torch.ones(3))
+    assert [step["name"] for step in steps_of(report)] == ["add", "cos"]
+
+
+def test_layers_of_torch_itself_have_lines():
+    report = firesteel.explain(nn.Sequential(nn.Linear(2, 2), nn.Softmax(1)), torch.ones(2, 2))
+    assert "linear.py" in str(report) and "activation.py" in str(report)
+
+
 def test_errors_reach_the_caller_and_undo_writes():
     counter = torch.zeros(1)
 

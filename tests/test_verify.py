@@ -264,6 +264,21 @@ def test_training_is_the_same_bit_for_bit(autocast):
     assert Verified.checks - before >= 3
 
 
+def test_state_that_the_graph_holds_is_checked_and_stepped_once():
+    def stepped(calls):
+        parameter = nn.Parameter(torch.linspace(1, 2, 5))
+        optimizer, parameter.grad = torch.optim.RMSprop([parameter], foreach=False), torch.full((5,), 3.0)
+        step = verified(optimizer.step, calls)
+        step()
+        step()
+        return parameter, optimizer.state[parameter]
+
+    torch.testing.assert_close(stepped(True), stepped(False), rtol=0, atol=0)
+    with planted("program", lambda text: text.replace("= sqrt ", "= abs "), True):
+        with pytest.raises(firesteel.VerificationError, match="operator: sqrt"):
+            stepped(True)
+
+
 def checks_in(function, *args, calls=1):
     before = Verified.checks
     for _ in range(calls):
@@ -314,6 +329,22 @@ def test_no_false_alarm(name):
     function, make = HARMLESS[name]
     assert checks_in(verified(function), *make()) == 1
     assert not list(Path().iterdir())
+
+
+def test_lost_history_is_found(monkeypatch):
+    from firesteel import _block
+
+    monkeypatch.setattr(_block, "replacement_for", {torch.sin: lambda x: x.sin().detach()}.get)
+    assert "requires_grad of output 0 is False, and eager's is True" in str(
+        failure(wave, torch.ones(2).requires_grad_())
+    )
+
+
+def test_refusals_pass_through():
+    x = torch.randn(64, 64, requires_grad=True)
+    with pytest.raises(RuntimeError, match="budget") as raised:
+        torch.compile(F.dropout, backend="firesteel", options={"verify": True, "memory_budget": 1})(x)
+    assert not isinstance(raised.value, firesteel.VerificationError)
 
 
 def test_eager_errors_pass_through():

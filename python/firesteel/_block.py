@@ -25,12 +25,13 @@ from firesteel._derivatives import apply_function
 from firesteel._recorder import Recorder
 from firesteel._recurrent import replacement_for_layers
 from firesteel._scalars import SYMBOLIC
-from firesteel._trace import GraphLine, NeedsEager, SourceLine
+from firesteel._trace import GraphLine, NeedsEager, SourceLine, tensors_in
 
 FUNCTION = "autograd_function_apply"
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n(?: {4}(.*))?')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_UNKNOWN_LINE = SourceLine("<unknown>", 0, "<unknown>", "")
 
 
 class Block:
@@ -38,6 +39,7 @@ class Block:
 
     def __init__(self, inputs: Sequence[Node], body: Sequence[Node], outputs: Any) -> None:
         self.inputs, self.body, self.outputs = inputs, body, outputs
+        self.graph = body[0].graph if body else None
         last_use = {used: node for node in body for used in node.all_input_nodes}
         map_arg(outputs, lambda node: last_use.pop(node, None))
         self._dead_after: dict[Node, list[Node]] = {}
@@ -79,15 +81,18 @@ def higher_order_name(node: Node) -> str:
 
 
 def _move_to(recorder: Recorder, nodes: tuple[Node, ...]) -> None:
-    if line := source_line(nodes[-1]) or recorder.line:
-        recorder.line = GraphLine(*line)
-        recorder.line.nodes = nodes
+    recorder.line = GraphLine(*(source_line(nodes[-1]) or recorder.line or _UNKNOWN_LINE))
+    recorder.line.nodes = nodes
 
 
 def _record(recorder: Recorder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name, role = higher_order_name(node), _torch.role(node.target)
     if (name and name not in _HIGHER_ORDER) or node.op == "call_module":
         raise Unsupported(f"the {'higher-order operator' if name else 'module'} {name or node.name} is not compiled")
+    if name == "cond" and _torch.is_batched(args[0]):
+        # As in eager, each sample takes both branches.
+        if_true, if_false = (Block.of(branch)(*args[3]) for branch in args[1:3])
+        return tuple(torch.where(args[0], *pair) for pair in zip(if_true, if_false, strict=True))
     reads_state = role == "run-time state" and "inference" not in node.name
     if (role == "recurrent" and not replacement_for_layers(node)) or reads_state or name in ("cond", "while_loop"):
         raise NeedsEager(f"{node.name} is not compiled inside a transform")
@@ -108,7 +113,7 @@ def _record(recorder: Recorder, node: Node, args: Sequence[Any], kwargs: dict[st
         result = run(node, args, kwargs)
     else:
         result = recorder.attempt(lambda: run(node, args, kwargs))
-    if isinstance(result, torch.SymFloat) and node.target is round:
+    if isinstance(result, torch.SymFloat) and type(_torch.expression(result)).__name__ == "RoundDecimal":
         raise NeedsEager("rounding a float that changes between calls to some digits is not compiled")
     if isinstance(result, SYMBOLIC):
         recorder.note_scalar(node.target, args, result)
@@ -120,7 +125,17 @@ def _record(recorder: Recorder, node: Node, args: Sequence[Any], kwargs: dict[st
 
 
 def source_line(node: Node) -> SourceLine | None:
-    return _innermost_line(node.meta.get("stack_trace") or "")
+    return _innermost_line(node.meta.get("stack_trace") or "") or _module_line(node)
+
+
+def _module_line(node: Node) -> SourceLine | None:
+    """Dynamo keeps no stack for a model that is made of torch's own modules alone, but it knows the module."""
+    path, kind = next(reversed((node.meta.get("nn_module_stack") or {}).values()), ("", None))
+    code = getattr(getattr(kind, "forward", None), "__code__", None)
+    name = path.partition(".")[2] or "the model"
+    return code and SourceLine(
+        code.co_filename, code.co_firstlineno, "forward", f"{name}, a {getattr(kind, '__name__', '')}"
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -137,15 +152,20 @@ def _innermost_line(stack: str) -> SourceLine | None:
 def _checkpoint(body: Callable[..., Any], *args: Any, **settings: Any) -> Any:
     recorder = Recorder.current()
     if recorder is None:
-        preserve = settings.get("preserve_rng_state", True)
-        return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False, preserve_rng_state=preserve)
+        # Dynamo lists the buffers that the region captures too, and a checkpoint would refuse a write to those.
+        checked = [tensor for tensor in tensors_in(args) if tensor.requires_grad]
+        keywords = {"use_reentrant": False, "preserve_rng_state": settings.get("preserve_rng_state", True)}
+        return torch.utils.checkpoint.checkpoint(lambda *_: body(*args), *checked, **keywords)
     enclosed, recorder.checkpointed = recorder.checkpointed, True
+    start = len(recorder.recording.statements)
     nodes = body.body if isinstance(body, Block) and not enclosed else ()
     outer_policy, recorder.policy = recorder.policy, _torch.checkpoint_policy(nodes)
     try:
         outputs = body(*args)
     finally:
         recorder.checkpointed, recorder.policy = enclosed, outer_policy
+    if recorder.is_followed(outputs) and recorder.writes_older_memory(start):
+        raise NeedsEager("a checkpoint whose writes happen again in the backward is not compiled")
     if not enclosed:
         recorder.keep(outputs)
     return outputs
@@ -201,6 +221,16 @@ def while_loop(
     return carried
 
 
+def scan(step: Callable[..., Any], carried: Sequence[Any], xs: Sequence[Any], captured: Sequence[Any]) -> Any:
+    """The last values that are carried, and then the other results of the steps, stacked."""
+    rows = []
+    for row in zip(*(x.unbind() for x in xs), strict=True):
+        results = step(*carried, *row, *captured)
+        carried = results[: len(carried)]
+        rows.append(results[len(carried) :])
+    return *carried, *map(torch.stack, zip(*rows, strict=True))
+
+
 def with_bodies(function: Callable[..., Any], prepare: Callable[[GraphModule], Any]) -> Callable[..., Any]:
     """`function`, given `prepare(graph)` for each graph among its arguments."""
 
@@ -211,7 +241,13 @@ def with_bodies(function: Callable[..., Any], prepare: Callable[[GraphModule], A
 
 
 # These take their bodies as any callables.
-CONTROL_FLOW: dict[str, Callable[..., Any]] = {"cond": cond, "while_loop": while_loop, "register_hook": register_hook}
+CONTROL_FLOW: dict[str, Callable[..., Any]] = {
+    "cond": cond,
+    "while_loop": while_loop,
+    "scan": scan,
+    "map_impl": lambda step, xs, captured: scan(step, (), xs, captured),
+    "register_hook": register_hook,
+}
 WITH_BODIES: dict[str, Callable[..., Any]] = {
     **CONTROL_FLOW,
     "tag_activation_checkpoint": _checkpoint,

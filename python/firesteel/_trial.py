@@ -14,9 +14,7 @@ from torch.fx import GraphModule
 
 from firesteel import _torch
 from firesteel._ambient import Ambient
-from firesteel._block import higher_order_name
-from firesteel._compiler import check_plain
-from firesteel._core import Unsupported
+from firesteel._block import higher_order_name, run
 from firesteel._trace import leaves, tensors_in
 
 
@@ -53,13 +51,21 @@ def why_not_repeatable(module: GraphModule) -> str | None:
     return None
 
 
+def held_by(module: GraphModule) -> dict[str, Tensor]:
+    """By their names as attributes, the tensors that a graph has without taking them, such as an optimizer's state."""
+    values = {str(node.target): run(node, (), {}) for node in module.graph.nodes if node.op == "get_attr"}
+    return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+
 def can_copy(args: Sequence[Any]) -> bool:
-    """Other calls run eager in any case."""
-    try:
-        check_plain(args)
-    except Unsupported:
-        return False
-    return not (_torch.under_transform() or any(map(_torch.is_transformed, tensors_in(args))))
+    """Whether its tensors are plain arrays on a CPU or a GPU."""
+
+    def is_plain(tensor: Tensor) -> bool:
+        is_array = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+        is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not _torch.is_transformed(tensor)
+        return is_ordinary and is_array and (tensor.is_cpu or tensor.is_cuda)
+
+    return not _torch.under_transform() and all(map(is_plain, tensors_in(args)))
 
 
 def generators_of(args: Sequence[Any]) -> list[torch.Generator]:
@@ -101,23 +107,30 @@ def attempt(
     probe: Probe | None = None,
     backward: bool = True,
     prefers_scalars: bool = False,
+    held: Sequence[Tensor] = (),
 ) -> Outcome:
     """Every attempt starts from the same random state, and its backward from the same random tangents.
 
-    With `prefers_scalars`, a graph that returns a loss is differentiated by that alone.
+    With `prefers_scalars`, a graph that returns a loss is differentiated by that alone. The tensors `held` by
+    `function` show copies of their memory meanwhile, and count as further arguments.
     """
     outcome, watched = Outcome(), probe or contextlib.nullcontext()
-    with unnoticed(args):
-        copies, roots = copy_arguments(args)
+    with unnoticed(args), contextlib.ExitStack() as stack:
+        copies, roots = copy_arguments([*args, *held])
+        for at, tensor in enumerate(held, len(args)):
+            copies[at] = stack.enter_context(_showing(tensor, copies[at]))
+            roots.update({at: tensor} if at in roots else {})
         histories = [(copy, copy.grad_fn) for copy in tensors_in(copies)]
         try:
             with watched:
-                outputs = leaves(function(*copies))
+                outputs = leaves(function(*copies[: len(args)]))
         except Exception as error:
             return Outcome(errors={"forward": error})
         outcome.values.update((f"output {at}", output) for at, output in enumerate(outputs))
         outcome.values.update((f"argument {at}", copy) for at, copy in enumerate(copies) if isinstance(copy, Tensor))
         outcome.aliases = _aliases(outcome.values)
+        for name in list(outcome.aliases) if backward else ():
+            outcome.values[f"requires_grad of {name}"] = str(outcome.values[name].requires_grad)
         outcome.values["random state"] = torch.cat([generator.get_state() for generator in generators_of(args)])
         written = [copy for copy, history in histories if copy.grad_fn is not history]
         ends = [end for end in tensors_in([outputs, written]) if end.requires_grad]
@@ -137,6 +150,18 @@ def attempt(
             if isinstance(value, Tensor):
                 outcome.values[name] = probe.reading(value.detach()) if probe else value.detach()
     return outcome
+
+
+@contextlib.contextmanager
+def _showing(tensor: Tensor, copy: Tensor) -> Iterator[Tensor]:
+    own, version = tensor.data, None if tensor.is_inference() else _torch.version(tensor)
+    tensor.data = copy.data
+    try:
+        yield tensor
+    finally:
+        tensor.data = own
+        if version is not None:
+            _torch.set_version(tensor, version)
 
 
 def random_tangents(ends: Sequence[Tensor]) -> list[Tensor]:

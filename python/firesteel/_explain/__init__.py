@@ -6,12 +6,13 @@ A `session` watches compiles and runs, `facts` turns what it saw into plain data
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
+from torch.fx import GraphModule
 
 from firesteel import _backend, _torch
 from firesteel._explain.facts import gather
@@ -46,8 +47,14 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     undo = Undo()
     session = Session(undo.note, finds_steps=False)
     flat, structure = pytree.tree_flatten((args, kwargs))
-    with _torch.passing_compile() as isolation, session.listening():
-        compiled = torch.compile(original, backend=session.backend, **settings, **isolation)
+    dynamic = settings.pop("dynamic", None)
+
+    def backend(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        return session.backend(module, examples, **settings)
+
+    # The stance reaches the compiled functions that `function` calls.
+    with _torch.passing_compile() as isolation, session.listening(), torch.compiler.set_stance(force_backend=backend):
+        compiled = torch.compile(original, backend=backend, dynamic=dynamic, **isolation)
         compiled = _backend.capturing_more(compiled) if inner else compiled
         deadline = None
         for _ in range(1 + _TIMED_STEPS):

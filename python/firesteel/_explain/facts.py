@@ -106,7 +106,7 @@ def _rate(steps: list[Facts]) -> None:
             products[key] = max(products[key], step["flops"] / step["seconds"])
     for step in steps:
         step["limit"] = step["share_of_limit"] = None
-        if step["seconds"]:
+        if step["seconds"] and (step["flops"] is not None or step["kind"] == "library"):
             least = {"memory": step["bytes"] / machine.bandwidth(step["device"], step["bytes"])}
             if step["flops"]:
                 # One of the step's own products may have been faster than the one that is measured.

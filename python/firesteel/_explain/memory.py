@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from firesteel import _core, _torch
 from firesteel._block import Block
 from firesteel._trace import tensors_in
-from firesteel._trial import Probe, attempt, can_copy, why_not_repeatable
+from firesteel._trial import Probe, attempt, can_copy, held_by, why_not_repeatable
 
 
 class Curve(NamedTuple):
@@ -61,10 +61,11 @@ def _strided(values: Any) -> list[torch.Tensor]:
 
 def measure_eager(module: GraphModule, args: Sequence[Any]) -> EagerMemory | None:
     """Runs the graph once in eager, on copies. `None` if that cannot be done."""
-    if not can_copy(args) or why_not_repeatable(module):
+    held = list(held_by(module).values())
+    if not can_copy([*args, *held]) or why_not_repeatable(module):
         return None
     counter = _Counter()
-    if attempt(Block.of(module), args, counter, prefers_scalars=True).errors:
+    if attempt(Block.of(module), args, counter, prefers_scalars=True, held=held).errors:
         return None
     leaves = {id(arg): arg for arg in tensors_in(args) if arg.requires_grad and arg.is_leaf}
     return EagerMemory(counter.curve, sum(leaf.nbytes for leaf in leaves.values()))

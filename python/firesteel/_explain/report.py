@@ -102,11 +102,12 @@ def _step_summary(programs: list[Facts]) -> Iterator[str]:
     yield from ["slowest"] * bool(times)
     for key in sorted(times, key=times.__getitem__, reverse=True)[:_MOST_LISTED]:
         (role, name, place), steps = key, groups[key]
-        share = sum(step["share_of_limit"] * step["seconds"] for step in steps) / times[key]
-        yield (
-            f"  {times[key] / sum(times.values()):4.0%} {_time(times[key]):>8}  {len(steps)} x {name} ({steps[0]['kind']}), "
-            f"{role} of {place}, at {share:.0%} of the {steps[0]['limit']} limit"
-        )
+        line = f"  {times[key] / sum(times.values()):4.0%} {_time(times[key]):>8}  {len(steps)} x {name}"
+        line += f" ({steps[0]['kind']}), {role} of {place}"
+        if steps[0]["limit"]:
+            share = sum(step["share_of_limit"] * step["seconds"] for step in steps) / times[key]
+            line += f", at {share:.0%} of the {steps[0]['limit']} limit"
+        yield line
 
 
 def _memory_summary(data: Facts) -> Iterator[str]:

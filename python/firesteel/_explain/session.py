@@ -16,6 +16,7 @@ from firesteel import _backend, _core, _torch
 from firesteel._explain.memory import EagerMemory, measure_eager
 from firesteel._fallback import FallbackWarning
 from firesteel._options import Options
+from firesteel._trial import held_by
 from firesteel._watch import Observer, Tap, watching
 
 TIMED_STEPS = 12
@@ -39,6 +40,7 @@ class CompiledGraph(Observer):
     def __init__(self, session: Session, module: GraphModule) -> None:
         super().__init__()
         self._session, self._module = session, module
+        self._held = list(held_by(module).values())
         self.code = _torch.code_being_compiled()
         self.operators = sum(node.op.startswith("call") for node in module.graph.nodes)
         self.ending = _torch.graph_break_of(module)
@@ -62,7 +64,7 @@ class CompiledGraph(Observer):
         self._since = time.perf_counter()
 
     def call(self, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
-        self._session.calling(self, args)
+        self._session.calling(self, [*args, *self._held])
         with self._noting_fallbacks() if self._is_new else contextlib.nullcontext():
             if self._is_new:
                 self._is_new, self.eager = False, measure_eager(self._module, args)

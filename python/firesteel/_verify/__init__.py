@@ -11,10 +11,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
+from firesteel import _torch
+from firesteel._core import Unsupported
 from firesteel._options import Options
-from firesteel._trial import Outcome, attempt, can_copy, why_not_repeatable
+from firesteel._trial import Outcome, attempt, can_copy, held_by, why_not_repeatable
 from firesteel._verify.case import Case, calls_user_code, copy_module
 from firesteel._verify.compare import first_difference
 from firesteel._verify.diagnosis import Compiler, VerificationError, diagnose
@@ -30,23 +33,31 @@ class Verified:
 
     def __init__(self, module: GraphModule, examples: Sequence[Any], options: Options, compiler: Compiler) -> None:
         # The compiler may change the graph that it is given.
-        self._module = copy_module(module)
+        self._module, self._held = copy_module(module), list(held_by(module).values())
         self._compiled: Callable[..., Any] = compiler(module, examples, options)
         self._options, self._compiler, self._remaining = options, compiler, options.verify
+        self._excuse: str | None = None
 
     def __call__(self, *args: Any) -> Any:
-        if self._remaining > 0 and can_copy(args):
-            self._check(Case(self._module, args))
+        if self._remaining > 0:
+            self._check(args)
             self._remaining -= 1
         return self._compiled(*args)
 
-    def _check(self, case: Case) -> None:
+    def _check(self, args: Sequence[Any]) -> None:
+        case = Case(self._module, [*args, *self._held])
+        if any(isinstance(arg, _torch.FakeTensor) for arg in args):
+            return None
+        if not can_copy(case.args):
+            return self._excuse_once("its tensors are subclasses, sparse, or under a transform from outside")
         if reason := why_not_repeatable(case.module):
-            return self._give_up(reason)
+            return self._excuse_once(reason)
         expected = case.eager()
-        actual = attempt(self._compiled, case.args)
+        actual = attempt(self._compiled, args, held=self._held)
+        if any(map(_is_refusal, actual.errors.values())):
+            return None
         if calls_user_code(case.module) and first_difference(actual, expected) and not _repeats(case, expected):
-            return self._give_up("it gives another result each time that eager runs it")
+            return self._excuse_once("it gives another result each time that eager runs it")
         found = case.difference(actual, expected)
         del actual, expected
         if found:
@@ -54,9 +65,15 @@ class Verified:
         Verified.checks += 1
         return None
 
-    def _give_up(self, reason: str) -> None:
-        self._remaining = 0
-        warnings.warn(f"firesteel cannot verify this graph, because {reason}", stacklevel=4)
+    def _excuse_once(self, reason: str) -> None:
+        if reason != self._excuse:
+            self._excuse = reason
+            warnings.warn(f"firesteel cannot verify this graph, because {reason}", stacklevel=4)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether it is no fault, and the real call is to raise it as it is."""
+    return isinstance(error, (Unsupported, Warning, torch.OutOfMemoryError)) or "budget" in str(error)
 
 
 def _repeats(case: Case, expected: Outcome) -> bool:

@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from firesteel import _torch
 from firesteel._block import Block, higher_order_name, run, source_line
-from firesteel._trial import Outcome, attempt, copy_arguments, unnoticed
+from firesteel._trial import Outcome, attempt, copy_arguments, held_by, unnoticed
 from firesteel._verify.compare import Difference, first_difference
 from firesteel._verify.rounding import probes
 
@@ -32,7 +32,9 @@ class Case:
     def eager(self, backward: bool = True) -> Outcome:
         return attempt(Block.of(self.module), self.args, backward=backward)
 
-    def difference(self, actual: Outcome, expected: Outcome, backward: bool = True, pairs: int = 3) -> Difference | None:
+    def difference(
+        self, actual: Outcome, expected: Outcome, backward: bool = True, pairs: int = 3
+    ) -> Difference | None:
         """`pairs` of disturbed runs are tried at most, to explain it as rounding."""
         samples = (attempt(Block.of(self.module), self.args, probe, backward) for probe in probes(pairs))
         return first_difference(actual, expected, samples)
@@ -69,19 +71,25 @@ def operator_name(node: Node) -> str:
 
 
 def line_of(node: Node) -> str:
-    return str(source_line(node) or "at an unknown line")
+    return str(source_line(node) or "an unknown line")
 
 
 def copy_module(module: GraphModule, inline: bool = False) -> GraphModule:
-    """A module with a graph of its own. With `inline`, checkpointed regions become part of that graph."""
-    graph, attributes = Graph(), dict[str, Any]()
+    """A module with a graph of its own. The tensors that it held are further arguments, as `held_by` lists them.
 
-    def append(source: GraphModule, given: Sequence[Any] | None) -> Any:
+    With `inline`, checkpointed regions become part of that graph.
+    """
+    graph, attributes = Graph(), dict[str, Any]()
+    arguments = [graph.node_copy(node) for node in module.graph.nodes if node.op == "placeholder"]
+    held = {name: graph.placeholder(re.sub(r"\W", "_", f"g_{name}")) for name in held_by(module)}
+
+    def append(source: GraphModule, inputs: Sequence[Any]) -> Any:
         block = Block.of(source)
-        inputs = [graph.node_copy(node) for node in block.inputs] if given is None else given
         copies: dict[Node, Any] = dict(zip(block.inputs, inputs, strict=True))
         for node in block.body:
-            if inline and higher_order_name(node) in _WRAPPERS:
+            if source is module and node.op == "get_attr" and node.target in held:
+                copies[node] = held[str(node.target)]
+            elif inline and higher_order_name(node) in _WRAPPERS:
                 body = run(node.all_input_nodes[0], (), {})
                 copies[node] = append(body, map_arg(node.args[1:], copies.__getitem__))
             elif picks_result(node) and not isinstance(results := copies[node.all_input_nodes[0]], Node):
@@ -90,7 +98,7 @@ def copy_module(module: GraphModule, inline: bool = False) -> GraphModule:
                 copies[node] = _copy_node(graph, attributes, node, copies.__getitem__)
         return map_arg(block.outputs, copies.__getitem__)
 
-    graph.output(append(module, None))
+    graph.output(append(module, arguments))
     return GraphModule(attributes, graph)
 
 

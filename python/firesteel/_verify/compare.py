@@ -63,7 +63,7 @@ def _sharing(name: str, first: str) -> str:
 def _form(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a {str(value.dtype).removeprefix('torch.')} tensor of sizes {list(value.shape)} on {value.device}"
-    return "None" if value is None else f"a {type(value).__name__}"
+    return str(value) if value is None or isinstance(value, str) else f"a {type(value).__name__}"
 
 
 def _numbers(value: Any) -> Tensor | None:

@@ -67,7 +67,7 @@ class _Reproduction:
 
 def diagnose(case: Case, found: Difference, compiler: Compiler, options: Options) -> VerificationError:
     error = VerificationError()
-    lines = [f"firesteel differs from eager: {_with_names(case, found.name)} {_with_names(case, found.detail)}"]
+    lines = [f"firesteel fails verification: {_with_names(case, found.name)} {_with_names(case, found.detail)}"]
     options = dataclasses.replace(options, verify=0, fallback="error", cuda_graphs=False)
     with keeping_random_state(case.args), showing_progress("shrinking a difference from eager"):
         for generator in generators_of(case.args):
@@ -122,7 +122,9 @@ def _culprit(case: Case, found: Difference) -> Node | None:
     elif kind.endswith("argument"):
         near = list(nodes[int(position)].users)
     near = [node.args[0] if isinstance(node, Node) and picks_result(node) else node for node in near]
-    return next(reversed([node for node in case.operators if node in near] or case.operators), None)
+    # Private functions are the plumbing of transforms.
+    named = [node for node in case.operators if not operator_name(node).startswith("_")] or case.operators
+    return next(reversed([node for node in named if node in near] or named), None)
 
 
 def _with_names(case: Case, text: str) -> str:

@@ -102,7 +102,7 @@ pub fn describe_steps(graph: &Stage, program: &Stage, run: &Run) -> PyResult<Pro
             };
             let timed = times.get_mut(&key[..]).and_then(VecDeque::pop_front);
             // A call that has no time of its own is an `item` that the runtime read from memory.
-            let performer = timed.map_or(Performer::Routine, |at| run.steps[at].performer);
+            let performer = timed.map_or(Performer::Library, |at| run.steps[at].performer);
             let (kind, why) = match step {
                 Step::Call(call) if performer == Performer::Library => ("library", Some(why_library(program, call))),
                 Step::Call(_) => ("routine", Some("it stays whole, and runs on firesteel's own routine".to_owned())),
@@ -179,10 +179,13 @@ fn why_library(program: &Program, call: &Call<View>) -> String {
             "it is a custom operator or a collective, which only PyTorch can run".into()
         }
         _ if types().any(|ty| ty.opaque) => "kernels cannot read sparse tensors".into(),
-        _ if types().any(|ty| ty.dtype.is_foreign()) => "kernels have no arithmetic for its dtype".into(),
+        _ if types().any(|ty| ty.dtype.is_foreign()) => {
+            "kernels have no arithmetic for complex numbers and rare dtypes".into()
+        }
         Some(device) if WHOLE.iter().any(|name| call.op.contains(name)) => {
             format!("it stays whole, and PyTorch's kernel is preferred for this dtype and layout on {device}")
         }
+        _ if call.op.starts_with("aten._assert") => "it checks a condition on the host".into(),
         _ if reads_data => "it hands a number to the host".into(),
         _ if call.effect == Effect::Ordered && draws() => "it draws from eager's random stream".into(),
         _ if call.effect == Effect::Ordered => "its sizes depend on data, or it must run in program order".into(),
@@ -259,5 +262,5 @@ fn spell(ty: &TensorType, bindings: &Bindings) -> String {
 }
 
 fn line_of(loc: &SourceLoc) -> Line {
-    loc.0.as_deref().map(|line| (line.file.clone(), line.line))
+    loc.0.as_deref().filter(|line| line.line > 0).map(|line| (line.file.clone(), line.line))
 }
