@@ -274,9 +274,9 @@ def test_state_that_the_graph_holds_is_checked_and_stepped_once():
         return parameter, optimizer.state[parameter]
 
     torch.testing.assert_close(stepped(True), stepped(False), rtol=0, atol=0)
-    with planted("program", lambda text: text.replace("= sqrt ", "= abs "), True):
-        with pytest.raises(firesteel.VerificationError, match="operator: sqrt"):
-            stepped(True)
+    fault = "program", lambda text: text.replace("= sqrt ", "= abs "), True
+    with planted(*fault), pytest.raises(firesteel.VerificationError, match="operator: sqrt"):
+        stepped(True)
 
 
 def checks_in(function, *args, calls=1):

@@ -30,7 +30,11 @@ const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const sum = (items, of) => items.reduce((total, item) => total + (of(item) ?? 0), 0);
 const largest = (items, of) => items.reduce((most, item) => Math.max(most, of(item) ?? 0), 0);
 const clipped = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
-const shortName = (op) => op.replace(/^aten\./, "").replace(/\.\w+$/, "").replace(/^_+/, "");
+const shortName = (op) =>
+  op
+    .replace(/^aten\./, "")
+    .replace(/\.\w+$/, "")
+    .replace(/^_+/, "");
 const keyOf = (line) => (line ? `${line[0]}:${line[1]}` : "");
 const placeOf = (line) => (line ? `${line[0].split(/[\\/]/).pop()}:${line[1]}` : "");
 
@@ -62,7 +66,9 @@ const steps = programs.flatMap((program) =>
       program,
       computed,
       line: lines.at(-1),
-      lineKeys: [...new Set(step.operators.filter((operator) => operator.line).map((operator) => keyOf(operator.line)))],
+      lineKeys: [
+        ...new Set(step.operators.filter((operator) => operator.line).map((operator) => keyOf(operator.line))),
+      ],
       chargedKeys: [...new Set(lines.map(keyOf))],
       label: step.kind === "kernel" ? step.name : shortName(step.name),
       total: (step.seconds ?? 0) * program.calls,

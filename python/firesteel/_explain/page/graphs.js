@@ -85,7 +85,10 @@ function drawStep(step, [x, y, width, height], rowCount, slowest) {
 
 function drawProgram(program, slowest) {
   const { boxes, rows, edges } = program.drawing;
-  const xs = [...boxes.flatMap(([x, , width]) => [x, x + width]), ...edges.flatMap((edge) => (edge[2] ?? []).map(([x]) => x))];
+  const xs = [
+    ...boxes.flatMap(([x, , width]) => [x, x + width]),
+    ...edges.flatMap((edge) => (edge[2] ?? []).map(([x]) => x)),
+  ];
   const left = -largest(xs, (x) => -x) - 14;
   const [width, height] = [largest(xs, (x) => x) + 14 - left, largest(boxes, (box) => box[1] + box[3]) + 28];
   const bottoms = new Map();
@@ -109,7 +112,8 @@ function drawSide(side) {
   const slowest = largest(steps, (step) => step.seconds) || 1;
   const pictures = own.map((program) => {
     const calls = program.calls ? `${counted(program.calls, "run")} in the step` : "not part of the step shown";
-    if (own.length > 1) pane.append(html("h3", {}, `Graph ${program.graphNumber}, ${program.graph.function}: ${calls}`));
+    if (own.length > 1)
+      pane.append(html("h3", {}, `Graph ${program.graphNumber}, ${program.graph.function}: ${calls}`));
     return pane.appendChild(drawProgram(program, slowest));
   });
   let scale = 1;
@@ -187,7 +191,9 @@ function pickLine(key, scrollsSource = false) {
   const shown = ["forward", "backward"].map(foremost).filter(Boolean);
   shown.forEach((step) => reveal(step.element, true));
   if (shown.length) return showStep(shown[0], false);
-  const reason = line.graphBreak ? html("pre", {}, line.graphBreak.reason) : html("p", {}, "No kernel computes this line.");
+  const reason = line.graphBreak
+    ? html("pre", {}, line.graphBreak.reason)
+    : html("p", {}, "No kernel computes this line.");
   byId("details").replaceChildren(html("div", {}, html("h3", {}, placeOf(line.place)), reason));
 }
 
@@ -201,7 +207,14 @@ function pickStep(step, scrollsGraph = false) {
 function showStep(step, scrollsGraph) {
   picked.forEach((element) => element.classList.toggle("current", element === step.element));
   if (scrollsGraph) reveal(step.element, true);
-  const rate = (amount, unit) => (step.seconds ? ` · ${scaled(amount / step.seconds, 1000, ["", "k", "M", "G", "T"].map((prefix) => prefix + unit))}` : "");
+  const rate = (amount, unit) =>
+    step.seconds
+      ? ` · ${scaled(
+          amount / step.seconds,
+          1000,
+          ["", "k", "M", "G", "T"].map((prefix) => prefix + unit),
+        )}`
+      : "";
   const facts = html(
     "div",
     {},
@@ -212,12 +225,23 @@ function showStep(step, scrollsGraph) {
       figure("Time", time(step.seconds)),
       figure("Bytes", size(step.bytes) + rate(step.bytes, "B/s")),
       figure("FLOPs", flops(step.flops) + (step.flops ? rate(step.flops, "/s") : "")),
-      step.limit && figure(`Of the ${step.limit} limit`, [bar(step.share_of_limit, step.kind), percent(step.share_of_limit)]),
+      step.limit &&
+        figure(`Of the ${step.limit} limit`, [bar(step.share_of_limit, step.kind), percent(step.share_of_limit)]),
     ),
     step.why && html("p", {}, `Not fused: ${step.why}.`),
-    step.seconds == null && step.kind === "kernel" && html("p", {}, "It runs inside the product before it, whose time includes it."),
-    [["Reads", step.reads], ["Writes", step.writes]].map(([verb, tensors]) =>
-      html("p", { class: "mono" }, html("span", { class: "faint" }, `${verb} `), tensors.join(", ") || "nothing"),
+    step.seconds == null &&
+      step.kind === "kernel" &&
+      html("p", {}, "It runs inside the product before it, whose time includes it."),
+    [
+      ["Reads", step.reads],
+      ["Writes", step.writes],
+    ].map(([verb, tensors]) =>
+      html(
+        "p",
+        { class: "mono" },
+        html("span", { class: "faint" }, `${verb} `),
+        tensors.map((tensor) => tensor.replaceAll(" ", "")).join(", ") || "nothing",
+      ),
     ),
   );
   const operators = step.operators.map((operator) =>
@@ -234,7 +258,13 @@ function showStep(step, scrollsGraph) {
 
 function codeOf(step) {
   const kernel = step.program.kernels[step.kernel];
-  if (!kernel) return html("div", {}, html("h3", {}, "Code"), html("p", { class: "faint" }, `A ${KINDS[step.kind]} has no generated code.`));
+  if (!kernel)
+    return html(
+      "div",
+      {},
+      html("h3", {}, "Code"),
+      html("p", { class: "faint" }, `A ${KINDS[step.kind]} has no generated code.`),
+    );
   const listing = html("pre");
   const texts = [["Loops", kernel.loops], ...(kernel.code ? [[`Generated code (${kernel.target})`, kernel.code]] : [])];
   const buttons = tabs(texts.map(([name, text], at) => [name, () => ([codeChoice, listing.textContent] = [at, text])]));

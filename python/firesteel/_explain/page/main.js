@@ -43,7 +43,8 @@ drawHeader();
 showGraphs();
 
 // The page opens on the line whose fused kernels take longest, or on the compile if nothing ran.
-const fusedSeconds = (line) => sum(line.steps, (step) => (step.kind === "kernel" ? step.total / step.lineKeys.length : 0));
+const fusedSeconds = (line) =>
+  sum(line.steps, (step) => (step.kind === "kernel" ? step.total / step.lineKeys.length : 0));
 const [opening] = [...sourceLines].sort(([, a], [, b]) => fusedSeconds(b) - fusedSeconds(a));
 if (steps.length === 0) viewTabs.at(-1).click();
 else if (opening) pickLine(opening[0], true);

@@ -9,13 +9,21 @@ function table(columns, rows, sortedBy) {
   const classOf = (column) => (column.isNumber ? "right" : column.style);
   const draw = (by) => {
     if (by) rows.sort((a, b) => (by.by(b) ?? -1) - (by.by(a) ?? -1));
-    heads.forEach((head, at) => (columns[at] === by ? head.setAttribute("aria-sort", "descending") : head.removeAttribute("aria-sort")));
+    heads.forEach((head, at) =>
+      columns[at] === by ? head.setAttribute("aria-sort", "descending") : head.removeAttribute("aria-sort"),
+    );
     const cells = (row) => columns.map((column) => html("td", { class: classOf(column) }, column.cell(row)));
     body.replaceChildren();
-    fill(body, {}, rows.map((row) => html("tr", {}, cells(row))));
+    fill(
+      body,
+      {},
+      rows.map((row) => html("tr", {}, cells(row))),
+    );
   };
   const heads = columns.map((column) => {
-    const name = column.by ? html("button", { type: "button", title: "Sort", onclick: () => draw(column) }, column.name) : column.name;
+    const name = column.by
+      ? html("button", { type: "button", title: "Sort", onclick: () => draw(column) }, column.name)
+      : column.name;
     return html("th", { class: column.isNumber ? "right" : null }, name);
   });
   draw(columns.find((column) => column.name === sortedBy));
@@ -34,7 +42,9 @@ function stepLink(step) {
 
 function drawKernels() {
   const inStep = steps.filter((step) => step.program.calls);
-  const alike = grouped(inStep, (step) => [step.program.side, step.kind, step.name, keyOf(step.line), step.bytes].join());
+  const alike = grouped(inStep, (step) =>
+    [step.program.side, step.kind, step.name, keyOf(step.line), step.bytes].join(),
+  );
   const slowest = largest(alike, secondsOf) || 1;
   const limitOf = (group) => (group[0].limit ? sum(group, (step) => step.share_of_limit) / group.length : null);
   const columns = [
@@ -44,26 +54,41 @@ function drawKernels() {
     { name: "Line", cell: ([step]) => lineLink(step.line) },
     numbers("Runs", countOf, String),
     numbers("Time", (group) => secondsOf(group) || null, time),
-    { name: "Of the step", style: "measure", cell: (group) => [bar(secondsOf(group) / slowest), percent(secondsOf(group) / (stepSeconds || 1))] },
+    {
+      name: "Of the step",
+      style: "measure",
+      cell: (group) => [bar(secondsOf(group) / slowest), percent(secondsOf(group) / (stepSeconds || 1))],
+    },
     numbers("Bytes a run", ([step]) => step.bytes, size),
     numbers("FLOPs a run", ([step]) => step.flops, flops),
     {
       name: "Of the machine's limit",
       style: "measure",
       by: limitOf,
-      cell: (group) => group[0].limit && [bar(limitOf(group), group[0].kind), `${percent(limitOf(group))} of ${group[0].limit}`],
+      cell: (group) =>
+        group[0].limit && [bar(limitOf(group), group[0].kind), `${percent(limitOf(group))} of ${group[0].limit}`],
     },
   ];
-  const calls = grouped(inStep.filter((step) => step.kind === "library"), (step) => [step.name, step.why].join());
+  const calls = grouped(
+    inStep.filter((step) => step.kind === "library"),
+    (step) => [step.name, step.why].join(),
+  );
   const callColumns = [
     { name: "Operator", style: "mono", cell: ([step]) => stepLink(step) },
     numbers("Runs", countOf, String),
     numbers("Time", secondsOf, time),
     { name: "Why it is a library call", cell: ([step]) => step.why },
   ];
-  const note = "Equal steps of one line share a row. The limits are measured here: a copy of as many bytes, and a large matrix product.";
+  const note =
+    "Equal steps of one line share a row. The limits are measured here: a copy of as many bytes, and a large matrix product.";
   byId("kernels").append(
-    card("Library calls", calls.length ? "PyTorch runs these, and nothing fuses across them." : "None: firesteel's own code runs every step.", calls.length > 0 && table(callColumns, calls, "Time")),
+    card(
+      "Library calls",
+      calls.length
+        ? "PyTorch runs these, and nothing fuses across them."
+        : "None: firesteel's own code runs every step.",
+      calls.length > 0 && table(callColumns, calls, "Time"),
+    ),
     card("Time by kernel", note, table(columns, alike, "Time")),
   );
 }
@@ -79,7 +104,8 @@ function plotMemory(series) {
     svg("line", { class: "grid", x1: left, x2: right, y1: y(at * tick), y2: y(at * tick) }),
     svg("text", { x: left - 8, y: y(at * tick) + 4, "text-anchor": "end" }, size(at * tick)),
   ]);
-  const spread = (values, from, to) => values.map((bytes, at) => [from + ((to - from) * (at + 1)) / values.length, y(bytes)]);
+  const spread = (values, from, to) =>
+    values.map((bytes, at) => [from + ((to - from) * (at + 1)) / values.length, y(bytes)]);
   const curves = series.map(([name, style, curve], at) => {
     const points = [[left, bottom], ...spread(curve.forward, left, turn), ...spread(curve.backward, turn, right)];
     const label = `${name}: ${size(curve.peak)} at the peak`;
@@ -96,20 +122,31 @@ function plotMemory(series) {
     "svg",
     { class: "plot", viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Memory over one step" },
     ticks.flat(),
-    hasBackward && [svg("line", { class: "grid", x1: turn, x2: turn, y1: top, y2: height }), phase("backward", (turn + right) / 2)],
+    hasBackward && [
+      svg("line", { class: "grid", x1: turn, x2: turn, y1: top, y2: height }),
+      phase("backward", (turn + right) / 2),
+    ],
     phase("forward", (left + turn) / 2),
     curves,
   );
 }
 
 function drawMemory() {
-  const series = [["eager", "eager", data.memory.eager], ["firesteel", "ours", data.memory.firesteel]].filter((it) => it[2]);
-  const note = "The tensors that the graphs make, gradients included, from operator to operator. Parameters and inputs are left out.";
+  const series = [
+    ["eager", "eager", data.memory.eager],
+    ["firesteel", "ours", data.memory.firesteel],
+  ].filter((it) => it[2]);
+  const note =
+    "The tensors that the graphs make, gradients included, from operator to operator. Parameters and inputs are left out.";
   const values = data.graphs.flatMap((graph) => graph.saved);
   const listOf = (title, chosen, explanation) => {
     const alike = grouped(chosen, (value) => [value.op, value.tensor, keyOf(value.line), value.reason].join());
     const columns = [
-      { name: "Result of", style: "mono", cell: ([value]) => (value.op ? clipped(shortName(value.op), 36) : "an argument") },
+      {
+        name: "Result of",
+        style: "mono",
+        cell: ([value]) => (value.op ? clipped(shortName(value.op), 36) : "an argument"),
+      },
       { name: "Tensor", style: "mono measure", cell: ([value]) => value.tensor },
       { name: "Line", cell: ([value]) => lineLink(value.line) },
       numbers("Count", (group) => group.length, String),
@@ -121,9 +158,21 @@ function drawMemory() {
   };
   fill(byId("memory"), {}, [
     card("Memory over one step", note, plotMemory(series)),
-    listOf("Saved", values.filter((value) => value.is_saved && !value.is_borrowed), "Kept from the forward until the backward has read them."),
-    listOf("Recomputed", values.filter((value) => !value.is_saved), "The backward computes these again, most of them inside its kernels."),
-    listOf("Borrowed", values.filter((value) => value.is_borrowed), "Saved without taking memory."),
+    listOf(
+      "Saved",
+      values.filter((value) => value.is_saved && !value.is_borrowed),
+      "Kept from the forward until the backward has read them.",
+    ),
+    listOf(
+      "Recomputed",
+      values.filter((value) => !value.is_saved),
+      "The backward computes these again, most of them inside its kernels.",
+    ),
+    listOf(
+      "Borrowed",
+      values.filter((value) => value.is_borrowed),
+      "Saved without taking memory.",
+    ),
   ]);
 }
 
@@ -159,8 +208,16 @@ function drawCompile() {
   ];
   const breaks = data.graph_breaks;
   byId("compile").append(
-    card("Graphs", data.graphs.length ? "What Dynamo handed to firesteel." : "Dynamo captured no graph.", table(graphColumns, [...data.graphs])),
-    card("Graph breaks", breaks.length ? "Python runs between the graphs, and nothing fuses across it." : "None.", breaks.length > 0 && table(breakColumns, breaks)),
+    card(
+      "Graphs",
+      data.graphs.length ? "What Dynamo handed to firesteel." : "Dynamo captured no graph.",
+      table(graphColumns, [...data.graphs]),
+    ),
+    card(
+      "Graph breaks",
+      breaks.length ? "Python runs between the graphs, and nothing fuses across it." : "None.",
+      breaks.length > 0 && table(breakColumns, breaks),
+    ),
     card("Compile time by stage", "For all graphs, forward and backward.", table(stageColumns, stages)),
   );
 }
