@@ -117,3 +117,61 @@ def test_a_gradient_penalty_reads_what_was_saved_channels_last():
         results.append(torch.autograd.grad(gradient.square().mean(), inputs))
     for got, want in zip(*results, strict=True):
         assert (got - want).norm() <= 1e-5 * want.norm()
+
+
+def test_inference_normalizes_and_activates_in_the_epilogue():
+    def block(x, weight, mean, variance, shortcut):
+        y = F.batch_norm(F.conv2d(x, weight, padding=1), mean, variance, mean, variance)
+        return F.conv2d((y + shortcut).relu(), weight)
+
+    sizes = (3, 24, 30, 31)
+    shortcut = torch.randn(sizes).contiguous(memory_format=torch.channels_last)
+    inputs = torch.randn(sizes), torch.randn(24, 24, 3, 3) / 16, torch.randn(24), torch.rand(24) + 1, shortcut
+    compiled = specialize(block)
+    torch.testing.assert_close(compiled(*inputs), block(*inputs), rtol=1e-4, atol=1e-4, check_stride=True)
+    with torch.profiler.profile() as profile:
+        compiled(*inputs)
+    assert "firesteel::convolution_with_epilogue" in {event.name for event in profile.events()}
+
+
+def assert_close_to_exact(function, *inputs):
+    """The values and gradients are those of eager in float64."""
+    results = []
+    for f, own in (specialize(function), inputs), (function, [x.double() for x in inputs]):
+        own = [x.detach().requires_grad_() for x in own]
+        y = f(*own)
+        tangent = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
+        results.append((y, *torch.autograd.grad(y, own, tangent.to(y))))
+    for got, want in zip(*results, strict=True):
+        assert (got - want).norm() <= 2e-5 * want.norm()
+
+
+@pytest.mark.parametrize("groups", [None, 3, 6, 24])
+def test_norms_of_channels_last_images(groups):
+    def normalize(x, weight, bias):
+        return F.group_norm(x, groups, weight, bias) if groups else F.batch_norm(x, None, None, weight, bias, True)
+
+    x = torch.randn(9, 24, 5, 7) + 20
+    # The images that a first estimate of the mean looks at are unlike the rest.
+    x[:2] += 100 * (groups is None)
+    assert_close_to_exact(normalize, x.contiguous(memory_format=torch.channels_last), torch.randn(24), torch.randn(24))
+
+
+def test_statistics_of_channels_that_are_constant_or_not_finite():
+    def normalize(x):
+        return torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)
+
+    x = torch.full((16, 4, 3, 3), 1234.567).contiguous(memory_format=torch.channels_last)
+    x[0, 1, 0, 0], x[-1, 2, 0, 0], x[-1, 3, 0, 0] = torch.inf, -torch.inf, torch.nan
+    y, mean, _ = specialize(normalize)(x)
+    assert not y[:, 0].any() and y[:, 1:].isnan().all()
+    torch.testing.assert_close(mean, x.double().mean((0, 2, 3)).float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_padding_with_the_border_is_exact(mode, layout):
+    def pad(x):
+        return F.pad(x, (3, 10, 0, 4), mode)
+
+    assert_exact(specialize(pad), pad, whole_numbers(2, 9, 5, 11).contiguous(memory_format=layout))

@@ -29,7 +29,7 @@ pub(crate) struct Task<'a> {
     /// The body combines its values *into* what is there, and never touches the effect's own buffer.
     /// - `Total`, or `Columns` with no space: one element. A float sum over the box must be as accurate as pairwise.
     /// - `Columns`: dense and row-major over the box's spans of the space, so element 0 belongs to their starts.
-    ///   Adding row after row is accurate enough, as such a box has few rows.
+    ///   Adding row after row is accurate enough, as such a box has few rows unless [`Body::carries_columns`].
     pub partials: &'a [*mut u8],
     /// [`Body::scratch_bytes`] of memory, aligned to 64, with arbitrary (but initialized) contents.
     pub scratch: *mut u8,
@@ -39,6 +39,11 @@ pub(crate) struct Task<'a> {
 pub(crate) trait Body: Send + Sync {
     /// How much scratch memory suffices for every box within `whole`, the spans of the entire launch.
     fn scratch_bytes(&self, whole: &[Span]) -> usize;
+
+    /// Whether its float sums over columns are accurate however many rows a box has.
+    fn carries_columns(&self) -> bool {
+        false
+    }
 
     /// Does the kernel's effects at all points of the box. Scatters act in row-major order.
     ///

@@ -25,6 +25,15 @@ struct Source {
     leap: Int,
 }
 
+impl Source {
+    /// Its first element for a tile.
+    fn corner(&self, task: &Task<'_>, tile: &[Span]) -> *mut u8 {
+        let terms = self.strides.iter().map(|(slot, stride)| tile[*slot].start * stride.value(task.params));
+        let first = self.offset.value(task.params) + terms.sum::<i64>();
+        task.buffers[self.buffer].wrapping_offset(first as isize * self.bytes as isize)
+    }
+}
+
 pub(crate) struct Tiling {
     /// The slots of the last axis, and of that along which the sources are contiguous.
     along: usize,
@@ -101,10 +110,14 @@ impl Body for Tiled {
             pointers.clear();
             pointers.extend_from_slice(&task.buffers[..*buffers]);
             let mut scratch = task.scratch;
+            let moving = (0..spans.len()).rfind(|&slot| spans[slot].end < task.spans[slot].end);
+            let mut next = spans.clone();
+            if let Some(slot) = moving {
+                next[slot] = piece(slot, spans[slot].end);
+                (slot + 1..spans.len()).for_each(|slot| next[slot] = piece(slot, task.spans[slot].start));
+            }
             for source in sources {
-                let terms = source.strides.iter().map(|(slot, stride)| spans[*slot].start * stride.value(task.params));
-                let first = (source.offset.value(task.params) + terms.sum::<i64>()) as isize * source.bytes as isize;
-                let from = task.buffers[source.buffer].wrapping_offset(first);
+                let from = source.corner(task, &spans);
                 let (leap, sides) =
                     (source.leap.value(task.params) as isize, (spans[*along].len(), spans[*across].len()));
                 // SAFETY: the original kernel loads all these elements, and scratch memory has room for the tile.
@@ -112,7 +125,12 @@ impl Body for Tiled {
                     match source.bytes {
                         1 => transpose(from, leap, scratch, sides),
                         2 => transpose::<u16>(from.cast(), leap, scratch.cast(), sides),
-                        4 => transpose_words(from.cast(), leap, scratch.cast(), sides),
+                        4 => transpose_words(
+                            [from, source.corner(task, &next)].map(<*mut u8>::cast),
+                            leap,
+                            scratch.cast(),
+                            sides,
+                        ),
                         _ => transpose::<u64>(from.cast(), leap, scratch.cast(), sides),
                     }
                 }
@@ -124,11 +142,10 @@ impl Body for Tiled {
             // SAFETY: the tile is a box within the task's, and its loads are served.
             unsafe { self.body.run(&Task { buffers: &pointers, spans: &spans, scratch, ..*task }) }?;
 
-            let Some(slot) = (0..spans.len()).rfind(|&slot| spans[slot].end < task.spans[slot].end) else {
+            if moving.is_none() {
                 return Ok(());
-            };
-            spans[slot] = piece(slot, spans[slot].end);
-            (slot + 1..spans.len()).for_each(|slot| spans[slot] = piece(slot, task.spans[slot].start));
+            }
+            spans = next;
         }
     }
 }
@@ -146,9 +163,11 @@ unsafe fn transpose<T: Copy>(from: *const T, leap: isize, tile: *mut T, (lines, 
     }
 }
 
+/// Fetches the `next` tile meanwhile: the runs are too short for the processor to foresee.
+///
 /// # Safety
 /// As for [`transpose`].
-unsafe fn transpose_words(from: *const f32, leap: isize, tile: *mut f32, (lines, length): (usize, usize)) {
+unsafe fn transpose_words([from, next]: [*mut f32; 2], leap: isize, tile: *mut f32, (lines, length): (usize, usize)) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: the caller's promise; every x86-64 processor has these instructions.
     let done = unsafe {
@@ -156,22 +175,24 @@ unsafe fn transpose_words(from: *const f32, leap: isize, tile: *mut f32, (lines,
         let done = (lines / 4 * 4, length / 4 * 4);
         for line in (0..done.0).step_by(4) {
             for at in (0..done.1).step_by(4) {
-                let source = |row: usize| from.wrapping_offset((line + row) as isize * leap + at as isize);
-                if at % 16 == 0 {
-                    // The runs are too short for the processor to foresee.
-                    (16..20).for_each(|row| _mm_prefetch::<_MM_HINT_T1>(source(row).cast()));
-                }
-                let [mut a, mut b, mut c, mut d] = [0, 1, 2, 3].map(|row| _mm_loadu_ps(source(row)));
+                let source = from.wrapping_offset(line as isize * leap + at as isize);
+                let ahead = next.wrapping_offset((line + at / 4 % 4) as isize * leap + (at / 16 * 16) as isize);
+                _mm_prefetch::<_MM_HINT_T1>(ahead.cast());
+                let (mut a, mut b) = (_mm_loadu_ps(source), _mm_loadu_ps(source.wrapping_offset(leap)));
+                let mut c = _mm_loadu_ps(source.wrapping_offset(2 * leap));
+                let mut d = _mm_loadu_ps(source.wrapping_offset(3 * leap));
                 _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
-                for (row, values) in [a, b, c, d].into_iter().enumerate() {
-                    _mm_storeu_ps(tile.add((at + row) * SIDE + line), values);
-                }
+                let target = tile.wrapping_add(at * SIDE + line);
+                _mm_storeu_ps(target, a);
+                _mm_storeu_ps(target.wrapping_add(SIDE), b);
+                _mm_storeu_ps(target.wrapping_add(2 * SIDE), c);
+                _mm_storeu_ps(target.wrapping_add(3 * SIDE), d);
             }
         }
         done
     };
     #[cfg(not(target_arch = "x86_64"))]
-    let done = (0, 0);
+    let (done, _) = ((0, 0), next);
     let (from, tile) = (from.cast::<u32>(), tile.cast::<u32>());
     // SAFETY: these are the two strips that remain.
     unsafe {

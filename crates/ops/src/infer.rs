@@ -44,6 +44,34 @@ impl Trial {
         Self::run(&call.op, &types_of(&call.args, |&value| graph.ty(value).clone()), known)
     }
 
+    /// The types of its operands and its results.
+    fn ends(&self) -> impl Iterator<Item = &TensorType> {
+        self.builder.graph().inputs.iter().chain(self.results.iter().flatten()).map(|&value| self.builder.ty(value))
+    }
+
+    /// For each element of its largest operand or result. Overlapping windows do their work several times for each.
+    fn instructions(&self) -> u32 {
+        const WALKING_AGAIN: u32 = 8;
+        let largest = self.ends().fold(1, |largest, ty| ty.numel().hint().max(largest));
+        let times = |ty: &TensorType| (ty.numel().hint() / largest).clamp(1, 1 << 10) as u32;
+        let cost = |node: &prim::Node| match node.prim {
+            Prim::Map(op, _) => op.cost() * times(&node.ty),
+            Prim::Reduce { source, .. } => WALKING_AGAIN * (times(self.builder.ty(source)) - 1),
+            _ => 0,
+        };
+        self.builder.graph().nodes.values().map(cost).fold(0, u32::saturating_add)
+    }
+
+    /// Whether it has a reduction, or the written-out form of one, which computes with more dimensions than it is given.
+    fn folds(&self) -> bool {
+        let rank = self.ends().map(TensorType::rank).max().unwrap_or(0);
+        let results = self.results.iter().flatten().map(|&value| self.builder.ty(value).numel().hint()).max();
+        self.builder.graph().nodes.values().any(|node| match node.prim {
+            Prim::Map(..) => node.ty.rank() > rank && Some(node.ty.numel().hint()) > results,
+            _ => matches!(node.prim, Prim::Reduce { .. }),
+        })
+    }
+
     fn prims(&self) -> impl Iterator<Item = &Prim> {
         self.builder.graph().nodes.values().map(|node| &node.prim)
     }
@@ -160,7 +188,7 @@ pub fn effect<T>(call: &Call<T>, type_of: impl Fn(&T) -> TensorType) -> Effect {
 
 /// Whether our own kernels run the node.
 pub fn is_native(graph: &Graph, node: NodeId) -> bool {
-    Trial::of_node(graph, node).is_some()
+    Trial::of_node(graph, node).is_some() || crate::gpu_dropout::kept_share(graph, node).is_some()
 }
 
 pub fn cost(graph: &Graph, node: NodeId) -> Cost {
@@ -168,10 +196,10 @@ pub fn cost(graph: &Graph, node: NodeId) -> Cost {
     if find(&graph.nodes[node].call.op).is_some_and(|operator| matches!(operator.kind, Kind::View | Kind::Identity)) {
         return Cost::View;
     }
-    let instructions = trial.prims().map(|prim| if let Prim::Map(op, _) = prim { op.cost() } else { 0 }).sum();
+    let instructions = trial.instructions();
     if trial.prims().any(|prim| matches!(prim, Prim::Update { .. })) {
         Cost::Library
-    } else if trial.prims().any(|prim| matches!(prim, Prim::Reduce { .. })) {
+    } else if trial.folds() {
         Cost::Reduction { instructions }
     } else {
         Cost::Fusible { instructions }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use firesteel_ir::kernel::{Address, Analysis, Axis, Int, Kernel, Op, Write};
+use firesteel_ir::kernel::{Address, Analysis, Axis, Int, Kernel, Op, Reg, Write};
 use firesteel_ir::{Binary, ElementOp};
 
 use super::Granule;
@@ -13,6 +13,8 @@ use crate::task::{Span, extents, slot};
 
 /// What a load or a store counts as, in the units of [`ElementOp::cost`].
 const ACCESS_COST: usize = 3;
+/// An address with this many terms is not looked into.
+const MOST_TERMS: usize = 16;
 
 /// The sizes that decide a cut.
 #[derive(Clone, Copy)]
@@ -132,15 +134,49 @@ fn costs(kernel: &Kernel) -> (usize, Vec<(Range<usize>, usize)>) {
     (row_cost, spaces)
 }
 
-/// Whether points that differ along `axis` are sure to scatter to different addresses. That is so if all else in
-/// the address moves in multiples of the axis's whole length, as when rows of a table are indexed.
+/// Whether points that differ along `axis` are sure to scatter to different addresses. That is so if each other term
+/// of the address either moves in multiples of the axis's whole length, as when rows of a table are indexed, or stays
+/// within one step of it, as when each row is indexed on its own.
 fn separates(kernel: &Kernel, address: &Address, axis: Axis) -> bool {
-    let (Int::Const(1), Int::Const(length @ 1..)) = (address.stride(axis), kernel.extent(axis)) else { return false };
-    let is_multiple = |reg| matches!(kernel.insts[reg].op, Op::Const(factor) if factor.to_i64() % length == 0);
-    let indirect = address.indirect.is_none_or(|reg| match &kernel.insts[reg].op {
-        Op::Apply(ElementOp::Binary(Binary::Mul), factors) => factors.iter().copied().any(is_multiple),
-        _ => false,
+    let (Int::Const(step @ 1..), Int::Const(length @ 1..)) = (address.stride(axis), kernel.extent(axis)) else {
+        return false;
+    };
+    let direct = address.strides.iter().filter(|(other, _)| *other != axis).map(|&(other, stride)| {
+        let Int::Const(stride) = stride else { return (1, None) };
+        (stride, if let Int::Const(extent) = kernel.extent(other) { Some(extent - 1) } else { None })
     });
-    let mut others = address.strides.iter().filter(|(other, _)| *other != axis);
-    indirect && others.all(|(_, stride)| matches!(stride, Int::Const(stride) if stride % length == 0))
+    let (mut pending, mut terms) = (Vec::from_iter(address.indirect), Vec::from_iter(direct));
+    while let Some(reg) = pending.pop().filter(|_| terms.len() < MOST_TERMS) {
+        match operands(kernel, reg, Binary::Add) {
+            Some(both) => pending.extend(both),
+            None => {
+                let (index, factor) = with_constant(kernel, reg, Binary::Mul).unwrap_or((reg, 1));
+                terms.push((factor, last_index(kernel, index)));
+            }
+        }
+    }
+    let mut within = terms.iter().filter(|(factor, _)| factor % step.saturating_mul(length) != 0);
+    let span =
+        within.try_fold(0i64, |span, (factor, last)| span.checked_add(factor.checked_abs()?.checked_mul((*last)?)?));
+    terms.len() < MOST_TERMS && span.is_some_and(|span| span < step)
+}
+
+fn operands(kernel: &Kernel, reg: Reg, op: Binary) -> Option<[Reg; 2]> {
+    let Op::Apply(applied, operands) = &kernel.insts[reg].op else { return None };
+    (*applied == ElementOp::Binary(op)).then(|| [operands[0], operands[1]])
+}
+
+/// The operands of a commutative `op`, if one of them is a constant.
+fn with_constant(kernel: &Kernel, reg: Reg, op: Binary) -> Option<(Reg, i64)> {
+    let [a, b] = operands(kernel, reg, op)?;
+    [(a, b), (b, a)].into_iter().find_map(|(other, constant)| match kernel.insts[constant].op {
+        Op::Const(element) => Some((other, element.to_i64())),
+        _ => None,
+    })
+}
+
+/// The greatest value of an index that was clamped from 0 up, as the fuser does with those read from data.
+fn last_index(kernel: &Kernel, reg: Reg) -> Option<i64> {
+    let (below, _) = with_constant(kernel, reg, Binary::Max).filter(|&(_, first)| first == 0)?;
+    Some(with_constant(kernel, below, Binary::Min)?.1.max(0))
 }

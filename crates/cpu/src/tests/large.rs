@@ -223,6 +223,27 @@ impl ThreadPool for Threads {
 }
 
 #[test]
+fn a_scatter_shares_out_rows_only_if_they_cannot_collide() {
+    const ROWS: usize = 2048;
+    for (last, expected_tasks) in [(63, 2), (64, 0)] {
+        let mut build = Build::new(&[ROWS as i64], &[64]);
+        let index = build.load(I64, &[0, 1]);
+        let [zero, last_index, one] = [(I64, 0), (I64, last), (I32, 1)].map(|(ty, n)| build.constant(ty, n.into()));
+        let below = build.binary(Binary::Min, index, last_index);
+        let mut address = build.address(I32, &[64]);
+        address.indirect = Some(build.binary(Binary::Max, below, zero));
+        let action = Action::Store { address, value: one, write: Write::Scatter { add: true } };
+        build.0.effects.push(Effect { space: Some(0), action });
+        let (mut indices, mut counts) = ([70i64; 64], vec![0i32; 64 * ROWS + 1]);
+        let (kernel, pool) = (CpuKernel::compile(&build.0, Isa::preferred()).unwrap(), Threads(2, AtomicUsize::new(0)));
+        // SAFETY: a row has 64 indices, and the last row's greatest is within the counts.
+        unsafe { kernel.run(&[indices.as_mut_ptr().cast(), counts.as_mut_ptr().cast()], &[], &pool) }.unwrap();
+        assert_eq!(pool.1.into_inner(), expected_tasks);
+        assert!(counts[last as usize..].iter().step_by(64).all(|&count| count == 64));
+    }
+}
+
+#[test]
 fn large_work_feeds_all_threads_and_repeats_its_bits() {
     for (length, expected_tasks) in [(100, 0), (1 << 21, 64)] {
         let mut build = Build::new(&[], &[length]);

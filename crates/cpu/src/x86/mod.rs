@@ -70,6 +70,7 @@ pub(crate) struct Machine {
     routines: Vec<Routine>,
     scratch: Scratch,
     granule: Option<Granule>,
+    holds_columns: bool,
     kernel: Kernel,
     /// For the rare launch with an empty space, which spares the generated loops a test.
     fallback: OnceLock<Portable>,
@@ -100,7 +101,8 @@ impl Machine {
         };
         let vectors = plan.direction.axis(kernel, (!kernel.reduces_rows()).then_some(0));
         let granule = vectors.map(|axis| Granule { slot: slot(kernel, axis), length: MAX_UNROLL * target.lanes() });
-        Ok(Self { routines, scratch, granule, kernel: kernel.clone(), fallback: OnceLock::new() })
+        let holds_columns = plan.held_columns.is_some();
+        Ok(Self { routines, scratch, granule, holds_columns, kernel: kernel.clone(), fallback: OnceLock::new() })
     }
 
     pub fn granule(&self) -> Option<Granule> {
@@ -115,6 +117,10 @@ impl Machine {
 }
 
 impl Body for Machine {
+    fn carries_columns(&self) -> bool {
+        self.holds_columns && !self.routines.is_empty()
+    }
+
     fn scratch_bytes(&self, whole: &[Span]) -> usize {
         if let Some(fallback) = self.fallback(whole) {
             return fallback.scratch_bytes(whole);

@@ -36,9 +36,19 @@ struct Piece<'a> {
     layer: Range<usize>,
     packing: Packing,
     sums: *mut f32,
-    /// Room for a chunk of the tangent as panels, and for the layer of the pixels under it.
+    /// Room for a chunk of the tangent as panels, and for the pixels under it.
     tangent: *mut f32,
     input: *mut f32,
+    /// There each channel has a plane of its own, and they are this far apart.
+    plane: usize,
+}
+
+impl Piece<'_> {
+    /// Those of the input that it reads.
+    fn channels(&self) -> Range<usize> {
+        let source = |at: usize| self.weights.source(&self.strip[at]);
+        source(0) + self.layer.start..source(self.strip.len() - 1) + self.layer.end
+    }
 }
 
 impl Correlation<'_> {
@@ -51,20 +61,25 @@ impl Correlation<'_> {
         let terms = weights.depth.min(weights.depth.div_ceil(LINE).div_ceil(layers) * LINE);
         let chunks = Chunks::new([convolution.images, slides[0].output, slides[1].output], CHUNK_POSITIONS);
         let (packing, [images, height, width]) = (weights.packing(convolver, terms), chunks.largest());
-        let tangent_room = if weights.is_lanewise { 0 } else { images * height * width * packing.pitch };
         let under = |side: usize, outputs: usize| {
             let slide = &slides[side];
             slide.input.min((outputs - 1) * slide.stride + (slide.taps - 1) * slide.dilation + 1)
         };
-        let input_room = if layers > 1 { images * under(0, height) * under(1, width) * spaced(terms) } else { 0 };
+        // A depthwise gradient reads both images where they lie.
+        let [tangent_room, plane] = match weights.is_lanewise {
+            true => [0, 0],
+            false => [images * height * width * packing.pitch, spaced(images * under(0, height) * under(1, width))],
+        };
 
-        // A layer of the input is copied for one group at a time, so then no strip spans two.
+        // The channels of a strip must be consecutive, so with several layers no strip spans two groups.
         let (all, blocks) = (weights.panels(convolver), if layers > 1 { weights.groups } else { 1 });
         let (panels, threads) = (all.len() / blocks, convolution.threads(pool));
-        let widest = CACHED_ELEMENTS * 4 / 3 / (packing.elements + tangent_room);
+        let own_planes = if weights.groups > blocks { terms * plane } else { 0 };
+        let widest = CACHED_ELEMENTS * 4 / 3 / (packing.elements + tangent_room + own_planes);
         let (strips, slices) = chunks.deal(panels, widest, blocks * layers, threads);
         let widest = panels.div_ceil(strips);
         let tangents_room = (widest * tangent_room).next_multiple_of(LINE);
+        let input_room = (widest * own_planes).max(terms * plane);
 
         let size = weights.groups * weights.lanes * weights.depth * weights.taps;
         let mut partials = vec![0.0; (slices - 1) * size];
@@ -86,12 +101,14 @@ impl Correlation<'_> {
                         weights.filters.first = weights.filters.first.wrapping_add((slice - 1) * size);
                     }
                     let input = tangent.wrapping_add(tangents_room);
-                    let piece = Piece { weights, strip, layer, packing, sums, tangent, input };
+                    let piece = Piece { weights, strip, layer, packing, sums, tangent, input, plane };
                     // SAFETY: the caller's promise; the scratch has the room counted above, and pieces have different
                     // results.
                     unsafe {
                         sums.write_bytes(0, strip.len() * packing.elements);
-                        for chunk in chunks.slice(slice, slices) {
+                        let mut chunks = chunks.slice(slice, slices).peekable();
+                        while let Some(chunk) = chunks.next() {
+                            self.announce(&piece, chunks.peek(), &mut sweep);
                             match weights.is_lanewise {
                                 true => self.add_lanewise(&piece, &chunk, &zones, &mut sweep),
                                 false => self.add(&piece, &chunk, &bundles, &mut sweep),
@@ -112,21 +129,38 @@ impl Correlation<'_> {
         }
     }
 
+    /// Has the sweeps of a chunk fetch what the `next` one reads, or after the last one, where the sums go.
+    fn announce(&self, piece @ Piece { weights, strip, layer, .. }: &Piece, next: Option<&Chunk>, sweep: &mut Sweep) {
+        sweep.expect_nothing();
+        let Some(chunk) = next.filter(|_| !weights.is_lanewise) else {
+            return if next.is_none() {
+                weights.announce(strip, layer, sweep)
+            };
+        };
+        let (channels, filters) = (piece.channels(), weights.targets(strip));
+        for (from, [images, rows, columns], channels) in
+            [(self.input, self.under(chunk), channels), (self.tangent, chunk.clone(), filters)]
+        {
+            let joined = if from.strides[2] == channels.len() as isize { columns.len().max(1) } else { 1 };
+            for (image, row) in images.flat_map(|image| rows.clone().map(move |row| (image, row))) {
+                for column in columns.clone().step_by(joined) {
+                    sweep.expect(from.at([image, row, column]).wrapping_add(channels.start), joined * channels.len());
+                }
+            }
+        }
+    }
+
+    /// The pixels of the input that a chunk of the output meets.
+    fn under(&self, [images, rows, columns]: &Chunk) -> Chunk {
+        let [down, across] = &self.convolution.slides;
+        [images.clone(), down.under(rows), across.under(columns)]
+    }
+
     /// Taps that are over the input at the same positions make one sweep, with a row for each channel of each.
     unsafe fn add(&self, piece: &Piece, chunk: &Chunk, bundles: &[Vec<Bundle>; 2], sweep: &mut Sweep) {
-        let ([upright, level], Packing { pitch, .. }) = (&self.convolution.slides, piece.packing);
-        let is_copied = piece.layer.len() < piece.weights.depth;
-        let input = if is_copied {
-            // Pixels of many channels lie a power of two apart, and would evict each other.
-            let under = [chunk[0].clone(), upright.under(&chunk[1]), level.under(&chunk[2])];
-            let first = piece.weights.source(&piece.strip[0]) + piece.layer.start;
-            // SAFETY: as for `run`.
-            unsafe {
-                self.copy(self.input, &under, first..first + piece.layer.len(), piece.input, spaced(piece.layer.len()))
-            }
-        } else {
-            self.input
-        };
+        let (pitch, channels) = (piece.packing.pitch, piece.channels());
+        // SAFETY: as for `run`.
+        let input = unsafe { self.copy(self.input, &self.under(chunk), &channels, piece.input, [1, piece.plane]) };
         let (room, mut tangent) = (chunk.iter().map(Range::len).product::<usize>() * pitch, self.tangent);
         sweep.panels.clear();
         for (at, lanes) in piece.strip.iter().enumerate() {
@@ -135,9 +169,9 @@ impl Correlation<'_> {
             // SAFETY: as for `run`.
             unsafe {
                 packed.write_bytes(0, if width > lanes.width { room } else { 0 });
-                tangent = self.copy(self.tangent, chunk, first..first + lanes.width, packed, pitch);
+                tangent = self.copy(self.tangent, chunk, &(first..first + lanes.width), packed, [pitch, 1]);
             }
-            let source = if is_copied { 0 } else { piece.weights.source(lanes) };
+            let source = (piece.weights.source(lanes) + piece.layer.start - channels.start) * piece.plane;
             sweep.panels.push(Panel {
                 source,
                 target: at * piece.packing.elements,
@@ -156,8 +190,10 @@ impl Correlation<'_> {
                 for upper in down.taps.clone() {
                     for tap in across.taps.clone() {
                         let Row { source, target } = self.row_of(piece, input, [upper, tap]);
-                        let row =
-                            |term| Row { source: source.wrapping_add(term), target: target.wrapping_add(term * pitch) };
+                        let row = |term| Row {
+                            source: source.wrapping_add(term * piece.plane),
+                            target: target.wrapping_add(term * pitch),
+                        };
                         sweep.rows.extend((0..piece.layer.len()).map(row));
                     }
                 }
@@ -232,14 +268,15 @@ impl Correlation<'_> {
         true
     }
 
-    /// Copies some channels of some pixels to `room`, `pitch` apart. The copy takes the original's coordinates.
+    /// Copies some channels of some pixels to `room`, with these steps to the next pixel and the next channel. The
+    /// copy takes the original's coordinates.
     unsafe fn copy(
         &self,
         from: Images,
         pixels: &Chunk,
-        channels: Range<usize>,
+        channels: &Range<usize>,
         room: *mut f32,
-        pitch: usize,
+        [pitch, step]: [usize; 2],
     ) -> Images {
         let [images, lines, columns] = pixels;
         let mut to = Images::packed(room, [lines.len(), columns.len()], pitch);
@@ -253,7 +290,11 @@ impl Correlation<'_> {
                     Matrix { row_stride: from.strides[2], ..rows(from.at(pixel).wrapping_add(channels.start), 0) };
                 // SAFETY: the caller gives pixels of the image, and room for them.
                 unsafe {
-                    (self.convolver.copy)(&source, &rows(to.at(pixel), pitch), [joined * columns.len(), channels.len()])
+                    (self.convolver.copy)(
+                        &source,
+                        &Matrix { column_stride: step as isize, ..rows(to.at(pixel), pitch) },
+                        [joined * columns.len(), channels.len()],
+                    )
                 };
             }
         }
@@ -261,7 +302,7 @@ impl Correlation<'_> {
     }
 }
 
-/// Room for `elements` in an odd number of cache lines, so that consecutive pixels use all sets of the cache.
+/// Room for `elements` in an odd number of cache lines, so that consecutive planes use all sets of the cache.
 fn spaced(elements: usize) -> usize {
     (elements.div_ceil(LINE) | 1) * LINE
 }

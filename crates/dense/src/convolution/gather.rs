@@ -11,12 +11,15 @@ use super::geometry::{Chunk, Chunks, Zone, overlap};
 use super::panels::{CACHED_ELEMENTS, LINE, Lanes, Packing, Weights, with_scratch};
 use super::sweep::{Panel, Row, Sweep};
 use super::{Convolution, Convolver, Images};
-use crate::tiling::{for_each_claimed, share};
+use crate::Finish;
+use crate::tiling::{Rectangle, for_each_claimed, share};
 
 /// With more terms over all taps, or more of each, a tile's left factors leave the first-level cache.
 const LAYER_ROWS: usize = 1152;
 const LAYER_TERMS: usize = 384;
 const CHUNK_POSITIONS: usize = 384;
+/// With no more chunks than this, waiting for the weights to be packed is a large part of the time.
+const FEW_CHUNKS: usize = 1;
 
 pub(super) struct Gather<'a> {
     pub convolver: &'a Convolver,
@@ -35,9 +38,12 @@ unsafe impl Sync for Gather<'_> {}
 impl Gather<'_> {
     /// # Safety
     /// As for [`Convolver::output`].
-    pub unsafe fn run(&self, pool: &dyn ThreadPool) {
+    pub unsafe fn run(&self, pool: &dyn ThreadPool, finish: &Finish) {
         let Self { convolver, weights, .. } = self;
-        let terms = (LAYER_ROWS / weights.taps).clamp(LINE, LAYER_TERMS) / LINE * LINE;
+        let met: usize =
+            self.zones.iter().map(|zones| zones.iter().fold(1, |most, it| it.taps.len().max(most))).product();
+        let fitting = 2 * CACHED_ELEMENTS / weights.packing(convolver, 1).elements;
+        let terms = (LAYER_ROWS / met).min(fitting).clamp(LINE, LAYER_TERMS) / LINE * LINE;
         let layers = weights.depth.div_ceil(terms);
         let packing =
             weights.packing(convolver, weights.depth.min(weights.depth.div_ceil(LINE).div_ceil(layers) * LINE));
@@ -48,19 +54,33 @@ impl Gather<'_> {
         for_each_claimed(strips * slices, threads, pool, &|pieces| {
             with_scratch(panels.len().div_ceil(strips) * packing.elements, |scratch| {
                 let mut sweep = Sweep { is_lanewise: weights.is_lanewise, ..Sweep::default() };
-                let mut packed = None;
-                for piece in pieces {
-                    let strip = &panels[share(panels.len(), 1, piece / slices, strips)];
-                    for index in 0..layers {
-                        let layer = share(weights.depth, LINE, index, layers);
-                        // SAFETY: the caller's promise; the scratch holds a strip, and pieces have different results.
-                        unsafe {
-                            if packed.replace((piece / slices, index)) != Some((piece / slices, index)) {
-                                self.pack(strip, &layer, (scratch, packing), &mut sweep);
-                            }
-                            for chunk in chunks.slice(piece % slices, slices) {
-                                self.chunk(&chunk, layer.len(), packing, &mut sweep);
-                            }
+                let blocks = pieces.flat_map(|piece| (0..layers).map(move |layer| (piece, layer)));
+                let (mut blocks, mut packed) = (blocks.peekable(), None);
+                let block = |piece: usize, layer| {
+                    (&panels[share(panels.len(), 1, piece / slices, strips)], share(weights.depth, LINE, layer, layers))
+                };
+                while let Some((piece, index)) = blocks.next() {
+                    let (strip, layer) = block(piece, index);
+                    if packed.replace((piece / slices, index)) != Some((piece / slices, index)) {
+                        // SAFETY: the caller's promise, and the scratch holds a strip.
+                        unsafe { self.pack(strip, &layer, (scratch, packing), &mut sweep) };
+                    }
+                    sweep.expect_nothing();
+                    if let Some(&(piece, index)) =
+                        (chunks.count() <= FEW_CHUNKS * slices).then(|| blocks.peek()).flatten()
+                    {
+                        let (strip, layer) = block(piece, index);
+                        weights.announce(strip, &layer, &mut sweep);
+                    }
+                    for chunk in chunks.slice(piece % slices, slices) {
+                        // SAFETY: the caller's promise, and pieces have different results.
+                        unsafe { self.chunk(&chunk, layer.len(), packing, &mut sweep) };
+                        if layer.end == weights.depth {
+                            finish(&Rectangle {
+                                batch: 0,
+                                rows: chunks.positions(&chunk),
+                                columns: weights.targets(strip),
+                            });
                         }
                     }
                 }
@@ -121,10 +141,26 @@ impl Gather<'_> {
             }
             _ => [1, packing.pitch as isize],
         });
+        // Under the last taps are the pixels that no earlier position has read.
+        let (first, last) = (sweep.panels[0], sweep.panels[sweep.panels.len() - 1]);
+        let channels = first.source..last.source + if sweep.is_lanewise { last.width } else { terms };
+        for drop in newest(down) {
+            for shift in newest(across) {
+                sweep.fresh.extend(
+                    channels.clone().step_by(LINE).map(|channel| drop * row + shift * pixel + channel as isize),
+                );
+            }
+        }
         for &(upper, drop) in &down.taps {
             for &(tap, shift) in &across.taps {
                 sweep.add_run([drop * row + shift * pixel, ((upper * width + tap) * packing.tap) as isize], terms);
             }
         }
     }
+}
+
+/// The greatest shifts of a zone, as many as its source moves by at each step.
+fn newest(zone: &Zone) -> impl Iterator<Item = isize> {
+    let greatest = zone.taps.iter().map(|&(_, shift)| shift).max().unwrap_or(0);
+    zone.taps.iter().map(|&(_, shift)| shift).filter(move |shift| greatest - shift < zone.pace.min(2) as isize)
 }

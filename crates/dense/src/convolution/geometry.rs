@@ -132,6 +132,12 @@ impl Chunks {
         [0, 1, 2].map(|side| self.sides[side].div_ceil(self.cuts[side]))
     }
 
+    /// The numbers of a chunk's positions. They are consecutive, as a side is cut only once those before it are cut up.
+    pub fn positions(&self, chunk @ [images, rows, columns]: &Chunk) -> Range<usize> {
+        let first = (images.start * self.sides[1] + rows.start) * self.sides[2] + columns.start;
+        first..first + chunk.iter().map(Range::len).product::<usize>()
+    }
+
     /// Those of slice `index` of `slices`.
     pub fn slice(&self, index: usize, slices: usize) -> impl Iterator<Item = Chunk> {
         share(self.count(), 1, index, slices).map(|chunk| {

@@ -22,8 +22,8 @@ pub use geometry::Slide;
 use panels::Weights;
 use sweep::Sweep;
 
-use crate::Matrix;
 use crate::tiling::threads_for;
+use crate::{Finish, Matrix};
 
 /// The sizes of a convolution, none of which is 0.
 #[derive(Clone, Copy, Debug)]
@@ -83,6 +83,8 @@ impl Convolver {
         }
     }
 
+    /// `finish` gets each part of the output as soon as it is final, as part of a matrix with a row for each pixel.
+    ///
     /// # Safety
     /// Each tensor has the elements that `convolution` gives it, and `bias` is null or has one for each channel of
     /// the result. No two elements of the result coincide, and nothing else touches them, or writes to the operands,
@@ -93,13 +95,14 @@ impl Convolver {
         (input, weight, bias): (Images, Filters, *const f32),
         output: Images,
         pool: &dyn ThreadPool,
+        finish: &Finish,
     ) {
         // SAFETY: the caller's promise.
         unsafe {
             convolution.with_padding_read(input, |convolution, source| {
                 let (zones, weights) =
                     (convolution.slides.map(|it| it.output_zones()), Weights::by_filter(convolution, weight));
-                Gather { convolver: self, convolution, source, target: output, weights, bias, zones }.run(pool);
+                Gather { convolver: self, convolution, source, target: output, weights, bias, zones }.run(pool, finish);
             });
         }
     }
@@ -119,7 +122,8 @@ impl Convolver {
             (convolution.slides.map(|it| it.input_zones()), Weights::by_channel(convolution, weight));
         // SAFETY: the caller's promise.
         unsafe {
-            Gather { convolver: self, convolution, source: tangent, target: gradient, weights, bias, zones }.run(pool)
+            Gather { convolver: self, convolution, source: tangent, target: gradient, weights, bias, zones }
+                .run(pool, &|_| ())
         }
     }
 

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
+use super::sweep::Sweep;
 use super::{Convolution, Convolver, Filters};
 use crate::Matrix;
 
@@ -78,6 +79,12 @@ impl Weights {
         lanes.group * self.lanes + lanes.first
     }
 
+    /// The channels of the results of consecutive panels.
+    pub fn targets(&self, strip: &[Lanes]) -> Range<usize> {
+        let first = self.target(&strip[0]);
+        first..first + strip.iter().map(|lanes| lanes.width).sum::<usize>()
+    }
+
     /// The first channel that a panel's sums read.
     pub fn source(&self, lanes: &Lanes) -> usize {
         if self.is_lanewise { lanes.first } else { lanes.group * self.depth }
@@ -89,6 +96,35 @@ impl Weights {
         // Taps that are a power of two apart would all fall into one set of the cache.
         let tap = (terms + usize::from(terms.is_multiple_of(LINE))) * pitch;
         Packing { pitch, tap, elements: (self.taps * tap).next_multiple_of(LINE) }
+    }
+
+    /// Where a layer of a panel starts in the weight.
+    fn corner(&self, lanes: &Lanes, layer: &Range<usize>) -> *mut f32 {
+        let [group, lane, term] = self.strides;
+        let offset = lanes.group as isize * group + lanes.first as isize * lane + layer.start as isize * term;
+        self.filters.first.wrapping_offset(offset)
+    }
+
+    /// Has `sweep` fetch a layer of the weight.
+    pub fn announce(&self, strip: &[Lanes], layer: &Range<usize>, sweep: &mut Sweep) {
+        for lanes in strip {
+            let mut sides =
+                [(self.strides[1], lanes.width), (self.strides[2], layer.len()), (self.filters.strides[2], self.taps)];
+            sides.sort_unstable();
+            // The innermost sides make one stretch, for as long as they leave no gap.
+            let mut length = 1;
+            for (stride, count) in &mut sides {
+                if *stride == length as isize {
+                    length *= std::mem::replace(count, 1);
+                }
+            }
+            let (corner, [_, (inner, across), (outer, down)]) = (self.corner(lanes, layer), sides);
+            for offset in
+                (0..down as isize).flat_map(|row| (0..across as isize).map(move |at| row * outer + at * inner))
+            {
+                sweep.expect(corner.wrapping_offset(offset), length);
+            }
+        }
     }
 
     /// Copies a layer of the weight to a panel if `PACKS`, and otherwise back.
@@ -103,10 +139,10 @@ impl Weights {
     ) {
         /// Room for the rows of a few terms, which the first-level cache holds.
         const STAGE: usize = 2048;
-        let ([group, lane, term], tap, pitch) = (self.strides, self.filters.strides[2], packing.pitch);
-        let corner = lanes.group as isize * group + lanes.first as isize * lane + layer.start as isize * term;
+        let ([_, lane, term], tap, pitch) = (self.strides, self.filters.strides[2], packing.pitch);
+        let corner = self.corner(lanes, layer);
         let weight = |start: isize, row_stride| Matrix {
-            first: self.filters.first.wrapping_offset(corner + start),
+            first: corner.wrapping_offset(start),
             batch_stride: 0,
             row_stride,
             column_stride: lane,

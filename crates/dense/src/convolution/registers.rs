@@ -1,11 +1,17 @@
 //! The inner loops on x86-64: a [`Sweep`] in register tiles, and copies that may transpose.
 
+use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+
 use super::Convolver;
+use super::panels::LINE;
 use super::sweep::{Panel, Row, Sweep};
 use crate::Matrix;
 use crate::tiling::TILE_ROWS;
 use crate::x86::pack::prefetch;
 use crate::x86::vectors::{F32x8, F32x16, Transposable, Vector};
+
+/// Memory delivers about one line in the time of this many terms.
+const TERMS_OF_A_FETCH: usize = 4;
 
 macro_rules! convolver {
     ($name:ident, $vector:ty, $features:literal) => {
@@ -33,24 +39,36 @@ unsafe fn sweep<V: Vector<Element = f32>, const LANEWISE: bool>(work: &Sweep) {
             if rest.len() > 3 * TILE_ROWS { TILE_ROWS } else { rest.len().div_ceil(rest.len().div_ceil(TILE_ROWS)) };
         let rows;
         (rows, rest) = rest.split_at(height);
+        let later = &rest[rest.len().min(TILE_ROWS)..rest.len().min(2 * TILE_ROWS)];
         // SAFETY: the caller's promise.
         unsafe {
             match height {
-                1 => band::<V, LANEWISE, 1>(work, rows),
-                2 => band::<V, LANEWISE, 2>(work, rows),
-                3 => band::<V, LANEWISE, 3>(work, rows),
-                4 => band::<V, LANEWISE, 4>(work, rows),
-                5 => band::<V, LANEWISE, 5>(work, rows),
-                _ => band::<V, LANEWISE, 6>(work, rows),
+                1 => band::<V, LANEWISE, 1>(work, rows, later),
+                2 => band::<V, LANEWISE, 2>(work, rows, later),
+                3 => band::<V, LANEWISE, 3>(work, rows, later),
+                4 => band::<V, LANEWISE, 4>(work, rows, later),
+                5 => band::<V, LANEWISE, 5>(work, rows, later),
+                _ => band::<V, LANEWISE, 6>(work, rows, later),
             }
         }
     }
 }
 
 #[inline(always)]
-unsafe fn band<V: Vector<Element = f32>, const LANEWISE: bool, const ROWS: usize>(work: &Sweep, rows: &[Row]) {
+unsafe fn band<V: Vector<Element = f32>, const LANEWISE: bool, const ROWS: usize>(
+    work: &Sweep,
+    rows: &[Row],
+    later: &[Row],
+) {
     let rows: &[Row; ROWS] = rows.try_into().expect("a band has as many rows as its tiles");
+    let mut instalments = work.fresh.chunks(work.fresh.len().div_ceil(work.panels.len()).max(1));
     for panel in &work.panels {
+        for &offset in instalments.next().unwrap_or_default() {
+            later.iter().for_each(|row| prefetch(row.source.wrapping_offset(offset)));
+        }
+        for line in 0..V::TILE_WIDTH / LINE {
+            later.iter().for_each(|row| prefetch(row.target.wrapping_add(panel.target + line * LINE)));
+        }
         // SAFETY: as for `sweep`.
         unsafe {
             match panel.width.div_ceil(V::LANES) {
@@ -73,28 +91,31 @@ unsafe fn tile<V: Vector<Element = f32>, const LANEWISE: bool, const ROWS: usize
 ) {
     let lanes = |vector: usize| if vector + 1 < VECTORS { V::LANES } else { panel.width - vector * V::LANES };
     let factors = if LANEWISE && VECTORS == 1 { panel.width } else { V::LANES };
-    for row in rows {
-        (0..VECTORS * V::LANES).step_by(16).for_each(|lane| prefetch(row.target.wrapping_add(panel.target + lane)));
-    }
     // SAFETY: as for `sweep`. Lanes past the panel's width are masked, except in a right factor that has room for them.
     unsafe {
         let mut sums = [[V::zero(); VECTORS]; ROWS];
-        let [left_step, right_step] = work.steps;
+        let is_packed = const { !LANEWISE && ROWS > 3 && VECTORS * V::LANES == V::TILE_WIDTH };
+        let ([left_step, right_step], packed) = (work.steps, V::TILE_WIDTH as isize);
         for run in &work.runs {
+            if !LANEWISE {
+                fetch_upcoming(work, run.terms / TERMS_OF_A_FETCH + 1);
+            }
             let (mut left, mut right) = (panel.source as isize + run.offsets[0], panel.right.offset(run.offsets[1]));
-            for _ in 0..run.terms {
-                let mut across = [V::zero(); VECTORS];
-                for vector in 0..VECTORS {
-                    across[vector] = V::load_first(right.add(vector * V::LANES), factors);
+            let mut terms = run.terms;
+            while is_packed && work.steps == [1, packed] && terms >= 4 {
+                for term in 0..4 {
+                    accumulate::<V, LANEWISE, ROWS, VECTORS>(
+                        &mut sums,
+                        rows,
+                        left + term,
+                        right.offset(term * packed),
+                        factors,
+                    );
                 }
-                for row in 0..ROWS {
-                    let at = rows[row].source.wrapping_offset(left);
-                    for vector in 0..VECTORS {
-                        let factor =
-                            if LANEWISE { V::load_first(at.add(vector * V::LANES), factors) } else { V::splat(at) };
-                        sums[row][vector] = factor.mul_add(across[vector], sums[row][vector]);
-                    }
-                }
+                (left, right, terms) = (left + 4, right.offset(4 * packed), terms - 4);
+            }
+            for _ in 0..terms {
+                accumulate::<V, LANEWISE, ROWS, VECTORS>(&mut sums, rows, left, right, factors);
                 (left, right) = (left + left_step, right.wrapping_offset(right_step));
             }
         }
@@ -106,7 +127,62 @@ unsafe fn tile<V: Vector<Element = f32>, const LANEWISE: bool, const ROWS: usize
                 if !start.is_null() {
                     sum = sum.add(V::load_first(start.add(vector * V::LANES), lanes(vector)));
                 }
-                sum.store_first(target.add(vector * V::LANES), lanes(vector));
+                store_some(sum, target.add(vector * V::LANES), lanes(vector));
+            }
+        }
+    }
+}
+
+/// Adds one term to every sum. Each vector of factors has `lanes`.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "counted loops are the ones that surely unroll into registers")]
+unsafe fn accumulate<V: Vector<Element = f32>, const LANEWISE: bool, const ROWS: usize, const VECTORS: usize>(
+    sums: &mut [[V; VECTORS]; ROWS],
+    rows: &[Row; ROWS],
+    left: isize,
+    right: *const f32,
+    lanes: usize,
+) {
+    // SAFETY: as for `tile`.
+    unsafe {
+        let mut across = [V::zero(); VECTORS];
+        for vector in 0..VECTORS {
+            across[vector] = V::load_first(right.add(vector * V::LANES), lanes);
+        }
+        for row in 0..ROWS {
+            let at = rows[row].source.wrapping_offset(left);
+            for vector in 0..VECTORS {
+                let factor = if LANEWISE { V::load_first(at.add(vector * V::LANES), lanes) } else { V::splat(at) };
+                sums[row][vector] = factor.mul_add(across[vector], sums[row][vector]);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn fetch_upcoming(work: &Sweep, lines: usize) {
+    let first = work.fetched.get();
+    if first < work.upcoming.len() {
+        work.fetched.set(first + lines);
+        // SAFETY: a prefetch never faults.
+        work.upcoming[first..].iter().take(lines).for_each(|line| unsafe { _mm_prefetch::<_MM_HINT_T1>(line.cast()) });
+    }
+}
+
+/// Like [`Vector::store_first`], which is slow on AMD's AVX2.
+#[inline(always)]
+unsafe fn store_some<V: Vector<Element = f32>>(vector: V, to: *mut f32, lanes: usize) {
+    // SAFETY: `to` has room for `lanes`, which the pieces add up to.
+    unsafe {
+        if lanes == V::LANES || V::LANES != 8 {
+            return vector.store_first(to, lanes);
+        }
+        let mut elements = [0.0; 8];
+        vector.store(elements.as_mut_ptr());
+        for piece in [4, 2, 1] {
+            let start = lanes & !(2 * piece - 1);
+            if lanes & piece != 0 {
+                to.add(start).copy_from_nonoverlapping(elements.as_ptr().add(start), piece);
             }
         }
     }

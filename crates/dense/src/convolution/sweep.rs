@@ -2,7 +2,13 @@
 //!
 //! `target[0..width] = start + Σ left · right[0..width]`, over every term of every run.
 
+use std::cell::Cell;
+
 use super::Convolver;
+use super::panels::LINE;
+
+/// Lines are fetched between runs, so those are kept short.
+const LONGEST_RUN: usize = 64;
 
 /// Where a row's left factors and its results are measured from.
 #[derive(Clone, Copy)]
@@ -36,6 +42,11 @@ pub(super) struct Sweep {
     pub rows: Vec<Row>,
     pub panels: Vec<Panel>,
     pub runs: Vec<Run>,
+    /// Offsets from a row's source at which the cache probably lacks a line.
+    pub fresh: Vec<isize>,
+    /// Lines that later sweeps will need, and how many of them have been fetched.
+    pub upcoming: Vec<*const f32>,
+    pub fetched: Cell<usize>,
     /// From one term of a run to the next, left and right.
     pub steps: [isize; 2],
     /// Whether the results start from what the target holds.
@@ -46,20 +57,39 @@ pub(super) struct Sweep {
 }
 
 impl Sweep {
-    /// Forgets the rows and the runs.
+    /// Forgets all but the panels and the upcoming lines.
     pub fn restart(&mut self, steps: [isize; 2]) {
         self.rows.clear();
         self.runs.clear();
+        self.fresh.clear();
         self.steps = steps;
     }
 
     /// Lengthens the last run instead if it can.
     pub fn add_run(&mut self, offsets: [isize; 2], terms: usize) {
-        let end = |run: &Run| [0, 1].map(|side| run.offsets[side] + run.terms as isize * self.steps[side]);
+        let steps = self.steps;
+        let after = |offsets: [isize; 2], terms: usize| [0, 1].map(|side| offsets[side] + terms as isize * steps[side]);
         match self.runs.last_mut() {
-            Some(last) if end(last) == offsets => last.terms += terms,
-            _ => self.runs.push(Run { offsets, terms }),
+            Some(last) if last.terms + terms <= LONGEST_RUN && after(last.offsets, last.terms) == offsets => {
+                last.terms += terms
+            }
+            _ => self.runs.extend(
+                (0..terms)
+                    .step_by(LONGEST_RUN)
+                    .map(|done| Run { offsets: after(offsets, done), terms: LONGEST_RUN.min(terms - done) }),
+            ),
         }
+    }
+
+    /// Forgets the upcoming lines.
+    pub fn expect_nothing(&mut self) {
+        self.upcoming.clear();
+        self.fetched.set(0);
+    }
+
+    /// Asks for `length` elements from `first` to be fetched while sweeps run.
+    pub fn expect(&mut self, first: *const f32, length: usize) {
+        self.upcoming.extend((0..length.div_ceil(LINE)).map(|line| first.wrapping_add(line * LINE)));
     }
 
     /// # Safety

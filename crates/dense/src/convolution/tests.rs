@@ -1,9 +1,12 @@
 //! Random convolutions against the definition. Small whole numbers make every sum exact.
 
+use std::sync::Mutex;
+
 use fastrand::Rng;
 use firesteel_cpu::Isa;
 
 use super::*;
+use crate::Rectangle;
 
 /// Claims to have many threads, so that work is cut as it would be for them.
 struct Pretended(usize);
@@ -74,12 +77,18 @@ fn check(it: &Convolution, rng: &mut Rng) {
     let pool = &Pretended([1, 2, 64][rng.usize(..3)]);
     for convolver in Isa::available().into_iter().filter_map(Convolver::new) {
         let [mut output, mut by_input, mut by_weight] = want.clone().map(|like| vec![0.5; like.len()]);
+        let finished = Mutex::new(vec![0; output.len()]);
+        let finish = |part: &Rectangle| {
+            let counts = &mut finished.lock().unwrap();
+            part.rows.clone().for_each(|row| part.columns.clone().for_each(|at| counts[row * filters + at] += 1));
+        };
         // SAFETY: each tensor has a vector of its own, of its size.
         unsafe {
-            convolver.output(it, (x, w, bias.as_ptr()), outputs(&mut output), pool);
+            convolver.output(it, (x, w, bias.as_ptr()), outputs(&mut output), pool, &finish);
             convolver.input_gradient(it, (g, w, std::ptr::null()), inputs(&mut by_input), pool);
             convolver.weight_gradient(it, (x, g), weights(&mut by_weight), pool);
         }
+        assert!(finished.into_inner().unwrap().iter().all(|&count| count == 1), "{it:?}");
         let got = [output, by_input, (0..by_weight.len()).map(|at| by_weight[place(at)]).collect()];
         for (result, (got, want)) in got.iter().zip(&want).enumerate() {
             let same = |(a, b): (&f32, &f32)| a == b || a.is_nan() && b.is_nan();

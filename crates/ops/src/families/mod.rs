@@ -15,6 +15,7 @@ mod movement;
 mod normalization;
 mod pooling;
 mod reductions;
+mod second_order;
 mod softmax;
 mod gamma;
 mod patches;
@@ -24,6 +25,7 @@ mod searching;
 mod special;
 mod vectors;
 mod views;
+mod windows;
 
 use crate::table::Table;
 

@@ -1,5 +1,6 @@
 //! Operators that copy elements to new places: joining, padding, flipping, repeating and masking triangles.
 
+use super::library::{image, is_channels_last};
 use super::prelude::*;
 use crate::site::promote;
 
@@ -112,10 +113,11 @@ fn rearrangements(t: &mut Table) {
         .grad(0, |d, g| Some(g.call("rot90", args![-d.int(1)?.rem_euclid(4), d.arg(2)])));
     t.op("channel_shuffle")
         .lower(|c| {
-            let (x, groups) = (c.tensor(0).filter(|x| x.rank() > 2)?, c.int(1).filter(|&groups| groups > 0)?);
-            let (sizes, each) = (x.sizes(), x.size(1).floor_div(&groups.into()));
-            require(may_equal(&(&each * groups), &sizes[1]))?;
-            let split = [&[sizes[0].clone(), each.clone(), groups.into()], &sizes[2..]].concat();
+            let (x, groups) =
+                (c.tensor(0).filter(|x| x.rank() > 2)?, c.size(1).filter(|groups| !groups.surely_le(&Size::ZERO))?);
+            let (sizes, each) = (x.sizes(), x.size(1).floor_div(&groups));
+            require(may_equal(&(&each * &groups), &sizes[1]))?;
+            let split = [&[sizes[0].clone(), each.clone(), groups], &sizes[2..]].concat();
             let place = |index: &[Size]| [&[index[0].clone(), &index[2] * each + &index[1]], &index[3..]].concat();
             Some(x.view(&split, place).reshape(&sizes))
         })
@@ -257,9 +259,46 @@ impl Border {
         })
     }
 
-    fn locate(&self, index: &[Size]) -> Vec<Size> {
+    /// Vectors run along the innermost dimension of a CPU tensor, where choosing among three pieces beats a gather.
+    fn pad<'a>(&self, x: Expr<'a>, on_cpu: bool) -> Expr<'a> {
+        let innermost = self.widths.iter().find(|(dim, ..)| on_cpu && x.inspect(|ty| ty.strides[*dim] == 1));
+        let Some((dim, before, after)) = innermost else {
+            return x.view(&self.padded_sizes(), |index| self.locate(index, None));
+        };
+        let length = &self.sizes[*dim];
+        let x = x.view(&replaced(&self.padded_sizes(), *dim, length.clone()), |index| self.locate(index, Some(*dim)));
+        let [lead, trail] = self.sources(*dim, [before, after]).map(|(start, count, width)| {
+            flipped(x.narrow(*dim, &start, &count), &[*dim]).expand(&replaced(&x.sizes(), *dim, width))
+        });
+        Expr::concat(*dim, &[lead, x, trail])
+    }
+
+    /// The gradient of [`Self::pad`]: each margin is folded back onto the elements that it copied.
+    fn fold<'a>(&self, g: Expr<'a>) -> Expr<'a> {
+        self.widths.iter().fold(g, |g, (dim, before, after)| {
+            let (dim, length) = (*dim, &self.sizes[*dim]);
+            let margins = self.sources(dim, [before, after]).into_iter().zip([Size::ZERO, before + length]);
+            margins.filter(|((.., width), _)| *width != 0).fold(g.narrow(dim, before, length), |sum, (source, at)| {
+                let (start, count, width) = source;
+                let margin = g.narrow(dim, &at, &width);
+                let margin = if self.reflect { flipped(margin, &[dim]) } else { margin.sum(&[dim]) };
+                sum + margin.padded(dim, &start, &(length - &start - count), g.number(0))
+            })
+        })
+    }
+
+    /// For each margin of a dimension: the first element that it copies, how many, and its own width.
+    fn sources(&self, dim: usize, [before, after]: [&Size; 2]) -> [(Size, Size, Size); 2] {
+        let last = &self.sizes[dim] - 1;
+        match self.reflect {
+            true => [(Size::ONE, before.clone(), before.clone()), (last - after, after.clone(), after.clone())],
+            false => [(Size::ZERO, Size::ONE, before.clone()), (last, Size::ONE, after.clone())],
+        }
+    }
+
+    fn locate(&self, index: &[Size], unpadded: Option<usize>) -> Vec<Size> {
         let mut index = index.to_vec();
-        for (dim, before, _) in &self.widths {
+        for (dim, before, _) in self.widths.iter().filter(|(dim, ..)| Some(*dim) != unpadded) {
             let (at, last) = (&index[*dim] - before, &self.sizes[*dim] - 1);
             index[*dim] = if self.reflect {
                 at.maximum(&-&at).minimum(&(last * 2 - at))
@@ -278,13 +317,11 @@ fn border_padding(t: &mut Table) {
             t.op(&backward).lower(move |c| {
                 let (g, border) = (c.float(0)?, Border::of(c, 1, reflect, dims)?);
                 require(may_match(&g.sizes(), &border.padded_sizes()))?;
-                Some(g.filled(&border.sizes, 0).update_view(g, true, |index| border.locate(index)))
+                let like = c.tensor(1)?.inspect(|x| image(x, dims > 1 && x.rank() == dims + 2 && is_channels_last(x)));
+                Some(border.fold(g.widen()).cast(g.dtype()).with_strides(&like.strides))
             });
             t.op(&name)
-                .lower(move |c| {
-                    let border = Border::of(c, 0, reflect, dims)?;
-                    Some(c.tensor(0)?.view(&border.padded_sizes(), |index| border.locate(index)))
-                })
+                .lower(move |c| Some(Border::of(c, 0, reflect, dims)?.pad(c.tensor(0)?, c.on_cpu())))
                 .grad(0, move |d, g| Some(g.call(&backward, d.rest(0))));
         }
     }

@@ -3,6 +3,7 @@
 //! All four standardize a tensor over some dimensions, then scale and shift it by parameters that broadcast.
 
 use super::prelude::*;
+use super::second_order::{NormBackward, add_to};
 
 pub(super) fn define(t: &mut Table) {
     layer(t);
@@ -19,6 +20,36 @@ fn moments<'a>(x: Expr<'a>, dims: &[usize]) -> (Expr<'a>, Expr<'a>) {
     let (drift, spread) = ((x - rough).mean(dims), (x - rough).square().mean(dims));
     let mean = drift.abs().lt(f64::INFINITY).select(rough + drift, rough);
     (mean, spread.is_infinite().select(spread, (spread - drift.square()).max(0)))
+}
+
+/// The moments of a layer or a group. On the CPU, eager merges the moments of vector lanes: an infinite element leaves
+/// the mean NaN. So is the variance, if the mean's square overflows and a merge has an empty side, which it has for a
+/// row shorter than a vector or with no odd elements after the last one.
+fn row_moments<'a>(c: &Site<'a>, x: Expr<'a>, dims: &[usize]) -> (Expr<'a>, Expr<'a>) {
+    let (mean, variance) = moments(x.widen(), dims);
+    if !c.on_cpu() {
+        return (mean, variance);
+    }
+    let (count, lanes) = (x.count(dims), Size::from(64 / x.dtype().bytes() as i64));
+    let fewer = count.floor_mod(&lanes).minimum(&count.floor_div(&lanes));
+    let overflows = mean.number(fewer).eq(0) & mean.square().is_infinite();
+    (mean.is_infinite().select(f64::NAN, mean), overflows.select(f64::NAN, variance))
+}
+
+/// The moments of each channel. Where channels are innermost, each pass is a kernel of its own and reads memory again,
+/// so the first looks at an eighth of the elements. Their mean is within √7 deviations of the true one, whatever the
+/// rest hold, which costs the variance three bits at most.
+fn channel_moments<'a>(c: &Site<'a>, x: Expr<'a>, dims: &[usize]) -> (Expr<'a>, Expr<'a>) {
+    const PARTS: i64 = 8;
+    let long = dims.iter().find(|&&dim| x.size(dim).hint() >= PARTS);
+    let Some(&long) = long.filter(|_| c.on_cpu() && x.inspect(|ty| ty.strides[1] == 1)) else {
+        return moments(x, dims);
+    };
+    let mean_of = |terms: Expr<'a>| (terms * (1.0 / x.number(terms.count(dims)))).sum(dims);
+    let rough = mean_of(x.narrow(long, &Size::ZERO, &x.size(long).ceil_div(&PARTS.into())));
+    let (drift, spread) = (mean_of(x - rough), (x - rough).square().mean(dims));
+    let overflows = spread.is_infinite() & drift.abs().lt(f64::INFINITY);
+    (rough.is_infinite().select(rough, rough + drift), overflows.select(spread, (spread - drift.square()).max(0)))
 }
 
 fn affine<'a>(x: Expr<'a>, weight: Option<Expr<'a>>, bias: Option<Expr<'a>>) -> Expr<'a> {
@@ -97,7 +128,7 @@ fn layer(t: &mut Table) {
             let (_, dims, shape) = split_dims(c, x, 1)?;
             let Parameters { values: [weight, bias], dtype } = parameters(c, x, [2, 3], &shape)?;
             require(c.on_cpu() || dtype == x.dtype())?;
-            let (mean, variance) = moments(x.widen(), &dims);
+            let (mean, variance) = row_moments(c, x, &dims);
             let rstd = (variance + c.scalar(4)?).rsqrt();
             let y = affine((x.widen() - mean) * rstd, weight, bias);
             Some(vec![Some(y.cast(x.dtype())), saved(c, 1, mean, dtype), saved(c, 2, rstd, dtype)])
@@ -120,24 +151,45 @@ fn layer(t: &mut Table) {
 }
 
 fn rms(t: &mut Table) {
-    t.op("_fused_rms_norm").contiguous().lower_all(|c| {
-        let x = c.float(0).filter(|_| !c.on_cpu())?;
-        let (_, dims, shape) = split_dims(c, x, 1)?;
-        let Parameters { values: [weight], dtype } = parameters(c, x, [2], &shape)?;
-        require(dtype == x.dtype())?;
-        let epsilon = if dtype == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
-        let rstd = (x.widen().square().mean(&dims) + c.scalar_or(3, epsilon)?).rsqrt();
-        Some(vec![Some(affine(x.widen() * rstd, weight, None).cast(dtype)), Some(rstd)])
-    });
-    t.op("_fused_rms_norm_backward").contiguous().lower_all(|c| {
-        let (g, x) = gradient_and_input(c, [0, 1])?;
-        let (rows, dims, shape) = split_dims(c, x, 2)?;
-        let Parameters { values: [weight], dtype } = parameters(c, x, [4], &shape)?;
-        let (g, rstd) = (g.widen(), statistic(c, 3, x.widen(), &x.kept_sizes(&dims))?);
-        let (standard, weighted) = (x.widen() * rstd, affine(g, weight, None));
-        let by_input = || (standard.mul_add(-(weighted * standard).mean(&dims), weighted) * rstd).cast(x.dtype());
-        masked(c, 5, [&by_input, &|| (g * standard).sum(&rows).cast(dtype).squeeze(&rows)])
-    });
+    t.op("_fused_rms_norm")
+        .contiguous()
+        .lower_all(|c| {
+            let x = c.float(0)?;
+            let (_, dims, shape) = split_dims(c, x, 1)?;
+            let Parameters { values: [weight], dtype } = parameters(c, x, [2], &shape)?;
+            require(dtype == x.dtype())?;
+            let epsilon = if dtype == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
+            let rstd = (x.widen().square().mean(&dims) + c.scalar_or(3, epsilon)?).rsqrt();
+            Some(vec![Some(affine(x.widen() * rstd, weight, None).cast(dtype)), Some(rstd)])
+        })
+        .grads_from_all(&[0, 2], |d| {
+            let (x, rstd) = (d.tensor(0)?, d.result(1)?);
+            let args = args![x, d.arg(1), rstd, d.arg(2), d.mask(&[0, 2])];
+            let mut gradients = d.tangent(0).map_or(vec![None], |g| g.call_all("_fused_rms_norm_backward", args));
+            if let Some(g) = d.tangent(1) {
+                add_to(gradients.first_mut()?, -g * rstd.pow(3) * x / Size::product(&d.sizes(1)?));
+            }
+            Some(gradients)
+        });
+    t.op("_fused_rms_norm_backward")
+        .contiguous()
+        .grads_from_all(&[0, 1, 3, 4], |d| {
+            let x = d.tensor(1)?;
+            let dims = x.all_dims().split_off(x.rank().checked_sub(d.list(2)?.len())?);
+            let call =
+                NormBackward { g: d.tensor(0)?, x, mean: None, rstd: d.tensor(3)?, weight: d.tensor(4), dims: &dims };
+            let [by_g, by_x, _, by_rstd, by_weight] = call.gradients([d.tangent(0), d.tangent(1), None]);
+            Some(vec![by_g, by_x, by_rstd, by_weight])
+        })
+        .lower_all(|c| {
+            let (g, x) = gradient_and_input(c, [0, 1])?;
+            let (rows, dims, shape) = split_dims(c, x, 2)?;
+            let Parameters { values: [weight], dtype } = parameters(c, x, [4], &shape)?;
+            let (g, rstd) = (g.widen(), statistic(c, 3, x.widen(), &x.kept_sizes(&dims))?);
+            let (standard, weighted) = (x.widen() * rstd, affine(g, weight, None));
+            let by_input = || (standard.mul_add(-(weighted * standard).mean(&dims), weighted) * rstd).cast(x.dtype());
+            masked(c, 5, [&by_input, &|| (g * standard).sum(&rows).cast(dtype).squeeze(&rows)])
+        });
 }
 
 /// `[batch, groups, channels of a group, rest]`, from the arguments `N`, `C`, `HxW` and `group` at `first`.
@@ -148,6 +200,17 @@ fn grouped_sizes<T: Copy>(args: &Args<T>, first: usize) -> Option<[Size; 4]> {
     Some([args.size(first)?, groups, each, args.size(first + 2)?])
 }
 
+/// Whether each group is a few neighbours in memory, which would leave a CPU's vectors part empty. Sums are then taken
+/// for each channel first, and statistics are spread over the channels, so that every large kernel runs along those.
+fn has_narrow_groups(c: &Site, grouped: Expr) -> bool {
+    c.on_cpu() && grouped.inspect(|ty| ty.strides[2] == 1 && ty.sizes[3] != 1 && ty.sizes[2].hint() % 8 != 0)
+}
+
+/// A statistic of each group, for each of its channels. A view would be read in place, and a reduction is computed apart.
+fn for_each_channel<'a>(statistic: Expr<'a>, grouped: Expr<'a>) -> Expr<'a> {
+    statistic.expand(&replaced(&grouped.sizes(), 3, 2)).reduce(Reduction::Max, &[3])
+}
+
 fn group(t: &mut Table) {
     const WITHIN: [usize; 2] = [2, 3];
     t.op("native_group_norm")
@@ -156,9 +219,17 @@ fn group(t: &mut Table) {
             let Parameters { values: [weight, bias], dtype } = parameters(c, x, [1, 2], &replaced(&sizes[1..], 2, 1))?;
             require(may_equal(&x.numel(), &Size::product(&sizes)) && (c.on_cpu() || dtype == x.dtype()))?;
             let grouped = x.widen().reshape(&sizes);
-            let (mean, variance) = moments(grouped, &WITHIN);
+            let is_narrow = has_narrow_groups(c, grouped);
+            let (mean, variance) = if is_narrow {
+                let (means, variances) = moments(grouped, &[3]);
+                let (mean, between) = moments(means, &[2]);
+                (mean, between + variances.mean(&[2]))
+            } else {
+                row_moments(c, x.reshape(&sizes), &WITHIN)
+            };
+            let spread = |statistic| if is_narrow { for_each_channel(statistic, grouped) } else { statistic };
             let rstd = (variance + c.scalar(7)?).rsqrt();
-            let y = affine((grouped - mean) * rstd, weight, bias).cast(x.dtype()).reshape(&x.sizes());
+            let y = affine((grouped - spread(mean)) * spread(rstd), weight, bias).cast(x.dtype()).reshape(&x.sizes());
             Some(vec![Some(y), saved(c, 1, mean.squeeze(&WITHIN), dtype), saved(c, 2, rstd.squeeze(&WITHIN), dtype)])
         })
         .grads_from_all(&[0, 1, 2], |d| {
@@ -172,23 +243,47 @@ fn group(t: &mut Table) {
             let by_rstd = d.tangent(2).map(|g| spread(-g * rstd.pow(3)) * (x.reshape(sizes.to_vec()) - spread(mean)));
             for part in by_mean.into_iter().chain(by_rstd) {
                 let part = (part / (&sizes[2] * &sizes[3])).expand(sizes.to_vec()).reshape(x.sizes());
-                let whole = gradients.first_mut()?;
-                *whole = Some(whole.map_or(part, |whole| whole + part));
+                add_to(gradients.first_mut()?, part);
             }
             Some(gradients)
         });
-    t.op("native_group_norm_backward").lower_all(|c| {
-        let ((g, x), sizes) = (gradient_and_input(c, [0, 1])?, grouped_sizes(c, 5)?);
-        let Parameters { values: [weight], dtype } = parameters(c, x, [4], &replaced(&sizes[1..], 2, 1))?;
-        let (g, grouped) = (g.widen().reshape(&sizes), x.widen().reshape(&sizes));
-        let [mean, rstd] = [2, 3].map(|at| statistic(c, at, g, &g.kept_sizes(&WITHIN)));
-        let (rstd, channels) = (rstd?, [&sizes[1] * &sizes[2]]);
-        let standard = (grouped - mean?) * rstd;
-        let by_input =
-            || through_moments(affine(g, weight, None), standard, rstd, &WITHIN).cast(x.dtype()).reshape(&x.sizes());
-        let by_channel = |terms| Expr::sum(terms, &[0, 3]).cast(dtype).reshape(&channels);
-        masked(c, 9, [&by_input, &|| by_channel(g * standard), &|| by_channel(g)])
-    });
+    t.op("native_group_norm_backward")
+        .grads_from_all(&[0, 1, 2, 3, 4], |d| {
+            let whole = grouped_sizes(d, 5)?.to_vec();
+            let (of_group, of_channel) = ([&whole[..2], &[Size::ONE, Size::ONE]].concat(), replaced(&whole[1..], 2, 1));
+            let shapes = [&whole, &whole, &of_group, &of_group, &of_channel];
+            let [g, x, mean, rstd, weight] = [0, 1, 2, 3, 4].map(|at| Some(d.tensor(at)?.reshape(shapes[at].clone())));
+            let tangents = [(0, &whole), (1, &of_channel), (2, &of_channel)];
+            let tangents = tangents.map(|(at, sizes)| Some(d.tangent(at)?.reshape(sizes.clone())));
+            let gradients = NormBackward { g: g?, x: x?, mean, rstd: rstd?, weight, dims: &WITHIN }.gradients(tangents);
+            let restore = |at: usize| {
+                let (operand, gradient) = (d.tensor(at)?, gradients[at]?);
+                Some(gradient.conformed(&operand.reshape(shapes[at].clone()).ty()).reshape(operand.sizes()))
+            };
+            Some((0..5).map(restore).collect())
+        })
+        .lower_all(|c| {
+            let ((g, x), sizes) = (gradient_and_input(c, [0, 1])?, grouped_sizes(c, 5)?);
+            let Parameters { values: [weight], dtype } = parameters(c, x, [4], &replaced(&sizes[1..], 2, 1))?;
+            let (g, grouped) = (g.widen().reshape(&sizes), x.widen().reshape(&sizes));
+            let [mean, rstd] = [2, 3].map(|at| statistic(c, at, g, &g.kept_sizes(&WITHIN)));
+            let (rstd, channels) = (rstd?, [&sizes[1] * &sizes[2]]);
+            if has_narrow_groups(c, grouped) {
+                let spread = |statistic| for_each_channel(statistic, grouped);
+                let (standard, count) = ((grouped - spread(mean?)) * spread(rstd), g.count(&WITHIN));
+                let sums = [g * standard, g].map(|terms| terms.sum(&[3]));
+                let [slope, level] = sums.map(|sums| spread(affine(sums, weight, None).sum(&[2]) / count.clone()));
+                let by_input = standard.mul_add(-slope, affine(g, weight, None) - level) * spread(rstd);
+                let [by_weight, by_bias] = sums.map(|sums| sums.sum(&[0]).cast(dtype).reshape(&channels));
+                return masked(c, 9, [&|| by_input.cast(x.dtype()).reshape(&x.sizes()), &|| by_weight, &|| by_bias]);
+            }
+            let standard = (grouped - mean?) * rstd;
+            let by_input = || {
+                through_moments(affine(g, weight, None), standard, rstd, &WITHIN).cast(x.dtype()).reshape(&x.sizes())
+            };
+            let by_channel = |terms| Expr::sum(terms, &[0, 3]).cast(dtype).reshape(&channels);
+            masked(c, 9, [&by_input, &|| by_channel(g * standard), &|| by_channel(g)])
+        });
 }
 
 /// Where an overload of batch normalization has its arguments. Input, weight and bias always come first.
@@ -227,7 +322,7 @@ impl BatchNorm {
         let [weight, bias, running @ ..] = values;
         let training = self.is_training(c)?;
         require(running[0].is_some() == running[1].is_some())?;
-        let (mean, variance) = if training { moments(x.widen(), &dims) } else { (running[0]?, running[1]?) };
+        let (mean, variance) = if training { channel_moments(c, x.widen(), &dims) } else { (running[0]?, running[1]?) };
         let rstd = (variance + c.scalar(self.momentum + 1)?).rsqrt();
         let y = affine(x.widen() - mean, Some(affine(rstd, weight, None)), bias);
 

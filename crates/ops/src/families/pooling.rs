@@ -3,17 +3,13 @@
 //! A forward views each output's window as two more dimensions and folds those. A backward does the same with the
 //! outputs whose windows cover each input, so it needs no scatter and fuses with what uses it.
 
-use std::ops::Add;
-
 use firesteel_ir::ElementOp;
 use firesteel_ir::prim::Coord;
 
 use super::library::{image, is_channels_last};
 use super::prelude::*;
+use super::windows::{Neighbours, Side, Slide, UNROLLED_TERMS, fold, gathered, plane, sum, unrolled};
 use crate::expr::coords;
-
-/// A fold of up to this many terms is written out, which makes it pointwise.
-const UNROLLED_TERMS: i64 = 9;
 
 pub(super) fn define(t: &mut Table) {
     type Read = fn(&Site, Expr, usize) -> Option<Pool>;
@@ -45,13 +41,13 @@ pub(super) fn define(t: &mut Table) {
         let backward = format!("{name}_backward");
         t.op(&backward).typed(like_input).lower(move |c| {
             let (g, x, pool) = backward_operands(c, read)?;
-            Some(sum(pool.covers(pool.divided(g.widen()), 0, true)).cast(x.dtype()))
+            Some(pool.summed(pool.divided(g.widen()), Side::covers, [1, 0]).cast(x.dtype()))
         });
         t.op(name)
             .lower(move |c| {
                 let x = images(c, 0)?;
                 let pool = read(c, x, 1)?;
-                Some(pool.divided(sum(pool.windows(x.widen(), 0))).cast(x.dtype()))
+                Some(pool.divided(pool.summed(x.widen(), Side::windows, [0, 1])).cast(x.dtype()))
             })
             .grad(0, move |d, g| {
                 Some(g.call(&backward, if name == "avg_pool2d" { d.rest(0) } else { args![d.arg(0)] }))
@@ -76,115 +72,9 @@ fn backward_operands<'a>(
     Some((g, x, pool))
 }
 
-fn plane(x: impl Typed) -> [Size; 2] {
-    [2, 1].map(|back| x.size(x.rank() - back))
-}
-
 /// A dtype that holds a few times any position within a plane of `x`.
 fn index_dtype(x: impl Typed) -> DType {
     if Size::product(&plane(x)).as_const().is_some_and(|points| points < 1 << 28) { DType::I32 } else { DType::I64 }
-}
-
-/// Windows of one size, evenly spaced.
-#[derive(Clone, Copy)]
-struct Slide {
-    taps: i64,
-    stride: i64,
-    padding: i64,
-    dilation: i64,
-}
-
-impl Slide {
-    fn reach(self) -> i64 {
-        (self.taps - 1) * self.dilation + 1
-    }
-
-    /// How many windows may reach over one input.
-    fn layers(self) -> i64 {
-        (self.reach() + self.stride - 1) / self.stride
-    }
-}
-
-/// One dimension of a pooling. Without a slide, its windows share out the input as evenly as they can.
-struct Side {
-    input: Size,
-    output: Size,
-    slide: Option<Slide>,
-}
-
-/// Where the window at `at` of `to` evenly shared ones starts and ends within `from` places. With the two changing
-/// places, these are the windows that cover a place.
-fn shared(at: &Size, from: &Size, to: &Size) -> (Size, Size) {
-    ((at * from).floor_div(to), ((at + 1) * from).ceil_div(to))
-}
-
-/// One dimension of a view in which each of `count` places has `slots` neighbours.
-struct Neighbours<'s> {
-    count: Size,
-    slots: Size,
-    /// What the source is padded by, before and after.
-    margins: [Size; 2],
-    /// From a place and a slot, the position in the padded source; and a number that is negative if the slot counts.
-    locate: Box<dyn Fn(&Size, &Size) -> (Size, Size) + 's>,
-}
-
-impl<'s> Neighbours<'s> {
-    fn shared(from: &'s Size, to: &'s Size) -> Self {
-        let locate = move |at: &Size, slot: &Size| {
-            let (start, end) = shared(at, from, to);
-            ((&start + slot).minimum(&(from - 1)), start + slot - end)
-        };
-        let longest = |(from, to): (i64, i64)| (0..to).map(|at| ((at + 1) * from + to - 1) / to - at * from / to).max();
-        let known = from.as_const().zip(to.as_const()).filter(|&(_, to)| to <= 1 << 12).and_then(longest);
-        let slots = known.map_or_else(|| from.ceil_div(to) + 1, Size::from);
-        Self { count: to.clone(), slots, margins: [Size::ZERO; 2], locate: Box::new(locate) }
-    }
-}
-
-impl Side {
-    /// The position of a window's first tap, which may be in the padding.
-    fn start(&self, at: &Size) -> Size {
-        self.slide.map_or_else(|| shared(at, &self.input, &self.output).0, |slide| at * slide.stride - slide.padding)
-    }
-
-    fn dilation(&self) -> i64 {
-        self.slide.map_or(1, |slide| slide.dilation)
-    }
-
-    /// The size of a window, for an average.
-    fn count(&self, at: &Size, counts_padding: bool) -> Size {
-        let Some(Slide { taps, padding, .. }) = self.slide else {
-            let (start, end) = shared(at, &self.input, &self.output);
-            return end - start;
-        };
-        let (start, margin) = (self.start(at), Size::from(if counts_padding { padding } else { 0 }));
-        (&start + taps).minimum(&(&self.input + &margin)) - start.maximum(&-margin)
-    }
-
-    /// The inputs of each output.
-    fn windows(&self) -> Neighbours<'_> {
-        let Some(slide) = self.slide else { return Neighbours::shared(&self.input, &self.output) };
-        let after = self.start(&(&self.output - 1)) + slide.reach() - &self.input;
-        Neighbours {
-            count: self.output.clone(),
-            slots: slide.taps.into(),
-            margins: [slide.padding.into(), after.maximum(&Size::ZERO)],
-            locate: Box::new(move |at, tap| (at * slide.stride + tap * slide.dilation, -Size::ONE)),
-        }
-    }
-
-    /// The outputs of each input, in order.
-    fn covers(&self) -> Neighbours<'_> {
-        let Some(slide) = self.slide else { return Neighbours::shared(&self.output, &self.input) };
-        let (stride, earlier) = (Size::from(slide.stride), slide.layers() - 1);
-        let after = (&self.input - 1 + slide.padding).floor_div(&stride) + 1 - &self.output;
-        let locate = move |at: &Size, slot: &Size| {
-            let (last, within) = ((at + slide.padding).floor_div(&stride), (at + slide.padding).floor_mod(&stride));
-            (last + slot, within + (-slot + earlier) * slide.stride - slide.reach())
-        };
-        let margins = [earlier.into(), after.maximum(&Size::ZERO)];
-        Neighbours { count: self.input.clone(), slots: slide.layers().into(), margins, locate: Box::new(locate) }
-    }
 }
 
 /// What an average divides its sum by.
@@ -254,13 +144,18 @@ impl Pool {
         like.sizes()[..like.rank() - 2].iter().chain(self.sides.iter().map(length)).cloned().collect()
     }
 
-    fn windows<'a>(&self, x: Expr<'a>, fill: impl Into<Scalar>) -> Expr<'a> {
-        gathered(x, self.sides.each_ref().map(Side::windows), x.number(fill), true)
-    }
-
-    /// Unless `exact`, a slot may also hold an output whose window does not cover the input.
-    fn covers<'a>(&self, y: Expr<'a>, fill: impl Into<Scalar>, exact: bool) -> Expr<'a> {
-        gathered(y, self.sides.each_ref().map(Side::covers), y.number(fill), exact)
+    /// The sum of each place's neighbours. Many are summed along one side and then the other, in `order`, which should
+    /// leave the work along rows to the smaller tensor.
+    fn summed<'a>(&self, x: Expr<'a>, neighbours: fn(&Side) -> Neighbours, order: [usize; 2]) -> Expr<'a> {
+        let both = gathered(x, self.sides.each_ref().map(neighbours), x.number(0), true);
+        if unrolled(both).is_some() && self.sides.iter().all(|side| side.slide.is_some()) {
+            return sum(both);
+        }
+        order.into_iter().fold(x, |x, along| {
+            let mut sides = plane(x).map(Neighbours::alone);
+            sides[along] = neighbours(&self.sides[along]);
+            sum(gathered(x, sides, x.number(0), true))
+        })
     }
 
     fn divided<'a>(&self, y: Expr<'a>) -> Expr<'a> {
@@ -281,7 +176,7 @@ impl Pool {
         let [down, across] = &self.sides;
         let is_near = self.sides.iter().all(|side| side.slide.is_none_or(|it| side.input.hint() >= it.reach() / 2));
         let dtype = if is_near { index_dtype(x) } else { DType::I64 };
-        let windows = self.windows(x, f64::NEG_INFINITY);
+        let windows = gathered(x, self.sides.each_ref().map(Side::windows), x.number(f64::NEG_INFINITY), true);
         let greatest = fold(windows, Reduction::Max, |best, next| (next.gt(best) | next.is_nan()).select(next, best));
 
         let place = |sizes: &[Size], along: &dyn Fn(&Side, &Size) -> Size| {
@@ -319,7 +214,10 @@ impl Pool {
             .filter(|[it]| it.dtype() == index_dtype(x))
             .unwrap_or([indices]);
         let own = x.positions(&plane(x), |index| &index[0] * &self.sides[1].input + &index[1]).cast(indices.dtype());
-        sum(self.covers(indices, -1, false).eq(own.with_trailing(2)).select(self.covers(g, 0, false), 0))
+        // An output whose window does not cover an input cannot have chosen it.
+        let covers =
+            |y: Expr<'a>, fill: i64| gathered(y, self.sides.each_ref().map(Side::covers), y.number(fill), false);
+        sum(covers(indices, -1).eq(own.with_trailing(2)).select(covers(g, 0), 0))
     }
 }
 
@@ -340,47 +238,4 @@ fn flattened(x: Expr) -> Expr {
 
 fn in_plane(index: &[Size], indices: Expr) -> Vec<Coord> {
     coords(&index[..index.len() - 2]).into_iter().chain([Coord::Data(indices.value)]).collect()
-}
-
-/// `x` with the neighbours of each place as two more dimensions. Padding holds `fill`, and so do the slots that do not
-/// count, if `exact`.
-fn gathered<'a>(x: Expr<'a>, sides: [Neighbours; 2], fill: Expr<'a>, exact: bool) -> Expr<'a> {
-    let (batch, mut padded) = (x.rank() - 2, x);
-    for (dim, side) in (batch..).zip(&sides) {
-        let [before, after] =
-            side.margins.each_ref().map(|width| fill.expand(&replaced(&padded.sizes(), dim, width.clone())));
-        padded = Expr::concat(dim, &[before, padded, after]);
-    }
-    let own = [&sides[0].count, &sides[1].count, &sides[0].slots, &sides[1].slots].map(Size::clone);
-    let locate = |at: usize, index: &[Size]| (sides[at].locate)(&index[at], &index[2 + at]);
-    let mut neighbours = padded.view(&[&x.sizes()[..batch], &own].concat(), |index| {
-        index[..batch].iter().cloned().chain([0, 1].map(|at| locate(at, &index[batch..]).0)).collect()
-    });
-    for at in (0..2).filter(|&at| exact && !locate(at, &Size::indices(&own)).1.surely_lt(&Size::ZERO)) {
-        neighbours = x.positions(&own, |index| locate(at, index).1).lt(0).select(neighbours, fill);
-    }
-    neighbours
-}
-
-/// The sizes of the last two dimensions, if a fold over them is written out.
-fn unrolled(terms: Expr) -> Option<[i64; 2]> {
-    let [down, across] = plane(terms).map(|slots| slots.as_const());
-    Some([down?, across?]).filter(|[down, across]| down * across <= UNROLLED_TERMS)
-}
-
-/// Folds the last two dimensions away: by `combine`, row after row, or else by `reduction`.
-fn fold<'a>(terms: Expr<'a>, reduction: Reduction, combine: impl Fn(Expr<'a>, Expr<'a>) -> Expr<'a>) -> Expr<'a> {
-    let kept = terms.rank() - 2;
-    let Some([down, across]) = unrolled(terms) else {
-        return terms.reduce(reduction, &[kept, kept + 1]).squeeze(&[kept, kept + 1]);
-    };
-    let term = |at: i64| {
-        terms.view(&terms.sizes()[..kept], |index| [index, &[(at / across).into(), (at % across).into()]].concat())
-    };
-    (1..down * across).map(term).fold(term(0), combine)
-}
-
-/// Like eager's, it starts from zero, which makes a sum of negative zeros positive.
-fn sum(terms: Expr) -> Expr {
-    fold(terms, Reduction::Sum, Add::add) + 0
 }

@@ -3,10 +3,12 @@
 //! The layout pass decides which convolutions are worth making channels-last. Those that arrive so are ours.
 
 use firesteel_cpu::{Isa, ThreadPool};
+use firesteel_dense::Finish;
 use firesteel_dense::convolution::{Convolution, Convolver, Filters, Images, Slide};
 use firesteel_ir::program::{View, Window};
 use firesteel_ir::{Arg, Call, DType};
 
+use super::product::Multiply;
 use super::{Body, Operand, check_sizes};
 use crate::RunError;
 
@@ -25,6 +27,9 @@ struct Convolve {
     /// For a backward, whether it gives the gradient of the input and that of the weight.
     wanted: Option<[bool; 2]>,
 }
+
+/// A convolution that takes an epilogue, as a product with a row for each pixel does.
+struct Forward(Convolve);
 
 pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType, isa: Isa) -> Option<Box<dyn Body>> {
     let backward = call.op.contains("backward");
@@ -54,10 +59,19 @@ pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType,
     // With one lane of a vector in use, the library does better.
     let (groups, weight) = (number(groups)?, &windows[1 + usize::from(backward)].sizes);
     (groups > 0 && weight[0].hint().max(weight[1].hint()) > 1).then_some(())?;
+    (groups > 1 || !library_has_wider_vectors(isa)).then_some(())?;
     let steps = [pair(stride, rank, 1)?, pair(padding, rank, 0)?, pair(dilation, rank, 1)?];
     let is_transposed = number(transposed)? != 0;
     (!steps[0].contains(&0) && !steps[2].contains(&0)).then_some(())?;
-    Some(Box::new(Convolve { convolver: Convolver::new(isa)?, steps, groups, is_transposed, wanted }))
+    let convolve = Convolve { convolver: Convolver::new(isa)?, steps, groups, is_transposed, wanted };
+    Some(if backward || is_transposed { Box::new(convolve) } else { Box::new(Forward(convolve)) })
+}
+
+/// Whether oneDNN uses AVX-512 while we do not, which no tuning of a dense convolution makes up for.
+fn library_has_wider_vectors(isa: Isa) -> bool {
+    let limit = ["ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"].into_iter().find_map(|name| std::env::var(name).ok());
+    let is_held_back = limit.is_some_and(|limit| limit.to_uppercase().starts_with("AVX2"));
+    isa != Isa::Avx512 && Isa::Avx512.is_available() && !is_held_back
 }
 
 fn number(arg: &Arg<View>) -> Option<usize> {
@@ -99,27 +113,9 @@ impl Convolve {
         })
     }
 
-    /// Computes the output from the input if `forwards`, and otherwise the input's gradient from the output's.
-    unsafe fn pass(
-        &self,
-        plan: &Convolution,
-        forwards: bool,
-        operands: (Images, Filters, *const f32),
-        result: Images,
-        pool: &dyn ThreadPool,
-    ) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match forwards != self.is_transposed {
-                true => self.convolver.output(plan, operands, result, pool),
-                false => self.convolver.input_gradient(plan, operands, result, pool),
-            }
-        }
-    }
-}
-
-impl Body for Convolve {
-    unsafe fn run(&self, operands: &[Operand], pool: &dyn ThreadPool) -> Result<(), RunError> {
+    /// # Safety
+    /// As for [`Multiply::multiply`].
+    unsafe fn run_then(&self, operands: &[Operand], pool: &dyn ThreadPool, finish: &Finish) -> Result<(), RunError> {
         let (output, input, weight, rest) = match (self.wanted, operands) {
             (None, [input, weight, bias @ .., output]) => (output, input, weight, bias),
             (Some(_), [tangent, input, weight, gradients @ ..]) => (tangent, input, weight, gradients),
@@ -146,19 +142,39 @@ impl Body for Convolve {
                 by_weight.into_iter().for_each(|it| first(it).write_bytes(0, it.extents.span.unwrap_or(0) as usize));
                 return Ok(());
             }
+            let pass = |forwards: bool, source, bias: Option<&Operand>, target| {
+                let operands = (images(source), filters(weight), bias.map_or(std::ptr::null_mut(), first).cast_const());
+                match forwards != self.is_transposed {
+                    true => self.convolver.output(&plan, operands, images(target), pool, finish),
+                    false => self.convolver.input_gradient(&plan, operands, images(target), pool),
+                }
+            };
             if self.wanted.is_none() {
-                let bias = bias.map_or(std::ptr::null_mut(), first);
-                self.pass(&plan, true, (images(input), filters(weight), bias), images(output), pool);
+                pass(true, input, bias, output);
             }
             if let Some(gradient) = by_weight {
                 let (wide, narrow) = if self.is_transposed { (output, input) } else { (input, output) };
                 self.convolver.weight_gradient(&plan, (images(wide), images(narrow)), filters(gradient), pool);
             }
             if let Some(gradient) = by_input {
-                self.pass(&plan, false, (images(output), filters(weight), std::ptr::null()), images(gradient), pool);
+                pass(false, output, None, gradient);
             }
         }
         Ok(())
+    }
+}
+
+impl Body for Convolve {
+    unsafe fn run(&self, operands: &[Operand], pool: &dyn ThreadPool) -> Result<(), RunError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run_then(operands, pool, &|_| ()) }
+    }
+}
+
+impl Multiply for Forward {
+    unsafe fn multiply(&self, operands: &[Operand], pool: &dyn ThreadPool, finish: &Finish) -> Result<(), RunError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.run_then(operands, pool, finish) }
     }
 }
 

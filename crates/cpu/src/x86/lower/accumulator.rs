@@ -20,6 +20,8 @@ pub(super) struct Accumulator {
     dtype: DType,
     /// Whether all lanes of all vectors go into one result. Otherwise each lane has its own.
     folds_lanes: bool,
+    /// How many vectors it is fed at a time, unless as many as there are where it starts.
+    pub vectors: Option<usize>,
     /// Variables: one if it folds lanes, or else one for each vector.
     parts: SmallVec<[Lanes; 4]>,
     /// Like `parts`, if it carries.
@@ -28,7 +30,7 @@ pub(super) struct Accumulator {
 
 impl Accumulator {
     pub fn new(owner: usize, op: Reduction, dtype: DType, folds_lanes: bool) -> Self {
-        Self { owner, op, dtype, folds_lanes, parts: SmallVec::new(), wholes: SmallVec::new() }
+        Self { owner, op, dtype, folds_lanes, vectors: None, parts: SmallVec::new(), wholes: SmallVec::new() }
     }
 }
 
@@ -46,7 +48,7 @@ impl Lowering<'_> {
             let identity = self.s.constant(member.op.identity(member.dtype));
             let carries =
                 member.op == Reduction::Sum && member.dtype.is_float() && rounds.is_none_or(|n| n > ROUNDS_PER_CARRY);
-            for _ in 0..self.count() {
+            for _ in 0..member.vectors.unwrap_or(self.count()) {
                 member.parts.push(self.variable(identity));
                 member.wholes.extend(carries.then(|| self.variable(identity)));
             }

@@ -86,22 +86,35 @@ impl Lowering<'_> {
             totals.iter().enumerate().for_each(|(index, totals)| this.walk(index, totals));
         });
         for total in totals.iter().flat_map(|totals| &totals.members) {
-            let value = self.finish(total);
             let partial = self.s.b.load_word(self.arguments.partials, self.partial_of[total.owner]);
-            self.combine_into_element(total.op, Mem::at(partial), self.lanes(value, 0));
+            if let Some(columns) = plan.held_columns.filter(|_| total.vectors.is_some()) {
+                let axis = Axis::Inner { space: 0, axis: 0 };
+                self.positions[slot(kernel, axis)] = Some(self.span(axis).0);
+                self.vectors = Some(self.last_vectors(axis, columns));
+                let value = self.finish(total);
+                self.combine_into_columns(total.op, partial, 0, value);
+                self.vectors = None;
+            } else {
+                let value = self.finish(total);
+                self.combine_into_element(total.op, Mem::at(partial), self.lanes(value, 0));
+            }
         }
         if plan.walks.iter().any(|walk| !walk.streams.is_empty()) {
             self.s.fence();
         }
     }
 
-    /// The reduction of an effect that folds into one element.
+    /// The reduction of an effect that folds in registers: into one element, or into a few columns.
     fn total_of(&self, effect: usize) -> Option<(Reduction, Reg)> {
         let effect = &self.kernel.effects[effect];
         let has_columns = effect.space.is_some_and(|space| !self.kernel.spaces[space].is_empty());
         match effect.action {
             Action::Store { write: Write::Total(op), value, .. } => Some((op, value)),
-            Action::Store { write: Write::Columns(op), value, .. } if !has_columns => Some((op, value)),
+            Action::Store { write: Write::Columns(op), value, .. }
+                if !has_columns || self.plan.held_columns.is_some() =>
+            {
+                Some((op, value))
+            }
             _ => None,
         }
     }
@@ -113,7 +126,13 @@ impl Lowering<'_> {
             if let Step::Effect(effect) = step
                 && let Some((op, value)) = self.total_of(effect)
             {
-                members.push(Accumulator::new(effect, op, self.kernel.dtype(value), folds_lanes));
+                let is_total =
+                    matches!(self.kernel.effects[effect].action, Action::Store { write: Write::Total(_), .. });
+                let columns = self.plan.held_columns.filter(|_| !is_total);
+                let mut member =
+                    Accumulator::new(effect, op, self.kernel.dtype(value), folds_lanes && columns.is_none());
+                member.vectors = columns.map(|columns| columns.div_ceil(self.target.lanes()));
+                members.push(member);
             }
         }
         self.start(members, None)
@@ -245,9 +264,9 @@ impl Lowering<'_> {
             Some(0) => {}
             Some(rest) => {
                 self.s.b.open();
-                let skip = is_cut.then(|| self.s.b.skip_unless_less(position, end));
-                let tail = (rest % lanes != 0).then(|| self.s.constant_mask(rest % lanes));
-                self.vectors = Some(Vectors { axis, count: rest.div_ceil(lanes), tail, is_main: false });
+                // An axis shorter than a step is never cut, and with no branch the loop outside keeps its registers.
+                let skip = (is_cut && extent != Some(rest)).then(|| self.s.b.skip_unless_less(position, end));
+                self.vectors = Some(self.last_vectors(axis, rest));
                 body(self);
                 skip.into_iter().for_each(|label| self.s.b.land(label));
                 self.s.b.close();
@@ -263,6 +282,13 @@ impl Lowering<'_> {
             }
         }
         self.vectors = None;
+    }
+
+    /// One round over the last `points` of an axis.
+    fn last_vectors(&mut self, axis: Axis, points: usize) -> Vectors {
+        let lanes = self.target.lanes();
+        let tail = (!points.is_multiple_of(lanes)).then(|| self.s.constant_mask(points % lanes));
+        Vectors { axis, count: points.div_ceil(lanes), tail, is_main: false }
     }
 
     /// Goes up to `end`, which is near, one masked vector at a time.

@@ -2,6 +2,8 @@
 
 use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Int, Kernel, Op, Variation, Write};
 
+use super::narrow_columns;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::x86) enum Direction {
     /// The last axis of each space. A value of the row is the same in all lanes.
@@ -76,6 +78,9 @@ impl Estimate<'_> {
             match &effect.action {
                 Action::Store { write: Write::Columns(_), .. } if self.direction == Direction::Rows => {
                     rounds * Self::FOLDING_LANES
+                }
+                Action::Store { write: Write::Columns(_), .. } if narrow_columns(self.kernel, self.lanes).is_some() => {
+                    rounds
                 }
                 Action::Store { write: Write::Total(_), .. } | Action::Check { .. } => rounds,
                 Action::Store { address, .. } => {

@@ -8,7 +8,7 @@ mod streaming;
 use cranelift_entity::SecondaryMap;
 pub(super) use direction::Direction;
 use firesteel_ir::DType;
-use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Kernel, Op, Pass, Reg};
+use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Int, Kernel, Op, Pass, Reg, Write};
 
 pub(super) use prefetch::{Ahead, Prefetch};
 
@@ -70,6 +70,8 @@ pub(super) struct Plan {
     pub small: SecondaryMap<Reg, bool>,
     /// The buffers that must start on a cache line.
     pub aligned: Vec<usize>,
+    /// How many columns there are, if their folds stay in registers. Then one round covers a row.
+    pub held_columns: Option<usize>,
 }
 
 impl Plan {
@@ -91,13 +93,18 @@ impl Plan {
             let unroll = walks.iter().map(|walk| walk.unroll).min().unwrap_or(1);
             walks.iter_mut().for_each(|walk| walk.unroll = unroll);
         }
+        let held_columns = narrow_columns(kernel, target.lanes()).filter(|_| direction == Direction::Inner);
+        if held_columns.is_some() {
+            walks.iter_mut().for_each(|walk| walk.unroll = MAX_UNROLL);
+        }
+        let streaming = streaming.filter(|_| held_columns.is_none());
         let keeps =
             |step: &Step| matches!(*step, Step::Compute(reg) | Step::Recall(reg) if planner.kept.places[reg].is_some());
         walks.iter_mut().for_each(|walk| walk.uses_scratch = walk.steps.iter().any(keeps));
         let aligned =
             streaming.map(|least| streaming::add_streams(kernel, direction, &mut walks, least)).unwrap_or_default();
         prefetch::add_prefetches(kernel, direction, &mut walks);
-        Self { direction, walks, kept: planner.kept, small: ranges::small_values(kernel), aligned }
+        Self { direction, walks, kept: planner.kept, small: ranges::small_values(kernel), aligned, held_columns }
     }
 }
 
@@ -135,7 +142,7 @@ impl Planner<'_> {
                 regs.extend(&loads[address.buffer]);
             }
         }
-        if kernel.stores().all(|(_, write)| !matches!(write, firesteel_ir::kernel::Write::Scatter { .. })) {
+        if kernel.stores().all(|(_, write)| !matches!(write, Write::Scatter { .. })) {
             roots.sort_by_key(|(_, regs)| regs.iter().max().copied());
         }
 
@@ -273,6 +280,13 @@ impl Planner<'_> {
         let limit = (self.target.vector_registers() * 2 / most).max(2).min(MAX_UNROLLED_COST / cost).min(vectors);
         (1 << limit.clamp(1, MAX_UNROLL).ilog2(), cost)
     }
+}
+
+/// The number of columns, if the kernel folds some and they are few enough for one round of vectors.
+fn narrow_columns(kernel: &Kernel, lanes: usize) -> Option<usize> {
+    let folds = !kernel.reduces_rows() && kernel.stores().any(|(_, write)| matches!(write, Write::Columns(_)));
+    let &[Int::Const(columns @ 1..)] = &kernel.spaces.first().filter(|_| folds)?[..] else { return None };
+    Some(columns as usize).filter(|&columns| columns <= MAX_UNROLL * lanes)
 }
 
 fn registers(dtype: DType) -> usize {
