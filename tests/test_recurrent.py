@@ -181,3 +181,15 @@ def test_what_eager_refuses_is_refused():
         for f in (function, firesteel.compile(function)):
             with pytest.raises((RuntimeError, IndexError)):
                 f(*args)
+
+
+def test_an_expanded_state_and_sizes_that_change(only_our_kernels):
+    layer = nn.GRU(1, 5, batch_first=True, bidirectional=True)
+    layer.state = nn.Parameter(torch.randn(2, 1, 5))
+
+    def function(x):
+        return layer(x[:, 1:], layer.state.expand(-1, x.shape[0], -1))
+
+    compiled = firesteel.compile(function, fullgraph=True)
+    for batch, steps in [(2, 4), (3, 7), (4, 30)]:
+        check(function, [torch.randn(batch, steps, 1, requires_grad=True)], layer, compiled)

@@ -101,7 +101,6 @@ unsafe fn dots<V: Vector, const ROWS: usize, const COLUMNS: usize>(
 }
 
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "counted loops are the ones that surely unroll into registers")]
 unsafe fn accumulate<V: Vector, const ROWS: usize, const COLUMNS: usize>(
     sums: &mut [[V; COLUMNS]; ROWS],
     lefts: &[*mut V::Element; ROWS],
