@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from observations import refuses
 from scenarios import as_in_eager, compile_with_firesteel, leaf, outcome
 from torch import nn
 from torch.autograd import grad
@@ -14,6 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from firesteel import _core
+from firesteel._variants import specialize
 
 
 def saved_by(function, *args):
@@ -297,7 +299,7 @@ def test_eight_threads_interleave_forwards_and_backwards():
     g(leaf(8, 16), w)
 
     def work(seed):
-        x = torch.randn(8, 16, generator=torch.Generator().manual_seed(seed)).requires_grad_()
+        x = torch.randn(8, 16, generator=torch.Generator().manual_seed(seed)).to(w.device).requires_grad_()
         want = grad(f(x, w), (x, w))
         for _ in range(20):
             for loss in [g(x, w) for _ in range(3)]:
@@ -337,3 +339,33 @@ def test_dropout_saves_only_its_mask():
     x, w = leaf(256, 64), leaf(64, 64)
     saved = saved_by(compile_with_firesteel(lambda x, w: F.dropout(x @ w, 0.5) + torch.ones_like(x @ w) * x), x, w)
     assert [tensor.dtype for tensor in saved if tensor is not x and tensor is not w] == [torch.bool]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, y: x.sgn(),
+        lambda x, y: x.prod(0),
+        lambda x, y: x.cummax(0).values,
+        lambda x, y: x ** y.detach(),
+        lambda x, y: x**0,
+        lambda x, y: 2**x,
+        lambda x, y: x.detach().copysign(y),
+        lambda x, y: x.div(y, rounding_mode="floor"),
+        lambda x, y: x.div(y.detach(), rounding_mode="trunc"),
+        lambda x, y: x.detach().div(y, rounding_mode="trunc"),
+        lambda x, y: x.gather(0, (y > 0).long()),
+        lambda x, y: x.index_add(0, torch.arange(3), y),
+        lambda x, y: torch.var_mean(x, 0)[1],
+    ],
+)
+def test_what_eager_saves_is_checked_for_writes_although_no_gradient_reads_it(f):
+    def is_refused(run, overwritten):
+        leaves = leaf(3, 3), leaf(3, 3)
+        tensors = [tensor * 1 for tensor in leaves]
+        tensors.append(run(*tensors))
+        tensors[overwritten].detach().mul_(2)
+        return refuses("inplace operation", lambda: grad(tensors[-1].sum(), leaves, allow_unused=True))
+
+    compiled = specialize(f)
+    assert [is_refused(compiled, at) for at in range(3)] == [is_refused(f, at) for at in range(3)]

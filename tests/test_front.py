@@ -159,6 +159,17 @@ def test_subclass_gives_eager_results_and_gradients_with_one_warning():
     torch.testing.assert_close((y.a, y.b, gradient.b), (a.sin() * 2, b.sin() * 2, b.cos() * 2))
 
 
+def test_the_pieces_of_a_graph_share_one_warning():
+    def f(x):
+        doubled = x * 2
+        with torch.inference_mode():
+            return doubled.sin()
+
+    with pytest.warns(firesteel.FallbackWarning, match="meta") as caught:
+        compile_with_firesteel(f, options=WARN)(torch.empty(3, device="meta"))
+    assert len(caught) == 1
+
+
 def test_meta_tensors_run_eager_with_one_warning():
     with pytest.warns(firesteel.FallbackWarning, match="meta"):
         y = compile_with_firesteel(doubled, options=WARN)(torch.empty(2, 3, device="meta"))

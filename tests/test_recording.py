@@ -45,7 +45,8 @@ class Scaled(torch.autograd.Function):
     @staticmethod
     def backward(ctx, first, second):
         x, result, inner = ctx.saved_tensors
-        return first * x * inner + second * torch.tensor([1.0, 2.0, 3.0]), first * result * ctx.factor, None
+        weights = torch.tensor([1.0, 2.0, 3.0], device=x.device)
+        return first * x * inner + second * weights, first * result * ctx.factor, None
 
 
 class Reversed(torch.autograd.Function):
@@ -83,6 +84,7 @@ def test_grad_mode_applies_op_by_op_and_outlives_the_call(compile):
     return seen
 
 
+@pytest.mark.cpu
 def test_autocast_that_is_not_undone_outlives_the_call():
     def f(x):
         before = x @ x
@@ -263,6 +265,7 @@ def test_slices_whose_bounds_depend_on_data():
         torch.testing.assert_close(run(x, bounds), f(x, bounds))
 
 
+@pytest.mark.cpu
 def test_split_at_indices_read_from_a_tensor():
     run, x = firesteel.compile(lambda x, at: [part * 2 for part in x.tensor_split(at)], fullgraph=True), torch.arange(6)
     for at in map(torch.tensor, ([1, 4], [2, 3])):
@@ -291,6 +294,7 @@ def test_versions_move_for_writes_but_not_through_data_or_for_statistics(compile
     return compile(f)(*args), args, [arg._version for arg in args]
 
 
+@pytest.mark.cpu
 @as_in_eager
 def test_foreach_entries_run_in_order(compile):
     def f(a, b, c):
@@ -493,3 +497,19 @@ def test_recurrent_layer_stays_in_one_graph_and_serves_every_length(kind):
         torch.testing.assert_close((got, gradients(got, *weights)), (want, gradients(want, *weights)))
         counts.append(programs_compiled())
     assert counts[0] > 0 and counts[-2:] == [0, 0]
+
+
+@as_in_eager
+def test_a_weight_is_cast_once_in_an_autocast_region(compile):
+    """Its gradients are then summed in half precision, and a later write does not reach the cast."""
+
+    def f(x, w):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            first = x @ w
+            with torch.no_grad():
+                w.mul_(2)
+            return first, x.t() @ w, (x * 3) @ w
+
+    w = leaf(4, 4)
+    outputs = compile(f)(torch.randn(4, 4), w)
+    return outputs, torch.autograd.grad(sum(y.float().sum() for y in outputs), w)

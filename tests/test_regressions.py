@@ -79,3 +79,9 @@ def test_attention_gradients_of_a_row_under_a_huge_finite_mask(compile):
 def test_an_integer_to_a_negative_symbolic_power_is_a_float(compile):
     run = compile(lambda x: x * 2 ** (x.shape[0] - 7), dynamic=True)
     return [run(torch.arange(size)) for size in (5, 4, 9)]
+
+
+@as_in_eager
+def test_an_integer_result_is_not_written_to_a_bool(compile):
+    run, x = compile(lambda x, k: (x > 0).mul_(k), dynamic=False), torch.randn(3)
+    return run(x, True), refuses("can't be cast", run, x, 2)

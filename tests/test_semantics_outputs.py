@@ -1,9 +1,8 @@
 """What a compiled function returns: which objects, over which memory, with which history."""
 
-import pytest
 import torch
 from observations import gradients, observe, refuses
-from scenarios import as_in_eager, compile_with_firesteel, leaf
+from scenarios import as_in_eager, leaf
 
 
 def in_both_modes(compiled, *shape):
@@ -256,26 +255,3 @@ def test_the_pure_forms_of_as_strided_see_the_storage(compile):
     plain, x = torch.randn(3, 4), leaf(3, 4)
     copies, scattered = compile(f)(x)
     return compile(f)(plain), copies, scattered, gradients(copies, x), gradients(scattered[2], x)
-
-
-def write_through_data_after_saving(x):
-    y = x.exp()
-    y.data.mul_(2)
-    return y
-
-
-def write_to_overlapping_windows(x):
-    return (x * 1).unfold(0, 2, 1).mul_(2)
-
-
-def return_two_histories_of_one_storage(x):
-    y = x * 2
-    return y, y.detach().mul_(x)
-
-
-@pytest.mark.parametrize(
-    "f", [write_through_data_after_saving, write_to_overlapping_windows, return_two_histories_of_one_storage]
-)
-def test_what_a_pure_graph_cannot_express_is_reported(f):
-    with pytest.raises(Exception, match="is not compiled"):
-        compile_with_firesteel(f)(leaf(4))

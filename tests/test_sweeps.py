@@ -20,12 +20,13 @@ def test_random_programs_match_eager(first, device):
     kinds = []
     for seed in range(first, first + BATCH):
         program = generate(seed, device)
-        verdict = judge(program, "firesteel")
+        verdict = judge(program, "firesteel", program.details)
         assert not verdict.is_fault, f"seed {seed}: {verdict.detail}\n{program}"
         kinds.append(verdict.kind)
     assert kinds.count(Kind.OK) >= 0.8 * BATCH
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(("name", "library"), [("tanh", set()), ("softmax", set()), ("sort", {"sort"})])
 def test_opinfo_samples_match_eager_and_show_their_library_calls(name, library):
     report = operators.sweep(name, "float32", "firesteel", "cpu", count=2)
@@ -47,6 +48,7 @@ def test_a_compiler_that_ignores_detach_is_caught_and_the_program_shrunk():
     assert len(shrink(program, is_wrong).body) == 1
 
 
+@pytest.mark.cpu
 def test_an_error_of_a_few_parts_in_a_million_is_caught():
     def careless(graph, _inputs):
         return lambda *inputs: [output * (1 + 4e-6) for output in graph(*inputs)]
@@ -57,6 +59,7 @@ def test_an_error_of_a_few_parts_in_a_million_is_caught():
     assert verdict.detail.startswith("output 0[")
 
 
+@pytest.mark.cpu
 def test_workers_outlive_a_crash():
     results = run_all(lambda item: os._exit(1) if item == 1 else item * 10, range(4), jobs=2)
     assert dict(results) == {0: 0, 1: None, 2: 20, 3: 30}

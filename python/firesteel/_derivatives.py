@@ -14,7 +14,18 @@ from firesteel._core import Unsupported
 from firesteel._operators import Operator
 from firesteel._options import torch_version
 from firesteel._recorder import Recorder
-from firesteel._trace import Compute, Derivative, DerivativeInput, Recording, Slot, Write, leaves, slots_in, tensors_in
+from firesteel._trace import (
+    Compute,
+    Derivative,
+    DerivativeInput,
+    NeedsEager,
+    Recording,
+    Slot,
+    Write,
+    leaves,
+    slots_in,
+    tensors_in,
+)
 
 # Our rules follow the newest torch. Older ones pass a gradient at the very bound of a clamp.
 DISTRUSTED_RULES = ["aten.clamp"] if torch_version() < (2, 16) else []
@@ -94,7 +105,7 @@ def record_formula(outer: Recorder, statement: Compute) -> Derivative:
             gradients = _differentiate(recorder, results, leaves_wanted, tangents)
         derivative = _finish(recorder, recorder.inputs, dict(zip(wanted, gradients, strict=True)), held)
     if recorder.literals:
-        raise Unsupported(f"the derivative of {operator.name} reads a constant tensor")
+        raise NeedsEager(f"the derivative of {operator.name} reads a constant tensor")
     return derivative
 
 
@@ -123,8 +134,8 @@ def _differentiate(
             lambda: torch.autograd.grad(results, operands, tangents, allow_unused=True, retain_graph=True)
         )
     except RuntimeError as error:
-        if not _NO_DERIVATIVE.search(str(error)):
-            raise
+        if type(error) is not RuntimeError or not _NO_DERIVATIVE.search(str(error)):
+            raise NeedsEager(f"a derivative cannot be recorded: {error}") from error
         # Eager runs such a call, and raises only if a backward pass reaches it.
         _torch.ASSERT_SCALAR(False, str(error))
         return [torch.zeros_like(operand) for operand in operands]
@@ -178,8 +189,15 @@ def apply_function(
             ends = [*inputs, *leaves(outputs)]
             position = {id(end): at for at, end in enumerate(ends) if isinstance(end, torch.Tensor)}
             places[:] = [position.get(id(value)) for value in saved]
+            # A tensor kept as an attribute of the context may be overwritten, and the backward then reads that.
+            checked = marks.get("saved_for_backward_idx", range(len(saved)))
+            loose = [at for at, place in enumerate(places) if at not in checked and place in range(len(inputs))]
+            for at in loose:
+                places[at] = None
             recorder = Recorder.current()
             if recorder and grad_enabled and any(tensor.requires_grad for tensor in tensors_in(inputs)):
+                if _torch.transform_depth() == 0 and any(map(recorder.is_state, (saved[at] for at in loose))):
+                    raise NeedsEager("an autograd.Function that keeps a buffer on its context is not compiled")
                 record_function(recorder, inputs, leaves(outputs), list(saved), backward, dirty, constant)
             # The context holds these, and a reference from here would be a cycle through the outputs.
             saved[:] = [value if place is None else None for value, place in zip(saved, places, strict=True)]

@@ -1,15 +1,24 @@
 """What happens to a graph that cannot be compiled: it runs eager with one warning, or raises."""
 
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
+
+from torch.fx import Graph
 
 from firesteel._core import InternalError, Unsupported
 from firesteel._options import Options
 
+_warned_about: weakref.WeakSet[object] = weakref.WeakSet()
+
 
 class FallbackWarning(UserWarning):
     """A whole graph runs in eager PyTorch, because firesteel cannot compile it."""
+
+
+class _Subject:
+    """Stands for a function that is no graph."""
 
 
 class Fallback:
@@ -22,7 +31,9 @@ class Fallback:
         self, function: Callable[..., Any], cause: Exception, options: Options, earlier: "Fallback | None" = None
     ) -> None:
         self._function, self._options = function, options
-        self._warned: bool = earlier is not None and earlier._warned
+        # The pieces of one graph share its one warning.
+        graph = getattr(function, "graph", None)
+        self._subject: object = graph if isinstance(graph, Graph) else earlier._subject if earlier else _Subject()
         self._is_ours = isinstance(cause, (Unsupported, InternalError))
         self._error = InternalError if isinstance(cause, InternalError) else Unsupported
         self._cause = str(cause) if self._is_ours else f"{type(cause).__name__}: {cause}"
@@ -42,6 +53,6 @@ class Fallback:
     def _report(self) -> None:
         if self._options.fallback == "error":
             raise self._error(f"firesteel cannot compile this graph: {self._cause}") from self._origin
-        if not self._warned:
-            self._warned = True
+        if self._subject not in _warned_about:
+            _warned_about.add(self._subject)
             warnings.warn(f"firesteel runs this graph in eager mode: {self._cause}", FallbackWarning, stacklevel=3)

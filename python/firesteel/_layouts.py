@@ -20,12 +20,14 @@ from firesteel._trace import leaves, tensors_in
 _UPSAMPLE_BACKWARD = re.compile(r"aten\._?upsample_\w+_backward\.default")
 # These lay their results out for the library that computes them, even from a contiguous operand.
 _TRANSFORMS = {f"aten._fft_{kind}.default" for kind in ("r2c", "c2c", "c2r")}
+_UNIQUE_SLICES = {"aten.unique_dim.default", "aten.unique_consecutive.default"}
 _SUSPECTS = {
     "aten.channel_shuffle.default",
     "aten.copysign.Tensor",
     "aten.div.Tensor_mode",
     "aten.floor_divide.default",
     "aten.heaviside.default",
+    "aten.index.Tensor",
     "aten.ldexp.Tensor",
     "aten.log_sigmoid_forward.default",
     "aten.logit_backward.default",
@@ -62,12 +64,16 @@ def run_on_fakes(operator: Operator, values: list[Any]) -> Any:
     if operator.name == "aten._scaled_dot_product_flash_attention_for_cpu.default" and result[0].dtype is torch.float64:
         # Older fake kernels give the logarithms in single precision.
         return result[0], torch.empty_like(result[1], dtype=torch.float64)
+    if operator.name in _UNIQUE_SLICES and (dim := values[operator.names.index("dim")]) is not None:
+        # The real kernel stacks the slices, and then moves their dimension back.
+        first, order = result[0], sorted(range(result[0].dim()), key=lambda own: own != dim % result[0].dim())
+        return torch.empty_permuted(first.shape, order, dtype=first.dtype, device=first.device), *result[1:]
     return _corrected(operator, values, result)
 
 
 def _corrected(operator: Operator, values: list[Any], result: Any) -> Any:
     """`result`, or the same with another layout for its first tensor."""
-    if operator.name not in _SUSPECTS or not _is_known(values):
+    if operator.name not in _SUSPECTS or not _is_known([values, result]):
         return result
     typical = _typical(values)
     if operator.name not in _TRANSFORMS and all(_is_sorted(_typical(tensor)) for tensor in tensors_in(values)):
@@ -110,14 +116,17 @@ def _is_sorted(tensor: _Typical) -> bool:
 def _real_result(operator: Operator, typical: tuple[Any, ...]) -> _Typical | None:
     def real(value: Any) -> Any:
         if not isinstance(value, _Typical):
-            return value
+            return tuple(map(real, value)) if isinstance(value, tuple) else value
         span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(value.sizes, value.strides, strict=True))
-        return torch.ones(span, dtype=value.dtype, device=value.device).as_strided(value.sizes, value.strides)
+        # Zero is in range as an index, and one is safe as a divisor.
+        filling = operator.name != "aten.index.Tensor"
+        storage = torch.full((span,), filling, dtype=value.dtype, device=value.device)
+        return storage.as_strided(value.sizes, value.strides)
 
     with _torch.without_modes():
         try:
             result: _Typical = _typical(leaves(operator.run([real(value) for value in typical]))[0])
-        except RuntimeError:
+        except (RuntimeError, IndexError):
             # The compiled program makes the same call, and reports the error in its place.
             return None
     return result

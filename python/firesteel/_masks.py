@@ -1,14 +1,19 @@
-"""Drops attention masks that hide nothing.
+"""Drops the attention masks that Hugging Face's models make only while they are being traced.
 
-Some libraries pass no mask when they run eagerly, and an expanded `arange(n) >= 0` while they are being traced. No
-fused attention kernel takes a mask with those strides, so the graph would run another kernel than eager does.
+They pass no mask when they run eagerly, and an expanded `arange(n) >= 0` under Dynamo. No fused attention kernel takes
+a mask with those strides, so the graph would run another kernel than eager does, with other dropout numbers. For the
+same reason a mask that anyone else makes must stay, even if it hides nothing: eager gets that one too.
 """
 
 import operator
+import os
 
 import torch
 from torch.fx import GraphModule, Node
 
+from firesteel._block import source_line
+
+_MASK_MAKER = os.path.join("", "transformers", "masking_utils.py")
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _VIEWS = (operator.getitem, "expand", "unsqueeze")
 _READERS = (*_VIEWS, operator.add, operator.ge, _ATTENTION)
@@ -23,6 +28,8 @@ def drop_vacuous_masks(module: GraphModule) -> None:
 def _is_all_true(mask: object) -> bool:
     comparison = _source(mask)
     if comparison is None or comparison.target is not operator.ge or not _is_zero(comparison.args[1]):
+        return False
+    if not _is_made_while_tracing_only(comparison):
         return False
     positions = _source(comparison.args[0])
     while positions is not None and positions.target is operator.add and _is_zero(positions.args[1]):
@@ -47,3 +54,8 @@ def _source(value: object) -> Node | None:
 
 def _is_only_read(node: Node) -> bool:
     return all(user.target in _READERS and (user.target not in _VIEWS or _is_only_read(user)) for user in node.users)
+
+
+def _is_made_while_tracing_only(comparison: Node) -> bool:
+    line = source_line(comparison)
+    return line is not None and line.file.endswith(_MASK_MAKER)

@@ -62,6 +62,8 @@ class Operator:
         self.is_dual_view = family in _DUAL_VIEWS
         self.hides_writes = family in _UNDECLARED_WRITES
         self.tolerates_overlap = family.removeprefix("aten.").removesuffix("_") in _TOLERATE_OVERLAP
+        self.checks_overlap = self.is_aten and self.name != "aten.fill_.Tensor"
+        """Whether it matters that an operand overlaps the target. `fill_` reads its value before it writes."""
         self.composite = _torch.composite_kernel(op)
         self._defaults = [_default(parameter) for parameter in self.parameters]
         self._lengths = [(at, parameter.N) for at, parameter in enumerate(self.parameters) if parameter.N]

@@ -355,7 +355,8 @@ class Recorder(Tracker, _torch.DispatchMode):
         results = tensors_in(self._own(run_on_fakes(twin, values)))
         converts = twin.is_pointwise or twin.is_foreach
         for result, target in zip(results, targets, strict=True):
-            if result.dim() != len(target.sizes) or not (converts or result.dtype is target.dtype):
+            fits = torch.can_cast(result.dtype, target.dtype) if converts else result.dtype is target.dtype
+            if result.dim() != len(target.sizes) or not fits:
                 return None
         sources = [self.new_slot(result) for result in results]
         self._emit_call(twin, values, recorded, list(sources))

@@ -7,7 +7,7 @@ import torch
 
 from firesteel import _torch
 from firesteel._compiler import Compilation
-from firesteel._trace import Compute, SharedStorage, Slot, View, Write
+from firesteel._trace import Compute, NeedsEager, SharedStorage, Slot, View, Write
 
 
 def describe_sharing(flat: Sequence[Any]) -> Hashable:
@@ -24,7 +24,21 @@ def describe_sharing(flat: Sequence[Any]) -> Hashable:
                 layout = base.dtype, base.shape, base.stride(), base.storage_offset()
                 view_of = objects.setdefault(id(base), len(flat) + at), base.requires_grad, layout
             described.append((storage, arg.storage_offset(), arg.is_leaf, view_of))
-    return tuple(described)
+    return tuple(described), _lent_twice(flat)
+
+
+def _lent_twice(flat: Sequence[Any]) -> frozenset[int]:
+    """The positions of the tensors whose memory another storage has too, as when two come from one NumPy array."""
+    tensors = {at: arg for at, arg in enumerate(flat) if isinstance(arg, torch.Tensor)}
+    storages = {_torch.storage_id(tensor): tensor.untyped_storage() for tensor in tensors.values()}
+    spans = sorted((storage.data_ptr(), storage.nbytes(), key) for key, storage in storages.items() if storage.nbytes())
+    shared: set[int] = set()
+    end = furthest = 0
+    for start, length, key in spans:
+        if start < end:
+            shared |= {key, furthest}
+        end, furthest = max((end, furthest), (start + length, key))
+    return frozenset(at for at, tensor in tensors.items() if _torch.storage_id(tensor) in shared)
 
 
 def share_storages(compilation: Compilation, flat: Sequence[Any]) -> list[tuple[int, Callable[..., Any]]]:
@@ -32,6 +46,9 @@ def share_storages(compilation: Compilation, flat: Sequence[Any]) -> list[tuple[
     recording = compilation.recording
     writes = [statement for statement in recording.statements if isinstance(statement, Write)]
     written = {write.target.owner for write in writes}
+    lent = {recording.arguments[at] for at in _lent_twice(flat)}
+    if write := next((write for write in writes if write.target.owner in lent), None):
+        raise NeedsEager("a write to memory that two storages share is not compiled", write.line)
     followed = {write.target.owner for write in writes if write.tracked}
     views = (statement for statement in recording.statements if isinstance(statement, View))
     restrided = {view.results[0].owner for view in views if view.op.startswith("aten.as_strided")}

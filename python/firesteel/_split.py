@@ -49,8 +49,9 @@ def specialize_block(block: Block, options: Options) -> Callable[..., Any]:
     @functools.cache
     def cut_at(node: Node) -> Split:
         # A loop repeats its line, and finding each repeat by a failed compile would take quadratic time.
-        place = node.target, source_line(node)
-        return Split(block, options, {like for like in block.body if (like.target, source_line(like)) == place})
+        line = source_line(node)
+        repeats = {like for like in block.body if line and like.target == node.target and source_line(like) == line}
+        return Split(block, options, {node, *repeats})
 
     def cut(error: Exception) -> Split | None:
         nodes = getattr(getattr(error, "firesteel_culprit", None), "nodes", ())

@@ -524,7 +524,7 @@ def passing_compile() -> Iterator[dict[str, Any]]:
     It then neither makes later compiles dynamic nor uses up their limit. Code that Dynamo knew before keeps what was
     compiled for it, and so it keeps ours as well.
     """
-    from torch._dynamo import convert_frame, pgo, reset_code  # type: ignore[attr-defined]
+    from torch._dynamo import convert_frame, pgo, reset_code
 
     known, sizes_seen = set(convert_frame.input_codes.seen_ids), pgo._CODE_STATE
     pgo._CODE_STATE = copy.deepcopy(sizes_seen)
@@ -708,7 +708,6 @@ BACKWARD_HOOK_TABLES = ("_backward_hooks", "_backward_pre_hooks")
 
 def load_functorch() -> tuple[Any, dict[Any, Callable[..., Any]]]:
     """PyTorch's settings for `functorch.compile`, and its table of all decompositions. Fake tensors need Dynamo."""
-    import torch._dynamo
     from torch._decomp import decomposition_table
     from torch._functorch import config
 

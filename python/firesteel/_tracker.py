@@ -54,7 +54,7 @@ class Origin(enum.Enum):
 class _Tracked:
     """What the recorder knows of a tensor. The tensor holds it: a reference the other way makes autograd detach."""
 
-    __slots__ = ("detached", "had_grad", "line", "origin", "slot")
+    __slots__ = ("detached", "had_grad", "is_disguised", "line", "origin", "slot")
 
     def __init__(self, slot: Slot, line: SourceLine | None, origin: Origin | None, detached: Slot | None) -> None:
         self.slot, self.line = slot, line
@@ -63,6 +63,8 @@ class _Tracked:
         self.detached = detached
         """Until its first use: what it is a `detach` of."""
         self.had_grad = False
+        self.is_disguised = False
+        """Whether its slot is a view although the tensor is none, because its metadata was changed in place."""
 
 
 class Tracker:
@@ -77,6 +79,7 @@ class Tracker:
         self.carriers: set[Slot] = set()
         """The results of `_ALWAYS_DIFFERENTIABLE` operators that pass gradients, in the current step of the program."""
         self._key = f"firesteel_{id(self)}"
+        self._arguments: set[int] = set()
         self._captured: dict[int, torch.Tensor] = {}
         self._last_written_by: dict[Slot, Compute] = {}
 
@@ -89,7 +92,12 @@ class Tracker:
     def add_argument(self, tensor: torch.Tensor) -> Slot:
         slot = self.track(tensor, self.new_slot(tensor))
         slot.requires_grad, slot.aliased = tensor.requires_grad, True
+        self._arguments.add(id(tensor))
         return slot
+
+    def is_state(self, tensor: torch.Tensor) -> bool:
+        """Whether it is an argument that gets no gradient, such as a buffer of a module."""
+        return id(tensor) in self._arguments and not tensor.requires_grad
 
     def knows(self, tensor: torch.Tensor) -> bool:
         return self._key in tensor.__dict__
@@ -175,7 +183,7 @@ class Tracker:
         return result
 
     def note_data(self, tensor: torch.Tensor) -> None:
-        """`tensor` was just made by `.data`, which reaches the dispatcher as a `detach` although it counts for itself."""
+        """`tensor` was just made by `.data`, which the dispatcher shows as a `detach`. It has its own version."""
         tracked: _Tracked | None = tensor.__dict__.get(self._key)
         if tracked and tracked.origin is Origin.DETACH:
             tracked.origin = None
@@ -183,9 +191,25 @@ class Tracker:
             self.recording.statements.append(tracked.slot.data_view)
 
     def check_returnable(self, tensor: torch.Tensor) -> None:
-        """Views are rebuilt after all writes, so one that a write has spoiled for autograd would come back whole."""
-        if isinstance(line := tensor.__dict__[self._key].line, GraphLine) and _torch.is_spoiled_view(tensor):
-            raise NeedsEager("a returned view that a later write spoils for autograd is not compiled", line)
+        """Raises if the view that is rebuilt for the caller, after all writes, could be told from eager's tensor."""
+        tracked: _Tracked = tensor.__dict__[self._key]
+        if isinstance(tracked.line, GraphLine) and (tracked.is_disguised or _torch.is_spoiled_view(tensor)):
+            raise NeedsEager("a returned tensor whose standing as a view has changed is not compiled", tracked.line)
+
+    def retrack(self, tensor: torch.Tensor, old: Slot, new: Slot) -> None:
+        """An operator has changed the metadata of `tensor` in place, and is about to move its version."""
+        self.track(tensor, new)
+        # A slot with memory of its own counts from zero.
+        for slot in [old, *[new] * (_torch.version_of(tensor) + 1 if new.base is None else 0)]:
+            self.recording.statements.append(Write(slot, slot, self.line, tracked=False, counted=True))
+        is_view = _torch.base_of(tensor) is not None
+        tensor.__dict__[self._key].is_disguised = bool(new.base) and not is_view and id(tensor) not in self._arguments
+
+    def writes_older_memory(self, start: int) -> bool:
+        """Whether the statements from `start` on write to a tensor that they did not make."""
+        statements = self.recording.statements[start:]
+        made = {slot for done in statements if isinstance(done, Compute) for slot in slots_in(done.results)}
+        return any(isinstance(done, Write) and done.target.owner not in made for done in statements)
 
     def convert(self, value: Any) -> Any:
         """`value` with slots in place of its tensors."""

@@ -48,7 +48,7 @@ def parse() -> argparse.Namespace:
     opinfo.add_argument("-k", default="", metavar="REGEX", help="only the entries whose name matches")
     opinfo.add_argument("--dtypes", nargs="+", default=operators.DTYPES)
     opinfo.add_argument("--samples", type=int, default=2, help="for each entry and dtype")
-    opinfo.add_argument("--direct", type=int, default=6, help="further cases of a native entry, without Dynamo")
+    opinfo.add_argument("--direct", type=int, default=4, help="further cases of a native entry, without Dynamo")
     opinfo.add_argument("--dynamic", action="store_true", help="compile for symbolic sizes")
     opinfo.add_argument("--write", type=Path, metavar="PATH", help="where to write the table of operators")
     opinfo.add_argument("--resume", type=Path, metavar="PATH", help="keep results here, and skip those that passed")

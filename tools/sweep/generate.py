@@ -26,7 +26,7 @@ VIEWS = _table("""
     {a}.narrow({d}, 1, 1); {a}.view(-1); {a}.reshape(-1); {a}.flatten(1); {a}.view({a}.shape); {a}.view_as({b})
     {a}.reshape(-1, {a}.size(0)); {a}.unflatten({d}, (2, -1)); {a}.expand(2, *{a}.shape); {a}.expand_as({b})
     {a}.diagonal({i}, {d}, {e}); {a}.unfold({d}, 2, 1); {a}.unfold({d}, 2, 2)
-    {a}.contiguous(); {a}.detach(); {a}.detach()
+    {a}.contiguous(); {a}.detach(); {a}.detach(); {a}.data
     {a}.as_strided((2, 2), (1, 2)); {a}.as_strided((2,), (2,), 1); {a}.chunk(2, {d})[-1]; {a}.split(2, {d})[0]
     {a}.unbind({d})[{i}]; {a}.to({a}.dtype); ({a} + 1).view(-1); {a}.clone().transpose({d}, {e})
 """)
@@ -96,6 +96,7 @@ WRITES = [
         {{a}}[{{i}}] = {{s}}; {{a}}[{{i}}] = {{b}}; {{a}}[1:] *= 2; {{a}}[..., ::2] += 1; {{a}}[0].add_({{a}}[1])
         {{a}}.diagonal().mul_(3); {{a}}.view(-1)[1:].add_(1); {{a}}.detach().mul_(2); {{a}}.t().add_({{b}}.clone())
         {{a}}[[1, 0]] = {{b}}.clone(); {{a}}.index_copy_({{d}}, {INDEX}.flip(0), {{b}}.clone()); {{a}}.tril_()
+        {{a}}.data.add_(1); {{a}}[..., 0].add_({{a}}[..., -1]); {{a}}[..., -1].mul_({{a}}[0, ..., -1])
     """),
     *_table(f"{{a}}.sin_(); {{a}}.sigmoid_(); {{a}}.index_add_({{d}}, {INDEX} // 2, {{b}}.clone())", rounds=True),
     *_table(
@@ -203,7 +204,10 @@ class _Generator:
         outputs += self.rng.choices(outputs, k=self.rng.random() < 0.05)
         self.rng.shuffle(outputs)
         roots = [name for name in dict.fromkeys(outputs + program.arguments) if self.rng.random() < 0.75]
-        return replace(program, outputs=tuple(outputs), differentiated=tuple(roots))
+        # A write that no version counter shows also reaches the values that a backward computes again.
+        is_counted = ".data" not in program.source()
+        overwritten = self.rng.choices(outputs + program.arguments, k=is_counted and self.rng.random() < 0.25)
+        return replace(program, outputs=tuple(outputs), differentiated=tuple(roots), overwritten=tuple(overwritten))
 
 
 def _variables(program: Program) -> list[str]:
@@ -224,7 +228,7 @@ def shrink(program: Program, fails: Callable[[Program], bool]) -> Program:
 def _simpler(program: Program) -> Iterator[Program]:
     if program.dynamic:
         yield replace(program, dynamic=False)
-    for field in ("calls", "outputs", "differentiated"):
+    for field in ("calls", "outputs", "differentiated", "overwritten"):
         items = getattr(program, field)
         if len(items) > (field == "calls"):
             yield from (replace(program, **{field: items[:i] + items[i + 1 :]}) for i in range(len(items)))
@@ -252,7 +256,8 @@ def _without(program: Program, removed: Statement, stand_in: str | None) -> Prog
                 yield replace(statement, text=rename(statement.text))
 
     setup, body = tuple(keep(program.setup)), tuple(keep(program.body))
-    outputs, roots = (
-        tuple(rename(name) for name in names if name not in gone) for names in (program.outputs, program.differentiated)
+    outputs, roots, overwritten = (
+        tuple(rename(name) for name in names if name not in gone)
+        for names in (program.outputs, program.differentiated, program.overwritten)
     )
-    return replace(program, setup=setup, body=body, outputs=outputs, differentiated=roots)
+    return replace(program, setup=setup, body=body, outputs=outputs, differentiated=roots, overwritten=overwritten)

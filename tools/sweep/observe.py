@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,12 +17,22 @@ from torch.utils._python_dispatch import TorchDispatchMode
 Region = Callable[[str], contextlib.AbstractContextManager[Any]]
 
 
+class Detail(enum.Flag):
+    """What eager settles for some programs only."""
+
+    NONE = 0
+    ZERO_SIGNS = enum.auto()
+    GRADIENT_STRIDES = enum.auto()
+
+
 @dataclass
 class Observation:
     facts: dict[str, Any] = field(default_factory=dict)
     """What must be equal: types, layouts, aliasing, version counters."""
     values: dict[str, Tensor] = field(default_factory=dict)
     """Numbers, which rounding may move."""
+    gradient_strides: dict[str, Any] = field(default_factory=dict)
+    """Of the gradients that are dense and have memory of their own. The rest may be laid out in any way."""
     error: Exception | None = None
     """What the forward raised. Nothing else is observed then."""
 
@@ -36,10 +47,12 @@ def observe(
     leaves: Sequence[Tensor],
     differentiated: Callable[[str], bool] = lambda _: True,
     region: Region = unchanged,
+    overwritten: Callable[[str], bool] = lambda _: False,
 ) -> Observation:
     """Calls `function`, then takes the gradient of its `differentiated` inputs and outputs with respect to `leaves`.
 
     They are named `input 0`, `output 0` and so on. The two steps run in `region("forward")` and `region("backward")`.
+    Between them, the `overwritten` tensors are changed in place.
     """
     # `torch.manual_seed` also seeds every other kind of device, which costs more than most calls.
     torch.default_generator.manual_seed(0)
@@ -72,6 +85,8 @@ def observe(
     try:
         roots = [t for t in roots if t.requires_grad and t.layout == torch.strided and t.grad_fn is not None]
         tangents = [_tangent(root) for root in roots]
+        for name in filter(overwritten, tensors):
+            tensors[name].detach().fill_(1)
         with region("backward"):
             gradients = torch.autograd.grad(roots, leaves, tangents, allow_unused=True) if roots and leaves else ()
     except Exception as error:
@@ -81,6 +96,8 @@ def observe(
         seen.facts[f"dtype of gradient {i}"] = None if gradient is None else gradient.dtype
         if gradient is not None:
             seen.values[f"gradient {i}"] = _snapshot(gradient)
+            if _is_dense(gradient) and storage_of(gradient) not in map(storage_of, tangents):
+                seen.gradient_strides[f"gradient {i}"] = _strides(gradient)
     return seen
 
 
@@ -113,12 +130,19 @@ def _describe(tensor: Tensor, named: dict[str, Tensor]) -> Iterator[tuple[str, A
     base = tensor._base
     yield "base", None if base is None else next((name for name, other in named.items() if other is base), "hidden")
     if tensor.layout == torch.strided and tensor.numel() > 0:
-        # The stride of an axis with one element addresses nothing.
-        yield (
-            "strides",
-            [stride if size > 1 else None for size, stride in zip(tensor.shape, tensor.stride(), strict=True)],
-        )
+        yield "strides", _strides(tensor)
         yield "offset", tensor.storage_offset()
+
+
+def _strides(tensor: Tensor) -> list[int | None]:
+    """The stride of an axis with one element addresses nothing."""
+    return [stride if size > 1 else None for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor.numel() == 0:
+        return False
+    return _strides(torch.empty_like(tensor)) == _strides(tensor)
 
 
 def difference(
@@ -126,6 +150,7 @@ def difference(
     want: Observation,
     is_exact: Callable[[str], bool],
     alternatives: Callable[[], list[Observation]],
+    details: Detail = Detail.NONE,
 ) -> str | None:
     """The first way in which `got` is not `want`, neither having raised.
 
@@ -141,9 +166,14 @@ def difference(
             actual = got.values[name]
             rounded = (expected.is_floating_point() or expected.is_complex()) and not is_exact(name)
             wrong = _far(actual, expected, name, others) if rounded else _differ(actual, expected)
+            if Detail.ZERO_SIGNS in details and not rounded and expected.is_floating_point():
+                wrong |= (actual.signbit() != expected.signbit()) & (expected == 0)
             if wrong.any():
                 at = tuple(wrong.nonzero()[0].tolist())
                 return f"{name}{list(at)} is {actual[at].item()}, not {expected[at].item()} ({int(wrong.sum())} differ)"
+        for name, strides in want.gradient_strides.items() if Detail.GRADIENT_STRIDES in details else ():
+            if got.gradient_strides.get(name, strides) != strides:
+                return f"strides of {name} is {got.gradient_strides[name]}, not {strides}"
     return next((f"{fact} is {got.facts.get(fact)}, not {want.facts.get(fact)}" for fact in structure + facts), None)
 
 
@@ -184,6 +214,7 @@ _FUNCTIONS = {
 _SUMS = {
     *("sum", "mean", "cumsum", "var", "logsumexp", "linalg_vector_norm", "_softmax", "_log_softmax", "mm", "bmm"),
     *("index_add", "scatter_add", "native_layer_norm", "gelu", "silu", "lerp", "addcmul"),
+    *("var_mean", "std_mean", "native_batch_norm", "native_group_norm"),
 }
 
 

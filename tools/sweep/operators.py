@@ -21,7 +21,7 @@ from firesteel._variants import specialize
 
 from .observe import difference
 from .opinfo import Sample, Source
-from .verdict import Kind, Verdict, judge
+from .verdict import Kind, Verdict, hurry_dynamo, judge
 
 DTYPES = ["float32", "float64", "bfloat16", "int64"]
 STEPS = ("forward", "backward")
@@ -51,7 +51,7 @@ class Report:
 def sweep(
     name: str, dtype: str, backend: str, device: str, count: int, direct: int = 0, dynamic: bool = False
 ) -> Report:
-    _hurry_dynamo()
+    hurry_dynamo()
     report, source = Report(), Source(name, dtype, device, dynamic)
     for sample in source.samples(0, count, ["", "with gaps", "permuted"]):
         _add(report, sample, judge(sample, backend))
@@ -60,19 +60,13 @@ def sweep(
     # LAPACK may never return from a NaN.
     special = [] if report.declined or dtype == "int64" else ["with special values"]
     cases = source.samples(count, direct, [*special, "permuted", "", "with gaps"])
-    if dtype == DTYPES[0]:
-        cases = itertools.chain(cases, source.references(direct), source.errors())
+    if dtype in ("float32", "int64"):
+        cases = itertools.chain(cases, source.references(direct), source.errors() if dtype == "float32" else [])
     for sample in cases:
         verdict = _judge_directly(sample)
         report.direct += verdict is not None and verdict.kind == Kind.OK
         _add(report, sample, verdict or judge(sample, backend))
     return report
-
-
-def _hurry_dynamo() -> None:
-    """After each compile it flushes the processor's cache to time its guards, and collects garbage."""
-    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0  # type: ignore[attr-defined]
-    torch._dynamo.config.run_gc_after_compile = False
 
 
 def _judge_directly(sample: Sample) -> Verdict | None:

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .observe import Observation, Region, jittered, observe, storage_of, unchanged
+from .observe import Detail, Observation, Region, jittered, observe, storage_of, unchanged
 
 _NAME = re.compile(r"\b[pvx]\d+\b")
+_PICKS_A_ZERO = re.compile(r"amax|amin|max\(\)|maximum|minimum")
 _LARGEST = 3000
 
 
@@ -71,10 +72,18 @@ class Program:
     calls: tuple[Call, ...]
     dynamic: bool
     device: str
+    overwritten: tuple[str, ...] = ()
+    """The arguments and outputs that the caller writes to before the backward."""
 
     @property
     def arguments(self) -> list[str]:
         return [line.target for line in self.setup if line.target and line.target.startswith("x")]
+
+    @property
+    def details(self) -> Detail:
+        """Which of two tied zeros is the extreme depends on eager's vector width. See the docs for the strides."""
+        signs = Detail.NONE if _PICKS_A_ZERO.search(self.source()) else Detail.ZERO_SIGNS
+        return signs | (Detail.GRADIENT_STRIDES if all(line.target for line in self.body) else Detail.NONE)
 
     def source(self) -> str:
         lines = [*map(str, self.body), f"return ({''.join(f'{name}, ' for name in self.outputs).rstrip()})"]
@@ -83,16 +92,17 @@ class Program:
     def __str__(self) -> str:
         calls = "; ".join(f"n, m, k = {call.sizes}{'' if call.aliased else ' without aliasing'}" for call in self.calls)
         notes = f"# {calls}; dynamic={self.dynamic}; gradient of {', '.join(self.differentiated) or 'nothing'}"
+        notes += "".join(f"; {name} is overwritten first" for name in self.overwritten)
         return "\n".join([notes, *map(str, self.setup), self.source()])
 
     def function(self) -> Callable[..., Any]:
-        scope: dict[str, Any] = {"torch": torch, "F": torch.nn.functional, "__name__": "generated"}
+        scope: dict[str, Any] = {"torch": torch, "F": torch.nn.functional}
         exec(compile(self.source(), "<generated>", "exec"), scope)
         return scope["f"]  # type: ignore[no-any-return]
 
-    def _variables(self, call: Call) -> dict[str, Any]:
+    def _variables(self, call: Call, device: str) -> dict[str, Any]:
         variables: dict[str, Any] = dict(zip("nmk", call.sizes, strict=True))
-        variables.update(torch=torch, F=torch.nn.functional, fresh=functools.partial(_fresh, self.device))
+        variables.update(torch=torch, F=torch.nn.functional, fresh=functools.partial(_fresh, device))
         variables["alias"] = (lambda tensor: tensor) if call.aliased else _apart
         for line in self.setup:
             exec(_compiled(str(line)), variables)
@@ -104,11 +114,15 @@ class Program:
         return {"input": self.arguments, "output": self.outputs}[role][int(index)] if role != "gradient" else None
 
     def _observe(self, function: Callable[..., Any], call: Call, region: Region = unchanged) -> Observation:
-        variables = self._variables(call)
+        variables = self._variables(call, self.device)
         made = [variables[line.target] for line in self.setup if line.target]
         leaves = list({id(t): t for t in made if t.is_leaf and t.requires_grad}.values())
         inputs = [variables[name] for name in self.arguments]
-        return observe(function, inputs, leaves, lambda name: self._named(name) in self.differentiated, region)
+
+        def among(names: tuple[str, ...]) -> Callable[[str], bool]:
+            return lambda name: self._named(name) in names
+
+        return observe(function, inputs, leaves, among(self.differentiated), region, among(self.overwritten))
 
     def run(self, function: Callable[..., Any]) -> list[Observation]:
         return [self._observe(function, call) for call in self.calls]
@@ -126,17 +140,18 @@ class Program:
         replays = []
         for call in self.calls:
             try:
-                replay = Replay(self._variables(call), set())
+                # Even for a GPU, where a bad index would end the process.
+                replay = Replay(self._variables(call, "cpu"), set())
             except (RuntimeError, IndexError):
                 return None
             torch.default_generator.manual_seed(0)
-            if not all(replay.raised or _step(replay, statement) for statement in self.body):
+            if not all(replay.raised or _step(replay, statement, self.device) for statement in self.body):
                 return None
             replays.append(replay)
         return replays
 
 
-def _step(replay: Replay, statement: Statement) -> bool:
+def _step(replay: Replay, statement: Statement, device: str) -> bool:
     """Runs the statement, and says whether its result is well defined."""
     operands = [replay.variables[name] for name in statement.operands]
     exact = all(map(replay.is_exact, statement.operands))
@@ -149,10 +164,11 @@ def _step(replay: Replay, statement: Statement) -> bool:
         return not isinstance(error, NotImplementedError | TypeError)
     if statement.target is None:
         result = operands[0]
-        # Eager does not always notice an overlap, and its result then depends on the order of its loops.
+        # Eager does not always notice an overlap. Its result then depends on the order of its loops, or on a race.
         read = [name for name in statement.operands[1:] if name != statement.operands[0]]
         shared = [name for name in read if storage_of(replay.variables[name]) == storage_of(result)]
-        if _overlaps_itself(result) or any(f"{name}.clone()" not in statement.text for name in shared):
+        overlaps = any(f"{name}.clone()" not in statement.text for name in shared)
+        if device != "cpu" and (overlaps or _overlaps_itself(result)):
             return False
     else:
         result = replay.variables[statement.target]

@@ -58,8 +58,9 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
         if incoming.iter().all(Option::is_none) || !wanted.contains(&true) {
             continue;
         }
-        held.extend(held_by(node));
-        stale_held = stale_held.or_else(|| Some((id, held_by(node).find(|value| node.stale.contains(value))?)));
+        let own = held_by(forward, node);
+        stale_held = stale_held.or_else(|| Some((id, *own.iter().find(|value| node.stale.contains(value))?)));
+        held.extend(own);
         let first_added = sums.graph.nodes.len();
         let gradients = match &node.derivative {
             Some(derivative) => inline(&mut sums.graph, node, derivative, &incoming, &mut buffers),

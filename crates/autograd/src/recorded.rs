@@ -27,14 +27,30 @@ pub fn backward_writes(node: &Node) -> impl Iterator<Item = (Value, Value)> {
     })
 }
 
-/// What eager saves for a node whose derivative is PyTorch's formula. It checks them all, whichever it reads.
-pub fn held_by(node: &Node) -> impl Iterator<Item = Value> {
-    let formula = node.derivative.iter().filter(|_| &*node.call.op != "firesteel.custom");
-    formula.flat_map(|derivative| &derivative.inputs).filter_map(|input| match *input {
-        DerivativeInput::Operand(at) => Some(*node.call.operands()[at]),
-        DerivativeInput::Result(at) => node.call.results[at].tensor().copied(),
+/// What eager saves for a node beyond what the derivative may read. Eager checks it for writes all the same.
+pub fn held_by(graph: &Graph, node: &Node) -> Vec<Value> {
+    use DerivativeInput::{Operand, Result};
+    let operands = node.call.operands();
+    let requires_grad = |at: usize| operands.get(at).is_some_and(|&&operand| graph.values[operand].requires_grad);
+    let inputs = match (&node.derivative, &*node.call.op) {
+        (_, "firesteel.custom") => &[][..],
+        (Some(formula), _) => &formula.inputs,
+        // Our rules for these need less than eager's.
+        (_, "aten.sgn.default" | "aten.pow.Scalar") => &[Operand(0), Result(0)],
+        (_, "aten.pow.Tensor_Tensor") => &[Operand(0), Operand(1), Result(0)],
+        (_, "aten.div.Tensor_mode") if requires_grad(1) => &[Operand(0), Operand(1)],
+        (_, "aten.div.Tensor_mode") => &[Operand(1)],
+        (_, "aten.pow.Tensor_Scalar" | "aten.gather.default" | "aten.var_mean.correction") => &[Operand(0)],
+        (_, "aten.copysign.Tensor") => &[Result(0)],
+        (_, "aten.index_add.default") if requires_grad(2) => &[Operand(2)],
+        _ => &[],
+    };
+    let value = |input: &DerivativeInput| match *input {
+        Operand(at) => operands.get(at).map(|&&operand| operand),
+        Result(at) => node.call.results[at].tensor().copied(),
         DerivativeInput::Tangent(_) => None,
-    })
+    };
+    inputs.iter().filter_map(value).collect()
 }
 
 /// Appends the body of a recorded derivative, and gives the gradient of each of the node's operands.

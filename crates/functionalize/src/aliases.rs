@@ -50,6 +50,8 @@ pub struct Place<'t> {
     pub overlaps: bool,
     /// Whether a lazy conjugation or negation lies between it and the memory.
     pub signed: bool,
+    /// Whether it is, or is a view of, an argument whose base is another argument.
+    pub via_member: bool,
     /// The nearest split that it lies within a piece of, as (first piece, its own piece).
     piece: Option<(Tensor, Tensor)>,
     /// The nearest result of `as_strided` on the way to it.
@@ -165,6 +167,7 @@ impl<'t> Aliases<'t> {
             shared.members.iter().for_each(|&member| self.places[member].move_into(shared.whole));
             for &(member, base) in &shared.bases {
                 (self.places[member].base, self.places[member].counter) = (base, base);
+                self.places[member].via_member = true;
             }
         }
         for (position, argument) in trace.arguments.iter().enumerate() {
@@ -223,6 +226,7 @@ impl<'t> Aliases<'t> {
             place.root = from.root;
             place.base = if kind == ViewKind::Ordinary && grad_enabled { from.base } else { tensor };
             place.counter = if matches!(kind, ViewKind::Unsafe | ViewKind::Data) { tensor } else { from.counter };
+            place.via_member = from.via_member;
             place.signed = from.signed || is_sign;
             place.steps = if view.replayed { from.steps + 1 } else { 0 };
             place.piece = first_piece.map(|first| (first, tensor)).or(from.piece).filter(|_| !view.is_strided());
@@ -272,6 +276,7 @@ impl Place<'_> {
             producer: None,
             window: None,
             signed: false,
+            via_member: false,
             piece: None,
             strided: None,
             steps: 0,

@@ -131,6 +131,9 @@ impl Exit<'_, '_> {
 
     fn result(&mut self, tensor: Tensor) -> Result<Visible, CompileError> {
         let (place, version) = (&self.aliases[tensor], self.versions.of(tensor));
+        if let Some(call) = place.producer.filter(|_| place.overlaps) {
+            return Err(unsupported("a returned tensor whose own elements overlap", &call.loc));
+        }
         let value = self.memory.read(tensor)?;
         if place.root == tensor || self.aliases.fills_storage(tensor) {
             let output = self.output(value);
@@ -164,7 +167,9 @@ impl Exit<'_, '_> {
     }
 
     fn add(&mut self, tensor: Tensor, source: Source) -> Visible {
-        let value = self.memory.current(tensor).filter(|&value| self.claimed.insert(value));
+        // A view of a member may be rebuilt before the member's base is written, and so cannot pass gradients on.
+        let is_late = self.aliases[tensor].via_member && self.memory.is_rewritten(self.aliases[tensor].base);
+        let value = self.memory.current(tensor).filter(|&value| !is_late && self.claimed.insert(value));
         *self.visible[tensor].insert(self.boundary.visible.push(VisibleTensor { source, value }))
     }
 }

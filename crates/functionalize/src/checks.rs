@@ -63,6 +63,30 @@ pub fn check_write(
     Ok(())
 }
 
+/// An argument gets its new history from a `copy_`, which refuses a target whose elements overlap.
+pub fn check_history(emit: &Emitter, aliases: &Aliases, target: Tensor, tracked: bool) -> Result<(), CompileError> {
+    let base = &aliases[aliases[target].base];
+    if tracked && base.argument.is_some() && base.overlaps {
+        return Err(unsupported("the gradient of a write to an argument whose own elements overlap", &emit.loc));
+    }
+    Ok(())
+}
+
+/// A custom operator writes to private copies, so it would not see one of its writes through another operand.
+pub fn check_private_copies(aliases: &Aliases, call: &Call<Tensor>) -> Result<(), CompileError> {
+    if call.writes.is_empty() || call.op.starts_with("aten.") {
+        return Ok(());
+    }
+    let places: Vec<_> = call.operands().into_iter().map(|&operand| &aliases[operand]).collect();
+    let overlap = |a: usize, b: usize| {
+        a != b && places[a].root == places[b].root && !geometry::are_disjoint(&places[a].info, &places[b].info)
+    };
+    if call.writes.iter().any(|&written| (0..places.len()).any(|other| overlap(written, other))) {
+        return Err(unsupported("a custom operator that writes over another of its operands", &call.loc));
+    }
+    Ok(())
+}
+
 pub fn check_target(emit: &Emitter, target: &TensorInfo) -> Result<(), CompileError> {
     if geometry::is_expanded(&target.ty) {
         return Err(refuse(emit, message("more than one element of the written-to tensor refers")));

@@ -35,6 +35,7 @@ pub fn run<'a>(trace: &Trace, aliases: &'a Aliases<'a>) -> Result<(Memory<'a>, V
                     pass.versions.note_silent_write(target);
                 }
                 if !pass.is_copy_onto_itself(target, source, tracked) {
+                    checks::check_history(&pass.memory.emit, aliases, target, tracked)?;
                     checks::check_write(&mut pass.memory.emit, aliases, target, source, exclusive, reads)?;
                     pass.write(target, source, tracked, !reads.contains(&source))?;
                 }
@@ -69,6 +70,7 @@ impl Pass<'_> {
     }
 
     fn compute(&mut self, call: &Call<Tensor>, derivative: Option<&Derivative<Trace>>) -> Result<(), CompileError> {
+        checks::check_private_copies(self.aliases, call)?;
         let (aliases, derivative) = (self.aliases, derivative.map(region).transpose()?);
         match call.tensor_results().next().and_then(|&result| Some((result, aliases[result].window?))) {
             Some((result, window)) => {
@@ -133,7 +135,7 @@ impl Pass<'_> {
     /// `x[i] += y` ends in such a copy. It changes neither a value nor a gradient.
     fn is_copy_onto_itself(&self, target: Tensor, source: Tensor, tracked: bool) -> bool {
         let (to, from) = (&self.aliases[target], &self.aliases[source]);
-        let same_history = to.base == from.base || !tracked;
+        let same_history = (to.base == from.base && !to.overlaps) || !tracked;
         to.root == from.root && same_history && !to.signed && !from.signed && geometry::coincide(&to.info, &from.info)
     }
 

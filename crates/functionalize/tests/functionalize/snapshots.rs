@@ -372,3 +372,18 @@ fn the_gaps_of_an_argument_are_not_guessed() {
         "#]],
     );
 }
+
+#[test]
+fn a_source_with_gaps_may_lie_between_the_elements_of_its_target_but_not_on_them() {
+    let columns = |offset: usize| {
+        let text = format!(
+            "t0: f32[3, 4] = argument
+             t1: f32[2]{{4}} = view aten.as_strided.default t0, [2], [4], 0
+             t2: f32[2]{{4}} offset {offset} = view aten.as_strided.default t0, [2], [4], {offset}
+             write t1, t2 !reads(t2)
+             return"
+        );
+        functionalize(&parse(&text).unwrap()).is_ok()
+    };
+    assert_eq!([0, 1, 3, 4, 5].map(columns), [true, true, true, false, true]);
+}
