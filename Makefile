@@ -9,15 +9,25 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
 EXTENSION := python/firesteel/_core.abi3.so
 LIBRARY := $(or $(CARGO_TARGET_DIR),target)/$(if $(filter dev,$(PROFILE)),debug,$(PROFILE))/libfiresteel_core.so
 
-.PHONY: test test-versions test-install bench-memory test-cuda demo bench sweep zoo lint wheel develop release
+.PHONY: test test-versions test-install bench-memory test-cuda sanitize-cuda demo bench sweep zoo lint wheel develop release
 
 test: develop
 	cargo test --workspace
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-cuda: develop
 	FIRESTEEL_TEST_DEVICE=cuda cargo test -p firesteel-cuda
 	$(BIN)/pytest --device cuda $(ARGS)
+
+# The caching allocator would hide an access that strays into another tensor. Graph capture needs it, though.
+SANITIZE := compute-sanitizer --error-exitcode 1 --report-api-errors no
+sanitize-cuda: develop
+	for tool in memcheck racecheck synccheck; do \
+		FIRESTEEL_TEST_DEVICE=cuda cargo test -p firesteel-cuda --test gpu \
+			--config "target.'cfg(unix)'.runner = '$(SANITIZE) --tool $$tool'" || exit; \
+	done
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZE) $(BIN)/pytest --device cuda tests/test_cuda.py \
+		-k "not (bad_index or captured or replayed or 32_bits or launches or shares or waits)"
 
 demo: release
 	$(BIN)/python examples/finetune.py $(ARGS)
@@ -27,6 +37,7 @@ bench: release
 	$(BIN)/python bench/compile_scaling.py
 	$(BIN)/python bench/efficiency.py
 	$(BIN)/python bench/kernel_shares.py
+	$(BIN)/python bench/without_dynamo.py
 
 bench-memory: release
 	$(BIN)/python bench/memory_budget.py $(ARGS)
@@ -34,6 +45,8 @@ bench-memory: release
 sweep: release
 	$(BIN)/python -m tools.sweep programs
 	$(BIN)/python -m tools.sweep operators --write docs/operators.md
+	$(BIN)/python -m tools.sweep functions
+	FIRESTEEL_SWEEP=64 cargo test --release -p firesteel-cpu --lib math
 
 zoo: release
 	$(BIN)/python -m tools.zoo --write docs/models.md $(ARGS)
