@@ -21,6 +21,7 @@ from firesteel import _torch
 from firesteel._core import Unsupported
 from firesteel._host import resolve
 from firesteel._operators import describe
+from firesteel._options import torch_version
 from firesteel._scalars import SYMBOLIC
 from firesteel._torch import FakeTensorMode, OpOverload, aten, pytree
 from firesteel._trace import leaves, tensors_in
@@ -158,6 +159,10 @@ class Exporter:
             # Ours may write equal values to one place, which ATen refuses.
             for dim in (dim for dim, stride in enumerate(node.args[3]) if stride == 0 and node.args[2][dim] != 0):
                 args[1], args[2][dim] = args[1].narrow(dim, 0, 1), 1
+        if torch_version() < (2, 16) and (held := [at for at, arg in enumerate(args) if type(arg) is torch.Generator]):
+            # Older graphs cannot hold a generator.
+            generator, call = args.pop(at := held[0]), _on_copies(node.op, tuple(node.writes))
+            return self._opaque(lambda *rest: call(*rest[:at], generator, *rest[at:]), args, types)
         if node.writes:
             return self._functional(node, args, types)
         if "upsample_" in node.op and (op := _overload(node.op)) not in _torch.proxy_mode().decomposition_table:

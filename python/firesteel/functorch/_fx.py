@@ -119,7 +119,7 @@ def has_effect(node: fx.Node) -> bool:
     if is_random(node) or written_by(node) or node.is_impure():
         return True
     if not isinstance(target, OpOverload):
-        return False
+        return KEPT in node.meta
     described = describe(target)
     return not described.has_results or (described.reads_data and (described.is_aten or KEPT in node.meta))
 
