@@ -356,6 +356,8 @@ def test_dropout_saves_only_its_mask():
         lambda x, y: x.detach().div(y, rounding_mode="trunc"),
         lambda x, y: x.gather(0, (y > 0).long()),
         lambda x, y: x.index_add(0, torch.arange(3), y),
+        lambda x, y: x.index_copy(0, torch.arange(3), y),
+        lambda x, y: torch.std_mean(x, 0)[1],
         lambda x, y: torch.var_mean(x, 0)[1],
     ],
 )

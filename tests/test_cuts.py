@@ -300,11 +300,10 @@ def test_a_changing_float_is_rounded_to_some_digits(compile):
     return [run(torch.ones(2), factor) for factor in (0.1234, 0.5678, 2.675)]
 
 
-@as_in_eager
-def test_map_and_scan_run_their_compiled_bodies(compile):
+def test_map_and_scan_run_their_compiled_bodies():
     def f(x):
         return map_rows(torch.sin, x), scan(lambda total, row: (total + row, total * row), torch.zeros(2), x)
 
     x = leaf(3, 2)
-    outputs = compile(f)(x)
-    return outputs, gradients(outputs, x)
+    got, want = compile_with_firesteel(f, fullgraph=True)(x), (x.sin(), (x.sum(0), (x.cumsum(0) - x) * x))
+    torch.testing.assert_close((got, gradients(got, x)), (want, gradients(want, x)))

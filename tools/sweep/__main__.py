@@ -67,7 +67,9 @@ def shard(args: argparse.Namespace) -> slice:
 
 def sweep_programs(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
     def try_out(program: Program) -> Verdict:
-        return judge_through(program, args.through, True) if args.through else judge(program, args.backend, True)
+        if args.through:
+            return judge_through(program, args.through, program.details)
+        return judge(program, args.backend, program.details)
 
     def work(seed: int) -> Verdict:
         program = generate(seed, args.device)

@@ -41,8 +41,9 @@ pub fn held_by(graph: &Graph, node: &Node) -> Vec<Value> {
         (_, "aten.div.Tensor_mode") if requires_grad(1) => &[Operand(0), Operand(1)],
         (_, "aten.div.Tensor_mode") => &[Operand(1)],
         (_, "aten.pow.Tensor_Scalar" | "aten.gather.default" | "aten.var_mean.correction") => &[Operand(0)],
+        (_, "aten.cummax.default" | "aten.cummin.default" | "aten.std_mean.correction") => &[Operand(0)],
         (_, "aten.copysign.Tensor") => &[Result(0)],
-        (_, "aten.index_add.default") if requires_grad(2) => &[Operand(2)],
+        (_, "aten.index_add.default" | "aten.index_copy.default") if requires_grad(2) => &[Operand(2)],
         _ => &[],
     };
     let value = |input: &DerivativeInput| match *input {
