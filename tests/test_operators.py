@@ -6,6 +6,7 @@ some positions below 12. Where eager refuses a dtype, the compiled function must
 
 import ast
 import math
+import re
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from firesteel._variants import specialize
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int8, torch.bool]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, -3.0, math.inf, -math.inf, math.nan]
-SCOPE = {"torch": torch, "F": F, "aten": torch.ops.aten}
+SCOPE = {"torch": torch, "F": F, "S": torch.special, "aten": torch.ops.aten}
 
 # Equal bit for bit, on every pair of special values too.
 EXACT = """
@@ -39,8 +40,14 @@ F.pad(x, (2, -1, 0, 3), value=1), x.slice_scatter(y[:4], 0, 1, 9, 2), x.select_s
 x.index_select(0, rows), x[rows - 12], x[:, rows], x[rows, rows], x.gather(0, rows[:, None]), F.embedding(rows, x)
 x.index_fill(0, rows, 1), x.index_copy(0, rows[:2], y[:2]), x.scatter(1, rows[:, None], 1), x.take(rows)
 x.amax(0), x.amin(), x.argmax(1), x.argmin(), x.max(1), x.min(0, keepdim=True), x.detach().aminmax(dim=1)
-x.any(), x.all(1), x.count_nonzero(0), torch.zeros_like(x.t()), x.new_full((3,), 1), torch.eye(3, 4, dtype=x.dtype)
-torch.arange(9, -4, -3, dtype=x.dtype), torch._foreach_add([x, y], [y, z], alpha=2), torch._foreach_neg([x, y])
+x.any(), x.all(1), x.count_nonzero(0), torch.zeros_like(x.t()), x.new_full((3,), 1)
+torch.eye(3, 4, dtype=x.dtype, device=x.device)
+x.gcd(y), x.lcm(y), x.detach().nextafter(y.detach()), x.frexp(), x.rot90(), x.rot90(-2, (1, 0)), x.rot90(3)
+F.channel_shuffle(x.view(2, 6, 16), 3), torch.block_diag(x[:2, :3], y[0], z[0, 0]), x[:4].cummax(0), x.cummin(1)
+torch.bucketize(x, y[11]), torch.searchsorted(x, y, side="right"), torch.isin(x, y[0]), torch.isin(x, 3, invert=True)
+F.unfold(x.view(2, 2, 6, 8), (2, 3), (2, 1), (1, 0), (1, 2)), F.softshrink(x)
+torch.arange(9, -4, -3, dtype=x.dtype, device=x.device)
+torch._foreach_add([x, y], [y, z], alpha=2), torch._foreach_neg([x, y])
 """
 # Within rounding, on special values too.
 POINTWISE = """
@@ -48,11 +55,14 @@ x.sqrt(), x.rsqrt(), x.exp(), x.exp2(), x.expm1(), x.log(), x.log2(), x.log10(),
 x.sin(), x.cos(), x.tan(), x.asin(), x.acos(), x.atan(), x.sinh(), x.cosh(), x.tanh(), x.asinh(), x.acosh(), x.atanh()
 x.sigmoid(), (x + 0).angle(), torch.special.entr(x), x.atan2(y), x.hypot(y), x.xlogy(y), x.logaddexp(y), x.logaddexp2(y)
 x**0.5, x**-0.5, x**1.7, x**y, 2**x, F.silu(x), F.mish(x), F.softplus(x, 2, 3), F.logsigmoid(x), F.elu(x), F.selu(x)
-F.celu(x, 0.7), F.hardsigmoid(x), F.hardswish(x), F.softshrink(x), F.prelu(x, y[0])
+F.celu(x, 0.7), F.hardsigmoid(x), F.hardswish(x), F.prelu(x, y[0]), x.logit(), x.logit(0.1)
+x.lgamma(), x.digamma(), x.abs().polygamma(1), x.polygamma(2), x.polygamma(5), x.erfinv(), (x / 4).erfinv()
+S.ndtri(x.sigmoid()), S.erfcx(x), S.log_ndtr(x), x.i0(), S.i0e(x * 9), S.i1(x), S.i1e(x * 9), S.modified_bessel_i1(x)
+S.spherical_bessel_j0(x), S.modified_bessel_i0(x)
 """
 # Within rounding, on ordinary values.
 ORDINARY = """
-F.gelu(x), F.gelu(x, approximate="tanh"), F.glu(x), x.sinc(), x.logit(0.1), x // (y * y + 1), x % (y * y + 1)
+F.gelu(x), F.gelu(x, approximate="tanh"), F.glu(x), x.sinc(), x // (y * y + 1), x % (y * y + 1)
 x.sum(), x.sum(0), x.mean(1), x.prod(0), x.nansum(1), x.logsumexp(1), x[0].dot(y[0]), x.max(), x.repeat(2, 1, 3)
 x.var(1), x.std(), torch.var_mean(x, 0, correction=0), x.norm(dim=1), x.norm(1), x.norm(3, 0), x.norm(torch.inf)
 x.softmax(1), x.softmax(0), x.log_softmax(1), aten._safe_softmax(x.masked_fill(mask[:, :1], -torch.inf), 1)
@@ -64,10 +74,11 @@ F.binary_cross_entropy((x / 64).sigmoid(), y.sigmoid()), F.binary_cross_entropy_
 x.index_add(0, rows, y[:7], alpha=2), x.index_put((rows,), y[0], True), x.scatter_add(0, rows[:, None], y[:7, :1])
 F.embedding(rows, x, 5, scale_grad_by_freq=True).sum(0) * x, F.embedding(rows, x)[0] + x
 x.ldexp(y), x.ldexp(rows[0]), x.trace(), x.round(decimals=1)
+x.cumsum(1), x.t().cumsum(0, dtype=torch.float64), x.dist(y), x.dist(y, 1), x.renorm(2, 0, 7), (x.abs() + 2).mvlgamma(3)
+x.addr(y[:, 0], z[0], beta=2, alpha=3), x[:, :3].cross(y[:1, :3], 1), torch._weight_norm(x, y[:, :1]), torch.std_mean(x)
+F.soft_margin_loss(x, y.detach().sign()), F.fold(x[None], (5, 4), 2, padding=(0, 2), stride=(1, 2))
 F.pad(x, (2, 3), "reflect"), F.pad(x[None], (2, 3, 1, 0), "replicate"), torch._foreach_norm([x, y])
 """
-# Some part of these stays a library call: their backward, or a half-precision kernel whose rounding we do not copy.
-PARTLY_LIBRARY = {"x.prod(0)", "x.logit(0.1)", "F.softshrink(x)", "x.trace()", "x.round(decimals=1)"}
 
 
 def expressions(text):
@@ -105,12 +116,12 @@ def compare(expression, dtype, special, exact):
     want = outcome(function, inputs, differentiate)
     _core._census()
     if want is None:
-        assert dtype != torch.float32 or any(bitwise in expression for bitwise in "&|^~<>"), "the expression is wrong"
+        assert dtype != torch.float32 or re.search("[&|^~<>]|gcd|lcm", expression), "the expression is wrong"
         assert outcome(specialize(function), inputs, differentiate) is None, "eager refuses this"
         return
     compiled = specialize(function)
     got = outcome(compiled, inputs, differentiate) or compiled(*inputs)
-    assert expression in PARTLY_LIBRARY or not _core._census()[2]
+    assert not _core._census()[2]
     tolerance = 3e-2 if dtype == torch.bfloat16 else 2e-5
     for mine, theirs in zip(got[0], want[0], strict=True):
         slack = 0 if exact or not theirs.is_floating_point() else tolerance
@@ -134,6 +145,7 @@ def test_operators_match_eager(text, special, exact, dtype):
     assert not faults, "\n".join(faults)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "expression",
     expressions(

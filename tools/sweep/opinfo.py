@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import random
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,8 @@ from .observe import Observation, Region, jittered, observe, unchanged
 
 _FOREACH = ("unary", "binary", "pointwise", "reduce", "other")
 _SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0]
+# Given an infinity, these give NaN or an infinity by the order of their arithmetic, so the two count as alike.
+_MOMENTS = re.compile("(group|batch|instance)_norm|(var|std)_mean")
 # Larger reference inputs repeat the small ones, and comparing them would take most of the time.
 _MOST_ELEMENTS = 5000
 _MOST_INPUTS = 1000
@@ -54,7 +57,7 @@ class Sample:
         arguments += [f"{key}={_spell(value, places)}" for key, value in kwargs.items()]
         # Source text keeps pytrees out of what Dynamo has to trace.
         parameters = [f"a{i}" for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)]
-        scope = {f"a{i}": leaf for i, leaf in enumerate(self.leaves)} | {"operator": operator, "__name__": "sample"}
+        scope = {f"a{i}": leaf for i, leaf in enumerate(self.leaves)} | {"operator": operator}
         return eval(f"lambda {', '.join(parameters)}: operator({', '.join(arguments)})", scope)  # type: ignore[no-any-return]
 
     def observe(self, function: Callable[..., Any], region: Region, floats: torch.dtype | None = None) -> Observation:
@@ -62,6 +65,8 @@ class Sample:
         seen = observe(function, inputs, [tensor for tensor in inputs if tensor.requires_grad], region=region)
         if self.info.has_nondeterministic_output or "empty" in self.info.name or "resize" in self.info.name:
             seen.values.clear()
+        if self.label.endswith("special values") and _MOMENTS.search(self.info.name):
+            seen.values = {name: value.where(value.isfinite(), math.nan) for name, value in seen.values.items()}
         # Where a new tensor's counter starts depends on how a composite operator happens to fill it.
         seen.facts = {fact: value for fact, value in seen.facts.items() if not fact.startswith("version of output")}
         return seen
@@ -148,13 +153,16 @@ class Source:
         self._device, self._dtype, kind = device, getattr(torch, dtype), torch.device(device).type
         differentiable = self._info.supports_autograd and self._dtype in self._info.supported_backward_dtypes(kind)
         self._requires_grad = differentiable and self._dtype.is_floating_point
+        self._is_foreach = name.startswith("_foreach")
         is_supported = self._dtype in self._info.supported_dtypes(kind)
-        self._samples = self._shuffled("sample", self._info.sample_inputs_func if is_supported else None, self._requires_grad)
+        self._samples = self._shuffled(
+            "sample", self._info.sample_inputs_func if is_supported else None, self._requires_grad
+        )
 
     def _shuffled(self, kind: str, make: Any, requires_grad: bool) -> list[tuple[str, Any]]:
         # The methods that wrap these functions search the call stack for a test, which costs more than a compile.
         torch.default_generator.manual_seed(0)
-        options = {"num_input_tensors": [2]} if self._info.name.startswith("_foreach") else {}
+        options = {"num_input_tensors": [2]} if self._is_foreach else {}
         made = make(self._info, self._device, self._dtype, requires_grad, **options) if make else []
         named = [(f"{kind} {at}", item) for at, item in enumerate(itertools.islice(made, _MOST_INPUTS))]
         random.Random(self._label).shuffle(named)
@@ -169,7 +177,11 @@ class Source:
         torch.default_generator.manual_seed(len(label))
         leaves, tree = pytree.tree_flatten(([given.input, *given.args], given.kwargs))
         label = f"{self._label} {label} {change}".strip()
-        return Sample(self._info, [changed(leaf) for leaf in leaves], tree, self._dynamic, label)
+        case = Sample(self._info, [changed(leaf) for leaf in leaves], tree, self._dynamic, label)
+        # Eager's own backward crashes on some lists, which leaves only their values to compare.
+        if self._is_foreach and "failure of backward" in case.observe(case.function(), unchanged).facts:
+            case.leaves = [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in case.leaves]
+        return case
 
     def samples(self, first: int, count: int, changes: list[str]) -> Iterator[Sample]:
         """From place `first` in a shuffled order, taking `changes` in turn. No case comes twice."""

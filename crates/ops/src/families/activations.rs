@@ -69,7 +69,10 @@ fn piecewise(t: &mut Table) {
     for name in ["hardshrink_backward", "softshrink_backward"] {
         linear_in_gradient(t, name).flat(1).lower(|c| {
             let (dtype, [g, x]) = c.promote(Floats, [0, 1])?;
-            Some(x.abs().gt(c.fitted(&c.scalar(2)?, dtype)?.widen()).select(g, 0).cast(dtype))
+            let width = c.fitted(&c.scalar(2)?, dtype)?.widen();
+            // A GPU lets the gradient pass a NaN.
+            let passes = if c.on_cpu() { x.abs().gt(width) } else { !x.abs().le(width) };
+            Some(passes.select(g, 0).cast(dtype))
         });
     }
 }
@@ -79,6 +82,9 @@ fn threshold<'a>(c: &Site<'a>, at: usize, dtype: DType) -> Option<Expr<'a>> {
     let exact = if c.on_cpu() && dtype.is_float() { dtype.widened() } else { dtype };
     Some(c.fitted(&c.scalar(at)?, exact)?.widen())
 }
+
+/// Eager has this constant in float32, whatever the dtype.
+const SIXTH: f64 = (1.0f32 / 6.0) as f64;
 
 fn saturating(t: &mut Table) {
     activation(t, "hardtanh", "hardtanh_backward").lower(|c| {
@@ -94,14 +100,19 @@ fn saturating(t: &mut Table) {
             Some(if c.on_cpu() { (x.gt(low) & x.lt(high)).select(g, 0) } else { (x.le(low) | x.ge(high)).select(0, g) })
         })
     });
-    activation(t, "hardsigmoid", "hardsigmoid_backward")
-        .lower(|c| c.map(Floats, [0], |[x]| Some((x + 3).max(0).min(6) / 6)));
-    t.op("hardsigmoid_backward")
-        .lower(|c| c.map(Floats, [0, 1], |[g, x]| Some(x.abs().lt(3).select(g * (1.0 / 6.0), 0))));
+    activation(t, "hardsigmoid", "hardsigmoid_backward").lower(|c| {
+        c.map(Floats, [0], |[x]| Some((x + 3).max(0).min(6)).map(|y| if c.on_cpu() { y / 6 } else { y * SIXTH }))
+    });
+    t.op("hardsigmoid_backward").lower(|c| c.map(Floats, [0, 1], |[g, x]| Some(x.abs().lt(3).select(g * SIXTH, 0))));
     activation(t, "hardswish", "hardswish_backward")
         .lower(|c| c.map(Floats, [0], |[x]| Some(x * (x + 3).max(0).min(6) / 6)));
-    t.op("hardswish_backward")
-        .lower(|c| c.map(Floats, [0, 1], |[g, x]| Some(x.le(-3).select(0, x.ge(3).select(g, g * (x / 3 + 0.5))))));
+    t.op("hardswish_backward").lower(|c| {
+        c.map(Floats, [0, 1], |[g, x]| {
+            // A GPU lets the gradient pass a NaN.
+            let passes = if c.on_cpu() { x.ge(3) } else { !x.lt(3) };
+            Some(x.le(-3).select(0, passes.select(g, g * (x / 3 + 0.5))))
+        })
+    });
     linear_in_gradient(t, "sigmoid_backward")
         .lower(|c| c.map(Floats, [0, 1], |[g, y]| Some(g * (1.0 - y) * y)))
         .grad(1, |d, g| Some(g * d.tensor(0)? * (d.tensor(1)? * -2 + 1)));
@@ -172,12 +183,19 @@ fn smooth(t: &mut Table) {
             Some((g * d.tensor(0)?).call("sigmoid_backward", args![gate]) * (x * (gate * -2 + 1) + 2))
         });
     activation(t, "mish", "mish_backward").lower(|c| c.map(Floats, [0], |[x]| Some(x * x.exp().log1p().tanh())));
-    t.op("mish_backward").lower(|c| {
-        c.map(Floats, [0, 1], |[g, x]| {
-            let gate = x.exp().log1p().tanh();
-            Some(g * (gate + x * x.sigmoid() * (1.0 - gate.square())))
+    linear_in_gradient(t, "mish_backward")
+        .grad(1, |d, g| {
+            let x = d.tensor(1)?;
+            let (rise, gate) = (x.apply("sigmoid"), x.apply("exp").apply("log1p").apply("tanh"));
+            let bend = x * (rise * (gate * 2 + 1)).subtracted_from(1) + 2;
+            Some((g * d.tensor(0)? * rise * bend).call("tanh_backward", args![gate]))
         })
-    });
+        .lower(|c| {
+            c.map(Floats, [0, 1], |[g, x]| {
+                let gate = x.exp().log1p().tanh();
+                Some(g * (gate + x * x.sigmoid() * (1.0 - gate.square())))
+            })
+        });
     activation(t, "softplus", "softplus_backward").lower(|c| {
         c.map(Floats, [0], |[x]| {
             let beta = c.fitted(&c.scalar(1)?, x.dtype())?;

@@ -38,7 +38,7 @@ pub(super) fn define(t: &mut Table) {
         })
         .grad(0, |d, g| {
             let steps = g.emit("arange", args![d.arg(1), g.dtype(), Arg::None, g.device()]) * 0.5;
-            let terms = (d.tensor(0)?.call("unsqueeze", args![-1]) - steps).apply("digamma");
+            let terms = (d.tensor(0)?.call("unsqueeze", args![-1]) + steps.subtracted_from(0)).apply("digamma");
             Some(g * terms.call("sum.dim_IntList", args![vec![-1]]))
         });
 }

@@ -6,7 +6,7 @@ pub(super) fn define(t: &mut Table) {
     t.op("im2col")
         .contiguous()
         .lower(|c| {
-            let x = c.float(0)?;
+            let x = c.tensor(0).filter(|x| !x.dtype().is_integer())?;
             let patches = Patches::of(c, x.sizes(), 1)?;
             let padded =
                 patches.sides.iter().fold(x, |x, side| x.padded(side.dim, &side.padding, &side.padding, x.number(0)));
@@ -19,7 +19,7 @@ pub(super) fn define(t: &mut Table) {
     t.op("col2im")
         .contiguous()
         .lower(|c| {
-            let (columns, area) = (c.float(0)?, Size::product(&c.sizes(2)?));
+            let (columns, area) = (c.tensor(0).filter(|x| !x.dtype().is_integer())?, Size::product(&c.sizes(2)?));
             let batch = columns.rank().checked_sub(2)?;
             let channels = columns.size(batch).floor_div(&area);
             let patches = Patches::of(c, [&columns.sizes()[..batch], &[channels], &c.sizes(1)?].concat(), 2)?;

@@ -86,10 +86,16 @@ fn sums(t: &mut Table) {
             });
     }
     for (name, places, dtype_at) in [("prod", WHOLE, 1), ("prod.dim_int", USUAL, 3)] {
-        t.op(name).contiguous().lower(move |c| {
-            let (axes, (x, dtype)) = (Axes::of(c, places)?, accumulated(c, dtype_at)?);
-            Some(axes.finish(x.reduce(Reduction::Prod, &axes.dims), dtype))
-        });
+        t.op(name)
+            .contiguous()
+            .lower(move |c| {
+                let (axes, (x, dtype)) = (Axes::of(c, places)?, accumulated(c, dtype_at)?);
+                Some(axes.finish(x.reduce(Reduction::Prod, &axes.dims), dtype))
+            })
+            .grad(0, move |d, g| {
+                let (axes, x) = (Axes::of(d, places)?, d.tensor(0)?.to(g.dtype()));
+                Some(axes.restore(g, x) * product_of_others(x, axes.restore(d.result(0)?, x), &axes.dims))
+            });
     }
     t.op("nansum")
         .contiguous()
@@ -116,17 +122,21 @@ fn sums(t: &mut Table) {
         })
         .grad(0, |d, g| Some(g * d.arg(1)))
         .grad(1, |d, g| Some(g * d.arg(0)));
-    t.op("trace").lower(|c| {
-        let (x, dtype) = accumulated(c, 1).filter(|(x, _)| x.rank() == 2)?;
-        // Eager's CPU kernel lacks these dtypes.
-        require(!(c.on_cpu() && matches!(c.tensor(0)?.dtype(), DType::Bool | DType::F16 | DType::BF16)))?;
-        let diagonal = x.view(&[x.size(0).minimum(&x.size(1))], |index| vec![index[0].clone(); 2]);
-        Some(total(diagonal, &[0]).cast(dtype).squeeze(&[0]))
-    });
+    t.op("trace")
+        .lower(|c| {
+            let (x, dtype) = accumulated(c, 1).filter(|(x, _)| x.rank() == 2)?;
+            require(c.tensor(0)?.dtype() != DType::Bool)?;
+            let diagonal = x.view(&[x.size(0).minimum(&x.size(1))], |index| vec![index[0].clone(); 2]);
+            Some(total(diagonal, &[0]).cast(dtype).squeeze(&[0]))
+        })
+        .grad(0, |d, g| {
+            let x = d.tensor(0)?;
+            Some(g.expand(vec![x.size(0).minimum(&x.size(1))]).call("diagonal_backward", args![x.sizes(), 0, 0, 1]))
+        });
     t.op("logsumexp")
         .contiguous()
         .lower(|c| {
-            require(!c.list(1)?.is_empty())?;
+            require(!c.list(1)?.is_empty() || c.tensor(0)?.rank() == 0)?;
             let (axes, (dtype, [x])) = (Axes::of(c, USUAL)?, c.promote(ToFloat, [0])?);
             let peak = x.reduce(Reduction::Max, &axes.dims);
             let shift = peak.is_infinite().select(0, peak);
@@ -136,6 +146,28 @@ fn sums(t: &mut Table) {
             let (axes, x) = (Axes::of(d, USUAL)?, d.tensor(0)?);
             Some(axes.restore(g, x) * (x - axes.restore(d.result(0)?, x)).apply("exp"))
         });
+}
+
+/// For each factor of `product`, the product of the other ones. The zeros are kept as factors, not replaced by a
+/// constant, so that this can be differentiated twice more.
+fn product_of_others<'a>(x: Var<'a>, product: Var<'a>, dims: &[usize]) -> Var<'a> {
+    let is_zero = x.with("eq", 0);
+    let (nonzero, zeros, count) =
+        (x.call("masked_fill.Scalar", args![is_zero, 1]), x.only_where(is_zero), is_zero.sum(dims));
+    let multiply =
+        |factors: Var<'a>| dims.iter().fold(factors, |part, &dim| part.call("prod.dim_int", args![dim, true]));
+    let rest = multiply(nonzero);
+    let (sum, squares) = (zeros.sum(dims) - zeros, (zeros * zeros).sum(dims) - zeros * zeros);
+    let other_zeros = count.with("eq", 2).select(sum, ((sum * sum - squares) * 0.5).only_where(count.with("eq", 3)));
+    // Eager divides only if there is no zero anywhere. Otherwise a NaN or an infinity stays out of its own gradient.
+    let (is_nan, is_infinite) = (x.apply("isnan"), x.apply("isinf"));
+    let tame = is_infinite.select(x.apply("sign"), x).call("masked_fill.Scalar", args![is_nan, 1]);
+    let elsewhere = |mask: Var<'a>| mask.sum(dims).with("gt", mask);
+    let wild = (x.zeros() + 1).call("masked_fill.Scalar", args![elsewhere(is_infinite), f64::INFINITY]);
+    let wild = wild.call("masked_fill.Scalar", args![elsewhere(is_nan), f64::NAN]);
+    let is_spared = (is_nan | is_infinite) & is_zero.apply("any");
+    let of_nonzero = is_spared.select(multiply(tame) * tame.apply("sign") * wild, product / nonzero);
+    is_zero.select(count.with("eq", 1).select(rest, rest * other_zeros), of_nonzero)
 }
 
 fn extreme<'a>(c: &Site<'a>, op: Reduction, places: Places) -> Option<Expr<'a>> {

@@ -4,6 +4,7 @@
 //! arithmetic, since its rounding decides which element is nearest. The backward gathers from the window of results
 //! that an element can reach, so it needs no scatter and gives the same bits on every run.
 
+use firesteel_ir::dense_strides;
 use firesteel_ir::prim::Coord;
 
 use super::library::{image, is_channels_last};
@@ -176,7 +177,8 @@ impl Axis {
     /// `x` at the places `at` along this axis.
     fn read<'a>(&self, x: Expr<'a>, at: Expr<'a>) -> Expr<'a> {
         let (sizes, at) = (replaced(&x.sizes(), self.dim, at.size(0)), self.along(at, x));
-        x.gather(&sizes, |index| replaced(&coords(index), self.dim, Coord::Data(at.value)))
+        let read = x.gather(&sizes, |index| replaced(&coords(index), self.dim, Coord::Data(at.value)));
+        read.with_strides(&dense_strides(&sizes, &x.ty().order()))
     }
 
     fn along<'a>(&self, vector: Expr<'a>, x: Expr<'a>) -> Expr<'a> {

@@ -1,15 +1,12 @@
 //! Running sums, products and extremes.
 //!
 //! No primitive carries a value from one element to the next. So each result reduces all of its row under a mask,
-//! which beats a library call, and fuses, only while rows are short or few. Longer scans stay library calls.
+//! which beats a library call, and fuses, only for a small tensor. Larger scans stay library calls.
 
 use super::library::image;
 use super::prelude::*;
 
-/// The length up to which any number of rows is native.
-const SHORT: i64 = 4;
-/// For longer rows, the most terms in all.
-const MOST_TERMS: i64 = 1 << 14;
+const MOST_TERMS: i64 = 1 << 12;
 
 /// Each element's row, along a new last dimension.
 struct Prefixes<'a> {
@@ -22,7 +19,7 @@ impl<'a> Prefixes<'a> {
     fn of(c: &Site<'a>, x: Expr<'a>) -> Option<Self> {
         let dim = c.dim(1, x.rank())?;
         let length = x.size(dim).as_const()?;
-        require(length <= SHORT || x.numel().as_const()?.saturating_mul(length) <= MOST_TERMS)?;
+        require(x.numel().as_const()?.saturating_mul(length) <= MOST_TERMS)?;
         let (sizes, last) = ([x.sizes(), vec![length.into()]].concat(), x.rank());
         let terms = x.view(&sizes, |index| replaced(index, dim, &index[last])[..last].to_vec());
         Some(Self { terms, counted: terms.positions_along(last).le(terms.positions_along(dim)) })

@@ -99,10 +99,10 @@ fn rescalings(t: &mut Table) {
             Some(vec![Some((v.widen() * (length.widen() / norms)).cast(v.dtype())), Some(norms)])
         })
         .grads(&[0, 1], |d, g| {
-            // The norms are computed again from `v`, so that this can be differentiated in its turn.
             let (wide, dims) = (g.dtype().widened(), others(d)?);
             let (g, v, length) = (g.to(wide), d.tensor(0)?.to(wide), d.tensor(1)?.to(wide));
-            let scale = (v * v).sum(&dims).apply("rsqrt");
+            // As in eager, a second derivative takes the norms to be constant.
+            let scale = d.result(1)?.apply("reciprocal");
             let by_length = (g * v).sum(&dims) * scale;
             Some(vec![Some((g - v * (by_length * scale)) * (length * scale)), Some(by_length)])
         });
@@ -111,11 +111,12 @@ fn rescalings(t: &mut Table) {
 fn products(t: &mut Table) {
     t.op("addr")
         .lower(|c| {
-            let (dtype, [x, a, b]) = (c.float(0)?.dtype(), [0, 1, 2].map(|at| c.tensor(at)));
+            let (dtype, [x, a, b]) = (c.tensor(0)?.dtype(), [0, 1, 2].map(|at| c.tensor(at)));
             let [x, a, b] = [x?, a?, b?];
             require([a, b].iter().all(|vector| (vector.dtype(), vector.rank()) == (dtype, 1)))?;
             require(may_broadcast(&x.sizes(), &[a.size(0), b.size(0)]))?;
-            require((3..5).all(|at| c.scalar(at).is_none_or(|number| number.kind() != ScalarKind::Bool)))?;
+            let suits = |kind| kind == ScalarKind::Int || (kind == ScalarKind::Float && dtype.is_float());
+            require((3..5).all(|at| c.scalar(at).is_none_or(|number| suits(number.kind()))))?;
             let [beta, alpha] = [3, 4].map(|at| Some(c.fitted(&c.scalar_or(at, 1)?, dtype)?.widen()));
             let outer = (alpha? * a.widen().with_trailing(1)).through(dtype) * b.widen();
             // A factor of 0 hides NaN and infinities.

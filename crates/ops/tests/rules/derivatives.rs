@@ -137,8 +137,10 @@ fn activations_and_their_backward_operators() {
     check(
         "gelu [6]~ tanh | leaky_relu [6]~ 0.1 | elu [6]~ 1.5 2 0.5 | celu [6]~ 0.7 | softplus [6]~ 2 1 | threshold [6] 0.5 3
         hardtanh [9]~ -0.5 0.5 | hardshrink [6]~ 0.5 | softshrink [6]~ 0.5 | glu [3,4]~ -1 | _prelu_kernel [4,3]~ [3]
-        sigmoid_backward [4] [4] | tanh_backward [4] [4]~ | silu_backward [4] [4]~ | threshold_backward [6] [6]~ 0
+        sigmoid_backward [4] [4] | tanh_backward [4] [4]~ | silu_backward [4] [4]~ | mish_backward [4] [4]~ | threshold_backward [6] [6]~ 0
         gelu_backward [4] [4]~ none | gelu_backward [4] [4]~ tanh | native_dropout_backward [6] [6]? 2.0
+        leaky_relu_backward [6] [6]~ 0.1 false | hardtanh_backward [9] [9]~ -0.5 0.5 | hardshrink_backward [6] [6]~ 0.5
+        softshrink_backward [6] [6]~ 0.5 | round.decimals [3] 1 | _to_copy [3] f64 | fill.Scalar [3] 2 | _neg_view [3]
         _softmax [3,4] 0 false | _log_softmax [3,4] -1 false | _safe_softmax [3,4] 1
         _softmax_backward_data [3,4] [3,4] 1 f64 | _log_softmax_backward_data [3,4] [3,4] 1 f64",
     );
@@ -168,7 +170,7 @@ fn movement_and_indexing() {
         index_add [3,4] 1 [6]<4 [3,6] 2 | index_copy [3,4] 0 [1]<3 [1,4] | index_fill.int_Scalar [3,4] 1 [2]<4 7
         gather [3,4] 1 [2,6]<4 | scatter.src [3,4] 1 [3,1]<4 [3,1] | scatter.value [3,4] 0 [2,2]<3 1
         scatter_add [3,4] 1 [3,6]<4 [3,6] | embedding [4,3] [2,5]<4 | embedding_dense_backward [6,3] [6]<4 4 1 false
-        rot90 [2,3,4] 3 (2;0) | channel_shuffle [2,6,2] 2 | block_diag ([2,3];[2];[]) | pixel_shuffle [4,2,3] 2
+        rot90 [2,3,4] 3 (2;0) | block_diag ([2,3];[2];[]) | pixel_shuffle [4,2,3] 2
         pixel_unshuffle [1,2,4] 2 | reflection_pad2d [2,3,4] (1;2;0;1) | reflection_pad3d [1,2,3,4] (1;2;0;1;1;0)
         replication_pad1d [2,3] (4;1) | replication_pad3d [1,2,3,2] (1;2;0;1;1;0) | scatter_add [3] 0 [2]<3 [2]
         im2col [2,2,4,5] (2;3) (2;1) (1;0) (1;2) | col2im [8,6] (3;4) (2;2) (1;1) (0;1) (1;2)",
@@ -195,10 +197,13 @@ fn reductions_and_products() {
         max [2,3] | min [2,3] | amax [2,3,4] (0;2) false | amin [2,3] (1) true | max.dim [3,4] 0 false | min.dim [3,4] -1 true
         logsumexp [3,4] (1) false | dot [4] [4] | mm [2,3] [3,4] | bmm [2,2,3] [2,3,4] | addmm [4] [2,3] [3,4] 0.5 2
         baddbmm [2,1,4] [2,2,3] [2,3,4] 2 -1 | nansum [2,3] (1) | linalg_vector_norm [3,4]~ 2 (0) | dist [2,3] [3]
-        var.correction [3,4] (1) 1 | std.correction [3,4] _ 0 true | addr [3] [2] [3] 2 0.5",
+        var.correction [3,4] (1) 1 | std.correction [3,4] _ 0 true | addr [3] [2] [3] 2 0.5
+        prod [2,3]~ | prod.dim_int [3,4]~ 0 | trace [3,4]",
     );
     check_with("var_mean.correction [3,4] (0) 1 | std_mean.correction [3,4] (1) 1 true", 2, &[]);
-    check_static("cumsum [3,5] 1 | cumsum [] 0 | cummax [5,2]~ 0 | cummin [2,5]~ -1 | linalg_cross [2,3]~ [1,3]~");
+    check_static(
+        "channel_shuffle [2,6,2] 2 | cumsum [3,5] 1 | cumsum [] 0 | cummax [5,2]~ 0 | cummin [2,5]~ -1 | linalg_cross [2,3]~ [1,3]~",
+    );
 }
 
 #[test]
@@ -210,6 +215,12 @@ fn normalizations() {
     );
     check_with("native_batch_norm [4,3,2] [3] [3] [3] [3] false 0.1 0.1", 1, &[3, 4]);
     check_with("native_group_norm [2,6,5] [6] [6] 2 6 5 3 0.1", 3, &[]);
+    check_with("native_group_norm_backward [2,6,5] [2,6,5] [2,3] [2,3] [6] 2 6 5 3 (true;true;true)", 3, &[]);
+    check_with(
+        "_fused_rms_norm [2,3,4] (4) [4] 0.1 | _fused_rms_norm_backward [3,4] [3,4] (4) [3,1] [4] (true;true)",
+        2,
+        &[],
+    );
 }
 
 #[test]
@@ -221,5 +232,6 @@ fn losses() {
     );
     check_with("nll_loss_forward [6,3] [6]<3 [3] 1 -100 | nll_loss_forward [6,3] [6]<3 [3] 0 1", 1, &[2]);
     check_with("soft_margin_loss [2,3]~ [2,3]~ 1", 1, &[1]);
+    check_with("nll_loss2d_backward [] [2,3,2,4] [2,2,4]<3 _ 2 1 []", 1, &[3]);
     check_with("nll_loss_backward [6] [6,3] [6]<3 _ 0 1 []", 1, &[3]);
 }

@@ -1,0 +1,123 @@
+"""Operators at the edges: overflow, zeros, second derivatives, odd layouts, and every optimizer's list operators."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import firesteel
+from firesteel import _core
+from firesteel._variants import specialize
+
+SCOPE = {"torch": torch, "F": F}
+OPTIMIZERS = "Adadelta Adafactor Adagrad Adam AdamW Adamax ASGD NAdam RAdam RMSprop Rprop SGD"
+
+
+def both(expression, *inputs):
+    function = eval(f"lambda x: {expression}", SCOPE)
+    results = []
+    for version in (specialize(function), function):
+        torch.manual_seed(0)
+        results.append(version(*inputs))
+    return results
+
+
+@pytest.mark.parametrize("expression", ["x.add(x, alpha=k)", "x.addcmul(x, x, value=k)", "x.masked_fill(x > 0, k)"])
+def test_a_run_time_number_beyond_float32_is_refused(expression):
+    function, x = eval(f"lambda x, k: {expression}", SCOPE), torch.randn(5)
+    compiled = specialize(function)
+    torch.testing.assert_close(compiled(x, 0.5), function(x, 0.5))
+    _core._census()
+    for version in (function, compiled):
+        with pytest.raises(RuntimeError, match="without overflow"):
+            version(x, 1e300)
+    torch.testing.assert_close(compiled(x, -torch.inf), function(x, -torch.inf), equal_nan=True)
+    assert _core._census()[0] == 0, "the number was compiled in"
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("length", [4, 64, 70])
+def test_layer_norm_overflows_as_in_eager(length):
+    x = torch.randn(4, length) * torch.tensor([[1], [1e25], [0], [1]])
+    x[2], x[3, 1] = 1e20, torch.inf
+    got, want = both("torch.native_layer_norm(x, x.shape[1:], None, None, 1e-5)", x)
+    torch.testing.assert_close(got[0], want[0], equal_nan=True)
+    assert torch.equal(got[1].isnan(), want[1].isnan())
+
+
+def derivatives(function, x):
+    x = x.clone().requires_grad_()
+    (first,) = torch.autograd.grad(function(x).sin().sum(), x, create_graph=True)
+    return first, *torch.autograd.grad(first.tanh().sum(), x)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "F.group_norm(x.view(2, 6, 2), 3, x[0], x[1])",
+        "F.rms_norm(x, [6], x[0])",
+        "F.mish(x)",
+        "x.sigmoid().logit(0.2)",
+        "torch._weight_norm(x, x[:, :1].contiguous())",
+        "(x - x.detach().tril(-1)).prod(1)",
+    ],
+)
+def test_second_derivatives_that_eager_spells_out(expression):
+    function, x = eval(f"lambda x: {expression}", SCOPE), torch.randn(4, 6, dtype=torch.float64)
+    torch.testing.assert_close(derivatives(specialize(function), x), derivatives(function, x))
+
+
+@pytest.mark.parametrize("rows", [3, 4])
+def test_the_gradient_of_a_product_with_infinite_factors(rows):
+    """Eager changes its formula for every row once one of them has a zero."""
+    x = torch.tensor([[2, torch.inf, -3], [torch.nan, 1, 2], [-torch.inf, torch.inf, 4], [0, torch.inf, 5]])
+    x = x[:rows].requires_grad_()
+    got, want = (torch.autograd.grad(y, x, torch.ones_like(y)) for y in both("x.prod(1)", x))
+    torch.testing.assert_close(got, want, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "torch.stft(x.flatten(), 8, window=x[0, :8], return_complex=True)",
+        "torch.complex(x, x).t() * 2",
+        "torch.fft.hfft2(x)",
+        "x.clone()[:, ::2].normal_()",
+        "x.t().logaddexp(x.view(10, 6)[None].expand(2, -1, -1))",
+        "(x + 1)[1:].as_strided_scatter(x[0, :2], (2,), (3,))",
+    ],
+)
+def test_layouts_that_fake_tensors_get_wrong(expression):
+    got, want = both(expression, torch.randn(6, 10))
+    torch.testing.assert_close(got, want, check_stride=True)
+    assert got.storage_offset() == want.storage_offset()
+
+
+def test_a_new_tensor_may_overlap_itself():
+    got, want = both("x.new_empty_strided((3, 3), (2, 1))", torch.randn(2))
+    assert (got.stride(), got._base) == (want.stride(), None)
+
+
+def test_a_loss_that_depends_on_the_phase_of_an_eigenvector_is_refused():
+    x = torch.tensor([[0.0, -1.0], [2.0, 0.5]], requires_grad=True)
+    for values, vectors in both("tuple(torch.linalg.eig(x))", x):
+        assert torch.autograd.grad(values.abs().sum(), x, retain_graph=True)[0].isfinite().all()
+        with pytest.raises(RuntimeError, match=r"phase|phi"):
+            vectors[:, 0].real.sum().backward()
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS.split())
+def test_an_optimizer_steps_in_our_kernels(name):
+    def train(compile):
+        parameters = [torch.linspace(1, 2, 20).view(4, 5).requires_grad_(), torch.ones(3, requires_grad=True)]
+        step = compile(getattr(torch.optim, name)(parameters, lr=0.01, foreach=True).step)
+        for _ in range(2):
+            for parameter in parameters:
+                parameter.grad = parameter.detach().sin()
+            step()
+        return parameters
+
+    _core._census()
+    torch.testing.assert_close(train(firesteel.compile), train(lambda step: step))
+    programs, _, library = _core._census()
+    assert programs
+    assert not [name for name in library if "_foreach" in name]
