@@ -1,6 +1,7 @@
 //! The operators' rules, tested without PyTorch. `tests/test_operators.py` compares their values with eager's.
 
 mod derivatives;
+mod gpu;
 mod queries;
 
 use firesteel_ir::{Arg, DType, Device, Scalar, Size, TensorType};
