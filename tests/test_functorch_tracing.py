@@ -171,6 +171,7 @@ def test_modules_follow_their_flags_weights_and_children(compile):
         lambda m: m[0].requires_grad_(False),
         lambda m: m[1].register_forward_hook(lambda _module, _inputs, output: output * 2),
         lambda m: m.append(nn.Tanh()),
+        lambda m: setattr(m[4], "forward", torch.sin),
     ]
     for at, change in enumerate([lambda m: m, *changes]):
         seen = []
@@ -201,6 +202,7 @@ class Stateful(nn.Module):
         self.register_buffer("total", torch.zeros(3))
         self.register_buffer("average", torch.zeros(3))
         self.first, self.ready, self.history = None, False, []
+        self.this, self.that, self.queue = torch.zeros(3), torch.ones(3), []
 
     def forward(self, x):
         if self.first is None:
@@ -211,7 +213,8 @@ class Stateful(nn.Module):
         self.total += x
         self.average = 0.5 * self.average + x
         self.history.append(x * 2)
-        return self.first + self.total + self.average
+        self.this, self.that = self.that, self.this
+        return self.first + self.total + self.average + self.this * self.queue.pop()
 
 
 def test_assignments_of_tensors_and_flags_happen_on_each_call(compile):
@@ -220,7 +223,9 @@ def test_assignments_of_tensors_and_flags_happen_on_each_call(compile):
     for step in range(5):
         x = torch.randn(3)
         model.ready = twin.ready = step not in (0, 3)
-        assert_close(compiled(x), twin(x))
+        model.queue.append(x + 1)
+        twin.queue.append(x + 1)
+        assert_close((compiled(x), model.queue), (twin(x), []))
     assert model.total is total and model.ready
     assert_close((model.state_dict(), model.first, model.history), (twin.state_dict(), twin.first, twin.history))
 

@@ -171,7 +171,7 @@ class State:
 
     def _enter_module(self, module: nn.Module) -> list[Any]:
         fields = vars(module)
-        found = self._hold(fields, [name for name in fields if name not in _MODULE_BOOKKEEPING], counted=False)
+        found = self._hold(fields, [name for name in fields if name not in _MODULE_BOOKKEEPING], counted=True)
         self._holders[id(fields)].is_whole = True
         for table in (*_torch.MODULE_TABLES, *_torch.BACKWARD_HOOK_TABLES):
             is_optional = table in ("_parameters", "_buffers") or (table == "_modules" and not fields[table])
@@ -239,15 +239,17 @@ class State:
         if isinstance(holder.container, list):
             items = list(after.values())
             if any(after.get(at, _MISSING) is not old for at, old in before.items()):
-                yield _Change(holder, slice(None), items, holds_fakes(items, self.known))
-            elif len(after) > len(before):
-                yield _Change(holder, None, items[len(before) :], holds_fakes(items[len(before) :], self.known))
+                yield _Change(holder, slice(None), items, self._has_tensors([*before.values(), *items]))
+            elif added := items[len(before) :]:
+                yield _Change(holder, None, added, self._has_tensors(added))
             return
         for key in {**before, **after}:
             old, new = before.get(key, _MISSING), after.get(key, _MISSING)
             if new is not old and (holder.is_whole or key in self._names):
-                is_flag = isinstance(new, bool) or (new is None and isinstance(old, Tensor))
-                yield _Change(holder, key, new, is_flag or holds_fakes(new, self.known))
+                yield _Change(holder, key, new, isinstance(new, bool) or self._has_tensors([old, new]))
+
+    def _has_tensors(self, values: list[Any]) -> bool:
+        return any(isinstance(value, Tensor) for value in values) or holds_fakes(values, self.known)
 
     def describe(self, results: Results, returned: Any) -> Description:
         """How each call makes its result and its assignments."""
@@ -313,12 +315,12 @@ def _relied_on(
         # What a first call makes, a later one may find.
         if change.repeats and change.key not in before:
             checks.append((("answer", functools.partial(container.__contains__, change.key)), ("same", False)))
-    # A dict that the function counts in may hold other counts, and a compiler may have changed anything.
-    is_tally, now = bool(once) and holder.counted, holder.now()
+    # What a compiler has changed since, such as a count of its own, is none of the function's business.
+    now = holder.now()
     if holder.counted and not items and len(now) == len(before):
         checks.append((("constant", container), ("length", len(before))))
     kept = (key for key in holder.watched if key not in once and now.get(key, _MISSING) is before[key])
-    return [(holder.place(key), before[key]) for key in kept if not (is_tally and type(before[key]) is int)]
+    return [(holder.place(key), before[key]) for key in kept]
 
 
 def _is_library(file: str | None) -> bool:
