@@ -19,7 +19,11 @@ import sys
 import torch
 from sibling import STEPS
 
-model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+model = Model(4, 4)
 model.compile(backend="inductor", options={"max_autotune": True})
 
 @torch.compile(mode="reduce-overhead")

@@ -183,6 +183,14 @@ def test_fault_of_symbolic_sizes_alone_is_shrunk():
     check_script(error, fault)
 
 
+def test_fault_that_does_not_come_again_still_gets_a_script():
+    faults = [wrong_kernel]
+    with planted("program", lambda text: (faults.pop() if faults else str)(text), True):
+        error = failure(wave, torch.randn(5))
+    assert (error.stage, error.operators) == (None, 4) and "A fresh compile of the graph agrees" in str(error)
+    runpy.run_path(str(error.script))
+
+
 def test_written_argument_is_compared_and_left_alone():
     def step(state, x):
         state.add_(torch.sin(x))
@@ -190,7 +198,7 @@ def test_written_argument_is_compared_and_left_alone():
     state = torch.zeros(4)
     with planted("program", wrong_kernel, True):
         error = failure(step, state, torch.randn(4))
-    assert "argument 0 (state) differs" in str(error) or "argument 1 (state) differs" in str(error)
+    assert "(state) differs" in str(error)
     assert not state.any()
 
 

@@ -101,8 +101,8 @@ def _is_ours(backend: Callable[..., Any] | None) -> bool:
 
 def _dynamo_ends(_: Any) -> None:
     if _state.dynamo:
-        _state.dynamo, stack = None, _state.dynamo
-        stack.close()
+        _state.dynamo.close()
+        _state.dynamo = None
 
 
 def follow_dynamo() -> None:

@@ -90,7 +90,8 @@ def binding(op: OpOverload) -> Callable[..., Any]:
 
 
 def dispatch_key(name: str) -> int:
-    return int(torch._C._dispatch_key_parse(name))
+    key: Any = torch._C._dispatch_key_parse(name)
+    return int(key)
 
 
 def dispatch_bits(name: str) -> int:

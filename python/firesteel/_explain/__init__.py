@@ -63,7 +63,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
                 undo.note_reach_of(original)
                 undo.note(flat)
                 with keeping_random_state(flat):
-                    _step(compiled, *pytree.tree_unflatten(_stand_ins(flat), structure), session)
+                    _step(session, compiled, *pytree.tree_unflatten(_stand_ins(flat), structure))
             finally:
                 undo.apply()
             if deadline and time.monotonic() > deadline:
@@ -83,7 +83,7 @@ def _stand_ins(flat: list[Any]) -> list[Any]:
     return copies
 
 
-def _step(compiled: Callable[..., Any], args: Any, kwargs: Any, session: Session) -> None:
+def _step(session: Session, compiled: Callable[..., Any], args: Any, kwargs: Any) -> None:
     first_node = _torch.next_node_number()
     result = compiled(*args, **kwargs)
     if isinstance(result, Mapping) and isinstance(result.get("loss"), Tensor):

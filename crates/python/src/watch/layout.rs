@@ -14,6 +14,7 @@ use pyo3::prelude::*;
 use crate::convert::catch_panic;
 
 type Point = (f64, f64);
+type Route = Option<Vec<Point>>;
 
 /// Dagre's time grows faster than the graph, so it gets this many consecutive boxes at once.
 const BAND: usize = 96;
@@ -32,7 +33,7 @@ enum Item {
 /// Takes the width and height of each box, and edges that lead to later boxes. Gives the top left corner of each box,
 /// and for each edge the points where it enters and leaves the rows that it passes, or `None` if it has no route.
 #[pyfunction]
-pub fn lay_out(boxes: Vec<Point>, edges: Vec<(usize, usize)>) -> PyResult<(Vec<Point>, Vec<Option<Vec<Point>>>)> {
+pub fn lay_out(boxes: Vec<Point>, edges: Vec<(usize, usize)>) -> PyResult<(Vec<Point>, Vec<Route>)> {
     if edges.iter().any(|&(from, to)| from >= to || to >= boxes.len()) {
         return Err(PyValueError::new_err("every edge must lead from a box to a later one"));
     }
