@@ -252,7 +252,10 @@ impl<'a> Saver<'a> {
         let private = (0..read.len()).filter(|&at| !lenders.contains_key(&read[at])).collect();
         let (needed, substitute) = (joint.needed, None);
         let waypoints = Vec::new();
-        (Backward { region, needed, recall, waypoints, recalled, feels_autocast, private, decisions, substitute }, saved)
+        (
+            Backward { region, needed, recall, waypoints, recalled, feels_autocast, private, decisions, substitute },
+            saved,
+        )
     }
 
     /// The segment as a graph of its own, and the value of ours for each of its values.

@@ -50,7 +50,9 @@ impl Budgeted {
 
     /// Sizes that depend on data are known, and checked, only when the forward has run.
     pub fn check(&self, footprint: &Footprint, bindings: &Bindings) -> PyResult<()> {
-        footprint.known_bytes(bindings).map_or(Ok(()), |bytes| self.budget.check(bytes).map_err(PyRuntimeError::new_err))
+        footprint
+            .known_bytes(bindings)
+            .map_or(Ok(()), |bytes| self.budget.check(bytes).map_err(PyRuntimeError::new_err))
     }
 
     fn find(&self, py: Python<'_>, mut sizes: Bindings) -> PyResult<Arc<Loaded>> {
