@@ -54,7 +54,7 @@ def specialize_block(block: Block, options: Options) -> Callable[..., Any]:
         return Split(block, options, {node, *repeats})
 
     def cut(error: Exception) -> Split | None:
-        nodes = getattr(getattr(error, "firesteel_culprit", None), "nodes", ())
+        nodes: Sequence[Node] = getattr(getattr(error, "firesteel_culprit", None), "nodes", ())
         is_outermost = bool(nodes) and (nodes[0], True) in _with_nesting(block)
         return cut_at(nodes[0]) if is_outermost and _is_one_operator(nodes[0]) else None
 

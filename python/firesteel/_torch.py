@@ -190,7 +190,7 @@ def is_spoiled_view(tensor: torch.Tensor) -> bool:
 def saved_by(node: Any) -> list[Any]:
     """What an autograd node has saved: tensors, tuples of them, and `None`."""
     if isinstance(node, torch.autograd.function.BackwardCFunction):
-        return list(node.saved_tensors)  # type: ignore[attr-defined]
+        return list(node.saved_tensors)
     return [getattr(node, name.removeprefix("_raw")) for name in dir(node) if name.startswith("_raw_saved_")]
 
 
@@ -890,3 +890,18 @@ def decompositions_needed_by(compiler: object) -> dict[Any, Callable[..., Any]]:
     if not str(getattr(getattr(compiler, "func", compiler), "__module__", "")).startswith("torch._inductor"):
         return {}
     return dict(sys.modules["torch._inductor.decomposition"].select_decomp_table())
+
+
+def apply_default_device(module: GraphModule) -> None:
+    """In torch 2.11, Dynamo leaves `arange`, `rand` and `tensor` to a mode that is off while we record."""
+    from torch.utils import _device
+
+    if _device.CURRENT_DEVICE is None:
+        return
+    factories = _device._device_constructors()
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            for node in part.graph.nodes:
+                if node.op == "call_function" and node.target in factories and node.kwargs.get("device") is None:
+                    node.update_kwarg("device", _device.CURRENT_DEVICE)
+            part.recompile()

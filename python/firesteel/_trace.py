@@ -65,7 +65,7 @@ class Slot:
         if view_of is not None:
             view_of.aliased = True
         self.base: Slot | None = view_of and view_of.owner
-        self.data_view: View | None = view_of and view_of.data_view
+        self.data_view: View | None = view_of.data_view if view_of else None
         """The `.data` that it is, or is a view of."""
 
     @property

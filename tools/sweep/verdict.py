@@ -50,7 +50,7 @@ class Case(Protocol):
 
 def hurry_dynamo() -> None:
     """After each compile it flushes the processor's cache to time its guards, collects garbage, and gathers metrics."""
-    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0  # type: ignore[attr-defined]
+    torch._dynamo.guards.profile_guard_manager = lambda *_: 0.0
     torch._dynamo.config.run_gc_after_compile = False
     torch._dynamo.config.log_compilation_metrics = False
 
