@@ -15,7 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel import _core
+from firesteel import _core, _torch
 from firesteel._options import MODES
 from firesteel._variants import specialize
 
@@ -244,3 +244,12 @@ def test_specialize_stops_compiling_when_sizes_and_numbers_keep_changing():
         torch.testing.assert_close(run(x, count, rows / 2), f(x, count, rows / 2))
         counts.append(_core._census()[0])
     assert counts == [1, 1, 0, 0, 1, 1]
+
+
+def test_a_factory_that_dynamo_left_without_a_device_gets_the_default_one():
+    graph = torch.fx.Graph()
+    graph.output([graph.call_function(torch.arange, (3,), options) for options in ({}, {"device": "cpu"})])
+    module = torch.fx.GraphModule({}, graph)
+    with torch.device("meta"):
+        _torch.apply_default_device(module)
+    assert [tensor.device.type for tensor in module()] == ["meta", "cpu"]

@@ -43,6 +43,7 @@ def backend(
 
 
 def compile_graph(module: GraphModule, examples: Sequence[Any], settings: Options) -> Callable[..., Any]:
+    _torch.apply_default_device(module)
     drop_vacuous_masks(module)
     block = Block.of(module)
     if needs_split(block):

@@ -894,14 +894,17 @@ def decompositions_needed_by(compiler: object) -> dict[Any, Callable[..., Any]]:
 
 def apply_default_device(module: GraphModule) -> None:
     """In torch 2.11, Dynamo leaves `arange`, `rand` and `tensor` to a mode that is off while we record."""
-    from torch.utils import _device
+    from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as set_aside
+    from torch.utils._device import DeviceContext, _device_constructors
 
-    if _device.CURRENT_DEVICE is None:
+    modes = [*set_aside.stack, *torch.overrides._get_current_function_mode_stack()]
+    devices = [mode.device for mode in modes if isinstance(mode, DeviceContext)]
+    if not devices:
         return
-    factories = _device._device_constructors()
+    factories = _device_constructors()
     for part in module.modules():
         if isinstance(part, torch.fx.GraphModule):
             for node in part.graph.nodes:
                 if node.op == "call_function" and node.target in factories and node.kwargs.get("device") is None:
-                    node.update_kwarg("device", _device.CURRENT_DEVICE)
+                    node.update_kwarg("device", devices[-1])
             part.recompile()
