@@ -175,3 +175,15 @@ def test_padding_with_the_border_is_exact(mode, layout):
         return F.pad(x, (3, 10, 0, 4), mode)
 
     assert_exact(specialize(pad), pad, whole_numbers(2, 9, 5, 11).contiguous(memory_format=layout))
+
+
+@pytest.mark.parametrize(
+    "function, x, weight",
+    [
+        (F.conv1d, lambda: whole_numbers(2, 4, 9), lambda: whole_numbers(5, 3, 4).mT),
+        (F.conv2d, lambda: whole_numbers(1, 4, 5, 6).expand(3, -1, -1, -1), lambda: whole_numbers(5, 4, 3, 2).mT),
+        (F.conv2d, lambda: whole_numbers(2, 4, 5, 6), lambda: whole_numbers(5, 8, 1, 1)[:, :4]),
+    ],
+)
+def test_gradients_of_oddly_strided_operands_have_eagers_strides(function, x, weight, isa):
+    assert_exact(specialize(function), function, x().detach().requires_grad_(), weight().detach().requires_grad_())

@@ -62,7 +62,7 @@ impl Trial {
         self.builder.graph().nodes.values().map(cost).fold(0, u32::saturating_add)
     }
 
-    /// Whether it has a reduction, or the written-out form of one, which computes with more dimensions than it is given.
+    /// Whether it has a reduction, or one written out, which computes with more dimensions than it is given.
     fn folds(&self) -> bool {
         let rank = self.ends().map(TensorType::rank).max().unwrap_or(0);
         let results = self.results.iter().flatten().map(|&value| self.builder.ty(value).numel().hint()).max();

@@ -62,9 +62,23 @@ fn matrix_products(t: &mut Table) {
     }
 }
 
-/// Whether an image's strides suggest channels-last. Sizes of 1 make it ambiguous, and then it counts as contiguous.
+/// Whether eager takes an image's strides to suggest channels-last: they grow in that order, with or without gaps.
 pub(super) fn is_channels_last(ty: &TensorType) -> bool {
-    (4..=5).contains(&ty.rank()) && !ty.is_contiguous() && ty.densified().has_strides(&channels_last_strides(&ty.sizes))
+    let reach = |least: i64, dim: usize| {
+        let (size, stride) = (ty.sizes[dim].hint(), ty.strides[dim].hint());
+        // With one element to an image, the strides say nothing.
+        let is_ambiguous = dim == 0 && least == ty.strides[1].hint();
+        (size > 0 && stride >= least && !is_ambiguous).then(|| stride.saturating_mul(size))
+    };
+    (4..=5).contains(&ty.rank()) && [1].into_iter().chain((2..ty.rank()).rev()).chain([0]).try_fold(1, reach).is_some()
+}
+
+/// A signal as the image of one row that eager convolves.
+fn as_one_row(ty: &TensorType) -> TensorType {
+    let mut row = ty.clone();
+    row.sizes.insert(2, Size::ONE);
+    row.strides.insert(2, &ty.sizes[2] * &ty.strides[2]);
+    row
 }
 
 /// A fresh image with the sizes of `ty`.
@@ -91,7 +105,10 @@ fn convolution(t: &mut Table) {
     });
     t.op("convolution_backward").typed_all(|a| {
         let (g, x, weight, mask) = (a.tensor(0)?, a.tensor(1)?, a.tensor(2)?, a.flags(10)?);
-        let channels_last = is_channels_last(x) || is_channels_last(weight);
+        let channels_last = match weight.rank() {
+            3 => weight.device == Device::Cpu && is_channels_last(&as_one_row(weight)),
+            _ => is_channels_last(x) || is_channels_last(weight),
+        };
         let bias = TensorType::contiguous(g.dtype, g.device, vec![g.sizes.get(1)?.clone()]);
         Some(
             mask.into_iter()

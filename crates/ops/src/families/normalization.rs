@@ -206,7 +206,7 @@ fn has_narrow_groups(c: &Site, grouped: Expr) -> bool {
     c.on_cpu() && grouped.inspect(|ty| ty.strides[2] == 1 && ty.sizes[3] != 1 && ty.sizes[2].hint() % 8 != 0)
 }
 
-/// A statistic of each group, for each of its channels. A view would be read in place, and a reduction is computed apart.
+/// A statistic of each group, for each of its channels. Unlike a view, a reduction is computed apart.
 fn for_each_channel<'a>(statistic: Expr<'a>, grouped: Expr<'a>) -> Expr<'a> {
     statistic.expand(&replaced(&grouped.sizes(), 3, 2)).reduce(Reduction::Max, &[3])
 }

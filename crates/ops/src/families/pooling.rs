@@ -161,7 +161,7 @@ impl Pool {
     fn divided<'a>(&self, y: Expr<'a>) -> Expr<'a> {
         let count = |at: usize, counts_padding| {
             let side = &self.sides[at];
-            let count = y.positions(&[side.output.clone()], |index| side.count(&index[0], counts_padding));
+            let count = y.positions(std::slice::from_ref(&side.output), |index| side.count(&index[0], counts_padding));
             count.cast(y.dtype()).with_trailing(1 - at)
         };
         match self.divisor {

@@ -43,14 +43,16 @@ fn shared(at: &Size, from: &Size, to: &Size) -> (Size, Size) {
     ((at * from).floor_div(to), ((at + 1) * from).ceil_div(to))
 }
 
+/// From a place and a slot, the position in the padded source; and a number that is negative if the slot counts.
+type Locate<'s> = dyn Fn(&Size, &Size) -> (Size, Size) + 's;
+
 /// One dimension of a view in which each of `count` places has `slots` neighbours.
 pub(super) struct Neighbours<'s> {
     count: Size,
     slots: Size,
     /// What the source is padded by, before and after.
     margins: [Size; 2],
-    /// From a place and a slot, the position in the padded source; and a number that is negative if the slot counts.
-    locate: Box<dyn Fn(&Size, &Size) -> (Size, Size) + 's>,
+    locate: Box<Locate<'s>>,
 }
 
 impl<'s> Neighbours<'s> {
