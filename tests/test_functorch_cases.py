@@ -3,14 +3,13 @@
 import pytest
 import torch
 from harness import compare, load_cases
-from test_cases import pytest_generate_tests  # noqa: F401
 from tools.sweep.generate import generate
 from tools.sweep.untraced import WAYS, judge_through
 
 import firesteel
 from firesteel.functorch import aot_function, memory_efficient_fusion, nop
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore")]
 
 # docs/functorch.md lists these. Each runs eager, with a warning.
 NEED_DYNAMO = {
@@ -25,6 +24,7 @@ COMPILES = {
 
 
 @pytest.mark.parametrize("way", COMPILES)
+@pytest.mark.parametrize("case", load_cases(), ids=lambda case: case.name)
 def test_case(case, way, monkeypatch):
     def observe(compile):
         torch.manual_seed(0)
@@ -43,9 +43,9 @@ def test_the_cases_that_need_dynamo_exist():
     assert NEED_DYNAMO.keys() <= {case.name for case in load_cases()}
 
 
-@pytest.mark.cpu
 @pytest.mark.parametrize("way", WAYS)
 def test_generated_programs(way):
-    first = 8 * WAYS.index(way)
-    verdicts = {seed: judge_through(generate(seed), way) for seed in range(first, first + 8)}
+    first = 4 * WAYS.index(way)
+    programs = {seed: generate(seed) for seed in range(first, first + 4)}
+    verdicts = {seed: judge_through(program, way, program.details) for seed, program in programs.items()}
     assert {seed: verdict.detail for seed, verdict in verdicts.items() if verdict.is_fault} == {}

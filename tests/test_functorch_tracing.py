@@ -240,7 +240,7 @@ def test_tracing_draws_nothing_and_changes_nothing():
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_recurrent_layers_give_every_gradient(compile, kind):
-    layer, x = kind(3, 4, num_layers=2, batch_first=True), leaf(2, 3, 3)
+    layer, x = kind(3, 4, num_layers=2, batch_first=True), leaf(2, 2, 3)
     agree(compile(layer), layer, x, leaves=[x, *layer.parameters()])
 
 

@@ -36,21 +36,23 @@ class _Result(NamedTuple):
     """If it is a view of the first argument."""
 
 
-class QuickFakeMode(FakeTensorMode):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
+class _Memory:
+    """Stands in for the `dispatch` of one mode. It is no subclass, because torch looks up some rules by exact type."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self._mode, self._dispatch = mode, mode.dispatch
         self._answers: dict[Hashable, tuple[type | None, list[_Result]]] = {}
 
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __call__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             key = self._key_of_call(func, args, kwargs or {})
         except _Unusual:
-            return super().dispatch(func, types, args, kwargs)
+            return self._dispatch(func, types, args, kwargs)
         if answer := self._answers.get(key):
             container, results = answer
             made = [self._make(result, args) for result in results]
             return container(made) if container else made[0]
-        returned = super().dispatch(func, types, args, kwargs)
+        returned = self._dispatch(func, types, args, kwargs)
         container = type(returned) if type(returned) in (tuple, list) else None
         with contextlib.suppress(_Unusual):
             tensors = returned if container else [returned]
@@ -61,7 +63,7 @@ class QuickFakeMode(FakeTensorMode):
         operator = describe(func) if isinstance(func, OpOverload) and func.namespace == "aten" else None
         if operator is None or operator.written or operator.changes_metadata or operator.reads_data:
             raise _Unusual
-        if torch.is_inference_mode_enabled() or self.in_kernel_invocation:
+        if torch.is_inference_mode_enabled() or self._mode.in_kernel_invocation:
             raise _Unusual
         return func, self._key(args), tuple(kwargs), self._key(list(kwargs.values())), torch.get_default_dtype()
 
@@ -73,12 +75,12 @@ class QuickFakeMode(FakeTensorMode):
             return repr(value)
         if isinstance(value, (list, tuple)):
             return tuple(map(self._key, value))
-        if not _torch.is_plain_fake(value, self):
+        if not _torch.is_plain_fake(value, self._mode):
             raise _Unusual
         return value.dtype, value.fake_device, value.shape, value.stride(), value.storage_offset(), _bytes(value)
 
     def _describe(self, func: OpOverload, tensor: Any, args: Any) -> _Result:
-        if not _torch.is_plain_fake(tensor, self):
+        if not _torch.is_plain_fake(tensor, self._mode):
             raise _Unusual
         operands = [arg for arg in _torch.pytree.tree_leaves(args) if isinstance(arg, Tensor)]
         shared = [arg for arg in operands if _torch.storage_id(arg) == _torch.storage_id(tensor)]
@@ -94,7 +96,7 @@ class QuickFakeMode(FakeTensorMode):
             meta = torch.empty_strided(result.sizes, result.strides, dtype=result.dtype, device=_META)
             if result.offset is not None:
                 meta.set_(args[0].untyped_storage(), result.offset, result.sizes, result.strides)
-        return FakeTensor(self, meta.data, result.device)
+        return FakeTensor(self._mode, meta.data, result.device)
 
 
 def _bytes(tensor: Tensor) -> int:
@@ -107,7 +109,7 @@ def _bytes(tensor: Tensor) -> int:
 class QuickArguments(_torch.FakeArguments):
     def __init__(self) -> None:
         super().__init__()
-        self.mode = QuickFakeMode(shape_env=self.mode.shape_env)
+        vars(self.mode)["dispatch"] = _Memory(self.mode)
 
     def add_fixed(self, tensor: Tensor) -> None:
         """As `add_tensor` with no symbols, for a trace that makes no guards."""
