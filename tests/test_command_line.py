@@ -75,7 +75,7 @@ def test_failing_script_shows_its_own_traceback(tmp_path, capsys):
     (tmp_path / "train.py").write_text("raise KeyError('mine')")
     assert main(["explain", "train.py"]) == 1
     printed = capsys.readouterr().err
-    assert "KeyError: 'mine'" in printed and "runpy" not in printed and "made no call of torch.compile" in printed
+    assert "KeyError: 'mine'" in printed and "__main__.py" not in printed and "made no call of torch.compile" in printed
 
 
 @pytest.mark.parametrize(

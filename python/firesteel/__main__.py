@@ -8,9 +8,9 @@ import dataclasses
 import functools
 import math
 import os
-import runpy
 import sys
 import traceback
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -64,12 +64,22 @@ def _as_backend(ours: Callable[..., Any], **defaults: object) -> Iterator[None]:
         _say("the script made no call of torch.compile in this process")
 
 
+def _execute(path: str) -> None:
+    """Unlike `runpy`, it leaves `sys.argv[0]` as the user typed it."""
+    ours, module = sys.modules["__main__"], types.ModuleType("__main__")
+    module.__file__, sys.modules["__main__"] = path, module
+    try:
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    finally:
+        sys.modules["__main__"] = ours
+
+
 def _run_script(script: str, arguments: Sequence[str]) -> int:
     """As `python script arguments` would. Gives the exit status."""
     sys.argv = [script, *arguments]
     sys.path[0] = os.path.dirname(os.path.realpath(script))
     try:
-        runpy.run_path(os.path.abspath(script), run_name="__main__")
+        _execute(os.path.abspath(script))
     except SystemExit as exit:
         if exit.code is not None and not isinstance(exit.code, int):
             print(exit.code, file=sys.stderr)

@@ -33,8 +33,10 @@ def shrink(case: Case, differs: Callable[[Case], bool]) -> Case:
     # Settings and transforms begin and end in pairs, so they are not dropped one by one.
     settings = [node for node in case.module.graph.nodes if is_stateful(node)]
     operators = case.operators
-    suffices(operators + settings)
     operators = _minimal(operators, lambda some: suffices(some + settings))
+    if smallest is case:
+        # It may still have arguments that nothing uses.
+        suffices(operators + settings)
     if settings and not suffices(operators):
         position = {node: at for at, node in enumerate(case.module.graph.nodes)}
         suffices(operators + _without_empty_regions(sorted(operators + settings, key=position.__getitem__)))
