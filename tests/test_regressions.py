@@ -85,3 +85,15 @@ def test_an_integer_to_a_negative_symbolic_power_is_a_float(compile):
 def test_an_integer_result_is_not_written_to_a_bool(compile):
     run, x = compile(lambda x, k: (x > 0).mul_(k), dynamic=False), torch.randn(3)
     return run(x, True), refuses("can't be cast", run, x, 2)
+
+
+@as_in_eager
+def test_what_is_padded_without_grad_passes_none_on(compile):
+    def f(x):
+        with torch.no_grad():
+            padded = F.pad(x, (1, 2))
+        return padded.double(), F.pad(x, (2, 0)).sin()
+
+    x = leaf(4, 3)
+    outputs = compile(f)(x)
+    return outputs, torch.autograd.grad(outputs[1].sum(), x)

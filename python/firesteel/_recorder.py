@@ -270,7 +270,9 @@ class Recorder(Tracker, _torch.DispatchMode):
         if not isinstance(result, torch.Tensor) or result.layout is not torch.strided:
             return result
         offset = result.storage_offset()
-        return torch.empty_like(result) if self.knows(result) or not isinstance(offset, int) or offset else result
+        # Some, such as that of padding, also copy `requires_grad`, which is autograd's to decide.
+        is_fresh = not (self.knows(result) or result.requires_grad) and isinstance(offset, int) and not offset
+        return result if is_fresh else torch.empty_like(result)
 
     def _outcomes(self, operator: Operator, values: list[Any], results: list[Any]) -> list[Any]:
         if operator.is_ours or not operator.is_aten:

@@ -35,8 +35,8 @@ pub fn run<'a>(trace: &Trace, aliases: &'a Aliases<'a>) -> Result<(Memory<'a>, V
                     pass.versions.note_silent_write(target);
                 }
                 if !pass.is_copy_onto_itself(target, source, tracked) {
-                    checks::check_history(&pass.memory.emit, aliases, target, tracked)?;
                     checks::check_write(&mut pass.memory.emit, aliases, target, source, exclusive, reads)?;
+                    checks::check_history(&pass.memory.emit, aliases, target, tracked)?;
                     pass.write(target, source, tracked, !reads.contains(&source))?;
                 }
             }

@@ -173,7 +173,7 @@ fn pieces_of_an_unsafe_split_do_not_disturb_each_other() {
          return t6",
         expect![[r#"
             v0: f32[4] grad = input
-            v1: f32[4] grad = aten.neg.default v0
+            v1: f32[4] grad = aten.neg.default v0 !altered(v1)
             v2: f32[2] grad, v3: f32[2] grad = aten.unsafe_split.Tensor v1, 2, 0
             v4: f32[2] grad = aten.sigmoid.default v2
             v5: f32[4] = aten.slice_scatter.default v1, v4, 0, 0, 2, 1
