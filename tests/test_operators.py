@@ -57,8 +57,8 @@ x.sigmoid(), (x + 0).angle(), torch.special.entr(x), x.atan2(y), x.hypot(y), x.x
 x**0.5, x**-0.5, x**1.7, x**y, 2**x, F.silu(x), F.mish(x), F.softplus(x, 2, 3), F.logsigmoid(x), F.elu(x), F.selu(x)
 F.celu(x, 0.7), F.hardsigmoid(x), F.hardswish(x), F.prelu(x, y[0]), x.logit(), x.logit(0.1)
 x.lgamma(), x.digamma(), x.abs().polygamma(1), x.polygamma(2), x.polygamma(5), x.erfinv(), (x / 4).erfinv()
-S.ndtri(x.sigmoid()), S.erfcx(x), S.log_ndtr(x), x.i0(), S.i0e(x * 9), S.i1(x), S.i1e(x * 9), S.modified_bessel_i1(x)
-S.spherical_bessel_j0(x), S.modified_bessel_i0(x)
+S.ndtri(x / 4), S.erfcx(x), S.log_ndtr(x), x.i0(), S.i0e(x * 9), S.i1(x), S.i1e(x * 9), S.modified_bessel_i1(x)
+S.ndtri(x * 1e-30), S.spherical_bessel_j0(x), S.modified_bessel_i0(x)
 """
 # Within rounding, on ordinary values.
 ORDINARY = """

@@ -90,7 +90,8 @@ def _add(report: Report, sample: Sample, verdict: Verdict) -> None:
             report.library.setdefault(step, set()).update(library)
             report.declined |= set() if listener.is_exotic else library
             # A call that eager did not make may stand for any that it did.
-            report.native |= listener.names - library if library <= listener.names and not listener.is_exotic else set()
+            if library <= listener.names and not listener.is_exotic:
+                report.native |= {name for name in listener.names - library if hasattr(torch.ops.aten, name)}
 
 
 @functools.cache

@@ -87,12 +87,24 @@ class Sample:
         plain = self.observe(self.function(), unchanged)
         # Nothing is more precise than float64, so there the error of float32 is scaled down to stand for its own.
         is_double = any(isinstance(leaf, Tensor) and leaf.dtype == torch.float64 for leaf in self.leaves)
-        other = self.observe(self.function(), unchanged, torch.float32 if is_double else torch.float64)
+        region = unchanged if any(map(_is_float, self.leaves)) else _doubles_by_default
+        other = self.observe(self.function(), region, torch.float32 if is_double else torch.float64)
         for name, value in plain.values.items():
             if is_double and value.is_floating_point() and other.values.get(name, value[None]).shape == value.shape:
                 other.values[name] = value + (other.values[name] - value) * 2.0**-29
         same_draws = other.facts.get("next random number") == plain.facts["next random number"]
         return [other] * same_draws + jittered(lambda region: self.observe(self.function(), region))
+
+
+@contextlib.contextmanager
+def _doubles_by_default(step: str) -> Iterator[None]:
+    """A function of integers computes in the default dtype."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(default)
 
 
 def _spell(value: Any, places: Iterator[int]) -> str:

@@ -212,7 +212,9 @@ impl Axis {
             (reaches, weights) = (reaches | (inside & at.eq(own)), weights + at.eq(own).select(weight, 0));
         }
         let term = |step: i64| {
-            let row = |table: Expr<'a>| table.view(&[self.from.clone()], |index| vec![step.into(), index[0].clone()]);
+            let row = |table: Expr<'a>| {
+                table.view(std::slice::from_ref(&self.from), |index| vec![step.into(), index[0].clone()])
+            };
             self.along(row(reaches), g).select(self.read(g, row(window)) * self.along(row(weights), g), 0)
         };
         Some((0..width).fold(g.number(0), |sum, step| sum + term(step)))
