@@ -83,7 +83,8 @@ F.pad(x, (2, 3), "reflect"), F.pad(x[None], (2, 3, 1, 0), "replicate"), torch._f
 
 def expressions(text):
     lines = text.strip().splitlines()
-    return [ast.get_source_segment(line, item) for line in lines for item in ast.parse(line, mode="eval").body.elts]
+    parsed = [(line, ast.parse(f"{line},", mode="eval").body) for line in lines]
+    return [ast.get_source_segment(line, item) for line, items in parsed for item in items.elts]
 
 
 def operands(dtype, special):
