@@ -24,7 +24,9 @@ fn sums(t: &mut Table) {
     t.op("sub.Tensor sub.Scalar").lower(|c| add(c, [0, 1], true)).passes(0).grad(1, |d, g| Some(d.scaled(-g, 2)));
     t.op("rsub.Tensor rsub.Scalar").lower(|c| add(c, [1, 0], true)).grad(0, |d, g| Some(d.scaled(-g, 2))).passes(1);
     t.op("neg").lower(|c| c.map(Numbers, [0], |[x]| Some(-x))).grad(0, |_, g| Some(-g));
-    t.op("abs").lower(|c| c.map(Numbers, [0], |[x]| Some(x.abs()))).grad(0, |d, g| Some(g * d.tensor(0)?.apply("sgn")));
+    t.op("abs")
+        .lower(|c| c.map(if c.on_cpu() { Numbers } else { Any }, [0], |[x]| Some(x.abs())))
+        .grad(0, |d, g| Some(g * d.tensor(0)?.apply("sgn")));
     t.op("sign sgn").lower(|c| c.map(Any, [0], |[x]| Some(x.sign()))).flat(0);
     t.op("lerp.Scalar lerp.Tensor")
         .lower(lerp)

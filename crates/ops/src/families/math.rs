@@ -76,8 +76,11 @@ fn rounding(t: &mut Table) {
 }
 
 fn composite(t: &mut Table) {
-    t.op("angle")
-        .lower(|c| c.map(ToFloat, [0], |[x]| Some(x.is_nan().select(x, x.bits().lt(0).select(PI, x.number(0))))));
+    t.op("angle").lower(|c| {
+        let dtype = c.promoted(ToFloat, &[0])?;
+        require(c.on_cpu() || dtype == dtype.widened())?;
+        c.map(ToFloat, [0], |[x]| Some(x.is_nan().select(x, x.bits().lt(0).select(PI, x.number(0)))))
+    });
     t.op("sinc").lower(|c| c.map(ToFloat, [0], |[x]| Some(x.eq(0).select(1, (x * PI).unary(Unary::Sin) / (x * PI)))));
     t.op("special_entr")
         .lower(|c| c.map(ToFloat, [0], |[x]| Some(x.lt(0).select(f64::NEG_INFINITY, x.eq(0).select(0, -x * x.log())))))
