@@ -1,5 +1,6 @@
 """What becomes of the arguments of a compiled function: their memory, history, metadata and versions."""
 
+import pytest
 import torch
 from observations import gradients, observe, refuses
 from scenarios import as_in_eager, leaf, outcome
@@ -235,6 +236,7 @@ def test_set_leaves_older_views_with_the_old_storage(compile):
     return old, x, other, x.data_ptr() == other.data_ptr(), old.data_ptr() == x.data_ptr() + 4
 
 
+@pytest.mark.cpu
 @as_in_eager
 def test_a_failed_operator_raises_its_own_error_and_writes_nothing(compile):
     g, total, table = compile(lambda total, table, index: total.add_(table[index])), torch.randn(1), torch.randn(3)

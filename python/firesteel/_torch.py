@@ -546,7 +546,7 @@ def passing_compile() -> Iterator[dict[str, Any]]:
 
 def with_unknown_history(fake: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
     with torch.enable_grad(), mode:
-        return torch._C._functions.DelayedError("an argument has no history", 1)(fake.requires_grad_())  # type: ignore[no-any-return]
+        return torch._C._functions.DelayedError("an argument has no history", 1)(fake.requires_grad_())
 
 
 class FakeArguments:

@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 
 import torch
+
 from tools.zoo.architectures import ARCHITECTURES
 from tools.zoo.trial import LENGTHS, Outcome, try_out
 

@@ -96,6 +96,9 @@ _transformer("state space", "mamba", "ForCausalLM", lambda length: _text(length 
 _transformer("state space", "mamba2", "ForCausalLM", **_STATES, num_heads=12, head_dim=32, n_groups=2, chunk_size=16)
 
 
+_LETTERS: dict[str, Any] = {"vocab_size": 29, "conv_dim": [48] * 3, "conv_stride": [5, 2, 2], "conv_kernel": [10, 3, 3]}
+
+
 def _spectrograms(length: int) -> dict[str, Any]:
     return {"input_features": torch.randn(BATCH, 40, 150), "labels": _text(length)["labels"]}
 
@@ -120,7 +123,7 @@ _transformer(
     "wav2vec2",
     "ForCTC",
     _waveforms,
-    **_ENCODER | {"vocab_size": 29, "conv_dim": [48] * 3, "conv_stride": [5, 2, 2], "conv_kernel": [10, 3, 3]},
+    **_ENCODER | _LETTERS,
     num_conv_pos_embeddings=16,
     mask_time_prob=0.0,
     layerdrop=0.0,
@@ -193,7 +196,7 @@ _transformer(
 
 
 def _fcos() -> Subject:
-    from torchvision.models.detection import FCOS, anchor_utils, fcos
+    from torchvision.models.detection import FCOS, anchor_utils, fcos  # type: ignore[import-untyped]
 
     backbone: Any = nn.Sequential(nn.Conv2d(3, 32, 7, 4, 3), nn.ReLU(), nn.Conv2d(32, 64, 3, 2, 1))
     backbone.out_channels = 64

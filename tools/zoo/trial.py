@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from tools.zoo.architectures import Subject
 from torch import Tensor
+
+from tools.zoo.architectures import Subject
 
 # The first is compiled for its sizes, the second makes them symbolic, and the third is served by that.
 LENGTHS = (61, 48, 77)

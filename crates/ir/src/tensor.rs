@@ -46,7 +46,7 @@ impl TensorType {
         let mut order: Vec<usize> = (0..self.rank()).collect();
         let placed: Vec<usize> = (0..self.rank()).filter(|&dim| self.strides[dim] != 0).collect();
         let mut sorted = placed.clone();
-        sorted.sort_by_cached_key(|&dim| Reverse((self.strides[dim].hint().abs(), self.sizes[dim] != 1)));
+        sorted.sort_by_cached_key(|&dim| Reverse((self.strides[dim].hint().unsigned_abs(), self.sizes[dim] != 1)));
         placed.into_iter().zip(sorted).for_each(|(place, dim)| order[place] = dim);
         order
     }

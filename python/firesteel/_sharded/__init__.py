@@ -52,7 +52,7 @@ class Sharded:
                 raise Unsupported("random numbers for distributed tensors are not compiled on a GPU or in a checkpoint")
         except Exception as error:
             culprit = self._block.outputs[error.position] if isinstance(error, EntangledOutputError) else None
-            if culprit in self._block.body:
+            if culprit is not None and culprit in self._block.body:
                 return self._cut_at(culprit)
             self._fallback = Fallback(self._block, error, self._options, self._fallback)
             return self._fallback

@@ -155,7 +155,7 @@ impl Prim {
 }
 
 impl Failure {
-    pub fn describe(&self, witness: i64, bound: i64) -> String {
+    pub fn describe(&self, witness: impl std::fmt::Display, bound: impl std::fmt::Display) -> String {
         self.message.replace("{witness}", &witness.to_string()).replace("{bound}", &bound.to_string())
     }
 }

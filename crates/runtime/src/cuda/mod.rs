@@ -50,7 +50,7 @@ pub(crate) struct Queue<'r>(Vec<(Option<u32>, firesteel_cuda::Launch<'r>)>);
 fn messages(launch: &Launch) -> Vec<Option<String>> {
     let message = |(failure, loc): &(firesteel_ir::prim::Failure, SourceLoc)| {
         let bound = failure.bound.as_const().map_or("?".to_owned(), |bound| bound.to_string());
-        Some(format!("{} ({loc})", failure.message.replace("{witness}", "?").replace("{bound}", &bound)))
+        Some(format!("{} ({loc})", failure.describe("?", bound)))
     };
     launch.failures.iter().map(message).collect()
 }

@@ -342,7 +342,7 @@ impl Chooser<'_, '_> {
         let node = &self.chosen.graph.nodes[value];
         let repeats_across_rows = |demand: &Demand| {
             let walked = self.chosen.walked(demand.stage);
-            let innermost = walked.order().into_iter().filter(|&dim| walked.sizes[dim] != 1).next_back();
+            let innermost = walked.order().into_iter().rfind(|&dim| walked.sizes[dim] != 1);
             let mut varies = false;
             let mut note = |atom: &Atom| varies |= matches!(atom, Atom::Index { id, .. } if Some(*id) == innermost);
             demand.index.iter().for_each(|size| size.visit(&mut note));
