@@ -345,6 +345,8 @@ def test_dropout_saves_only_its_mask():
     "f",
     [
         lambda x, y: x.sgn(),
+        lambda x, y: x.floor().exp(),
+        lambda x, y: (x * 1).zero_().relu_(),
         lambda x, y: x.prod(0),
         lambda x, y: x.cummax(0).values,
         lambda x, y: x ** y.detach(),

@@ -50,7 +50,7 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
 
     // Latest first, which is the order in which eager's engine runs nodes and adds up their gradients.
     let (mut stale_reads, mut altered_reads) = (Vec::new(), Vec::new());
-    let (mut held, mut stale_held) = (Vec::new(), None);
+    let (mut held, mut stale_held, mut passed_on) = (Vec::new(), None, Vec::new());
     for (id, node) in forward.nodes.iter().rev() {
         let operands = node.call.operands();
         let incoming: Vec<_> = node.call.results.iter().map(|result| sums.sums[*result.tensor()?]).collect();
@@ -75,6 +75,7 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
             if let Some(gradient) = gradient.filter(|_| wanted) {
                 let gradient = fit(&mut sums.graph, gradient, forward.ty(operand), &node.call.loc)?;
                 sums.add(operand, gradient, &node.call.loc)?;
+                passed_on.push(gradient);
             }
         }
     }
@@ -97,7 +98,12 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
     }
     let is_unreached = |&value: &Value| useful.contains(value) && sums[value].is_none() && !wanted.contains(&value);
     let unreached = needed.iter().copied().filter(is_unreached).collect();
-    let stale_read = stale_reads.into_iter().find(|&(reader, ..)| live.contains(reader));
+    // Eager also computes a gradient that an earlier operator, such as `zero_`, then replaces by zeros.
+    let run_by_eager = live_nodes(&graph, passed_on.into_iter().chain(results), must_run);
+    let discarded = graph.nodes.keys().filter(|&node| is_added(node) && run_by_eager.contains(node));
+    let discarded = discarded.filter(|&node| !live.contains(node)).flat_map(|node| graph.nodes[node].call.operands());
+    held.extend(discarded.copied().filter(|&value| forward.values.is_valid(value)));
+    let stale_read = stale_reads.into_iter().find(|&(reader, ..)| run_by_eager.contains(reader));
     let stale = stale_read.map(|(_, node, stale)| (node, stale)).or(stale_held);
     let refusal = stale.map(|(node, stale)| overwritten(&forward.nodes[node].call, forward.ty(stale)));
     Ok(Joint { graph, tangents, buffers, gradients, backward, needed, unreached, held, refusal })
