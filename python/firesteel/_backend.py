@@ -16,7 +16,7 @@ from firesteel._fallback import Fallback
 from firesteel._masks import drop_vacuous_masks
 from firesteel._options import Options, check_torch_version
 from firesteel._progress import follow_dynamo
-from firesteel._sharded import Sharded
+from firesteel._sharded import is_sharded
 from firesteel._split import Split, needs_split, specialize_block
 from firesteel._verify import Verified
 
@@ -49,7 +49,7 @@ def compile_graph(module: GraphModule, examples: Sequence[Any], settings: Option
     if needs_split(block):
         return Split(block, settings)
     variants = specialize_block(block, settings)
-    if isinstance(variants, Sharded):
+    if is_sharded(block):
         return variants
     try:
         return _compile_symbolic(module, examples, variants, settings)

@@ -58,7 +58,12 @@ def specialize_block(block: Block, options: Options) -> Callable[..., Any]:
         is_outermost = bool(nodes) and (nodes[0], True) in _with_nesting(block)
         return cut_at(nodes[0]) if is_outermost and _is_one_operator(nodes[0]) else None
 
-    return Sharded(block, options, cut_at) if is_sharded(block) else specialize(block, options, cut)
+    if not is_sharded(block):
+        return specialize(block, options, cut)
+    # A trace of the backward could not see what a checkpoint has captured, so each stays around its compiled body.
+    nested = ((node, higher_order_name(node)) for node, outermost in _with_nesting(block) if outermost)
+    checkpoints = {node for node, name in nested if name.endswith("checkpoint")}
+    return Split(block, options, checkpoints) if checkpoints else Sharded(block, options, cut_at)
 
 
 def _is_one_operator(node: Node) -> bool:

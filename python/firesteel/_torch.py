@@ -50,6 +50,8 @@ without_modes = _disable_current_modes
 suggested_memory_format = suggest_memory_format
 negated_view = torch._neg_view
 assume = torch._check
+# Unlike `torch.compiler.disable`, it imports Dynamo only at the first call.
+hidden_from_dynamo = torch._disable_dynamo
 is_transformed = _functorch.is_functorch_wrapped_tensor
 is_grad_transformed = _functorch.is_gradtrackingtensor
 BATCH_NORM_WITH_STATISTICS = aten._native_batch_norm_legit_functional.default

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from firesteel import _torch
 from firesteel._ambient import Ambient
-from firesteel._block import Block, higher_order_name
+from firesteel._block import Block
 from firesteel._core import Unsupported
 from firesteel._fallback import Fallback
 from firesteel._options import Options
@@ -48,8 +48,9 @@ class Sharded:
     def _compile(self, distinct: Sequence[Any], places: Sequence[int]) -> Callable[..., Any]:
         try:
             program = LocalProgram(lambda *args: self._block(*(args[at] for at in places)), distinct)
-            if any(map(draws, program.forward.body)) and self._moves_generator(distinct):
-                raise Unsupported("random numbers for distributed tensors are not compiled on a GPU or in a checkpoint")
+            # There PyTorch moves the generator from Python around each draw, which a trace does not show.
+            if not all(tensor.is_cpu for tensor in take_apart(distinct)[1]) and any(map(draws, program.forward.body)):
+                raise Unsupported("random numbers for distributed tensors are not compiled on a GPU")
         except Exception as error:
             culprit = self._block.outputs[error.position] if isinstance(error, EntangledOutputError) else None
             if culprit is not None and culprit in self._block.body:
@@ -57,11 +58,6 @@ class Sharded:
             self._fallback = Fallback(self._block, error, self._options, self._fallback)
             return self._fallback
         return _Variant(program, self._options)
-
-    def _moves_generator(self, args: Sequence[Any]) -> bool:
-        """Whether PyTorch sets the generator's state from Python around a draw, which a trace does not show."""
-        is_checkpointed = any("checkpoint" in higher_order_name(node) for node in self._block.body)
-        return is_checkpointed or not all(tensor.is_cpu for tensor in take_apart(args)[1])
 
 
 class _Variant:
@@ -111,7 +107,7 @@ class ShardedFiresteel(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_torch.hidden_from_dynamo
     def backward(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("firesteel: create_graph=True does not pass through a compiled graph on DTensors")
