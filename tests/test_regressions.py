@@ -97,3 +97,14 @@ def test_what_is_padded_without_grad_passes_none_on(compile):
     x = leaf(4, 3)
     outputs = compile(f)(x)
     return outputs, torch.autograd.grad(outputs[1].sum(), x)
+
+
+def test_a_symbolic_size_that_is_one_broadcasts():
+    def f(x):
+        odd = x[:, 1::2]
+        return (odd if odd.shape[1] == 1 else odd[:, :1]).masked_fill(x > 0, 1.0) + x[:, 1::2].sum()
+
+    compiled = compile_with_firesteel(f, dynamic=True)
+    for width in (2, 3, 5):
+        x = torch.randn(4, 2 * width)[:, ::2]
+        torch.testing.assert_close(compiled(x), f(x))

@@ -50,6 +50,14 @@ class Recorder(Tracker, _torch.DispatchMode):
         """A recorder for a region that shares this one's symbols."""
         return Recorder(self.fake_mode, self.origins, self.symbolic)
 
+    def new_slot(self, tensor: torch.Tensor, view_of: Slot | None = None) -> Slot:
+        slot = super().new_slot(tensor, view_of)
+        for size in slot.sizes if self.symbolic else ():
+            # Sizes 0 and 1 change what broadcasts and what is dense, so each gets a guard and its own compile.
+            if isinstance(size, torch.SymInt) and _torch.hint(size) in (0, 1) and size == _torch.hint(size):
+                self.origins.guarded.append(size)
+        return slot
+
     # What the interpreter reports
 
     def attempt(self, step: Callable[[], T]) -> T:

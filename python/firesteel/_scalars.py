@@ -91,6 +91,8 @@ class Origins:
     """Where the symbolic numbers of one recording come from."""
 
     def __init__(self) -> None:
+        self.guarded: list[torch.SymInt] = []
+        """Sizes that a guard holds at their hints. PyTorch simplifies only a symbol so, and not `n // 2`."""
         self.by_identity: dict[int, Formula | Binding] = {}
         self.sizes: set[Any] = set()
         """The symbols that calls bind through the sizes of their results."""
@@ -175,7 +177,9 @@ class Resolver:
         self._environment, self._origins = environment, origins
         self._given = {_torch.expression(number) for number in given if isinstance(number, SYMBOLIC)}
         self._symbols = 0
-        self._scalars: dict[Any, Scalar] = {}
+        self._scalars: dict[Any, Scalar] = {
+            _torch.expression(size): Scalar.constant(int(_torch.hint(size))) for size in origins.guarded
+        }
         self._origin_of: dict[Any, Formula | Binding] = dict(origins.definitions)
         for origin in origins.by_identity.values():
             if isinstance(origin, Binding):

@@ -105,13 +105,7 @@ class Tracker:
     def new_slot(self, tensor: torch.Tensor, view_of: Slot | None = None) -> Slot:
         if tensor.is_nested or tensor.is_quantized:
             raise Unsupported("nested and quantized tensors are not compiled")
-        slot = Slot(tensor, view_of)
-        if self.symbolic:
-            for size in slot.sizes:
-                # Sizes 0 and 1 change what broadcasts and what is dense, so each gets a guard and its own compile.
-                if isinstance(size, torch.SymInt) and _torch.hint(size) in (0, 1):
-                    bool(size == _torch.hint(size))
-        return slot
+        return Slot(tensor, view_of)
 
     def empty_like(self, slot: Slot) -> torch.Tensor:
         """A fake tensor of the slot's type that no recorder knows."""
