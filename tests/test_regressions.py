@@ -108,3 +108,11 @@ def test_a_symbolic_size_that_is_one_broadcasts():
     for width in (2, 3, 5):
         x = torch.randn(4, 2 * width)[:, ::2]
         torch.testing.assert_close(compiled(x), f(x))
+
+
+def test_a_result_of_overlapping_windows_has_eagers_strides():
+    def f(x, y):
+        return x.unfold(0, 2, 1) < y
+
+    x, y = torch.randn(5, 1, 1), torch.randn(4, 1, dtype=torch.bfloat16)
+    torch.testing.assert_close(compile_with_firesteel(f)(x, y), f(x, y), check_stride=True)

@@ -73,13 +73,16 @@ def run_on_fakes(operator: Operator, values: list[Any]) -> Any:
 
 def _corrected(operator: Operator, values: list[Any], result: Any) -> Any:
     """`result`, or the same with another layout for its first tensor."""
-    if operator.name not in _SUSPECTS or not _is_known([values, result]):
+    is_suspect = operator.name in _SUSPECTS
+    combines = operator.is_pointwise and isinstance(result, torch.Tensor) and len(tensors_in(values)) > 1
+    if not (is_suspect or combines) or not _is_known([values, result]):
         return result
-    typical = _typical(values)
-    if operator.name not in _TRANSFORMS and all(_is_sorted(_typical(tensor)) for tensor in tensors_in(values)):
+    operands = [_typical(tensor) for tensor in tensors_in(values)]
+    is_unusual = is_suspect and (operator.name in _TRANSFORMS or not all(map(_is_sorted, operands)))
+    if not is_unusual and not any(map(_has_ties, operands)):
         return result
     first, *rest = leaves(result)
-    real = _real_result(operator, typical)
+    real = _real_result(operator, _typical(values))
     if real is None or _order(real) == _order(_typical(first)):
         return result
     first = torch.empty_permuted(first.shape, _order(real), dtype=first.dtype, device=first.device)
@@ -110,6 +113,12 @@ def _order(tensor: _Typical) -> list[int]:
 def _is_sorted(tensor: _Typical) -> bool:
     order = [dim for dim in _order(tensor) if tensor.sizes[dim] > 1]
     return order == sorted(order)
+
+
+def _has_ties(tensor: _Typical) -> bool:
+    """Whether two dimensions have one stride, as windows may. Real and fake kernels break such a tie differently."""
+    strides = [stride for size, stride in zip(tensor.sizes, tensor.strides, strict=True) if size > 1 and stride]
+    return len(set(strides)) < len(strides)
 
 
 @functools.lru_cache(maxsize=256)
