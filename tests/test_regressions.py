@@ -116,3 +116,23 @@ def test_a_result_of_overlapping_windows_has_eagers_strides():
 
     x, y = torch.randn(5, 1, 1), torch.randn(4, 1, dtype=torch.bfloat16)
     torch.testing.assert_close(compile_with_firesteel(f)(x, y), f(x, y), check_stride=True)
+
+
+def test_a_view_as_a_narrower_dtype_keeps_eagers_strides():
+    def f(x):
+        return (x + 0).view(torch.int16)
+
+    x = (torch.randn(3, 3) > 0).expand(2, 3, 3).transpose(0, 2)
+    torch.testing.assert_close(compile_with_firesteel(f)(x), f(x), check_stride=True)
+
+
+def test_backward_refuses_a_write_to_an_expanded_view():
+    def f(x):
+        mean = x.mean()
+        mean.expand_as(x).fill_(1)
+        return mean
+
+    for function in f, compile_with_firesteel(f):
+        result = function(torch.randn(4, 3, requires_grad=True))
+        with pytest.raises(RuntimeError, match="more than one element"):
+            result.backward()

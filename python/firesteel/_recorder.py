@@ -322,6 +322,8 @@ class Recorder(Tracker, _torch.DispatchMode):
             if operator.parameters[at].is_out and isinstance(values[at], torch.Tensor):
                 recorded[at] = self.track(values[at], self._resized(values[at], recorded[at]))
         tracked = self.is_followed(values)
+        if tracked and any(map(_is_expanded_view, slots_in([recorded[at] for at in written]))):
+            raise NeedsEager("a write to an expanded view, whose backward eager may refuse, is not compiled")
         if operator.op is aten.copy_.default:
             target, source = recorded[:2]
             if not isinstance(source, Slot):
@@ -420,6 +422,14 @@ def _draw_with_gaps(operator: Operator, target: torch.Tensor, *args: Any) -> tor
         target.shape, [2 * stride for stride in target.stride()], dtype=target.dtype, device="cpu"
     )
     return torch.empty_like(target).copy_(operator.run([spaced, *args]))
+
+
+def _is_expanded_view(slot: Slot) -> bool:
+    sizes = (
+        size for size, stride in zip(slot.sizes, slot.strides, strict=False) if isinstance(stride, int) and not stride
+    )
+    repeats = any(isinstance(size, SYMBOLIC) or size > 1 for size in sizes)
+    return repeats and slot.base is not None
 
 
 def _draws_through_a_mask(target: torch.Tensor) -> bool:

@@ -72,11 +72,11 @@ fn lower_call(
     values.map(|value| if copying.is_some() { in_view_order(builder, value?, &loc) } else { value }).collect()
 }
 
-/// The `_copy` form of a view is contiguous. No kernel of ours reads a foreign dtype, and so nothing else would give
-/// it back the view's order in memory, which the library calls that follow pass on to their results.
+/// The `_copy` form of a view is contiguous. The caller would get it so, and library calls would pass that on to their
+/// results, so it is given back the view's order in memory.
 fn in_view_order(builder: &mut Builder, copy: Value, loc: &SourceLoc) -> Option<Value> {
     let ty = builder.ty(copy).densified();
-    if ty.opaque || ty.is_native() || ty.is_contiguous() {
+    if ty.opaque || ty.is_contiguous() {
         return Some(copy);
     }
     let layout = vec![Arg::Tensor(copy), Arg::sizes(&ty.sizes), Arg::sizes(&ty.strides)];
