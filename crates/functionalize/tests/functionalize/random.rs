@@ -12,6 +12,12 @@ use crate::generate::Generator;
 
 /// `view(dtype)` between widths, which lowering leaves to the library.
 fn reinterpret(call: &Call<&Tensor>, _: &mut Bindings) -> Result<Vec<Tensor>, RunError> {
+    // These put the result in the view's order, which means nothing to tensors without strides.
+    if let ("aten.new_empty_strided.default", [tensor]) | ("aten.copy.default", [_, tensor]) =
+        (&*call.op, &call.operands()[..])
+    {
+        return Ok(vec![(**tensor).clone()]);
+    }
     let ("aten.view_copy.dtype", &[Arg::Tensor(from), Arg::DType(dtype)]) = (&*call.op, &call.args[..]) else {
         return Err(RunError::UnknownOperator(call.op.to_string()));
     };
