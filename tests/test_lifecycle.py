@@ -114,6 +114,14 @@ def test_a_selective_checkpoint_policy_gives_eagers_gradients():
     torch.testing.assert_close(gradients(torch.compile(loss, backend="firesteel")), gradients(loss))
 
 
+@pytest.fixture
+def interruptible():
+    """A shell starts a background job with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def interrupt_at_call(count, work):
     """Sends Ctrl-C when `work` enters the `count`th function of ours. Whether there were that many."""
 
@@ -135,7 +143,7 @@ def interrupt_at_call(count, work):
     return False
 
 
-def test_ctrl_c_during_a_compile_arrives_and_leaves_nothing_behind():
+def test_ctrl_c_during_a_compile_arrives_and_leaves_nothing_behind(interruptible):
     def f(x):
         with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
             scale = (x @ x).float().sum()
@@ -156,7 +164,7 @@ def test_ctrl_c_during_a_compile_arrives_and_leaves_nothing_behind():
     assert count > 100
 
 
-def test_ctrl_c_during_a_step_arrives_and_the_next_step_works():
+def test_ctrl_c_during_a_step_arrives_and_the_next_step_works(interruptible):
     @torch.library.custom_op("lifecycle::press", mutates_args=())
     def press(x: torch.Tensor) -> torch.Tensor:
         if presses:
