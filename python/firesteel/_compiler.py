@@ -127,10 +127,11 @@ class Compilation:
         literals = [literal for literal, _ in self._recorder.literals]
         self.prepend([slot for _, slot in self._recorder.literals])
         trace = self._trace()
-        if underived := trace.underived(DISTRUSTED_RULES):
+        underived = [self.recording.statements[at] for at in trace.underived(DISTRUSTED_RULES)]
+        underived += (call for call, (operator, _) in self._recorder.calls.items() if not operator.derives_like_twin)
+        if underived:
             with self._naming_the_line():
-                for at in underived:
-                    statement = self.recording.statements[at]
+                for statement in dict.fromkeys(underived):
                     assert isinstance(statement, Compute)
                     self._recorder.line = statement.line
                     statement.derivative = record_formula(self._recorder, statement)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -75,6 +75,8 @@ def record_formula(outer: Recorder, statement: Compute) -> Derivative:
     operator, needs_grad = outer.calls[statement]
     if statement.op == "aten.cumprod.default" and statement.args[0].dtype is statement.results[0].dtype:
         return _cumprod_formula(outer, statement)
+    if not operator.derives_like_twin:
+        statement = dataclasses.replace(statement, writes=(0,))
     recorder = _Replay(outer, statement, operator)
     operands: list[torch.Tensor] = []
 
@@ -294,7 +296,7 @@ def record_function(
     outer.deferred.append(record_backward)
 
 
-@dataclass
+@dataclasses.dataclass
 class _Saved:
     """A saved tensor, by its place in the call."""
 

@@ -24,6 +24,8 @@ _UNDECLARED_WRITES = {
 }
 # Eager lets these write to a tensor whose elements overlap.
 _TOLERATE_OVERLAP = {"fill", "zero", "masked_fill", "index_fill", "index_put", "_index_put_impl"}
+# In place, these have another derivative: one that reads the result, or none at all.
+_OWN_DERIVATIVES = {f"aten.{name}_" for name in ("elu", "celu", "leaky_relu", "acosh", "asinh", "atanh")}
 # Forward-mode differentiation keeps its tangents above us, and leaves these as plain aliases.
 _DUAL_VIEWS = {"aten._make_dual", "aten._fw_primal"}
 
@@ -61,6 +63,7 @@ class Operator:
         self.is_view = aliases or family in _UNDECLARED_VIEWS
         self.is_dual_view = family in _DUAL_VIEWS
         self.hides_writes = family in _UNDECLARED_WRITES
+        self.derives_like_twin = family not in _OWN_DERIVATIVES
         self.tolerates_overlap = family.removeprefix("aten.").removesuffix("_") in _TOLERATE_OVERLAP
         self.checks_overlap = self.is_aten and self.name != "aten.fill_.Tensor"
         """Whether it matters that an operand overlaps the target. `fill_` reads its value before it writes."""
@@ -89,6 +92,13 @@ class Operator:
         if self.hides_writes and dict(zip(self.names, values, strict=True)).get("training", True):
             return [*(self.names.index(name) for name in ("running_mean", "running_var")), *self.written]
         return self.written
+
+    def draws(self, values: Sequence[Any]) -> bool:
+        """Attention is tagged as random whether or not it drops anything."""
+        if not self.is_random:
+            return False
+        rate = dict(zip(self.names, values, strict=True)).get("dropout_p")
+        return not (isinstance(rate, float) and rate == 0)
 
     def is_nondeterministic(self, values: Sequence[Any]) -> bool:
         """Whether eager refuses this call when asked to be deterministic. Library calls refuse by themselves."""

@@ -309,7 +309,7 @@ class Recorder(Tracker, _torch.DispatchMode):
         if operator.reads_data:
             binds |= self.origins.bind_sizes(slots_in(outcomes))
         self.symbolic |= binds
-        ordered = binds or not operator.is_aten or not outcomes or _draws(operator, values)
+        ordered = binds or not operator.is_aten or not outcomes or operator.draws(values)
         statement = self.emit(Compute(operator.name, recorded, outcomes, self.line, ordered))
         needs_grad = [self.needs_grad(tensor) for tensor in tensors_in(values)]
         if any(needs_grad):
@@ -371,7 +371,9 @@ class Recorder(Tracker, _torch.DispatchMode):
             if result.dim() != len(target.sizes) or not fits:
                 return None
         sources = [self.new_slot(result) for result in results]
-        self._emit_call(twin, values, recorded, list(sources))
+        statement = self._emit_call(twin, values, recorded, list(sources))
+        if statement in self.calls and not operator.derives_like_twin:
+            self.calls[statement] = operator, self.calls[statement][1]
         return sources
 
     def _emit_on_copies(
@@ -396,14 +398,6 @@ class Recorder(Tracker, _torch.DispatchMode):
             first = len(slots_in(recorded[:at]))
             statement.writes += tuple(range(first, first + len(slots_in(recorded[at]))))
         return copies
-
-
-def _draws(operator: Operator, values: list[Any]) -> bool:
-    """Attention is tagged as random whether or not it drops anything."""
-    if not operator.is_random:
-        return False
-    rate = dict(zip(operator.names, values, strict=True)).get("dropout_p")
-    return not (isinstance(rate, float) and rate == 0)
 
 
 def _span_if_overlapping(sizes: Sequence[Any], strides: Sequence[Any]) -> int:
