@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -43,17 +44,22 @@ def script(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+    # Dynamo learns once which function is `torch.compile`, and the later tests need it to know the real one.
+    torch.compile(lambda x: torch.compile(torch.sin)(x), backend="eager")(torch.ones(1))
+    monkeypatch.setattr(torch, "compile", torch.compile)
     (tmp_path / "sibling.py").write_text("STEPS = 4")
     (tmp_path / "train.py").write_text(TRAIN)
 
 
 def test_run_passes_arguments_and_status_on(capsys):
-    original, _ = torch.compile, _core._census()
+    _core._census()
     assert main(["run", "train.py", "--help", "-o", "a b"]) == 7
     printed = capsys.readouterr()
     assert printed.out == "['--help', '-o', 'a b'] 0.0\n"
     assert "ignoring the option 'max_autotune'" in printed.err
-    assert _core._census()[0] == 8 and torch.compile is original
+    assert _core._census()[0] == 8
 
 
 def test_verify_counts_the_calls_that_it_checked(capsys):
@@ -72,10 +78,61 @@ def test_explain_reports_on_a_late_step(tmp_path, capsys):
 
 
 def test_failing_script_shows_its_own_traceback(tmp_path, capsys):
-    (tmp_path / "train.py").write_text("raise KeyError('mine')")
+    (tmp_path / "train.py").write_text("import os; os.chdir('..'); raise KeyError('mine')")
     assert main(["explain", "train.py"]) == 1
     printed = capsys.readouterr().err
-    assert "KeyError: 'mine'" in printed and "__main__.py" not in printed and "made no call of torch.compile" in printed
+    assert "KeyError: 'mine'" in printed and "made no call of torch.compile" in printed
+    assert re.findall(r'File ".*/(.*)"', printed) == ["train.py"]
+
+
+def test_script_keeps_its_double_dash_and_its_exception_hook(tmp_path, capsys):
+    (tmp_path / "train.py").write_text("import sys; sys.excepthook = lambda *_: print(sys.argv[1:]); 1 / 0")
+    assert main(["run", "train.py", "--", "-x", "--"]) == 1
+    assert capsys.readouterr().out == "['--', '-x', '--']\n"
+
+
+NESTED = """
+import torch
+
+def keep_all(guards):
+    print("filtered")
+    return [True] * len(guards)
+
+@torch.compile(fullgraph=True, options={"guard_filter_fn": keep_all})
+def f(x):
+    return torch.compile(torch.exp)(x)
+
+print(f(torch.zeros(1)).item())
+"""
+
+
+def test_nested_compile_and_dynamos_own_option_work(tmp_path, capsys):
+    (tmp_path / "train.py").write_text(NESTED)
+    assert main(["run", "train.py"]) == 0
+    assert capsys.readouterr() == ("filtered\n1.0\n", "")
+
+
+DUPLICATES = """
+import copy, torch
+
+model = torch.compile(torch.nn.Tanh())
+model(torch.ones(1))
+copy.deepcopy(model)(torch.ones(1).double())
+torch.save(model, "model.pt")
+"""
+
+
+def test_explained_script_can_copy_and_save_a_compiled_model(tmp_path, capsys):
+    (tmp_path / "train.py").write_text(DUPLICATES)
+    assert main(["explain", "train.py"]) == 0
+    assert "2 graphs" in capsys.readouterr().err
+    x = torch.randn(3)
+    torch.testing.assert_close(torch.load("model.pt", weights_only=False)(x), x.tanh())
+
+
+def test_only_the_first_rank_writes_a_report(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    assert main(["explain", "train.py"]) == 7 and not list(tmp_path.glob("*.html"))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +152,8 @@ def test_bad_command_is_refused_before_anything_runs(arguments, message, capsys)
 
 
 def test_module_runs_as_a_program(tmp_path):
-    (tmp_path / "train.py").write_text("import sys; print(__name__, sys.argv); sys.exit(3)")
+    at_exit = "atexit.register(lambda: print(sys.modules['__main__'].__name__, sys.modules['__main__'].argv))"
+    (tmp_path / "train.py").write_text(f"import atexit, sys; argv = sys.argv; {at_exit}; sys.exit(3)")
     done = subprocess.run([sys.executable, "-m", "firesteel", "run", "train.py", "x"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (3, "__main__ ['train.py', 'x']\n")
 

@@ -2,7 +2,9 @@
 
 import copy
 import json
+import random
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -132,6 +134,46 @@ def test_nothing_is_left_changed(whole_step):
     assert steps_of(firesteel.explain(step, x), "backward")
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
     waiting.backward()
+
+
+class Trainer:
+    def __init__(self):
+        self.model = nn.Linear(4, 4)
+        self.model.register_buffer("average", torch.zeros(4))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1, momentum=0.9)
+        self.schedule = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.5)
+
+    def step(self, x):
+        self.optimizer.zero_grad()
+        self.model.average = self.model.average + x.mean(0)
+        self.model(x).square().sum().backward()
+        self.update()
+
+    @torch.compiler.disable
+    def update(self):
+        self.optimizer.step()
+        self.schedule.step()
+        random.random(), numpy.random.rand()
+
+
+def test_training_goes_on_as_if_a_trainers_step_had_not_been_explained():
+    def train(explains):
+        torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
+        trainer, x, seen = Trainer(), torch.randn(3, 4), []
+        for _ in range(2):
+            if explains:
+                firesteel.explain(trainer.step, x)
+            seen.append(copy.deepcopy(trainer.model.weight.grad))
+            trainer.step(x)
+        return seen, trainer.model.state_dict(), trainer.schedule.last_epoch, random.random(), numpy.random.rand()
+
+    torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+def test_lazy_module_stays_usable():
+    model = nn.LazyLinear(3)
+    firesteel.explain(model, torch.ones(2, 5))
+    assert model(torch.ones(2, 5)).shape == (2, 3) and model.in_features == 5
 
 
 @torch._dynamo.config.patch(recompile_limit=2)

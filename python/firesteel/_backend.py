@@ -33,13 +33,18 @@ def backend(
     name: str | None = None,
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. `name` is the label that `torch.compile` passes on to any backend."""
-    check_torch_version()
-    follow_dynamo()
-    settings = Options.parse(mode, options)
-    settings = dataclasses.replace(settings, memory_budget=settings.memory_budget.for_graph(module))
+    settings = settings_for(module, mode, options)
     if settings.verify:
         return Verified(module, examples, settings, compile_graph)
     return compile_graph(module, examples, settings)
+
+
+def settings_for(module: GraphModule, mode: str | None, options: Mapping[str, object] | None) -> Options:
+    """How every backend of ours begins."""
+    check_torch_version()
+    follow_dynamo()
+    settings = Options.parse(mode, options)
+    return dataclasses.replace(settings, memory_budget=settings.memory_budget.for_graph(module))
 
 
 def compile_graph(module: GraphModule, examples: Sequence[Any], settings: Options) -> Callable[..., Any]:

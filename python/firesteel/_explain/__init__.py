@@ -15,15 +15,16 @@ from torch.autograd.graph import GradientEdge
 from torch.fx import GraphModule
 
 from firesteel import _backend, _torch
+from firesteel._copies import can_copy, copy_arguments
 from firesteel._explain.facts import gather
 from firesteel._explain.report import Report
 from firesteel._explain.session import Session
-from firesteel._explain.undo import Undo
+from firesteel._explain.undo import Undo, keeping_attributes, within_reach
 from firesteel._options import check_torch_version
 from firesteel._progress import follow_dynamo
 from firesteel._torch import pytree
 from firesteel._trace import tensors_in
-from firesteel._trial import can_copy, copy_arguments, keeping_random_state, random_tangents
+from firesteel._trial import keeping_random_state, random_tangents
 
 __all__ = ["Report", "explain"]
 
@@ -34,7 +35,7 @@ _TIMING_SECONDS = 5.0
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Compiles `function`, runs it forward and backward a few times on these arguments, and reports on that.
 
-    Arguments, parameters, buffers, gradients and the random state are left as they were. A function or module that
+    Arguments, modules, optimizers, gradients and the random state are left as they were. A function or module that
     `torch.compile` has returned is compiled afresh, with the same options.
     """
     if not callable(function):
@@ -47,21 +48,26 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     undo = Undo()
     session = Session(undo.note, finds_steps=False)
     flat, structure = pytree.tree_flatten((args, kwargs))
+    reach = within_reach(original, flat)
     dynamic = settings.pop("dynamic", None)
 
     def backend(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        return session.backend(module, examples, **settings)
+        return session(module, examples, **settings)
 
-    # The stance reaches the compiled functions that `function` calls.
-    with _torch.passing_compile() as isolation, session.listening(), torch.compiler.set_stance(force_backend=backend):
+    with (
+        keeping_attributes(reach),
+        _torch.passing_compile() as isolation,
+        session.listening(),
+        # This reaches the compiled functions that `function` calls.
+        torch.compiler.set_stance(force_backend=backend),
+    ):
         compiled = torch.compile(original, backend=backend, dynamic=dynamic, **isolation)
         compiled = _backend.capturing_more(compiled) if inner else compiled
         deadline = None
         for _ in range(1 + _TIMED_STEPS):
             session.begin_step()
             try:
-                undo.note_reach_of(original)
-                undo.note(flat)
+                undo.note(reach)
                 with keeping_random_state(flat):
                     _step(session, compiled, *pytree.tree_unflatten(_stand_ins(flat), structure))
             finally:

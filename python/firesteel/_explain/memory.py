@@ -14,8 +14,9 @@ from torch.fx import GraphModule
 
 from firesteel import _core, _torch
 from firesteel._block import Block
+from firesteel._copies import can_copy
 from firesteel._trace import tensors_in
-from firesteel._trial import Probe, attempt, can_copy, held_by, why_not_repeatable
+from firesteel._trial import Probe, attempt, held_by, why_not_repeatable
 
 
 class Curve(NamedTuple):

@@ -106,7 +106,7 @@ def _step_summary(programs: list[Facts]) -> Iterator[str]:
         line += f" ({steps[0]['kind']}), {role} of {place}"
         if steps[0]["limit"]:
             share = sum(step["share_of_limit"] * step["seconds"] for step in steps) / times[key]
-            line += f", at {share:.0%} of the {steps[0]['limit']} limit"
+            line += f", at {f'{share:.0%}' if share >= 0.005 else 'under 1%'} of the {steps[0]['limit']} limit"
         yield line
 
 

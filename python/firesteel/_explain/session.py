@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pkgutil
 import time
 import warnings
 from collections import defaultdict, deque
@@ -15,7 +16,6 @@ from torch.fx import GraphModule
 from firesteel import _backend, _core, _torch
 from firesteel._explain.memory import EagerMemory, measure_eager
 from firesteel._fallback import FallbackWarning
-from firesteel._options import Options
 from firesteel._trial import held_by
 from firesteel._watch import Observer, Tap, watching
 
@@ -87,6 +87,8 @@ class CompiledGraph(Observer):
 
 
 class Session:
+    """The backend itself. A copy of a compiled module shares it, and a saved one gets the ordinary backend."""
+
     def __init__(self, on_arguments: Callable[[Sequence[Any]], None] | None = None, finds_steps: bool = True) -> None:
         """`on_arguments` sees those of every call of a graph. Unless it `finds_steps`, call `begin_step`."""
         self.graphs: list[CompiledGraph] = []
@@ -112,7 +114,7 @@ class Session:
     def _dynamo_ends(self, _: Any) -> None:
         self.dynamo_seconds += time.perf_counter() - self._dynamo_start
 
-    def backend(
+    def __call__(
         self,
         module: GraphModule,
         examples: Sequence[Any],
@@ -124,9 +126,15 @@ class Session:
         graph, start = CompiledGraph(self, module), time.perf_counter()
         self.graphs.append(graph)
         with watching(graph):
-            compiled = _backend.compile_graph(module, examples, Options.parse(mode, options))
+            compiled = _backend.compile_graph(module, examples, _backend.settings_for(module, mode, options))
         self._dynamo_start += time.perf_counter() - start
         return lambda *args: graph.call(compiled, args)
+
+    def __deepcopy__(self, memo: object) -> Session:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{_backend.__name__}:backend",)
 
     def new_guard_failures(self, code: Any) -> list[str]:
         failures = _torch.guard_failures(code)

@@ -1,16 +1,85 @@
-"""Puts back the tensors and gradients that an explained function has changed."""
+"""Puts back what an explained function has changed: tensors and gradients, and the objects that hold them."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Iterable
+import random
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from firesteel import _torch
+
+_OWNERS = (Module, Optimizer, LRScheduler)
+_DEPTH = 4
+_LONGEST = 1000
+"""A longer container is taken for a data set, and not searched."""
+
+
+def within_reach(function: Any, args: Sequence[Any]) -> list[Any]:
+    """The tensors that it takes or names, and the modules, optimizers and schedules a few references away.
+
+    The arguments of its graphs are too late for what it does before them, such as `zero_grad`.
+    """
+    level = [function, *args]
+    found = {id(value): value for value in [*args, *_references(function)] if isinstance(value, Tensor)}
+    seen: dict[int, Any] = {}
+    for _ in range(_DEPTH + 1):
+        fresh = {id(value): value for value in level if id(value) not in seen}
+        seen |= fresh
+        found |= {key: value for key, value in fresh.items() if issubclass(type(value), _OWNERS)}
+        level = [inner for value in fresh.values() for inner in _references(value)]
+    return list(found.values())
+
+
+def _references(value: Any) -> Iterable[Any]:
+    # A closure's cell may be empty, and a weak proxy dead.
+    with contextlib.suppress(ValueError, ReferenceError):
+        if inspect.ismethod(value):
+            return value.__self__, *_references(value.__func__)
+        if inspect.isfunction(value):
+            named = inspect.getclosurevars(value)
+            return *named.nonlocals.values(), *named.globals.values()
+        if isinstance(value, functools.partial):
+            return value.func, *value.args, *value.keywords.values()
+        if isinstance(value, (list, tuple, dict)):
+            return () if len(value) > _LONGEST else value.values() if isinstance(value, dict) else value
+        if not (inspect.ismodule(value) or inspect.isclass(value)):
+            return list(getattr(value, "__dict__", {}).values())
+    return ()
+
+
+@contextlib.contextmanager
+def keeping_attributes(reach: Sequence[Any]) -> Iterator[None]:
+    """Undoes assignments, such as that of a buffer or of an optimizer's first state, and draws of Python and NumPy."""
+    owners = [owner for value in reach for owner in (value.modules() if isinstance(value, Module) else [value])]
+    # A lazy module that has become an ordinary one cannot go back.
+    tables = [vars(owner) for owner in owners if not isinstance(owner, (Tensor, LazyModuleMixin))]
+    tables += [inner for table in tables for inner in table.values() if isinstance(inner, dict)]
+    tables += [
+        it for owner in owners if isinstance(owner, Optimizer) for it in (*owner.state.values(), *owner.param_groups)
+    ]
+    before = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+    numpy = sys.modules.get("numpy.random")
+    states = [(random.setstate, random.getstate()), *([(numpy.set_state, numpy.get_state())] if numpy else [])]
+    try:
+        yield
+    finally:
+        for restore, state in states:
+            restore(state)
+        for table, entries in before:
+            if len(table) != len(entries) or any(table.get(key) is not entry for key, entry in entries.items()):
+                table.clear()
+                table.update(entries)
 
 
 class _Before(NamedTuple):
@@ -20,6 +89,8 @@ class _Before(NamedTuple):
 
 
 class Undo:
+    """Undoes writes to tensors and to their gradients."""
+
     def __init__(self) -> None:
         self._tensors: dict[int, _Before] = {}
         self._contents: dict[int, tuple[Tensor, Tensor]] = {}
@@ -27,19 +98,12 @@ class Undo:
     def note(self, values: Iterable[Any]) -> None:
         """Remembers the tensors among `values`, and those of modules and optimizers, unless it has already."""
         for value in values:
-            if isinstance(value, torch.nn.Module):
+            if isinstance(value, Module):
                 self.note([*value.parameters(), *value.buffers()])
-            elif isinstance(value, torch.optim.Optimizer):
+            elif isinstance(value, Optimizer):
                 self.note(_torch.pytree.tree_leaves([value.param_groups, list(value.state.values())]))
             elif type(value) in (Tensor, torch.nn.Parameter) and id(value) not in self._tensors:
                 self._note_tensor(value)
-
-    def note_reach_of(self, function: Any) -> None:
-        """What it is, is bound to, or names. Its graphs' arguments are too late for what it does before them."""
-        self.note([function, getattr(function, "__self__", None)])
-        with contextlib.suppress(TypeError, ValueError):
-            named = inspect.getclosurevars(function)
-            self.note([*named.nonlocals.values(), *named.globals.values()])
 
     def _note_tensor(self, tensor: Tensor) -> None:
         grad = tensor.grad if tensor.is_leaf else None

@@ -14,8 +14,9 @@ from firesteel._ambient import Ambient
 from firesteel._block import Block
 from firesteel._core import Unsupported
 from firesteel._fallback import Fallback
+from firesteel._operators import describe
 from firesteel._options import Options
-from firesteel._sharded.tracing import EntangledOutputError, LocalProgram, draws
+from firesteel._sharded.tracing import EntangledOutputError, LocalProgram
 from firesteel._sharded.wrappers import put_together, take_apart
 from firesteel._trace import leaves
 from firesteel._variants import cached, specialize
@@ -49,7 +50,7 @@ class Sharded:
         try:
             program = LocalProgram(lambda *args: self._block(*(args[at] for at in places)), distinct)
             # There PyTorch moves the generator from Python around each draw, which a trace does not show.
-            if not all(tensor.is_cpu for tensor in take_apart(distinct)[1]) and any(map(draws, program.forward.body)):
+            if not all(tensor.is_cpu for tensor in take_apart(distinct)[1]) and any(map(_draws, program.forward.body)):
                 raise Unsupported("random numbers for distributed tensors are not compiled on a GPU")
         except Exception as error:
             culprit = self._block.outputs[error.position] if isinstance(error, EntangledOutputError) else None
@@ -58,6 +59,11 @@ class Sharded:
             self._fallback = Fallback(self._block, error, self._options, self._fallback)
             return self._fallback
         return _Variant(program, self._options)
+
+
+def _draws(node: Node) -> bool:
+    operator = describe(node.target) if isinstance(node.target, _torch.OpOverload) else None
+    return operator is not None and operator.draws(operator.bind(node.args, node.kwargs))
 
 
 class _Variant:

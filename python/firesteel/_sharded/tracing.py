@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from firesteel import _torch
@@ -107,15 +106,6 @@ class LocalProgram:
         # Autograd leaves this check to whoever has hooks.
         if versions != list(map(_version, self._saved)):
             raise Unsupported("a distributed graph that overwrites a tensor which it has saved is not compiled")
-
-
-def draws(node: Node) -> bool:
-    """Whether it takes random numbers. Attention is tagged so even if it drops nothing."""
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
-    names = [argument.name for argument in _torch.schema(cast(Any, node.target)).arguments]
-    given = dict(zip(names, node.args, strict=False)) | node.kwargs
-    return "dropout_p" not in names or bool(given.get("dropout_p"))
 
 
 def _check_separate(args: Sequence[Any], outputs: Sequence[Any]) -> None:

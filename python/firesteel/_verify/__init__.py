@@ -15,9 +15,10 @@ import torch
 from torch.fx import GraphModule
 
 from firesteel import _torch
+from firesteel._copies import can_copy
 from firesteel._core import Unsupported
 from firesteel._options import Options
-from firesteel._trial import Outcome, attempt, can_copy, held_by, why_not_repeatable
+from firesteel._trial import Outcome, attempt, held_by, why_not_repeatable
 from firesteel._verify.case import Case, calls_user_code, copy_module
 from firesteel._verify.compare import first_difference
 from firesteel._verify.diagnosis import Compiler, VerificationError, diagnose
@@ -73,7 +74,7 @@ class Verified:
 
 def _is_refusal(error: Exception) -> bool:
     """Whether it is no fault, and the real call is to raise it as it is."""
-    return isinstance(error, (Unsupported, Warning, torch.OutOfMemoryError)) or "budget" in str(error)
+    return isinstance(error, (Unsupported, Warning, torch.OutOfMemoryError)) or "memory_budget" in str(error)
 
 
 def _repeats(case: Case, expected: Outcome) -> bool:

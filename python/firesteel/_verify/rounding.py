@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from firesteel import _torch
+from firesteel._operators import Operator, describe
 from firesteel._torch import pytree
 from firesteel._trace import tensors_in
 from firesteel._trial import Probe
@@ -79,11 +80,12 @@ class Float64(Probe):
         kwargs = kwargs or {}
         if not isinstance(func, _torch.OpOverload) or func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
-        written = _written(func, args, kwargs)
-        is_random = torch.Tag.nondeterministic_seeded in func.tags and not _drops_nothing(func, args, kwargs)
+        operator = describe(func)
+        values = operator.bind(args, kwargs)
+        written, is_random = _written(operator, values), operator.draws(values)
         repeats = func.namespace == "aten" and not is_random and all(_is_float(it, _NARROW) for it in written)
         wide = None
-        if repeats and any(_is_float(operand, _NARROW) for operand in tensors_in([args, list(kwargs.values())])):
+        if repeats and any(_is_float(operand, _NARROW) for operand in tensors_in(values)):
             try:
                 wide_args, wide_kwargs = pytree.tree_map(self._widen, (args, kwargs))
                 wide = tensors_in(func(*wide_args, **wide_kwargs))
@@ -101,19 +103,8 @@ class Float64(Probe):
         return result
 
 
-def _named(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
-    for at, parameter in enumerate(_torch.schema(func).arguments):
-        yield parameter, args[at] if at < len(args) else kwargs.get(parameter.name)
-
-
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    named = _named(func, args, kwargs)
-    return tensors_in([value for parameter, value in named if parameter.alias_info and parameter.alias_info.is_write])
-
-
-def _drops_nothing(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Attention is tagged as random whatever its rate of dropout."""
-    return any(parameter.name == "dropout_p" and not value for parameter, value in _named(func, args, kwargs))
+def _written(operator: Operator, values: list[Any]) -> list[Tensor]:
+    return tensors_in([values[at] for at in operator.written])
 
 
 class Disturbance(Probe):
@@ -145,7 +136,8 @@ class Disturbance(Probe):
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__
         if func.namespace == "aten" and _SUMS.search(name):
-            written = set(map(id, _written(func, args, kwargs)))
+            operator = describe(func)
+            written = set(map(id, _written(operator, operator.bind(args, kwargs))))
             operands = [arg for arg in args if _is_float(arg, _FLOATS) and id(arg) not in written]
             if operands:
                 largest = max(operands, key=Tensor.numel)

@@ -1,0 +1,79 @@
+"""Copies a call's arguments, with their layouts, their sharing of memory and their need for gradients."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firesteel import _torch
+from firesteel._trace import tensors_in
+
+
+def can_copy(args: Sequence[Any]) -> bool:
+    """Whether its tensors are plain arrays on a CPU or a GPU."""
+
+    def is_plain(tensor: Tensor) -> bool:
+        is_array = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+        is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not _torch.is_transformed(tensor)
+        return is_ordinary and is_array and (tensor.is_cpu or tensor.is_cuda)
+
+    return not _torch.under_transform() and all(map(is_plain, tensors_in(args)))
+
+
+class _History(torch.autograd.Function):
+    """Makes `root` the history of a tensor, which stays in its own memory."""
+
+    @staticmethod
+    def forward(ctx: Any, root: Tensor, hidden: list[Tensor]) -> Tensor:
+        return hidden[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def copy_arguments(args: Sequence[Any]) -> tuple[list[Any], dict[int, Tensor]]:
+    """Copies that are laid out, share memory and require grad as `args` do.
+
+    Also, by position, the leaf that each copy's gradient arrives at.
+    """
+    storages: dict[int, torch.UntypedStorage] = {}
+    made: dict[int, tuple[Tensor, Tensor | None]] = {}
+    sharers = Counter(map(_torch.storage_id, {id(tensor): tensor for tensor in tensors_in(args)}.values()))
+
+    def copy(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+        if id(tensor) in made:
+            return made[id(tensor)]
+        key, base = _torch.storage_id(tensor), _torch.base_of(tensor)
+        place = tensor.shape, tensor.stride(), tensor.storage_offset()
+        is_plain_view = base is not None and base.dtype is tensor.dtype and not (tensor.is_conj() or tensor.is_neg())
+        if base is not None and is_plain_view and sharers[key] > 1 and tensor.is_leaf != base.requires_grad:
+            whole, root = copy(base)
+            return made.setdefault(id(tensor), (whole.as_strided(*place), root))
+        if key not in storages:
+            storages[key] = tensor.untyped_storage().clone()
+        twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storages[key], place[2], *place[:2])
+        twin = twin.conj().detach() if tensor.is_conj() else twin
+        twin = _torch.negated_view(twin).detach() if tensor.is_neg() else twin
+        if isinstance(tensor, torch.nn.Parameter):
+            twin = torch.nn.Parameter(twin, tensor.requires_grad)
+        root = None
+        if tensor.requires_grad and tensor.is_leaf:
+            root = twin.requires_grad_()
+        elif tensor.requires_grad:
+            root = twin.new_empty(()).expand(twin.shape).requires_grad_()
+            twin = _History.apply(root, [twin])
+        return made.setdefault(id(tensor), (twin, root))
+
+    copies, roots = list(args), {}
+    for at, arg in enumerate(args):
+        if isinstance(arg, Tensor):
+            with torch.inference_mode(arg.is_inference()), torch.enable_grad():
+                copies[at], root = copy(arg)
+            if root is not None:
+                roots[at] = root
+    return copies, roots

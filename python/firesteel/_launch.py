@@ -1,0 +1,83 @@
+"""Makes this process that of a script, as `python script.py` would, with its `torch.compile` calls redirected.
+
+Nothing is put back afterwards, because the script's threads and exit handlers outlive its last line.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dataclasses
+import functools
+import os
+import sys
+import types
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from firesteel._options import Options
+
+_OUR_OPTIONS = {field.name for field in dataclasses.fields(Options)}
+_DYNAMO_OPTIONS = {"guard_filter_fn"}
+_COMPILING_FOR_THE_USER = ("torch.compiler", "torch.nn.modules.module")
+
+
+def say(text: str) -> None:
+    print(f"firesteel: {text}", file=sys.stderr)
+
+
+def launch(script: str, arguments: Sequence[str], backend: Callable[..., Any], **defaults: object) -> int:
+    """Gives the script's exit status. `defaults` are options for the calls that do not give them."""
+    original, calls, ignored = torch.compile, 0, set[str]()
+
+    @functools.wraps(original)
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        nonlocal calls
+        # Inside a compiled function, the original does nothing either.
+        if args and torch.compiler.is_dynamo_compiling():
+            return args[0]
+        if _needs_its_own_backend(sys._getframe(1).f_globals.get("__name__") or ""):
+            return original(*args, **kwargs)
+        calls += 1
+        given: Mapping[str, object] = {**defaults, **(kwargs.pop("options", None) or {})}
+        for name in sorted(given.keys() - _OUR_OPTIONS - _DYNAMO_OPTIONS - ignored):
+            ignored.add(name)
+            say(f"ignoring the option {name!r}, which is another backend's")
+        options = {name: given[name] for name in given.keys() & _OUR_OPTIONS}
+        options["cuda_graphs"] = Options.parse(kwargs.pop("mode", None), options).cuda_graphs
+        options |= {name: given[name] for name in given.keys() & _DYNAMO_OPTIONS}
+        return original(*args, **{**kwargs, "backend": backend, "options": options})
+
+    torch.compile = compile
+    status = _run_as_main(script, arguments)
+    if calls == 0:
+        say("the script made no call of torch.compile in this process")
+    return status
+
+
+def _needs_its_own_backend(caller: str) -> bool:
+    """PyTorch compiles some operators itself, such as `cond`, and verify mode compiles the cases that it shrinks."""
+    is_internal = caller.partition(".")[0] == "torch" or caller.startswith("firesteel._verify")
+    return is_internal and caller not in _COMPILING_FOR_THE_USER
+
+
+def _run_as_main(script: str, arguments: Sequence[str]) -> int:
+    """Unlike `runpy`, it leaves `sys.argv[0]` as the user typed it."""
+    path, module = os.path.abspath(script), types.ModuleType("__main__")
+    vars(module).update(__file__=path, __builtins__=builtins)
+    sys.modules["__main__"], sys.argv = module, [script, *arguments]
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    try:
+        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except SystemExit as exit:
+        if exit.code is not None and not isinstance(exit.code, int):
+            print(exit.code, file=sys.stderr)
+            return 1
+        return exit.code or 0
+    except BaseException as error:
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0
