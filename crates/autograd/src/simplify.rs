@@ -67,9 +67,9 @@ fn open_log_softmax(graph: &mut Graph, call: &Call<Value>, loc: &SourceLoc) -> O
     let ("aten._log_softmax.default", [Arg::Tensor(x), dim, _]) = (&*call.op, &call.args[..]) else { return None };
     let producer = |value: &Value| graph.values[*value].node.map(|node| &graph.nodes[node].call);
 
+    let is_view = |call: &Call<Value>| matches!(&*call.op, "aten.view.default" | "aten._unsafe_view.default");
     let cast =
-        std::iter::successors(producer(x), |call| producer(call.op.contains("view.").then(|| call.operands()[0])?))
-            .last()?;
+        std::iter::successors(producer(x), |call| producer(is_view(call).then(|| call.operands()[0])?)).last()?;
     let widens = &*cast.op == "aten._to_copy.default" && graph.ty(*cast.operands()[0]).dtype.bytes() == 2;
     if !widens || graph.ty(*x).dtype != DType::F32 || graph.ty(*x).numel() == 0 {
         return None;

@@ -265,3 +265,12 @@ fn a_residual_stream_is_saved_rather_than_summed_again() {
         "#]],
     );
 }
+
+#[test]
+fn a_custom_operator_is_no_view_whatever_its_name() {
+    let text = "v0: f32[2, 3] = mylib.preview.default 3 !ordered
+        v1: f32[2, 3] = aten._log_softmax.default v0, 1, false
+        return v1";
+    let graph: Graph = parse(text).unwrap();
+    assert_eq!(print(&firesteel_autograd::simplify(&graph)), print(&graph));
+}
