@@ -34,6 +34,57 @@ def test_a_run_time_number_beyond_float32_is_refused(expression):
     assert _core._census()[0] == 0, "the number was compiled in"
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("expression", ["x.masked_fill(x > 0, k)", "x.index_fill(0, x[:1].long(), k)"])
+def test_a_tensor_beyond_the_filled_dtype_is_refused(expression, dtype):
+    function, x = eval(f"lambda x, k: {expression}", SCOPE), torch.ones(5, dtype=dtype)
+    compiled, (large, infinite) = specialize(function), torch.tensor([1e300, -torch.inf], dtype=torch.float64)
+    torch.testing.assert_close(compiled(x, infinite), function(x, infinite))
+    for version in (function, compiled):
+        with pytest.raises(RuntimeError, match="without overflow"):
+            version(x, large)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older versions wrap")
+def test_the_first_float_beyond_int64_is_refused():
+    def fill(x):
+        return x.masked_fill(x > 0, 2.0**63)
+
+    for version in (fill, specialize(fill)):
+        with pytest.raises(RuntimeError, match="without overflow"):
+            version(torch.arange(3))
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older versions give other zeros in the tail of a row")
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "F.softshrink(x - 0.25)",
+        "x.clamp(min=-x)",
+        "x.clamp(max=-x)",
+        "x.clamp(-x, -x)",
+        "x.clamp(min=x.roll(1))",
+        "x[None].cumsum(0)",
+    ],
+)
+def test_zeros_have_the_signs_of_eager(expression):
+    got, want = both(expression, torch.tensor([0.0, -0.0, torch.nan, 0.0, 2.0]).repeat(15))
+    torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(got[want == 0].signbit(), want[want == 0].signbit())
+
+
+@pytest.mark.cpu
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_selection_that_turns_out_empty():
+    divide = firesteel.compile(lambda x: x[x > 0] // x[0], fullgraph=True)
+    assert divide(torch.tensor([0, -1, -2])).shape == (0,)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        divide(torch.tensor([0, 1, -2]))
+    with pytest.raises(IndexError, match="non-zero size"):
+        firesteel.compile(lambda x: x[x > 0].max(0)[0], fullgraph=True)(-torch.ones(3))
+
+
 @pytest.mark.cpu
 @pytest.mark.parametrize("length", [4, 64, 70])
 def test_layer_norm_overflows_as_in_eager(length):

@@ -168,15 +168,26 @@ impl<'a> Site<'a> {
         let (least, most) = limits(dtype);
         // A negative integer wraps into an unsigned type.
         let least = if dtype == DType::U8 && scalar.kind() == ScalarKind::Int { -most } else { least };
+        // As a double, the greatest `I64` rounds up to one that does not fit.
+        let most = if dtype == DType::I64 && scalar.kind() == ScalarKind::Float { most.next_down() } else { most };
         if let Some(value) = scalar.as_const().map(Element::to_f64) {
             require((least..=most).contains(&value) || dtype == DType::Bool || dtype.is_float() && !value.is_finite())?;
         } else if narrow && self.known.checked {
-            let value = number(DType::F64);
-            let fits = value.ge(least) & value.le(most);
-            let fits = if dtype.is_float() { fits | !value.abs().lt(f64::INFINITY) } else { fits };
-            self.ensure(fits, format!("value cannot be converted to type {dtype} without overflow"));
+            self.ensure_fits(number(DType::F64), dtype, (least, most));
         }
         Some(number(dtype))
+    }
+
+    /// Fails the run if an `F64` lies beyond these limits of `dtype`. A float dtype also holds NaN and the infinities.
+    pub fn ensure_fits(&self, value: Expr<'a>, dtype: DType, (least, most): (f64, f64)) {
+        let fits = value.ge(least) & value.le(most);
+        let fits = if dtype.is_float() { fits | !value.abs().lt(f64::INFINITY) } else { fits };
+        self.ensure(fits, format!("value cannot be converted to type {dtype} without overflow"));
+    }
+
+    /// A size as an `I64` with no dimensions.
+    pub fn length(&self, size: Size) -> Expr<'a> {
+        self.build(|builder| builder.scalar(&size.into(), DType::I64, self.device))
     }
 
     /// A coefficient of arithmetic in `dtype`, such as `alpha`; 1 by default.
@@ -188,7 +199,11 @@ impl<'a> Site<'a> {
 
     /// Fails the run with a `RuntimeError` unless `holds` is true everywhere.
     pub fn ensure(&self, holds: Expr<'a>, message: impl Into<String>) {
-        let failure = Failure { kind: ErrorKind::Runtime, message: message.into(), bound: Size::ZERO };
+        self.ensure_or(holds, ErrorKind::Runtime, message);
+    }
+
+    pub fn ensure_or(&self, holds: Expr<'a>, kind: ErrorKind, message: impl Into<String>) {
+        let failure = Failure { kind, message: message.into(), bound: Size::ZERO };
         self.check(holds, holds.number(false).cast(DType::I64), failure);
     }
 

@@ -64,7 +64,9 @@ fn piecewise(t: &mut Table) {
         let (dtype, [x]) = c.promote(Floats, [0])?;
         let width = c.fitted(&c.scalar(1)?, dtype)?.widen();
         c.ensure(width.ge(0), "lambda must be in range [0, input.dtype.max]");
-        Some(x.gt(width).select(x - width, x.lt(-width).select(x + width, x * 0.0)).cast(dtype))
+        // NaN or +0, as in eager's vector loop. Its loop for strided tensors keeps the sign of `x`.
+        let inside = x * 0.0 + 0.0;
+        Some(x.gt(width).select(x - width, x.lt(-width).select(x + width, inside)).cast(dtype))
     });
     for name in ["hardshrink_backward", "softshrink_backward"] {
         linear_in_gradient(t, name).flat(1).lower(|c| {

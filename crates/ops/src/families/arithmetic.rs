@@ -212,9 +212,12 @@ fn rounded_up<'a>(rest: Expr<'a>, divisor: Expr<'a>) -> Expr<'a> {
 
 /// Eager refuses an integer zero divisor on the CPU only, and only if there is something to divide.
 fn check_divisor<'a>(c: &Site<'a>, dividend: Expr<'a>, divisor: Expr<'a>) {
-    if c.on_cpu() && !divisor.dtype().is_float() && dividend.numel() != 0 {
-        c.ensure(divisor.ne(0), "ZeroDivisionError");
+    let count = dividend.numel();
+    if !c.on_cpu() || divisor.dtype().is_float() || count == 0 || divisor.as_const().is_some_and(|it| it.is_true()) {
+        return;
     }
+    let holds = if Size::ZERO.surely_lt(&count) { divisor.ne(0) } else { divisor.ne(0) | c.length(count).eq(0) };
+    c.ensure(holds, "ZeroDivisionError");
 }
 
 fn powers(t: &mut Table) {

@@ -119,9 +119,10 @@ fn clamp<'a>(c: &Site<'a>, low: usize, high: usize) -> Option<Expr<'a>> {
 
 /// The `Max` or `Min` of `x` and `bound`. As in eager, a zero bound leaves the sign of a zero alone.
 pub(super) fn bounded<'a>(x: Expr<'a>, op: Binary, bound: Expr<'a>) -> Expr<'a> {
-    if x.dtype().is_float() && bound.as_const().is_some_and(|bound| !bound.is_true()) {
-        (if op == Binary::Max { x.lt(bound) } else { x.gt(bound) }).select(bound, x)
-    } else {
-        x.binary(op, bound)
+    let constant = bound.as_const();
+    if !x.dtype().is_float() || constant.is_some_and(|bound| bound.is_true()) {
+        return x.binary(op, bound);
     }
+    let is_beyond = if op == Binary::Max { x.lt(bound) } else { x.gt(bound) };
+    (if constant.is_some() { is_beyond } else { is_beyond | bound.is_nan() }).select(bound, x)
 }

@@ -3,6 +3,7 @@
 use firesteel_ir::{Device, contiguous_strides, dense_strides};
 
 use super::prelude::*;
+use crate::site::{limits, promote};
 
 pub(super) fn define(t: &mut Table) {
     filled(t);
@@ -32,16 +33,15 @@ pub(super) fn channels_last_strides(sizes: &[Size]) -> Vec<Size> {
     dense_strides(sizes, &[0].into_iter().chain(2..sizes.len()).chain([1]).collect::<Vec<_>>())
 }
 
-/// The value that a fill writes: a number that must fit `dtype`, or a tensor with no dimensions.
+/// The value that a fill writes: a number or a tensor with no dimensions, which must fit `dtype`.
 pub(super) fn filler<'a>(c: &Site<'a>, at: usize, dtype: DType) -> Option<Expr<'a>> {
-    match c.tensor(at) {
-        // Eager would check that a value of another dtype fits.
-        Some(value) => {
-            let fits = crate::site::promote(value.dtype(), dtype) == dtype || matches!(dtype, DType::F32 | DType::BF16);
-            (value.rank() == 0 && fits).then(|| value.cast(dtype))
-        }
-        None => c.fitted(&c.scalar(at)?, dtype),
+    let Some(value) = c.tensor(at) else { return c.fitted(&c.scalar(at)?, dtype) };
+    require(value.rank() == 0)?;
+    if promote(value.dtype(), dtype) != dtype {
+        require(matches!(dtype, DType::F32 | DType::BF16))?;
+        c.ensure_fits(value.cast(DType::F64), dtype, limits(dtype));
     }
+    Some(value.cast(dtype))
 }
 
 /// A tensor of type `ty` that holds `value`, or nothing in particular.

@@ -1,5 +1,7 @@
 //! Sums, extremes and moments. Each accumulates in the widened dtype, and rounds once.
 
+use firesteel_ir::ErrorKind;
+
 use super::prelude::*;
 
 pub(super) fn define(t: &mut Table) {
@@ -28,14 +30,13 @@ impl Axes {
         Some(Self { dims: args.reduced_dims(dim, x.rank())?, keep: args.flag(keep)? })
     }
 
-    /// As [`Self::of`], for a reduction that has no identity.
-    pub fn filled(c: &Site, places: Places) -> Option<Self> {
+    /// As [`Self::of`], for a reduction that has no identity, and so raises `error` if there are no elements.
+    pub fn filled(c: &Site, places: Places, error: ErrorKind) -> Option<Self> {
         let (axes, x) = (Self::of(c, places)?, c.tensor(0)?);
         let count = x.count(&axes.dims);
         require(count != 0)?;
         if !Size::ZERO.surely_lt(&count) {
-            let count = c.build(|builder| builder.scalar(&count.into(), DType::I64, c.device));
-            c.ensure(count.gt(0), "Expected reduction dim to have non-zero size.");
+            c.ensure_or(c.length(count).gt(0), error, "Expected reduction dim to have non-zero size.");
         }
         Some(axes)
     }
@@ -171,7 +172,8 @@ fn product_of_others<'a>(x: Var<'a>, product: Var<'a>, dims: &[usize]) -> Var<'a
 }
 
 fn extreme<'a>(c: &Site<'a>, op: Reduction, places: Places) -> Option<Expr<'a>> {
-    let (axes, x) = (Axes::filled(c, places)?, c.tensor(0)?);
+    let error = if c.ints(1).is_some_and(|dims| !dims.is_empty()) { ErrorKind::Index } else { ErrorKind::Runtime };
+    let (axes, x) = (Axes::filled(c, places, error)?, c.tensor(0)?);
     Some(axes.finish(x.widen().reduce(op, &axes.dims), x.dtype()))
 }
 
@@ -196,7 +198,7 @@ fn extremes(t: &mut Table) {
 
 /// The first NaN, or else the first extreme, and its row-major position among the reduced dimensions.
 fn first_extreme<'a>(c: &Site<'a>, op: Reduction) -> Option<[Expr<'a>; 2]> {
-    let (axes, x) = (Axes::filled(c, USUAL)?, c.tensor(0)?.widen());
+    let (axes, x) = (Axes::filled(c, USUAL, ErrorKind::Index)?, c.tensor(0)?.widen());
     let (peak, is_float) = (x.reduce(op, &axes.dims), x.dtype().is_float());
     let found = if is_float { x.eq(peak) | x.is_nan() } else { x.eq(peak) };
     let sizes = x.kept_sizes(&without(&x.all_dims(), &axes.dims));

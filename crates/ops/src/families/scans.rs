@@ -46,7 +46,9 @@ fn accumulate<'a>(c: &Site<'a>, op: Reduction) -> Option<Expr<'a>> {
     // Eager's CPU kernel carries float32 in a double.
     let x = c.tensor(0)?.through(dtype);
     let prefixes = Prefixes::of(c, if dtype == DType::F32 && c.on_cpu() { x.cast(DType::F64) } else { x })?;
-    Some(finish(prefixes.fold(op, prefixes.terms), dtype))
+    let folded = prefixes.fold(op, prefixes.terms);
+    // Eager's sums start from +0, so even that of one element clears a negative zero.
+    Some(finish(if op == Reduction::Sum && x.rank() > 0 { folded + 0 } else { folded }, dtype))
 }
 
 pub(super) fn define(t: &mut Table) {

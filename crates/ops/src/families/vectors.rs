@@ -1,5 +1,7 @@
 //! Norms, and the operators that rescale by them or multiply vectors without summing over a long dimension.
 
+use firesteel_ir::ErrorKind;
+
 use super::prelude::*;
 use super::reductions::{Axes, accumulated};
 use crate::site::promote;
@@ -52,7 +54,7 @@ fn norms(t: &mut Table) {
         .lower(|c| {
             let (order, (x, dtype)) = (order(c, 1)?, operand(c)?);
             let has_identity = (0.0..f64::INFINITY).contains(&order);
-            let axes = if has_identity { Axes::of(c, PLACES)? } else { Axes::filled(c, PLACES)? };
+            let axes = if has_identity { Axes::of(c, PLACES)? } else { Axes::filled(c, PLACES, ErrorKind::Runtime)? };
             Some(axes.finish(norm(x, order, &axes.dims), dtype))
         })
         .grad(0, |d, g| {

@@ -113,16 +113,19 @@ impl Range {
     fn of_slice(c: &Site, first: usize, sizes: &[Size]) -> Option<Self> {
         let dim = c.dim(first, sizes.len())?;
         let size = sizes.get(dim)?;
-        let clamped = |bound: Size| match bound.as_const() {
+        let place = |bound: Size| match bound.as_const() {
             // These stand for "no bound", and would overflow in arithmetic.
             Some(bound) if bound.unsigned_abs() >> 62 != 0 => size * i64::from(bound > 0),
-            _ => from_front(&bound, size).maximum(&Size::ZERO).minimum(size),
+            _ => from_front(&bound, size),
         };
-        let (start, end) = (clamped(c.size_or(first + 1, 0)?), clamped(c.size_or(first + 2, i64::MAX)?));
+        // The length needs each bound clamped on one side only. With both it would name `size` twice, and its formula
+        // would double with every slice of a slice.
+        let start = place(c.size_or(first + 1, 0)?).maximum(&Size::ZERO);
+        let end = place(c.size_or(first + 2, i64::MAX)?).minimum(size);
         let step =
             c.size_or(first + 3, 1).filter(|step| step.as_const().is_none_or(|step| (1..1 << 62).contains(&step)))?;
         let length = (end - &start).maximum(&Size::ZERO).ceil_div(&step);
-        Some(Self { dim, start, length, step })
+        Some(Self { dim, start: start.minimum(size), length, step })
     }
 
     /// Reads `dim` and `index` from argument `first` on.
