@@ -29,6 +29,7 @@
 mod arg;
 mod check;
 mod compiled;
+mod defaults;
 mod error;
 mod graph;
 mod host;

@@ -9,6 +9,7 @@ use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
 use firesteel_ir::{Arg, Call, DType, Device, Outcome, Size, SourceLoc, TensorType, contiguous_strides};
 
 use crate::check::{check_call, check_type};
+use crate::defaults::fill_defaults;
 use crate::error::{Error, Result};
 use crate::names::short;
 
@@ -43,6 +44,7 @@ impl Recorder {
         tracked: bool,
         loc: &SourceLoc,
     ) -> Result<Vec<Option<Tensor>>> {
+        fill_defaults(op, &mut args);
         let may_copy = op == "aten.reshape.default";
         let is_reshape = may_copy || matches!(op, "aten._unsafe_view.default" | "aten._reshape_alias.default");
         let op = if is_reshape { "aten.view.default" } else { op };

@@ -151,3 +151,47 @@ fn a_pure_graph_parses_with_its_overwrites() -> Result {
     assert_eq!([&got[0].1[..], &got[1].1, &got[2].1].concat(), [1., 3., 2., 4., 3., 4., -1., -2., -3., -4.]);
     Ok(())
 }
+
+#[test]
+fn defaults_may_be_left_out() -> Result {
+    let (mut g, rng) = (Graph::new(), &mut Rng::with_seed(0));
+    let (x, y) = (input(&mut g, &[3, 4])?, input(&mut g, &[3, 4])?);
+    let calls = [
+        ("celu", 1, args![x, 1.0].to_vec()),
+        ("diag_embed", 1, args![x, 0, -2, -1].to_vec()),
+        ("elu", 1, args![x, 1, 1, 1].to_vec()),
+        ("hardshrink", 1, args![x, 0.5].to_vec()),
+        ("hardtanh", 1, args![x, -1, 1].to_vec()),
+        ("huber_loss", 2, args![x, y, 1, 1.0].to_vec()),
+        ("rot90", 1, args![x, 1, [0, 1]].to_vec()),
+        ("smooth_l1_loss", 2, args![x, y, 1, 1.0].to_vec()),
+        ("softplus", 1, args![x, 1, 20].to_vec()),
+        ("softshrink", 1, args![x, 0.5].to_vec()),
+    ];
+    let mut outputs = Vec::new();
+    for (name, required, all) in &calls {
+        outputs.extend([g.call(name, &all[..*required])?, g.call(name, all)?]);
+    }
+    g.set_outputs(&outputs)?;
+    let inputs: [Array; 2] = [(); 2].map(|()| (vec![3, 4], (0..12).map(|_| 6.0 * rng.f64() - 3.0).collect()));
+    for ((name, ..), pair) in calls.iter().zip(run(&g.compile()?, &inputs)?.chunks(2)) {
+        assert_eq!(pair[0], pair[1], "{name}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_size_of_a_slice_of_slices_stays_short() -> Result {
+    let mut g = Graph::new();
+    let mut tail = g.input(DType::F64, sizes![Size::symbol(0)])?;
+    for _ in 0..14 {
+        tail = g.call("slice", args![tail, 0, 1])?;
+    }
+    assert!(g.sizes(tail)?[0].to_string().len() < 1000);
+    g.set_outputs(&[tail])?;
+    let compiled = g.compile()?;
+    let counted = |length: u32| -> Array { (vec![length as usize], (0..length).map(f64::from).collect()) };
+    assert_eq!(run(&compiled, &[counted(17)])?[0].1, [14.0, 15.0, 16.0]);
+    assert!(run(&compiled, &[counted(9)])?[0].1.is_empty());
+    Ok(())
+}
