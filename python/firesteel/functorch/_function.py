@@ -24,12 +24,13 @@ from firesteel._options import Options, check_torch_version
 from firesteel._recorder import Recorder
 from firesteel._scalars import SYMBOLIC
 from firesteel._sharing import describe_sharing, share_storages
-from firesteel._trace import tensors_in
+from firesteel._trace import Slot, tensors_in
 from firesteel._variants import flip_signs
 from firesteel.functorch._compilers import Compilers, raising_failures
 from firesteel.functorch._delegate import Delegate
 from firesteel.functorch._fakes import QuickArguments, undisturbed
 from firesteel.functorch._state import State
+from firesteel.functorch._ties import has_descendants, unless_descended
 from firesteel.functorch._tracer import ReadsData, Tracer
 from firesteel.functorch._trees import Arguments, Description, Results, is_value
 
@@ -182,7 +183,12 @@ class _Trace:
                 compiled = _Guarded(compiled, self._made.guard(), len(self._arguments.leaves))
         if exact:
             compiled = functools.partial(_call_exact, compiled, _sharing(self.leaves), signs, extras)
-        self.entry = self.make_entry(compiled, self._result)
+        if self._differentiated:
+            if has_descendants(self.leaves, self._differentiated):
+                self.is_refused = True
+                raise Unsupported("autograd.grad through the history of an argument is not traced")
+            compiled = functools.partial(unless_descended, compiled, self._differentiated)
+        self.entry = self.make_entry(self._aliases.restoring(compiled), self._result)
 
     def make_entry(self, function: Callable[..., Any], result: Description) -> _core.Entry:
         arguments = self._arguments
@@ -223,14 +229,20 @@ class _Trace:
         results = Results(self._state.known, tracer.lift)
         try:
             returned = tracer.run(lambda: self._owner.function(*args, **kwargs), self._state)
+            self._result = self._state.describe(results, returned)
+            outputs = tracer.finish(results.leaves)
         finally:
             self.is_refused = tracer.has_refused
-        self._result = self._state.describe(results, returned)
+        if tracer.reads_standing and self._kind != "exact":
+            raise Unsupported("only an exact trace checks offsets and leaves")
+        self._aliases = tracer.aliases
+        slots = enumerate(recorder.recording.arguments)
+        self._differentiated = [at for at, slot in slots if isinstance(slot, Slot) and slot in tracer.differentiated]
         if compilers:
             compilers.tables = tracer.tables
         if tracer.uses_attention:
             self._ambient.append(_answer(_torch.attention_switches, _torch.attention_switches()))
-        return results.leaves
+        return outputs
 
     def _capture(self, recorder: Recorder, real: Tensor) -> Tensor:
         """Makes a further argument of a tensor that the program has come upon."""

@@ -24,7 +24,7 @@ from firesteel._core import Unsupported
 from firesteel._derivatives import record_function
 from firesteel._recorder import Recorder
 from firesteel._torch import pytree
-from firesteel._trace import Compute, Derivative, Recording, Slot, View, Write, tensors_in
+from firesteel._trace import Compute, Derivative, Recording, Slot, View, Write, slots_in, tensors_in
 from firesteel.functorch._trees import holds_fakes
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def catching_regions(tracer: Tracer) -> Iterator[None]:
 
     def step_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
         recorder = Recorder.current() if tracer.is_here() else None
-        return _checkpoint_steps(recorder, args, kwargs) if recorder else steps(*args, **kwargs)
+        return _checkpoint_steps(tracer, recorder, args, kwargs) if recorder else steps(*args, **kwargs)
 
     def apply_checkpoint(function: Callable[..., Any], preserve: bool, *args: Any) -> Any:
         recorder = Recorder.current() if tracer.is_here() else None
@@ -61,9 +61,17 @@ def catching_regions(tracer: Tracer) -> Iterator[None]:
             return reentrant.apply(function, preserve, *args)
         # This kind passes no gradient, even to weights, unless an argument needs one.
         is_followed = torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-        with _region(recorder) as outputs, torch.set_grad_enabled(is_followed):
+        with _region(tracer, recorder) as outputs, torch.set_grad_enabled(is_followed):
             outputs.append(function(*args))
         return outputs[0]
+
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    enter_hooks = hooks.__enter__
+
+    def refuse_hooks(block: Any) -> None:
+        if tracer.is_here() and Recorder.current():
+            raise tracer.refuse("a block of saved-tensor hooks")
+        enter_hooks(block)
 
     with contextlib.ExitStack() as stack:
 
@@ -75,28 +83,36 @@ def catching_regions(tracer: Tracer) -> Iterator[None]:
         stack.enter_context(patched(torch.autograd.function.BackwardCFunction, "__init__", begin_function))
         stack.enter_context(patched(checkpoint, _torch.checkpoint_steps(), step_checkpoint))
         stack.enter_context(patched(checkpoint, "CheckpointFunction", types.SimpleNamespace(apply=apply_checkpoint)))
+        stack.enter_context(patched(hooks, "__enter__", refuse_hooks))
         yield
 
 
 @contextlib.contextmanager
-def _region(recorder: Recorder, policy: Callable[..., Any] | None = None) -> Iterator[list[Any]]:
+def _region(tracer: Tracer, recorder: Recorder, policy: Callable[..., Any] | None = None) -> Iterator[list[Any]]:
     """A checkpointed region. Its outputs go into the list."""
     enclosed, recorder.checkpointed = recorder.checkpointed, True
     outer_policy, recorder.policy = recorder.policy, None if enclosed else policy
     outputs: list[Any] = []
+    start = len(recorder.recording.statements)
     try:
         yield outputs
     finally:
         recorder.checkpointed, recorder.policy = enclosed, outer_policy
+    results = [leaf for leaf in pytree.tree_leaves(outputs) if isinstance(leaf, _torch.FakeTensor)]
+    if any(result.requires_grad for result in results) and recorder.writes_older_memory(start):
+        raise tracer.refuse("a checkpoint whose writes happen again in the backward")
     if not enclosed:
-        recorder.keep([leaf for leaf in pytree.tree_leaves(outputs) if isinstance(leaf, _torch.FakeTensor)])
+        recorder.keep(results)
 
 
-def _checkpoint_steps(recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+def _checkpoint_steps(
+    tracer: Tracer, recorder: Recorder, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[None]:
     make_contexts = kwargs.get("context_fn") or (args[2] if len(args) > 2 and callable(args[2]) else None)
     context = make_contexts()[0] if make_contexts else None
     policy = getattr(context, "policy_fn", None)
-    with _region(recorder, policy) as outputs, contextlib.nullcontext() if policy or not context else context:
+    around = contextlib.nullcontext() if policy or not context else context
+    with _region(tracer, recorder, policy) as outputs, around:
         yield
         outputs.append(_torch.checkpoint_result())
 
@@ -118,20 +134,20 @@ def _intercept(tracer: Tracer, ctx: Any, patches: contextlib.ExitStack) -> None:
         if not tracer.is_here():
             return forward(*args, **kwargs)
         patches.close()
-        args = tracer.lift(args)
+        args, start = tracer.lift(args), len(tracer.recorder.recording.statements)
         outputs = forward(*args, **kwargs)
         if not grad_enabled or any(map(_torch.is_transformed, tensors_in(args))):
             return outputs
         if _torch.sets_up_apart(function):
             function.setup_context(ctx, args, outputs)
-            return _record(tracer, ctx, (*args, *kwargs.values()), outputs)
-        return _record(tracer, ctx, (*args[1:], *kwargs.values()), outputs)
+            return _record(tracer, ctx, (*args, *kwargs.values()), outputs, start)
+        return _record(tracer, ctx, (*args[1:], *kwargs.values()), outputs, start)
 
     patches.enter_context(patched(function, "forward", staticmethod(traced)))
 
 
-def _record(tracer: Tracer, ctx: Any, inputs: tuple[Any, ...], returned: Any) -> Any:
-    """Gives the outputs of a function's `forward` its `backward` as their derivative."""
+def _record(tracer: Tracer, ctx: Any, inputs: tuple[Any, ...], returned: Any, start: int) -> Any:
+    """Gives the outputs of a `forward`, which began at the statement `start`, its `backward` as their derivative."""
     recorder = Recorder.current()
     inputs = tuple(value if isinstance(value, Tensor) else None for value in inputs)
     if recorder is None or not any(tensor.requires_grad for tensor in tensors_in(inputs)):
@@ -165,8 +181,24 @@ def _record(tracer: Tracer, ctx: Any, inputs: tuple[Any, ...], returned: Any) ->
 
     with _torch.without_functions():
         flat = [output if isinstance(output, Tensor) else None for output in outputs]
+        aliases = _aliases_among(recorder, flat, marks, start) if recorder is tracer.recorder else []
         record_function(recorder, inputs, flat, tracer.lift(saved), backward, *marks)
+        for slot, view in aliases:
+            tracer.aliases.add(slot, view)
     return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
+
+
+def _aliases_among(
+    recorder: Recorder, outputs: list[Tensor | None], marks: list[list[int]], start: int
+) -> list[tuple[Slot, Tensor]]:
+    """Each differentiable output whose memory is another output's or older than `start`, with a view of it."""
+    computed = (done.results for done in recorder.recording.statements[start:] if isinstance(done, Compute))
+    made = set(slots_in(list(computed)))
+    owners = {at: recorder.use(output).owner for at, output in enumerate(outputs) if output is not None}
+    counts = collections.Counter(owners.values())
+    shared = (at for at, owner in owners.items() if owner.is_inexact and (counts[owner] > 1 or owner not in made))
+    tensors = tensors_in([outputs[at] for at in shared if not any(at in marked for marked in marks)])
+    return [(recorder.use(tensor), tensor.view_as(tensor)) for tensor in tensors]
 
 
 class Hooks:

@@ -7,6 +7,7 @@ happen only when tracing.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import os
@@ -35,6 +36,7 @@ _LARGEST = 512
 _UNLIKELY_SEED = 0x5EED_F1DE_57EE
 _MODULE_BOOKKEEPING = set(vars(nn.Module())) - {"training"}
 _MISSING: Any = object()
+_LISTS = (list, collections.deque)
 
 
 @dataclass
@@ -81,7 +83,9 @@ def _assign(container: Any, key: Any, value: Any) -> None:
         container.cell_contents = value
     elif value is _MISSING:
         container.pop(key, None)
-    elif isinstance(container, list) and key is None:
+    elif isinstance(container, _LISTS):
+        if key is not None:
+            container.clear()
         container.extend(value)
     else:
         container[key] = value
@@ -102,6 +106,7 @@ class State:
         self._partly_seen: dict[int, tuple[Any, set[str]]] = {}
         self._inherited: list[tuple[Any, str, Any]] = []
         """Attributes that objects have from their classes."""
+        self._sets: list[tuple[set[Any], frozenset[Any]]] = []
         self._changes: list[_Change] = []
         self._walk(arguments, whole=True)
         self._walk([function], whole=False)
@@ -156,16 +161,20 @@ class State:
             return [value.func, *value.args, *value.keywords.values()]
         if isinstance(value, (staticmethod, classmethod, property)):
             return [getattr(value, "__func__", None), getattr(value, "fget", None)]
-        if isinstance(value, (tuple, list, dict)):
+        if isinstance(value, (tuple, dict, *_LISTS)):
             if len(value) > _LARGEST:
                 return []
             return list(value) if isinstance(value, tuple) else self._hold(value, None, counted=True)
+        if type(value) is set and len(value) <= _LARGEST:
+            self._sets.append((value, frozenset(value)))
         if isinstance(value, types.ModuleType) and _is_library(getattr(value, "__file__", None)):
             return []
         if hasattr(type(value), "__array_interface__") or not type(value).__dictoffset__:
             return []
         self._partly_seen[id(value)] = value, set()
         found = [vars(value).get("__wrapped__"), getattr(type(value), "__call__", None)]  # noqa: B004
+        if isinstance(value, type) and issubclass(value, torch.autograd.Function):
+            found += [value.forward, value.setup_context, value.backward, value.vjp]
         is_plain = isinstance(vars(value), dict) and not isinstance(value, types.ModuleType)
         return found + (self._hold(vars(value), None, counted=True) if whole and is_plain else [])
 
@@ -188,7 +197,8 @@ class State:
         names = set(_names_in(function.__code__))
         self._names |= names
         scope = function.__globals__
-        return [*found, *(function.__defaults__ or ()), *self._hold(scope, sorted(names & scope.keys()), False)]
+        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        return [*found, *defaults, *self._hold(scope, sorted(names & scope.keys()), False)]
 
     def _attributes(self, owner: Any, names: set[str]) -> list[Any]:
         fields = vars(owner)
@@ -196,10 +206,9 @@ class State:
         classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
         users = (kind for kind in classes if not str(kind.__module__).startswith(("torch", "builtins")))
         for name, value in ((name, vars(kind)[name]) for kind in users for name in sorted(names & vars(kind).keys())):
-            if is_value(value) or isinstance(value, Tensor):
+            if not hasattr(type(value), "__get__"):
                 self._inherited.append((owner, name, value))
-            else:
-                found.append(value)
+            found.append(value)
         return found
 
     def _hold(self, container: Any, keys: list[Any] | None, counted: bool) -> list[Any]:
@@ -218,8 +227,8 @@ class State:
         self._changes += changes
         for change in changes:
             container, before = change.holder.container, change.holder.before
-            if isinstance(container, list):
-                container[:] = before.values()
+            if isinstance(container, _LISTS):
+                _assign(container, slice(None), before.values())
             else:
                 _assign(container, change.key, before.get(change.key, _MISSING))
 
@@ -236,7 +245,7 @@ class State:
 
     def _changes_in(self, holder: _Holder) -> Iterator[_Change]:
         before, after = holder.before, holder.now()
-        if isinstance(holder.container, list):
+        if isinstance(holder.container, _LISTS):
             items = list(after.values())
             if any(after.get(at, _MISSING) is not old for at, old in before.items()):
                 yield _Change(holder, slice(None), items, self._has_tensors([*before.values(), *items]))
@@ -274,7 +283,11 @@ class State:
         changes: dict[int, list[_Change]] = {}
         for change in self._changes:
             changes.setdefault(id(change.holder), []).append(change)
-        checks: list[tuple[Description, Description]] = []
+        checks: list[tuple[Description, Description]] = [
+            (("constant", items), ("opened", frozenset, ("equal", before)))
+            for items, before in self._sets
+            if items == before
+        ]
         seen = [
             (("answer", functools.partial(getattr, owner, name)), value)
             for owner, name, value in self._inherited
@@ -306,10 +319,12 @@ def _relied_on(
 ) -> list[tuple[Description, Any]]:
     """The places of a holder that a trace relies on, with their values. Checks of its size are added to `checks`."""
     container, before = holder.container, holder.before
-    if changes and isinstance(container, list) and not any(id(value) in read for value in before.values()):
+    # An empty list that gets tensors may be a cache. The next trace shows whether they are read.
+    may_be_cache = not before and any(change.repeats for change in changes)
+    if changes and isinstance(container, _LISTS) and not (may_be_cache or any(id(v) in read for v in before.values())):
         # A log, which the function only adds to.
         return []
-    items = [change for change in changes if not isinstance(container, list)]
+    items = [change for change in changes if not isinstance(container, _LISTS)]
     once = {change.key for change in items if not change.repeats}
     for change in items:
         # What a first call makes, a later one may find.

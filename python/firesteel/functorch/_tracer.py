@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import linecache
 import operator
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from traceback import walk_tb
 from types import FrameType
 from typing import Any
 
@@ -27,11 +29,13 @@ from firesteel._composites import replacement_for
 from firesteel._core import Unsupported
 from firesteel._recorder import Recorder
 from firesteel._torch import FakeTensor
-from firesteel._trace import SourceLine
+from firesteel._trace import Slot, SourceLine, tensors_in
 from firesteel.functorch._regions import Hooks, catching_regions, patched
 from firesteel.functorch._state import State, is_left_alone
+from firesteel.functorch._ties import Aliases
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_LAYERS = tuple(_TORCH + folder + os.sep for folder in ("nn", "distributions"))
 _NOT_THE_USERS = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
 # These give Python a tensor's value.
 _READS = {"is_nonzero", "equal", "allclose"} | {
@@ -66,13 +70,18 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.recorder, self._capture, self._is_native = recorder, capture, is_native
         self.uses_attention = False
+        self.reads_standing = False
+        """Whether the program has asked a tensor's offset, or whether it is a leaf."""
+        self.differentiated: set[Slot] = set()
+        """What `autograd.grad` has been asked for."""
+        self.aliases = Aliases(recorder)
         self.tables: dict[SourceLine | None, Any] = {}
         self._thread = threading.get_ident()
         self._hooks = Hooks(recorder)
         self._reals: dict[int, Tensor] = {}
         self._busy = False
         self._refusal: Unsupported | None = None
-        self._deterministic = _torch.is_deterministic()
+        self._deterministic, self._default_dtype = _torch.is_deterministic(), torch.get_default_dtype()
 
     def run(self, function: Callable[..., Any], state: State) -> Any:
         """Calls `function`. `state` hears of each module before it runs."""
@@ -95,12 +104,23 @@ class Tracer(TorchFunctionMode):
                 with self.active():
                     result = function()
             except _torch.data_dependence() as error:
+                if _is_from_a_layer(error):
+                    self.refuse("code inside torch needs the value of a tensor, and so")
                 self._refusal = self._refusal or _reads_data(_line_of_traceback(error))
         # The program may have caught it, and then taken a path that it never takes in eager.
         if self._refusal:
             raise self._refusal
         self.recorder.deferred.append(self._hooks.insert)
         return result
+
+    def finish(self, outputs: list[Any]) -> list[Any]:
+        """The outputs of the recording, for those of the function."""
+        with self._remembering():
+            for output in tensors_in(outputs):
+                is_new_leaf = output.requires_grad and _torch.base_of(output) is None and output.is_leaf
+                if is_new_leaf and not self._is_argument(output):
+                    raise self.refuse("a result that is a new leaf and requires grad")
+            return [*outputs, *self.aliases.extra_outputs(outputs)]
 
     @property
     def has_refused(self) -> bool:
@@ -164,13 +184,17 @@ class Tracer(TorchFunctionMode):
         recorder.line = _line_of(caller) or recorder.line
         if name in _REFUSED:
             raise self.refuse(_REFUSED[name])
-        if isinstance(func, _torch.HigherOrderOperator):
+        # Inside a transform, an `autograd.Function` is applied through this one.
+        if isinstance(func, _torch.HigherOrderOperator) and name != "custom_function_call":
             raise self.refuse(f"the higher-order operator {func}")
         generator = kwargs.get("generator")
         if generator is not None and not is_left_alone(generator):
             raise self.refuse("a generator that the function makes or seeds")
         if torch.is_inference_mode_enabled() or _torch.is_deterministic() != self._deterministic:
             raise self.refuse("a change of inference mode or of the deterministic flag")
+        if torch.get_default_dtype() is not self._default_dtype and not self._is_native:
+            raise self.refuse("a change of the default dtype")
+        self.reads_standing |= name == "storage_offset" and _is_users(caller)
         args, kwargs = self.lift(tuple(args)), self.lift(kwargs)
         if name == "requires_grad_" and self._is_argument(args[0]):
             self._keep_requires_grad(args[0], [*args[1:], *kwargs.values(), True][0])
@@ -179,6 +203,7 @@ class Tracer(TorchFunctionMode):
             return self._hooks.register(*args, **kwargs)
         if func is torch.autograd.grad:
             self._hooks.check_unused()
+            self.differentiated.update(map(recorder.use, filter(self._is_argument, tensors_in(args[1]))))
             with _torch.python_dispatcher() if recorder.symbolic else contextlib.nullcontext():
                 return func(*args, **kwargs)
         if func in _RECURRENT:
@@ -194,12 +219,12 @@ class Tracer(TorchFunctionMode):
 
     def _attribute(self, recorder: Recorder, caller: FrameType, func: Any, args: Any) -> Any:
         field = getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__
-        is_users = not caller.f_code.co_filename.startswith(_NOT_THE_USERS)
-        if field in ("grad", "_grad") or (field == "grad_fn" and is_users):
+        if field in ("grad", "_grad") or (field == "grad_fn" and _is_users(caller)):
             recorder.line = _line_of(caller) or recorder.line
             raise self.refuse(f"the use of .{field}")
         if field in ("is_leaf", "grad_fn", "_base", "_version") and not isinstance(args[0], FakeTensor):
             return func(*args)
+        self.reads_standing |= field == "is_leaf" and _is_users(caller)
         args = self.lift(tuple(args))
         if func.__name__ == "__get__":
             if field in ("data", "T", "mT", "H", "mH", "real", "imag"):
@@ -328,6 +353,17 @@ def _reads_data(line: SourceLine | None) -> ReadsData:
         f"  {line or 'at an unknown line'}\n"
         '  help: torch.compile(f, backend="firesteel") compiles the parts around such a line; or use torch.where'
     )
+
+
+def _is_users(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith(_NOT_THE_USERS)
+
+
+def _is_from_a_layer(error: BaseException) -> bool:
+    """Whether one of torch's layers or distributions has run since the last line of the user's."""
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    inner = itertools.takewhile(lambda frame: not _is_users(frame), reversed(frames))
+    return any(frame.f_code.co_filename.startswith(_LAYERS) for frame in inner)
 
 
 def _line_of(frame: FrameType | None) -> SourceLine | None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import enum
 import functools
 import numbers
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -114,6 +115,10 @@ class Results:
             return "made", torch.Size, list(map(self.describe, value))
         if opened := _torch.open_container(value):
             return "made", opened[2], list(map(self.describe, opened[0]))
+        if isinstance(value, Iterator):
+            raise TypeError("a result is an iterator, which a trace cannot make again")
+        if type(value) is set:
+            return "made", set, list(map(self.describe, value))
         if not holds_fakes(value, self._lasting):
             return "constant", value
         if isinstance(value, types.FunctionType):
@@ -161,7 +166,7 @@ def holds_fakes(value: Any, lasting: Collection[int] = ()) -> bool:
             pending += [*map(contents, value.__closure__ or ()), value.__defaults__]
         elif isinstance(value, functools.partial):
             pending += [value.func, value.args, value.keywords]
-        elif isinstance(value, set):
+        elif isinstance(value, (set, collections.deque)):
             pending += value
         elif not isinstance(value, _OPAQUE):
             pending += _fields(value).values()
