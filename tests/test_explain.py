@@ -97,6 +97,20 @@ def test_breaks_and_recompiles_have_reasons():
     assert all(report.data["compile_seconds"][stage] > 0 for stage in ("dynamo", "record", "schedule", "emit"))
 
 
+def test_branch_on_a_tensor_is_told_in_plain_words():
+    def branching(x):
+        if x.sum() > 0:
+            x = x.cos()
+        return x
+
+    data = firesteel.explain(branching, torch.ones(2)).data
+    assert [found["reason"].partition(";")[0] for found in data["graph_breaks"]] == [
+        "Python branches on a tensor's value"
+    ]
+    line = branching.__code__.co_firstlineno + 1
+    assert [graph["function"] for graph in data["graphs"]] == ["branching", f"branching from line {line}"]
+
+
 def test_fallback_is_reported(monkeypatch):
     monkeypatch.setenv("FIRESTEEL_FALLBACK", "warn")
     with pytest.warns(firesteel.FallbackWarning):
@@ -197,6 +211,17 @@ def test_compiled_function_keeps_its_settings():
     report = firesteel.explain(torch.compile(nn.Tanh(), backend="firesteel", dynamic=True), input=torch.ones(5))
     assert "~5" in report.data["graphs"][0]["programs"][0]["kernels"]["0"]["loops"]
     assert (report.data["title"], steps_of(report)[0]["writes"]) == ("Tanh", ["f32[5]"])
+
+
+def test_module_compiled_in_place_keeps_its_options():
+    class Dropping(nn.Module):
+        def forward(self, x):
+            return F.dropout(x)
+
+    model = Dropping()
+    model.compile(backend="firesteel", options={"memory_budget": 1})
+    with pytest.raises(RuntimeError, match="cannot meet this memory_budget"):
+        firesteel.explain(model, torch.ones(64, requires_grad=True))
 
 
 def test_compiled_function_that_it_calls_is_included():

@@ -508,6 +508,8 @@ def uncompiled(function: Any, backend: Callable[..., Any]) -> tuple[Any, dict[st
 
     if isinstance(function, eval_frame.OptimizedModule):
         original, held = function._orig_mod, [function.dynamo_ctx]
+    elif isinstance(function, torch.nn.Module) and function._compiled_call_impl:
+        return function, uncompiled(function._compiled_call_impl, backend)[1]
     elif inspect.isfunction(function) and hasattr(function, "_torchdynamo_orig_callable"):
         original, held = function._torchdynamo_orig_callable, list(inspect.getclosurevars(function).nonlocals.values())
     else:

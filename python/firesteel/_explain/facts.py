@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,10 @@ Facts = dict[str, Any]
 _STAGES = ("record", "functionalize", "differentiate", "lower", "schedule", "emit")
 _CONTEXT_LINES = 6
 _INTERNAL = ("timed", "held", "drops")
+_TERSE_REASONS = {
+    "step_unsupported": "Something in this statement cannot be traced, and Dynamo cannot resume after it",
+    "generic_jump": "Python branches on a tensor's value; torch.where or torch.cond would stay in the graph",
+}
 
 
 def gather(session: Session, title: str) -> Facts:
@@ -57,8 +62,13 @@ class _Plans:
 
 
 def _graph_break(found: _torch.GraphBreak) -> Facts:
-    terse = {"step_unsupported": "Something in this statement cannot be traced, and Dynamo cannot resume after it"}
-    return {"reason": terse.get(found.reason, found.reason.strip()), "line": found.line}
+    reason = found.reason.strip()
+    return {"reason": _TERSE_REASONS.get(reason.partition(" ")[0], reason), "line": found.line}
+
+
+def _function_name(name: str) -> str:
+    """Dynamo makes a function of its own from what follows a graph break."""
+    return re.sub(r"^(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)*_at_(\d+)$", r"\1 from line \2", name)
 
 
 def _graph(graph: CompiledGraph, step: Step, plans: _Plans) -> Facts:
@@ -68,7 +78,7 @@ def _graph(graph: CompiledGraph, step: Step, plans: _Plans) -> Facts:
     calls = Counter(tap for tap, _ in step.runs)
     decided = (tap for tap in taps if tap.decisions is not None)
     return {
-        "function": graph.code.co_name if graph.code else "?",
+        "function": _function_name(graph.code.co_name) if graph.code else "?",
         "line": (graph.code.co_filename, graph.code.co_firstlineno) if graph.code else None,
         "operators": graph.operators,
         "graph_break": graph.ending and _graph_break(graph.ending),
