@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from observations import refuses
 from scenarios import as_in_eager, compile_with_firesteel, leaf, outcome
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd import grad
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
@@ -373,3 +373,39 @@ def test_what_eager_saves_is_checked_for_writes_although_no_gradient_reads_it(f)
 
     compiled = specialize(f)
     assert [is_refused(compiled, at) for at in range(3)] == [is_refused(f, at) for at in range(3)]
+
+
+@pytest.mark.parametrize(
+    "activate",
+    [F.elu_, F.celu_, F.leaky_relu_, lambda x: F.leaky_relu_(x, -0.5), Tensor.acosh_, Tensor.asinh_, Tensor.atanh_],
+)
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_an_operator_in_place_has_eagers_derivative_for_that_form(activate, overwrite):
+    def step(compile):
+        torch.manual_seed(0)
+        x = leaf(9)
+        y = compile(lambda x: activate(x * 0.25))(x)
+        if overwrite:
+            y.detach().zero_()
+        return outcome(lambda: grad(y.sum(), x))
+
+    torch.testing.assert_close(step(compile_with_firesteel), step(lambda f: f), equal_nan=True)
+
+
+@as_in_eager
+def test_a_branch_that_the_pass_does_not_need_neither_raises_nor_writes(compile):
+    class Tally(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, total):
+            ctx.total = total
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.total.add_(1)
+            return gradient * 2, None
+
+    x, y, z, total = leaf(4), leaf(4), leaf(4), torch.zeros(())
+    loss = compile(lambda x, y, z, total: (x // 2 + Tally.apply(y, total) + z.sin()).sum())(x, y, z, total)
+    passes = [(grad(loss, wanted, retain_graph=True), total.clone()) for wanted in (z, y, z)]
+    return passes, refuses("not implemented", grad, loss, x)

@@ -28,6 +28,8 @@ pub struct Backward {
     pub(crate) waypoints: Vec<Value>,
     pub(crate) recalled: Vec<Recalled>,
     pub(crate) feels_autocast: bool,
+    /// Whether a formula does more than give gradients, such as writing to a buffer, or raising.
+    pub has_effects: bool,
     /// The positions of the saved tensors that the forward made for the backward alone.
     pub private: Vec<usize>,
     /// Each value that it saves or computes again, and why.

@@ -250,12 +250,20 @@ impl<'a> Saver<'a> {
         let saved = Saved { slots, buffers, watched, exposes: recalled.contains(&Recalled::Exposed) };
         let feels_autocast = joint.backward.iter().any(|&node| is_single_precision_product(&joint.graph, node));
         let private = (0..read.len()).filter(|&at| !lenders.contains_key(&read[at])).collect();
-        let (needed, substitute) = (joint.needed, None);
-        let waypoints = Vec::new();
-        (
-            Backward { region, needed, recall, waypoints, recalled, feels_autocast, private, decisions, substitute },
-            saved,
-        )
+        let is_ordered = |&node: &NodeId| joint.graph.nodes[node].call.effect == Effect::Ordered;
+        let backward = Backward {
+            has_effects: !joint.buffers.is_empty() || joint.backward.iter().any(is_ordered),
+            needed: joint.needed,
+            waypoints: Vec::new(),
+            substitute: None,
+            region,
+            recall,
+            recalled,
+            feels_autocast,
+            private,
+            decisions,
+        };
+        (backward, saved)
     }
 
     /// The segment as a graph of its own, and the value of ours for each of its values.

@@ -255,8 +255,11 @@ class Backward:
         graph, needed = formulas.graph, len(self._part.needed)
         buffers = len(graph.inputs) - needed - sum(present)
         usual = len(self._part.tangents) - buffers
-        is_whole = all(present[:usual]) and not any(present[usual:])
-        key = () if is_whole else (*present, *(value is None for value in formulas.given), *symbols)
+        absent = [value is None for value in formulas.given]
+        # The effects of a branch whose gradient nobody wants must not happen.
+        skips_effects = self._at in self._store.effects and absent != [place is None for place in self._part.given]
+        is_whole = all(present[:usual]) and not any(present[usual:]) and not skips_effects
+        key = () if is_whole else (*present, *absent, *symbols)
         names = [self._store.sources[node] for node in self._taken] if is_whole else [n.name for n in self._read]
         types = self._part.needs.formulas.graph if is_whole else graph
         layouts, orders = _orders(types, types.inputs[needed:]), _orders(graph, graph.outputs)

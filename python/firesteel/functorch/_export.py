@@ -169,6 +169,10 @@ class Exporter:
             # `make_fx` would decompose it unasked, and might pick other pixels than eager does.
             _torch.add_node("call_function", op, args, result := self.dense(types[0]))
             return [result]
+        if node.op == str(_torch.ASSERT_SCALAR) and args[0] is False:
+            # A missing derivative, which is an error only in a pass that reaches it.
+            _torch.add_node("call_function", _torch.ASSERT_SCALAR, args, None)
+            return []
         result = _invoke(node.op, args)
         if node.op == str(_torch.ASSERT_SCALAR) and isinstance(args[0], torch.SymBool):
             _torch.assume(args[0])

@@ -157,8 +157,11 @@ fn backward<'py>(
     state.get().watches.iter().try_for_each(|watch| watch.check(py))?;
 
     let is_autocast = backwards.backward.feels_autocast() && torch.is_any_autocast_enabled(py)?;
-    if !is_ordinary || is_autocast || ambient::is_grad_enabled() {
+    let runs_formulas = !is_ordinary || is_autocast || ambient::is_grad_enabled();
+    if runs_formulas || backwards.backward.has_effects {
         drop_unused_wants(ctx, &mut request)?;
+    }
+    if runs_formulas {
         return formulas::run(state, &request, saved, tangents, is_ordinary);
     }
     let program = backwards.program(py, &request, &saved).or_else(|_| {
