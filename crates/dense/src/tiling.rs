@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use firesteel_cpu::ThreadPool;
 
 use crate::Product;
+use crate::pace::Paces;
 
 /// The rows of a register tile.
 pub const TILE_ROWS: usize = 6;
@@ -60,15 +61,22 @@ pub fn for_each_rectangle<T>(
         });
     }
     let (down, across) = grid(rows.div_ceil(FEWEST_ROWS), columns.div_ceil(width), threads);
-    let rectangle = |index: usize| Rectangle {
-        batch: index / (down * across),
-        rows: share(rows, TILE_ROWS, index / across % down, down),
-        columns: share(columns, width, index % across, across),
-    };
-    for_each_claimed(batch * down * across, threads, pool, &|claims| {
-        for index in claims {
-            run(&rectangle(index));
+    let tasks = down * across;
+    if tasks == 1 {
+        return for_each_claimed(batch, threads, pool, &|claims| claims.for_each(whole));
+    }
+    // With fewer pieces than threads, the matrices of a batch go to further ones.
+    let teams = (threads / tasks).min(batch);
+    let paces = Paces::of(teams * tasks);
+    paces.run(pool, &|task| {
+        let (team, band) = (task / tasks, task / across * across);
+        let rows = paces.share(rows, TILE_ROWS, band..band + across, team * tasks..(team + 1) * tasks);
+        let columns = paces.share(columns, width, task..task + 1, band..band + across);
+        let (matrices, area) = (share(batch, 1, team, teams), rows.len() * columns.len());
+        for batch in matrices.clone().filter(|_| area > 0) {
+            run(&Rectangle { batch, rows: rows.clone(), columns: columns.clone() });
         }
+        area * matrices.len()
     });
 }
 
