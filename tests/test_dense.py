@@ -147,3 +147,34 @@ def test_half_precision_attention():
 def test_thin_bfloat16_products(isa, rows, depth):
     shapes = (rows, depth), (37, depth), (37,)
     assert_as_accurate_as_eager(F.linear, *(torch.randn(shape, dtype=torch.bfloat16) for shape in shapes))
+
+
+@pytest.mark.parametrize("beta, alpha", [(0, 0.25), (0.5, 1), (1, -3), (2, 0)])
+def test_a_scaled_product_is_ours_and_ignores_a_bias_that_counts_for_nothing(beta, alpha):
+    def scaled(bias, a, b):
+        return torch.baddbmm(bias, a, b, beta=beta, alpha=alpha) + torch.addmm(bias, a[0], b[0], beta=beta, alpha=alpha)
+
+    bias, a, b = torch.randn(45), torch.randn(2, 33, 20), torch.randn(2, 20, 45)
+    bias[3] = torch.nan
+    compiled = torch.compile(scaled, backend="firesteel")
+    torch.testing.assert_close(compiled(bias, a, b), scaled(bias, a, b), equal_nan=True)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(bias, a, b)
+    assert any("mm" in event.name and event.name.startswith("aten::") for event in profile.events()) == (alpha == 0)
+
+
+@pytest.mark.parametrize("queries, keys, features", [(3, 6, 8), (33, 50, 64), (1, 70, 32)])
+def test_attention_with_large_scores_is_on_average_as_accurate_as_eager(queries, keys, features):
+    operands = [torch.rand(64, 4, length, features) * 18 - 9 for length in (queries, keys, keys)]
+    eager, ours = errors(F.scaled_dot_product_attention, *operands)
+    assert ours[0] <= 1.3 * eager[0]
+
+
+def test_a_product_has_the_same_bits_however_the_threads_share_it():
+    product = torch.compile(lambda x, weight, bias: F.gelu(F.linear(x, weight, bias)), backend="firesteel")
+    operands, before = (torch.randn(150, 600), torch.randn(500, 600), torch.randn(500)), torch.get_num_threads()
+    try:
+        results = [(torch.set_num_threads(threads), product(*operands))[1] for threads in (1, 2, 2, 2, 3, 3, 7)]
+    finally:
+        torch.set_num_threads(before)
+    assert all(torch.equal(result, results[0]) for result in results)

@@ -19,6 +19,8 @@ const POOLS: [&str; 4] = [
     "aten.adaptive_max_pool2d.default",
     "aten.adaptive_max_pool2d_backward.default",
 ];
+/// It refuses some layouts of an operand whose elements it does not read.
+const MINDS_LAYOUT: &str = "aten.nll_loss2d_backward.default";
 /// Views that leave every dimension in its place.
 const CUTS: [&str; 5] = [
     "aten.slice.Tensor",
@@ -197,8 +199,8 @@ impl Rewriter<'_> {
         }
         let renamed = call.with_operands(|&operand| match own {
             _ if pools => self.as_channels_last(operand, &call.loc),
-            Some(_) => self.values[&operand],
-            None => self.as_in_eager(operand, &call.loc),
+            Some(_) if &*call.op != MINDS_LAYOUT => self.values[&operand],
+            _ => self.as_in_eager(operand, &call.loc),
         });
         let follows = pools || own.is_some_and(|cost| cost != Cost::View);
         self.push(id, renamed, |_, ty| follows && Some(ty.rank()) == rank);

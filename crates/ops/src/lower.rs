@@ -11,6 +11,7 @@ use crate::expr::Expr;
 use crate::gpu_dropout::dropout;
 use crate::gpu_products::tiny_product;
 use crate::halves::widened;
+use crate::scaled_products::scaled_product;
 use crate::site::{Known, Site};
 use crate::table::{Kind, Slots, copying_name, find};
 
@@ -59,7 +60,7 @@ fn lower_call(
     if let Ok(values) = builder.attempt(|builder| lower_natively(builder, &call.op, &call.args, known).ok_or(())) {
         return values;
     }
-    if let Some(product) = tiny_product(builder, &call, results) {
+    if let Some(product) = tiny_product(builder, &call, results).or_else(|| scaled_product(builder, &call, results)) {
         return vec![Some(product)];
     }
     if let Some(values) = widened(builder, &call, results, slow) {

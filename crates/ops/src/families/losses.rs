@@ -94,6 +94,8 @@ impl<'a> Targets<'a> {
     /// Compares positions with the targets instead of scattering, so that it fuses with the backward of log-softmax.
     fn backward(c: &Site<'a>) -> Option<Expr<'a>> {
         let Self { scores, dim, classes, counted, weights, total } = Self::of(c, 1)?;
+        // The CPU's kernel refuses images in any other layout.
+        require(!c.on_cpu() || scores.rank() != 4 || scores.inspect(|ty| ty.densified().is_contiguous()))?;
         let g = c.tensor_of(0, scores.dtype())?.widen();
         let sizes = if total == Total::None { classes.sizes() } else { Vec::new() };
         let g = may_equal(&g.numel(), &Size::product(&sizes)).then(|| g.reshape(&sizes))?;
