@@ -11,7 +11,8 @@ use super::values::Wide;
 use crate::x86::lir::V;
 use crate::x86::select::Lanes;
 
-const ROUNDS_PER_CARRY: usize = 32;
+/// As many as the lowest level of eager's cascade adds.
+const ROUNDS_PER_CARRY: usize = 16;
 
 pub(super) struct Accumulator {
     /// The caller's number for it.
