@@ -79,7 +79,7 @@ def _restore(compiled: Callable[..., Any], views: dict[int, int], *flat: Any) ->
     outputs = compiled(*flat)
     if outputs is NotImplemented:
         return outputs
-    restored = {view: _Alias.apply(outputs[at], outputs[view]) for at, view in views.items()}  # type: ignore[no-untyped-call]
+    restored = {view: _Alias.apply(outputs[at], outputs[view]) for at, view in views.items()}
     return tuple(restored[views[at]] if at in views else output for at, output in enumerate(outputs))
 
 
