@@ -251,6 +251,20 @@ def test_one_wrong_element_among_many_is_found(dtype):
         assert "by up to 4.7" in str(failure(program, x, w, bump))
 
 
+def test_wrong_gradient_of_a_loss_is_not_drowned_by_a_larger_output():
+    def program(x, w):
+        logits = x @ w
+        return torch.erf(logits).mean(), logits
+
+    x, w = (torch.randn(64, 64, dtype=torch.bfloat16, requires_grad=True) for _ in range(2))
+    fault = "pure graph", wrong_derivative
+    with planted(*fault):
+        error = failure(program, x, w)
+    assert "loss gradient of argument" in str(error)
+    assert (error.stage, error.operator) == ("differentiate", "erf")
+    check_script(error, fault)
+
+
 def train(calls, autocast=False):
     torch.manual_seed(0)
     model = nn.Sequential(

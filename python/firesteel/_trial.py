@@ -96,15 +96,15 @@ def attempt(
     args: Sequence[Any],
     probe: Probe | None = None,
     backward: bool = True,
-    prefers_scalars: bool = False,
+    prefers_loss: bool = False,
     held: Sequence[Tensor] = (),
 ) -> Outcome:
     """Every attempt starts from the same random state, and its backward from the same random tangents.
 
-    With `prefers_scalars`, a graph that returns a loss is differentiated by that alone. The tensors `held` by
+    With `prefers_loss`, a graph that returns a loss is differentiated by that alone. The tensors `held` by
     `function` show copies of their memory meanwhile, and count as further arguments.
     """
-    outcome, watched = Outcome(), probe or contextlib.nullcontext()
+    outcome = Outcome()
     with unnoticed(args), contextlib.ExitStack() as stack:
         copies, roots = copy_arguments([*args, *held])
         for at, tensor in enumerate(held, len(args)):
@@ -112,7 +112,7 @@ def attempt(
             roots.update({at: tensor} if at in roots else {})
         histories = [(copy, copy.grad_fn) for copy in tensors_in(copies)]
         try:
-            with watched:
+            with probe or contextlib.nullcontext():
                 outputs = leaves(function(*copies[: len(args)]))
         except Exception as error:
             return Outcome(errors={"forward": error})
@@ -124,22 +124,34 @@ def attempt(
         outcome.values["random state"] = torch.cat([generator.get_state() for generator in generators_of(args)])
         written = [copy for copy, history in histories if copy.grad_fn is not history]
         ends = [end for end in tensors_in([outputs, written]) if end.requires_grad]
-        ends = [end for end in ends if prefers_scalars and end.dim() == 0] or ends
         if backward and ends and roots:
-            Ambient.now().without_autocast().install()
-            tangents = random_tangents(ends)
-            if probe:
-                probe.is_in_backward = True
             try:
-                with watched:
-                    gradients = torch.autograd.grad(ends, list(roots.values()), tangents, allow_unused=True)
-                outcome.values.update(zip((f"gradient of argument {at}" for at in roots), gradients, strict=True))
+                _differentiate(outcome, ends, roots, probe, prefers_loss)
             except Exception as error:
                 outcome.errors["backward"] = error
         for name, value in outcome.values.items():
             if isinstance(value, Tensor):
                 outcome.values[name] = probe.reading(value.detach()) if probe else value.detach()
     return outcome
+
+
+def _differentiate(
+    outcome: Outcome, ends: list[Tensor], roots: dict[int, Tensor], probe: Probe | None, prefers_loss: bool
+) -> None:
+    """Scalars get a backward of their own too, as in training. The tangents of larger outputs would drown theirs."""
+    passes, losses = {"gradient": ends}, [end for end in ends if end.dim() == 0]
+    if 0 < len(losses) < len(ends):
+        passes = {**({} if prefers_loss else passes), "loss gradient": losses}
+    Ambient.now().without_autocast().install()
+    if probe:
+        probe.is_in_backward = True
+    for count, (name, outputs) in enumerate(passes.items(), 1):
+        tangents = random_tangents(outputs)
+        with probe or contextlib.nullcontext():
+            gradients = torch.autograd.grad(
+                outputs, list(roots.values()), tangents, retain_graph=count < len(passes), allow_unused=True
+            )
+        outcome.values.update(zip((f"{name} of argument {at}" for at in roots), gradients, strict=True))
 
 
 @contextlib.contextmanager

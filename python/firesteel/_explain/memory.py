@@ -66,7 +66,7 @@ def measure_eager(module: GraphModule, args: Sequence[Any]) -> EagerMemory | Non
     if not can_copy([*args, *held]) or why_not_repeatable(module):
         return None
     counter = _Counter()
-    if attempt(Block.of(module), args, counter, prefers_scalars=True, held=held).errors:
+    if attempt(Block.of(module), args, counter, prefers_loss=True, held=held).errors:
         return None
     leaves = {id(arg): arg for arg in tensors_in(args) if arg.requires_grad and arg.is_leaf}
     return EagerMemory(counter.curve, sum(leaf.nbytes for leaf in leaves.values()))
