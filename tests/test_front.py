@@ -253,3 +253,19 @@ def test_a_factory_that_dynamo_left_without_a_device_gets_the_default_one():
     with torch.device("meta"):
         _torch.apply_default_device(module)
     assert [tensor.device.type for tensor in module()] == ["meta", "cpu"]
+
+
+def test_sizes_are_read_from_their_tensors_and_not_passed_apart(monkeypatch):
+    arguments, compile_graph = [], _backend.compile_graph
+    monkeypatch.setattr(_backend, "compile_graph", lambda *args: arguments.append(args[1]) or compile_graph(*args))
+
+    def f(x, count):
+        rows = x.shape[0]
+        x.t_()
+        return x.reshape(-1)[:count] * rows + x.shape[0]
+
+    run = torch.compile(f, backend="firesteel", dynamic=True)
+    for shape, count in [((4, 5), 3), ((6, 3), 7)]:
+        x = torch.randn(shape)
+        torch.testing.assert_close(run(x.clone(), count), f(x.clone(), count))
+    assert sorted(type(argument).__name__ for argument in arguments[0]) == ["SymInt", "Tensor"]

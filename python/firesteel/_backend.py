@@ -36,7 +36,25 @@ def backend(
     settings = settings_for(module, mode, options)
     if settings.verify:
         return Verified(module, examples, settings, compile_graph)
-    return compile_graph(module, examples, settings)
+    return compile_graph(module, _drop_size_arguments(module, examples), settings)
+
+
+def _drop_size_arguments(module: GraphModule, examples: Sequence[Any]) -> Sequence[Any]:
+    """Has the graph read sizes from its tensors. Dynamo takes three Python calls to fetch each as an argument."""
+    sizes = _torch.sizes_passed_apart(module, backend)
+    if not sizes:
+        return examples
+    graph = module.graph
+    inputs = graph.find_nodes(op="placeholder")
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        for node, place in sizes.items():
+            if node.users:
+                read = graph.call_method("size", place)
+                read.meta["example_value"] = node.meta["example_value"]
+                node.replace_all_uses_with(read)
+            graph.erase_node(node)
+    module.recompile()
+    return [example for node, example in zip(inputs, examples, strict=True) if node not in sizes]
 
 
 def settings_for(module: GraphModule, mode: str | None, options: Mapping[str, object] | None) -> Options:

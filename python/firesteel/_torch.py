@@ -347,6 +347,28 @@ def dynamo_fakes(mode: FakeTensorMode, module: GraphModule, examples: Sequence[A
     return fakes
 
 
+def sizes_passed_apart(module: GraphModule, backend: object) -> dict[Node, tuple[Node, int]]:
+    """The arguments that are a size of a tensor argument, each with that tensor and the dimension.
+
+    None unless Dynamo itself has called `backend` with its own graph. Only then does it pass the arguments that remain.
+    """
+    from torch._dynamo.source import TensorProperty, TensorPropertySource
+    from torch._dynamo.symbolic_convert import tls
+
+    tracer = getattr(tls, "current_tx", None)
+    if tracer is None or tracer.output.graph is not module.graph or backend_being_served() is not backend:
+        return {}
+    arguments = {node: node.meta["grapharg"] for node in module.graph.find_nodes(op="placeholder")}
+    plain = (torch.Tensor, torch.nn.Parameter)
+    tensors = {argument.source: node for node, argument in arguments.items() if type(argument.example) in plain}
+    return {
+        node: (tensors[source.base], source.idx)
+        for node, argument in arguments.items()
+        if isinstance(source := argument.source, TensorPropertySource) and source.prop is TensorProperty.SIZE
+        if source.base in tensors and source.idx is not None
+    }
+
+
 def unspecialized_float(node: Node) -> torch.SymFloat | None:
     """Dynamo's symbol, if `node` reads a Python float that Dynamo passes as a tensor."""
     if node.op != "call_method" or node.target != "item":
