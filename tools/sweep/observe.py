@@ -212,8 +212,8 @@ _FUNCTIONS = {
     "prod",
 }
 _SUMS = {
-    *("sum", "mean", "cumsum", "var", "logsumexp", "linalg_vector_norm", "_softmax", "_log_softmax", "mm", "bmm"),
-    *("index_add", "scatter_add", "native_layer_norm", "gelu", "silu", "lerp", "addcmul"),
+    *("sum", "mean", "cumsum", "var", "logsumexp", "linalg_vector_norm", "_softmax", "_log_softmax"),
+    *("mm", "bmm", "mv", "index_add", "scatter_add", "native_layer_norm", "gelu", "silu", "lerp", "addcmul"),
     *("var_mean", "std_mean", "native_batch_norm", "native_group_norm"),
 }
 
@@ -227,18 +227,23 @@ class Jitter(TorchDispatchMode):
         self.step = step
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__.removesuffix("_")
+        if name == "_scaled_dot_product_flash_attention_for_cpu" and args[0].element_size() >= 4:
+            # Its scores are sums in the queries' precision, and they move with the queries.
+            args = (args[0] + self._noise(args[0], args[0].abs().nan_to_num(0, 0, 0)), *args[1:])
+        result = func(*args, **(kwargs or {}))
         # A sum may cancel, so its error goes by the size of its terms.
         sums = name in _SUMS or "backward" in name or "alpha" in (kwargs or {})
         if not (sums or name in _FUNCTIONS or (name in _ARITHMETIC and self.step == "backward")):
             return result
         terms = [size for term in args if sums and _is_float(term) and (size := _size(term))]
         for tensor in filter(_is_float, pytree.tree_leaves(result)):
-            noise = (torch.rand(tensor.shape, generator=self.generator) * 3 - 1.5).to(tensor.device)
-            scale = tensor.abs().nan_to_num(0, 0, 0).clamp(min=min(terms, default=0))
-            tensor.add_(noise * scale * torch.finfo(tensor.dtype).eps)
+            tensor.add_(self._noise(tensor, tensor.abs().nan_to_num(0, 0, 0).clamp(min=min(terms, default=0))))
         return result
+
+    def _noise(self, tensor: Tensor, scale: Tensor) -> Tensor:
+        noise = (torch.rand(tensor.shape, generator=self.generator) * 3 - 1.5).to(tensor.device)
+        return noise * scale * torch.finfo(tensor.dtype).eps
 
 
 def _is_float(value: Any) -> bool:
