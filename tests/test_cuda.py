@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel import _core
+from firesteel import _core, _dropout
 
 
 def randn(*sizes, **options):
@@ -161,6 +161,25 @@ def test_dropout_follows_the_address_and_layout_of_its_argument(dtype):
         assert_draws_alike(f, compiled, x.permute(0, 3, 1, 2))
 
 
+def test_dropout_is_the_librarys_if_the_trial_fails(monkeypatch):
+    def f(x):
+        return F.dropout(x * 2, 0.1) + 1
+
+    monkeypatch.setattr(_dropout, "is_exact", lambda device, dtype: False)
+    _core._census()
+    assert_draws_alike(f, firesteel.compile(f), randn(64, 96))
+    assert "aten.native_dropout.default" in _core._census()[2]
+
+
+def test_replayed_dropout_follows_the_address_of_its_argument():
+    def f(x):
+        return F.dropout(x, 0.4) + 1
+
+    compiled, memory = firesteel.compile(f, mode="reduce-overhead", dynamic=False), randn(128)
+    for offset in range(12):
+        assert_draws_alike(f, compiled, memory[offset : offset + 96])
+
+
 def residual_block(x, residual, weight):
     return F.layer_norm(F.dropout(x + weight, 0.1) + residual, weight.shape, weight)
 
@@ -212,11 +231,13 @@ def test_tiny_kernels_and_products_share_launches():
     assert sum("LaunchKernel" in name for name in kernels_of(lambda: compiled(*args))) <= 2
 
 
-def test_products_obey_the_tf32_flag(monkeypatch):
+def test_products_obey_the_tf32_flag(request):
     a, b, compiled = randn(256, 256), randn(256, 256), firesteel.compile(lambda a, b: (a @ b).relu())
     exact = compiled(a, b)
     assert torch.equal(exact, (a @ b).relu())
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    # `monkeypatch` would undo this by deleting the attribute, which fails and leaves the flag set.
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    torch.backends.cuda.matmul.allow_tf32 = True
     assert torch.equal(compiled(a, b), (a @ b).relu())
     assert not torch.equal(compiled(a, b), exact)
 

@@ -49,7 +49,7 @@ class BernoulliTrial(NamedTuple):
 
 
 @contextlib.contextmanager
-def _plain_torch() -> Iterator[None]:
+def plain_torch() -> Iterator[None]:
     """The extension may ask from anywhere, such as inside a mode or a transform."""
     with (
         _torch.without_functions(),
@@ -61,7 +61,7 @@ def _plain_torch() -> Iterator[None]:
 
 
 def probe() -> Probe:
-    with _plain_torch():
+    with plain_torch():
         tensor = torch.empty(7, dtype=torch.float64, device="cpu")
         torch.autograd.graph.increment_version([tensor] * 3)
         keys, version = _torch.keys_and_version(tensor)
@@ -73,7 +73,7 @@ def probe() -> Probe:
 def bernoulli_trial() -> BernoulliTrial:
     """Flips coins with a private generator, and lists them in the order of memory."""
     seed, probability = 0x1234_5678_9ABC, 0.3
-    with _plain_torch():
+    with plain_torch():
         fresh, used = (torch.Generator("cpu").manual_seed(seed) for _ in range(2))
         flips = torch.empty(60, 50, dtype=torch.float32, device="cpu")
         flips.t().bernoulli_(probability, generator=used)

@@ -4,15 +4,17 @@ A graph writes its outputs to the same memory every time, so it is replayed only
 Otherwise another graph is captured, up to a limit, past which the program simply runs.
 """
 
+import contextlib
 import functools
+import gc
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from firesteel import _torch
+from firesteel import _core, _torch
 
 Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -28,35 +30,51 @@ _owners: "weakref.WeakValueDictionary[int, _Graph]" = weakref.WeakValueDictionar
 
 
 @functools.cache
-def _capture_stream(device: int) -> torch.cuda.Stream:
+def _capture_stream(device: int, replaying: int) -> torch.cuda.Stream:
+    """Graphs that replay on different streams may run at once, so they must not share a stream's cuBLAS workspace."""
     return torch.cuda.Stream(device)
 
 
-def _holders(storage: int) -> int:
-    return _torch.storage_holders(storage)
+@contextlib.contextmanager
+def _capture(graph: torch.cuda.CUDAGraph, device: int) -> Iterator[None]:
+    stream = _capture_stream(device, _torch.cuda_stream(device))
+    with _capturing, contextlib.ExitStack() as stack:
+        stack.enter_context(torch.cuda.device(device))
+        stack.enter_context(torch.cuda.stream(stream))
+        # The collector could destroy another graph, which is not allowed during a capture.
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        # A workspace that an earlier graph left here would be freed with that graph.
+        _core.release_cublas_workspaces(stream.cuda_stream)
+        stack.callback(_core.release_cublas_workspaces, stream.cuda_stream)
+        graph.capture_begin(capture_error_mode="thread_local")
+        stack.callback(graph.capture_end)
+        yield
+
+
+def _empty_aligned_like(tensor: Tensor) -> Tensor:
+    skew = tensor.data_ptr() % 16 // tensor.element_size()
+    return tensor.new_empty(skew + tensor.numel()).as_strided(tensor.shape, tensor.stride(), skew)
 
 
 class _Graph:
-    """Reads most inputs where they lay when it was captured, and copies those at `staged` to memory of its own."""
+    """Reads most inputs where they lay when it was captured, and copies the others to the tensors in `staged`."""
 
-    def __init__(self, run: Run, inputs: Sequence[Tensor], staged: Sequence[int], device: int) -> None:
-        self.staged = {at: torch.empty_like(inputs[at]) for at in staged}
+    def __init__(self, run: Run, inputs: Sequence[Tensor], staged: dict[int, Tensor], device: int) -> None:
+        self.staged = staged
         self.fixed = [(at, tensor.data_ptr()) for at, tensor in enumerate(inputs) if at not in self.staged]
         self.graph = torch.cuda.CUDAGraph()
-        with _capturing, torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
-            self.graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                self.outputs = run([self.staged.get(at, tensor) for at, tensor in enumerate(inputs)])
-            finally:
-                self.graph.capture_end()
+        with _capture(self.graph, device):
+            self.outputs = run([self.staged.get(at, tensor) for at, tensor in enumerate(inputs)])
         self.addresses = [output.data_ptr() for output in self.outputs]
         self.storages = [_torch.storage_address(output) for output in self.outputs]
-        self.idle = list(map(_holders, self.storages))
+        self.idle = list(map(_torch.storage_holders, self.storages))
         _owners.update(dict.fromkeys(self.addresses, self))
 
     def is_free(self) -> bool:
         """Nobody holds an output or its storage, and nobody has moved one by resizing it."""
-        unheld = list(map(_holders, self.storages)) == self.idle
+        unheld = list(map(_torch.storage_holders, self.storages)) == self.idle
         return unheld and [output.data_ptr() for output in self.outputs] == self.addresses
 
     def reads(self, addresses: Sequence[int]) -> bool:
@@ -75,22 +93,27 @@ class _Variant:
         self.moving: set[int] = set()
         self.graphs: list[_Graph] = []
         self.captures = 0
+        self.threads: set[int] = set()
 
 
 class Replayer:
-    """The graphs of one program on `device`, which overwrites the inputs at `written`."""
+    """The graphs of one program on `device`, which overwrites the inputs at `written`.
 
-    def __init__(self, device: int, written: Sequence[int]) -> None:
+    If the program `drops`, the alignment of an input decides its dropout's numbers, so a copy must keep it.
+    """
+
+    def __init__(self, device: int, written: Sequence[int], drops: bool) -> None:
         self.device, self.written = device, frozenset(written)
+        self.empty_like: Callable[[Tensor], Tensor] = _empty_aligned_like if drops else torch.empty_like
         self.variants: dict[Hashable, _Variant] = {}
         self.lock = threading.Lock()
 
     def __call__(self, run: Run, inputs: Sequence[Tensor], sizes: Hashable) -> list[Tensor]:
-        """`sizes` tells apart the calls whose sizes, strides or scalars differ."""
+        """`sizes` tells apart the calls whose sizes, strides or scalars differ, or an alignment that matters."""
         if torch.cuda.is_current_stream_capturing():
             return run(inputs)
         stream = _torch.cuda_stream(self.device)
-        key = (sizes, stream, torch.is_inference_mode_enabled(), torch.are_deterministic_algorithms_enabled())
+        key = (sizes, stream, torch.is_inference_mode_enabled(), _torch.gpu_library_settings())
         with self.lock, _torch.without_functions():
             graph = self._graph_for(key, run, inputs)
             if graph is not None:
@@ -101,13 +124,18 @@ class Replayer:
         addresses = [tensor.data_ptr() for tensor in inputs]
         variant = self.variants.get(key)
         if variant is None:
-            # The first call is an ordinary one, in which libraries choose their kernels and set themselves up.
-            if len(self.variants) < MOST_VARIANTS:
-                self.variants[key] = _Variant(addresses)
-            return None
+            if len(self.variants) == MOST_VARIANTS:
+                return None
+            variant = self.variants[key] = _Variant(addresses)
         for graph in variant.graphs:
             if graph.reads(addresses) and graph.is_free():
                 return graph
+        if variant.captures == MOST_CAPTURES:
+            return None
+        # A thread's first call is an ordinary one, in which libraries choose their kernels and make its handles.
+        if (thread := threading.get_native_id()) not in variant.threads:
+            variant.threads.add(thread)
+            return None
         moved = {
             at for at, pair in enumerate(zip(addresses, variant.first_addresses, strict=True)) if pair[0] != pair[1]
         }
@@ -115,11 +143,16 @@ class Replayer:
         if not stageable <= variant.moving:
             variant.moving |= stageable
             variant.graphs.clear()
-        if len(variant.graphs) == MOST_GRAPHS or variant.captures == MOST_CAPTURES:
+        if len(variant.graphs) == MOST_GRAPHS:
             return None
         variant.captures += 1
         staged = [at for at in sorted(variant.moving) if addresses[at] not in _owners]
-        variant.graphs.append(_Graph(run, inputs, staged, self.device))
+        try:
+            variant.graphs.append(_Graph(run, inputs, {at: self.empty_like(inputs[at]) for at in staged}, self.device))
+        except torch.OutOfMemoryError:
+            # A graph cannot use the allocator's cached memory, which an ordinary run can.
+            variant.captures = MOST_CAPTURES
+            return None
         return variant.graphs[-1]
 
 

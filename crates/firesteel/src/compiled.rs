@@ -203,7 +203,7 @@ impl Code {
         graph.outputs.drain(..graph.outputs.len() - trace.outputs.len());
         let written = graph.overwrites.iter().map(|&(at, _)| at).collect();
         let graph = stage("differentiate", || firesteel_autograd::expand_gradients(&graph));
-        let primitives = graph.and_then(|graph| firesteel_pipeline::lower("graph", &graph, Default::default()));
+        let primitives = graph.and_then(|graph| firesteel_pipeline::lower("graph", &graph, Default::default(), false));
         let primitives = primitives.map_err(Error::compiling)?;
         // A derivative may call the library. What runs must not depend on which routines this processor has.
         for node in primitives.nodes.values() {

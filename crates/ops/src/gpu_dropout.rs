@@ -41,6 +41,12 @@ pub(crate) fn kept_share(graph: &Graph, node: NodeId) -> Option<f64> {
     ((0.0..1.0).contains(&dropped) && (!args.given(2) || args.flag(2)?)).then_some(1.0 - dropped)
 }
 
+/// The operand of each dropout that can become primitives.
+pub fn fusable_dropouts(graph: &Graph) -> Vec<&TensorType> {
+    let fusable = graph.nodes.iter().filter(|&(id, _)| kept_share(graph, id).is_some());
+    fusable.map(|(_, node)| graph.ty(*node.call.operands()[0])).collect()
+}
+
 /// The result and the mask. `lowered` gives the primitive of each earlier value.
 pub(crate) fn dropout(
     builder: &mut Builder,

@@ -15,13 +15,22 @@ use crate::scaled_products::scaled_product;
 use crate::site::{Known, Site};
 use crate::table::{Kind, Slots, copying_name, find};
 
-/// Every result has the strides of its node's type. Data is checked only for calls that are not [`Effect::Pure`].
-pub fn lower(graph: &Graph) -> Result<prim::Graph, CompileError> {
-    lower_widening(graph, &[])
+/// What a lowering depends on besides its graph.
+#[derive(Clone, Copy)]
+pub struct Machine<'a> {
+    /// The dtypes whose products and convolutions the CPU does in float32.
+    pub slow: &'a [DType],
+    /// Whether [`crate::fusable_dropouts`] become primitives, and not library calls.
+    pub fuses_dropout: bool,
 }
 
-/// As [`lower`], with the CPU's products and convolutions of the `slow` dtypes done in float32.
-pub fn lower_widening(graph: &Graph, slow: &[DType]) -> Result<prim::Graph, CompileError> {
+/// Every result has the strides of its node's type. Data is checked only for calls that are not [`Effect::Pure`].
+pub fn lower(graph: &Graph) -> Result<prim::Graph, CompileError> {
+    lower_for(graph, Machine { slow: &[], fuses_dropout: true })
+}
+
+/// As [`lower`], for a particular machine.
+pub fn lower_for(graph: &Graph, Machine { slow, fuses_dropout }: Machine) -> Result<prim::Graph, CompileError> {
     let mut builder = Builder::default();
     let mut lowered: Vec<Option<Value>> = vec![None; graph.values.len()];
     for &input in &graph.inputs {
@@ -36,8 +45,8 @@ pub fn lower_widening(graph: &Graph, slow: &[DType]) -> Result<prim::Graph, Comp
             get(&lowered, operand)?;
         }
         let call = node.call.with_operands(|&operand| get(&lowered, operand).expect("checked above"));
-        let results = dropout(&mut builder, graph, id, |value| get(&lowered, value).ok())
-            .unwrap_or_else(|| lower_call(&mut builder, call, &graph.result_types(id), slow));
+        let fused = fuses_dropout.then(|| dropout(&mut builder, graph, id, |value| get(&lowered, value).ok()));
+        let results = fused.flatten().unwrap_or_else(|| lower_call(&mut builder, call, &graph.result_types(id), slow));
         for (result, value) in node.call.results.iter().zip(results) {
             if let Outcome::Tensor(result) = result {
                 lowered[result.as_u32() as usize] = value;

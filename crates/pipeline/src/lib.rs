@@ -10,7 +10,7 @@ use firesteel_ir::graph::Graph;
 use firesteel_ir::program::Program;
 use firesteel_ir::trace::Trace;
 use firesteel_ir::{BrokenIr, CompileError, prim};
-use firesteel_ops::Hidden;
+use firesteel_ops::{Hidden, Machine};
 use firesteel_text::Stage;
 
 pub fn stage<T>(name: &str, work: impl FnOnce() -> T) -> T {
@@ -38,12 +38,13 @@ pub fn functionalize(trace: &Trace) -> Result<(Graph, Boundary), CompileError> {
 }
 
 /// Chooses layouts for the libraries, and lowers the result. `name` is for the log.
-pub fn lower(name: &str, graph: &Graph, hidden: Hidden) -> Result<prim::Graph, CompileError> {
+pub fn lower(name: &str, graph: &Graph, hidden: Hidden, fuses_dropout: bool) -> Result<prim::Graph, CompileError> {
     let suited = firesteel_ops::choose_layouts(graph, hidden);
     let graph = suited.as_ref().unwrap_or(graph);
     log(name, graph);
     verify(graph)?;
-    let primitives = stage("lower", || firesteel_ops::lower_widening(graph, firesteel_dense::slow_dtypes()))?;
+    let machine = Machine { slow: firesteel_dense::slow_dtypes(), fuses_dropout };
+    let primitives = stage("lower", || firesteel_ops::lower_for(graph, machine))?;
     log("primitives", &primitives);
     if cfg!(debug_assertions) {
         primitives.verify()?;

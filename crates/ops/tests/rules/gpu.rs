@@ -3,6 +3,7 @@
 use firesteel_ir::graph::Graph;
 use firesteel_ir::prim::Prim;
 use firesteel_ir::{Arg, Bindings, Call, DType, Device, Effect, Element, ElementOp, Outcome, SourceLoc, TensorType};
+use firesteel_ops::Machine;
 use firesteel_reference::prim::{interpret, interpret_with};
 use firesteel_reference::{Tensor, indices};
 
@@ -54,6 +55,11 @@ fn dropout_keeps_what_eagers_threads_would() {
             words(DType::I64, &[], &[5]),
             words(DType::I64, &[], &[12]),
         ];
+        assert_eq!(firesteel_ops::fusable_dropouts(&graph), [&ty]);
+        let unfused = firesteel_ops::lower_for(&graph, Machine { slow: &[], fuses_dropout: false }).unwrap();
+        let is_eagers = |prim: &Prim| matches!(prim, Prim::Call(call) if &*call.op == "aten.native_dropout.default");
+        assert!(unfused.nodes.values().any(|node| is_eagers(&node.prim)));
+
         let (lowered, x) =
             (firesteel_ops::lower(&graph).unwrap(), Tensor::from_f64(DType::BF16, &[10, 24], &[3.0; 240]));
         let results =

@@ -51,6 +51,15 @@ pub(super) fn deterministic() -> Result<bool, RunError> {
     Ok(unsafe { (functions.deterministic)((functions.context)()) })
 }
 
+/// Frees the workspaces that cuBLAS has on `stream`, in the versions of torch that also do so when a graph that was
+/// captured there is destroyed. The others keep them for ever, so any graph may use them.
+#[pyfunction]
+pub fn release_cublas_workspaces(stream: usize) {
+    let name = c"_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st";
+    // SAFETY: this is the signature that libtorch's header gives the symbol, and the stream is only a key to it.
+    unsafe { function::<unsafe extern "C" fn(usize)>(name).into_iter().for_each(|release| release(stream)) }
+}
+
 /// Points the back end at the NVRTC of torch's own CUDA version, which the driver is then known to suit.
 pub(super) fn suggest_folders(py: Python<'_>) -> PyResult<()> {
     let torch = py.import("torch")?;

@@ -3,6 +3,7 @@
 mod allocator;
 pub mod ambient;
 mod cuda;
+mod dropout;
 mod generator;
 mod library;
 mod libtorch;
@@ -16,6 +17,7 @@ mod threads;
 
 use std::sync::Arc;
 
+pub use dropout::fuses_dropout;
 use firesteel_cpu::Isa;
 use firesteel_ir::Bindings;
 use firesteel_ir::program::Program;
@@ -33,6 +35,8 @@ use crate::convert::{Raise, catch_panic};
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     libtorch::Libtorch::load(module.py())?;
     cuda::suggest_folders(module.py())?;
+    module.add_function(wrap_pyfunction!(cuda::release_cublas_workspaces, module)?)?;
+    module.add_function(wrap_pyfunction!(dropout::run_dropout, module)?)?;
     module.add_function(wrap_pyfunction!(empty_cache, module)?)?;
     module.add_function(wrap_pyfunction!(memory_statistics, module)?)?;
     module.add_function(wrap_pyfunction!(_spin, module)?)?;
@@ -54,11 +58,7 @@ impl Runner {
     pub fn load(py: Python<'_>, program: Program, replay: bool) -> PyResult<Self> {
         let replayer = if replay { Replayer::of(py, &program)? } else { None };
         let tap = crate::watch::Tap::of(&program)?;
-        allocator::install();
-        catch_panic(|| {
-            let loaded = Executable::load(program, isa()?, |call, types| Ok(Library::resolve(py, call, types)?));
-            loaded.map(|loaded| Self { loaded: Arc::new(Loaded(loaded)), replayer, tap }).map_err(Failure::raise)
-        })
+        Ok(Self { loaded: Arc::new(Loaded::new(py, program)?), replayer, tap })
     }
 
     /// Autograd sees nothing of the run, and no version counter moves. An input is freed after its last use if the
@@ -82,6 +82,14 @@ impl Runner {
 }
 
 impl Loaded {
+    fn new(py: Python<'_>, program: Program) -> PyResult<Self> {
+        allocator::install();
+        catch_panic(|| {
+            let loaded = Executable::load(program, isa()?, |call, types| Ok(Library::resolve(py, call, types)?));
+            loaded.map(Self).map_err(Failure::raise)
+        })
+    }
+
     fn run<'py>(
         &self,
         py: Python<'py>,

@@ -38,7 +38,11 @@ const CAPTURABLE: [&str; 22] = [
     "cumsum.",
 ];
 
-pub(super) struct Replayer(Py<PyAny>);
+pub(super) struct Replayer {
+    graphs: Py<PyAny>,
+    /// Whether the program has a dropout, whose numbers depend on how its operand is aligned.
+    drops: bool,
+}
 
 impl Replayer {
     /// `None` for a program that touches the CPU or a second GPU, or may wait for the GPU or run the user's code.
@@ -78,7 +82,11 @@ impl Replayer {
         written.sort_unstable();
         let written: Vec<usize> =
             (0..program.inputs.len()).filter(|&at| written.binary_search(&program.inputs[at]).is_ok()).collect();
-        Ok(Some(Self(py.import("firesteel._replay")?.call_method1("Replayer", (ordinal, written))?.unbind())))
+        let drops = program.steps.iter().any(
+            |step| matches!(step, Step::Call(call) if matches!(&*call.op, RESERVE_DRAWS | "aten.native_dropout.default")),
+        );
+        let graphs = py.import("firesteel._replay")?.call_method1("Replayer", (ordinal, written, drops))?.unbind();
+        Ok(Some(Self { graphs, drops }))
     }
 
     /// No size of such a program depends on data, so the run binds nothing that the caller needs.
@@ -89,13 +97,13 @@ impl Replayer {
         inputs: Vec<Bound<'py, PyAny>>,
         bindings: &mut Bindings,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let Some(key) = key(&inputs, bindings) else { return loaded.run(py, inputs, bindings) };
+        let Some(key) = key(&inputs, bindings, self.drops) else { return loaded.run(py, inputs, bindings) };
         let (loaded, bindings) = (loaded.clone(), bindings.clone());
         let run = move |args: &Bound<'_, PyTuple>, _: Option<&Bound<'_, PyDict>>| -> PyResult<Vec<Py<PyAny>>> {
             let outputs = loaded.run(args.py(), args.get_item(0)?.extract()?, &mut bindings.clone())?;
             Ok(outputs.into_iter().map(Bound::unbind).collect())
         };
-        self.0
+        self.graphs
             .bind(py)
             .call1((PyCFunction::new_closure(py, None, None, run)?, inputs, PyBytes::new(py, &key.0)))?
             .extract()
@@ -116,12 +124,14 @@ impl Hasher for Key {
 }
 
 /// `None` unless every input is a plain array.
-fn key(inputs: &[Bound<'_, PyAny>], bindings: &Bindings) -> Option<Key> {
+fn key(inputs: &[Bound<'_, PyAny>], bindings: &Bindings, by_alignment: bool) -> Option<Key> {
     let mut key = Key(Vec::new());
     bindings.hash(&mut key);
     for input in inputs {
-        let layout = TensorRef::of(input)?.layout().filter(|layout| !layout.lazy)?;
-        (layout.sizes, layout.strides).hash(&mut key);
+        let tensor = TensorRef::of(input)?;
+        let layout = tensor.layout().filter(|layout| !layout.lazy)?;
+        let misalignment = (by_alignment && layout.dtype.is_float()).then(|| tensor.data_ptr() % 16);
+        (layout.sizes, layout.strides, misalignment).hash(&mut key);
     }
     Some(key)
 }

@@ -8,6 +8,7 @@ use firesteel_autograd::{Decision, Reason};
 use firesteel_ir::graph::{Graph, NodeId};
 use firesteel_ir::program::{Buffer, Program, Step, View};
 use firesteel_ir::{Bindings, Call, Effect, Outcome, SourceLine, SourceLoc, TensorType};
+use firesteel_ops::{Machine, RESERVE_DRAWS};
 use firesteel_runtime::Performer;
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -65,7 +66,7 @@ pub struct ProgramFacts {
 pub fn describe_steps(graph: &Stage, program: &Stage, run: &Run) -> PyResult<ProgramFacts> {
     catch_panic(|| {
         let (graph, program, bindings) = (graph.graph()?, program.program()?, &run.bindings);
-        let mut members = members(graph)?;
+        let mut members = members(graph, program)?;
         let mut times = FxHashMap::<&[Buffer], VecDeque<usize>>::default();
         run.steps.iter().enumerate().for_each(|(at, step)| times.entry(&step.buffers).or_default().push_back(at));
         let mut memory = Memory::of(program);
@@ -142,7 +143,7 @@ pub fn describe_steps(graph: &Stage, program: &Stage, run: &Run) -> PyResult<Pro
 ///
 /// The graph is scheduled again with a source line of its own for each node. Lines are told apart by their addresses
 /// and still compare as before, so the schedule comes out the same.
-fn members(graph: &Graph) -> PyResult<VecDeque<(String, Vec<NodeId>)>> {
+fn members(graph: &Graph, program: &Program) -> PyResult<VecDeque<(String, Vec<NodeId>)>> {
     let (mut tagged, mut nodes) = (graph.clone(), FxHashMap::default());
     for (id, node) in &mut tagged.nodes {
         let (file, line) = line_of(&node.call.loc).unwrap_or_default();
@@ -150,7 +151,9 @@ fn members(graph: &Graph) -> PyResult<VecDeque<(String, Vec<NodeId>)>> {
         nodes.insert(Arc::as_ptr(&tag), id);
         node.call.loc = SourceLoc(Some(tag));
     }
-    let primitives = firesteel_ops::lower_widening(&tagged, firesteel_dense::slow_dtypes()).map_err(Raise::raise)?;
+    let fuses_dropout = program.steps.iter().any(|step| matches!(step, Step::Call(call) if &*call.op == RESERVE_DRAWS));
+    let machine = Machine { slow: firesteel_dense::slow_dtypes(), fuses_dropout };
+    let primitives = firesteel_ops::lower_for(&tagged, machine).map_err(Raise::raise)?;
     let identify = |(name, locs): (String, Vec<SourceLoc>)| {
         let mut found: Vec<_> =
             locs.iter().filter_map(|loc| nodes.get(&Arc::as_ptr(loc.0.as_ref()?))).copied().collect();

@@ -1,0 +1,122 @@
+"""The host's part of fused dropout and of CUDA graphs, as far as CPU tensors can stand in for a GPU's."""
+
+import functools
+import threading
+
+import pytest
+import torch
+
+from firesteel import _core, _dropout, _replay, _torch
+
+pytestmark = pytest.mark.cpu
+CPU = torch.device("cpu")
+
+
+def test_the_dropout_trial_passes_equal_kernels_and_leaves_no_trace():
+    before = torch.get_rng_state()
+    assert _dropout.agrees_with_eager(CPU, torch.float32, 256)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def other_draws(x, probability):
+    return [result.flip(0) for result in torch.native_dropout(x, probability, True)]
+
+
+def other_scale(x, probability):
+    y, mask = torch.native_dropout(x, probability, True)
+    return y.nextafter(y * 2), mask
+
+
+def other_offset(x, probability):
+    results = torch.native_dropout(x, probability, True)
+    torch.rand(1)
+    return results
+
+
+@pytest.mark.parametrize("ours", [other_draws, other_scale, other_offset])
+def test_the_dropout_trial_sees_a_difference(ours, monkeypatch):
+    monkeypatch.setattr(_core, "run_dropout", ours)
+    assert not _dropout.agrees_with_eager(CPU, torch.float32, 256)
+
+
+def test_dropout_is_not_fused_untried(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert not _dropout.is_exact(torch.device("cuda", 100), torch.float32)
+
+
+@pytest.fixture
+def captured(monkeypatch):
+    """The graphs that a `Replayer` makes. Their replay runs the program on what a real one would read."""
+    graphs = []
+
+    class Graph:
+        def __init__(self, run, inputs, staged, device):
+            self.run, self.staged = run, staged
+            self.fixed = [(at, tensor.data_ptr()) for at, tensor in enumerate(inputs) if at not in staged]
+            run(inputs)
+            graphs.append(self)
+
+        reads = _replay._Graph.reads
+
+        def is_free(self):
+            return True
+
+        def replay(self, inputs):
+            return self.run([self.staged[at].copy_(x) if at in self.staged else x for at, x in enumerate(inputs)])
+
+    monkeypatch.setattr(_replay, "_Graph", Graph)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(_torch, "cuda_stream", lambda device: 0)
+    return graphs
+
+
+@pytest.mark.parametrize(
+    ("owner", "flag"),
+    [
+        (torch.backends.cudnn, "allow_tf32"),
+        (torch.backends.cudnn, "deterministic"),
+        (torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+    ],
+    ids=["tf32", "deterministic", "reduction"],
+)
+def test_a_graph_is_replayed_only_under_the_flags_of_its_capture(captured, request, owner, flag):
+    request.addfinalizer(functools.partial(setattr, owner, flag, getattr(owner, flag)))
+    replayer, inputs = _replay.Replayer(0, [], False), [torch.ones(3)]
+    for count in 1, 2:
+        for _ in range(3):
+            replayer(list, inputs, "sizes")
+        assert len(captured) == count
+        setattr(owner, flag, not getattr(owner, flag))
+
+
+def test_a_copied_input_of_dropout_keeps_its_alignment(captured):
+    replayer, memory = _replay.Replayer(0, [], True), torch.arange(100.0)
+    for start in 1, 5, 9:
+        x = memory[start : start + 6].view(2, 3).t()
+        (read,) = replayer(list, [x], "sizes")
+        assert (read.data_ptr() % 16, read.stride(), read.tolist()) == (4, x.stride(), x.tolist())
+    assert len(captured) == 1
+    assert read.data_ptr() != x.data_ptr()
+
+
+def test_a_thread_does_not_capture_in_its_first_call(captured):
+    replayer, inputs = _replay.Replayer(0, [], False), [torch.ones(3)]
+    thread = threading.Thread(target=replayer, args=(list, inputs, "sizes"))
+    thread.start()
+    thread.join()
+    for count in 0, 1:
+        replayer(list, inputs, "sizes")
+        assert len(captured) == count
+
+
+def test_a_program_runs_without_a_graph_that_has_no_room(captured):
+    replayer, x, calls = _replay.Replayer(0, [], False), torch.ones(3), []
+
+    def run(inputs):
+        calls.append(inputs)
+        if len(calls) == 2:
+            raise torch.OutOfMemoryError
+        return [inputs[0] + 1]
+
+    assert [replayer(run, [x], "sizes")[0].tolist() for _ in range(3)] == [[2, 2, 2]] * 3
+    assert not captured
