@@ -10,7 +10,7 @@ use crate::backend::{Backend, Module, lock};
 use crate::emit::{MOST_WORDS, chain_source};
 use crate::plan::Step;
 
-/// Playing a block takes about a microsecond.
+/// Blocks that are played in turn no longer run side by side.
 const MOST_BLOCKS: u32 = 4;
 /// Bounds the time to compile, which one core spends.
 const MOST_MEMBERS: usize = 24;

@@ -28,8 +28,9 @@ fn truncates(case: &Case) -> bool {
     ops.any(|op| matches!(op, Apply(Cast(to), from) if to.is_integer() && case.kernel.dtype(from[0]).is_float()))
 }
 
-/// NVRTC is slow enough that each test gives it only one source in `every`.
+/// NVRTC is slow enough that, short of a sweep, each test gives it only one source in `every`.
 fn compile_with_nvrtc(log: &Log, every: usize) {
+    let every = if std::env::var_os("FIRESTEEL_SEEDS").is_some() { 1 } else { every };
     for (source, architecture) in log.sources.iter().step_by(every).zip([80, 90].into_iter().cycle()) {
         let binary = NVRTC.compile(source, architecture).unwrap_or_else(|error| panic!("{error}\n{}", source.text));
         assert!(binary.starts_with(b"\x7fELF"));
@@ -74,6 +75,16 @@ fn normalizations_in_every_layout() {
     }
     compile_with_nvrtc(&Bench::default().check(&cases), 2);
     Bench { more_multiprocessors: 15, ..Bench::default() }.check(&cases);
+}
+
+#[test]
+fn indices_are_wide_if_a_stride_needs_it() {
+    // An axis of one element takes no memory, whatever its stride.
+    let cases = [(BF16, 40, 768), (F32, 9, 21), (F16, 1, 40_000)]
+        .map(|(dtype, channels, width)| shapes::normalization(dtype, channels, [1, width], [width, 1 << 32, 1]));
+    let log = Bench::default().check(&cases);
+    assert!(log.sources.iter().all(|source| source.text.contains("typedef i64 idx;")));
+    compile_with_nvrtc(&log, 1);
 }
 
 #[test]
