@@ -77,6 +77,31 @@ def test_explain_reports_on_a_late_step(tmp_path, capsys):
     assert data["memory"]["eager"]["backward"] and data["memory"]["firesteel"]["backward"]
 
 
+CHECKPOINTS = """
+import torch
+from torch.utils.checkpoint import checkpoint
+
+torch.compiler.reset()
+
+@torch.compile
+def layer(x):
+    return x.sin()
+
+x = torch.ones(4, requires_grad=True)
+for step in range(5):
+    checkpoint(layer, checkpoint(layer, x * 1, use_reentrant=True), use_reentrant=True).sum().backward()
+torch.compile(lambda x: x.cos())(x.detach())
+"""
+
+
+def test_explained_step_has_its_recomputation_and_not_the_evaluation_after_it(tmp_path):
+    (tmp_path / "train.py").write_text(CHECKPOINTS)
+    assert main(["explain", "-o", "report.json", "train.py"]) == 0
+    data = json.loads((tmp_path / "report.json").read_text())
+    assert [sum(program["calls"] for program in graph["programs"]) for graph in data["graphs"]] == [2, 4, 0]
+    assert data["compile_seconds"]["dynamo"] > 0 or torch.__version__ < "2.16"
+
+
 def test_failing_script_shows_its_own_traceback(tmp_path, capsys):
     (tmp_path / "train.py").write_text("import os; os.chdir('..'); raise KeyError('mine')")
     assert main(["explain", "train.py"]) == 1

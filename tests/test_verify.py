@@ -383,7 +383,9 @@ def test_operator_with_a_state_gets_a_warning_and_no_error():
         return x + len(calls)
 
     counting.register_fake(torch.empty_like)
-    with pytest.warns(UserWarning, match="cannot verify this graph, because it gives another result"):
+    with pytest.warns(
+        UserWarning, match="cannot verify this graph, because it gives another result.*\n.*test_verify.py:"
+    ):
         verified(lambda x: counting(x) * 2)(torch.randn(3))
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pkgutil
 import time
 import warnings
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -102,7 +103,10 @@ class Session:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        _torch.listen_to_dynamo(self._dynamo_starts, self._dynamo_ends)
+        listen = functools.partial(_torch.listen_to_dynamo, self._dynamo_starts, self._dynamo_ends)
+        listen()
+        # A script's `torch.compiler.reset()` drops the listeners.
+        _torch.on_choosing(self, listen)
         try:
             yield
         finally:
@@ -152,12 +156,15 @@ class Session:
     def calling(self, graph: CompiledGraph, args: Sequence[Any]) -> None:
         if self._on_arguments:
             self._on_arguments(args)
-        # A graph that comes again begins a step, unless it may be a layer that a step of training uses twice.
-        step, trains = self.steps[-1], any(step.has_backward for step in self.steps)
-        if self._finds_steps and self.is_timing and graph in step.calls and (step.has_backward or not trains):
+        if self._finds_steps and self.is_timing and self._begins_step(graph):
             self.begin_step()
         if self.is_timing:
             self.steps[-1].calls.append(graph)
+
+    def _begins_step(self, graph: CompiledGraph) -> bool:
+        """A graph that comes again does, unless it may be a layer that a step of training uses twice or recomputes."""
+        step, trains = self.steps[-1], any(step.has_backward for step in self.steps)
+        return graph in step.calls and (step.has_backward or not trains) and _torch.current_pass() < 0
 
     def ran(self, tap: Tap, run: _core.Run) -> None:
         if self.is_timing:
@@ -165,5 +172,10 @@ class Session:
             self.steps[-1].has_backward |= tap.role == "backward"
 
     def typical_step(self) -> Step:
-        """The last that had a backward, or else the last."""
-        return next((step for step in reversed(self.steps) if step.has_backward), self.steps[-1])
+        """The last of those with the commonest calls, and one with a backward if there is any.
+
+        A step that was found may have taken in what followed it, such as an evaluation.
+        """
+        steps = [step for step in self.steps if step.has_backward] or self.steps
+        counts = Counter(tuple(step.calls) for step in steps)
+        return max(reversed(steps), key=lambda step: counts[tuple(step.calls)])

@@ -19,7 +19,7 @@ from firesteel._copies import can_copy
 from firesteel._core import Unsupported
 from firesteel._options import Options
 from firesteel._trial import Outcome, attempt, held_by, why_not_repeatable
-from firesteel._verify.case import Case, calls_user_code, copy_module
+from firesteel._verify.case import Case, calls_user_code, copy_module, line_of
 from firesteel._verify.compare import first_difference
 from firesteel._verify.diagnosis import Compiler, VerificationError, diagnose
 
@@ -69,7 +69,8 @@ class Verified:
     def _excuse_once(self, reason: str) -> None:
         if reason != self._excuse:
             self._excuse = reason
-            warnings.warn(f"firesteel cannot verify this graph, because {reason}", stacklevel=4)
+            start = "".join(f"\n  {line_of(node)}" for node in Case(self._module, ()).operators[:1])
+            warnings.warn(f"firesteel cannot verify this graph, because {reason}{start}", stacklevel=4)
 
 
 def _is_refusal(error: Exception) -> bool:
