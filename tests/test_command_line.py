@@ -10,6 +10,7 @@ import threading
 import pytest
 import torch
 
+import firesteel
 from firesteel import _core, _progress
 from firesteel.__main__ import main
 
@@ -195,7 +196,7 @@ class Screen(io.StringIO):
         return super().write(text)
 
 
-def shown_by_a_compile(monkeypatch, is_terminal, quiet_seconds, backend="firesteel", patience=0.3):
+def shown_by_a_compile(monkeypatch, is_terminal, quiet_seconds, backend="firesteel", patience=0.3, explains=False):
     screen = Screen(is_terminal)
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr(_progress, "QUIET_SECONDS", quiet_seconds)
@@ -209,12 +210,14 @@ def shown_by_a_compile(monkeypatch, is_terminal, quiet_seconds, backend="fireste
 
     torch.compile(torch.cos, backend="firesteel")(torch.ones(1))
     screen.truncate(screen.seek(0))
-    torch.compile(lambda x: x * slow(), backend=backend)(torch.ones(1))
+    compiled = torch.compile(lambda x: x * slow(), backend=backend)
+    firesteel.explain(compiled, torch.ones(1)) if explains else compiled(torch.ones(1))
     return screen.getvalue()
 
 
-def test_long_compile_shows_where_it_is_and_erases_the_line(monkeypatch):
-    shown = shown_by_a_compile(monkeypatch, True, 0.0, patience=60)
+@pytest.mark.parametrize("explains", [False, True])
+def test_long_compile_shows_where_it_is_and_erases_the_line(monkeypatch, explains):
+    shown = shown_by_a_compile(monkeypatch, True, 0.0, patience=60, explains=explains)
     assert "Dynamo is at test_command_line.py" in shown and shown.endswith("\r\x1b[K") and "\n" not in shown
 
 

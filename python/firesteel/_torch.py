@@ -100,6 +100,12 @@ def dispatch_bits(name: str) -> int:
     return int(torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name)).raw_repr())
 
 
+def has_autograd(op: OpOverload) -> bool:
+    keys = ("Autograd", "AutogradCPU", "AutogradCUDA", "CompositeImplicitAutograd")
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return not torch._C._dispatch_has_kernel(op.name()) or any(map(has_kernel, keys))
+
+
 def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
     """The C++ kernel that defines `op` by other operators, if eager has no other."""
     key, name = torch._C.DispatchKey.CompositeImplicitAutograd, op.name()
@@ -490,7 +496,9 @@ def code_being_compiled() -> CodeType | None:
 
 
 def backend_being_served() -> Callable[..., Any] | None:
-    return getattr(_compile_wrapper(_compile_argument("compiler_fn")), "compiler_fn", None)
+    """The one that a stance forces has no wrapper of `torch.compile` around it."""
+    wrapper = _compile_wrapper(_compile_argument("compiler_fn"))
+    return getattr(wrapper, "compiler_fn", wrapper)  # type: ignore[no-any-return]
 
 
 def _compile_argument(name: str) -> Any:

@@ -113,7 +113,7 @@ function drawSide(side) {
   const pictures = own.map((program) => {
     const calls = program.calls ? `${counted(program.calls, "run")} in the step` : "not part of the step shown";
     if (own.length > 1)
-      pane.append(html("h3", {}, `Graph ${program.graphNumber}, ${program.graph.function}: ${calls}`));
+      pane.append(html("h3", {}, `Graph ${program.graphNumber}, of ${program.graph.function}: ${calls}`));
     return pane.appendChild(drawProgram(program, slowest));
   });
   let scale = 1;
