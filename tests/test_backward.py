@@ -381,15 +381,15 @@ def test_what_eager_saves_is_checked_for_writes_although_no_gradient_reads_it(f)
 )
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_an_operator_in_place_has_eagers_derivative_for_that_form(activate, overwrite):
+    @as_in_eager
     def step(compile):
-        torch.manual_seed(0)
         x = leaf(9)
         y = compile(lambda x: activate(x * 0.25))(x)
         if overwrite:
             y.detach().zero_()
         return outcome(lambda: grad(y.sum(), x))
 
-    torch.testing.assert_close(step(compile_with_firesteel), step(lambda f: f), equal_nan=True)
+    step()
 
 
 @as_in_eager

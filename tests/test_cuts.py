@@ -307,3 +307,59 @@ def test_map_and_scan_run_their_compiled_bodies():
     x = leaf(3, 2)
     got, want = compile_with_firesteel(f, fullgraph=True)(x), (x.sin(), (x.sum(0), (x.cumsum(0) - x) * x))
     torch.testing.assert_close((got, gradients(got, x)), (want, gradients(want, x)))
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class WithTail(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = x.exp()
+        return y, y[1:]
+
+    @staticmethod
+    def backward(ctx, whole, tail):
+        return whole * tail.sum()
+
+
+@as_in_eager
+def test_an_alias_from_an_autograd_function_shows_later_writes_and_shares_memory(compile):
+    def overwrite(x):
+        a = x * 1
+        Reverse.apply(a).detach().mul_(2)
+        return a + 0
+
+    return compile(overwrite)(leaf(3)), observe(compile(lambda x: WithTail.apply(x * 2))(leaf(3)))
+
+
+@pytest.mark.filterwarnings("ignore:.*an autograd kernel was not registered")
+@as_in_eager
+def test_gradients_pass_through_the_kernel_of_an_operator_without_a_derivative(compile):
+    with torch.library._scoped_library("cuts_test", "FRAGMENT") as library:
+        library.define("underived(Tensor x) -> Tensor")
+        library.impl("underived", lambda x: x.sin() * 2, "CompositeExplicitAutograd")
+        x = leaf(3)
+        return gradients(compile(lambda x: torch.ops.cuts_test.underived(x) * x)(x), x)
+
+
+@as_in_eager
+def test_a_spoiled_view_may_pass_from_one_piece_to_the_next(compile):
+    def f(x):
+        half = x.chunk(2, 1)[-1]
+        x.add_(x)
+        with torch.no_grad():
+            twice = half.expand(2, *half.shape)
+        half.data.add_(1)
+        x[0].add_(x[1])
+        return twice
+
+    x = leaf(4, 4).clone()
+    return compile(f)(x).detach(), x

@@ -15,7 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel import _core, _torch
+from firesteel import _backend, _core, _torch
 from firesteel._options import MODES
 from firesteel._variants import specialize
 
@@ -257,15 +257,13 @@ def test_a_factory_that_dynamo_left_without_a_device_gets_the_default_one():
 
 def test_sizes_are_read_from_their_tensors_and_not_passed_apart(monkeypatch):
     arguments, compile_graph = [], _backend.compile_graph
-    monkeypatch.setattr(_backend, "compile_graph", lambda *args: arguments.append(args[1]) or compile_graph(*args))
+    monkeypatch.setattr(_backend, "compile_graph", lambda *args: arguments.extend(args[1]) or compile_graph(*args))
 
     def f(x, count):
-        rows = x.shape[0]
-        x.t_()
-        return x.reshape(-1)[:count] * rows + x.shape[0]
+        return x.reshape(-1)[:count] * x.shape[0] + x.shape[1]
 
     run = torch.compile(f, backend="firesteel", dynamic=True)
     for shape, count in [((4, 5), 3), ((6, 3), 7)]:
         x = torch.randn(shape)
         torch.testing.assert_close(run(x.clone(), count), f(x.clone(), count))
-    assert sorted(type(argument).__name__ for argument in arguments[0]) == ["SymInt", "Tensor"]
+    assert sorted(type(argument).__name__ for argument in arguments) == ["SymInt", "Tensor"]

@@ -203,3 +203,34 @@ def test_results_that_only_the_second_derivative_reaches(compile):
     x = double(3, 3)
     (slope,) = grad(compile(lambda x: torch.linalg.eigh(x @ x.t())[0].square().log().sum())(x), x, create_graph=True)
     return grad(slope.square().sum(), x)
+
+
+def write_an_element(x):
+    h = x * 1
+    h[1, 1] = 2
+    return h**2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        write_an_element,
+        lambda x: (x * 1).fill_diagonal_(2.0) ** 2,
+        lambda x: torch.linalg.solve(x + 3 * torch.eye(3), x[0].cos()).sin(),
+        lambda x: torch.det(x).sin(),
+        lambda x: torch.logdet(x @ x.T).sin(),
+        lambda x: torch._weight_norm(x, x[:, :1].exp()).sin(),
+        lambda x: x.index_put((x > 0,), x.sum()) ** 2,
+        lambda x: torch.fft.irfft(torch.fft.rfft(x) ** 2, n=3),
+    ],
+)
+def test_second_derivatives_and_batched_tangents_where_atens_own_shortcuts_would_go_wrong(function):
+    def derivatives(function, x, tangents):
+        y = function(x)
+        tangents = tangents[:, : y.numel()].reshape(2, *y.shape)
+        batched = grad(y, x, tangents, is_grads_batched=True, retain_graph=True)
+        (slope,) = grad(y, x, tangents[0], create_graph=True)
+        return batched, slope, grad(slope.sin().sum(), x)
+
+    given = double(3, 3), torch.randn(2, 9, dtype=torch.float64)
+    torch.testing.assert_close(derivatives(compile_with_firesteel(function), *given), derivatives(function, *given))

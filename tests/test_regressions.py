@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from observations import refuses
 from scenarios import as_in_eager, compile_with_firesteel, leaf
+from torch import nn
 
 
 @pytest.mark.parametrize(
@@ -136,3 +137,16 @@ def test_backward_refuses_a_write_to_an_expanded_view():
         result = function(torch.randn(4, 3, requires_grad=True))
         with pytest.raises(RuntimeError, match="more than one element"):
             result.backward()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("norm", [nn.LayerNorm(50), nn.GroupNorm(2, 4), nn.BatchNorm1d(4)])
+def test_statistics_stay_in_float32_beside_float32_parameters(norm):
+    def slope(function, dtype):
+        x = given.to(dtype).requires_grad_()
+        return torch.autograd.grad(function(x), x, tangent.to(dtype))[0].float()
+
+    given, tangent = (torch.randn(16, 4, 50) + 20).bfloat16(), (torch.randn(16, 4, 50)).bfloat16()
+    exact = slope(norm, torch.float32)
+    ours, eager = ((slope(f, torch.bfloat16) - exact).norm() for f in (compile_with_firesteel(norm), norm))
+    assert ours <= 1.2 * eager

@@ -1,11 +1,13 @@
 """A short run of each sweep, and a check that the sweeps can tell a wrong compiler. `make sweep` is the long run."""
 
+import dataclasses
 import os
 
 import pytest
 import torch
 from tools.sweep import operators
 from tools.sweep.generate import generate, shrink
+from tools.sweep.observe import Backward
 from tools.sweep.opinfo import Source
 from tools.sweep.verdict import Kind, judge
 from tools.sweep.workers import run_all
@@ -24,6 +26,14 @@ def test_random_programs_match_eager(first, device):
         assert not verdict.is_fault, f"seed {seed}: {verdict.detail}\n{program}"
         kinds.append(verdict.kind)
     assert kinds.count(Kind.OK) >= 0.8 * BATCH
+
+
+@pytest.mark.parametrize(("first", "backward"), [(50_460, Backward.TWICE), (60_000, Backward.BATCHED)])
+def test_random_programs_match_eager_in_other_kinds_of_backward(first, backward, device):
+    for seed in range(first, first + BATCH):
+        program = dataclasses.replace(generate(seed, device), backward=backward)
+        verdict = judge(program, "firesteel", program.details)
+        assert not verdict.is_fault, f"seed {seed}: {verdict.detail}\n{program}"
 
 
 @pytest.mark.cpu

@@ -104,7 +104,10 @@ def record_formula(outer: Recorder, statement: Compute) -> Derivative:
             results, leaves_wanted = [recorder.results[at] for at in used], [operands[at] for at in wanted]
             saved = tensors_in([_torch.saved_by(node) for node in {result.grad_fn for result in results}])
             held = [recorder.use(tensor).owner for tensor in saved if recorder.knows(tensor)]
-            gradients = _differentiate(recorder, results, leaves_wanted, tangents)
+            # A formula may read a by-product that has no history, but not if it is to be differentiated again.
+            by_products = (result for result in recorder.results.values() if not result.requires_grad)
+            may_cut_corners = operator.is_aten and any(map(_is_differentiable, by_products))
+            gradients = _differentiate(recorder, results, leaves_wanted, tangents, create_graph=may_cut_corners)
         derivative = _finish(recorder, recorder.inputs, dict(zip(wanted, gradients, strict=True)), held)
     if recorder.literals:
         raise NeedsEager(f"the derivative of {operator.name} reads a constant tensor")
@@ -129,12 +132,15 @@ def _cumprod_formula(outer: Recorder, statement: Compute) -> Derivative:
 
 
 def _differentiate(
-    recorder: Recorder, results: list[torch.Tensor], operands: list[torch.Tensor], tangents: list[torch.Tensor]
+    recorder: Recorder,
+    results: list[torch.Tensor],
+    operands: list[torch.Tensor],
+    tangents: list[torch.Tensor],
+    create_graph: bool,
 ) -> Sequence[torch.Tensor | None]:
+    options = {"allow_unused": True, "retain_graph": True, "create_graph": create_graph}
     try:
-        return recorder.attempt(
-            lambda: torch.autograd.grad(results, operands, tangents, allow_unused=True, retain_graph=True)
-        )
+        return recorder.attempt(lambda: torch.autograd.grad(results, operands, tangents, **options))
     except RuntimeError as error:
         if type(error) is not RuntimeError or not _NO_DERIVATIVE.search(str(error)):
             raise NeedsEager(f"a derivative cannot be recorded: {error}") from error

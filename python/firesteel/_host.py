@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel import _torch
+from firesteel._stand_ins import stand_in
 
 
 class Probe(NamedTuple):
@@ -104,6 +105,8 @@ def resolve(name: str, is_number: list[bool]) -> Schema:
     """How to call the overload `name`, such as `aten.add.Tensor`, with numbers for the marked arguments."""
     if name == "firesteel.call":
         return Schema(lambda function, *args: function(*args), [None] * len(is_number), [False])
+    if name.startswith("firesteel.stand_in."):
+        return Schema(stand_in(name.split(".")[2]), [None] * len(is_number), [False])
     overload = functools.reduce(getattr, name.split("."), torch.ops)
     assert isinstance(overload, _torch.OpOverload)
     schema = _torch.schema(overload)

@@ -1,6 +1,6 @@
-"""Runs operators on fakes, and gives a result the layout of the real one where the fake kernel is known to differ.
+"""Runs operators on fakes, and gives a result the type of the real one where the fake kernel is known to differ.
 
-Those differ only when an operand is not contiguous, and differently by device and by version of torch, so the real
+Most layouts differ only when an operand is not contiguous, and differently by device and by version of torch, so the real
 kernel is asked: it runs once on ones, and the order of its result's dimensions is kept.
 """
 
@@ -18,6 +18,7 @@ from firesteel._scalars import SYMBOLIC
 from firesteel._trace import leaves, tensors_in
 
 _UPSAMPLE_BACKWARD = re.compile(r"aten\._?upsample_\w+_backward\.default")
+_NORMALIZATION = re.compile(r"aten\._?native_(layer_norm|group_norm|batch_norm(_legit\w*)?)\.(default|no_stats)")
 # These lay their results out for the library that computes them, even from a contiguous operand.
 _TRANSFORMS = {f"aten._fft_{kind}.default" for kind in ("r2c", "c2c", "c2r")}
 _UNIQUE_SLICES = {"aten.unique_dim.default", "aten.unique_consecutive.default"}
@@ -64,6 +65,12 @@ def run_on_fakes(operator: Operator, values: list[Any]) -> Any:
     if operator.name == "aten._scaled_dot_product_flash_attention_for_cpu.default" and result[0].dtype is torch.float64:
         # Older fake kernels give the logarithms in single precision.
         return result[0], torch.empty_like(result[1], dtype=torch.float64)
+    if _NORMALIZATION.fullmatch(operator.name) and values[0].is_cpu and result[1].element_size() == 2:
+        # Beside float32 parameters the real kernels keep their statistics in float32, and the fake ones round them.
+        kept = torch.float32 if any(tensor.dtype is torch.float32 for tensor in tensors_in(values)) else result[1].dtype
+        result = result[0], *(torch.empty_like(statistic, dtype=kept) for statistic in result[1:3]), *result[3:]
+    if operator.name == "aten.native_group_norm_backward.default" and result[0] is not None:
+        result = torch.empty_like(result[0], dtype=values[1].dtype), *result[1:]
     if operator.name in _UNIQUE_SLICES and (dim := values[operator.names.index("dim")]) is not None:
         # The real kernel stacks the slices, and then moves their dimension back.
         first, order = result[0], sorted(range(result[0].dim()), key=lambda own: own != dim % result[0].dim())

@@ -26,6 +26,8 @@ _UNDECLARED_WRITES = {
 _TOLERATE_OVERLAP = {"fill", "zero", "masked_fill", "index_fill", "index_put", "_index_put_impl"}
 # In place, these have another derivative: one that reads the result, or none at all.
 _OWN_DERIVATIVES = {f"aten.{name}_" for name in ("elu", "celu", "leaky_relu", "acosh", "asinh", "atanh")}
+# Their first derivative reuses a factorization, and one that is differentiated again takes a far slower way.
+_REUSE_FACTORS = {f"aten._linalg_{name}" for name in ("solve_ex", "det", "slogdet")}
 # Forward-mode differentiation keeps its tangents above us, and leaves these as plain aliases.
 _DUAL_VIEWS = {"aten._make_dual", "aten._fw_primal"}
 
@@ -64,6 +66,9 @@ class Operator:
         self.is_dual_view = family in _DUAL_VIEWS
         self.hides_writes = family in _UNDECLARED_WRITES
         self.derives_like_twin = family not in _OWN_DERIVATIVES
+        self.reuses_factors = family in _REUSE_FACTORS
+        self.hides_derivative = not (self.is_aten or op.namespace == "_c10d_functional" or _torch.has_autograd(op))
+        """Whether gradients pass through whatever operators its kernel happens to call."""
         self.tolerates_overlap = family.removeprefix("aten.").removesuffix("_") in _TOLERATE_OVERLAP
         self.checks_overlap = self.is_aten and self.name != "aten.fill_.Tensor"
         """Whether it matters that an operand overlaps the target. `fill_` reads its value before it writes."""

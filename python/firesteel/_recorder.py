@@ -18,7 +18,7 @@ from firesteel._layouts import run_on_fakes
 from firesteel._operators import Operator, describe
 from firesteel._scalars import SYMBOLIC, Formula, Origins
 from firesteel._torch import FakeTensor, FakeTensorMode, OpOverload, aten
-from firesteel._trace import Compute, NeedsEager, Slot, View, Write, leaves, slots_in, tensors_in
+from firesteel._trace import Compute, GraphLine, NeedsEager, Slot, View, Write, leaves, slots_in, tensors_in
 from firesteel._tracker import Origin, Tracker
 
 T = TypeVar("T")
@@ -38,6 +38,8 @@ class Recorder(Tracker, _torch.DispatchMode):
         """For each statement that gradients may pass: its operator, and which of its operands require grad."""
         self.deferred: list[Callable[[], None]] = []
         """Work that waits until it is known which results are used."""
+        self.is_in_transform = False
+        """Whether a `torch.func` transform surrounds the current step. Below the dispatcher that does not show."""
         self.policy: Callable[..., Any] | None = None
         """That of the selective checkpoint that is being recorded."""
 
@@ -66,6 +68,7 @@ class Recorder(Tracker, _torch.DispatchMode):
         PyTorch's Python versions of them all do, but some differ from eager: in what they draw, alias or round.
         """
         self.carriers.clear()
+        self.is_in_transform = _torch.under_transform()
         statements = self.recording.statements
         start = len(statements)
 
@@ -161,6 +164,8 @@ class Recorder(Tracker, _torch.DispatchMode):
             raise RuntimeError(f"eager has no deterministic form of {operator.name}")
         if self._is_bookkeeping(operator, values):
             return op(*args, **kwargs)
+        if (operator.hides_derivative or operator.reuses_factors) and self.is_followed(values):
+            self._leave_derivative_to_eager(operator)
         recorded = self.convert(values)
         result = run_on_fakes(operator, values)
         if operator.changes_metadata or op.name() == "aten::shallow_copy_data_":
@@ -172,6 +177,12 @@ class Recorder(Tracker, _torch.DispatchMode):
         else:
             return self._compute(operator, values, recorded, result)
         return result
+
+    def _leave_derivative_to_eager(self, operator: Operator) -> None:
+        if operator.hides_derivative and (operator.has_results or operator.written):
+            raise NeedsEager(f"{operator.name} has no registered derivative, and gradients may pass through it")
+        if operator.reuses_factors and isinstance(self.line, GraphLine) and not self.is_in_transform:
+            raise NeedsEager(f"{operator.name} chooses its derivative by the kind of backward pass")
 
     def _is_bookkeeping(self, operator: Operator, values: list[Any]) -> bool:
         """Autograd takes a written argument from its base again, and finds the type of a zero on the meta device."""

@@ -23,7 +23,8 @@ def describe_sharing(flat: Sequence[Any]) -> Hashable:
             if base is not None:
                 layout = base.dtype, base.shape, base.stride(), base.storage_offset()
                 view_of = objects.setdefault(id(base), len(flat) + at), base.requires_grad, layout
-            described.append((storage, arg.storage_offset(), arg.is_leaf, view_of))
+            is_leaf = None if _torch.is_spoiled_view(arg) else arg.is_leaf
+            described.append((storage, arg.storage_offset(), is_leaf, view_of))
     return tuple(described), _lent_twice(flat)
 
 

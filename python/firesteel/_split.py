@@ -55,6 +55,8 @@ def specialize_block(block: Block, options: Options) -> Callable[..., Any]:
 
     def cut(error: Exception) -> Split | None:
         nodes: Sequence[Node] = getattr(getattr(error, "firesteel_culprit", None), "nodes", ())
+        if (at := getattr(error, "firesteel_argument", None)) is not None:
+            nodes = [node for node in block.body if not set(block.inputs[at : at + 1]).isdisjoint(node.all_input_nodes)]
         is_outermost = bool(nodes) and (nodes[0], True) in _with_nesting(block)
         return cut_at(nodes[0]) if is_outermost and _is_one_operator(nodes[0]) else None
 
@@ -80,7 +82,7 @@ def needs_split(block: Block) -> bool:
 def _is_eager(node: Node, returned: set[int]) -> bool:
     role, name = _torch.role(node.target), higher_order_name(node)
     if name == FUNCTION and not node.kwargs.get("dirty_idx"):
-        return bool(returned & _storages(_examples([node])) & _storages(_examples(node.all_input_nodes)))
+        return any(_torch.storage_id(alias) in returned or _torch.version_of(alias) for alias in _aliases(node))
     if role == "recurrent":
         return not replacement_for_layers(node)
     return role in ("run-time state", "rebind", "uncount") or name in (*CONTROL_FLOW, "print")
@@ -91,9 +93,21 @@ def _examples(nodes: Sequence[Node]) -> list[torch.Tensor]:
     return tensors_in([node.meta.get("example_value") for node in nodes])
 
 
+def _plain(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors if tensor.layout is torch.strided and not _torch.is_transformed(tensor)]
+
+
 def _storages(tensors: Sequence[torch.Tensor]) -> set[int]:
-    plain = (tensor for tensor in tensors if tensor.layout is torch.strided and not _torch.is_transformed(tensor))
-    return set(map(_torch.storage_id, plain))
+    return set(map(_torch.storage_id, _plain(tensors)))
+
+
+def _aliases(node: Node) -> Iterator[torch.Tensor]:
+    """The results of a node that share memory with an operand or with each other."""
+    taken = _storages(_examples(node.all_input_nodes))
+    for result in {id(result): result for result in _plain(_examples([node]))}.values():
+        if _torch.storage_id(result) in taken:
+            yield result
+        taken.add(_torch.storage_id(result))
 
 
 def _returned_storages(block: Block) -> set[int]:

@@ -157,6 +157,7 @@ class _Family:
             for at, arg in enumerate(flat):
                 dims = {dim for position, dim in varying or () if position == at}
                 if isinstance(arg, torch.Tensor) and exact:
+                    _check_unspoiled(arg, at)
                     arguments.add_with_base(arg)
                 elif isinstance(arg, torch.Tensor):
                     arguments.add_tensor(arg, dims)
@@ -206,6 +207,13 @@ class _Compiled:
         return _core.Entry(
             pattern, [], [settings], self.function, (type(places).__name__, [("output", at) for at in places])
         )
+
+
+def _check_unspoiled(tensor: torch.Tensor, position: int) -> None:
+    if _torch.is_spoiled_view(tensor):
+        error = Unsupported("an argument is a view that a write to its base has spoiled for autograd")
+        error.firesteel_argument = position  # type: ignore[attr-defined]
+        raise error
 
 
 def cached(cache: dict[Hashable, Any], key: Hashable, build: Callable[[], T]) -> T:

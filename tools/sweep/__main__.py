@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import collections
+import dataclasses
+import functools
 import gc
 import logging
 import math
@@ -19,6 +21,7 @@ import torch
 
 from . import functions, operators, table
 from .generate import generate, shrink
+from .observe import Backward
 from .opinfo import database
 from .program import Program
 from .untraced import WAYS, judge_through
@@ -36,15 +39,17 @@ def parse() -> argparse.Namespace:
     common.add_argument("--shard", default="0/1", metavar="I/N", help="run every Nth item, from the Ith")
     common.add_argument("--seconds", type=float, default=math.inf, help="start no item after this long")
     common.add_argument("--verbose", action="store_true", help="also show the cases that Dynamo does not capture")
+    kinds = argparse.ArgumentParser(add_help=False)
+    kinds.add_argument("--backward", type=Backward, default="plain", metavar="plain|twice|batched")
     parser = argparse.ArgumentParser(prog="python -m tools.sweep", description=__doc__)
     commands = parser.add_subparsers(required=True)
-    programs = commands.add_parser("programs", parents=[common], help="random programs")
+    programs = commands.add_parser("programs", parents=[common, kinds], help="random programs")
     programs.add_argument("--count", type=int, default=20_000)
     programs.add_argument("--seed", type=int, default=0, help="the first seed")
     programs.add_argument("--no-shrink", action="store_true", help="show failing programs as generated")
     programs.add_argument("--through", choices=WAYS, help="use firesteel.functorch, and not torch.compile")
     programs.set_defaults(sweep=sweep_programs)
-    opinfo = commands.add_parser("operators", parents=[common], help="the OpInfo database")
+    opinfo = commands.add_parser("operators", parents=[common, kinds], help="the OpInfo database")
     opinfo.add_argument("-k", default="", metavar="REGEX", help="only the entries whose name matches")
     opinfo.add_argument("--dtypes", nargs="+", default=operators.DTYPES)
     opinfo.add_argument("--samples", type=int, default=2, help="for each entry and dtype")
@@ -72,7 +77,7 @@ def sweep_programs(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
         return judge(program, args.backend, program.details)
 
     def work(seed: int) -> Verdict:
-        program = generate(seed, args.device)
+        program = dataclasses.replace(generate(seed, args.device), backward=args.backward)
         verdict = try_out(program)
         if verdict.is_fault and not args.no_shrink:
             kind = verdict.kind
@@ -93,6 +98,13 @@ def sweep_operators(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
         return operators.sweep(*item, args.backend, args.device, args.samples, args.direct, args.dynamic)
 
     names = [name for name in database() if re.search(args.k, name)][shard(args)]
+    if args.backward is not Backward.PLAIN:
+        passes = functools.partial(
+            operators.sweep_backward, backend=args.backend, device=args.device, count=args.samples, backward=args.backward
+        )
+        for name, verdicts in run_all(passes, names, args.jobs, args.seconds):
+            yield from [(name, CRASH)] if verdicts is None else verdicts
+        return
     reports: dict[tuple[str, str], operators.Report] = {}
     if args.resume and args.resume.exists():
         reports = pickle.loads(args.resume.read_bytes())

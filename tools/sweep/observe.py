@@ -25,6 +25,15 @@ class Detail(enum.Flag):
     GRADIENT_STRIDES = enum.auto()
 
 
+class Backward(enum.Enum):
+    """The kind of pass whose gradients are observed."""
+
+    PLAIN = "plain"
+    TWICE = "twice"
+    """With `create_graph`, followed by a pass through that graph."""
+    BATCHED = "batched"
+
+
 @dataclass
 class Observation:
     facts: dict[str, Any] = field(default_factory=dict)
@@ -48,6 +57,7 @@ def observe(
     differentiated: Callable[[str], bool] = lambda _: True,
     region: Region = unchanged,
     overwritten: Callable[[str], bool] = lambda _: False,
+    backward: Backward = Backward.PLAIN,
 ) -> Observation:
     """Calls `function`, then takes the gradient of its `differentiated` inputs and outputs with respect to `leaves`.
 
@@ -88,7 +98,7 @@ def observe(
         for name in filter(overwritten, tensors):
             tensors[name].detach().fill_(1)
         with region("backward"):
-            gradients = torch.autograd.grad(roots, leaves, tangents, allow_unused=True) if roots and leaves else ()
+            gradients = _gradients(roots, leaves, tangents, backward) if roots and leaves else ()
     except Exception as error:
         seen.facts["failure of backward"] = _Failure(type(error), str(error))
         return seen
@@ -96,9 +106,25 @@ def observe(
         seen.facts[f"dtype of gradient {i}"] = None if gradient is None else gradient.dtype
         if gradient is not None:
             seen.values[f"gradient {i}"] = _snapshot(gradient)
-            if _is_dense(gradient) and storage_of(gradient) not in map(storage_of, tangents):
+            if backward is Backward.PLAIN and _is_dense(gradient) and storage_of(gradient) not in map(storage_of, tangents):
                 seen.gradient_strides[f"gradient {i}"] = _strides(gradient)
     return seen
+
+
+def _gradients(
+    roots: list[Tensor], leaves: Sequence[Tensor], tangents: list[Tensor], backward: Backward
+) -> Sequence[Tensor | None]:
+    grad = functools.partial(torch.autograd.grad, allow_unused=True)
+    if backward is Backward.PLAIN:
+        return grad(roots, leaves, tangents)
+    if backward is Backward.BATCHED:
+        return grad(roots, leaves, [torch.stack([t, 2 - t]) for t in tangents], is_grads_batched=True)
+    sources = [*leaves, *(tangent.requires_grad_() for tangent in tangents)]
+    first = grad(roots, leaves, tangents, create_graph=True)
+    live = [gradient for gradient in first if gradient is not None and gradient.requires_grad]
+    second = grad(live, sources, [_tangent(gradient) for gradient in live]) if live else [None] * len(sources)
+    # Whether a derivative that vanishes is absent or zero depends on how the first one is written.
+    return [*first, *(torch.zeros_like(x) if g is None else g for g, x in zip(second, sources, strict=True))]
 
 
 @dataclass(frozen=True)
@@ -232,6 +258,9 @@ class Jitter(TorchDispatchMode):
             # Its scores are sums in the queries' precision, and they move with the queries.
             args = (args[0] + self._noise(args[0], args[0].abs().nan_to_num(0, 0, 0)), *args[1:])
         result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten.sum.default and _is_float(result) and result.element_size() >= 4 and args[0].dim() > 1:
+            # Summed by columns first, as a correct compiler may.
+            result.copy_(args[0].flatten(0, -2).sum(0, dtype=result.dtype).sum())
         # A sum may cancel, so its error goes by the size of its terms.
         sums = name in _SUMS or "backward" in name or "alpha" in (kwargs or {})
         if not (sums or name in _FUNCTIONS or (name in _ARITHMETIC and self.step == "backward")):

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from firesteel._variants import specialize
 
-from .observe import difference
+from .observe import Backward, difference
 from .opinfo import Sample, Source
 from .verdict import Kind, Verdict, hurry_dynamo, judge
 
@@ -67,6 +67,13 @@ def sweep(
         report.direct += verdict is not None and verdict.kind == Kind.OK
         _add(report, sample, verdict or judge(sample, backend))
     return report
+
+
+def sweep_backward(name: str, backend: str, device: str, count: int, backward: Backward) -> list[tuple[str, Verdict]]:
+    """In float64, where a formula that is only nearly right shows."""
+    hurry_dynamo()
+    cases = Source(name, "float64", device).differentiated(count, backward)
+    return [(case.label, (backend == "firesteel" and _judge_directly(case)) or judge(case, backend)) for case in cases]
 
 
 def _judge_directly(sample: Sample) -> Verdict | None:

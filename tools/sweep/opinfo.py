@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 from firesteel import _core
 
-from .observe import Observation, Region, jittered, observe, unchanged
+from .observe import Backward, Observation, Region, jittered, observe, unchanged
 
 _FOREACH = ("unary", "binary", "pointwise", "reduce", "other")
 _SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0]
@@ -46,6 +46,7 @@ class Sample:
     tree: Any
     dynamic: bool
     label: str
+    backward: Backward = Backward.PLAIN
     library: dict[str, set[str]] = field(default_factory=dict)
     """The library calls that were compiled in each step of the latest run."""
 
@@ -62,7 +63,8 @@ class Sample:
 
     def observe(self, function: Callable[..., Any], region: Region, floats: torch.dtype | None = None) -> Observation:
         inputs = [_copy(leaf, floats) for leaf in self.leaves if isinstance(leaf, Tensor)]
-        seen = observe(function, inputs, [tensor for tensor in inputs if tensor.requires_grad], region=region)
+        leaves = [tensor for tensor in inputs if tensor.requires_grad]
+        seen = observe(function, inputs, leaves, region=region, backward=self.backward)
         if self.info.has_nondeterministic_output or "empty" in self.info.name or "resize" in self.info.name:
             seen.values.clear()
         if self.label.endswith("special values") and _MOMENTS.search(self.info.name):
@@ -203,6 +205,13 @@ class Source:
         cycle = math.lcm(total, len(changes))
         for at in rounds:
             yield self._case(*self._samples[(first + at) % total], changes[(at + at // cycle) % len(changes)])
+
+    def differentiated(self, count: int, backward: Backward) -> Iterator[Sample]:
+        """Samples under another kind of backward pass, where eager has one."""
+        for case in self.samples(0, count * self._requires_grad, [""]):
+            case.backward, case.label = backward, f"{case.label} {backward.value}"
+            if "failure of backward" not in case.observe(case.function(), unchanged).facts:
+                yield case
 
     def references(self, count: int) -> Iterator[Sample]:
         """The entry's extended inputs, which hold extreme values, mixed dtypes, Python numbers and odd layouts."""

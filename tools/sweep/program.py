@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .observe import Detail, Observation, Region, jittered, observe, storage_of, unchanged
+from .observe import Backward, Detail, Observation, Region, jittered, observe, storage_of, unchanged
 
 _NAME = re.compile(r"\b[pvx]\d+\b")
 _PICKS_A_ZERO = re.compile(r"amax|amin|max\(\)|maximum|minimum")
@@ -74,6 +74,7 @@ class Program:
     device: str
     overwritten: tuple[str, ...] = ()
     """The arguments and outputs that the caller writes to before the backward."""
+    backward: Backward = Backward.PLAIN
 
     @property
     def arguments(self) -> list[str]:
@@ -122,7 +123,8 @@ class Program:
         def among(names: tuple[str, ...]) -> Callable[[str], bool]:
             return lambda name: self._named(name) in names
 
-        return observe(function, inputs, leaves, among(self.differentiated), region, among(self.overwritten))
+        differentiated, overwritten = among(self.differentiated), among(self.overwritten)
+        return observe(function, inputs, leaves, differentiated, region, overwritten, self.backward)
 
     def run(self, function: Callable[..., Any]) -> list[Observation]:
         return [self._observe(function, call) for call in self.calls]

@@ -70,7 +70,10 @@ impl Variant {
 
     /// A function that compiles the script when it is first called, or `None` if that is not worth its time yet.
     fn compiled(&self, py: Python<'_>, bindings: &Bindings) -> PyResult<Option<Arc<Py<PyAny>>>> {
-        let numbers = self.script.symbols().iter().filter_map(|&symbol| bindings.get(symbol).ok()).collect();
+        // A size that the backward itself finds in its data cannot become a constant.
+        let Ok(numbers) = self.script.symbols().iter().map(|&symbol| bindings.get(symbol)).collect() else {
+            return Ok(None);
+        };
         let mut is_worthwhile = true;
         let compiled = self.compiled.get(&numbers, || {
             is_worthwhile = self.novelties.fetch_add(1, Ordering::Relaxed) < Self::COMPILED_AT_SIGHT;

@@ -30,7 +30,10 @@ impl Script {
                 let args = call.args.iter().take(1).cloned().chain(sizes).collect();
                 Operator::load(py, &Call::new("aten.reshape.default", args, call.loc.clone())).map(Some)
             }
-            _ => Operator::load(py, call).map(Some),
+            op => match stand_in(op, call.operands().first().map(|&&base| graph.ty(base).dtype)) {
+                Some(op) => Operator::load(py, &Call { op: op.into(), ..call.clone() }).map(Some),
+                None => Operator::load(py, call).map(Some),
+            },
         };
         let operators = graph.nodes.values().map(|node| load(&node.call)).collect::<PyResult<_>>()?;
         let mut symbols = Vec::new();
@@ -92,6 +95,17 @@ impl Script {
         }
         tensor.call_method1("to", (dtype_to_py(tensor.py(), ty.dtype)?,))
     }
+}
+
+/// The name of a function in `firesteel._stand_ins`, where ATen would differentiate or batch `op` wrongly, or not at all.
+fn stand_in(op: &str, dtype: Option<DType>) -> Option<String> {
+    let name = op.strip_prefix("aten.")?.strip_suffix(".default")?;
+    let is_needed = match name {
+        "as_strided" | "as_strided_scatter" | "copy" => true,
+        "select_scatter" | "slice_scatter" | "diagonal_scatter" => dtype?.is_foreign(),
+        _ => false,
+    };
+    is_needed.then(|| format!("firesteel.stand_in.{name}"))
 }
 
 /// Makes one call, and keeps it pure and independent of strides.

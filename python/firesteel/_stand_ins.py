@@ -1,0 +1,36 @@
+"""Operators of pure graphs, written with others that ATen can differentiate and batch. See `call/interpret.rs`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firesteel._torch import aten
+
+View = Callable[..., Tensor]
+
+
+def stand_in(name: str) -> Callable[..., Tensor]:
+    if name == "copy":
+        return _copy
+    view = getattr(aten, name.removesuffix("_scatter"))
+    return functools.partial(_write if name.endswith("_scatter") else _read, view)
+
+
+def _copy(base: Tensor, source: Tensor, _non_blocking: bool = False) -> Tensor:
+    return source.to(base.device, base.dtype).expand(base.shape).clone()
+
+
+def _read(view: View, base: Tensor, *args: Any) -> Tensor:
+    return base.reshape(-1)[_places(view, base, args)].squeeze(0)
+
+
+def _write(view: View, base: Tensor, source: Tensor, *args: Any) -> Tensor:
+    return base.reshape(-1).index_put((_places(view, base, args),), source.to(base.dtype)).view(base.shape)
+
+
+def _places(view: View, base: Tensor, args: Sequence[Any]) -> Tensor:
+    """Where a view's elements are in `base`, under one more dimension: an index without any is read as a number."""
+    return view(torch.arange(base.numel(), device=base.device).view(base.shape), *args).unsqueeze(0)
