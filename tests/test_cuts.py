@@ -363,3 +363,14 @@ def test_a_spoiled_view_may_pass_from_one_piece_to_the_next(compile):
 
     x = leaf(4, 4).clone()
     return compile(f)(x).detach(), x
+
+
+@as_in_eager
+def test_a_write_to_an_expanded_argument_spreads_the_gradient_of_an_earlier_view(compile):
+    def f(x):
+        windows = x.unfold(1, 2, 2)
+        x.detach()[-1] = 0.1
+        return windows
+
+    x = torch.randn(4, 1).expand(2, 4, 1).requires_grad_()
+    return gradients(compile(f)(x), x)

@@ -221,6 +221,7 @@ def write_an_element(x):
         lambda x: torch.logdet(x @ x.T).sin(),
         lambda x: torch._weight_norm(x, x[:, :1].exp()).sin(),
         lambda x: x.index_put((x > 0,), x.sum()) ** 2,
+        lambda x: torch.linalg.eigvals(x).abs().sum(),
         lambda x: torch.fft.irfft(torch.fft.rfft(x) ** 2, n=3),
     ],
 )

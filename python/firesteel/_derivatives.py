@@ -104,10 +104,8 @@ def record_formula(outer: Recorder, statement: Compute) -> Derivative:
             results, leaves_wanted = [recorder.results[at] for at in used], [operands[at] for at in wanted]
             saved = tensors_in([_torch.saved_by(node) for node in {result.grad_fn for result in results}])
             held = [recorder.use(tensor).owner for tensor in saved if recorder.knows(tensor)]
-            # A formula may read a by-product that has no history, but not if it is to be differentiated again.
-            by_products = (result for result in recorder.results.values() if not result.requires_grad)
-            may_cut_corners = operator.is_aten and any(map(_is_differentiable, by_products))
-            gradients = _differentiate(recorder, results, leaves_wanted, tangents, create_graph=may_cut_corners)
+            # Some of ATen's formulas take a shortcut that has no derivative, or a wrong one, unless asked for a graph.
+            gradients = _differentiate(recorder, results, leaves_wanted, tangents, create_graph=operator.is_aten)
         derivative = _finish(recorder, recorder.inputs, dict(zip(wanted, gradients, strict=True)), held)
     if recorder.literals:
         raise NeedsEager(f"the derivative of {operator.name} reads a constant tensor")

@@ -106,7 +106,7 @@ def resolve(name: str, is_number: list[bool]) -> Schema:
     if name == "firesteel.call":
         return Schema(lambda function, *args: function(*args), [None] * len(is_number), [False])
     if name.startswith("firesteel.stand_in."):
-        return Schema(stand_in(name.split(".")[2]), [None] * len(is_number), [False])
+        return Schema(stand_in(*name.split(".")[2:]), [None] * len(is_number), [False])
     overload = functools.reduce(getattr, name.split("."), torch.ops)
     assert isinstance(overload, _torch.OpOverload)
     schema = _torch.schema(overload)

@@ -335,6 +335,10 @@ class Recorder(Tracker, _torch.DispatchMode):
         tracked = self.is_followed(values)
         if tracked and any(map(_is_expanded_view, slots_in([recorded[at] for at in written]))):
             raise NeedsEager("a write to an expanded view, whose backward eager may refuse, is not compiled")
+        if any(
+            slot.owner.requires_grad and _repeats(slot.owner) for slot in slots_in([recorded[at] for at in written])
+        ):
+            raise NeedsEager("a write to an expanded argument, which changes its views' gradients, is not compiled")
         if operator.op is aten.copy_.default:
             target, source = recorded[:2]
             if not isinstance(source, Slot):
@@ -430,11 +434,14 @@ def _draw_with_gaps(operator: Operator, target: torch.Tensor, *args: Any) -> tor
 
 
 def _is_expanded_view(slot: Slot) -> bool:
+    return _repeats(slot) and slot.base is not None
+
+
+def _repeats(slot: Slot) -> bool:
     sizes = (
         size for size, stride in zip(slot.sizes, slot.strides, strict=False) if isinstance(stride, int) and not stride
     )
-    repeats = any(isinstance(size, SYMBOLIC) or size > 1 for size in sizes)
-    return repeats and slot.base is not None
+    return any(isinstance(size, SYMBOLIC) or size > 1 for size in sizes)
 
 
 def _draws_through_a_mask(target: torch.Tensor) -> bool:

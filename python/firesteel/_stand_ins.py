@@ -7,16 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel._torch import aten
+from firesteel._operators import Operator, describe
+from firesteel._torch import aten, is_batched
 
 View = Callable[..., Tensor]
 
 
-def stand_in(name: str) -> Callable[..., Tensor]:
+def stand_in(name: str, overload: str) -> Callable[..., Any]:
     if name == "copy":
         return _copy
+    if name.startswith("_"):
+        return functools.partial(_check, describe(getattr(getattr(aten, name), overload)))
     view = getattr(aten, name.removesuffix("_scatter"))
     return functools.partial(_write if name.endswith("_scatter") else _read, view)
+
+
+def _check(check: Operator, tensor: Tensor, *args: Any) -> None:
+    """Eager skips the checks of a formula for a batch of tangents."""
+    if not is_batched(tensor):
+        check.run([tensor, *args])
 
 
 def _copy(base: Tensor, source: Tensor, _non_blocking: bool = False) -> Tensor:

@@ -165,7 +165,9 @@ def next_node_number() -> int:
 
 
 def is_batched(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and _functorch.is_batchedtensor(value)
+    return isinstance(value, torch.Tensor) and (
+        _functorch.is_batchedtensor(value) or _functorch.is_legacy_batchedtensor(value)
+    )
 
 
 def version_of(tensor: torch.Tensor) -> int:

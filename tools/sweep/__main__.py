@@ -100,7 +100,11 @@ def sweep_operators(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
     names = [name for name in database() if re.search(args.k, name)][shard(args)]
     if args.backward is not Backward.PLAIN:
         passes = functools.partial(
-            operators.sweep_backward, backend=args.backend, device=args.device, count=args.samples, backward=args.backward
+            operators.sweep_backward,
+            backend=args.backend,
+            device=args.device,
+            count=args.samples,
+            backward=args.backward,
         )
         for name, verdicts in run_all(passes, names, args.jobs, args.seconds):
             yield from [(name, CRASH)] if verdicts is None else verdicts

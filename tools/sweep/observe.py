@@ -106,7 +106,11 @@ def observe(
         seen.facts[f"dtype of gradient {i}"] = None if gradient is None else gradient.dtype
         if gradient is not None:
             seen.values[f"gradient {i}"] = _snapshot(gradient)
-            if backward is Backward.PLAIN and _is_dense(gradient) and storage_of(gradient) not in map(storage_of, tangents):
+            if (
+                backward is Backward.PLAIN
+                and _is_dense(gradient)
+                and storage_of(gradient) not in map(storage_of, tangents)
+            ):
                 seen.gradient_strides[f"gradient {i}"] = _strides(gradient)
     return seen
 
@@ -258,7 +262,12 @@ class Jitter(TorchDispatchMode):
             # Its scores are sums in the queries' precision, and they move with the queries.
             args = (args[0] + self._noise(args[0], args[0].abs().nan_to_num(0, 0, 0)), *args[1:])
         result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten.sum.default and _is_float(result) and result.element_size() >= 4 and args[0].dim() > 1:
+        if (
+            func is torch.ops.aten.sum.default
+            and _is_float(result)
+            and result.element_size() >= 4
+            and args[0].dim() > 1
+        ):
             # Summed by columns first, as a correct compiler may.
             result.copy_(args[0].flatten(0, -2).sum(0, dtype=result.dtype).sum())
         # A sum may cancel, so its error goes by the size of its terms.

@@ -109,7 +109,7 @@ fn vanishes(body: &Graph, node: NodeId, absent: &EntitySet<Value>) -> bool {
     if !operands.contains(&true) {
         return false;
     }
-    match call.op.split('.').nth(1).unwrap_or_default() {
+    match call.op.strip_prefix("aten.").and_then(|name| name.split('.').next()).unwrap_or_default() {
         "mul" | "mm" | "bmm" | "mv" | "dot" => true,
         "add" | "sub" | "diagonal_scatter" | "select_scatter" | "slice_scatter" => operands == [true; 2],
         "div" | "neg" | "sum" | "clone" | "_to_copy" | "_conj" | "tril" | "triu" | "diag_embed" => operands[0],

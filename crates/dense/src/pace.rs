@@ -28,7 +28,12 @@ pub struct Paces(SmallVec<[u32; 16]>);
 impl Paces {
     pub fn of(tasks: usize) -> Self {
         let recent = |task| PACES.get(task).map_or(EVEN, |pace: &AtomicU32| pace.load(Ordering::Relaxed));
-        Self((0..tasks).map(recent).map(|pace| if pace.abs_diff(EVEN) < LEAST_DIFFERENCE { EVEN } else { pace }).collect())
+        Self(
+            (0..tasks)
+                .map(recent)
+                .map(|pace| if pace.abs_diff(EVEN) < LEAST_DIFFERENCE { EVEN } else { pace })
+                .collect(),
+        )
     }
 
     /// What the tasks in `own` get of `0..length`, which those in `all` share. Parts begin at multiples of `unit`.

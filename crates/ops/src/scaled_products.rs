@@ -24,7 +24,8 @@ pub(crate) fn scaled_product(
     require([DType::F32, DType::F64].contains(&ty.dtype))?;
     let args = Args(call.args.clone());
     let (bias, beta, alpha) = (args.tensor(0)?, args.number(3)?, args.number(4)?);
-    let is_alike = |operand: &&Value| (builder.ty(**operand).dtype, builder.ty(**operand).is_native()) == (ty.dtype, true);
+    let is_alike =
+        |operand: &&Value| (builder.ty(**operand).dtype, builder.ty(**operand).is_native()) == (ty.dtype, true);
     require(call.operands().iter().all(is_alike) && may_broadcast(&builder.ty(bias).sizes, &ty.sizes))?;
     // With an `alpha` of zero, eager may not read the factors at all. It refuses a number beyond the dtype.
     let is_moderate = |number: f64| (f64::from(f32::MIN_POSITIVE)..=f64::from(f32::MAX)).contains(&number.abs());

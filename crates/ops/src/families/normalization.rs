@@ -234,6 +234,7 @@ fn group(t: &mut Table) {
         })
         .grads_from_all(&[0, 1, 2], |d| {
             let (x, mean, rstd, sizes) = (d.tensor(0)?, d.result(1)?, d.result(2)?, grouped_sizes(d, 3)?);
+            require(x.numel() != 0)?;
             let args = [args![x, mean, rstd, d.arg(1)], d.rest(3)[..4].to_vec(), args![d.mask(&[0, 1, 2])]].concat();
             let mut gradients = d.tangent(0).map_or(vec![None], |g| g.call_all("native_group_norm_backward", args));
             // Unlike those of the other normalizations, these statistics are differentiable.

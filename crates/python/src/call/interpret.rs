@@ -99,13 +99,14 @@ impl Script {
 
 /// The name of a function in `firesteel._stand_ins`, where ATen would differentiate or batch `op` wrongly, or not at all.
 fn stand_in(op: &str, dtype: Option<DType>) -> Option<String> {
-    let name = op.strip_prefix("aten.")?.strip_suffix(".default")?;
+    let (name, overload) = op.strip_prefix("aten.")?.split_once('.')?;
     let is_needed = match name {
-        "as_strided" | "as_strided_scatter" | "copy" => true,
+        "as_strided" | "as_strided_scatter" | "copy" => overload == "default",
+        "_assert_async" | "_linalg_check_errors" => true,
         "select_scatter" | "slice_scatter" | "diagonal_scatter" => dtype?.is_foreign(),
         _ => false,
     };
-    is_needed.then(|| format!("firesteel.stand_in.{name}"))
+    is_needed.then(|| format!("firesteel.stand_in.{name}.{overload}"))
 }
 
 /// Makes one call, and keeps it pure and independent of strides.
