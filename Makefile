@@ -45,6 +45,10 @@ bench-memory: release
 sweep: release
 	$(BIN)/python -m tools.sweep programs
 	$(BIN)/python -m tools.sweep operators --write docs/operators.md
+	for kind in twice batched; do \
+		$(BIN)/python -m tools.sweep programs --backward $$kind --count 1000 || exit; \
+		$(BIN)/python -m tools.sweep operators --backward $$kind || exit; \
+	done
 	$(BIN)/python -m tools.sweep functions
 	FIRESTEEL_SWEEP=64 cargo test --release -p firesteel-cpu --lib math
 

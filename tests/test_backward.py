@@ -217,19 +217,20 @@ def test_hundreds_of_outputs_keep_their_ancestry(compile):
     return grad(states[-1].sum() + states[40].sum(), (states[98], states[39], x))
 
 
+class Tally(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, total):
+        ctx.total = total
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.total.add_(gradient.sum())
+        return gradient * 2, None
+
+
 @as_in_eager
 def test_a_backward_function_writes_to_a_buffer_once(compile):
-    class Tally(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, total):
-            ctx.total = total
-            return x * 2
-
-        @staticmethod
-        def backward(ctx, gradient):
-            ctx.total.add_(gradient.sum())
-            return gradient * 2, None
-
     x, total = leaf(4), torch.zeros(())
     y = compile(lambda x, total: Tally.apply(x, total).sin())(x, total)
     before = total.clone()
@@ -394,17 +395,6 @@ def test_an_operator_in_place_has_eagers_derivative_for_that_form(activate, over
 
 @as_in_eager
 def test_a_branch_that_the_pass_does_not_need_neither_raises_nor_writes(compile):
-    class Tally(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x, total):
-            ctx.total = total
-            return x * 2
-
-        @staticmethod
-        def backward(ctx, gradient):
-            ctx.total.add_(1)
-            return gradient * 2, None
-
     x, y, z, total = leaf(4), leaf(4), leaf(4), torch.zeros(())
     loss = compile(lambda x, y, z, total: (x // 2 + Tally.apply(y, total) + z.sin()).sum())(x, y, z, total)
     passes = [(grad(loss, wanted, retain_graph=True), total.clone()) for wanted in (z, y, z)]

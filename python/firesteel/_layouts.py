@@ -1,7 +1,7 @@
 """Runs operators on fakes, and gives a result the type of the real one where the fake kernel is known to differ.
 
-Most layouts differ only when an operand is not contiguous, and differently by device and by version of torch, so the real
-kernel is asked: it runs once on ones, and the order of its result's dimensions is kept.
+Most layouts differ only when an operand is not contiguous, and differently by device and by version of torch, so the
+real kernel is asked: it runs once on ones, and the order of its result's dimensions is kept.
 """
 
 from __future__ import annotations

@@ -62,7 +62,7 @@ class Specialized(_core.Dispatcher):
             check_plain(tensors)
         except Unsupported as error:
             return self._give_up(error)(*args)
-        signs = tuple((tensor.is_conj(), tensor.is_neg()) for tensor in tensors)
+        signs = signs_of(tensors)
         if any(map(any, signs)):
             flat = flip_signs(flat, signs)
 
@@ -247,6 +247,10 @@ def _kinds(flat: Sequence[Any]) -> Hashable:
 
 def _call_flat(function: Callable[..., Any], structure: Any, signs: Sequence[tuple[bool, bool]], *flat: Any) -> Any:
     return function(*pytree.tree_unflatten(flip_signs(flat, signs), structure))
+
+
+def signs_of(flat: Sequence[Any]) -> tuple[tuple[bool, bool], ...]:
+    return tuple((arg.is_conj(), arg.is_neg()) for arg in flat if isinstance(arg, torch.Tensor))
 
 
 def flip_signs(flat: Sequence[Any], signs: Sequence[tuple[bool, bool]]) -> list[Any]:

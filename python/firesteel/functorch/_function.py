@@ -25,7 +25,7 @@ from firesteel._recorder import Recorder
 from firesteel._scalars import SYMBOLIC
 from firesteel._sharing import describe_sharing, share_storages
 from firesteel._trace import Slot, tensors_in
-from firesteel._variants import flip_signs
+from firesteel._variants import flip_signs, signs_of
 from firesteel.functorch._compilers import Compilers, raising_failures
 from firesteel.functorch._delegate import Delegate
 from firesteel.functorch._fakes import QuickArguments, undisturbed
@@ -115,7 +115,7 @@ class _Call:
 
     def traces(self) -> Iterator[_Trace]:
         kinds = ["dynamic"] * self.owner.dynamic + ["separate", "exact"]
-        if any(any(signs) for signs in _signs(self.arguments.leaves)):
+        if any(any(signs) for signs in signs_of(self.arguments.leaves)):
             kinds = ["exact"]
         for kind in kinds:
             if trace := raising_failures(self.trace, kind):
@@ -175,7 +175,7 @@ class _Trace:
                 has_leaked = self._state.restore()
             if has_leaked:
                 raise Unsupported("a backward function that stores a tensor outside itself is not traced")
-            signs = _signs(self.leaves)
+            signs = signs_of(self.leaves)
             extras = share_storages(compilation, flip_signs(self.leaves, signs)) if exact else []
             delegate = functools.partial(Delegate, compilers, weights=self._weights()) if compilers else None
             compiled = compilation.compile(check_overlap=not exact, budget=Budget.parse(None), delegate=delegate)
@@ -205,7 +205,7 @@ class _Trace:
         if not isinstance(leaf, Tensor):
             self._made.add_symbol(leaf) if is_dynamic else self._made.fakes.append(leaf)
         elif self._kind == "exact":
-            self._made.add_with_base(flip_signs([leaf], _signs([leaf]))[0])
+            self._made.add_with_base(flip_signs([leaf], signs_of([leaf]))[0])
         elif self._kind == "separate":
             self._made.add_fixed(leaf)
         else:
@@ -214,7 +214,7 @@ class _Trace:
 
     def _as_seen(self, leaf: Any, fake: Any) -> Any:
         """The program gets a lazily conjugated or negated argument as a view of a plain one."""
-        return flip_signs([fake], _signs([leaf]))[0] if self._kind == "exact" else fake
+        return flip_signs([fake], signs_of([leaf]))[0] if self._kind == "exact" else fake
 
     def _record(self, compilers: Compilers | None, *fakes: Any) -> list[Any]:
         recorder = Recorder.current()
@@ -289,10 +289,6 @@ def _ambient() -> list[tuple[Description, Description]]:
     return [_answer(_torch.count_modes, 0), *(_answer(function, function()) for function in functions)]
 
 
-def _signs(leaves: Sequence[Any]) -> list[tuple[bool, bool]]:
-    return [(tensor.is_conj(), tensor.is_neg()) for tensor in tensors_in(list(leaves))]
-
-
 def _sharing(leaves: Sequence[Any]) -> Hashable:
     """`None` unless all tensors are plain."""
     tensors = tensors_in(list(leaves))
@@ -319,7 +315,7 @@ def _call_exact(
     extras: list[tuple[int, Callable[..., Any]]],
     *flat: Any,
 ) -> Any:
-    if _signs(flat) != signs or _sharing(flat) != sharing:
+    if signs_of(flat) != signs or _sharing(flat) != sharing:
         return NotImplemented
     plain = flip_signs(flat, signs)
     return compiled(*(make(plain[at]) for at, make in extras), *plain)
