@@ -1,11 +1,13 @@
 //! Attention and its gradients against the definition, on every path that the machine has.
 
 mod common;
+mod threads;
 
 use common::*;
 use fastrand::Rng;
 use firesteel_cpu::Isa;
 use firesteel_dense::{Attender, Attention, Form, Gradients, Heads};
+use threads::Threads;
 
 /// Queries, keys and features: whole tiles of each vector width, their tails, and several bands.
 const SIDES: [[usize; 3]; 7] =

@@ -1,23 +1,13 @@
 //! Random shapes and layouts on every path that the machine has. Small whole numbers make every sum exact.
 
+mod threads;
+
 use std::sync::Mutex;
 
 use fastrand::Rng;
-use firesteel_cpu::{Isa, ThreadPool};
+use firesteel_cpu::Isa;
 use firesteel_dense::{Matrix, Product, Real};
-
-/// Pretends to have threads, and runs the tasks backwards.
-struct Threads(usize);
-
-impl ThreadPool for Threads {
-    fn threads(&self) -> usize {
-        self.0
-    }
-
-    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
-        (0..tasks).rev().for_each(task);
-    }
-}
+use threads::Threads;
 
 /// Elements, with NaN in the gaps between them.
 struct Operand<T> {

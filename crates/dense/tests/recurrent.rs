@@ -1,12 +1,14 @@
 //! Recurrent layers and their gradients against the definition, on every path that the machine has.
 
 mod common;
+mod threads;
 
 use common::*;
 use fastrand::Rng;
 use firesteel_cpu::Isa;
 use firesteel_dense::Matrix;
 use firesteel_dense::recurrent::{Cell, Layer, LayerGradients, LayerResults, Recurrence, Tangents};
+use threads::Threads;
 
 /// Steps, batch, features and units: whole tiles of each vector width and their tails, with weights packed and not.
 const SIDES: [[usize; 4]; 6] =

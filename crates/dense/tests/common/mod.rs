@@ -1,21 +1,7 @@
 //! Compares a layer with its definition in `f64`, and its gradients with differences of that.
 
 use fastrand::Rng;
-use firesteel_cpu::ThreadPool;
 use firesteel_dense::{Matrix, Real};
-
-/// Pretends to have threads, and runs the tasks backwards.
-pub struct Threads(pub usize);
-
-impl ThreadPool for Threads {
-    fn threads(&self) -> usize {
-        self.0
-    }
-
-    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
-        (0..tasks).rev().for_each(task);
-    }
-}
 
 pub trait Float: Real + From<f32> + Into<f64> {
     const TOLERANCE: f64;
