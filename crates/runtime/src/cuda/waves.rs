@@ -24,13 +24,16 @@ pub(super) struct Wave {
     pub last: bool,
 }
 
+/// The memory that a launch touches, and whether it writes there.
+type Uses = Vec<(Buffer, bool)>;
+
 #[derive(Default)]
 struct Stretch {
     device: Option<Device>,
     /// Whether a size may change, and with it the code of any series that has the launch.
     varies: bool,
-    /// Each launch's step and wave.
-    launches: Vec<(usize, u32)>,
+    /// Each launch's step, its earliest wave, and what it uses.
+    launches: Vec<(usize, u32, Uses)>,
     /// For a piece of memory: the first wave that may read it, and the first that may write it.
     free_from: FxHashMap<Buffer, (u32, u32)>,
 }
@@ -54,7 +57,7 @@ pub(super) fn assign(program: &Program) -> Vec<Option<Wave>> {
                 }
                 let mut uses: Vec<_> = launch.buffers.iter().map(|&it| (ancestors[it].unwrap_or(it), false)).collect();
                 program.kernels[launch.kernel].stores().for_each(|(store, _)| uses[store.buffer].1 = true);
-                stretch.add(index, &uses);
+                stretch.add(index, uses);
                 stretch.varies |= launch.buffers.iter().any(|&it| program.buffers[it].numel().as_const().is_none());
             }
         }
@@ -74,24 +77,37 @@ fn is_small(ty: &TensorType) -> bool {
 }
 
 impl Stretch {
-    /// `uses` are the memory that a launch touches, and whether it writes there.
-    fn add(&mut self, step: usize, uses: &[(Buffer, bool)]) {
+    fn add(&mut self, step: usize, uses: Uses) {
         let earliest = |&(memory, writes): &(Buffer, bool)| {
             self.free_from.get(&memory).map_or(0, |&(read, write)| if writes { write } else { read })
         };
         let wave = uses.iter().map(earliest).max().unwrap_or(0);
-        for &(memory, writes) in uses {
+        for &(memory, writes) in &uses {
             let (read, write) = self.free_from.entry(memory).or_default();
             *write = (*write).max(wave + 1);
             if writes {
                 *read = wave + 1;
             }
         }
-        self.launches.push((step, wave));
+        self.launches.push((step, wave, uses));
+    }
+
+    /// The step and the wave of each launch. Those that nothing waits for meet in the last wave, as do an optimizer's
+    /// updates whose step sizes come from different waves.
+    fn placed(&self) -> Vec<(usize, u32)> {
+        let last = self.launches.iter().map(|(_, wave, _)| *wave).max().unwrap_or(0);
+        let place = |(step, wave, uses): &(usize, u32, Uses)| {
+            let is_awaited = |&(memory, writes): &(Buffer, bool)| {
+                let (read, write) = self.free_from[&memory];
+                (if writes { write } else { read }) > wave + 1
+            };
+            (*step, if uses.iter().any(is_awaited) { *wave } else { last })
+        };
+        self.launches.iter().map(place).collect()
     }
 
     fn close(&mut self, waves: &mut [Option<Wave>]) {
-        let Self { launches, varies, .. } = std::mem::take(self);
+        let (launches, Self { varies, .. }) = (self.placed(), std::mem::take(self));
         let count = launches.iter().map(|&(_, wave)| wave as usize + 1).max().unwrap_or(0);
         let in_waves = launches.len() >= WORTHWHILE * count;
         let is_held = in_waves || (launches.len() > 1 && !varies);
@@ -111,15 +127,30 @@ mod tests {
     fn waves_of(launches: &[(usize, usize)]) -> Vec<u32> {
         let mut stretch = Stretch::default();
         for (step, &(read, written)) in launches.iter().enumerate() {
-            stretch.add(step, &[(Buffer::new(read), false), (Buffer::new(written), true)]);
+            stretch.add(step, vec![(Buffer::new(read), false), (Buffer::new(written), true)]);
         }
-        stretch.launches.iter().map(|&(_, wave)| wave).collect()
+        stretch.placed().iter().map(|&(_, wave)| wave).collect()
     }
 
     #[test]
-    fn a_launch_waits_for_every_kind_of_conflict_and_for_nothing_else() {
+    fn a_launch_waits_for_every_kind_of_conflict_and_goes_last_if_none_waits_for_it() {
         assert_eq!(waves_of(&[(0, 1), (0, 2), (1, 3), (2, 4)]), [0, 0, 1, 1]);
         assert_eq!(waves_of(&[(0, 1), (2, 0)]), [0, 1]);
-        assert_eq!(waves_of(&[(0, 1), (2, 1), (1, 3), (0, 4), (5, 1)]), [0, 1, 2, 0, 3]);
+        assert_eq!(waves_of(&[(0, 1), (2, 1), (1, 3), (0, 4), (5, 1)]), [0, 1, 2, 3, 3]);
+    }
+
+    #[test]
+    fn waves_keep_the_order_of_any_two_launches_that_conflict() {
+        let mut rng = fastrand::Rng::with_seed(0);
+        for _ in 0..1000 {
+            let launches: Vec<_> = (0..10).map(|_| (rng.usize(..10), rng.usize(..10))).collect();
+            let waves = waves_of(&launches);
+            for (later, &(read, written)) in launches.iter().enumerate() {
+                for (earlier, other) in launches[..later].iter().enumerate() {
+                    let conflicts = other.1 == read || other.1 == written || other.0 == written;
+                    assert!(!conflicts || waves[earlier] < waves[later], "{launches:?} got {waves:?}");
+                }
+            }
+        }
     }
 }
