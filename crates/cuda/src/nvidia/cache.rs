@@ -98,6 +98,9 @@ fn trim(folder: &Path, keep: u64) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::{MetadataExt, PermissionsExt};
+    use std::process::{Child, Command, Stdio};
+
     use super::*;
 
     struct Folder(PathBuf);
@@ -113,6 +116,19 @@ mod tests {
 
         fn files(&self) -> Vec<PathBuf> {
             fs::read_dir(&self.0).unwrap().map(|entry| entry.unwrap().path()).collect()
+        }
+
+        /// The folder that a [rank](Self::start_rank) uses.
+        fn of_ranks(&self) -> Self {
+            Self(self.0.join("cuda"))
+        }
+
+        /// Runs [`rank`] in a process of its own, after the shell's commands `setup`.
+        fn start_rank(&self, setup: &str) -> Child {
+            let script = format!("{setup}\nexec \"$0\" --ignored --exact --nocapture nvidia::cache::tests::rank");
+            let mut shell = Command::new("sh");
+            shell.args(["-c", &script]).arg(std::env::current_exe().unwrap());
+            shell.env("FIRESTEEL_CACHE_DIR", &self.0).stdout(Stdio::piped()).spawn().unwrap()
         }
     }
 
@@ -168,13 +184,81 @@ mod tests {
     }
 
     #[test]
-    fn many_writers_share_a_folder() {
+    fn the_binary_that_was_used_longest_ago_goes_first() {
+        let folder = Folder::new("recent");
+        assert!(misses(&folder.cache(1 << 20), "a") && misses(&folder.cache(1 << 20), "b"));
+        for path in folder.files() {
+            fs::File::open(path).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+        }
+        assert!(!misses(&folder.cache(1 << 20), "a"));
+        trim(&folder.0, 200).unwrap();
+        assert!(!misses(&folder.cache(1 << 20), "a") && misses(&folder.cache(1 << 20), "b"));
+    }
+
+    #[test]
+    fn a_file_is_replaced_and_never_written_in_place() {
+        let folder = Folder::new("atomic");
+        misses(&folder.cache(1 << 20), "a");
+        let path = &folder.files()[0];
+        fs::write(path, "damaged").unwrap();
+        let reader = fs::File::open(path).unwrap();
+        assert!(misses(&folder.cache(1 << 20), "a"));
+        assert_ne!(fs::metadata(path).unwrap().ino(), reader.metadata().unwrap().ino());
+        assert_eq!(io::read_to_string(reader).unwrap(), "damaged");
+    }
+
+    const RECIPES: usize = 20;
+
+    #[test]
+    #[ignore = "other tests run it, in processes of its own"]
+    fn rank() {
+        unsafe extern "C" {
+            safe fn seteuid(user: u32) -> i32;
+        }
+        if std::env::var_os("FIRESTEEL_TEST_UNPRIVILEGED").is_some() {
+            // Root may write anywhere. For anyone else this fails, and is not needed.
+            seteuid(65534);
+        }
+        let cache = Cache::from_environment();
+        let made = (0..2 * RECIPES).filter(|turn| misses(&cache, &(turn % RECIPES).to_string())).count();
+        println!("made <{made}>");
+    }
+
+    /// How many binaries a rank had to make. It asks for each twice.
+    fn made_by(rank: Child) -> usize {
+        let output = rank.wait_with_output().unwrap();
+        assert!(output.status.success());
+        String::from_utf8(output.stdout).unwrap().split(['<', '>']).nth(1).unwrap().parse().unwrap()
+    }
+
+    #[test]
+    fn many_processes_share_a_folder() {
         let folder = Folder::new("shared");
-        std::thread::scope(|scope| {
-            for _ in 0..8 {
-                scope.spawn(|| (0..20).filter(|recipe| misses(&folder.cache(1 << 20), &recipe.to_string())).count());
-            }
-        });
-        assert_eq!(folder.files().len(), 20);
+        let ranks: Vec<Child> = (0..8).map(|_| folder.start_rank("")).collect();
+        ranks.into_iter().for_each(|rank| assert!(made_by(rank) <= RECIPES));
+        assert_eq!(made_by(folder.start_rank("")), 0);
+        assert_eq!(folder.of_ranks().files().len(), RECIPES);
+    }
+
+    #[test]
+    fn a_read_only_folder_still_gives_what_it_has() {
+        let folder = Folder::new("read-only");
+        let inner = folder.of_ranks();
+        misses(&inner.cache(1 << 20), "0");
+        let allow = |path: &Path, mode| fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
+        allow(&inner.files()[0], 0o444);
+        allow(&inner.0, 0o555);
+        allow(&folder.0, 0o755);
+        let made = made_by(folder.start_rank("export FIRESTEEL_TEST_UNPRIVILEGED=1"));
+        allow(&inner.0, 0o755);
+        assert_eq!((made, inner.files().len()), (2 * (RECIPES - 1), 1));
+    }
+
+    #[test]
+    fn a_full_folder_costs_only_time_and_keeps_no_draft() {
+        let folder = Folder::new("full");
+        // As on a full disk, a file can be created and then not written.
+        assert_eq!(made_by(folder.start_rank("trap '' XFSZ; ulimit -f 0")), 2 * RECIPES);
+        assert!(folder.of_ranks().files().is_empty());
     }
 }

@@ -36,8 +36,12 @@ impl Nvrtc {
     pub fn find(folders: &[PathBuf]) -> Result<Self, Error> {
         let in_folders =
             folders.iter().flat_map(|folder| LIBRARIES.map(|name| folder.join(name))).filter(|path| path.exists());
+        Self::first_of(in_folders.chain(LIBRARIES.map(PathBuf::from)))
+    }
+
+    fn first_of(paths: impl IntoIterator<Item = PathBuf>) -> Result<Self, Error> {
         let mut complaints = Vec::new();
-        for path in in_folders.chain(LIBRARIES.map(PathBuf::from)) {
+        for path in paths {
             match Api::open(path.as_os_str()) {
                 Ok(api) => {
                     let (mut major, mut minor) = (0, 0);
@@ -56,7 +60,7 @@ impl Nvrtc {
 
     /// All that the result of [`Self::compile`] depends on.
     pub(super) fn recipe(&self, source: &Source, architecture: u32) -> String {
-        format!("{:?} sm_{architecture} {OPTIONS:?}\n{PRELUDE}{}", self.version, source.text)
+        recipe(self.version, &source.text, architecture)
     }
 
     /// The cubin for a compute capability, such as 90.
@@ -89,5 +93,33 @@ impl Nvrtc {
         } else {
             Err(failure(String::from_utf8_lossy(&output).trim_end_matches('\0').to_owned()))
         }
+    }
+}
+
+fn recipe(version: (c_int, c_int), text: &str, architecture: u32) -> String {
+    format!("{version:?} sm_{architecture} {OPTIONS:?}\n{PRELUDE}{text}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_library_names_the_package_to_install() {
+        let folder = std::env::temp_dir().join(format!("firesteel-no-nvrtc-{}", std::process::id()));
+        std::fs::create_dir_all(&folder).unwrap();
+        let found = Nvrtc::first_of(LIBRARIES.map(|name| folder.join(name)));
+        std::fs::remove_dir(&folder).unwrap();
+        let message = found.err().expect("the folder is empty").to_string();
+        for part in ["`pip install nvidia-cuda-nvrtc` for CUDA 13", "`pip install nvidia-cuda-nvrtc-cu12` for CUDA 12"]
+        {
+            assert!(message.contains(part), "{message}");
+        }
+    }
+
+    #[test]
+    fn another_version_source_or_architecture_is_another_recipe() {
+        let others = [recipe((13, 2), "a", 90), recipe((13, 0), "b", 90), recipe((13, 0), "a", 80)];
+        assert!(!others.contains(&recipe((13, 0), "a", 90)));
     }
 }
