@@ -1,5 +1,6 @@
 //! Runs cases on the emulator, or on a real GPU if `FIRESTEEL_TEST_DEVICE=cuda`, and holds them to the interpreter.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, LazyLock, Mutex};
 
@@ -11,7 +12,7 @@ use libloading::Library;
 use crate::emulator::Emulator;
 
 const MARGIN: usize = 256;
-const POISON: u8 = 0x7b;
+pub const POISON: u8 = 0x7b;
 
 /// From `FIRESTEEL_NVRTC_DIR`, or the wheels in the project's virtual environment.
 pub static NVRTC: LazyLock<Arc<Nvrtc>> = LazyLock::new(|| {
@@ -81,16 +82,18 @@ impl Memory {
 }
 
 /// Claims few multiprocessors, so that small cases take the schedules of large ones, and keeps a log.
-struct Watched {
-    device: Box<dyn Device>,
-    multiprocessors: u32,
-    log: Arc<Mutex<Log>>,
+pub struct Watched {
+    pub device: Box<dyn Device>,
+    pub multiprocessors: u32,
+    pub log: Arc<Mutex<Log>>,
 }
 
 #[derive(Default)]
 pub struct Log {
     pub sources: Vec<Source>,
-    pub launches: usize,
+    /// The entry point of each launch.
+    pub launched: Vec<String>,
+    names: HashMap<usize, String>,
 }
 
 impl Device for Watched {
@@ -99,8 +102,11 @@ impl Device for Watched {
     }
 
     fn load(&self, sources: &[&Source]) -> Result<Vec<Vec<Function>>, Error> {
-        self.log.lock().unwrap().sources.extend(sources.iter().copied().cloned());
-        self.device.load(sources)
+        let (functions, mut log) = (self.device.load(sources)?, self.log.lock().unwrap());
+        log.sources.extend(sources.iter().copied().cloned());
+        let names = sources.iter().flat_map(|source| source.entries.clone());
+        log.names.extend(functions.iter().flatten().map(|function| function.0).zip(names));
+        Ok(functions)
     }
 
     unsafe fn launch(
@@ -111,7 +117,8 @@ impl Device for Watched {
         words: &[u64],
         stream: Stream,
     ) -> Result<(), Error> {
-        self.log.lock().unwrap().launches += 1;
+        let Log { launched, names, .. } = &mut *self.log.lock().unwrap();
+        launched.push(names[&function.0].clone());
         // SAFETY: the caller's promise is passed on.
         unsafe { self.device.launch(function, blocks, threads, words, stream) }
     }

@@ -3,6 +3,8 @@
 
 mod bench;
 mod emulator;
+mod host;
+mod programs;
 mod shapes;
 
 use bench::{Bench, Log, NVRTC};
@@ -126,13 +128,13 @@ fn masked_and_gathered_loads_are_vectors_where_they_are_aligned() {
 }
 
 #[test]
-fn an_optimizer_step_is_one_launch() {
+fn updates_of_any_size_share_a_launch() {
     let cases = [9000, 8192, 12_000, 40_100, 17_004].map(shapes::update);
     let log = Bench { together: true, ..Bench::default() }.check(&cases);
-    assert_eq!(log.launches, 1);
+    assert_eq!(log.launched.len(), 1);
     compile_with_nvrtc(&log, 1);
     let many: Vec<Case> = (0..300).map(|extra| shapes::update(2100 + 4 * extra)).collect();
-    assert!(Bench { together: true, ..Bench::default() }.check(&many).launches < 10);
+    assert!(Bench { together: true, ..Bench::default() }.check(&many).launched.len() < 10);
 }
 
 #[test]
@@ -148,7 +150,7 @@ fn tiny_kernels_in_turn_share_launches() {
     ];
     let large = Bench { more_multiprocessors: 131, ..Bench::default() };
     let (apart, chained) = (large.check(&cases), Bench { in_turn: true, ..large }.check(&cases));
-    assert!(chained.launches + 2 <= apart.launches, "{} of {}", chained.launches, apart.launches);
+    assert!(chained.launched.len() + 2 <= apart.launched.len(), "{:?} of {:?}", chained.launched, apart.launched);
     compile_with_nvrtc(&chained, 1);
 
     let checks = |case: &Case| case.kernel.effects.iter().any(|it| matches!(it.action, Action::Check { .. }));

@@ -16,14 +16,21 @@ pub(crate) use gather::gather;
 use waves::Wave;
 
 static LIBRARY_FOLDERS: OnceLock<Vec<PathBuf>> = OnceLock::new();
+static BACKENDS: Mutex<Vec<(u8, Arc<Backend>)>> = Mutex::new(Vec::new());
 
 /// Names the folders where NVRTC is looked for first. Only the first call counts.
 pub fn suggest_cuda_folders(folders: Vec<PathBuf>) {
     LIBRARY_FOLDERS.get_or_init(|| folders);
 }
 
+/// For tests: programs that are loaded from now on get `backend` in place of the GPU `ordinal`.
+pub fn replace_cuda_backend(ordinal: u8, backend: Arc<Backend>) {
+    let mut backends = BACKENDS.lock().unwrap_or_else(PoisonError::into_inner);
+    backends.retain(|(known, _)| *known != ordinal);
+    backends.push((ordinal, backend));
+}
+
 fn backend(ordinal: u8) -> Result<Arc<Backend>, Error> {
-    static BACKENDS: Mutex<Vec<(u8, Arc<Backend>)>> = Mutex::new(Vec::new());
     let mut backends = BACKENDS.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some((_, backend)) = backends.iter().find(|(known, _)| *known == ordinal) {
         return Ok(backend.clone());
