@@ -13,7 +13,8 @@ import torch._dynamo
 from torch._dynamo.variables.torch import get_overridable_functions
 from torch.utils._device import _device_constructors
 
-from firesteel import _core, _split
+from firesteel import _core
+from firesteel._compile import split
 
 os.environ["FIRESTEEL_FALLBACK"] = "error"
 
@@ -69,11 +70,11 @@ def isa(request, monkeypatch):
 @pytest.fixture
 def cuts(monkeypatch):
     """The nodes at which graphs have been cut after a failed compile."""
-    nodes, original = [], _split.Split.__init__
+    nodes, original = [], split.Split.__init__
 
     def spy(self, block, options, cuts=()):
         nodes.extend(cuts)
         original(self, block, options, cuts)
 
-    monkeypatch.setattr(_split.Split, "__init__", spy)
+    monkeypatch.setattr(split.Split, "__init__", spy)
     return nodes

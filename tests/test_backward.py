@@ -15,7 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from firesteel import _core
-from firesteel._variants import specialize
+from firesteel._compile.variants import specialize
 
 
 def saved_by(function, *args):

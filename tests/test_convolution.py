@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from firesteel._variants import specialize
+from firesteel._compile.variants import specialize
 
 pytestmark = pytest.mark.cpu
 

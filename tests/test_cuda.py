@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel import _core, _dropout
+from firesteel import _core
+from firesteel._run import dropout
 
 
 def randn(*sizes, **options):
@@ -165,7 +166,7 @@ def test_dropout_is_the_librarys_if_the_trial_fails(monkeypatch):
     def f(x):
         return F.dropout(x * 2, 0.1) + 1
 
-    monkeypatch.setattr(_dropout, "is_exact", lambda device, dtype: False)
+    monkeypatch.setattr(dropout, "is_exact", lambda device, dtype: False)
     _core._census()
     assert_draws_alike(f, firesteel.compile(f), randn(64, 96))
     assert "aten.native_dropout.default" in _core._census()[2]

@@ -6,7 +6,8 @@ import threading
 import pytest
 import torch
 
-from firesteel import _core, _dropout, _replay, _torch
+from firesteel import _core, _torch
+from firesteel._run import dropout, replay
 
 pytestmark = pytest.mark.cpu
 CPU = torch.device("cpu")
@@ -14,7 +15,7 @@ CPU = torch.device("cpu")
 
 def test_the_dropout_trial_passes_equal_kernels_and_leaves_no_trace():
     before = torch.get_rng_state()
-    assert _dropout.agrees_with_eager(CPU, torch.float32, 256)
+    assert dropout.agrees_with_eager(CPU, torch.float32, 256)
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -36,12 +37,12 @@ def other_offset(x, probability):
 @pytest.mark.parametrize("ours", [other_draws, other_scale, other_offset])
 def test_the_dropout_trial_sees_a_difference(ours, monkeypatch):
     monkeypatch.setattr(_core, "run_dropout", ours)
-    assert not _dropout.agrees_with_eager(CPU, torch.float32, 256)
+    assert not dropout.agrees_with_eager(CPU, torch.float32, 256)
 
 
 def test_dropout_is_not_fused_untried(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    assert not _dropout.is_exact(torch.device("cuda", 100), torch.float32)
+    assert not dropout.is_exact(torch.device("cuda", 100), torch.float32)
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def captured(monkeypatch):
             run(inputs)
             graphs.append(self)
 
-        reads = _replay._Graph.reads
+        reads = replay._Graph.reads
 
         def is_free(self):
             return True
@@ -64,7 +65,7 @@ def captured(monkeypatch):
         def replay(self, inputs):
             return self.run([self.staged[at].copy_(x) if at in self.staged else x for at, x in enumerate(inputs)])
 
-    monkeypatch.setattr(_replay, "_Graph", Graph)
+    monkeypatch.setattr(replay, "_Graph", Graph)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(_torch, "cuda_stream", lambda device: 0)
     return graphs
@@ -81,7 +82,7 @@ def captured(monkeypatch):
 )
 def test_a_graph_is_replayed_only_under_the_flags_of_its_capture(captured, request, owner, flag):
     request.addfinalizer(functools.partial(setattr, owner, flag, getattr(owner, flag)))
-    replayer, inputs = _replay.Replayer(0, [], False), [torch.ones(3)]
+    replayer, inputs = replay.Replayer(0, [], False), [torch.ones(3)]
     for count in 1, 2:
         for _ in range(3):
             replayer(list, inputs, "sizes")
@@ -90,7 +91,7 @@ def test_a_graph_is_replayed_only_under_the_flags_of_its_capture(captured, reque
 
 
 def test_a_copied_input_of_dropout_keeps_its_alignment(captured):
-    replayer, memory = _replay.Replayer(0, [], True), torch.arange(100.0)
+    replayer, memory = replay.Replayer(0, [], True), torch.arange(100.0)
     for start in 1, 5, 9:
         x = memory[start : start + 6].view(2, 3).t()
         (read,) = replayer(list, [x], "sizes")
@@ -100,7 +101,7 @@ def test_a_copied_input_of_dropout_keeps_its_alignment(captured):
 
 
 def test_a_thread_does_not_capture_in_its_first_call(captured):
-    replayer, inputs = _replay.Replayer(0, [], False), [torch.ones(3)]
+    replayer, inputs = replay.Replayer(0, [], False), [torch.ones(3)]
     thread = threading.Thread(target=replayer, args=(list, inputs, "sizes"))
     thread.start()
     thread.join()
@@ -110,7 +111,7 @@ def test_a_thread_does_not_capture_in_its_first_call(captured):
 
 
 def test_a_program_runs_without_a_graph_that_has_no_room(captured):
-    replayer, x, calls = _replay.Replayer(0, [], False), torch.ones(3), []
+    replayer, x, calls = replay.Replayer(0, [], False), torch.ones(3), []
 
     def run(inputs):
         calls.append(inputs)

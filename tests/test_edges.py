@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import firesteel
 from firesteel import _core
-from firesteel._variants import specialize
+from firesteel._compile.variants import specialize
 
 SCOPE = {"torch": torch, "F": F}
 OPTIMIZERS = "Adadelta Adafactor Adagrad Adam AdamW Adamax ASGD NAdam RAdam RMSprop Rprop SGD"

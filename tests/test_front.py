@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel import _backend, _core, _torch
+from firesteel._compile.variants import specialize
 from firesteel._options import MODES
-from firesteel._variants import specialize
 
 WARN = {"fallback": "warn"}
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.autograd import grad
 
-from firesteel._variants import specialize
+from firesteel._compile.variants import specialize
 
 STEPS = [
     lambda a, b: a + b,

@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import firesteel
 from firesteel import _core
-from firesteel._variants import specialize
+from firesteel._compile.variants import specialize
 
 
 def test_more_than_two_to_the_31_elements():

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from firesteel._masks import drop_vacuous_masks
+from firesteel._record.masks import drop_vacuous_masks
 
 
 def everything(n):

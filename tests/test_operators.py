@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import firesteel
 from firesteel import _core
-from firesteel._variants import specialize
+from firesteel._compile.variants import specialize
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int8, torch.bool]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, -3.0, math.inf, -math.inf, math.nan]

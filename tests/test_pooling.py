@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from firesteel import _core
-from firesteel._variants import specialize
+from firesteel._compile.variants import specialize
 
 POOLS = [
     "F.max_pool2d(x, 2, return_indices=True)",

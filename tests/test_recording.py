@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel import _core
-from firesteel._variants import specialize
+from firesteel._compile.variants import specialize
 
 CALLS = []
 

@@ -8,7 +8,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel import _core, _recurrent_operators
+from firesteel import _core
+from firesteel._record import recurrent_operators
 
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore:LSTM with projections")]
 FORWARD, BACKWARD = "firesteel_dense.recurrent.default", "firesteel_dense.recurrent_backward.default"
@@ -36,7 +37,7 @@ def check(function, inputs, module, compiled=None):
 
 @pytest.fixture
 def only_our_kernels(monkeypatch):
-    monkeypatch.setattr(_recurrent_operators, "_layer", None)
+    monkeypatch.setattr(recurrent_operators, "_layer", None)
 
 
 @pytest.mark.parametrize(
@@ -143,15 +144,15 @@ def test_batched_tangents():
     torch.testing.assert_close(*jacobians)
 
 
-@pytest.mark.parametrize("cell", list(_recurrent_operators.GATES))
+@pytest.mark.parametrize("cell", list(recurrent_operators.GATES))
 def test_the_definition_fills_the_reserve_as_the_kernels_do(cell):
-    sums, is_lstm = 5 * _recurrent_operators.GATES[cell], cell == "lstm"
+    sums, is_lstm = 5 * recurrent_operators.GATES[cell], cell == "lstm"
     width = 2 if is_lstm else 5
     shapes = (4, 3, 6), (3, width), is_lstm and (3, 5), (sums, 6), (sums, width), (sums,), (sums,), is_lstm and (2, 5)
     operands = [torch.randn(shape) if shape else None for shape in shapes]
 
     def function(*operands):
-        return _recurrent_operators.recurrent(*operands, cell, True)
+        return recurrent_operators.recurrent(*operands, cell, True)
 
     torch.testing.assert_close(firesteel.compile(function, fullgraph=True)(*operands), function(*operands))
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import firesteel
 from firesteel import _core
-from firesteel._variants import specialize
+from firesteel._compile.variants import specialize
 
 MODES = {1: ["linear"], 2: ["bilinear", "bicubic"], 3: ["trilinear"]}
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import firesteel
+from firesteel._compile.variants import Specialized, specialize
 from firesteel._options import Options
-from firesteel._variants import Specialized, specialize
 
 
 def test_a_repeated_call_runs_no_python_per_argument(monkeypatch):

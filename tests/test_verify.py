@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
+from firesteel._observe.watch import Observer, watching
 from firesteel._verify import Verified, blame
-from firesteel._watch import Observer, watching
 
 pytestmark = pytest.mark.cpu
 
@@ -163,9 +163,9 @@ def test_other_stages_are_told_apart(fault, stage):
 
 
 def test_wrong_recording_is_blamed(monkeypatch):
-    from firesteel import _block
+    from firesteel._record import block
 
-    monkeypatch.setattr(_block, "replacement_for", {torch.sin: torch.cos}.get)
+    monkeypatch.setattr(block, "replacement_for", {torch.sin: torch.cos}.get)
     assert failure(wave, torch.randn(5)).stage == "record"
 
 
@@ -203,9 +203,9 @@ def test_written_argument_is_compared_and_left_alone():
 
 
 def test_wrong_aliasing_is_found(monkeypatch):
-    from firesteel import _block
+    from firesteel._record import block
 
-    monkeypatch.setattr(_block, "replacement_for", {torch.t: lambda x: x.t().clone()}.get)
+    monkeypatch.setattr(block, "replacement_for", {torch.t: lambda x: x.t().clone()}.get)
     error = failure(lambda x: (torch.t(x), x + 1), torch.randn(2, 3))
     assert "output 0 has memory of its own, and eager's shares the memory of argument 0" in str(error)
     assert (error.stage, error.operator) == ("record", "t")
@@ -354,9 +354,9 @@ def test_no_false_alarm(name):
 
 
 def test_lost_history_is_found(monkeypatch):
-    from firesteel import _block
+    from firesteel._record import block
 
-    monkeypatch.setattr(_block, "replacement_for", {torch.sin: lambda x: x.sin().detach()}.get)
+    monkeypatch.setattr(block, "replacement_for", {torch.sin: lambda x: x.sin().detach()}.get)
     assert "requires_grad of output 0 is False, and eager's is True" in str(
         failure(wave, torch.ones(2).requires_grad_())
     )

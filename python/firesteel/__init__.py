@@ -2,9 +2,9 @@
 
 from firesteel import _accelerate
 from firesteel._backend import compile
+from firesteel._compile.fallback import FallbackWarning
 from firesteel._core import InternalError, Unsupported, __version__, empty_cache
 from firesteel._explain import Report, explain
-from firesteel._fallback import FallbackWarning
 from firesteel._verify import VerificationError
 
 __all__ = [

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from firesteel import _doctor
 from firesteel._backend import backend
+from firesteel._command import doctor
+from firesteel._command.launch import launch, say
 from firesteel._explain.facts import gather
 from firesteel._explain.report import Report, is_json_name
 from firesteel._explain.session import Session
-from firesteel._launch import launch, say
 from firesteel._verify import Verified
 
 
@@ -81,8 +81,8 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("-o", "--output", type=_output, default="firesteel-report.html", help="an .html or .json file")
     verify = add("verify", _verify, "run a script, and compare what it compiled with eager")
     verify.add_argument("--calls", type=_positive, help="of each graph to check; all by default")
-    doctor = commands.add_parser("doctor", help="print versions and devices, and check a small compile")
-    doctor.set_defaults(action=lambda _: _doctor.main())
+    check = commands.add_parser("doctor", help="print versions and devices, and check a small compile")
+    check.set_defaults(action=lambda _: doctor.main())
     return parser
 
 

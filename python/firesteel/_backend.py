@@ -9,15 +9,15 @@ import torch
 from torch.fx import GraphModule
 
 from firesteel import _torch
-from firesteel._block import Block
-from firesteel._compiler import Compilation, check_plain, recording_state
+from firesteel._compile.compilation import Compilation, check_plain, recording_state
+from firesteel._compile.fallback import Fallback
+from firesteel._compile.sharded import is_sharded
+from firesteel._compile.split import Split, needs_split, specialize_block
 from firesteel._core import InternalError, Unsupported, empty_cache
-from firesteel._fallback import Fallback
-from firesteel._masks import drop_vacuous_masks
 from firesteel._options import Options, check_torch_version
 from firesteel._progress import follow_dynamo
-from firesteel._sharded import is_sharded
-from firesteel._split import Split, needs_split, specialize_block
+from firesteel._record.block import Block
+from firesteel._record.masks import drop_vacuous_masks
 from firesteel._verify import Verified
 
 _log = logging.getLogger("firesteel")

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
-from firesteel._trace import Recording
+from firesteel._record.trace import Recording
 
 __version__: str
 

@@ -51,7 +51,7 @@ class _Ticker(threading.Thread):
 def _activity(frame: FrameType | None) -> str:
     while frame is not None:
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if module == "firesteel._compiler":
+        if module == "firesteel._compile.compilation":
             return "compiling: recording operators" if function == "__init__" else "compiling: generating kernels"
         if place := _torch.line_being_traced(frame):
             return f"compiling: Dynamo is at {os.path.basename(place[0])}:{place[1]}"

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from firesteel._variants import specialize
+from firesteel._compile.variants import specialize
 
 from .observe import Backward, difference
 from .opinfo import Sample, Source

@@ -25,10 +25,9 @@ impl Isa {
         Self::ALL.into_iter().filter(|isa| isa.is_available()).collect()
     }
 
-    /// The path that is used unless the user names one. AVX-512 becomes it once all of this crate's tests, those of
-    /// the math functions too, have passed on a processor that has it.
+    /// The path that is used unless the user names one.
     pub fn preferred() -> Isa {
-        if Self::Avx2.is_available() { Self::Avx2 } else { Self::Portable }
+        Self::ALL.into_iter().find(|isa| isa.is_available()).unwrap_or(Self::Portable)
     }
 
     pub fn is_available(self) -> bool {

@@ -80,3 +80,11 @@ pub struct Window {
     /// Never negative.
     pub strides: Vec<Size>,
 }
+
+impl View {
+    /// Its window, which is the whole of its buffer unless it has one. `ty` is the buffer's type.
+    pub fn window_in(&self, ty: &TensorType) -> Window {
+        let whole = || Window { offset: Size::ZERO, sizes: ty.sizes.clone(), strides: ty.strides.clone() };
+        self.window.clone().unwrap_or_else(whole)
+    }
+}

@@ -3,8 +3,8 @@
 
 use cranelift_entity::{EntitySet, SecondaryMap};
 use firesteel_ir::kernel::{self, Action, Address, Axis, Inst, Int, Kernel, Op, Write};
-use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View, Window};
-use firesteel_ir::{Arg, Call, DType, Effect, Size, SourceLoc, TensorType};
+use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View};
+use firesteel_ir::{Arg, Call, DType, Effect, SourceLoc, TensorType};
 use rustc_hash::FxHashMap;
 
 use crate::{Origin, Schedule, Task, Work};
@@ -206,8 +206,7 @@ impl Planner<'_> {
         let (Some(input), ty) = (self.home[view.buffer], &self.schedule.buffers[view.buffer]) else {
             return view.clone();
         };
-        let whole = || Window { offset: Size::ZERO, sizes: ty.sizes.clone(), strides: ty.strides.clone() };
-        View { buffer: input, window: Some(view.window.clone().unwrap_or_else(whole)) }
+        View { buffer: input, window: Some(view.window_in(ty)) }
     }
 
     fn launch(&mut self, kernel: Kernel, launch: Launch, purpose: Purpose) {

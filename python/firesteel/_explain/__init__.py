@@ -15,16 +15,16 @@ from torch.autograd.graph import GradientEdge
 from torch.fx import GraphModule
 
 from firesteel import _backend, _torch
-from firesteel._copies import can_copy, copy_arguments
 from firesteel._explain.facts import gather
 from firesteel._explain.report import Report
 from firesteel._explain.session import Session
 from firesteel._explain.undo import Undo, keeping_attributes, within_reach
+from firesteel._observe.copies import can_copy, copy_arguments
+from firesteel._observe.trial import keeping_random_state, random_tangents
 from firesteel._options import check_torch_version
 from firesteel._progress import follow_dynamo
+from firesteel._record.trace import tensors_in
 from firesteel._torch import pytree
-from firesteel._trace import tensors_in
-from firesteel._trial import keeping_random_state, random_tangents
 
 __all__ = ["Report", "explain"]
 

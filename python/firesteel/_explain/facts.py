@@ -15,7 +15,7 @@ from firesteel import _core, _torch
 from firesteel._explain import machine
 from firesteel._explain.memory import Curve, compiled_curve, eager_curve
 from firesteel._explain.session import CompiledGraph, Session, Step
-from firesteel._watch import Tap
+from firesteel._observe.watch import Tap
 
 Facts = dict[str, Any]
 

@@ -9,11 +9,11 @@ from collections.abc import Callable
 
 import torch
 
-from firesteel._ambient import Ambient
+from firesteel._compile.variants import specialize
+from firesteel._observe.trial import unnoticed
+from firesteel._observe.watch import watching
 from firesteel._options import Options
-from firesteel._trial import unnoticed
-from firesteel._variants import specialize
-from firesteel._watch import watching
+from firesteel._record.ambient import Ambient
 
 _DTYPES = {"f64": torch.float64, "bf16": torch.bfloat16, "f16": torch.float16}
 _SMALLEST, _LARGEST = 1 << 18, 1 << 28

@@ -13,10 +13,10 @@ import torch
 from torch.fx import GraphModule
 
 from firesteel import _core, _torch
-from firesteel._block import Block
-from firesteel._copies import can_copy
-from firesteel._trace import tensors_in
-from firesteel._trial import Probe, attempt, held_by, why_not_repeatable
+from firesteel._observe.copies import can_copy
+from firesteel._observe.trial import Probe, attempt, held_by, why_not_repeatable
+from firesteel._record.block import Block
+from firesteel._record.trace import tensors_in
 
 
 class Curve(NamedTuple):

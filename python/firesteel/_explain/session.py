@@ -15,10 +15,10 @@ from typing import Any
 from torch.fx import GraphModule
 
 from firesteel import _backend, _core, _torch
+from firesteel._compile.fallback import FallbackWarning
 from firesteel._explain.memory import EagerMemory, measure_eager
-from firesteel._fallback import FallbackWarning
-from firesteel._trial import held_by
-from firesteel._watch import Observer, Tap, watching
+from firesteel._observe.trial import held_by
+from firesteel._observe.watch import Observer, Tap, watching
 
 TIMED_STEPS = 12
 """Later steps run unwatched, but for the first few runs of anything new."""

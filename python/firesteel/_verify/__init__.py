@@ -15,10 +15,10 @@ import torch
 from torch.fx import GraphModule
 
 from firesteel import _torch
-from firesteel._copies import can_copy
 from firesteel._core import Unsupported
+from firesteel._observe.copies import can_copy
+from firesteel._observe.trial import Outcome, attempt, held_by, why_not_repeatable
 from firesteel._options import Options
-from firesteel._trial import Outcome, attempt, held_by, why_not_repeatable
 from firesteel._verify.case import Case, calls_user_code, copy_module, line_of
 from firesteel._verify.compare import first_difference
 from firesteel._verify.diagnosis import Compiler, VerificationError, diagnose

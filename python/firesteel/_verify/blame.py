@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel import _core
-from firesteel._ambient import Ambient
-from firesteel._block import Block
-from firesteel._split import needs_split
-from firesteel._trial import attempt
+from firesteel._compile.split import needs_split
+from firesteel._observe.trial import attempt
+from firesteel._observe.watch import Observer, Tap, watching
+from firesteel._record.ambient import Ambient
+from firesteel._record.block import Block
 from firesteel._verify.case import Case
-from firesteel._watch import Observer, Tap, watching
 
 MOST_ELEMENTS = 20_000_000
 """The reference interpreters compute a few million elements a second."""

@@ -14,9 +14,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from firesteel import _torch
-from firesteel._block import Block, higher_order_name, run, source_line
-from firesteel._copies import copy_arguments
-from firesteel._trial import Outcome, attempt, held_by, unnoticed
+from firesteel._observe.copies import copy_arguments
+from firesteel._observe.trial import Outcome, attempt, held_by, unnoticed
+from firesteel._record.block import Block, higher_order_name, run, source_line
 from firesteel._verify.compare import Difference, first_difference
 from firesteel._verify.rounding import probes
 

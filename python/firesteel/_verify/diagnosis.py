@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from firesteel._observe.trial import attempt, generators_of, keeping_random_state
 from firesteel._options import Options
 from firesteel._progress import showing_progress
-from firesteel._trial import attempt, generators_of, keeping_random_state
 from firesteel._verify.blame import DUTIES, blame
 from firesteel._verify.case import Case, copy_module, line_of, operator_name, picks_result
 from firesteel._verify.compare import Difference

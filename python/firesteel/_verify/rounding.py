@@ -16,10 +16,10 @@ import torch
 from torch import Tensor
 
 from firesteel import _torch
-from firesteel._operators import Operator, describe
+from firesteel._observe.trial import Probe
+from firesteel._record.operators import Operator, describe
+from firesteel._record.trace import tensors_in
 from firesteel._torch import pytree
-from firesteel._trace import tensors_in
-from firesteel._trial import Probe
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _FLOATS = (*_NARROW, torch.float64)

@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from firesteel import _torch
-from firesteel._ambient import autocast_state
-from firesteel._block import FUNCTION, Block, higher_order_name, run, source_line
 from firesteel._core import __version__
+from firesteel._record.ambient import autocast_state
+from firesteel._record.block import FUNCTION, Block, higher_order_name, run, source_line
 from firesteel._verify.case import Case
 from firesteel._verify.compare import Difference
 

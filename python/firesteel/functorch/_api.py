@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 from firesteel import _torch
 from firesteel._backend import compile_graph
 from firesteel._options import Options, check_torch_version
-from firesteel._scalars import SYMBOLIC
+from firesteel._record.scalars import SYMBOLIC
 from firesteel._torch import aten
 from firesteel.functorch._compilers import (
     Compiler,

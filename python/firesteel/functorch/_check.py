@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel._fallback import FallbackWarning
+from firesteel._compile.fallback import FallbackWarning
 from firesteel._torch import pytree
 from firesteel.functorch._api import aot_function
 from firesteel.functorch._compilers import nop

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from firesteel import _core, _torch
-from firesteel._trace import tensors_in
+from firesteel._record.trace import tensors_in
 from firesteel.functorch import _fx
 
 

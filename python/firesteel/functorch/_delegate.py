@@ -16,10 +16,10 @@ from torch import Tensor, fx
 from torch.fx.node import map_arg
 
 from firesteel import _torch
-from firesteel._compiler import Compilation, recording_state
+from firesteel._compile.compilation import Compilation, recording_state
 from firesteel._core import Unsupported
-from firesteel._scalars import Binding
-from firesteel._trace import Slot
+from firesteel._record.scalars import Binding
+from firesteel._record.trace import Slot
 from firesteel.functorch import _fx
 from firesteel.functorch._compilers import Boxed, CompilerFailed, Compilers, users_code
 from firesteel.functorch._export import Exporter, copy_in_order, export, is_dense

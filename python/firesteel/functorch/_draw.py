@@ -13,8 +13,8 @@ from xml.sax.saxutils import escape
 import torch
 from torch import fx
 
-from firesteel._block import source_line
-from firesteel._trace import leaves
+from firesteel._record.block import source_line
+from firesteel._record.trace import leaves
 from firesteel.functorch._compilers import config, make_boxed_compiler
 
 _COLOURS = {"placeholder": "#dbeafe", "output": "#dcfce7", "get_attr": "#fef9c3"}

@@ -19,12 +19,12 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from firesteel import _torch
 from firesteel._core import Unsupported
-from firesteel._host import resolve
-from firesteel._operators import describe
 from firesteel._options import torch_version
-from firesteel._scalars import SYMBOLIC
+from firesteel._record.operators import describe
+from firesteel._record.scalars import SYMBOLIC
+from firesteel._record.trace import leaves, tensors_in
+from firesteel._run.host import resolve
 from firesteel._torch import FakeTensorMode, OpOverload, aten, pytree
-from firesteel._trace import leaves, tensors_in
 from firesteel.functorch import _fx
 from firesteel.functorch._graph import Formula, Graph, Node, Symbol, Type, Value
 

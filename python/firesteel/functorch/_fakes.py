@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from firesteel import _torch
-from firesteel._operators import describe
+from firesteel._record.operators import describe
 from firesteel._torch import FakeTensor, FakeTensorMode, OpOverload
 
 _CONSTANTS = (int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)

@@ -15,17 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from firesteel import _core, _torch
-from firesteel._ambient import autocast_state
 from firesteel._budget import Budget
-from firesteel._compiler import Compilation, check_plain, recording_state
+from firesteel._compile.compilation import Compilation, check_plain, recording_state
+from firesteel._compile.fallback import Fallback
+from firesteel._compile.sharing import describe_sharing, share_storages
+from firesteel._compile.variants import flip_signs, signs_of
 from firesteel._core import Unsupported
-from firesteel._fallback import Fallback
 from firesteel._options import Options, check_torch_version
-from firesteel._recorder import Recorder
-from firesteel._scalars import SYMBOLIC
-from firesteel._sharing import describe_sharing, share_storages
-from firesteel._trace import Slot, tensors_in
-from firesteel._variants import flip_signs, signs_of
+from firesteel._record.ambient import autocast_state
+from firesteel._record.recorder import Recorder
+from firesteel._record.scalars import SYMBOLIC
+from firesteel._record.trace import Slot, tensors_in
 from firesteel.functorch._compilers import Compilers, raising_failures
 from firesteel.functorch._delegate import Delegate
 from firesteel.functorch._fakes import QuickArguments, undisturbed

@@ -11,10 +11,10 @@ from torch import fx
 from torch.fx.node import map_arg
 
 from firesteel import _torch
-from firesteel._operators import describe
-from firesteel._scalars import SYMBOLIC
+from firesteel._record.operators import describe
+from firesteel._record.scalars import SYMBOLIC
+from firesteel._record.trace import leaves
 from firesteel._torch import OpOverload
-from firesteel._trace import leaves
 
 # Keys of `Node.meta`.
 PHASE = "partitioner_tag"

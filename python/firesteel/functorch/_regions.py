@@ -21,10 +21,10 @@ from torch.utils.hooks import RemovableHandle
 
 from firesteel import _torch
 from firesteel._core import Unsupported
-from firesteel._derivatives import record_function
-from firesteel._recorder import Recorder
+from firesteel._record.derivatives import record_function
+from firesteel._record.recorder import Recorder
+from firesteel._record.trace import Compute, Derivative, Recording, Slot, View, Write, slots_in, tensors_in
 from firesteel._torch import pytree
-from firesteel._trace import Compute, Derivative, Recording, Slot, View, Write, slots_in, tensors_in
 from firesteel.functorch._trees import holds_fakes
 
 if TYPE_CHECKING:

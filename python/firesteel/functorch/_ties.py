@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from firesteel._core import Unsupported
-from firesteel._recorder import Recorder
-from firesteel._trace import Compute, Slot, Write, slots_in, tensors_in
+from firesteel._record.recorder import Recorder
+from firesteel._record.trace import Compute, Slot, Write, slots_in, tensors_in
 
 
 class Aliases:

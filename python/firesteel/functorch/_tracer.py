@@ -23,13 +23,14 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from firesteel import _recurrent, _torch
-from firesteel._block import Block, higher_order_name, source_line
-from firesteel._composites import replacement_for
+from firesteel import _torch
 from firesteel._core import Unsupported
-from firesteel._recorder import Recorder
+from firesteel._record import recurrent
+from firesteel._record.block import Block, higher_order_name, source_line
+from firesteel._record.composites import replacement_for
+from firesteel._record.recorder import Recorder
+from firesteel._record.trace import Slot, SourceLine, tensors_in
 from firesteel._torch import FakeTensor
-from firesteel._trace import Slot, SourceLine, tensors_in
 from firesteel.functorch._regions import Hooks, catching_regions, patched
 from firesteel.functorch._state import State, is_left_alone
 from firesteel.functorch._ties import Aliases
@@ -264,8 +265,8 @@ class Tracer(TorchFunctionMode):
     def _recurrent(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         cell = _RECURRENT[func]
         is_padded = len(args) == 9 and isinstance(args[3], bool)
-        if self._is_native and is_padded and _recurrent.suits(cell, *args):
-            return _recurrent.stack_of_layers(cell, *args)
+        if self._is_native and is_padded and recurrent.suits(cell, *args):
+            return recurrent.stack_of_layers(cell, *args)
         # With symbolic sizes this fails, and the call is traced again with fixed ones.
         with _torch.without_fused_recurrence():
             return func(*args, **kwargs)

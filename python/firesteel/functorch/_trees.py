@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from firesteel import _torch
-from firesteel._compiler import NUMBERS
-from firesteel._scalars import SYMBOLIC
+from firesteel._compile.compilation import NUMBERS
+from firesteel._record.scalars import SYMBOLIC
 from firesteel._torch import FakeTensor
 
 Description = tuple[Any, ...]

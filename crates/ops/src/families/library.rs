@@ -5,14 +5,14 @@
 
 use firesteel_ir::{Device, dense_strides};
 
-use super::creation::channels_last_strides;
+use super::images::{image, is_channels_last};
 use super::prelude::*;
 
 pub(super) fn define(t: &mut Table) {
     matrix_products(t);
     convolution(t);
     attention(t);
-    // Ours, and defined with their derivatives in `python/firesteel/_recurrent_operators.py`.
+    // Ours, and defined with their derivatives in `python/firesteel/_record/recurrent_operators.py`.
     t.op("firesteel_dense::recurrent firesteel_dense::recurrent_backward").kind(Kind::Library);
     draws(t);
 }
@@ -62,29 +62,12 @@ fn matrix_products(t: &mut Table) {
     }
 }
 
-/// Whether eager takes an image's strides to suggest channels-last: they grow in that order, with or without gaps.
-pub(super) fn is_channels_last(ty: &TensorType) -> bool {
-    let reach = |least: i64, dim: usize| {
-        let (size, stride) = (ty.sizes[dim].hint(), ty.strides[dim].hint());
-        // With one element to an image, the strides say nothing.
-        let is_ambiguous = dim == 0 && least == ty.strides[1].hint();
-        (size > 0 && stride >= least && !is_ambiguous).then(|| stride.saturating_mul(size))
-    };
-    (4..=5).contains(&ty.rank()) && [1].into_iter().chain((2..ty.rank()).rev()).chain([0]).try_fold(1, reach).is_some()
-}
-
 /// A signal as the image of one row that eager convolves.
 fn as_one_row(ty: &TensorType) -> TensorType {
     let mut row = ty.clone();
     row.sizes.insert(2, Size::ONE);
     row.strides.insert(2, &ty.sizes[2] * &ty.strides[2]);
     row
-}
-
-/// A fresh image with the sizes of `ty`.
-pub(super) fn image(ty: &TensorType, channels_last: bool) -> TensorType {
-    let fresh = TensorType::contiguous(ty.dtype, ty.device, ty.sizes.clone());
-    if channels_last { TensorType { strides: channels_last_strides(&ty.sizes), ..fresh } } else { fresh }
 }
 
 fn convolution(t: &mut Table) {

@@ -8,6 +8,7 @@ mod comparisons;
 mod creation;
 mod foreach;
 mod gamma;
+mod images;
 mod indexing;
 mod library;
 mod losses;

@@ -1,6 +1,6 @@
 //! Operators that copy elements to new places: joining, padding, flipping, repeating and masking triangles.
 
-use super::library::{image, is_channels_last};
+use super::images::{image, is_channels_last};
 use super::prelude::*;
 use crate::site::promote;
 

@@ -6,7 +6,7 @@
 use firesteel_ir::ElementOp;
 use firesteel_ir::prim::Coord;
 
-use super::library::{image, is_channels_last};
+use super::images::{image, is_channels_last};
 use super::prelude::*;
 use super::windows::{Neighbours, Side, Slide, UNROLLED_TERMS, fold, gathered, plane, sum, unrolled};
 use crate::expr::coords;

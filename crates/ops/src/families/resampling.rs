@@ -7,7 +7,7 @@
 use firesteel_ir::dense_strides;
 use firesteel_ir::prim::Coord;
 
-use super::library::{image, is_channels_last};
+use super::images::{image, is_channels_last};
 use super::prelude::*;
 use crate::expr::coords;
 

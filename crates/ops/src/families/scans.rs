@@ -3,7 +3,7 @@
 //! No primitive carries a value from one element to the next. So each result reduces all of its row under a mask,
 //! which beats a library call, and fuses, only for a small tensor. Larger scans stay library calls.
 
-use super::library::image;
+use super::images::image;
 use super::prelude::*;
 
 const MOST_TERMS: i64 = 1 << 12;

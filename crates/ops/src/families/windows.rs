@@ -4,7 +4,7 @@ use std::ops::Add;
 
 use firesteel_ir::dense_strides;
 
-use super::library::is_channels_last;
+use super::images::is_channels_last;
 use super::prelude::*;
 
 /// A fold of up to this many terms is written out, which makes it pointwise.

@@ -97,7 +97,7 @@ impl Script {
     }
 }
 
-/// The name of a function in `firesteel._stand_ins`, where ATen would differentiate or batch `op` wrongly, or not at all.
+/// The name of a function in `firesteel._run.stand_ins`, where ATen would differentiate or batch `op` wrongly, or not at all.
 fn stand_in(op: &str, dtype: Option<DType>) -> Option<String> {
     let (name, overload) = op.strip_prefix("aten.")?.split_once('.')?;
     let is_needed = match name {

@@ -11,7 +11,7 @@ pub struct Torch {
     tensor_type: Py<PyAny>,
     parameter_type: Py<PyAny>,
     pub empty_strided: Py<PyAny>,
-    /// The module `firesteel._node`, and its `attach`.
+    /// The module `firesteel._run.node`, and its `attach`.
     pub node_module: Py<PyModule>,
     pub attach: Py<PyAny>,
     forward_ad: Py<PyModule>,
@@ -24,7 +24,7 @@ impl Torch {
     pub fn get(py: Python<'_>) -> PyResult<&'static Self> {
         static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
         TORCH.get_or_try_init(py, || {
-            let (torch, node_module) = (py.import("torch")?, py.import("firesteel._node")?);
+            let (torch, node_module) = (py.import("torch")?, py.import("firesteel._run.node")?);
             let public = |name: &str| PyResult::Ok(torch.getattr(name)?.unbind());
             let private = |name: &str| PyResult::Ok(py.import("firesteel._torch")?.getattr(name)?.unbind());
             Ok(Self {

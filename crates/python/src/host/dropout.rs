@@ -1,4 +1,4 @@
-//! Fused dropout imitates a kernel that torch may change at any time, so `firesteel._dropout` first compares the two.
+//! Fused dropout imitates a kernel that torch may change at any time, so `firesteel._run.dropout` first compares the two.
 
 use firesteel_ir::graph::Graph;
 use firesteel_ir::{Arg, Bindings, Call, DType, Effect, Outcome, Size, SourceLoc, TensorType};
@@ -13,7 +13,7 @@ use crate::convert::{Raise, catch_panic, device_to_py, dtype_to_py};
 pub fn fuses_dropout(py: Python<'_>, graph: &Graph) -> PyResult<bool> {
     for ty in fusable_dropouts(graph) {
         let kind = (device_to_py(py, ty.device)?, dtype_to_py(py, ty.dtype)?);
-        if !py.import("firesteel._dropout")?.call_method1("is_exact", kind)?.is_truthy()? {
+        if !py.import("firesteel._run.dropout")?.call_method1("is_exact", kind)?.is_truthy()? {
             return Ok(false);
         }
     }

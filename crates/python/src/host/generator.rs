@@ -37,7 +37,7 @@ impl Generator {
     pub fn default_cpu(py: Python<'_>) -> PyResult<Option<Self>> {
         static GENERATOR: PyOnceLock<Option<Generator>> = PyOnceLock::new();
         let find = || {
-            let trial: Trial<'_> = py.import("firesteel._host")?.call_method0("bernoulli_trial")?.extract()?;
+            let trial: Trial<'_> = py.import("firesteel._run.host")?.call_method0("bernoulli_trial")?.extract()?;
             let address = address_of(&py.import("torch")?.getattr("default_generator")?)?;
             let engine = trial.locate_engine()?;
             tracing::debug!(native = engine.is_some(), "tried bernoulli_");

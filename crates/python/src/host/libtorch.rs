@@ -118,7 +118,7 @@ pub fn libtorch() -> &'static Libtorch {
 
 impl Libtorch {
     pub fn load(py: Python<'_>) -> PyResult<()> {
-        let helpers = py.import("firesteel._host")?;
+        let helpers = py.import("firesteel._run.host")?;
         let probe = helpers.call_method0("probe")?.extract()?;
         let mut by_code = Box::new(std::array::from_fn(|code| DType::Foreign { code: code as u8, bytes: 1 }));
         dtypes(py)?.iter().for_each(|&(_, dtype)| by_code[usize::from(dtype_code(dtype))] = dtype);

@@ -23,7 +23,7 @@ enum Argument {
     List(Vec<Argument>),
 }
 
-/// What `firesteel._host.resolve` knows about an operator.
+/// What `firesteel._run.host.resolve` knows about an operator.
 #[derive(FromPyObject)]
 struct Schema {
     function: Py<PyAny>,
@@ -35,7 +35,8 @@ struct Schema {
 impl Operator {
     pub fn load<T>(py: Python<'_>, call: &Call<T>) -> PyResult<Self> {
         let numbers: Vec<bool> = call.args.iter().map(|arg| matches!(arg, Arg::Scalar(_) | Arg::Host(_))).collect();
-        let schema: Schema = py.import("firesteel._host")?.call_method1("resolve", (&*call.op, numbers))?.extract()?;
+        let schema: Schema =
+            py.import("firesteel._run.host")?.call_method1("resolve", (&*call.op, numbers))?.extract()?;
         if call.args.len() > schema.keywords.len() {
             return Err(BrokenIr(format!("{} is given too many arguments", call.op)).raise());
         }

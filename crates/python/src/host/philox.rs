@@ -86,7 +86,7 @@ impl Reservation {
             return Err(BrokenIr(format!("{} has the wrong arguments", call.op)).raise());
         };
         let (generator, threads) =
-            py.import("firesteel._host")?.call_method1("cuda_generator", (ordinal,))?.extract()?;
+            py.import("firesteel._run.host")?.call_method1("cuda_generator", (ordinal,))?.extract()?;
         Ok(Self { ordinal: *ordinal, generator, threads, counts: [count, widest, offset].map(Scalar::clone) })
     }
 

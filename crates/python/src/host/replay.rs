@@ -1,4 +1,4 @@
-//! Hands the runs of a program to `firesteel._replay`, which captures them as CUDA graphs, if they can be captured.
+//! Hands the runs of a program to `firesteel._run.replay`, which captures them as CUDA graphs, if they can be captured.
 
 use std::collections::HashSet;
 use std::hash::{Hash, Hasher};
@@ -85,7 +85,7 @@ impl Replayer {
         let drops = program.steps.iter().any(
             |step| matches!(step, Step::Call(call) if matches!(&*call.op, RESERVE_DRAWS | "aten.native_dropout.default")),
         );
-        let graphs = py.import("firesteel._replay")?.call_method1("Replayer", (ordinal, written, drops))?.unbind();
+        let graphs = py.import("firesteel._run.replay")?.call_method1("Replayer", (ordinal, written, drops))?.unbind();
         Ok(Some(Self { graphs, drops }))
     }
 

@@ -1,4 +1,4 @@
-//! Turns what Python recorded, the classes of `firesteel._trace`, into a [`Trace`].
+//! Turns what Python recorded, the classes of `firesteel._record.trace`, into a [`Trace`].
 
 mod read;
 mod scalar;

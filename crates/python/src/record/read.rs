@@ -1,4 +1,4 @@
-//! Reads a `firesteel._trace.Recording`, field by field.
+//! Reads a `firesteel._record.trace.Recording`, field by field.
 
 use std::sync::Arc;
 

@@ -14,7 +14,7 @@ use super::stand_in::Object;
 use crate::host::TensorRef;
 
 pub struct Tap {
-    /// A `firesteel._watch.Tap`.
+    /// A `firesteel._observe.watch.Tap`.
     listener: Py<PyAny>,
     device: Device,
 }

@@ -68,10 +68,7 @@ impl Routine {
         let results: Vec<Buffer> = call.tensor_results().map(|view| view.buffer).collect();
         let plain = types().all(|ty| (ty.dtype, ty.device, ty.opaque) == (dtype, Device::Cpu, false));
         (plain && results.iter().all(|&result| program.buffers[result].is_dense())).then_some(())?;
-        let whole =
-            types().map(|ty| Window { offset: Size::ZERO, sizes: ty.sizes.clone(), strides: ty.strides.clone() });
-        let mut windows: Vec<Window> =
-            views.iter().zip(whole).map(|(view, whole)| view.window.clone().unwrap_or(whole)).collect();
+        let mut windows: Vec<Window> = views.iter().zip(types()).map(|(view, ty)| view.window_in(ty)).collect();
         let body = recognize(call, &mut windows, dtype, isa)?;
         let shapes = windows.iter().map(|window| Shape::new(&window.offset, &window.sizes, &window.strides));
         Some(Self {

@@ -18,7 +18,10 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from firesteel import _torch
-from firesteel._block import (
+from firesteel._compile.sharded import Sharded, is_sharded
+from firesteel._compile.variants import specialize
+from firesteel._options import Options
+from firesteel._record.block import (
     CONTROL_FLOW,
     FUNCTION,
     WITH_BODIES,
@@ -29,11 +32,8 @@ from firesteel._block import (
     source_line,
     with_bodies,
 )
-from firesteel._options import Options
-from firesteel._recurrent import replacement_for_layers
-from firesteel._sharded import Sharded, is_sharded
-from firesteel._trace import leaves, tensors_in
-from firesteel._variants import specialize
+from firesteel._record.recurrent import replacement_for_layers
+from firesteel._record.trace import leaves, tensors_in
 
 Step = tuple[Callable[..., Sequence[Any]], Sequence[Node], Sequence[Node]]
 

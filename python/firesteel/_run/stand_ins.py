@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel._operators import Operator, describe
+from firesteel._record.operators import Operator, describe
 from firesteel._torch import aten, is_batched
 
 View = Callable[..., Tensor]

@@ -17,12 +17,12 @@ from typing import Any, TypeVar
 import torch
 
 from firesteel import _core, _torch
-from firesteel._ambient import autocast_state
-from firesteel._compiler import NUMBERS, Compilation, check_plain, recording_state
+from firesteel._compile.compilation import NUMBERS, Compilation, check_plain, recording_state
+from firesteel._compile.fallback import Fallback
+from firesteel._compile.sharing import describe_sharing, share_storages
 from firesteel._core import Unsupported
-from firesteel._fallback import Fallback
 from firesteel._options import Options
-from firesteel._sharing import describe_sharing, share_storages
+from firesteel._record.ambient import autocast_state
 from firesteel._torch import pytree
 
 T = TypeVar("T")

@@ -13,9 +13,8 @@ import torch
 
 from firesteel import _torch
 from firesteel._core import Unsupported
-from firesteel._operators import Operator
-from firesteel._torch import FakeTensor, FakeTensorMode, aten
-from firesteel._trace import (
+from firesteel._record.operators import Operator
+from firesteel._record.trace import (
     Compute,
     GraphLine,
     NeedsEager,
@@ -27,6 +26,7 @@ from firesteel._trace import (
     slots_in,
     tensors_in,
 )
+from firesteel._torch import FakeTensor, FakeTensorMode, aten
 
 # Autograd does not see the calls by which conjugate, negative and zero tensors are made real beneath it. Their results
 # pass gradients on without saying so.

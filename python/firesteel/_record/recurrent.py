@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from firesteel import _core, _torch
-from firesteel._recurrent_operators import GATES, recurrent
+from firesteel._record.recurrent_operators import GATES, recurrent
 
 _MARK = "firesteel_recurrent"
 

@@ -10,16 +10,16 @@ import torch
 from torch.fx import Node
 
 from firesteel import _torch
-from firesteel._ambient import Ambient
-from firesteel._block import Block
+from firesteel._compile.fallback import Fallback
+from firesteel._compile.sharded.tracing import EntangledOutputError, LocalProgram
+from firesteel._compile.sharded.wrappers import put_together, take_apart
+from firesteel._compile.variants import cached, specialize
 from firesteel._core import Unsupported
-from firesteel._fallback import Fallback
-from firesteel._operators import describe
 from firesteel._options import Options
-from firesteel._sharded.tracing import EntangledOutputError, LocalProgram
-from firesteel._sharded.wrappers import put_together, take_apart
-from firesteel._trace import leaves
-from firesteel._variants import cached, specialize
+from firesteel._record.ambient import Ambient
+from firesteel._record.block import Block
+from firesteel._record.operators import describe
+from firesteel._record.trace import leaves
 
 
 def is_sharded(block: Block) -> bool:

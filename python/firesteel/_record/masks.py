@@ -11,7 +11,7 @@ import os
 import torch
 from torch.fx import GraphModule, Node
 
-from firesteel._block import source_line
+from firesteel._record.block import source_line
 
 _MASK_MAKER = os.path.join("", "transformers", "masking_utils.py")
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention

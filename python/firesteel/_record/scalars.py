@@ -17,7 +17,7 @@ import torch
 
 from firesteel import _torch
 from firesteel._core import Scalar, Unsupported
-from firesteel._trace import Slot, leaves
+from firesteel._record.trace import Slot, leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _KINDS = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from firesteel import _core, _torch
-from firesteel._variants import specialize
+from firesteel._compile.variants import specialize
 
 
 class Firesteel(torch.autograd.Function):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from firesteel import _torch
-from firesteel._trace import tensors_in
+from firesteel._record.trace import tensors_in
 
 
 def can_copy(args: Sequence[Any]) -> bool:

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from firesteel import _torch
-from firesteel._ambient import Ambient
-from firesteel._block import higher_order_name, run
-from firesteel._copies import copy_arguments
-from firesteel._trace import leaves, tensors_in
+from firesteel._observe.copies import copy_arguments
+from firesteel._record.ambient import Ambient
+from firesteel._record.block import higher_order_name, run
+from firesteel._record.trace import leaves, tensors_in
 
 
 @dataclass

@@ -15,7 +15,7 @@ from firesteel._options import check_torch_version
 def main() -> int:
     """Gives the exit status: 1 if any check fails. A missing GPU is no failure."""
     checks: dict[str, Callable[[], str]] = {
-        "firesteel": lambda: f"{_core.__version__}, in {os.path.dirname(__file__)}",
+        "firesteel": lambda: f"{_core.__version__}, in {os.path.dirname(_core.__file__)}",
         "python": lambda: f"{platform.python_version()}, on {platform.system()} {platform.machine()}",
         "torch": _torch_version,
         "backend": _registration,

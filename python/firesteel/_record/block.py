@@ -19,13 +19,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from firesteel import _torch
-from firesteel._composites import replacement_for
 from firesteel._core import Unsupported
-from firesteel._derivatives import apply_function
-from firesteel._recorder import Recorder
-from firesteel._recurrent import replacement_for_layers
-from firesteel._scalars import SYMBOLIC
-from firesteel._trace import GraphLine, NeedsEager, SourceLine, tensors_in
+from firesteel._record.composites import replacement_for
+from firesteel._record.derivatives import apply_function
+from firesteel._record.recorder import Recorder
+from firesteel._record.recurrent import replacement_for_layers
+from firesteel._record.scalars import SYMBOLIC
+from firesteel._record.trace import GraphLine, NeedsEager, SourceLine, tensors_in
 
 FUNCTION = "autograd_function_apply"
 

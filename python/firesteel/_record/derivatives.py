@@ -11,10 +11,10 @@ import torch
 
 from firesteel import _torch
 from firesteel._core import Unsupported
-from firesteel._operators import Operator
 from firesteel._options import torch_version
-from firesteel._recorder import Recorder
-from firesteel._trace import (
+from firesteel._record.operators import Operator
+from firesteel._record.recorder import Recorder
+from firesteel._record.trace import (
     Compute,
     Derivative,
     DerivativeInput,

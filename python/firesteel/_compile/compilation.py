@@ -10,15 +10,15 @@ from typing import Any
 import torch
 
 from firesteel import _core, _torch
-from firesteel._ambient import Ambient
 from firesteel._budget import UNLIMITED, Budget
 from firesteel._core import Unsupported
-from firesteel._derivatives import DISTRUSTED_RULES, record_formula
 from firesteel._progress import showing_progress
-from firesteel._recorder import Recorder
-from firesteel._scalars import SYMBOLIC, Resolver
+from firesteel._record.ambient import Ambient
+from firesteel._record.derivatives import DISTRUSTED_RULES, record_formula
+from firesteel._record.recorder import Recorder
+from firesteel._record.scalars import SYMBOLIC, Resolver
+from firesteel._record.trace import Compute, NeedsEager, Slot, slots_in
 from firesteel._torch import FakeTensorMode, pytree
-from firesteel._trace import Compute, NeedsEager, Slot, slots_in
 
 NUMBERS = (bool, int, float, *SYMBOLIC)
 

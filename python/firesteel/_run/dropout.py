@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
-from firesteel import _core, _host
-from firesteel._trial import generators_of, keeping_random_state
+from firesteel import _core
+from firesteel._observe.trial import generators_of, keeping_random_state
+from firesteel._run import host
 
 _log = logging.getLogger("firesteel")
 _PROBABILITY = 0.3
@@ -27,7 +28,7 @@ def is_exact(device: torch.device, dtype: torch.dtype) -> bool:
 def _passes(device: torch.device, dtype: torch.dtype) -> bool:
     if torch.cuda.is_current_stream_capturing():
         raise RuntimeError("a CUDA graph is being captured")
-    _, threads = _host.cuda_generator(device.index)
+    _, threads = host.cuda_generator(device.index)
     # The trial waits for the GPU, which is no fault of the user's program.
     watching = torch.cuda.get_sync_debug_mode()
     try:
@@ -44,7 +45,7 @@ def _passes(device: torch.device, dtype: torch.dtype) -> bool:
 
 def agrees_with_eager(device: torch.device, dtype: torch.dtype, threads: int) -> bool:
     """`threads` is the most that eager's kernel launches."""
-    with _host.plain_torch(), keeping_random_state():
+    with host.plain_torch(), keeping_random_state():
         return all(map(_agrees_on, _samples(device, dtype, threads)))
 
 

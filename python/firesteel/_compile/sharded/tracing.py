@@ -14,11 +14,11 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from firesteel import _torch
-from firesteel._ambient import Ambient
-from firesteel._block import Block
-from firesteel._compiler import check_plain, recording_state
+from firesteel._compile.compilation import check_plain, recording_state
+from firesteel._compile.sharded.wrappers import Form, put_together, take_apart
 from firesteel._core import Unsupported
-from firesteel._sharded.wrappers import Form, put_together, take_apart
+from firesteel._record.ambient import Ambient
+from firesteel._record.block import Block
 
 
 class EntangledOutputError(Unsupported):

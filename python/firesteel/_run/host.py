@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel import _torch
-from firesteel._stand_ins import stand_in
+from firesteel._run.stand_ins import stand_in
 
 
 class Probe(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from firesteel import _torch
-from firesteel._compiler import Compilation
-from firesteel._trace import Compute, NeedsEager, SharedStorage, Slot, View, Write
+from firesteel._compile.compilation import Compilation
+from firesteel._record.trace import Compute, NeedsEager, SharedStorage, Slot, View, Write
 
 
 def describe_sharing(flat: Sequence[Any]) -> Hashable:

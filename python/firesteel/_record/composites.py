@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from firesteel import _torch
-from firesteel._trace import leaves
+from firesteel._record.trace import leaves
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:

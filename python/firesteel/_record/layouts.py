@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel import _torch
-from firesteel._operators import Operator
-from firesteel._scalars import SYMBOLIC
-from firesteel._trace import leaves, tensors_in
+from firesteel._record.operators import Operator
+from firesteel._record.scalars import SYMBOLIC
+from firesteel._record.trace import leaves, tensors_in
 
 _UPSAMPLE_BACKWARD = re.compile(r"aten\._?upsample_\w+_backward\.default")
 _NORMALIZATION = re.compile(r"aten\._?native_(layer_norm|group_norm|batch_norm(_legit\w*)?)\.(default|no_stats)")

@@ -1,0 +1,1 @@
+"""Decides what is recorded and handed to Rust: a whole graph, variants of it, pieces, or nothing."""
