@@ -48,7 +48,7 @@ def script(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     # Dynamo learns once which function is `torch.compile`, and the later tests need it to know the real one.
-    torch.compile(lambda x: torch.compile(torch.sin)(x), backend="eager")(torch.ones(1))
+    torch.compile(lambda x: torch.sin(x), backend="eager")(torch.ones(1))
     monkeypatch.setattr(torch, "compile", torch.compile)
     (tmp_path / "sibling.py").write_text("STEPS = 4")
     (tmp_path / "train.py").write_text(TRAIN)

@@ -132,8 +132,11 @@ def write_to_results_that_count_for_themselves(x, y):
 
 
 def overwrite_a_result_that_eager_saves_and_may_not_read(x, y):
-    product = torch.linalg.det(x) * x.prod(0)
-    return product * y, x.prod(1).add_(1)
+    return x.prod(0) * y, x.prod(1).add_(1)
+
+
+def reuse_a_factorization(x, y):
+    return torch.linalg.det(x) * y
 
 
 def take_both_branches_for_each_sample(x, y):
@@ -175,6 +178,7 @@ def scenario_of(function, **keywords):
         call_a_custom_operator_on_one_tensor_twice,
         scatter_with_a_gradient_that_eager_refuses,
         write_over_what_is_read_in_a_checkpoint,
+        reuse_a_factorization,
     ],
 )
 def test_only_the_awkward_operator_is_left_to_eager(function, cuts):
