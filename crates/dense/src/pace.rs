@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 /// The pace of an average thread.
 const EVEN: u32 = 1 << 10;
 /// A smaller difference is noise, or not worth the uneven blocks that following it would make.
-const LEAST_DIFFERENCE: u32 = EVEN / 32;
+const LEAST_DIFFERENCE: u32 = EVEN / 20;
 /// One measurement moves a pace by this fraction of the way.
 const INERTIA: f64 = 4.0;
 /// The time of a shorter task says more about waking its thread than about the core.

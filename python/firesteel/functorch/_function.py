@@ -311,7 +311,7 @@ def _kinds(leaves: Sequence[Any]) -> Hashable:
 def _call_exact(
     compiled: Callable[..., Any],
     sharing: Hashable,
-    signs: list[tuple[bool, bool]],
+    signs: Sequence[tuple[bool, bool]],
     extras: list[tuple[int, Callable[..., Any]]],
     *flat: Any,
 ) -> Any:
