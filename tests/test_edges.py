@@ -158,6 +158,9 @@ def test_a_loss_that_depends_on_the_phase_of_an_eigenvector_is_refused():
 
 @pytest.mark.parametrize("name", OPTIMIZERS.split())
 def test_an_optimizer_steps_in_our_kernels(name):
+    if name == "Adafactor" and torch.__version__ < "2.16":
+        pytest.skip("older versions of Dynamo fail on it with any backend")
+
     def train(compile):
         parameters = [torch.linspace(1, 2, 20).view(4, 5).requires_grad_(), torch.ones(3, requires_grad=True)]
         step = compile(getattr(torch.optim, name)(parameters, lr=0.01, foreach=True).step)

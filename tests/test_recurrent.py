@@ -160,8 +160,11 @@ def test_the_definition_fills_the_reserve_as_the_kernels_do(cell):
 def test_packed_sequences_and_autocast_run_in_eager():
     layer = nn.GRU(3, 4, bidirectional=True)
 
+    # Older versions of Dynamo fail on it with any backend.
+    pad = torch.compiler.disable(pad_packed_sequence) if torch.__version__ < "2.16" else pad_packed_sequence
+
     def packed(x):
-        return pad_packed_sequence(layer(pack_padded_sequence(x.tanh(), [2, 4, 1], enforce_sorted=False))[0])[0] * 2
+        return pad(layer(pack_padded_sequence(x.tanh(), [2, 4, 1], enforce_sorted=False))[0])[0] * 2
 
     def rounded(x):
         with torch.autocast("cpu"):
