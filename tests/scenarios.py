@@ -7,6 +7,10 @@ from torch.utils import _pytree as pytree
 
 from firesteel import _core
 
+IS_OLD_TORCH = torch.__version__ < "2.16"
+# The cases in which an older torch returns a tensor whose elements overlap, which only eager can make.
+OVERLAPPING_RESULTS = {"shapes.scatter_into_a_broadcast_tensor"} if IS_OLD_TORCH else set()
+
 
 def compile_with_firesteel(function, **keywords):
     return torch.compile(function, backend="firesteel", **keywords)

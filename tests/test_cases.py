@@ -8,6 +8,7 @@ import pytest
 import torch
 from harness import compare, load_cases
 from isolation import ends_in_a_device_assertion
+from scenarios import IS_OLD_TORCH, OVERLAPPING_RESULTS
 
 from firesteel import _core
 
@@ -19,8 +20,6 @@ NOT_FOR_KERNELS = {
     "errors.integers_given_to_float_operators",
     "errors.result_that_the_dtype_cannot_hold",
 }
-IS_OLD = torch.__version__ < "2.16"
-CUT_IN_OLD_TORCH = {"shapes.scatter_into_a_broadcast_tensor"}
 
 
 def is_pointwise_or_reduction(name):
@@ -44,12 +43,12 @@ def test_case(name, device, cuts):
     try:
         want = observe(name, device)
     except RuntimeError as error:
-        if (device == "cuda" or IS_OLD) and "without overflow" in str(error):
+        if (device == "cuda" or IS_OLD_TORCH) and "without overflow" in str(error):
             pytest.skip("on a GPU or in an older torch, eager refuses a bound that the dtype cannot hold")
         raise
     _core._census()
     compare(observe(name, device, "firesteel"), want, CASES[name])
     left_to_aten = list(filter(is_pointwise_or_reduction, _core._census()[2]))
     assert not left_to_aten or name in NOT_FOR_KERNELS, left_to_aten
-    may_be_cut = name.startswith("errors.") or "refused" in name or (IS_OLD and name in CUT_IN_OLD_TORCH)
+    may_be_cut = name.startswith("errors.") or "refused" in name or name in OVERLAPPING_RESULTS
     assert not cuts or may_be_cut, cuts

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from scenarios import IS_OLD_TORCH
 
 import firesteel
 from firesteel import _core
@@ -45,7 +46,7 @@ def test_a_tensor_beyond_the_filled_dtype_is_refused(expression, dtype):
             version(x, large)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="older versions wrap")
+@pytest.mark.skipif(IS_OLD_TORCH, reason="older versions wrap")
 def test_the_first_float_beyond_int64_is_refused():
     def fill(x):
         return x.masked_fill(x > 0, 2.0**63)
@@ -56,7 +57,7 @@ def test_the_first_float_beyond_int64_is_refused():
 
 
 @pytest.mark.cpu
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="older versions give other zeros in the tail of a row")
+@pytest.mark.skipif(IS_OLD_TORCH, reason="older versions give other zeros in the tail of a row")
 @pytest.mark.parametrize(
     "expression",
     [
@@ -158,7 +159,7 @@ def test_a_loss_that_depends_on_the_phase_of_an_eigenvector_is_refused():
 
 @pytest.mark.parametrize("name", OPTIMIZERS.split())
 def test_an_optimizer_steps_in_our_kernels(name):
-    if name == "Adafactor" and torch.__version__ < "2.16":
+    if name == "Adafactor" and IS_OLD_TORCH:
         pytest.skip("older versions of Dynamo fail on it with any backend")
 
     def train(compile):

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from accelerate.state import AcceleratorState, GradientState
+from scenarios import IS_OLD_TORCH
 
 from firesteel import _core
 
@@ -76,5 +77,5 @@ def test_equal_layers_and_a_scheduled_optimizer_compile_once():
     expected = layers_and_optimizer.train(None, layers=3, steps=5)
     _core._census()
     assert layers_and_optimizer.train(layers=3, steps=5) == pytest.approx(expected, rel=1e-4)
-    # A layer's forward and backward, and the optimizer's step.
-    assert _core._census()[0] == 3
+    # A layer's forward and backward, and the optimizer's step. Older versions of Dynamo skip torch's own layers.
+    assert _core._census()[0] == (1 if IS_OLD_TORCH else 3)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from harness import compare, load_cases
+from scenarios import IS_OLD_TORCH, OVERLAPPING_RESULTS
 from tools.sweep.generate import generate
 from tools.sweep.untraced import WAYS, judge_through
 
@@ -16,6 +17,7 @@ NEED_DYNAMO = {
     "modules.batch_norm_updates_statistics_once_per_use": "needs the value of a tensor",
     "modules.optimizer_steps_follow_the_learning_rate": "the use of .grad",
     "transforms.while_loop_carries_start_equal_and_stay_separate": "torch.while_loop",
+    **dict.fromkeys(OVERLAPPING_RESULTS, "own elements overlap"),
 }
 COMPILES = {
     "nop": lambda f, dynamic=False, fullgraph=True: aot_function(f, nop, dynamic=dynamic),
@@ -30,6 +32,8 @@ def test_case(case, way, monkeypatch):
         torch.manual_seed(0)
         return case.body(compile)
 
+    if IS_OLD_TORCH and case.name == "numerics.clamp_bounds_wider_than_the_dtype":
+        pytest.skip("in an older torch, eager refuses a bound that the dtype cannot hold")
     want = observe(lambda f, **_: f)
     if cause := NEED_DYNAMO.get(case.name):
         monkeypatch.setenv("FIRESTEEL_FALLBACK", "warn")

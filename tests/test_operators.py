@@ -11,6 +11,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from scenarios import IS_OLD_TORCH
 
 import firesteel
 from firesteel import _core
@@ -80,6 +81,14 @@ F.soft_margin_loss(x, y.detach().sign()), F.fold(x[None], (5, 4), 2, padding=(0,
 F.pad(x, (2, 3), "reflect"), F.pad(x[None], (2, 3, 1, 0), "replicate"), torch._foreach_norm([x, y])
 """
 
+# An older eager gives NaN at infinity, overflows early, or has no kernel. We follow the newest.
+MENDED_IN_NEWER_TORCH = {
+    ("S.i1(x)", torch.float32),
+    ("S.i1e(x * 9)", torch.float32),
+    ("x.cosh()", torch.int8),
+    ("x.trace()", torch.bfloat16),
+}
+
 
 def expressions(text):
     lines = text.strip().splitlines()
@@ -139,6 +148,8 @@ def compare(expression, dtype, special, exact):
 def test_operators_match_eager(text, special, exact, dtype):
     faults = []
     for expression in expressions(text):
+        if IS_OLD_TORCH and (expression, dtype) in MENDED_IN_NEWER_TORCH:
+            continue
         try:
             compare(expression, dtype, special, exact)
         except Exception as error:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from observations import gradients, observe
+from scenarios import IS_OLD_TORCH
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
@@ -160,8 +161,8 @@ def test_the_definition_fills_the_reserve_as_the_kernels_do(cell):
 def test_packed_sequences_and_autocast_run_in_eager():
     layer = nn.GRU(3, 4, bidirectional=True)
 
-    # Older versions of Dynamo fail on it with any backend.
-    pad = torch.compiler.disable(pad_packed_sequence) if torch.__version__ < "2.16" else pad_packed_sequence
+    # Older versions of Dynamo fail on it under the settings of `firesteel.compile`.
+    pad = torch.compiler.disable(pad_packed_sequence) if IS_OLD_TORCH else pad_packed_sequence
 
     def packed(x):
         return pad(layer(pack_padded_sequence(x.tanh(), [2, 4, 1], enforce_sorted=False))[0])[0] * 2

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from observations import refuses
+from observations import gradients, refuses
 from scenarios import as_in_eager, compile_with_firesteel, leaf
 from torch import nn
 
@@ -150,3 +150,23 @@ def test_statistics_stay_in_float32_beside_float32_parameters(norm):
     exact = slope(norm, torch.float32)
     ours, eager = ((slope(f, torch.bfloat16) - exact).norm() for f in (compile_with_firesteel(norm), norm))
     assert ours <= 1.2 * eager
+
+
+@pytest.mark.parametrize("repeat", [lambda x: x.expand(2, 3, 9), lambda x: x.view(-1).unfold(0, 9, 2)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_argument_whose_elements_overlap_is_read_whole_before_it_is_filled(repeat, dynamic):
+    def f(x):
+        large = x >= 0.5
+        x.zero_()
+        return large
+
+    x = torch.rand(3, 9)
+    ours, eager = repeat(x.clone()), repeat(x.clone())
+    torch.testing.assert_close((compile_with_firesteel(f, dynamic=dynamic)(ours), ours), (f(eager), eager))
+
+
+@as_in_eager
+def test_a_gradient_that_sums_a_views_and_ours_has_the_layout_of_the_later(compile):
+    x = leaf(3, 3)
+    functions = [lambda x: (x.t(), x.repeat(2, 1, 1)), lambda x: (x.repeat(2, 1, 1), x.t())]
+    return [gradients(compile(function)(x), x)[0].stride() for function in functions]

@@ -881,6 +881,11 @@ def without_proxies() -> Any:
     return _proxies().disable_proxy_modes_tracing()
 
 
+def decompositions_in_force() -> Any:
+    """Those of the `make_fx` in progress. Older versions keep them in a global."""
+    return getattr(_proxies(), "CURRENT_DECOMPOSITION_TABLE", None) or getattr(proxy_mode(), "decomposition_table", {})
+
+
 def swap_decompositions(table: Any) -> Any:
     return _proxies().decompose(table)
 

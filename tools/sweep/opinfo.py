@@ -65,7 +65,8 @@ class Sample:
         inputs = [_copy(leaf, floats) for leaf in self.leaves if isinstance(leaf, Tensor)]
         leaves = [tensor for tensor in inputs if tensor.requires_grad]
         seen = observe(function, inputs, leaves, region=region, backward=self.backward)
-        if self.info.has_nondeterministic_output or "empty" in self.info.name or "resize" in self.info.name:
+        is_arbitrary = getattr(self.info, "has_nondeterministic_output", False)
+        if is_arbitrary or "empty" in self.info.name or "resize" in self.info.name:
             seen.values.clear()
         if self.label.endswith("special values") and _MOMENTS.search(self.info.name):
             seen.values = {name: value.where(value.isfinite(), math.nan) for name, value in seen.values.items()}

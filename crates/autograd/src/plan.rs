@@ -3,8 +3,8 @@
 use std::fmt;
 
 use cranelift_entity::{EntityRef, SecondaryMap, entity_impl};
-use firesteel_ir::boundary::{ArgumentWrite, Boundary, Source, Visible};
-use firesteel_ir::graph::{Graph, Value};
+use firesteel_ir::boundary::{Argument, ArgumentWrite, Boundary, Source, Visible};
+use firesteel_ir::graph::{Graph, NodeId, Value};
 use firesteel_ir::{Arg, Call, SourceLoc, TensorType};
 use rustc_hash::FxHashMap;
 
@@ -102,6 +102,7 @@ pub fn plan(
         }
     }
     planner.settle_results();
+    planner.make_early_views();
     for (segment, saved) in segments.iter().zip(saved) {
         planner.attach(segment, saved);
     }
@@ -159,6 +160,32 @@ impl<'a> Planner<'a> {
         }
         for (output, &value) in self.graph.outputs.iter().enumerate() {
             self.actions.extend(is_leaf(self.graph, value).then_some(Action::RequireGrad(self.output(output))));
+        }
+    }
+
+    /// The engine runs the latest node first, and a sum of gradients takes the layout of the first to arrive. So a view
+    /// of an argument that the program reads again afterwards is made before our nodes are.
+    fn make_early_views(&mut self) {
+        let (graph, boundary) = (self.graph, self.boundary);
+        if !boundary.writes.is_empty() {
+            return;
+        }
+        let mut last_reader: SecondaryMap<Value, Option<NodeId>> = SecondaryMap::new();
+        for (id, node) in &graph.nodes {
+            node.call.operands().into_iter().for_each(|&operand| last_reader[operand] = Some(id));
+        }
+        let mut inputs: SecondaryMap<Visible, Option<Value>> = SecondaryMap::new();
+        for (id, tensor) in &boundary.visible {
+            inputs[id] = match &tensor.source {
+                &Source::Argument(at) if let Argument::Tensor { input, .. } = boundary.arguments[at] => Some(input),
+                Source::View { call, .. } => call.operands().first().and_then(|&&base| inputs[base]),
+                _ => None,
+            };
+            let made =
+                tensor.value.filter(|&value| graph.values[value].requires_grad).and_then(|v| graph.values[v].node);
+            if made.is_some() && inputs[id].is_some_and(|input| made < last_reader[input]) {
+                self.visible(id);
+            }
         }
     }
 
@@ -223,7 +250,7 @@ impl<'a> Planner<'a> {
             Action::Replay { call, results, grad_enabled: true }
         };
         let target = Slot::at(argument);
-        if let firesteel_ir::boundary::Argument::Tensor { input, .. } = self.boundary.arguments[argument]
+        if let Argument::Tensor { input, .. } = self.boundary.arguments[argument]
             && self.last_readers.get(&input).is_some_and(|&reader| reader >= self.attached)
         {
             let old = self.make(replay("aten.clone.default", &[target], 1), 1);

@@ -56,6 +56,17 @@ impl TensorType {
         self.sizes.iter().any(|size| *size == 0) || self.has_strides(&dense_strides(&self.sizes, &self.order()))
     }
 
+    /// Whether no two elements share a place, provably.
+    pub fn is_disjoint(&self) -> bool {
+        let mut reach = Size::ZERO;
+        let nests = |dim: usize| {
+            let clear = reach.surely_lt(&self.strides[dim]);
+            reach = &reach + (&self.sizes[dim] - 1) * &self.strides[dim];
+            clear
+        };
+        self.is_dense() || self.order().into_iter().rev().filter(|&dim| self.sizes[dim] != 1).all(nests)
+    }
+
     pub fn is_contiguous(&self) -> bool {
         self.sizes.iter().any(|size| *size == 0) || self.has_strides(&contiguous_strides(&self.sizes))
     }

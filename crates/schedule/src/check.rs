@@ -170,6 +170,10 @@ impl Machine<'_> {
         let mut written: Vec<_> = meant.0.stores().zip(given.0.stores()).map(|(a, b)| pair((a.0, b.0))).collect();
         written.sort_unstable();
         written.dedup();
+        for memory in given.0.loads().map(|load| given.1.buffers[load.buffer]) {
+            let races = written.iter().any(|pair| pair.1 == memory) && !self.ty(memory).is_disjoint();
+            ensure!(!races, "a kernel loads and stores {memory}, whose elements may overlap");
+        }
         Ok(written)
     }
 

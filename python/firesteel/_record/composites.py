@@ -1,11 +1,13 @@
 """Functions whose recording would differ from eager, written as they run on real tensors."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from firesteel import _torch
+from firesteel._options import torch_version
 from firesteel._record.trace import leaves
 
 
@@ -46,6 +48,13 @@ def _angle(input: torch.Tensor, **keywords: Any) -> torch.Tensor:
     return torch.angle(input + 0.0 if ignores_sign and input.is_floating_point() else input, **keywords)
 
 
+def _matmul(input: torch.Tensor, other: torch.Tensor, **keywords: Any) -> torch.Tensor:
+    """For symbolic sizes, older versions give a product of batches as a view, and eager does not."""
+    product = torch.matmul(input, other, **keywords)
+    is_view = min(input.dim(), other.dim()) > 2 and not keywords and _torch.base_of(product) is not None
+    return _torch.UNSAFE_VIEW(product, product.shape) if is_view else product
+
+
 _UPSAMPLERS = {
     **{("nearest", rank, False): f"upsample_nearest{rank}d" for rank in (1, 2, 3)},
     **{("nearest-exact", rank, False): f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)},
@@ -60,6 +69,7 @@ _REPLACEMENTS: dict[object, Callable[..., Any]] = {
     **dict.fromkeys((torch.angle, "angle"), _angle),
     torch.nn.functional.one_hot: _one_hot,
     torch.nn.functional.interpolate: _interpolate,
+    **dict.fromkeys((torch.matmul, operator.matmul, "matmul") if torch_version() < (2, 16) else (), _matmul),
 }
 
 

@@ -165,7 +165,7 @@ class Exporter:
             return self._opaque(lambda *rest: call(*rest[:at], generator, *rest[at:]), args, types)
         if node.writes:
             return self._functional(node, args, types)
-        if "upsample_" in node.op and (op := _overload(node.op)) not in _torch.proxy_mode().decomposition_table:
+        if "upsample_" in node.op and (op := _overload(node.op)) not in _torch.decompositions_in_force():
             # `make_fx` would decompose it unasked, and might pick other pixels than eager does.
             _torch.add_node("call_function", op, args, result := self.dense(types[0]))
             return [result]

@@ -329,16 +329,6 @@ fn layout<T: Copy + Typed>(args: &Args<T>, first: usize) -> Option<(TensorType, 
     Some((ty, args.size_or(first + 2, 0)?))
 }
 
-/// Whether no two elements share a place, provably.
-fn is_disjoint(ty: &TensorType) -> bool {
-    let mut reach = Size::ZERO;
-    ty.order().into_iter().rev().filter(|&dim| ty.sizes[dim] != 1).all(|dim| {
-        let clear = reach.surely_lt(&ty.strides[dim]);
-        reach = &reach + (&ty.sizes[dim] - 1) * &ty.strides[dim];
-        clear
-    })
-}
-
 fn strided(t: &mut Table) {
     t.view("as_strided")
         .lower(|c| {
@@ -347,7 +337,7 @@ fn strided(t: &mut Table) {
         })
         .grad(0, |d, g| {
             let (storage, (ty, _)) = (d.tensor(0)?, layout(d, 1)?);
-            if ty.numel() == 0 || is_disjoint(&ty) {
+            if ty.is_disjoint() {
                 return Some(storage.zeros().call("as_strided_scatter", [args![g], d.rest(1)].concat()));
             }
             let places = g

@@ -89,13 +89,16 @@ impl Domain {
         Some((between(&rows)?, spaces.iter().map(|cuts| between(cuts)).collect::<Option<_>>()?))
     }
 
-    /// Whether every read of `input` is of the very element that the last member writes.
+    /// Whether every read of `input` is of the very element that the last member writes, and that no other point does.
     pub fn reads_in_step(&self, stages: &Stages, input: Value) -> bool {
         let writer = self.members.last().expect("a domain has members");
+        let is_disjoint = stages.graph.ty(input).is_disjoint();
         self.members.iter().all(|reader| {
             let mut reads = stages.reads(reader.stage).iter().filter(|read| read.source == input);
             reads.all(|read| {
-                same_row(stages, reader, writer, &read.index) && same_point(stages, reader, writer, &read.index)
+                is_disjoint
+                    && same_row(stages, reader, writer, &read.index)
+                    && same_point(stages, reader, writer, &read.index)
             })
         })
     }

@@ -80,10 +80,9 @@ impl<'a> Stages<'a> {
         let turns: FxHashMap<Value, Value> = self.replaced.iter().map(|(&commit, &input)| (input, commit)).collect();
         let races = |commit: Value, Access { source, index }: &Access| {
             let ty = self.graph.ty(*source);
-            let overlaps = || (0..ty.rank()).any(|dim| ty.strides[dim] == 0 && ty.sizes[dim] != 1);
             turns
                 .get(source)
-                .is_some_and(|&turn| turn < commit || (turn == commit && (overlaps() || !is_identity(index, ty))))
+                .is_some_and(|&turn| turn < commit || (turn == commit && !(ty.is_disjoint() && is_identity(index, ty))))
         };
         let racing = self.replaced.keys().filter(|&&commit| self.reads(commit).iter().any(|read| races(commit, read)));
         racing.map(|&commit| self.graph.nodes[commit].prim.operands()[0]).collect()
