@@ -21,6 +21,7 @@ LENGTHS = (61, 48, 77)
 # Relative, in float32 and under autocast.
 TOLERANCES = (1e-4, 2**-8)
 NOISE_FACTOR = 4
+_FURTHER_SAMPLES = 3
 _ROUNDS = 7
 
 Results = dict[str, Tensor | None]
@@ -46,10 +47,11 @@ class Runner:
         if compiled:
             self._call = torch.compile(self._model, backend="firesteel", options={"fallback": "error"})
 
-    def nudge(self) -> None:
-        """Moves each parameter by about its last bit."""
+    def nudged(self, last_bit: float) -> Runner:
+        """Moves each parameter by about that fraction of itself."""
         for parameter in self._model.parameters():
-            parameter.detach().mul_(1 + 2**-22 * torch.randn_like(parameter))
+            parameter.detach().mul_(1 + last_bit * torch.randn_like(parameter))
+        return self
 
     def step(self, length: int, training: bool = True, half: bool = False) -> Callable[[], Tensor]:
         self._model.train(training)
@@ -76,8 +78,8 @@ class Runner:
 def try_out(subject: Subject, quick: bool = False, timed: bool = True) -> Outcome:
     """With `quick`, only float32 training at one length."""
     torch.compiler.reset()
-    outcome, ours, eager, nudged = Outcome(), Runner(subject, True), Runner(subject, False), Runner(subject, False)
-    nudged.nudge()
+    outcome, ours, eager = Outcome(), Runner(subject, True), Runner(subject, False)
+    nudged = Runner(subject, False).nudged(2**-22)
     trials = list(itertools.product((False, True), (True, False), LENGTHS))
     for half, training, length in trials[:1] if quick else trials:
         graphs, start = _graphs(), time.perf_counter()
@@ -88,7 +90,14 @@ def try_out(subject: Subject, quick: bool = False, timed: bool = True) -> Outcom
                 _time(Runner(subject, False), Runner(subject, True), outcome)
         want, nearby = eager.results(length, training, half), nudged.results(length, training, False)
         label = f"{'bfloat16' if half else 'float32'} {'training' if training else 'inference'} at {length}"
-        outcome.problems += (f"{label}: {problem}" for problem in _differences(got, want, nearby, TOLERANCES[half]))
+        problems = dict(_differences(got, want, nearby, TOLERANCES[half]))
+        # In bfloat16 one rounding may flip a ReLU, and a single sample of eager's noise may have no such flip.
+        for seed in range(_FURTHER_SAMPLES if problems and half and training else 0):
+            torch.manual_seed(seed)
+            nearby = Runner(subject, False).nudged(2**-10).results(length, training, half)
+            remaining = dict(_differences(got, want, nearby, TOLERANCES[half]))
+            problems = {name: how for name, how in problems.items() if name in remaining or "gradient" not in name}
+        outcome.problems += (f"{label}: {name} {how}" for name, how in problems.items())
     return outcome
 
 
@@ -96,7 +105,7 @@ def _graphs() -> int:
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
-def _differences(got: Results, want: Results, nearby: Results, tolerance: float) -> Iterator[str]:
+def _differences(got: Results, want: Results, nearby: Results, tolerance: float) -> Iterator[tuple[str, str]]:
     """`nearby` is from eager with other rounding, which shows how much of each result is noise.
 
     Some are nothing else, as is the gradient of a bias before a norm.
@@ -105,12 +114,12 @@ def _differences(got: Results, want: Results, nearby: Results, tolerance: float)
         actual, other = got[name], nearby[name]
         if expected is None or actual is None or other is None:
             if (expected is None) != (actual is None):
-                yield f"{name} is missing or extra"
+                yield name, "is missing or extra"
             continue
         expected = expected.double()
         allowed = NOISE_FACTOR * float((other - expected).norm()) + tolerance * float(expected.norm())
         if not (error := float((actual - expected).norm())) <= allowed:
-            yield f"{name} is off by {error:.2g}, of which {allowed:.2g} may be rounding"
+            yield name, f"is off by {error:.2g}, of which {allowed:.2g} may be rounding"
 
 
 def _time(eager: Runner, ours: Runner, outcome: Outcome) -> None:
