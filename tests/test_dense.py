@@ -1,5 +1,7 @@
 """Matrix products and attention on the CPU, which our own kernels run in place of the library."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -149,6 +151,7 @@ def test_thin_bfloat16_products(isa, rows, depth):
     assert_as_accurate_as_eager(F.linear, *(torch.randn(shape, dtype=torch.bfloat16) for shape in shapes))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("beta, alpha", [(0, 0.25), (0.5, 1), (1, -3), (2, 0)])
 def test_a_scaled_product_is_ours_and_ignores_a_bias_that_counts_for_nothing(beta, alpha):
     def scaled(bias, a, b):
@@ -170,6 +173,8 @@ def test_attention_with_large_scores_is_on_average_as_accurate_as_eager(queries,
     assert ours[0] <= 1.3 * eager[0]
 
 
+@pytest.mark.cpu
+@pytest.mark.skipif("GenuineIntel" in Path("/proc/cpuinfo").read_text(), reason="there, large products are MKL's")
 def test_a_product_has_the_same_bits_however_the_threads_share_it():
     product = torch.compile(lambda x, weight, bias: F.gelu(F.linear(x, weight, bias)), backend="firesteel")
     operands, before = (torch.randn(150, 600), torch.randn(500, 600), torch.randn(500)), torch.get_num_threads()

@@ -29,9 +29,10 @@ of the rest follows it. The cold start includes Dynamo.
 |---|---|---|---|---|---|---|---|---|
 {rows}
 
-The geometric mean of the speed-ups is {mean:.2f}. The experts' products are inside a custom operator of transformers, which
-is one library call. In `fcos`, Dynamo leaves some convolutions to eager. `detach`, `ones_like`, `arange` and the
-classifiers' loss run outside the compiled graphs.
+The geometric mean of the speed-ups is {mean:.2f}.
+
+The experts' products are inside a custom operator of transformers, which is one library call. In `fcos`, Dynamo leaves
+some convolutions to eager. `detach`, `ones_like`, `arange` and the classifiers' loss run outside the compiled graphs.
 """
 
 
