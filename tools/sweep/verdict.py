@@ -17,7 +17,7 @@ from .observe import Detail, Observation, difference
 class Kind(enum.Enum):
     OK = "ok"
     SKIPPED = "not captured"
-    """Dynamo refuses the case, or differs from eager by itself."""
+    """Dynamo refuses the case, or differs from eager by itself, or eager has no way to run it."""
     WRONG = "wrong"
     FAILED = "failed"
     """It raised where eager does not, which includes a graph that would have run eager."""
@@ -87,6 +87,8 @@ def compare(case: Case, observed: list[Observation], wanted: list[Observation], 
                 return Verdict(Kind.WRONG, f"{prefix}eager raises {_summary(want.error)}; we gave {_summary(error)}")
         elif error is not None:
             return Verdict(Kind.FAILED, prefix + _summary(error))
+        elif getattr(want.facts.get("failure of backward"), "message", "").startswith("vmap:"):
+            return Verdict(Kind.SKIPPED, "eager cannot batch this backward, so there is no gradient to compare with")
         elif found := difference(got, want, case.is_exact, functools.partial(case.alternatives, call), details):
             raised = "failure of backward" in got.facts and "failure of backward" not in want.facts
             return Verdict(Kind.FAILED if raised else Kind.WRONG, prefix + " ".join(found.split())[:400])
