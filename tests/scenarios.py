@@ -20,6 +20,19 @@ def leaf(*shape, dtype=None):
     return torch.randn(shape, dtype=dtype, requires_grad=True)
 
 
+class WithTail(torch.autograd.Function):
+    """Its two results share memory."""
+
+    @staticmethod
+    def forward(ctx, x):
+        whole = x.exp()
+        return whole, whole[1:]
+
+    @staticmethod
+    def backward(ctx, whole, tail):
+        return whole * tail.sum()
+
+
 def outcome(function, *args, **keywords):
     """What the call returns, or the type and the first words of what it raises."""
     try:

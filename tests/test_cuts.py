@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from observations import gradients, observe
-from scenarios import as_in_eager, compile_with_firesteel, leaf, outcome
+from scenarios import WithTail, as_in_eager, compile_with_firesteel, leaf, outcome
 from torch import nn
 from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan
@@ -321,17 +321,6 @@ class Reverse(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return -gradient
-
-
-class WithTail(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        y = x.exp()
-        return y, y[1:]
-
-    @staticmethod
-    def backward(ctx, whole, tail):
-        return whole * tail.sum()
 
 
 @as_in_eager

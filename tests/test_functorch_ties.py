@@ -5,6 +5,7 @@ import collections
 import pytest
 import torch
 from harness import aliases, grads
+from scenarios import WithTail, leaf
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -14,10 +15,6 @@ from firesteel.functorch import aot_function, memory_efficient_fusion, nop
 
 pytestmark = pytest.mark.cpu
 SETTINGS = {"strength": 3.0}
-
-
-def leaf(*shape):
-    return torch.randn(shape, requires_grad=True)
 
 
 @pytest.fixture(params=["nop", "fusion"])
@@ -49,17 +46,6 @@ class Reverse(torch.autograd.Function):
     @staticmethod
     def jvp(ctx, tangent):
         return tangent.view_as(tangent)
-
-
-class WithTail(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        whole = x.exp()
-        return whole, whole[1:]
-
-    @staticmethod
-    def backward(ctx, whole, tail):
-        return whole * tail.sum()
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

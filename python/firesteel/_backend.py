@@ -11,8 +11,8 @@ from torch.fx import GraphModule
 from firesteel import _torch
 from firesteel._compile.compilation import Compilation, check_plain, recording_state
 from firesteel._compile.fallback import Fallback
-from firesteel._compile.sharded import is_sharded
 from firesteel._compile.split import Split, needs_split, specialize_block
+from firesteel._compile.variants import Specialized
 from firesteel._core import InternalError, Unsupported, empty_cache
 from firesteel._options import Options, check_torch_version
 from firesteel._progress import follow_dynamo
@@ -72,7 +72,7 @@ def compile_graph(module: GraphModule, examples: Sequence[Any], settings: Option
     if needs_split(block):
         return Split(block, settings)
     variants = specialize_block(block, settings)
-    if is_sharded(block):
+    if not isinstance(variants, Specialized):  # The graph has distributed tensors.
         return variants
     try:
         return _compile_symbolic(module, examples, variants, settings)
