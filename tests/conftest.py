@@ -17,6 +17,18 @@ from firesteel import _core
 from firesteel._compile import split
 
 os.environ["FIRESTEEL_FALLBACK"] = "error"
+# Importing torch.testing._internal calls this, and no later test in the process could set a backend's flags.
+torch.backends.disable_global_flags = lambda: None
+
+DYNAMO_SETTINGS = (
+    "allow_rnn",
+    "capture_scalar_outputs",
+    "capture_dynamic_output_shape_ops",
+    "recompile_limit",
+    "suppress_errors",
+    "optimize_ddp",
+)
+SETTINGS_BEFORE = pytest.StashKey()
 
 
 def pytest_addoption(parser):
@@ -58,6 +70,36 @@ def default_device(request, device):
 def fresh_compiler():
     torch._dynamo.reset()
     torch.manual_seed(0)
+
+
+def process_settings():
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    return {
+        "threads": torch.get_num_threads(),
+        "default dtype": torch.get_default_dtype(),
+        "grad mode": (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()),
+        "autocast": [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")],
+        "deterministic": (torch.are_deterministic_algorithms_enabled(), cudnn.deterministic),
+        "precision": (cudnn.allow_tf32, matmul.allow_tf32, matmul.allow_bf16_reduced_precision_reduction),
+        "oneDNN": torch.backends.mkldnn.enabled,
+        "Dynamo": {name: getattr(torch._dynamo.config, name) for name in DYNAMO_SETTINGS},
+        "variables": {name: value for name, value in os.environ.items() if name.startswith("FIRESTEEL_")},
+        "folder": os.getcwd(),
+    }
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item):
+    item.stash[SETTINGS_BEFORE] = process_settings()
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """Which tests share a process depends on timing, so a setting left behind would fail others only now and then."""
+    result = yield
+    assert process_settings() == item.stash[SETTINGS_BEFORE], "the test changed a setting of the whole process"
+    return result
 
 
 @pytest.fixture(params=_core.available_isas())
