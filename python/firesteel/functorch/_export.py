@@ -26,6 +26,7 @@ from firesteel._record.trace import leaves, tensors_in
 from firesteel._run.host import resolve
 from firesteel._torch import FakeTensorMode, OpOverload, aten, pytree
 from firesteel.functorch import _fx
+from firesteel.functorch._custom import seal
 from firesteel.functorch._graph import Formula, Graph, Node, Symbol, Type, Value
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -144,6 +145,9 @@ class Exporter:
     def _call(self, graph: Graph, node: Node, values: dict[int, Tensor]) -> list[Any]:
         args = self.convert(node.args, values)
         types = [graph.types[result.id] for result in node.results if isinstance(result, Value)]
+        if node.op == "firesteel.call" and args[0] is seal:
+            # A user's graphs are never differentiated, so they can do without the Python call.
+            return [seal(*args[1:])]
         if node.op == "firesteel.call":
             return self._opaque(args[0], args[1:], types)
         if node.op in _RESHAPES:

@@ -230,7 +230,7 @@ class _Trace:
         try:
             returned = tracer.run(lambda: self._owner.function(*args, **kwargs), self._state)
             self._result = self._state.describe(results, returned)
-            outputs = tracer.finish(results.leaves)
+            outputs = tracer.finish(results.leaves, list(self._fakes.values()))
         finally:
             self.is_refused = tracer.has_refused
         if tracer.reads_standing and self._kind != "exact":

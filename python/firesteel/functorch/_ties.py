@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -83,22 +83,24 @@ def _restore(compiled: Callable[..., Any], views: dict[int, int], *flat: Any) ->
     return tuple(restored[views[at]] if at in views else output for at, output in enumerate(outputs))
 
 
-def has_descendants(flat: Sequence[Any], sources: Collection[int]) -> bool:
-    """Whether any tensor of `flat` was computed from one at the positions `sources`."""
-    pending = [tensor.grad_fn for tensor in tensors_in(list(flat)) if tensor.grad_fn]
-    if not pending:
-        return False
-    wanted = (flat[at] for at in sources if flat[at].requires_grad)
-    edges = {(edge.node, edge.output_nr) for edge in map(torch.autograd.graph.get_gradient_edge, wanted)}
+def edges_behind(tensors: Sequence[Tensor]) -> Iterator[tuple[Any, int]]:
+    """The autograd nodes that those of `tensors` lead to, each with the position of the output."""
+    pending = [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
     seen = set(pending)
     while pending:
         for node, output in pending.pop().next_functions:
-            if (node, output) in edges:
-                return True
+            yield node, output
             if node and node not in seen:
                 seen.add(node)
                 pending.append(node)
-    return False
+
+
+def has_descendants(flat: Sequence[Any], sources: Collection[int]) -> bool:
+    """Whether any tensor of `flat` was computed from one at the positions `sources`."""
+    computed = [tensor for tensor in tensors_in(list(flat)) if tensor.grad_fn]
+    wanted = (flat[at] for at in sources if computed and flat[at].requires_grad)
+    edges = {(edge.node, edge.output_nr) for edge in map(torch.autograd.graph.get_gradient_edge, wanted)}
+    return not edges.isdisjoint(edges_behind(computed))
 
 
 def unless_descended(compiled: Callable[..., Any], sources: Collection[int], *flat: Any) -> Any:

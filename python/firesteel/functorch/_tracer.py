@@ -1,7 +1,7 @@
 """Runs a Python function under the recorder, with no Dynamo to prepare it.
 
 A torch function mode sees each call before autograd does. It does there what interpreting Dynamo's graph does for each
-node, and refuses what a recording would lose. `_regions` catches the rest, which no mode sees.
+node, and refuses what a recording would lose. `_custom` and `_checkpoints` catch what no mode sees.
 """
 
 from __future__ import annotations
@@ -31,7 +31,10 @@ from firesteel._record.composites import replacement_for
 from firesteel._record.recorder import Recorder
 from firesteel._record.trace import Slot, SourceLine, tensors_in
 from firesteel._torch import FakeTensor
-from firesteel.functorch._regions import Hooks, catching_regions, patched
+from firesteel.functorch._checkpoints import catching_checkpoints
+from firesteel.functorch._custom import CustomFunctions
+from firesteel.functorch._hooks import Hooks
+from firesteel.functorch._patches import patched
 from firesteel.functorch._state import State, is_left_alone
 from firesteel.functorch._ties import Aliases
 
@@ -78,7 +81,7 @@ class Tracer(TorchFunctionMode):
         self.aliases = Aliases(recorder)
         self.tables: dict[SourceLine | None, Any] = {}
         self._thread = threading.get_ident()
-        self._hooks = Hooks(recorder)
+        self._hooks, self._custom = Hooks(recorder), CustomFunctions(self)
         self._reals: dict[int, Tensor] = {}
         self._busy = False
         self._refusal: Unsupported | None = None
@@ -87,7 +90,8 @@ class Tracer(TorchFunctionMode):
     def run(self, function: Callable[..., Any], state: State) -> Any:
         """Calls `function`. `state` hears of each module before it runs."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(catching_regions(self))
+            stack.enter_context(self._custom.catching())
+            stack.enter_context(catching_checkpoints(self))
             # What was given to `torch.compile` is traced like the rest.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             self._catch_unseen(stack)
@@ -114,9 +118,10 @@ class Tracer(TorchFunctionMode):
         self.recorder.deferred.append(self._hooks.insert)
         return result
 
-    def finish(self, outputs: list[Any]) -> list[Any]:
+    def finish(self, outputs: list[Any], arguments: Sequence[Any]) -> list[Any]:
         """The outputs of the recording, for those of the function."""
         with self._remembering():
+            self._custom.settle_tangents(tensors_in([outputs, arguments]))
             for output in tensors_in(outputs):
                 is_new_leaf = output.requires_grad and _torch.base_of(output) is None and output.is_leaf
                 if is_new_leaf and not self._is_argument(output):
@@ -212,7 +217,7 @@ class Tracer(TorchFunctionMode):
         self.uses_attention |= "attention" in name
         function = replacement_for(func) or (name == "angle" and replacement_for(name)) or func
         try:
-            return recorder.attempt(lambda: function(*args, **kwargs))
+            return self._custom.as_result(recorder.attempt(lambda: function(*args, **kwargs)), (args, kwargs))
         except _torch.data_dependence() as error:
             if name in _READS and not caller.f_code.co_filename.startswith(_TORCH):
                 raise _reads_data(recorder.line) from None

@@ -1,0 +1,233 @@
+"""Catches the user's `autograd.Function`s, which no mode sees, and records their backwards as derivatives."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction, FunctionCtx, once_differentiable
+
+from firesteel import _torch
+from firesteel._record.derivatives import apply_function, record_function
+from firesteel._record.recorder import Recorder
+from firesteel._record.trace import Compute, Slot, SourceLine, slots_in, tensors_in
+from firesteel._torch import pytree
+from firesteel.functorch._patches import patched
+from firesteel.functorch._ties import edges_behind
+
+if TYPE_CHECKING:
+    from firesteel.functorch._tracer import Tracer
+
+_ONCE = once_differentiable(print).__code__
+
+
+@dataclass
+class _Unfilled:
+    """A call under `set_materialize_grads(False)`, whose backward gets `None` for an output without a gradient."""
+
+    line: SourceLine | None
+    present: set[int] = field(default_factory=set)
+    """The outputs that have a gradient whenever any has."""
+    saved: set[int] = field(default_factory=set)
+    """The differentiable outputs that it saves. A second derivative reaches them."""
+
+
+class CustomFunctions:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._unfilled: dict[Any, _Unfilled] = {}
+        """By context."""
+        self._blocks = 0
+        """How many blocks of `no_grad` are open in the backward that is being traced."""
+
+    @contextlib.contextmanager
+    def catching(self) -> Iterator[None]:
+        tracer, set_materialize = self._tracer, FunctionCtx.set_materialize_grads
+
+        def begin(ctx: Any) -> None:
+            if tracer.is_here() and Recorder.current():
+                self._intercept(ctx, stack.enter_context(contextlib.ExitStack()))
+
+        def note_materialize(ctx: Any, value: bool) -> None:
+            set_materialize(ctx, value)
+            if tracer.is_here():
+                self._unfilled.pop(ctx, None)
+                if not value:
+                    self._unfilled[ctx] = _Unfilled(tracer.recorder.line)
+
+        with contextlib.ExitStack() as stack:
+            # Each `apply` makes a context first, also one that was looked up long ago, as in `relu = MyRelu.apply`.
+            stack.enter_context(patched(BackwardCFunction, "__init__", begin))
+            stack.enter_context(patched(FunctionCtx, "set_materialize_grads", note_materialize))
+            yield
+
+    def _intercept(self, ctx: Any, patches: contextlib.ExitStack) -> None:
+        """Wraps the `forward` that is about to be called for `ctx`."""
+        tracer, function = self._tracer, _torch.function_of(ctx)
+        if function.__name__ == "BackwardHookFunction":
+            raise tracer.refuse("a module's backward hook")
+        # Custom operators keep their registered derivatives, and `torch.func` wraps a function once for each level.
+        if function.__name__.startswith("GeneratedBackward") or not issubclass(function, torch.autograd.Function):
+            return
+        if function.__module__.startswith("firesteel."):
+            return
+        forward, grad_enabled = function.forward, torch.is_grad_enabled() or _torch.transform_depth() > 0
+
+        @functools.wraps(forward)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            if not tracer.is_here():
+                return forward(*args, **kwargs)
+            patches.close()
+            args, start = tracer.lift(args), len(tracer.recorder.recording.statements)
+            outputs = forward(*args, **kwargs)
+            if not grad_enabled or any(map(_torch.is_transformed, tensors_in(args))):
+                return outputs
+            if _torch.sets_up_apart(function):
+                function.setup_context(ctx, args, outputs)
+                return self._record(ctx, (*args, *kwargs.values()), outputs, start)
+            return self._record(ctx, (*args[1:], *kwargs.values()), outputs, start)
+
+        patches.enter_context(patched(function, "forward", staticmethod(traced)))
+
+    def _record(self, ctx: Any, inputs: tuple[Any, ...], returned: Any, start: int) -> Any:
+        """Gives the outputs of a `forward`, which began at the statement `start`, its `backward` as their derivative."""
+        tracer, recorder = self._tracer, Recorder.current()
+        inputs = tuple(value if isinstance(value, Tensor) else None for value in inputs)
+        if recorder is None or not any(tensor.requires_grad for tensor in tensors_in(inputs)):
+            return returned
+        dirty, constant = ({id(t) for t in marked or ()} for marked in (ctx.dirty_tensors, ctx.non_differentiable))
+        outputs = list(returned) if isinstance(returned, tuple) else [returned]
+        marks = [[at for at, output in enumerate(outputs) if id(output) in ids] for ids in (dirty, constant)]
+        taken = set(map(id, inputs))
+        for at, output in enumerate(outputs):
+            if isinstance(output, Tensor) and not any(at in marked for marked in marks):
+                # Autograd would make this view itself, after the history had been given to the input.
+                output = tracer.lift(output)
+                outputs[at] = output.view_as(output) if id(output) in taken or output.requires_grad else output
+                taken.add(id(outputs[at]))
+        fields = {name: value for name, value in vars(ctx).items() if name not in ("to_save", "saved_for_forward")}
+        saved, structure = pytree.tree_flatten((list(ctx.to_save or ()), fields))
+        needs_input_grad, function = ctx.needs_input_grad, _torch.function_of(ctx)
+        count, unfilled = len(outputs), self._unfilled.get(ctx)
+
+        def backward(*values: Any) -> list[Any]:
+            tensors, attributes = pytree.tree_unflatten(list(values[count:]), structure)
+            fake_ctx = types.SimpleNamespace(**attributes, saved_tensors=(*tensors,), needs_input_grad=needs_input_grad)
+            tangents = [None if unfilled and at not in unfilled.present else values[at] for at in range(count)]
+            gradients = self._run_backward(function, fake_ctx, tangents)
+            if len(gradients) < len(inputs) or any(extra is not None for extra in gradients[len(inputs) :]):
+                raise tracer.refuse(f"{function.__name__}.backward gives the wrong number of gradients, and")
+            return gradients
+
+        with _torch.without_functions():
+            flat = [output if isinstance(output, Tensor) else None for output in outputs]
+            if unfilled:
+                inexact = (at for at, it in enumerate(flat) if it is not None and recorder.use(it).is_inexact)
+                unfilled.present = set(inexact) - set(marks[1])
+                unfilled.saved = {at for at in unfilled.present if any(flat[at] is it for it in ctx.to_save or ())}
+            aliases = _aliases_among(recorder, flat, marks, start) if recorder is tracer.recorder else []
+            record_function(recorder, inputs, flat, tracer.lift(saved), backward, *marks)
+            for slot, view in aliases:
+                tracer.aliases.add(slot, view)
+        return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
+
+    def settle_tangents(self, ends: Sequence[Tensor]) -> None:
+        """Finds the tangents that stay `None`, in every backward pass that may start from some of `ends`."""
+        several = {ctx: call for ctx, call in self._unfilled.items() if len(call.present) > 1}
+        reached = [{(end.grad_fn, end.output_nr), *edges_behind([end])} for end in ends if several]
+        for ctx, call in several.items():
+            patterns = {frozenset(at for at in call.present if (ctx, at) in edges) for edges in reached} - {frozenset()}
+            if len(patterns) > 1 or any(not call.saved <= pattern for pattern in patterns):
+                self._tracer.recorder.line = call.line
+                raise self._tracer.refuse("set_materialize_grads(False), where each pass may lack other gradients,")
+            call.present = set(next(iter(patterns), call.present))
+
+    def _run_backward(self, function: Any, ctx: Any, tangents: list[Any]) -> list[Any]:
+        backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+        given = tensors_in(tangents)
+        with self._counting_blocks(), self._tracer.active():
+            returned = backward(ctx, *([tangents] if getattr(function, "boxed_grads_call", False) else tangents))
+        gradients: list[Any] = self._tracer.lift(list(returned) if isinstance(returned, tuple) else [returned])
+        if not _is_marked_once(inspect.unwrap(backward, stop=_is_marked_once)):
+            return gradients
+        seal = _record_seal(given)
+        return [it.detach() + seal.to(it.device) if _is_dense(it) else it for it in gradients]
+
+    @contextlib.contextmanager
+    def _counting_blocks(self) -> Iterator[None]:
+        """A backward is traced with gradients off, so the grad mode does not show its own blocks of `no_grad`."""
+
+        def counting(method: Callable[..., Any], step: int) -> Callable[..., Any]:
+            def counted(*args: Any) -> Any:
+                self._blocks += step * self._tracer.is_here()
+                return method(*args)
+
+            return counted
+
+        with (
+            patched(torch.no_grad, "__enter__", counting(torch.no_grad.__enter__, 1)),
+            patched(torch.no_grad, "__exit__", counting(torch.no_grad.__exit__, -1)),
+        ):
+            yield
+
+    def as_result(self, result: Any, operands: Any) -> Any:
+        """Under `create_graph`, what a backward computes in a block of `no_grad` is a constant."""
+        if not self._blocks or torch.is_grad_enabled():
+            return result
+        given = set(map(id, pytree.tree_leaves(operands)))
+        return pytree.tree_map_only(Tensor, lambda made: made if id(made) in given else made.detach(), result)
+
+
+def _aliases_among(
+    recorder: Recorder, outputs: list[Tensor | None], marks: list[list[int]], start: int
+) -> list[tuple[Slot, Tensor]]:
+    """Each differentiable output whose memory is another output's or older than `start`, with a view of it."""
+    computed = (done.results for done in recorder.recording.statements[start:] if isinstance(done, Compute))
+    made = set(slots_in(list(computed)))
+    owners = {at: recorder.use(output).owner for at, output in enumerate(outputs) if output is not None}
+    counts = collections.Counter(owners.values())
+    shared = (at for at, owner in owners.items() if owner.is_inexact and (counts[owner] > 1 or owner not in made))
+    tensors = tensors_in([outputs[at] for at in shared if not any(at in marked for marked in marks)])
+    return [(recorder.use(tensor), tensor.view_as(tensor)) for tensor in tensors]
+
+
+def _is_marked_once(function: Any) -> bool:
+    return getattr(function, "__code__", None) is _ONCE
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.strided
+
+
+def _record_seal(tangents: list[Tensor]) -> Tensor:
+    recorder = Recorder.current()
+    assert recorder is not None
+    result = _torch.empty_fake(recorder.fake_mode, torch.float32, tangents[0].device, (), ())
+    slot = recorder.track(result, recorder.new_slot(result))
+    recorder.emit(Compute("firesteel.call", [seal, *map(recorder.use, tangents)], [slot], recorder.line))
+    return result
+
+
+def seal(*tangents: Tensor) -> Tensor:
+    """A negative zero, which changes no gradient that it is added to. It raises if it is differentiated."""
+
+    def forward(*tangents: Tensor) -> tuple[Tensor, list[Any]]:
+        return torch.full((), -0.0, dtype=torch.float32, device=tangents[0].device), []
+
+    def backward(_: Tensor) -> list[Tensor]:
+        _torch.ASSERT_SCALAR(False, "trying to differentiate twice a function that was marked with @once_differentiable")
+        return [torch.zeros(sizes, dtype=dtype, device=device) for sizes, dtype, device in kinds]
+
+    if not (torch.is_grad_enabled() and any(tangent.requires_grad for tangent in tangents)):
+        return forward(*tangents)[0]
+    kinds = [(tangent.shape, tangent.dtype, tangent.device) for tangent in tangents]
+    sealed: Tensor = apply_function(forward, backward, tangents, {"non_differentiable_idx": ()})
+    return sealed
