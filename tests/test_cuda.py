@@ -97,6 +97,31 @@ def test_replayed_training_follows_eager_through_dropout_and_buffers():
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_replayed_attention_may_drop_twice_before_a_backward(dtype):
+    def f(x):
+        return F.scaled_dot_product_attention(x, x * 2, x, dropout_p=0.3)
+
+    x, results = randn(2, 4, 64, 32, dtype=dtype, requires_grad=True), []
+    for function in f, firesteel.compile(f, mode="reduce-overhead"):
+        torch.manual_seed(3)
+        gradients = [torch.autograd.grad((function(x) + function(x)).sum(), x)[0] for _ in range(4)]
+        results.append(torch.stack(gradients))
+    assert relative_error(*results) < 3e-2
+
+
+def test_a_capture_leaves_the_draws_of_a_queued_replay_alone():
+    def f(x):
+        return F.dropout(x * 2, 0.5)
+
+    x, compiled, results = randn(1 << 26), firesteel.compile(f, mode="reduce-overhead"), []
+    for function in f, compiled:
+        torch.manual_seed(5)
+        # Every output is held, so a call captures another graph while the replay before it may still run.
+        results.append([function(x) for _ in range(5)])
+    assert all(map(torch.equal, *results))
+
+
 def evaluate_on_bad_data(expression):
     function = eval(f"lambda x, bad: {expression}", {"torch": torch, "F": F})
     firesteel.compile(function)(torch.rand(3, 4, device="cuda"), torch.tensor([1, 4], device="cuda"))

@@ -1,5 +1,6 @@
 """The host's part of fused dropout and of CUDA graphs, as far as CPU tensors can stand in for a GPU's."""
 
+import contextlib
 import functools
 import threading
 
@@ -121,3 +122,69 @@ def test_a_program_runs_without_a_graph_that_has_no_room(captured):
 
     assert [replayer(run, [x], "sizes")[0].tolist() for _ in range(3)] == [[2, 2, 2]] * 3
     assert not captured
+
+
+@pytest.fixture
+def events(monkeypatch):
+    """What a real `_Graph` asks of streams and of `CUDAGraph`, in order."""
+    events = []
+
+    class Stream:
+        def __init__(self, name):
+            self.name, self.cuda_stream = name, 0
+
+        def wait_stream(self, other):
+            events.append(f"{self.name} waits for {other.name}")
+
+    class Graph:
+        def capture_begin(self, capture_error_mode):
+            events.append("begin")
+
+        def capture_end(self):
+            events.append("end")
+
+        def replay(self):
+            events.append("replay")
+
+    monkeypatch.setattr(replay, "_capture_stream", lambda *_: Stream("side"))
+    monkeypatch.setattr(_core, "release_cublas_workspaces", lambda stream: None)
+    monkeypatch.setattr(_torch, "cuda_stream", lambda device: 0)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream("main"))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    for context in "device", "stream":
+        monkeypatch.setattr(torch.cuda, context, contextlib.nullcontext)
+    return events
+
+
+def test_a_capture_is_ordered_between_the_replays_around_it(events):
+    replayer, inputs = replay.Replayer(0, [], False), [torch.ones(3)]
+    for _ in range(2):
+        replayer(lambda inputs: [inputs[0] + 1], inputs, "sizes")
+    assert events == ["side waits for main", "begin", "end", "main waits for side", "replay"]
+
+
+def refusing_capture(events):
+    def run(inputs):
+        if events[-1:] == ["begin"]:
+            raise RuntimeError("not under capture")
+        return [inputs[0] + 1]
+
+    return functools.partial(replay.Replayer(0, [], False), run, [torch.ones(3)], "sizes")
+
+
+def test_a_program_that_refuses_capture_runs_without_a_graph(events):
+    call = refusing_capture(events)
+    assert [call()[0].tolist() for _ in range(3)] == [[2, 2, 2]] * 3
+    assert (events.count("begin"), events.count("replay")) == (1, 0)
+
+
+def test_a_capture_that_cannot_end_is_an_error(events, monkeypatch):
+    def capture_end(self):
+        raise RuntimeError("the capture was invalidated")
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", capture_end)
+    call = refusing_capture(events)
+    call()
+    with pytest.raises(RuntimeError, match="invalidated"):
+        call()

@@ -7,6 +7,7 @@ Otherwise another graph is captured, up to a limit, past which the program simpl
 import contextlib
 import functools
 import gc
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -24,9 +25,14 @@ MOST_CAPTURES = 12
 """For one set of sizes, replaced graphs included: inputs that never settle are not worth more."""
 MOST_VARIANTS = 32
 
+_log = logging.getLogger("firesteel")
 _capturing = threading.Lock()
 _owners: "weakref.WeakValueDictionary[int, _Graph]" = weakref.WeakValueDictionary()
 """By address, the graph that each output belongs to. Such an address comes back, so it is never worth a copy."""
+
+
+class _RefusedError(Exception):
+    """The program failed under a capture that then ended well, so it can still run without one."""
 
 
 @functools.cache
@@ -37,9 +43,14 @@ def _capture_stream(device: int, replaying: int) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def _capture(graph: torch.cuda.CUDAGraph, device: int) -> Iterator[None]:
-    stream = _capture_stream(device, _torch.cuda_stream(device))
+    replaying = torch.cuda.current_stream(device)
+    stream = _capture_stream(device, replaying.cuda_stream)
     with _capturing, contextlib.ExitStack() as stack:
         stack.enter_context(torch.cuda.device(device))
+        # As a capture begins, torch 2.11 resets on its stream the words from which every graph reads its random offset.
+        # That must come after the replays that are still queued, and before the next.
+        stream.wait_stream(replaying)
+        stack.callback(replaying.wait_stream, stream)
         stack.enter_context(torch.cuda.stream(stream))
         # The collector could destroy another graph, which is not allowed during a capture.
         if gc.isenabled():
@@ -50,7 +61,10 @@ def _capture(graph: torch.cuda.CUDAGraph, device: int) -> Iterator[None]:
         stack.callback(_core.release_cublas_workspaces, stream.cuda_stream)
         graph.capture_begin(capture_error_mode="thread_local")
         stack.callback(graph.capture_end)
-        yield
+        try:
+            yield
+        except RuntimeError as error:
+            raise _RefusedError(error) from error
 
 
 def _empty_aligned_like(tensor: Tensor) -> Tensor:
@@ -149,8 +163,9 @@ class Replayer:
         staged = [at for at in sorted(variant.moving) if addresses[at] not in _owners]
         try:
             variant.graphs.append(_Graph(run, inputs, {at: self.empty_like(inputs[at]) for at in staged}, self.device))
-        except torch.OutOfMemoryError:
-            # A graph cannot use the allocator's cached memory, which an ordinary run can.
+        except (_RefusedError, torch.OutOfMemoryError) as error:
+            # For one, a graph cannot use the allocator's cached memory, which an ordinary run can.
+            _log.info("a program runs without a CUDA graph, because its capture failed: %s", error)
             variant.captures = MOST_CAPTURES
             return None
         return variant.graphs[-1]

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use firesteel_ir::program::{Program, Step};
-use firesteel_ir::{Bindings, Device};
+use firesteel_ir::program::{Program, Step, View};
+use firesteel_ir::{Arg, Bindings, Call, Device};
 use firesteel_ops::RESERVE_DRAWS;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCFunction, PyDict, PyTuple};
@@ -38,6 +38,22 @@ const CAPTURABLE: [&str; 22] = [
     "cumsum.",
 ];
 
+/// These operators, if the rate of dropout at this position is not 0, keep their seed on the GPU under capture and on
+/// the CPU otherwise. A backward that is captured when its forward was not, or the reverse, would follow a wild pointer.
+const SEED_FOLLOWS_CAPTURE: [(&str, usize); 2] = [
+    ("aten._scaled_dot_product_efficient_attention.default", 5),
+    ("aten._scaled_dot_product_efficient_attention_backward.default", 9),
+];
+
+fn is_capturable(call: &Call<View>) -> bool {
+    let known = |name: &str| CAPTURABLE.iter().any(|start| name.starts_with(start));
+    let mut hosted = false;
+    call.args.iter().for_each(|arg| arg.for_each_leaf(&mut |leaf| hosted |= matches!(leaf, Arg::Host(_))));
+    let is_zero = |arg: &Arg<View>| matches!(arg, Arg::Scalar(it) if it.as_const().is_some_and(|it| !it.is_true()));
+    let moves_seed = |&(op, rate): &(&str, usize)| op == &*call.op && !call.args.get(rate).is_none_or(is_zero);
+    !hosted && call.op.strip_prefix("aten.").is_some_and(known) && !SEED_FOLLOWS_CAPTURE.iter().any(moves_seed)
+}
+
 pub(super) struct Replayer {
     graphs: Py<PyAny>,
     /// Whether the program has a dropout, whose numbers depend on how its operand is aligned.
@@ -61,12 +77,7 @@ impl Replayer {
             match step {
                 Step::Call(call) if &*call.op == RESERVE_DRAWS => continue,
                 Step::Call(call) => {
-                    let known = |name: &str| CAPTURABLE.iter().any(|start| name.starts_with(start));
-                    let mut hosted = false;
-                    call.args.iter().for_each(|arg| {
-                        arg.for_each_leaf(&mut |leaf| hosted |= matches!(leaf, firesteel_ir::Arg::Host(_)))
-                    });
-                    capturable &= !hosted && call.op.strip_prefix("aten.").is_some_and(known);
+                    capturable &= is_capturable(call);
                     written.extend(call.writes.iter().map(|&at| call.operands()[at].buffer));
                 }
                 Step::Launch(launch) => {
