@@ -4,7 +4,10 @@ import functools
 import importlib
 import inspect
 import operator
+import os
+import pickle
 import re
+import shutil
 import warnings
 
 import pytest
@@ -183,6 +186,36 @@ def test_results_own_their_memory_whatever_a_compiler_returns():
     first, second = aot_function(lambda x: (x + 0, x * 1), aliasing)(x)
     assert first.data_ptr() != x.data_ptr() and second.is_contiguous()
     assert_close((first, second), (x, x))
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(not shutil.which(os.environ.get("CXX", "g++")), reason="Inductor needs a C++ compiler")
+def test_inductors_inner_compiler_takes_our_graphs():
+    from torch._inductor.compile_fx import compile_fx_inner
+
+    def f(x, weight):
+        return (x @ weight).sin().sum(0)
+
+    inputs = leaf(3, 4), leaf(4, 5)
+    with torch._inductor.config.patch(compile_threads=1):
+        results = [function(*inputs) for function in (aot_function(f, compile_fx_inner, partition_fn=min_cut), f)]
+        assert_close(*([result, torch.autograd.grad(result.sum(), inputs)] for result in results))
+
+
+def test_decompositions_that_make_no_sense_are_named():
+    with pytest.raises(TypeError, match="decompositions must map operators"):
+        aot_function(torch.sin, nop, decompositions=[aten.sin])
+    with pytest.raises(firesteel.Unsupported, match=r"decomposition of aten\.sin\.default gives 0 dimensions"):
+        aot_function(torch.sin, nop, decompositions={aten.sin: torch.sum})(leaf(2))
+
+
+@api.memory_efficient_fusion
+def decorated(x):
+    return x + 1
+
+
+def test_a_decorated_function_is_pickled_by_name():
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
 
 
 def test_a_compilers_exception_reaches_the_caller(monkeypatch):

@@ -30,6 +30,23 @@ class Unfilled(torch.autograd.Function):
         return None if first is None else first + absent, None if second is None else second + absent
 
 
+class SetUpApart(Unfilled):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, y):
+        return x * 2, y * 3, x > 0
+
+    @staticmethod
+    def setup_context(ctx, inputs, outputs):
+        ctx.set_materialize_grads(False)
+
+
+class Withholding(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: None)
+
+
 def each_gradient(function):
     x, y = (torch.ones(3, requires_grad=True) for _ in range(2))
     outputs = function(x, y)
@@ -43,18 +60,26 @@ def each_gradient(function):
         lambda x, y: [Unfilled.apply(x, y)[1].sin(), x * y],
         lambda x, y: [(both := Unfilled.apply(x, y))[0] * both[1].detach()],
         lambda x, y: [product := (both := Unfilled.apply(x, y))[0] * both[1], product.sin()],
+        lambda x, y: [SetUpApart.apply(x, y)[1]],
+        lambda x, y: [torch.vmap(SetUpApart.apply)(x, y)[0]],
+        lambda x, y: [Unfilled.apply(*Unfilled.apply(x, y)[:2])[0]],
+        lambda x, y: [(both := Unfilled.apply(x, y))[0] + Withholding.apply(both[1])],
     ],
 )
 def test_absent_tangents_stay_none(compile, f):
     assert_close(each_gradient(compile(f)), each_gradient(f))
 
 
-def test_tangents_that_each_pass_decides_run_eager(compile, monkeypatch):
-    def f(x, y):
-        return Unfilled.apply(x, y)[:2]
-
+@pytest.mark.parametrize(
+    ("f", "cause"),
+    [
+        (lambda x, y: Unfilled.apply(x, y)[:2], "set_materialize_grads"),
+        (lambda x, y: [Withholding.apply(Cube.apply(x)) + y], "another's None"),
+    ],
+)
+def test_tangents_that_a_trace_cannot_settle_run_eager(compile, monkeypatch, f, cause):
     monkeypatch.setenv("FIRESTEEL_FALLBACK", "warn")
-    with pytest.warns(firesteel.FallbackWarning, match="set_materialize_grads"):
+    with pytest.warns(firesteel.FallbackWarning, match=cause):
         assert_close(each_gradient(compile(f)), each_gradient(f))
 
 
@@ -89,6 +114,22 @@ class Recomputing(Cube):
         return torch.autograd.grad(cube, x, gradient)
 
 
+class Switching(Cube):
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        with torch.set_grad_enabled(False):
+            factor = torch.full_like(x, 3).mul_(x)
+        return gradient * factor * (x if torch.is_grad_enabled() else x.detach())
+
+
+class Nesting(Cube):
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        return gradient * 3 * Cube.apply(x) / x
+
+
 def two_derivatives(function):
     x = torch.tensor([0.5, 2.0], requires_grad=True)
     (plain,) = torch.autograd.grad(function(x).sum(), x)
@@ -97,7 +138,7 @@ def two_derivatives(function):
     return plain, slope, x.grad
 
 
-@pytest.mark.parametrize("kind", [Cube, PartlyConstant, Recomputing])
+@pytest.mark.parametrize("kind", [Cube, PartlyConstant, Recomputing, Switching, Nesting])
 def test_what_a_backward_computes_without_gradients_is_constant(compile, kind):
     def f(x):
         return kind.apply(x) + x * x

@@ -141,6 +141,19 @@ def test_the_minifier_handles_tuples_modules_and_returned_inputs(capsys):
         api.minifier(module, inputs, lambda *_: False)
 
 
+@pytest.mark.parametrize("shape", [None, "record"])
+@pytest.mark.parametrize("has_graphviz", [False, True])
+def test_markup_in_a_drawn_graph_stays_text(tmp_path, monkeypatch, shape, has_graphviz):
+    if not has_graphviz:
+        monkeypatch.setattr(shutil, "which", lambda _: None)
+    elif not shutil.which("dot"):
+        pytest.skip("Graphviz is not installed")
+    text, graph = '<b>"a"</b> &lt; &#65; \\N {x|y}', torch.fx.Graph()
+    graph.output(graph.call_method("rename", (graph.placeholder("node"), text)))
+    api.draw_graph(torch.fx.GraphModule({}, graph), tmp_path / "graph.svg", figname=text, dot_graph_shape=shape)
+    assert f"(node, {text!r})" in ElementTree.parse(tmp_path / "graph.svg").getroot().itertext()
+
+
 def test_draw_graph_writes_a_picture_with_or_without_graphviz(tmp_path, monkeypatch, capsys):
     module = make_fx(lambda x: F.gelu(x, approximate="tanh") + 1)(torch.ones(2))
     api.draw_graph(module, str(tmp_path / "graph.dot"), figname='a "<name>"', clear_meta=False)

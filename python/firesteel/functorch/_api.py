@@ -88,6 +88,8 @@ def _choose(
     for name, function in {**named, "partition_fn": partition}.items():
         if not callable(function):
             raise TypeError(f"firesteel: {name} must be callable, and is {function!r}")
+    if not (decompositions is None or isinstance(decompositions, Mapping) or callable(decompositions)):
+        raise TypeError(f"firesteel: decompositions must map operators to functions, and is {decompositions!r}")
     forward, backward, inference = named.values()
 
     def choose() -> Compilers | None:
@@ -119,6 +121,11 @@ class AOTModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._traced(*args, **kwargs)
+
+    @property
+    def firesteel_traces(self) -> nn.Module:
+        """What `firesteel.explain` compiles in its place."""
+        return self.orig_module
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_traced"}

@@ -7,8 +7,7 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +17,7 @@ from torch.autograd.function import BackwardCFunction, FunctionCtx, once_differe
 from firesteel import _torch
 from firesteel._record.derivatives import apply_function, record_function
 from firesteel._record.recorder import Recorder
-from firesteel._record.trace import Compute, Slot, SourceLine, slots_in, tensors_in
+from firesteel._record.trace import Compute, Slot, slots_in, tensors_in
 from firesteel._torch import pytree
 from firesteel.functorch._patches import patched
 from firesteel.functorch._ties import edges_behind
@@ -29,24 +28,16 @@ if TYPE_CHECKING:
 _ONCE = once_differentiable(print).__code__
 
 
-@dataclass
-class _Unfilled:
-    """A call under `set_materialize_grads(False)`, whose backward gets `None` for an output without a gradient."""
-
-    line: SourceLine | None
-    present: set[int] = field(default_factory=set)
-    """The outputs that have a gradient whenever any has."""
-    saved: set[int] = field(default_factory=set)
-    """The differentiable outputs that it saves. A second derivative reaches them."""
-
-
 class CustomFunctions:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
-        self._unfilled: dict[Any, _Unfilled] = {}
-        """By context."""
-        self._blocks = 0
-        """How many blocks of `no_grad` are open in the backward that is being traced."""
+        self.ends: Sequence[Tensor] = ()
+        """Where a backward pass may start, once the function has returned."""
+        self._materializes: dict[Any, bool] = {}
+        """What each context has given to `set_materialize_grads`."""
+        self._withheld: set[tuple[Any, int]] = set()
+        """The contexts and tensor inputs for which a backward has returned `None`, though they require grad."""
+        self._is_in_backward = False
 
     @contextlib.contextmanager
     def catching(self) -> Iterator[None]:
@@ -59,9 +50,7 @@ class CustomFunctions:
         def note_materialize(ctx: Any, value: bool) -> None:
             set_materialize(ctx, value)
             if tracer.is_here():
-                self._unfilled.pop(ctx, None)
-                if not value:
-                    self._unfilled[ctx] = _Unfilled(tracer.recorder.line)
+                self._materializes[ctx] = value
 
         with contextlib.ExitStack() as stack:
             # Each `apply` makes a context first, also one that was looked up long ago, as in `relu = MyRelu.apply`.
@@ -86,6 +75,10 @@ class CustomFunctions:
             if not tracer.is_here():
                 return forward(*args, **kwargs)
             patches.close()
+            if self._is_in_backward:
+                # Tangents and saved tensors have no history here, so a second derivative goes through this `forward`.
+                with torch.set_grad_enabled(grad_enabled and not any(it.requires_grad for it in tensors_in(args))):
+                    return forward(*args, **kwargs)
             args, start = tracer.lift(args), len(tracer.recorder.recording.statements)
             outputs = forward(*args, **kwargs)
             if not grad_enabled or any(map(_torch.is_transformed, tensors_in(args))):
@@ -98,7 +91,7 @@ class CustomFunctions:
         patches.enter_context(patched(function, "forward", staticmethod(traced)))
 
     def _record(self, ctx: Any, inputs: tuple[Any, ...], returned: Any, start: int) -> Any:
-        """Gives the outputs of a `forward`, which began at the statement `start`, its `backward` as their derivative."""
+        """Makes `backward` the derivative of the outputs of a `forward` that began at the statement `start`."""
         tracer, recorder = self._tracer, Recorder.current()
         inputs = tuple(value if isinstance(value, Tensor) else None for value in inputs)
         if recorder is None or not any(tensor.requires_grad for tensor in tensors_in(inputs)):
@@ -115,74 +108,82 @@ class CustomFunctions:
                 taken.add(id(outputs[at]))
         fields = {name: value for name, value in vars(ctx).items() if name not in ("to_save", "saved_for_forward")}
         saved, structure = pytree.tree_flatten((list(ctx.to_save or ()), fields))
+        are_tensors = [value is not None for value in inputs]
         needs_input_grad, function = ctx.needs_input_grad, _torch.function_of(ctx)
-        count, unfilled = len(outputs), self._unfilled.get(ctx)
+        count, line, is_outermost = len(outputs), recorder.line, recorder is tracer.recorder
+        kept = {at for at, output in enumerate(outputs) if any(output is it for it in ctx.to_save or ())}
 
         def backward(*values: Any) -> list[Any]:
             tensors, attributes = pytree.tree_unflatten(list(values[count:]), structure)
             fake_ctx = types.SimpleNamespace(**attributes, saved_tensors=(*tensors,), needs_input_grad=needs_input_grad)
-            tangents = [None if unfilled and at not in unfilled.present else values[at] for at in range(count)]
+            tracer.recorder.line = line
+            arriving = self._arriving(ctx, carried, kept) if is_outermost else carried
+            fills = self._materializes.get(ctx, True)
+            tangents = [values[at] if fills or at in arriving else None for at in range(count)]
             gradients = self._run_backward(function, fake_ctx, tangents)
             if len(gradients) < len(inputs) or any(extra is not None for extra in gradients[len(inputs) :]):
                 raise tracer.refuse(f"{function.__name__}.backward gives the wrong number of gradients, and")
+            given = (gradient for gradient, is_tensor in zip(gradients, are_tensors, strict=False) if is_tensor)
+            self._withheld |= {(ctx, at) for at, it in enumerate(given) if it is None and ctx.next_functions[at][0]}
             return gradients
 
         with _torch.without_functions():
             flat = [output if isinstance(output, Tensor) else None for output in outputs]
-            if unfilled:
-                inexact = (at for at, it in enumerate(flat) if it is not None and recorder.use(it).is_inexact)
-                unfilled.present = set(inexact) - set(marks[1])
-                unfilled.saved = {at for at in unfilled.present if any(flat[at] is it for it in ctx.to_save or ())}
-            aliases = _aliases_among(recorder, flat, marks, start) if recorder is tracer.recorder else []
+            inexact = {at for at, it in enumerate(flat) if it is not None and recorder.use(it).is_inexact}
+            carried = inexact - set(marks[1])
+            aliases = _aliases_among(recorder, flat, marks, start) if is_outermost else []
             record_function(recorder, inputs, flat, tracer.lift(saved), backward, *marks)
+            if is_outermost:
+                # Backwards are traced in the order of a pass, because what one gets depends on those before it.
+                recorder.deferred.insert(0, recorder.deferred.pop())
             for slot, view in aliases:
                 tracer.aliases.add(slot, view)
         return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
 
-    def settle_tangents(self, ends: Sequence[Tensor]) -> None:
-        """Finds the tangents that stay `None`, in every backward pass that may start from some of `ends`."""
-        several = {ctx: call for ctx, call in self._unfilled.items() if len(call.present) > 1}
-        reached = [{(end.grad_fn, end.output_nr), *edges_behind([end])} for end in ends if several]
-        for ctx, call in several.items():
-            patterns = {frozenset(at for at in call.present if (ctx, at) in edges) for edges in reached} - {frozenset()}
-            if len(patterns) > 1 or any(not call.saved <= pattern for pattern in patterns):
-                self._tracer.recorder.line = call.line
-                raise self._tracer.refuse("set_materialize_grads(False), where each pass may lack other gradients,")
-            call.present = set(next(iter(patterns), call.present))
+    def _arriving(self, ctx: Any, carried: set[int], kept: set[int]) -> set[int]:
+        """Those of the differentiable outputs that have a gradient, in any pass that reaches `ctx`.
+
+        A second derivative also reaches the outputs that it has `kept`.
+        """
+        must_know = len(carried) > 1 and not self._materializes.get(ctx, True)
+        if not (must_know or self._withheld):
+            return carried
+
+        def reached(end: Tensor, cut: Collection[tuple[Any, int]]) -> frozenset[int]:
+            edges = [(end.grad_fn, end.output_nr), *edges_behind([end], cut)]
+            return frozenset(at for node, at in edges if node is ctx)
+
+        patterns = {reached(end, self._withheld) for end in self.ends if reached(end, ())}
+        if frozenset() in patterns:
+            # Eager calls its backward all the same, where a compiled pass would skip it.
+            raise self._tracer.refuse("an autograd.Function whose only gradient is another's None")
+        if must_know and (len(patterns) > 1 or any(not kept & carried <= pattern for pattern in patterns)):
+            raise self._tracer.refuse("set_materialize_grads(False), where each pass may lack other gradients,")
+        return set(patterns.pop()) if must_know and patterns else carried
 
     def _run_backward(self, function: Any, ctx: Any, tangents: list[Any]) -> list[Any]:
         backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
         given = tensors_in(tangents)
-        with self._counting_blocks(), self._tracer.active():
-            returned = backward(ctx, *([tangents] if getattr(function, "boxed_grads_call", False) else tangents))
+        self._is_in_backward = True
+        try:
+            # One trace serves both kinds of pass, so it takes the path of `create_graph`.
+            with torch.enable_grad(), self.catching(), self._tracer.active():
+                returned = backward(ctx, *([tangents] if getattr(function, "boxed_grads_call", False) else tangents))
+        finally:
+            self._is_in_backward = False
         gradients: list[Any] = self._tracer.lift(list(returned) if isinstance(returned, tuple) else [returned])
         if not _is_marked_once(inspect.unwrap(backward, stop=_is_marked_once)):
             return gradients
         seal = _record_seal(given)
         return [it.detach() + seal.to(it.device) if _is_dense(it) else it for it in gradients]
 
-    @contextlib.contextmanager
-    def _counting_blocks(self) -> Iterator[None]:
-        """A backward is traced with gradients off, so the grad mode does not show its own blocks of `no_grad`."""
-
-        def counting(method: Callable[..., Any], step: int) -> Callable[..., Any]:
-            def counted(*args: Any) -> Any:
-                self._blocks += step * self._tracer.is_here()
-                return method(*args)
-
-            return counted
-
-        with (
-            patched(torch.no_grad, "__enter__", counting(torch.no_grad.__enter__, 1)),
-            patched(torch.no_grad, "__exit__", counting(torch.no_grad.__exit__, -1)),
-        ):
-            yield
-
-    def as_result(self, result: Any, operands: Any) -> Any:
-        """Under `create_graph`, what a backward computes in a block of `no_grad` is a constant."""
-        if not self._blocks or torch.is_grad_enabled():
-            return result
-        given = set(map(id, pytree.tree_leaves(operands)))
+    def call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Calls an operator. What a backward computes with gradients off is a constant to a second derivative."""
+        if not self._is_in_backward or torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        # The first operand may be written, and has to stay the same object.
+        rest, kwargs = pytree.tree_map_only(Tensor, Tensor.detach, (args[1:], kwargs))
+        result, given = function(*args[:1], *rest, **kwargs), set(map(id, pytree.tree_leaves(args[:1])))
         return pytree.tree_map_only(Tensor, lambda made: made if id(made) in given else made.detach(), result)
 
 
@@ -223,7 +224,9 @@ def seal(*tangents: Tensor) -> Tensor:
         return torch.full((), -0.0, dtype=torch.float32, device=tangents[0].device), []
 
     def backward(_: Tensor) -> list[Tensor]:
-        _torch.ASSERT_SCALAR(False, "trying to differentiate twice a function that was marked with @once_differentiable")
+        _torch.ASSERT_SCALAR(
+            False, "trying to differentiate twice a function that was marked with @once_differentiable"
+        )
         return [torch.zeros(sizes, dtype=dtype, device=device) for sizes, dtype, device in kinds]
 
     if not (torch.is_grad_enabled() and any(tangent.requires_grad for tangent in tangents)):

@@ -46,7 +46,7 @@ def draw_graph(
     if kind in ("dot", "raw", "gv"):
         path.write_text(source, encoding="utf-8")
     elif shutil.which(command[0]):
-        done = subprocess.run([*command, f"-T{kind}"], input=source.encode(), capture_output=True, check=False)
+        done = subprocess.run([*command, f"-T{kind.lower()}"], input=source.encode(), capture_output=True, check=False)
         if done.returncode:
             raise RuntimeError(f"firesteel: {command[0]} could not draw {path}: {done.stderr.decode(errors='replace')}")
         path.write_bytes(done.stdout)
@@ -87,7 +87,8 @@ def _printable(text: str) -> str:
 
 def _quoted(lines: Sequence[str], special: str = '\\"') -> str:
     escaped = ("".join(f"\\{letter}" if letter in special else letter for letter in line) for line in lines)
-    return '"' + "\\n".join(escaped) + '"'
+    # Graphviz reads HTML's entities in plain strings too.
+    return '"' + "\\n".join(escaped).replace("&", "&amp;") + '"'
 
 
 def _dot(labels: dict[fx.Node, list[str]], name: str, shape: str) -> str:

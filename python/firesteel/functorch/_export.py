@@ -136,6 +136,8 @@ class Exporter:
     def _admit(self, node: Node, ty: Type, result: Any) -> Any:
         if result is None:
             raise Unsupported(f"{node.op} gives no tensor on fake tensors where the real one does")
+        if result.dim() != len(ty.sizes):
+            raise Unsupported(f"a decomposition of {node.op} gives {result.dim()} dimensions, and not {len(ty.sizes)}")
         self.bind_type(ty, result)
         if result.dtype is not ty.dtype:
             result = result.to(ty.dtype)

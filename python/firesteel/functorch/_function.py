@@ -66,6 +66,15 @@ class TracedFunction(_core.Dispatcher):
     def __deepcopy__(self, memo: dict[int, Any]) -> TracedFunction:
         return self
 
+    def __reduce__(self) -> str:
+        """Like a function, it is pickled by its name."""
+        return str(getattr(self, "__qualname__", "<unnamed>"))
+
+    @property
+    def firesteel_traces(self) -> Callable[..., Any]:
+        """What `firesteel.explain` compiles in its place."""
+        return self.function
+
     def prepare(self, *args: Any) -> None:
         """Compiles for such arguments, which may be fake, and runs nothing."""
         call = _Call(self, tuple(map(_real_like, args)), {})

@@ -83,12 +83,16 @@ def _restore(compiled: Callable[..., Any], views: dict[int, int], *flat: Any) ->
     return tuple(restored[views[at]] if at in views else output for at, output in enumerate(outputs))
 
 
-def edges_behind(tensors: Sequence[Tensor]) -> Iterator[tuple[Any, int]]:
-    """The autograd nodes that those of `tensors` lead to, each with the position of the output."""
+def edges_behind(tensors: Sequence[Tensor], cut: Collection[tuple[Any, int]] = ()) -> Iterator[tuple[Any, int]]:
+    """The autograd nodes that those of `tensors` lead to, each with the position of the output.
+
+    The walk does not leave a node by an input that is in `cut`.
+    """
     pending = [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
     seen = set(pending)
     while pending:
-        for node, output in pending.pop().next_functions:
+        user = pending.pop()
+        for node, output in (edge for at, edge in enumerate(user.next_functions) if (user, at) not in cut):
             yield node, output
             if node and node not in seen:
                 seen.add(node)

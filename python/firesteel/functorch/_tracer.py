@@ -51,6 +51,7 @@ _REFUSED = {
     "register_post_accumulate_grad_hook": "a hook on a leaf",
     "numpy": "a conversion to NumPy",
     "__array__": "a conversion to NumPy",
+    "__deepcopy__": "a deepcopy of a tensor",
     "data_ptr": "the address of a tensor",
     "share_memory_": "share_memory_()",
 }
@@ -121,7 +122,7 @@ class Tracer(TorchFunctionMode):
     def finish(self, outputs: list[Any], arguments: Sequence[Any]) -> list[Any]:
         """The outputs of the recording, for those of the function."""
         with self._remembering():
-            self._custom.settle_tangents(tensors_in([outputs, arguments]))
+            self._custom.ends = tensors_in([outputs, arguments])
             for output in tensors_in(outputs):
                 is_new_leaf = output.requires_grad and _torch.base_of(output) is None and output.is_leaf
                 if is_new_leaf and not self._is_argument(output):
@@ -217,7 +218,7 @@ class Tracer(TorchFunctionMode):
         self.uses_attention |= "attention" in name
         function = replacement_for(func) or (name == "angle" and replacement_for(name)) or func
         try:
-            return self._custom.as_result(recorder.attempt(lambda: function(*args, **kwargs)), (args, kwargs))
+            return recorder.attempt(lambda: self._custom.call(function, args, kwargs))
         except _torch.data_dependence() as error:
             if name in _READS and not caller.f_code.co_filename.startswith(_TORCH):
                 raise _reads_data(recorder.line) from None
