@@ -6,8 +6,6 @@ import accelerate
 import torch
 import transformers
 
-import firesteel  # noqa: F401  Accelerate knows backends by a list of its own, which this import extends.
-
 MODEL = "distilbert/distilgpt2"
 
 

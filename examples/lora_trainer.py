@@ -6,8 +6,6 @@ import peft
 import transformers
 from torch import nn
 
-import firesteel  # noqa: F401  Accelerate knows backends by a list of its own, which this import extends.
-
 MODEL = "distilbert/distilgpt2"
 
 

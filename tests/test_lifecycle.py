@@ -4,10 +4,12 @@ import copy
 import functools
 import gc
 import io
+import re
 import signal
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -203,7 +205,18 @@ def test_reset_frees_code_and_memory(monkeypatch):
     assert [compiled() for compiled in made] == [None]
 
 
-def test_accelerate_learns_the_name_when_it_is_imported_later():
-    script = "import firesteel; from accelerate.utils import TorchDynamoPlugin as P; print(P('firesteel').to_kwargs())"
-    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert "'backend': 'firesteel'" in printed
+def test_accelerate_learns_the_name_with_no_import_of_firesteel(tmp_path):
+    # An editable installation keeps the entry points of the day when it was made.
+    settings = (Path(__file__).parent.parent / "pyproject.toml").read_text()
+    entry = re.search(r'entry-points."torch.backends"]\n(.*)', settings)[1].replace('"', "")
+    (tmp_path / "hook-1.dist-info").mkdir()
+    (tmp_path / "hook-1.dist-info" / "METADATA").write_text("Name: hook")
+    (tmp_path / "hook-1.dist-info" / "entry_points.txt").write_text(f"[torch.backends]\n{entry}")
+    script = """
+import sys
+from accelerate.commands.launch import launch_command_parser
+from accelerate.utils import TorchDynamoPlugin
+name = launch_command_parser().parse_args(["--dynamo_backend", "firesteel", "train.py"]).dynamo_backend
+assert TorchDynamoPlugin(name).to_kwargs()["backend"] == "firesteel" and "firesteel" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -1,6 +1,6 @@
 """An ahead-of-time autograd compiler for PyTorch: `torch.compile(model, backend="firesteel")`."""
 
-from firesteel import _accelerate
+import _firesteel_accelerate
 from firesteel._backend import compile
 from firesteel._compile.fallback import FallbackWarning
 from firesteel._core import InternalError, Unsupported, __version__, empty_cache
@@ -19,4 +19,5 @@ __all__ = [
     "explain",
 ]
 
-_accelerate.introduce()
+# TORCH_DEVICE_BACKEND_AUTOLOAD=0 keeps `import torch` from doing this.
+_firesteel_accelerate.introduce()
