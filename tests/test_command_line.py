@@ -167,14 +167,41 @@ def test_only_the_first_rank_writes_a_report(tmp_path, monkeypatch):
         (["run", "absent.py"], "no such file: absent.py"),
         (["explain", "-o", "report.txt", "train.py"], "must end in .html or .json"),
         (["explain", "-o", "absent/report.html", "train.py"], "cannot write"),
+        (["explain", "-o", "folder.html", "train.py"], "cannot write"),
+        (["explain", "-o", "train.py/report.html", "train.py"], "cannot write"),
         (["verify", "--calls", "0", "train.py"], "from 1 up"),
         ([], "required"),
     ],
 )
-def test_bad_command_is_refused_before_anything_runs(arguments, message, capsys):
+def test_bad_command_is_refused_before_anything_runs(arguments, message, capsys, tmp_path):
+    (tmp_path / "folder.html").mkdir()
     with pytest.raises(SystemExit) as exit:
         main(arguments)
     assert exit.value.code == 2 and message in capsys.readouterr().err
+
+
+def test_verify_fails_although_the_script_catches_the_error(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("firesteel._verify.case.Case.difference", lambda *_: True)
+    monkeypatch.setattr("firesteel._verify.diagnose", lambda *_: firesteel.VerificationError())
+    script = "import torch\ntry: torch.compile(torch.sin)(torch.ones(2))\nexcept RuntimeError: pass"
+    (tmp_path / "train.py").write_text(script)
+    assert main(["verify", "train.py"]) == 1
+    assert "calls that differed from eager: 1" in capsys.readouterr().err
+
+
+def test_script_may_fork_and_close_its_standard_error_in_isolated_mode(tmp_path):
+    script = """
+import os, sys
+print(sys.path, flush=True)
+os.wait() if os.fork() else sys.exit()
+with open(os.devnull, "w") as sys.stderr: pass
+"""
+    (tmp_path / "train.py").write_text(script)
+    plain, ours = (
+        subprocess.run([sys.executable, "-I", *words, "train.py"], capture_output=True, text=True, check=True)
+        for words in ([], ["-m", "firesteel", "verify"])
+    )
+    assert ours.stdout == plain.stdout and ours.stderr.count("calls that agreed") == 1
 
 
 def test_module_runs_as_a_program(tmp_path):

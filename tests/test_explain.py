@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
+from firesteel.functorch import memory_efficient_fusion
 
 pytestmark = pytest.mark.cpu
 
@@ -120,7 +121,27 @@ def test_fallback_is_reported(monkeypatch):
 
 def test_function_without_a_graph(tmp_path):
     report = firesteel.explain(lambda number: number + 1, 2)
-    assert "0 graphs" in str(report) and report.save(tmp_path / "empty.html").exists()
+    assert "nothing was compiled" in str(report) and report.save(tmp_path / "empty.html").exists()
+
+
+@pytest.mark.parametrize("make", [lambda: lambda x: x.sin() * 2, lambda: nn.Linear(3, 2)])
+def test_what_functorch_has_compiled_is_explained(make):
+    assert steps_of(firesteel.explain(memory_efficient_fusion(make()), torch.ones(3)), "forward")
+
+
+def test_a_generator_and_a_gradient_scaler_are_left_as_they_were():
+    weight, generator = nn.Parameter(torch.ones(2)), torch.Generator()
+    scaler, optimizer = torch.amp.GradScaler("cpu"), torch.optim.SGD([weight], 0.1)
+
+    def step():
+        scaler.scale((weight * torch.randn(2, generator=generator)).sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    step()
+    before = scaler.state_dict(), generator.get_state()
+    firesteel.explain(step)
+    torch.testing.assert_close((scaler.state_dict(), generator.get_state()), before)
 
 
 @pytest.mark.parametrize("whole_step", [False, True])

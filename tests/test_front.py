@@ -72,6 +72,7 @@ def test_modes_are_those_of_torch():
         ({"mode": "fastest"}, "max-autotune"),
         ({"options": {"fall_back": "error"}}, "'fallback'"),
         ({"options": {"fallback": True}}, "'warn', 'error'"),
+        ({"options": {"cuda_graphs": "no"}}, "true or false"),
     ],
 )
 def test_unknown_settings_list_what_is_accepted(keywords, listed):

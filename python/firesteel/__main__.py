@@ -8,9 +8,10 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from firesteel import __version__
 from firesteel._backend import backend
 from firesteel._command import doctor
-from firesteel._command.launch import launch, say
+from firesteel._command.launch import launch, say, standard_error
 from firesteel._explain.facts import gather
 from firesteel._explain.report import Report, is_json_name
 from firesteel._explain.session import Session
@@ -22,10 +23,14 @@ def _run(given: argparse.Namespace) -> int:
 
 
 def _verify(given: argparse.Namespace) -> int:
-    before = Verified.checks
+    checks, failures = Verified.checks, Verified.failures
     status = launch(given.script, given.arguments, backend, verify=given.calls or True)
-    say(f"calls that agreed with eager: {Verified.checks - before}")
-    return status
+    say(f"calls that agreed with eager: {Verified.checks - checks}")
+    if Verified.failures == failures:
+        return status
+    # The script may have caught the error, or met it in a thread.
+    say(f"calls that differed from eager: {Verified.failures - failures}")
+    return status or 1
 
 
 def _explain(given: argparse.Namespace) -> int:
@@ -37,7 +42,7 @@ def _explain(given: argparse.Namespace) -> int:
     # Under `torchrun`, every process has the same file to write.
     elif os.environ.get("RANK", "0") == "0":
         report = Report(gather(session, os.path.basename(given.script)))
-        print(report, file=sys.stderr)
+        print(report, file=standard_error())
         say(f"wrote {report.save(output)}")
     return status
 
@@ -54,9 +59,11 @@ def _output(name: str) -> Path:
         is_json_name(Path(name))
     except ValueError:
         raise argparse.ArgumentTypeError(f"the name must end in .html or .json: {name}") from None
-    if not os.access(Path(name).absolute().parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"cannot write to the folder of {name}")
-    return Path(name)
+    path = Path(name)
+    folder = path.absolute().parent
+    if path.is_dir() or not folder.is_dir() or not os.access(path if path.exists() else folder, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write to {name}")
+    return path
 
 
 def _positive(text: str) -> int:
@@ -67,6 +74,7 @@ def _positive(text: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m firesteel", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"firesteel {__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
 
     def add(name: str, action: Callable[[argparse.Namespace], int], purpose: str) -> argparse.ArgumentParser:

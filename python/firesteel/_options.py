@@ -47,13 +47,11 @@ class Options:
             fallback = _one_of(FALLBACKS, options["fallback"], "value of the option 'fallback'")
         else:
             fallback = _one_of(FALLBACKS, os.environ.get("FIRESTEEL_FALLBACK") or "warn", "value of FIRESTEEL_FALLBACK")
+        replays = options.get("cuda_graphs", mode in REPLAYING_MODES)
+        if replays not in (False, True):
+            raise ValueError(f"firesteel: the option 'cuda_graphs' must be true or false, and is {replays!r}")
         budget = Budget.parse(options.get("memory_budget"))
-        return Options(
-            fallback,
-            bool(options.get("cuda_graphs", mode in REPLAYING_MODES)),
-            verify=_calls_to_verify(options),
-            memory_budget=budget,
-        )
+        return Options(fallback, bool(replays), budget, _calls_to_verify(options))
 
 
 def _calls_to_verify(options: Mapping[str, object]) -> float:

@@ -13,7 +13,7 @@ import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 
@@ -25,7 +25,12 @@ _COMPILING_FOR_THE_USER = ("torch.compiler", "torch.nn.modules.module")
 
 
 def say(text: str) -> None:
-    print(f"firesteel: {text}", file=sys.stderr)
+    print(f"firesteel: {text}", file=standard_error())
+
+
+def standard_error() -> TextIO | None:
+    """A script may have sent `sys.stderr` to a file of its own, and closed that."""
+    return sys.__stderr__ if getattr(sys.stderr, "closed", False) else sys.stderr
 
 
 def launch(script: str, arguments: Sequence[str], backend: Callable[..., Any], **defaults: object) -> int:
@@ -51,7 +56,10 @@ def launch(script: str, arguments: Sequence[str], backend: Callable[..., Any], *
         return original(*args, **{**kwargs, "backend": backend, "options": options})
 
     torch.compile = compile
-    status = _run_as_main(script, arguments)
+    process, status = os.getpid(), _run_as_main(script, arguments)
+    if os.getpid() != process:
+        # A child that the script has forked has nothing to report.
+        sys.exit(status)
     if calls == 0:
         say("the script made no call of torch.compile in this process")
     return status
@@ -68,7 +76,9 @@ def _run_as_main(script: str, arguments: Sequence[str]) -> int:
     path, module = os.path.abspath(script), types.ModuleType("__main__")
     vars(module).update(__file__=path, __builtins__=builtins)
     sys.modules["__main__"], sys.argv = module, [script, *arguments]
-    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    # Unless -P or -I forbids it, Python has put the working folder first, where a script gets its own.
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+        sys.path[0] = os.path.dirname(os.path.realpath(script))
     try:
         exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
     except SystemExit as exit:

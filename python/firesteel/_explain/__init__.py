@@ -36,15 +36,14 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     """Compiles `function`, runs it forward and backward a few times on these arguments, and reports on that.
 
     Arguments, modules, optimizers, gradients and the random state are left as they were. A function or module that
-    `torch.compile` has returned is compiled afresh, with the same options.
+    `torch.compile` has returned is compiled afresh, with the same options. One from `firesteel.functorch` is compiled
+    as by `firesteel.compile`.
     """
     if not callable(function):
         raise TypeError(f"firesteel.explain takes a function or a module, and then its arguments; got {type(function)}")
     check_torch_version()
     follow_dynamo()
-    inner = getattr(getattr(function, "forward", function), "firesteel_wraps", None)
-    is_module = isinstance(function, torch.nn.Module)
-    original, settings = _torch.uncompiled(function if is_module else inner or function, _backend.backend)
+    original, settings, captures_more = _unwrapped(function)
     undo = Undo()
     session = Session(undo.note, finds_steps=False)
     flat, structure = pytree.tree_flatten((args, kwargs))
@@ -62,13 +61,13 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
         torch.compiler.set_stance(force_backend=backend),
     ):
         compiled = torch.compile(original, backend=backend, dynamic=dynamic, **isolation)
-        compiled = _backend.capturing_more(compiled) if inner else compiled
+        compiled = _backend.capturing_more(compiled) if captures_more else compiled
         deadline = None
         for _ in range(1 + _TIMED_STEPS):
             session.begin_step()
             try:
                 undo.note(reach)
-                with keeping_random_state(flat):
+                with keeping_random_state(reach):
                     _step(session, compiled, *pytree.tree_unflatten(_stand_ins(flat), structure))
             finally:
                 undo.apply()
@@ -76,6 +75,15 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
                 break
             deadline = deadline or time.monotonic() + _TIMING_SECONDS
         return Report(gather(session, getattr(original, "__name__", type(original).__name__)))
+
+
+def _unwrapped(function: Any) -> tuple[Any, dict[str, Any], bool]:
+    """What it was compiled from, the keywords of that compile, and whether Dynamo is to capture more than usual."""
+    if (traced := getattr(function, "firesteel_traces", None)) is not None:
+        return traced, {}, True
+    inner = getattr(getattr(function, "forward", function), "firesteel_wraps", None)
+    compiled = function if isinstance(function, torch.nn.Module) else inner or function
+    return *_torch.uncompiled(compiled, _backend.backend), inner is not None
 
 
 def _stand_ins(flat: list[Any]) -> list[Any]:

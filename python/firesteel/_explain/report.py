@@ -78,6 +78,9 @@ def _summary(data: Facts) -> Iterator[str]:
     yield from _listed([f"break at {_place(found['line'])}: {found['reason']}" for found in breaks])
     yield from _listed([f"{graph['function']} recompiled: {graph['recompile_reasons'][0]}" for graph in recompiled])
     yield from _listed([f"{graph['function']}: {graph['fallback']}" for graph in graphs if graph["fallback"]])
+    if not graphs:
+        yield "  nothing was compiled: Dynamo has captured no operator on tensors"
+        return
     stages = ", ".join(f"{stage} {_time(seconds)}" for stage, seconds in data["compile_seconds"].items() if seconds)
     yield f"compile   {_time(sum(data['compile_seconds'].values()))} ({stages})"
     programs = [program for graph in graphs for program in graph["programs"] if program["calls"]]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
@@ -19,14 +20,14 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from firesteel import _torch
 
-_OWNERS = (Module, Optimizer, LRScheduler)
+_OWNERS = (Module, Optimizer, LRScheduler, GradScaler, torch.Generator)
 _DEPTH = 4
 _LONGEST = 1000
 """A longer container is taken for a data set, and not searched."""
 
 
 def within_reach(function: Any, args: Sequence[Any]) -> list[Any]:
-    """The tensors that it takes or names, and the modules, optimizers and schedules a few references away.
+    """The tensors that it takes or names, and the modules, generators and other owners of state near it.
 
     The arguments of its graphs are too late for what it does before them, such as `zero_grad`.
     """
@@ -63,7 +64,7 @@ def keeping_attributes(reach: Sequence[Any]) -> Iterator[None]:
     """Undoes assignments, such as that of a buffer or of an optimizer's first state, and draws of Python and NumPy."""
     owners = [owner for value in reach for owner in (value.modules() if isinstance(value, Module) else [value])]
     # A lazy module that has become an ordinary one cannot go back.
-    tables = [vars(owner) for owner in owners if not isinstance(owner, (Tensor, LazyModuleMixin))]
+    tables = [vars(owner) for owner in owners if not isinstance(owner, (Tensor, torch.Generator, LazyModuleMixin))]
     tables += [inner for table in tables for inner in table.values() if isinstance(inner, dict)]
     tables += [
         it for owner in owners if isinstance(owner, Optimizer) for it in (*owner.state.values(), *owner.param_groups)
@@ -102,6 +103,8 @@ class Undo:
                 self.note([*value.parameters(), *value.buffers()])
             elif isinstance(value, Optimizer):
                 self.note(_torch.pytree.tree_leaves([value.param_groups, list(value.state.values())]))
+            elif isinstance(value, GradScaler):
+                self.note(vars(value).values())
             elif type(value) in (Tensor, torch.nn.Parameter) and id(value) not in self._tensors:
                 self._note_tensor(value)
 

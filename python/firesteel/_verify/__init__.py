@@ -29,8 +29,8 @@ __all__ = ["VerificationError", "Verified"]
 class Verified:
     """A compiled graph whose first `options.verify` calls are checked."""
 
-    checks = 0
-    """How many calls have passed in this process."""
+    checks = failures = 0
+    """How many calls have passed in this process, and how many have not."""
 
     def __init__(self, module: GraphModule, examples: Sequence[Any], options: Options, compiler: Compiler) -> None:
         # The compiler may change the graph that it is given.
@@ -62,6 +62,7 @@ class Verified:
         found = case.difference(actual, expected)
         del actual, expected
         if found:
+            Verified.failures += 1
             raise diagnose(case, found, self._compiler, self._options)
         Verified.checks += 1
         return None
