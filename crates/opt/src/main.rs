@@ -1,5 +1,6 @@
 //! `firesteel-opt`: reads the text form of any stage, runs passes on it, and prints the result.
 
+mod check;
 mod passes;
 
 use std::fs::File;
@@ -8,7 +9,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use firesteel_autograd::Budget;
-use firesteel_text::{Any, MOST_BYTES, ParseError};
+use firesteel_text::{MOST_BYTES, ParseError};
 use lexopt::prelude::*;
 
 use crate::passes::{PASSES, Pass};
@@ -85,7 +86,7 @@ fn run(Request { file, passes, budget }: &Request) -> Result<String, String> {
         None => read(io::stdin().lock()),
     };
     let bytes = bytes.map_err(|error| format!("{name}: error: {error}"))?;
-    let stage = decode(&bytes).and_then(Any::parse);
+    let stage = decode(&bytes).and_then(check::parse);
     let stage =
         stage.map_err(|ParseError { line, column, message }| format!("{name}:{line}:{column}: error: {message}"))?;
     passes::run(stage, passes, *budget).map_err(|message| format!("{name}: error: {message}"))

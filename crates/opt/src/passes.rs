@@ -48,7 +48,6 @@ impl FromStr for Pass {
 }
 
 pub fn run(mut stage: Any, passes: &[Pass], budget: Budget) -> Result<String, String> {
-    verify(&stage).map_err(|BrokenIr(problem)| format!("the text is not valid: {problem}"))?;
     let mut comment = String::new();
     for &pass in passes {
         comment.clear();

@@ -58,13 +58,14 @@ fn a_file_from_windows_gives_the_same() {
 fn what_is_wrong_is_named_with_its_place() {
     let (deep, long) = (format!("() = user.op {}", "[".repeat(1 << 20)), vec![b'\n'; (64 << 20) + 1]);
     let graph = b"v0: f32[2] = input\nreturn v0";
-    let cases: [(&str, &[u8]); 11] = [
+    let cases: [(&str, &[u8]); 12] = [
         ("", "\u{feff}\r\nt0: f32[2] = argument\r\n\r\nt1: f32[2 = aten.neg.default t0".as_bytes()),
         ("", b"t0: f32[2] = argument\n# caf\xe9"),
         ("", b""),
         ("", deep.as_bytes()),
         ("", &long),
-        ("", b"v0: f32[2] = input; v1: f32[3] = aten.neg.default v0; return v1"),
+        ("", b"v0: f32[2] = input; v7: f32[3] = aten.neg.default v0; return v7"),
+        ("", b"t0: f32[2] = argument\nt1: f32[2] = aten.neg.default t0\n t2: f64[2] = aten.neg.default t1\nreturn t2"),
         ("-p schedule", graph),
         ("-p backward", graph),
         ("-p fuse", graph),
@@ -79,7 +80,8 @@ fn what_is_wrong_is_named_with_its_place() {
         1 <stdin>:1:1: error: expected a definition or `return`, found the end of the text
         1 <stdin>:1:79: error: this is nested more than 64 deep
         1 <stdin>: error: the text is longer than 64 MiB
-        1 <stdin>: error: the text is not valid: v1 is a f32[3], but aten.neg.default gives a f32[2]
+        1 <stdin>:1:21: error: the result is a f32[3], but aten.neg.default gives a f32[2]
+        1 <stdin>:3:2: error: the result is a f64[2], but aten.neg.default gives a f32[2]
         1 <stdin>: error: schedule: it takes primitives, which `lower` makes
         1 <stdin>: error: backward=0: the graph has 0 autograd nodes, which are made of values marked `grad`
         2 firesteel-opt: unknown pass "fuse"; the passes are functionalize, simplify, gradients, forward, backward[=N], lower, schedule

@@ -19,6 +19,9 @@ use crate::parser::Parser;
 use crate::printer::{Printer, nonzero, tag, tag_list};
 use crate::{Parsed, Text};
 
+/// Rebuilding a view takes a slot for each result before it.
+const MOST_RESULTS: usize = 1 << 22;
+
 impl Text for (Graph, Boundary) {
     fn print(&self, printer: &mut Printer) {
         let (graph, boundary) = self;
@@ -97,7 +100,7 @@ fn visible(p: &mut Parser) -> Parsed<VisibleTensor> {
     } else if p.eat("output")? {
         Source::Result { output: p.number()?, version: p.tagged("!version", Parser::number)?.unwrap_or(0) }
     } else if p.eat("view")? {
-        let (call, result) = (p.call()?, p.tagged("!result", Parser::number)?.unwrap_or(0));
+        let (call, result) = (p.call()?, p.tagged("!result", |p| p.position("a result", MOST_RESULTS))?.unwrap_or(0));
         Source::View { call, result, grad_enabled: !p.eat("!no_grad")? }
     } else {
         return p.expected("`argument`, `output` or `view`");

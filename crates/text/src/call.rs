@@ -112,8 +112,7 @@ impl Parser<'_> {
             call.effect = Effect::Ordered;
         }
         let operands = call.operands().len();
-        let position = |text: &str| text.parse().ok().filter(|&at| at < operands);
-        call.writes = self.tagged_list("!writes", |p| p.convert("the position of an operand", position))?;
+        call.writes = self.tagged_list("!writes", |p| p.position("an operand", operands))?;
         Ok(call)
     }
 
@@ -135,18 +134,17 @@ impl Parser<'_> {
         }
     }
 
-    pub fn derivative<Body: Text>(&mut self) -> Parsed<Option<Derivative<Body>>> {
-        let input = |p: &mut Self| {
-            let kind = p.convert("`operand`, `result` or `tangent`", |word| match word {
-                "operand" => Some(DerivativeInput::Operand as fn(_) -> _),
-                "result" => Some(DerivativeInput::Result),
-                "tangent" => Some(DerivativeInput::Tangent),
-                _ => None,
-            })?;
-            p.number().map(kind)
+    pub fn derivative<T: Operand, Body: Text>(&mut self, call: &Call<T>) -> Parsed<Option<Derivative<Body>>> {
+        let operand = |p: &mut Self| p.position("an operand", call.operands().len());
+        let result = |p: &mut Self| p.position("a result", call.results.len());
+        let input = |p: &mut Self| match p.next.text {
+            "operand" => p.after("operand", operand).map(DerivativeInput::Operand),
+            "result" => p.after("result", result).map(DerivativeInput::Result),
+            "tangent" => p.after("tangent", result).map(DerivativeInput::Tangent),
+            _ => p.expected("`operand`, `result` or `tangent`"),
         };
         self.given("derivative", |p| {
-            let (inputs, gradients) = (p.list("()", input)?, p.after("for", |p| p.list("()", Self::number))?);
+            let (inputs, gradients) = (p.list("()", input)?, p.after("for", |p| p.list("()", operand))?);
             Ok(Derivative { inputs, gradients, body: p.block(Body::parse)? })
         })
     }

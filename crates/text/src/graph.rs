@@ -52,7 +52,8 @@ impl Text for Graph {
             let (checkpointed, stale) = (p.eat("!checkpointed")?, p.tagged_list("!stale", Parser::operand)?);
             let altered = p.tagged_list("!altered", Parser::operand)?;
             call.loc = p.end_with_location()?;
-            graph.nodes.push(Node { call, derivative: p.derivative()?.map(Arc::new), checkpointed, stale, altered });
+            let derivative = p.derivative(&call)?.map(Arc::new);
+            graph.nodes.push(Node { call, derivative, checkpointed, stale, altered });
         }
         graph.overwrites = p.overwrites(&graph.inputs)?;
         let end;

@@ -99,6 +99,11 @@ impl<'a> Parser<'a> {
         self.convert("a number in range", |digits| format!("{sign}{digits}").parse().ok())
     }
 
+    /// The position of `what` among `count`.
+    pub fn position(&mut self, what: &str, count: usize) -> Parsed<usize> {
+        self.convert(&format!("the position of {what}"), |text| text.parse().ok().filter(|&at| at < count))
+    }
+
     pub fn string(&mut self) -> Parsed<String> {
         self.convert("a string with valid escapes", |text| unescape(text.strip_prefix('"')?.strip_suffix('"')?))
     }

@@ -63,6 +63,11 @@ impl<'a> Parser<'a> {
         if sizes.len() > MOST_DIMENSIONS || terms > MOST_TERMS {
             return Err(self.error(start, "this type has too many dimensions, or sizes that are too long"));
         }
+        let mut fixed = sizes.iter().filter_map(Size::as_const);
+        let is_empty = fixed.clone().any(|size| size == 0);
+        if fixed.clone().any(|size| size < 0) || (!is_empty && fixed.try_fold(1, i64::checked_mul).is_none()) {
+            return Err(self.error(start, "this type has a negative size, or more elements than 64 bits can count"));
+        }
         let layout = |p: &mut Self| Ok(if p.eat("opaque")? { None } else { Some(p.commas(Self::size)?) });
         let strides: Option<Vec<Size>> =
             if self.next.text == "{" { self.within("{}", layout)? } else { Some(contiguous_strides(&sizes)) };

@@ -113,7 +113,7 @@ fn definition(p: &mut Parser, trace: &mut Trace) -> Parsed<()> {
     trace.statements.push(if is_view {
         Statement::View { call, grad_enabled: !is_tagged }
     } else {
-        Statement::Compute { call, derivative: p.derivative()?.map(Box::new), checkpointed: is_tagged }
+        Statement::Compute { derivative: p.derivative(&call)?.map(Box::new), call, checkpointed: is_tagged }
     });
     Ok(())
 }

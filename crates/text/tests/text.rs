@@ -60,6 +60,9 @@ fn errors_name_the_line_the_column_and_the_cause() {
         "v0: f32[2.5] = input",
         "v0: f32[2]{1, 1} = input",
         "v0: f32[99999999999999999999] = input",
+        "v0: f32[2, -1] = input",
+        "v0: f32[4294967296, 4294967296] = input",
+        "v0: f32[] = user.op\nderivative (tangent 1) for () {",
         "() = user.op \"é\", ?",
         "() = user.op \"open",
         "() = user.op py.add(1)",
@@ -82,6 +85,9 @@ fn errors_name_the_line_the_column_and_the_cause() {
         line 1, column 9: expected an integer
         line 1, column 5: this type needs one stride for each size
         line 1, column 9: expected an integer of 64 bits, found `99999999999999999999`
+        line 1, column 5: this type has a negative size, or more elements than 64 bits can count
+        line 1, column 5: this type has a negative size, or more elements than 64 bits can count
+        line 2, column 21: expected the position of a result, found `1`
         line 1, column 19: unexpected character '?'
         line 1, column 14: this string never ends
         line 1, column 14: `py.add` takes 2 operands
