@@ -202,6 +202,18 @@ def test_inductors_inner_compiler_takes_our_graphs():
         assert_close(*([result, torch.autograd.grad(result.sum(), inputs)] for result in results))
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_attention_under_the_core_decompositions(dynamic):
+    layer, x, graphs = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0), leaf(3, 2, 4), Keeping()
+    backend = api.aot_autograd(fw_compiler=graphs, decompositions=torch._decomp.core_aten_decompositions())
+    compiled = torch.compile(lambda x: layer(x), backend=backend, dynamic=dynamic)
+    assert_close(*(torch.autograd.grad(function(x).sin().sum(), x) for function in (compiled, layer)))
+    with torch.no_grad():
+        assert_close(compiled(x), layer(x))
+    assert not any("attention" in str(node.target) for node in graphs[-1].graph.nodes if node.op == "call_function")
+
+
 def test_decompositions_that_make_no_sense_are_named():
     with pytest.raises(TypeError, match="decompositions must map operators"):
         aot_function(torch.sin, nop, decompositions=[aten.sin])

@@ -155,6 +155,23 @@ def test_once_differentiable_refuses_a_second_derivative(compile):
             two_derivatives(function)
 
 
+class Refusing(Cube):
+    @staticmethod
+    def backward(ctx, gradient):
+        if torch.is_grad_enabled():
+            raise RuntimeError("no second derivative")
+        return gradient * 3 * ctx.saved_tensors[0].square()
+
+
+def test_a_backward_that_refuses_create_graph_is_compiled(compile):
+    def f(x, y):
+        return [Refusing.apply(x).sin() * y]
+
+    assert_close(each_gradient(compile(f)), each_gradient(f))
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        two_derivatives(compile(lambda x: Refusing.apply(x).sin()))
+
+
 def test_a_compiler_gets_only_operators_for_once_differentiable():
     def compiler(module, _):
         kinds.update(type(node.target) for node in module.graph.nodes if node.op == "call_function")

@@ -17,7 +17,7 @@ from torch.autograd.function import BackwardCFunction, FunctionCtx, once_differe
 from firesteel import _torch
 from firesteel._record.derivatives import apply_function, record_function
 from firesteel._record.recorder import Recorder
-from firesteel._record.trace import Compute, Slot, slots_in, tensors_in
+from firesteel._record.trace import Compute, Slot, Write, slots_in, tensors_in
 from firesteel._torch import pytree
 from firesteel.functorch._patches import patched
 from firesteel.functorch._ties import edges_behind
@@ -163,17 +163,29 @@ class CustomFunctions:
 
     def _run_backward(self, function: Any, ctx: Any, tangents: list[Any]) -> list[Any]:
         backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
-        given = tensors_in(tangents)
-        self._is_in_backward = True
+        given, recorder = tensors_in(tangents), Recorder.current()
+        assert recorder is not None
+
+        def run(creates_graph: bool) -> list[Any]:
+            self._is_in_backward = True
+            try:
+                with torch.set_grad_enabled(creates_graph), self.catching(), self._tracer.active():
+                    made = backward(ctx, *([[*tangents]] if getattr(function, "boxed_grads_call", False) else tangents))
+            finally:
+                self._is_in_backward = False
+            return self._tracer.lift(list(made) if isinstance(made, tuple) else [made])  # type: ignore[no-any-return]
+
         try:
-            # One trace serves both kinds of pass, so it takes the path of `create_graph`.
-            with torch.enable_grad(), self.catching(), self._tracer.active():
-                returned = backward(ctx, *([tangents] if getattr(function, "boxed_grads_call", False) else tangents))
-        finally:
-            self._is_in_backward = False
-        gradients: list[Any] = self._tracer.lift(list(returned) if isinstance(returned, tuple) else [returned])
-        if not _is_marked_once(inspect.unwrap(backward, stop=_is_marked_once)):
-            return gradients
+            # One trace serves both kinds of pass, so it takes the path of `create_graph` if there is one.
+            gradients = run(creates_graph=True)
+            if not _is_marked_once(inspect.unwrap(backward, stop=_is_marked_once)):
+                return gradients
+        except Exception:
+            if any(
+                isinstance(done, Write) or getattr(done, "ordered", False) for done in recorder.recording.statements
+            ):
+                raise
+            gradients = run(creates_graph=False)
         seal = _record_seal(given)
         return [it.detach() + seal.to(it.device) if _is_dense(it) else it for it in gradients]
 

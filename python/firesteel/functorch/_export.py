@@ -44,6 +44,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
 _RESHAPES = ("aten.view.default", "aten._unsafe_view.default")
 # These read their first operand's storage, from its start.
 _BY_STORAGE = ("aten.as_strided.default", "aten.as_strided_scatter.default", "aten.view.dtype")
+_ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"
 _WITH_STATISTICS = _torch.BATCH_NORM_WITH_STATISTICS
 
 
@@ -175,6 +176,12 @@ class Exporter:
             # `make_fx` would decompose it unasked, and might pick other pixels than eager does.
             _torch.add_node("call_function", op, args, result := self.dense(types[0]))
             return [result]
+        if node.op == _ATTENTION:
+            # PyTorch's decomposition gives the weights in the place of the statistics, which a backward needs.
+            is_trained = isinstance(statistics := node.results[1], Value) and statistics.id in graph.outputs
+            with _torch.swap_decompositions({}) if is_trained else contextlib.nullcontext():
+                output, second = _invoke(node.op, args)
+            return [output, second] if second.dim() < output.dim() else [output]
         if node.op == str(_torch.ASSERT_SCALAR) and args[0] is False:
             # A missing derivative, which is an error only in a pass that reaches it.
             _torch.add_node("call_function", _torch.ASSERT_SCALAR, args, None)
