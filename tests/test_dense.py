@@ -40,6 +40,21 @@ def test_products(isa, dynamic):
         assert_as_accurate_as_eager(products, *map(torch.randn, shapes), dynamic=dynamic)
 
 
+@pytest.mark.parametrize("poisoned", [None, 0, 1], ids=["finite", "input", "weight"])
+def test_tokens_that_the_loss_ignores_are_skipped_but_pass_on_their_nans(isa, poisoned):
+    def loss(x, weight, labels):
+        hidden = F.linear(x, weight)
+        return F.cross_entropy(hidden.where(labels[:, None] >= 0, 0), labels)
+
+    operands = torch.randn(300, 400), torch.randn(500, 400) / 20
+    labels = torch.randint(500, (300,)).masked_fill(torch.arange(300) % 7 != 3, -100)
+    if poisoned is not None:
+        operands[poisoned][5, 9] = torch.inf
+    leaves = [operand.requires_grad_() for operand in operands]
+    versions = torch.compile(loss, backend="firesteel"), loss
+    torch.testing.assert_close(*(torch.autograd.grad(f(*leaves, labels), leaves) for f in versions), equal_nan=True)
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(5, 9), (197, 197), (300, 290)])
 @pytest.mark.parametrize("form", ["plain", "causal", "masked", "grouped"])
 def test_attention(isa, form, queries, keys):

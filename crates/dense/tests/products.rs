@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use fastrand::Rng;
 use firesteel_cpu::Isa;
-use firesteel_dense::{Matrix, Product, Real};
+use firesteel_dense::{Abridged, Matrix, Product, Real};
 use threads::Threads;
 
 /// Elements, with NaN in the gaps between them.
@@ -107,5 +107,70 @@ fn products_are_exact_and_touch_nothing_else() {
             check::<f32>(isa, seed);
             check::<f64>(isa, seed);
         }
+    }
+}
+
+/// Whether the product was abridged. Most rows or terms of one factor are zeros, some but for one element, and a few
+/// elements of the other factor are not finite.
+fn check_abridged<T: Real + From<f32> + Into<f64>>(seed: u64) -> bool {
+    let Some(multiplier) = Isa::available().into_iter().filter_map(T::multiplier).last() else { return true };
+    let mut rng = Rng::with_seed(seed);
+    let lines = if seed % 8 < 2 { rng.usize(2200..2600) } else { rng.usize(200..400) };
+    let (other, columns, by_rows) = (rng.usize(230..260), rng.usize(230..260), seed.is_multiple_of(2));
+    let [rows, depth] = if by_rows { [lines, other] } else { [other, lines] };
+    let mut left = Operand::<T>::new(&mut rng, [1, rows, depth], &[if by_rows { 0 } else { 2 }]);
+    let mut right = Operand::<T>::new(&mut rng, [1, depth, columns], if by_rows { &[0, 2] } else { &[0] });
+    let mut addend = rng.bool().then(|| Operand::<T>::new(&mut rng, [1, rows, columns], &[0, 1]));
+    let [mut result, mut want] = [0; 2].map(|_| Operand::<T>::new(&mut rng.clone(), [1, rows, columns], &[0]));
+
+    let set = |operand: &mut Operand<T>, [row, column]: [usize; 2], value: f32| {
+        let place = operand.place([0, row, column]);
+        operand.memory[place] = value.into();
+    };
+    let is_left = by_rows || rng.bool();
+    let (sparse, length) = if is_left { (&mut left, other) } else { (&mut right, columns) };
+    let index = |line, at| if is_left && !by_rows { [at, line] } else { [line, at] };
+    let share = if seed % 8 < 2 { 0.53 } else { *rng.choice(&[0.7, 0.98, 1.0]).unwrap() };
+    for line in 0..lines {
+        if rng.f32() < share {
+            (0..length).for_each(|at| set(sparse, index(line, at), if at % 3 == 0 { -0.0 } else { 0.0 }));
+        }
+        if share < 1.0 && rng.u8(..50) == 0 {
+            set(sparse, index(line, length - 1), if rng.u8(..20) == 0 { f32::NAN } else { 1.0 });
+        }
+    }
+    let (dense, sides) = if is_left { (&mut right, [depth, columns]) } else { (&mut left, [rows, depth]) };
+    for value in [f32::INFINITY, f32::NEG_INFINITY, f32::NAN].into_iter().take(rng.usize(..4)) {
+        set(dense, sides.map(|side| rng.usize(..side)), value);
+    }
+
+    let (left, right, addend) = (left.matrix(), right.matrix(), addend.as_mut().map(Operand::matrix));
+    let product = Product { batch: 1, rows, columns, depth, left, right, addend, result: result.matrix() };
+    let (pool, finished) = (Threads([1, 2, 7][rng.usize(..3)]), Mutex::new(0));
+    let same = |got: T, want: T| {
+        got.into().to_bits() == want.into().to_bits() || [got, want].iter().all(|&it| it.into().is_nan())
+    };
+    // SAFETY: each operand's memory holds all of its elements, and lives on in this function.
+    unsafe {
+        multiplier.run(&Product { result: want.matrix(), ..product }, &pool);
+        let Some(abridged) = Abridged::of(&product, &pool) else { return false };
+        let mut workspace = vec![T::from(f32::NAN); abridged.workspace()];
+        abridged.run(&multiplier, workspace.as_mut_ptr(), &pool, &|part| {
+            for [_, row, column] in indices([1, part.rows.len(), part.columns.len()]) {
+                let at = want.place([0, part.rows.start + row, part.columns.start + column]);
+                assert!(same(*first_of(&product.result).add(at), want.memory[at]), "seed {seed}: a part is not final");
+            }
+            *finished.lock().unwrap() += part.rows.len() * part.columns.len();
+        });
+    }
+    assert_eq!(finished.into_inner().unwrap(), rows * columns);
+    assert!(result.memory.iter().zip(want.memory).all(|(&got, want)| same(got, want)), "seed {seed}");
+    true
+}
+
+#[test]
+fn an_abridged_product_is_the_whole_one_with_its_nans() {
+    for seed in 0..32 {
+        assert!(check_abridged::<f32>(seed) && check_abridged::<f64>(seed + 32), "seed {seed} is not abridged");
     }
 }

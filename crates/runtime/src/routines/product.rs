@@ -1,7 +1,7 @@
 //! `mm`, `bmm` and `mv`, and their forms with an addend, with no scaling.
 
 use firesteel_cpu::{Isa, ThreadPool};
-use firesteel_dense::{Finish, HalfMultiplier, Multiplier, Product, Real, library_is_tuned, slow_dtypes};
+use firesteel_dense::{Abridged, Finish, HalfMultiplier, Multiplier, Product, Real, library_is_tuned, slow_dtypes};
 use firesteel_ir::program::{View, Window};
 use firesteel_ir::{Arg, Call, DType, Size};
 
@@ -64,8 +64,16 @@ fn product<T>(operands: &[Operand]) -> Result<Product<T>, RunError> {
 
 impl<T: Real> Multiply for Multiplier<T> {
     unsafe fn multiply(&self, operands: &[Operand], pool: &dyn ThreadPool, finish: &Finish) -> Result<(), RunError> {
+        let product = product(operands)?;
         // SAFETY: the caller's promise, for the sizes that `product` checks.
-        unsafe { self.run_then(&product(operands)?, pool, finish) };
+        unsafe {
+            match Abridged::of(&product, pool) {
+                Some(abridged) => {
+                    abridged.run(self, workspace::<T>(abridged.workspace())?.address().cast(), pool, finish)
+                }
+                None => self.run_then(&product, pool, finish),
+            }
+        }
         Ok(())
     }
 }
