@@ -5,7 +5,6 @@
 //! that share no work have nodes, and saved tensors, of their own.
 
 use std::cmp::Reverse;
-use std::rc::Rc;
 
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::SourceLoc;
@@ -13,6 +12,7 @@ use firesteel_ir::boundary::{Boundary, Source, Visible};
 use firesteel_ir::graph::{Graph, NodeId, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::sets::{Set, Sets};
 use crate::simplify::push_copy;
 
 /// The tensor that stands for a value in autograd's graph.
@@ -105,34 +105,32 @@ fn differentiable_operands(graph: &Graph, node: NodeId) -> impl Iterator<Item = 
 
 /// The segments, each after those that it takes inputs from.
 pub fn split(graph: &Graph, roles: &Roles) -> Vec<Segment> {
-    let mut sets = Sets::default();
-    let mut downstream: SecondaryMap<Value, Option<SetId>> = SecondaryMap::new();
-    let mut members: FxHashMap<SetId, Vec<NodeId>> = FxHashMap::default();
+    let mut sets = Sets::of(graph);
+    let mut downstream: SecondaryMap<Value, Set> = SecondaryMap::new();
+    let mut members: FxHashMap<Set, Vec<NodeId>> = FxHashMap::default();
     for (id, node) in graph.nodes.iter().rev() {
-        let mut signature = None;
+        let mut signature = Set::EMPTY;
         for &result in node.call.tensor_results().filter(|&&result| graph.values[result].requires_grad) {
             let own = match roles[result] {
                 Role::Hidden => downstream[result],
-                Role::Output(_) | Role::Written { .. } => Some(sets.intern(vec![result])),
-                Role::Argument(_) | Role::View(_) => None,
+                Role::Output(_) | Role::Written { .. } => sets.single(result),
+                Role::Argument(_) | Role::View(_) => continue,
             };
-            signature = own.map(|own| sets.union(signature, own)).or(signature);
+            signature = sets.union(signature, own);
         }
-        let Some(signature) = signature.filter(|_| differentiable_operands(graph, id).next().is_some()) else {
+        if signature == Set::EMPTY || differentiable_operands(graph, id).next().is_none() {
             continue;
-        };
+        }
         members.entry(signature).or_default().push(id);
         for operand in differentiable_operands(graph, id).filter(|&operand| roles[operand] == Role::Hidden) {
-            downstream[operand] = Some(sets.union(downstream[operand], signature));
+            downstream[operand] = sets.union(downstream[operand], signature);
         }
     }
 
     // Along an edge, either the earliest member of the signature becomes later, or the signature shrinks.
     let mut members: Vec<_> = members.into_iter().collect();
-    members.sort_by_key(|(signature, nodes)| {
-        let set = &sets.members[*signature];
-        (set[0], Reverse(set.len()), nodes[0])
-    });
+    members
+        .sort_by_cached_key(|&(signature, ref nodes)| (sets.first(signature), Reverse(sets.len(signature)), nodes[0]));
     let nodes = members.into_iter().map(|(_, nodes)| nodes.into_iter().rev().collect());
     let mut segments: Vec<_> = nodes.map(|nodes| Segment { nodes, ..Segment::default() }).collect();
     connect(graph, roles, &mut segments);
@@ -157,37 +155,5 @@ fn connect(graph: &Graph, roles: &Roles, segments: &mut [Segment]) {
             }
         }
         read_elsewhere.extend(inputs.iter().copied());
-    }
-}
-
-type SetId = usize;
-
-/// Sorted sets of values, each held once, so that the union of equal sets costs nothing.
-#[derive(Default)]
-struct Sets {
-    members: Vec<Rc<[Value]>>,
-    ids: FxHashMap<Rc<[Value]>, SetId>,
-    unions: FxHashMap<(SetId, SetId), SetId>,
-}
-
-impl Sets {
-    fn intern(&mut self, members: Vec<Value>) -> SetId {
-        *self.ids.entry(members.into()).or_insert_with_key(|members| {
-            self.members.push(members.clone());
-            self.members.len() - 1
-        })
-    }
-
-    fn union(&mut self, a: Option<SetId>, b: SetId) -> SetId {
-        let Some(a) = a.filter(|&a| a != b) else { return b };
-        if let Some(&known) = self.unions.get(&(a, b)) {
-            return known;
-        }
-        let mut members = [&self.members[a][..], &self.members[b][..]].concat();
-        members.sort(); // The stable sort merges two sorted runs in linear time.
-        members.dedup();
-        let union = self.intern(members);
-        self.unions.insert((a, b), union);
-        union
     }
 }
