@@ -176,3 +176,56 @@ def test_an_optimizer_steps_in_our_kernels(name):
     programs, _, library = _core._census()
     assert programs
     assert not [name for name in library if "_foreach" in name]
+
+
+ODD_ARGUMENTS = [
+    "x.char().sub(x.char(), alpha=-128)",
+    "x.char().sub(x.char(), alpha=128)",
+    "x.lerp(x + 1, 1e39)",
+    "x ** (2**24 + 1.0)",
+    "x ** (2 + 1e-9)",
+    "x.logit(1e39)",
+    "x.roll(-(2**63))",
+    "x.diagonal(-(2**63)) + 1",
+    "x.var(correction=-(2**63))",
+    "x.var(correction=torch.nan)",
+    "torch.linalg.vector_norm(x, 1e39)",
+    "F.elu(x * torch.nan, 0.0)",
+    "F.huber_loss(x, x.double() + 1)",
+    "x.view(2, 3, 4).unique(dim=-1)",
+    "x.long().t().gcd(x.long().view(6, 4)[None].expand(2, -1, -1))",
+    "torch.cat([torch.complex(x, x), x.double()])",
+    "torch.linalg.vector_norm(torch.complex(x, x), out=x.new_zeros(()))",
+    "torch.linalg.matrix_rank(x, out=torch.full((), 9))",
+    "torch.istft(torch.complex(x, x).t()[:5], 8, 2, window=x.flatten()[:8] + 9)",
+    "torch.istft(torch.complex(x, x).t()[:5], 8, 8, window=x.flatten()[:8].relu())",
+]
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(IS_OLD_TORCH, reason="older versions check fewer numbers")
+@pytest.mark.parametrize("expression", ODD_ARGUMENTS)
+def test_odd_arguments_get_eagers_result_or_refusal(expression):
+    function, x = eval(f"lambda x: {expression}", SCOPE), torch.linspace(-1, 3, 24).view(4, 6)
+    # Dynamo refuses some of these first. The last two operators are replaced in its graph.
+    compiled = (firesteel.compile if "istft" in expression or "rank" in expression else specialize)(function)
+    try:
+        want = function(x)
+    except RuntimeError:
+        with pytest.raises(RuntimeError):
+            compiled(x)
+    else:
+        torch.testing.assert_close(compiled(x), want, equal_nan=True, check_stride=True)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "F.smooth_l1_loss(x * torch.tensor([1, torch.inf, 1]), x.detach(), beta=torch.inf)",
+        "torch.view_as_real(torch.complex(x, x).zero_()) + x[:, None]",
+    ],
+)
+def test_gradients_under_odd_arguments(expression):
+    x = torch.tensor([-1.0, 2.0, 3.0], requires_grad=True)
+    got, want = (torch.autograd.grad(y, x, torch.ones_like(y)) for y in both(expression, x))
+    torch.testing.assert_close(got, want, equal_nan=True)

@@ -170,3 +170,19 @@ def test_a_gradient_that_sums_a_views_and_ours_has_the_layout_of_the_later(compi
     x = leaf(3, 3)
     functions = [lambda x: (x.t(), x.repeat(2, 1, 1)), lambda x: (x.repeat(2, 1, 1), x.t())]
     return [gradients(compile(function)(x), x)[0].stride() for function in functions]
+
+
+@as_in_eager
+def test_the_branch_taken_gives_zeros_to_an_operand_that_it_does_not_use(compile):
+    run = compile(lambda p, x, y: torch.cond(p, lambda x, y: x.sin(), lambda x, y: y.cos(), (x * 2, y)) + 1)
+    x, y = leaf(3), leaf(3)
+    return [gradients(run(torch.tensor(p), x, y), x, y) for p in (True, False)]
+
+
+@as_in_eager
+def test_a_derivative_that_is_not_implemented_raises_only_in_the_backward(compile):
+    x = (torch.rand(3) + 1).requires_grad_()
+    y = compile(lambda x: torch.igamma(x, x.detach() + 1) * 2)(x)
+    with pytest.raises(NotImplementedError):
+        y.sum().backward()
+    return y

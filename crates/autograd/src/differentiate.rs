@@ -2,7 +2,7 @@
 
 use cranelift_entity::{EntitySet, SecondaryMap};
 use firesteel_ir::graph::{Graph, NodeId, Value};
-use firesteel_ir::{Arg, Call, CompileError, Effect, ErrorKind, Size, SourceLoc, TensorType};
+use firesteel_ir::{Arg, Call, CompileError, Effect, ErrorKind, SourceLoc, TensorType};
 
 use crate::rebuild::emit;
 use crate::recorded::{Buffer, backward_writes, held_by, inline};
@@ -73,7 +73,8 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
         }
         for ((&operand, gradient), wanted) in operands.into_iter().zip(gradients).zip(wanted) {
             if let Some(gradient) = gradient.filter(|_| wanted) {
-                let gradient = fit(&mut sums.graph, gradient, forward.ty(operand), &node.call.loc)?;
+                let gradient =
+                    firesteel_ops::conform_gradient(&mut sums.graph, gradient, forward.ty(operand), &node.call.loc)?;
                 sums.add(operand, gradient, &node.call.loc)?;
                 passed_on.push(gradient);
             }
@@ -153,28 +154,4 @@ impl Sums {
         });
         Ok(())
     }
-}
-
-/// Sums and converts a gradient to the sizes and dtype of its operand, as eager's engine does after every node.
-fn fit(graph: &mut Graph, mut gradient: Value, operand: &TensorType, loc: &SourceLoc) -> Result<Value, CompileError> {
-    let sizes = graph.ty(gradient).sizes.clone();
-    let Some(leading) = sizes.len().checked_sub(operand.rank()) else {
-        let message =
-            format!("invalid gradient: got {} but expected a shape compatible with {operand}", graph.ty(gradient));
-        return Err(CompileError::Refused { kind: ErrorKind::Runtime, message, loc: loc.clone() });
-    };
-    let broadcast = |&dim: &usize| dim < leading || (operand.sizes[dim - leading] == 1 && sizes[dim] != 1);
-    let dims: Vec<Size> = (0..sizes.len()).filter(broadcast).map(|dim| (dim as i64).into()).collect();
-    if !dims.is_empty() {
-        let keep_dims = Arg::Scalar(true.into());
-        let sum = emit(graph, "aten.sum.dim_IntList", vec![Arg::Tensor(gradient), Arg::sizes(&dims), keep_dims], loc)?;
-        gradient = emit(graph, "aten.view.default", vec![Arg::Tensor(sum), Arg::sizes(&operand.sizes)], loc)?;
-    }
-    let ty = graph.ty(gradient);
-    if (ty.dtype, ty.device) != (operand.dtype, operand.device) {
-        let ty = TensorType { dtype: operand.dtype, device: operand.device, ..ty.densified() };
-        let args = vec![Arg::Tensor(gradient), Arg::DType(ty.dtype), Arg::None, Arg::Device(ty.device)];
-        gradient = graph.push_one(Call::new("aten._to_copy.default", args, loc.clone()), ty);
-    }
-    Ok(gradient)
 }

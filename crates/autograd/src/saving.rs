@@ -9,7 +9,6 @@
 use firesteel_ir::boundary::Boundary;
 use firesteel_ir::graph::{Graph, NodeId, Value};
 use firesteel_ir::{Bindings, CompileError, DType, Effect};
-use firesteel_ops::Cost;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backward::{Backward, Recalled, Region};
@@ -332,7 +331,7 @@ impl<'a> Saver<'a> {
         let at = match &*call.op {
             "firesteel.custom" => call.tensor_results().position(|&result| result == value)?,
             op if op.contains("_copy.") => return None,
-            _ => (firesteel_ops::cost(self.graph, node) == Cost::View).then_some(0)?,
+            op => firesteel_ops::is_view(op).then_some(0)?,
         };
         call.operands().get(at).map(|&&base| base)
     }

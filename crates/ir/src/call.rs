@@ -66,6 +66,15 @@ pub enum Effect {
 pub struct HostObject(pub Arc<dyn Any + Send + Sync>);
 
 impl<T> Arg<T> {
+    /// The tensors among `args`, with lists flattened.
+    pub fn tensors(args: &[Self]) -> Vec<&T> {
+        let mut tensors = Vec::new();
+        for arg in args {
+            arg.for_each_leaf(&mut |leaf| tensors.extend(if let Arg::Tensor(t) = leaf { Some(t) } else { None }));
+        }
+        tensors
+    }
+
     pub fn sizes(sizes: &[Size]) -> Self {
         Self::List(sizes.iter().map(|size| Self::Scalar(size.clone().into())).collect())
     }
@@ -115,11 +124,7 @@ impl<T> Call<T> {
 
     /// The tensors among the arguments, with lists flattened.
     pub fn operands(&self) -> Vec<&T> {
-        let mut operands = Vec::new();
-        for arg in &self.args {
-            arg.for_each_leaf(&mut |leaf| operands.extend(if let Arg::Tensor(t) = leaf { Some(t) } else { None }));
-        }
-        operands
+        Arg::tensors(&self.args)
     }
 
     pub fn tensor_results(&self) -> impl Iterator<Item = &T> {

@@ -18,17 +18,12 @@ pub(crate) fn wrap_dim(dim: i64, rank: usize) -> Option<usize> {
     (-rank..rank).contains(&dim).then(|| dim.rem_euclid(rank) as usize)
 }
 
-/// False only if the two are known to differ: PyTorch may hold a guard that makes two polynomials equal.
-pub(crate) fn may_equal(a: &Size, b: &Size) -> bool {
-    a.as_const().zip(b.as_const()).is_none_or(|(a, b)| a == b)
-}
-
 pub(crate) fn may_match(a: &[Size], b: &[Size]) -> bool {
-    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| may_equal(a, b))
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.may_equal(b))
 }
 
 pub(crate) fn may_broadcast(from: &[Size], to: &[Size]) -> bool {
-    from.len() <= to.len() && from.iter().rev().zip(to.iter().rev()).all(|(a, b)| *a == 1 || may_equal(a, b))
+    from.len() <= to.len() && from.iter().rev().zip(to.iter().rev()).all(|(a, b)| *a == 1 || a.may_equal(b))
 }
 
 /// `items` with the one at `at` replaced.

@@ -3,14 +3,13 @@
 //! A rule uses the value of an operand or a result only where eager saves it, and takes sizes from types. So the
 //! uses that a derivative adds to the graph tell which tensors eager's backward would need.
 
-use std::cell::RefCell;
 use std::ops::Deref;
 
 use firesteel_ir::graph::{Graph, NodeId, Value};
-use firesteel_ir::{Arg, Call, CompileError, Outcome, SourceLoc, TensorType};
+use firesteel_ir::{Arg, Call, CompileError, ErrorKind, Outcome, SourceLoc, TensorType};
 
 use crate::args::{Args, Typed};
-use crate::infer::{infer, operands, outcomes, types_of};
+use crate::infer::{infer, outcomes, types_of};
 use crate::table::{Kind, Operator, Slots, find};
 use crate::var::{Emitter, Var};
 
@@ -73,7 +72,7 @@ impl<'a> Backward<'a> {
         if (0..self.operands.len()).any(|arg| self.wants(arg) && !covered(arg)) {
             return None;
         }
-        let tensors = operands(&self.args.0);
+        let tensors = Arg::tensors(&self.args.0);
         let mut gradients = vec![None; tensors.len()];
         for (args, rule) in operator.gradients.iter().filter(|(args, _)| args.iter().any(|&arg| self.wants(arg))) {
             for (&slot, gradient) in args.iter().flat_map(|&arg| self.slots(arg)).zip(rule(self)?) {
@@ -98,15 +97,29 @@ pub fn vjp(
     if tangents.iter().all(Option::is_none) || !wanted.contains(&true) {
         return Ok(vec![None; call.operands().len()]);
     }
-    let emitter =
-        Emitter { graph: RefCell::new(std::mem::take(graph)), loc: call.loc.clone(), failure: RefCell::default() };
-    let gradients = find(&call.op).and_then(|operator| backward(&emitter, &call, tangents, wanted).gradients(operator));
-    *graph = emitter.graph.into_inner();
-    if let Some(failure) = emitter.failure.into_inner() {
-        return Err(failure);
-    }
+    let gradients = Emitter::run(graph, &call.loc, |emitter| {
+        find(&call.op).and_then(|operator| backward(emitter, &call, tangents, wanted).gradients(operator))
+    })?;
     let message = || format!("firesteel has no derivative for this call of {}", call.op);
     gradients.ok_or_else(|| CompileError::Unsupported { message: message(), loc: call.loc.clone() })
+}
+
+/// Sums and converts a gradient to the sizes and dtype of its operand, as eager's engine does after every node.
+pub fn conform_gradient(
+    graph: &mut Graph,
+    gradient: Value,
+    operand: &TensorType,
+    loc: &SourceLoc,
+) -> Result<Value, CompileError> {
+    let ty = graph.ty(gradient);
+    if ty.rank() < operand.rank() {
+        let message = format!("invalid gradient: got {ty} but expected a shape compatible with {operand}");
+        return Err(CompileError::Refused { kind: ErrorKind::Runtime, message, loc: loc.clone() });
+    }
+    if ty.opaque {
+        return Ok(gradient);
+    }
+    Emitter::run(graph, loc, |emitter| Var { emitter, value: gradient }.conformed(operand).value)
 }
 
 fn backward<'a>(
@@ -138,7 +151,7 @@ pub fn has_derivative<T>(op: &str, args: &[Arg<T>], type_of: impl Fn(&T) -> Tens
         return false;
     };
     let args = types_of(args, type_of);
-    let types = operands(&args);
+    let types = Arg::tensors(&args);
     let moves_only = matches!(operator.kind, Kind::View | Kind::Identity);
     if types.iter().any(|ty| ty.opaque || ty.dtype.is_foreign() && !moves_only) {
         return false;

@@ -6,7 +6,7 @@ use firesteel_ir::{
     Arg, BrokenIr, Call, CompileError, DType, Effect, Outcome, SourceLoc, TensorType, contiguous_strides, ensure,
 };
 
-use crate::args::{Args, may_match};
+use crate::args::{Args, may_match, require};
 use crate::lower::lower_natively;
 use crate::site::Known;
 use crate::table::{Kind, Slots, find};
@@ -81,21 +81,10 @@ pub(crate) fn types_of<T>(args: &[Arg<T>], mut type_of: impl FnMut(&T) -> Tensor
     args.iter().map(|arg| arg.map(&mut type_of)).collect()
 }
 
-/// The tensors among some arguments.
-pub(crate) fn operands<T>(args: &[Arg<T>]) -> Vec<&T> {
-    let mut operands = Vec::new();
-    for arg in args {
-        arg.for_each_leaf(&mut |leaf| {
-            operands.extend(if let Arg::Tensor(tensor) = leaf { Some(tensor) } else { None })
-        });
-    }
-    operands
-}
-
 /// The types that the operator states for its results, if it does.
 fn stated_types(op: &str, args: &[Arg<TensorType>]) -> Option<Slots<TensorType>> {
     let rule = find(op)?.types.as_ref()?;
-    let mut types = operands(args).into_iter();
+    let mut types = Arg::tensors(args).into_iter();
     rule(&Args(args.iter().map(|arg| arg.map(&mut |_| types.next().expect("one for each operand"))).collect()))
 }
 
@@ -131,8 +120,11 @@ struct StandIn {
 impl StandIn {
     fn choose(args: &[Arg<TensorType>]) -> Option<Self> {
         let named = args.iter().filter_map(|arg| if let Arg::DType(dtype) = arg { Some(*dtype) } else { None });
-        let dtypes: Vec<DType> = operands(args).iter().map(|ty| ty.dtype).chain(named).collect();
+        let dtypes: Vec<DType> = Arg::tensors(args).iter().map(|ty| ty.dtype).chain(named).collect();
         let foreign = *dtypes.iter().find(|dtype| dtype.is_foreign())?;
+        // The stand-in would promote as a real number does.
+        let mut others = Arg::tensors(args).into_iter().map(|ty| ty.dtype).filter(|&dtype| dtype != foreign);
+        require(Arg::tensors(args).len() == 1 || !others.any(|dtype| dtype.is_float() || dtype.is_foreign()))?;
         let native = [DType::F64, DType::F32].into_iter().find(|dtype| !dtypes.contains(dtype))?;
         Some(Self { foreign, native })
     }
@@ -160,7 +152,7 @@ pub fn emit(
 ) -> Result<Vec<Option<Value>>, CompileError> {
     let types = types_of(&args, |&value| graph.ty(value).clone());
     let Some(results) = infer(op, &types) else {
-        let operands: Vec<String> = operands(&types).iter().map(ToString::to_string).collect();
+        let operands: Vec<String> = Arg::tensors(&types).iter().map(ToString::to_string).collect();
         let message = format!("firesteel has no type rule for {op} on ({})", operands.join(", "));
         return Err(CompileError::Unsupported { message, loc });
     };
@@ -191,9 +183,14 @@ pub fn is_native(graph: &Graph, node: NodeId) -> bool {
     Trial::of_node(graph, node).is_some() || crate::gpu_dropout::kept_share(graph, node).is_some()
 }
 
+/// Whether the results of `op` share the memory of its first operand in eager, be it native or not.
+pub fn is_view(op: &str) -> bool {
+    find(op).is_some_and(|operator| matches!(operator.kind, Kind::View | Kind::Identity))
+}
+
 pub fn cost(graph: &Graph, node: NodeId) -> Cost {
     let Some(trial) = Trial::of_node(graph, node) else { return Cost::Library };
-    if find(&graph.nodes[node].call.op).is_some_and(|operator| matches!(operator.kind, Kind::View | Kind::Identity)) {
+    if is_view(&graph.nodes[node].call.op) {
         return Cost::View;
     }
     let instructions = trial.instructions();
@@ -207,7 +204,7 @@ pub fn cost(graph: &Graph, node: NodeId) -> Cost {
 }
 
 /// Checks the graph's structure, and that each first result has the device, rank and constant sizes that its operator
-/// gives. Its dtype must agree too, unless PyTorch's default dtype may have chosen it.
+/// gives. Its dtype must agree too, unless PyTorch's default dtype, or its rules for a foreign one, may have chosen it.
 pub fn verify(graph: &Graph) -> Result<(), BrokenIr> {
     graph.verify()?;
     for (id, node) in &graph.nodes {
@@ -220,8 +217,10 @@ pub fn verify(graph: &Graph) -> Result<(), BrokenIr> {
             continue;
         };
         let ty = graph.ty(result);
-        let agrees =
-            (inferred.dtype, inferred.device) == (ty.dtype, ty.device) && may_match(&inferred.sizes, &ty.sizes);
+        let is_foreign = Arg::tensors(&args).iter().any(|ty| ty.dtype.is_foreign());
+        let agrees = (inferred.dtype == ty.dtype || is_foreign)
+            && inferred.device == ty.device
+            && may_match(&inferred.sizes, &ty.sizes);
         ensure!(agrees || is_native(graph, id), "{result} is a {ty}, but {} gives a {inferred}", node.call.op);
     }
     Ok(())

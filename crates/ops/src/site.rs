@@ -192,9 +192,12 @@ impl<'a> Site<'a> {
 
     /// A coefficient of arithmetic in `dtype`, such as `alpha`; 1 by default.
     pub fn coefficient(&self, at: usize, dtype: DType) -> Option<Expr<'a>> {
-        let scalar = self.scalar_or(at, 1)?;
+        self.as_coefficient(&self.scalar_or(at, 1)?, dtype)
+    }
+
+    pub fn as_coefficient(&self, scalar: &Scalar, dtype: DType) -> Option<Expr<'a>> {
         let exact = if dtype.is_float() { dtype.widened() } else { dtype };
-        Some(self.fitted(&scalar, exact)?.cast(arithmetic_dtype(dtype)))
+        Some(self.fitted(scalar, exact)?.cast(arithmetic_dtype(dtype)))
     }
 
     /// Fails the run with a `RuntimeError` unless `holds` is true everywhere.

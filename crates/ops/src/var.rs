@@ -14,9 +14,20 @@ use crate::infer::emit;
 use crate::table::{Slots, full_name};
 
 pub(crate) struct Emitter {
-    pub graph: RefCell<Graph>,
-    pub loc: SourceLoc,
-    pub failure: RefCell<Option<CompileError>>,
+    graph: RefCell<Graph>,
+    loc: SourceLoc,
+    failure: RefCell<Option<CompileError>>,
+}
+
+impl Emitter {
+    /// Lets `formula` append to `graph`, and gives its first failure if it had one.
+    pub fn run<T>(graph: &mut Graph, loc: &SourceLoc, formula: impl FnOnce(&Self) -> T) -> Result<T, CompileError> {
+        let emitter =
+            Self { graph: RefCell::new(std::mem::take(graph)), loc: loc.clone(), failure: RefCell::default() };
+        let result = formula(&emitter);
+        *graph = emitter.graph.into_inner();
+        emitter.failure.into_inner().map_or(Ok(result), Err)
+    }
 }
 
 #[derive(Clone, Copy)]

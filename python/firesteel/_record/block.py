@@ -207,7 +207,30 @@ def register_hook(tensor: torch.Tensor, hook: Callable[..., Any], *captured: Any
 
 
 def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    return (if_true if predicate else if_false)(*operands)
+    results = (if_true if predicate else if_false)(*operands)
+    sources = [tensor for tensor in tensors_in(operands) if tensor.requires_grad]
+    if not (sources and torch.is_grad_enabled()) or _torch.transform_depth() > 0:
+        return results
+    return _EitherBranch.apply(len(results), *results, *sources)
+
+
+class _EitherBranch(torch.autograd.Function):
+    """As in eager, an operand of `cond` that the branch taken does not use gets a gradient of zeros, and not `None`."""
+
+    @staticmethod
+    def forward(ctx: Any, count: int, *values: Any) -> tuple[Any, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.types = [(source.shape, source.dtype, source.device) for source in values[count:]]
+        return tuple(result.detach() if isinstance(result, torch.Tensor) else result for result in values[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
+        zeros = (torch.zeros((), dtype=dtype, device=device).expand(sizes) for sizes, dtype, device in ctx.types)
+        return None, *tangents, *zeros
+
+    @staticmethod
+    def jvp(ctx: Any, _count: None, *tangents: Any) -> tuple[Any, ...]:
+        return tangents[: -len(ctx.types)]
 
 
 def while_loop(

@@ -55,6 +55,39 @@ def _matmul(input: torch.Tensor, other: torch.Tensor, **keywords: Any) -> torch.
     return _torch.UNSAFE_VIEW(product, product.shape) if is_view else product
 
 
+def _istft(
+    input: torch.Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: torch.Tensor | None = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> torch.Tensor:
+    """Eager's version reads data to refuse windows that leave a gap. The Python one divides by zero there."""
+    settings = hop_length, win_length, window, center, normalized, onesided, length, return_complex
+    with _torch.python_dispatcher():
+        signal = torch.istft(input, n_fft, *settings)
+        hop, frames = hop_length or n_fft // 4, input.shape[-1]
+        weights = input.real.new_ones(win_length or n_fft) if window is None else window.detach()
+        spare, total = n_fft - weights.shape[0], n_fft + hop * (frames - 1)
+        squares = torch.nn.functional.pad(weights.square(), (spare // 2, spare - spare // 2))
+        envelope = _torch.aten.unfold_backward(squares.expand(frames, n_fft), [total], 0, n_fft, hop)
+        start = n_fft // 2 if center else 0
+        kept = envelope[start : total - start if length is None else start + length]
+        _torch.ASSERT_ASYNC(~(kept.abs() < 1e-11).any(), "istft: window overlap add min is 0")
+    return signal
+
+
+def _matrix_rank(*args: Any, out: torch.Tensor | None = None, **keywords: Any) -> torch.Tensor:
+    """On fakes it never writes to `out`."""
+    rank: torch.Tensor = torch.linalg.matrix_rank(*args, **keywords)
+    return rank if out is None else torch.add(rank, 0, out=out)
+
+
 _UPSAMPLERS = {
     **{("nearest", rank, False): f"upsample_nearest{rank}d" for rank in (1, 2, 3)},
     **{("nearest-exact", rank, False): f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)},
@@ -67,6 +100,8 @@ _UPSAMPLERS = {
 }
 _REPLACEMENTS: dict[object, Callable[..., Any]] = {
     **dict.fromkeys((torch.angle, "angle"), _angle),
+    **dict.fromkeys((torch.istft, "istft"), _istft),
+    torch.linalg.matrix_rank: _matrix_rank,
     torch.nn.functional.one_hot: _one_hot,
     torch.nn.functional.interpolate: _interpolate,
     **dict.fromkeys((torch.matmul, operator.matmul, "matmul") if torch_version() < (2, 16) else (), _matmul),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -140,11 +141,19 @@ def _differentiate(
     try:
         return recorder.attempt(lambda: torch.autograd.grad(results, operands, tangents, **options))
     except RuntimeError as error:
-        if type(error) is not RuntimeError or not _NO_DERIVATIVE.search(str(error)):
+        if not _NO_DERIVATIVE.search(str(error)):
             raise NeedsEager(f"a derivative cannot be recorded: {error}") from error
         # Eager runs such a call, and raises only if a backward pass reaches it.
-        _torch.ASSERT_SCALAR(False, str(error))
+        if type(error) is RuntimeError:
+            _torch.ASSERT_SCALAR(False, str(error))
+        else:
+            refusal = functools.partial(_refuse, type(error), str(error))
+            recorder.emit(Compute("firesteel.call", [refusal], [], recorder.line, ordered=True))
         return [torch.zeros_like(operand) for operand in operands]
+
+
+def _refuse(kind: type[Exception], message: str) -> None:
+    raise kind(message)
 
 
 def _add_tangent(recorder: Recorder, inputs: dict[Slot, DerivativeInput], statement: Compute, at: int) -> torch.Tensor:

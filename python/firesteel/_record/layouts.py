@@ -27,8 +27,10 @@ _SUSPECTS = {
     "aten.copysign.Tensor",
     "aten.div.Tensor_mode",
     "aten.floor_divide.default",
+    "aten.gcd.default",
     "aten.heaviside.default",
     "aten.index.Tensor",
+    "aten.lcm.default",
     "aten.ldexp.Tensor",
     "aten.log_sigmoid_forward.default",
     "aten.logit_backward.default",
@@ -61,21 +63,31 @@ def run_on_fakes(operator: Operator, values: list[Any]) -> Any:
         gradient, _, input_sizes, *_ = values
         layout = _torch.suggested_memory_format(gradient)
         return torch.empty(input_sizes, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
+    if operator.name in _UNIQUE_SLICES and values[operator.names.index("dim")] is not None:
+        return _unique_slices(operator, values)
     result = operator.run(values)
     if operator.name == "aten._scaled_dot_product_flash_attention_for_cpu.default" and result[0].dtype is torch.float64:
         # Older fake kernels give the logarithms in single precision.
         return result[0], torch.empty_like(result[1], dtype=torch.float64)
+    if operator.name == "aten.huber_loss.default" and result.dtype is not values[0].dtype:
+        result = torch.empty_like(result, dtype=values[0].dtype)
     if _NORMALIZATION.fullmatch(operator.name) and values[0].is_cpu and result[1].element_size() == 2:
         # Beside float32 parameters the real kernels keep their statistics in float32, and the fake ones round them.
         kept = torch.float32 if any(tensor.dtype is torch.float32 for tensor in tensors_in(values)) else result[1].dtype
         result = result[0], *(torch.empty_like(statistic, dtype=kept) for statistic in result[1:3]), *result[3:]
     if operator.name == "aten.native_group_norm_backward.default" and result[0] is not None:
         result = torch.empty_like(result[0], dtype=values[1].dtype), *result[1:]
-    if operator.name in _UNIQUE_SLICES and (dim := values[operator.names.index("dim")]) is not None:
-        # The real kernel stacks the slices, and then moves their dimension back.
-        first, order = result[0], sorted(range(result[0].dim()), key=lambda own: own != dim % result[0].dim())
-        return torch.empty_permuted(first.shape, order, dtype=first.dtype, device=first.device), *result[1:]
     return _corrected(operator, values, result)
+
+
+def _unique_slices(operator: Operator, values: list[Any]) -> Any:
+    at, rank = operator.names.index("dim"), values[0].dim()
+    # The fake kernel does not count a dimension from the end.
+    dim = values[at] + rank if -rank <= values[at] < 0 else values[at]
+    first, *rest = operator.run([*values[:at], dim, *values[at + 1 :]])
+    # The real kernel stacks the slices, and then moves their dimension back.
+    order = sorted(range(first.dim()), key=lambda own: own != dim)
+    return torch.empty_permuted(first.shape, order, dtype=first.dtype, device=first.device), *rest
 
 
 def _corrected(operator: Operator, values: list[Any], result: Any) -> Any:

@@ -34,6 +34,9 @@ class WriteRecorder(CallRecorder):
             if not isinstance(source, Slot):
                 return self._overwrite(describe(aten.fill_.Scalar), values[:2], recorded[:2], result)
             return self.emit_write(Write(target, source, self.line, tracked, True, True, (source,)))
+        if operator.op is aten.zero_.default and values[0].is_complex():
+            # Autograd refuses the twin of this one.
+            return self._overwrite(describe(aten.fill_.Scalar), [*values, 0], [*recorded, 0], result)
         if operator.is_foreach and _entries_interfere(values, written):
             if tracked:
                 raise NeedsEager(f"the gradient of {operator.name} whose entries share memory is not compiled")
@@ -68,7 +71,9 @@ class WriteRecorder(CallRecorder):
         count = len(twin.names)
         values, recorded = values[:count], recorded[:count]
         if "dtype" in twin.names and values[at := twin.names.index("dtype")] is None:
-            values[at] = recorded[at] = targets[0].dtype
+            # The norm of a complex tensor is real, but its `dtype` names what the operand is converted to.
+            is_complex = any(tensor.is_complex() for tensor in tensors_in(values))
+            values[at] = recorded[at] = None if is_complex and not targets[0].dtype.is_complex else targets[0].dtype
         results = tensors_in(self._own(run_on_fakes(twin, values)))
         converts = twin.is_pointwise or twin.is_foreach
         for result, target in zip(results, targets, strict=True):

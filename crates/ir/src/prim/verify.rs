@@ -40,7 +40,7 @@ impl Graph {
                 let sizes = &self.ty(piece).sizes;
                 like(piece)
                     && sizes.len() == ty.rank()
-                    && (0..ty.rank()).all(|d| d == *dim || may_equal(&sizes[d], &ty.sizes[d]))
+                    && (0..ty.rank()).all(|d| d == *dim || sizes[d].may_equal(&ty.sizes[d]))
             }),
             Prim::Update { base, source, at, .. } => {
                 like(*base) && like(*source) && self.addresses(at, *base, &self.ty(*source).sizes)
@@ -62,10 +62,6 @@ impl Graph {
 
     fn broadcasts(&self, value: Value, sizes: &[Size]) -> bool {
         let own = &self.ty(value).sizes;
-        own.len() <= sizes.len() && own.iter().rev().zip(sizes.iter().rev()).all(|(a, b)| *a == 1 || may_equal(a, b))
+        own.len() <= sizes.len() && own.iter().rev().zip(sizes.iter().rev()).all(|(a, b)| *a == 1 || a.may_equal(b))
     }
-}
-
-fn may_equal(a: &Size, b: &Size) -> bool {
-    a.as_const().zip(b.as_const()).is_none_or(|(a, b)| a == b)
 }

@@ -79,6 +79,11 @@ impl Size {
         }
     }
 
+    /// False only if the two are known to differ: PyTorch may hold a guard that makes two polynomials equal.
+    pub fn may_equal(&self, other: &Size) -> bool {
+        self.as_const().zip(other.as_const()).is_none_or(|(a, b)| a == b)
+    }
+
     pub fn as_atom(&self) -> Option<&Atom> {
         match &self.0 {
             Repr::Poly(terms) if terms.len() == 1 && terms[0].coefficient == 1 && terms[0].factors.len() == 1 => {

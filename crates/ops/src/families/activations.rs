@@ -231,7 +231,7 @@ fn exponential(t: &mut Table) {
     fn elu<'a>(c: &Site<'a>, scale: Scalar, input_scale: Scalar) -> Option<Expr<'a>> {
         c.map(Floats, [0], |[x]| {
             let [alpha, scale, input_scale] = [c.scalar(1)?, scale, input_scale].map(|n| c.fitted(&n, x.dtype()));
-            Some(x.gt(0).select(x * scale?, (x * input_scale?).unary(Unary::Expm1) * (scale? * alpha?)))
+            Some(x.lt(0).select((x * input_scale?).unary(Unary::Expm1) * (scale? * alpha?), x * scale?))
         })
     }
     let reciprocal = |alpha: f64| (alpha != 0.0).then(|| Scalar::from(1.0 / alpha));
@@ -263,7 +263,7 @@ fn gated(t: &mut Table) {
         let x = c.float(at).filter(|x| x.rank() > 0)?.widen();
         let dim = wrap_dim(c.int_or(at + 1, -1)?, x.rank())?;
         let half = x.size(dim).floor_div(&2.into());
-        require(may_equal(&(&half * 2), &x.size(dim)))?;
+        require((&half * 2).may_equal(&x.size(dim)))?;
         Some((dim, x.narrow(dim, &Size::ZERO, &half), x.narrow(dim, &half, &half).sigmoid()))
     }
     activation(t, "glu", "glu_backward")

@@ -59,9 +59,10 @@ fn add<'a>(c: &Site<'a>, args: [usize; 2], subtract: bool) -> Option<Expr<'a>> {
     if c.is_one(2) {
         return Some((if subtract { a - b } else { a + b }).cast(dtype));
     }
-    let alpha = c.coefficient(2, dtype)?;
-    let alpha = if c.on_cpu() { alpha.through(dtype) } else { alpha };
-    Some(b.mul_add(if subtract { -alpha } else { alpha }, a).cast(dtype))
+    // Eager negates first, so it is the negated number that has to fit.
+    let alpha = if subtract { Scalar::apply(ScalarOp::Neg, &[c.scalar(2)?]) } else { c.scalar(2)? };
+    let alpha = c.as_coefficient(&alpha, dtype)?;
+    Some(b.mul_add(if c.on_cpu() { alpha.through(dtype) } else { alpha }, a).cast(dtype))
 }
 
 fn lerp<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
@@ -71,7 +72,10 @@ fn lerp<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
         weight.dtype() == dtype || weight.rank() == 0 && c.tensor(0).is_some_and(|x| x.rank() > 0)
     }))?;
     let (start, end) = (c.tensor(0)?.widen(), c.tensor_of(1, dtype)?.widen());
-    let weight = c.operand(2, dtype, c.is_host_number(2))?;
+    let weight = match c.scalar(2) {
+        Some(_) => c.coefficient(2, dtype)?,
+        None => c.operand(2, dtype, c.is_host_number(2))?,
+    };
     // Starting from the nearer end makes both ends exact.
     let small = weight.abs().lt(0.5);
     let (slope, base) = match small.as_const() {
@@ -237,6 +241,11 @@ fn pow<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
     // The CPU's float32 kernel takes its exponent as a double.
     if let Some(scalar) = c.scalar(1).filter(|scalar| dtype != DType::F32 || scalar.as_const().is_some()) {
         c.fitted(&scalar, dtype)?;
+    }
+    // Rounding it to a whole number would give a negative base another sign, or a number for NaN.
+    let rounds_to_whole = |exact: f64| (exact as f32).fract() == 0.0 && f64::from(exact as f32) != exact;
+    if c.on_cpu() && dtype == DType::F32 && c.number(1).is_some_and(rounds_to_whole) {
+        return Some(x.cast(DType::F64).binary(Binary::Pow, c.scalar(1)?).cast(dtype));
     }
     let power = match (dtype.is_float(), c.number(1)) {
         (_, Some(0.0)) => x.filled(&x.sizes(), 1),

@@ -130,7 +130,7 @@ fn advanced(t: &mut Table) {
     });
     t.op("put").lower(|c| {
         let (flat, at) = flattened(c)?;
-        let source = c.tensor_of(2, flat.dtype()).filter(|source| may_equal(&source.numel(), &at.numel()))?;
+        let source = c.tensor_of(2, flat.dtype()).filter(|source| source.numel().may_equal(&at.numel()))?;
         let written = flat.update(source.reshape(&at.sizes()), c.flag(3)?, |_| vec![Coord::Data(at.value)]);
         Some(written.reshape(&c.tensor(0)?.sizes()))
     });

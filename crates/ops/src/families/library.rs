@@ -21,9 +21,7 @@ pub(super) fn define(t: &mut Table) {
 fn product(a: &TensorType, b: &TensorType, rank: usize) -> Option<TensorType> {
     require(a.rank() == rank && b.rank() == rank && a.is_native() && b.is_native())?;
     require(a.dtype.is_float() && (a.dtype, a.device) == (b.dtype, b.device))?;
-    require(
-        may_equal(&a.sizes[rank - 1], &b.sizes[rank - 2]) && may_match(&a.sizes[..rank - 2], &b.sizes[..rank - 2]),
-    )?;
+    require(a.sizes[rank - 1].may_equal(&b.sizes[rank - 2]) && may_match(&a.sizes[..rank - 2], &b.sizes[..rank - 2]))?;
     Some(TensorType::contiguous(a.dtype, a.device, replaced(&a.sizes, rank - 1, &b.sizes[rank - 1])))
 }
 

@@ -98,7 +98,7 @@ impl<'a> Targets<'a> {
         require(!c.on_cpu() || scores.rank() != 4 || scores.inspect(|ty| ty.densified().is_contiguous()))?;
         let g = c.tensor_of(0, scores.dtype())?.widen();
         let sizes = if total == Total::None { classes.sizes() } else { Vec::new() };
-        let g = may_equal(&g.numel(), &Size::product(&sizes)).then(|| g.reshape(&sizes))?;
+        let g = g.numel().may_equal(&Size::product(&sizes)).then(|| g.reshape(&sizes))?;
         let g = if total == Total::Mean { g / c.tensor_of(6, scores.dtype())?.widen() } else { g };
         let slope = counted.select(-g * weights, 0).cast(scores.dtype());
         let narrow = if scores.size(dim).surely_le(&i64::from(i32::MAX).into()) { DType::I32 } else { DType::I64 };
@@ -161,9 +161,11 @@ fn regression(t: &mut Table) {
     });
     t.op("smooth_l1_loss_backward").lower(|c| {
         let beta = c.number(4).filter(|&beta| beta > 0.0)?;
-        distance_backward(c, 1.0, |error| Some((error / beta).max(-1).min(1)))
+        distance_backward(c, 1.0, |error| Some(error.abs().ge(beta).select(error.sign(), error / beta)))
     });
     distance(t, ("huber_loss", "huber_loss_backward"), |c, error| {
+        // Unlike the other two, it gives the dtype of its input whatever the target's.
+        c.tensor_of(0, c.promoted(Floats, &[0, 1])?)?;
         let delta = c.number(3).filter(|&delta| delta > 0.0)?;
         Some(error.abs().lt(delta).select(error * 0.5 * error, (error.abs() - 0.5 * delta) * delta))
     });

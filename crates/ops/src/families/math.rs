@@ -90,7 +90,7 @@ fn composite(t: &mut Table) {
             let (dtype, [x]) = c.promote(ToFloat, [0])?;
             let (eps, step) =
                 (if c.given(1) { c.number(1)? } else { -1.0 }, if c.on_cpu() { dtype } else { x.dtype() });
-            let low = x.number(eps).through(step);
+            let low = c.fitted(&eps.into(), x.dtype())?.through(step);
             let high = (1.0 - low).through(step);
             let x = if eps < 0.0 { x } else { x.lt(low).select(low, x.gt(high).select(high, x)) };
             Some((x / (1.0 - x).through(step)).through(step).log().cast(dtype))

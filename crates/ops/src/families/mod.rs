@@ -36,9 +36,7 @@ mod prelude {
         Arg, Binary, DType, Reduction, Scalar, ScalarKind, ScalarOp, Size, TensorType, Unary,
     };
 
-    pub(super) use crate::args::{
-        Args, Typed, may_broadcast, may_equal, may_match, replaced, require, without, wrap_dim,
-    };
+    pub(super) use crate::args::{Args, Typed, may_broadcast, may_match, replaced, require, without, wrap_dim};
     pub(super) use crate::derive::Backward;
     pub(super) use crate::expr::Expr;
     pub(super) use crate::site::Domain::{self, Any, Bits, Floats, Integers, Numbers, ToFloat};

@@ -116,7 +116,7 @@ fn rearrangements(t: &mut Table) {
             let (x, groups) =
                 (c.tensor(0).filter(|x| x.rank() > 2)?, c.size(1).filter(|groups| !groups.surely_le(&Size::ZERO))?);
             let (sizes, each) = (x.sizes(), x.size(1).floor_div(&groups));
-            require(may_equal(&(&each * &groups), &sizes[1]))?;
+            require((&each * &groups).may_equal(&sizes[1]))?;
             let split = [&[sizes[0].clone(), each.clone(), groups], &sizes[2..]].concat();
             let place = |index: &[Size]| [&[index[0].clone(), &index[2] * each + &index[1]], &index[3..]].concat();
             Some(x.view(&split, place).reshape(&sizes))
@@ -166,6 +166,8 @@ fn roll<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
     let dims = if c.given(2) { c.ints(2)? } else { Vec::new() };
     let (mut rolled, dims) = if dims.is_empty() { (x.reshape(&[x.numel()]), vec![0]) } else { (x, dims) };
     require(shifts.len() == dims.len() && rolled.rank() > 0)?;
+    // Eager refuses a shift below -2⁶², where PyTorch keeps its symbolic integers.
+    require(shifts.iter().all(|shift| shift.as_const().is_none_or(|shift| shift >= -(1 << 62))))?;
     for (shift, dim) in shifts.iter().zip(dims) {
         let dim = wrap_dim(dim, rolled.rank())?;
         let moved = shift.floor_mod(&rolled.size(dim));
@@ -196,7 +198,7 @@ fn shuffle_pixels<'a>(c: &Site<'a>, up: bool) -> Option<Expr<'a>> {
         )
     };
     let batched = |sizes: &[Size]| [&x.sizes()[..batch], sizes].concat();
-    require(may_equal(&Size::product(&batched(&split)), &x.numel()))?;
+    require(Size::product(&batched(&split)).may_equal(&x.numel()))?;
     let dims: Vec<usize> = (0..batch).chain(order.map(|dim| batch + dim)).collect();
     Some(x.reshape(&batched(&split)).permute(&dims).reshape(&batched(&joined)))
 }

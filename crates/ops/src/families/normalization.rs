@@ -83,14 +83,14 @@ fn parameters<'a, const N: usize>(
     let dtype = given.iter().flatten().next().map_or(x.dtype(), |first| first.dtype());
     require([x.dtype(), x.dtype().widened()].contains(&dtype))?;
     require(
-        given.iter().flatten().all(|value| value.dtype() == dtype && may_equal(&value.numel(), &Size::product(sizes))),
+        given.iter().flatten().all(|value| value.dtype() == dtype && value.numel().may_equal(&Size::product(sizes))),
     )?;
     Some(Parameters { values: given.map(|value| Some(value?.widen().reshape(sizes))), dtype })
 }
 
 /// A saved statistic of a backward operator, widened and shaped to broadcast.
 fn statistic<'a>(c: &Site<'a>, at: usize, like: Expr<'a>, sizes: &[Size]) -> Option<Expr<'a>> {
-    let saved = c.float(at).filter(|saved| may_equal(&saved.numel(), &Size::product(sizes)))?;
+    let saved = c.float(at).filter(|saved| saved.numel().may_equal(&Size::product(sizes)))?;
     Some(saved.cast(like.dtype()).reshape(sizes))
 }
 
@@ -196,7 +196,7 @@ fn rms(t: &mut Table) {
 fn grouped_sizes<T: Copy>(args: &Args<T>, first: usize) -> Option<[Size; 4]> {
     let (channels, groups) = (args.size(first + 1)?, args.size(first + 3)?);
     let each = channels.floor_div(&groups);
-    require(may_equal(&(&each * &groups), &channels))?;
+    require((&each * &groups).may_equal(&channels))?;
     Some([args.size(first)?, groups, each, args.size(first + 2)?])
 }
 
@@ -217,7 +217,7 @@ fn group(t: &mut Table) {
         .lower_all(|c| {
             let (x, sizes) = (c.float(0).filter(|x| x.numel() != 0)?, grouped_sizes(c, 3)?);
             let Parameters { values: [weight, bias], dtype } = parameters(c, x, [1, 2], &replaced(&sizes[1..], 2, 1))?;
-            require(may_equal(&x.numel(), &Size::product(&sizes)) && (c.on_cpu() || dtype == x.dtype()))?;
+            require(x.numel().may_equal(&Size::product(&sizes)) && (c.on_cpu() || dtype == x.dtype()))?;
             let grouped = x.widen().reshape(&sizes);
             let is_narrow = has_narrow_groups(c, grouped);
             let (mean, variance) = if is_narrow {

@@ -246,6 +246,10 @@ fn truths(t: &mut Table) {
     }
 }
 
+fn freedom(count: Size, correction: Scalar) -> Scalar {
+    Scalar::apply(ScalarOp::Sub, &[count.into(), Scalar::apply(ScalarOp::Float, &[correction])])
+}
+
 fn moments(t: &mut Table) {
     const PLACES: Places = Some((1, 3));
     for (name, root, with_mean) in
@@ -258,11 +262,11 @@ fn moments(t: &mut Table) {
                 // Eager's CPU kernel accumulates in float64, where the squares of large or tiny floats stay in range.
                 let x = if c.on_cpu() { x.cast(DType::F64) } else { x };
                 let mean = x.mean(&axes.dims);
-                let freedom = Scalar::apply(ScalarOp::Sub, &[x.count(&axes.dims).into(), c.scalar_or(2, 1)?]);
+                let freedom = freedom(x.count(&axes.dims), c.scalar_or(2, 1)?);
                 // The second term removes the error of the mean, which matters when the spread is far below it.
                 let (offsets, count) = (x - mean, x.count(&axes.dims).maximum(&Size::ONE));
                 let squares = (offsets.square().sum(&axes.dims) - offsets.sum(&axes.dims).square() / count).max(0);
-                let variance = squares / x.number(freedom).max(0);
+                let variance = squares / x.number(freedom.clone()).gt(0).select(freedom, x.number(0));
                 let results = [if root { variance.sqrt() } else { variance }, mean];
                 Some(
                     results[..=usize::from(with_mean)].iter().map(|&result| Some(axes.finish(result, dtype))).collect(),
@@ -273,7 +277,7 @@ fn moments(t: &mut Table) {
                 let (count, correction) = (x.count(&axes.dims), d.scalar_or(2, 1)?);
                 // Eager has special cases for no degrees of freedom.
                 require(Size::from(correction.as_const()?.to_f64().floor() as i64).surely_lt(&count))?;
-                let freedom = Scalar::apply(ScalarOp::Sub, &[count.clone().into(), correction]);
+                let freedom = freedom(count.clone(), correction);
                 let (result, factor) = (d.result(0)?, Scalar::apply(ScalarOp::TrueDiv, &[2.0.into(), freedom]));
                 let by_spread = d.tangent(0).map(|g| {
                     let g = if root { (g / (result * 2)).except_where(result.with("eq", 0)) } else { g };

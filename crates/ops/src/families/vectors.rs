@@ -35,7 +35,9 @@ fn norm<'a>(x: Expr<'a>, order: f64, dims: &[usize]) -> Expr<'a> {
 }
 
 fn order<T: Copy>(args: &Args<T>, at: usize) -> Option<f64> {
-    if args.given(at) { args.number(at) } else { Some(2.0) }
+    let order = if args.given(at) { args.number(at)? } else { 2.0 };
+    // One that float32 would turn into an infinity is left to the library.
+    (order.is_infinite() || (order as f32).is_finite()).then_some(order)
 }
 
 /// The gradient of `x`, from that of its Euclidean `norm`. It is 0 at the origin.
@@ -86,7 +88,7 @@ fn others<T: Typed>(args: &Args<T>) -> Option<Vec<usize>> {
 
 fn rescalings(t: &mut Table) {
     t.op("renorm").lower(|c| {
-        let (x, order, limit) = (c.float(0).filter(|x| x.rank() > 1 && x.numel() != 0)?, c.number(1)?, c.number(3)?);
+        let (x, order, limit) = (c.float(0).filter(|x| x.rank() > 1 && x.numel() != 0)?, order(c, 1)?, c.number(3)?);
         require(order > 0.0 && limit >= 0.0)?;
         let norms = norm(x.widen(), order, &others(c)?);
         Some((x.widen() * norms.gt(limit).select(limit / (norms + 1e-7), 1).through(x.dtype())).cast(x.dtype()))

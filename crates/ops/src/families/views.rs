@@ -60,7 +60,7 @@ fn reshaped_sizes(c: &Site, from: Vec<Size>) -> Option<Vec<Size>> {
         let others = Size::product(&without(&sizes, &[open]));
         sizes[open] = count.exact_div(&others).unwrap_or_else(|| count.floor_div(&others));
     }
-    may_equal(&Size::product(&sizes), &count).then_some(sizes)
+    Size::product(&sizes).may_equal(&count).then_some(sizes)
 }
 
 fn permutations(t: &mut Table) {
@@ -182,7 +182,7 @@ fn slices(t: &mut Table) {
         .lower(|c| {
             let mut range = Range::of_slice(c, 1, &c.tensor(0)?.sizes())?;
             if let Some(length) = c.recorded(0).and_then(|ty| ty.sizes.get(range.dim)) {
-                range.length = may_equal(length, &range.length).then(|| length.clone())?;
+                range.length = length.may_equal(&range.length).then(|| length.clone())?;
             }
             Some(range.read(c.tensor(0)?))
         })
@@ -238,7 +238,7 @@ fn splits(t: &mut Table) {
                     .into_iter()
                     .map(piece)
                     .collect();
-                may_equal(&start, &x.size(dim)).then_some(pieces)
+                start.may_equal(&x.size(dim)).then_some(pieces)
             })
             .grads_from_all(&[0], |d| {
                 Some(vec![Some(d.tensor(0)?.emit("cat", args![d.tangents_or_zeros()?, d.int_or(2, 0)?]))])
@@ -275,6 +275,8 @@ impl Diagonal {
         let dims = [c.dim(first + 1, sizes.len())?, wrap_dim(c.int_or(first + 2, 1)?, sizes.len())?];
         require(dims[0] != dims[1])?;
         let offset = c.size_or(first, 0)?;
+        // The least integer cannot be negated, and the next one is as far outside.
+        let offset = if offset == i64::MIN { offset + 1 } else { offset };
         let starts = [(-&offset).maximum(&Size::ZERO), offset.maximum(&Size::ZERO)];
         let length = (&sizes[dims[0]] - &starts[0]).minimum(&(&sizes[dims[1]] - &starts[1])).maximum(&Size::ZERO);
         Some(Self { dims, starts, sizes: [without(sizes, &dims), vec![length]].concat() })
@@ -374,7 +376,12 @@ fn strided(t: &mut Table) {
     backward(t, "unfold_backward", "unfold").lower(|c| {
         let (g, base) = (c.tensor(0)?, blank(c)?);
         let (dim, step) = (c.dim(2, base.rank())?, c.size(4)?);
-        (g.rank() == base.rank() + 1).then(|| base.update_view(g, true, |index| in_window(index, dim, &step)))
+        require(g.rank() == base.rank() + 1)?;
+        // Eager broadcasts the windows along the other dimensions, which `istft` relies on.
+        let mut sizes = [base.sizes(), vec![g.size(base.rank())]].concat();
+        sizes[dim] = g.size(dim);
+        may_broadcast(&g.sizes(), &sizes)
+            .then(|| base.update_view(g.expand(&sizes), true, |index| in_window(index, dim, &step)))
     });
 }
 

@@ -118,7 +118,9 @@ pub fn apply<'py, T>(
     bindings: &Bindings,
 ) -> PyResult<Vec<Tensor<'py>>> {
     if matches!(&*call.op, "aten.as_strided.default" | "aten.as_strided_scatter.default" | "aten.view.dtype") {
-        operands[0] = operands[0].call_method0("contiguous")?.call_method0("clone")?;
+        let packed = operands[0].call_method0("contiguous")?;
+        // One that was contiguous already may still start at an offset.
+        operands[0] = if packed.is(&operands[0]) { packed.call_method0("clone")? } else { packed };
     }
     for &written in &call.writes {
         operands[written] = operands[written].call_method0("clone")?;
