@@ -180,7 +180,7 @@ impl<T: Real> Lines<T> {
     }
 
     fn copy_at(&self, first: *mut T) -> Matrix<T> {
-        Matrix { first, batch_stride: 0, row_stride: self.pitch() as isize, column_stride: 1 }
+        Matrix::by_rows(first, self.pitch())
     }
 
     unsafe fn gather(&self, chosen: &[usize], to: &Matrix<T>, pool: &dyn ThreadPool) {

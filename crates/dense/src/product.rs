@@ -6,7 +6,7 @@ use crate::tiling::{Rectangle, TILE_ROWS, for_each_claimed, for_each_rectangle, 
 use crate::{Matrix, Product};
 
 /// With no more rows than this, packing the right matrix costs more than it saves.
-const FEW_ROWS: usize = 2 * TILE_ROWS;
+pub(crate) const FEW_ROWS: usize = 2 * TILE_ROWS;
 /// A dot product ends in a sum across its lanes, which takes this many terms for each row to repay.
 const DOT_TERMS_PER_ROW: usize = 16;
 /// A right matrix that spans no more than this stays in the first-level cache wherever it lies.
@@ -184,7 +184,7 @@ impl<T: Copy> Product<T> {
         product
     }
 
-    fn transposed(&self) -> Self {
+    pub(crate) fn transposed(&self) -> Self {
         Self {
             rows: self.columns,
             columns: self.rows,

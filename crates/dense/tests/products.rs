@@ -6,7 +6,8 @@ use std::sync::Mutex;
 
 use fastrand::Rng;
 use firesteel_cpu::Isa;
-use firesteel_dense::{Abridged, Matrix, Product, Real};
+use firesteel_dense::{Abridged, HalfMultiplier, Matrix, Product, Real};
+use half::bf16;
 use threads::Threads;
 
 /// Elements, with NaN in the gaps between them.
@@ -107,6 +108,48 @@ fn products_are_exact_and_touch_nothing_else() {
             check::<f32>(isa, seed);
             check::<f64>(isa, seed);
         }
+    }
+}
+
+fn check_halves(multiplier: HalfMultiplier, seed: u64) {
+    let mut rng = Rng::with_seed(seed);
+    let mut sides = match seed % 4 {
+        0 => [rng.usize(0..4), rng.usize(1..30), rng.usize(1..4000)],
+        1 => [2 * rng.usize(1..40), 2 * rng.usize(1..40), rng.usize(1..14)],
+        _ => [rng.usize(0..60), rng.usize(1..130), rng.usize(1..1200)],
+    };
+    rng.shuffle(&mut sides);
+    let (batch, [rows, columns, depth]) = (rng.usize(1..3), sides);
+    let left = Operand::<f32>::new(&mut rng, [batch, rows, depth], &[0, 0, 1, 2, 2, 3, 4]);
+    let right = Operand::<f32>::new(&mut rng, [batch, depth, columns], &[0, 0, 1, 2, 2, 2, 3, 4]);
+    let [addend, mut want] = [&[0, 1][..], &[0]].map(|kinds| Operand::new(&mut rng, [batch, rows, columns], kinds));
+    let mut memory =
+        [&left, &right, &addend, &want].map(|it| Vec::from_iter(it.memory.iter().map(|&x| bf16::from_f32(x))));
+    let matrices = std::array::from_fn(|at| {
+        let strides = [&left, &right, &addend, &want][at].strides;
+        let [batch_stride, row_stride, column_stride] = strides.map(|stride| stride as isize);
+        Matrix { first: memory[at].as_mut_ptr(), batch_stride, row_stride, column_stride }
+    });
+    let (adds, get) = (rng.bool(), |operand: &Operand<f32>, index| operand.memory[operand.place(index)]);
+    for index @ [b, i, j] in indices([batch, rows, columns]) {
+        let (sum, place): (f32, _) =
+            ((0..depth).map(|k| get(&left, [b, i, k]) * get(&right, [b, k, j])).sum(), want.place(index));
+        want.memory[place] = bf16::from_f32(sum + if adds { get(&addend, index) } else { 0.0 }).to_f32();
+    }
+    let ([left, right, addend, result], finished) = (matrices, Mutex::new(0));
+    let product = Product { batch, rows, columns, depth, left, right, addend: adds.then_some(addend), result };
+    let count = |part: &firesteel_dense::Rectangle| *finished.lock().unwrap() += part.rows.len() * part.columns.len();
+    // SAFETY: each operand's memory holds all of its elements, and lives on in this function.
+    unsafe { multiplier.run(&product, &Threads([1, 2, 7][rng.usize(..3)]), &count) };
+    assert_eq!(finished.into_inner().unwrap(), batch * rows * columns);
+    let same = |(got, want): (&bf16, f32)| got.to_f32() == want || (got.is_nan() && want.is_nan());
+    assert!(memory[3].iter().zip(want.memory).all(same), "seed {seed}: {batch} of {sides:?}");
+}
+
+#[test]
+fn bfloat16_products_are_rounded_once_and_touch_nothing_else() {
+    for multiplier in [HalfMultiplier::new(Isa::Avx512), HalfMultiplier::emulated(Isa::Avx2)].into_iter().flatten() {
+        (0..400).for_each(|seed| check_halves(multiplier, seed));
     }
 }
 

@@ -6,6 +6,7 @@
 use firesteel_ir::prim::{Builder, Value};
 use firesteel_ir::{Call, DType, Device, Outcome, TensorType};
 
+use crate::Machine;
 use crate::table::Slots;
 
 const PRODUCTS: [&str; 4] = ["aten.mm.default", "aten.bmm.default", "aten.addmm.default", "aten.baddbmm.default"];
@@ -16,20 +17,23 @@ const THINNEST_PRODUCT: i64 = 4;
 /// So is a bfloat16 matrix that lies by columns, for up to this many rows: our kernels read it as it is.
 const MOST_STREAMED_ROWS: i64 = 12;
 
-/// The call's results by way of float32, if it is a CPU product, attention or convolution in one of `dtypes`.
+/// The call's results by way of float32, if it is a CPU product, attention or convolution that is quicker so.
 pub(crate) fn widened(
     builder: &mut Builder,
     call: &Call<Value>,
     results: &[Outcome<TensorType>],
-    dtypes: &[DType],
+    machine: Machine,
 ) -> Option<Slots<Value>> {
-    let first = results.iter().find_map(Outcome::tensor).filter(|ty| dtypes.contains(&ty.dtype))?;
+    let is_attention = call.op.starts_with(ATTENTION);
+    let is_slow = |dtype: DType| {
+        machine.slow.contains(&dtype) || (is_attention && machine.widens_attention && dtype.widened() != dtype)
+    };
+    let first = results.iter().find_map(Outcome::tensor).filter(|ty| is_slow(ty.dtype))?;
     let is_thick = first.sizes.iter().rev().take(2).all(|side| side.hint() >= THINNEST_PRODUCT);
     let operands = call.operands();
     let mut types =
         operands.iter().map(|&&operand| builder.ty(operand)).chain(results.iter().filter_map(Outcome::tensor));
     // Attention keeps its normalizer, and may take its mask, in float32.
-    let is_attention = call.op.starts_with(ATTENTION);
     let is_alike = |dtype| dtype == first.dtype || (is_attention && dtype == DType::F32);
     let is_plain = types.all(|ty| is_alike(ty.dtype) && ty.device == Device::Cpu && !ty.opaque);
     let is_streamed = || {

@@ -16,21 +16,23 @@ use crate::site::{Known, Site};
 use crate::table::{Kind, Slots, copying_name, find};
 
 /// What a lowering depends on besides its graph.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Machine<'a> {
     /// The dtypes whose products and convolutions the CPU does in float32.
     pub slow: &'a [DType],
+    /// Whether the CPU does all attention in float32, for which it has kernels that beat the library's narrower ones.
+    pub widens_attention: bool,
     /// Whether [`crate::fusable_dropouts`] become primitives, and not library calls.
     pub fuses_dropout: bool,
 }
 
 /// Every result has the strides of its node's type. Data is checked only for calls that are not [`Effect::Pure`].
 pub fn lower(graph: &Graph) -> Result<prim::Graph, CompileError> {
-    lower_for(graph, Machine { slow: &[], fuses_dropout: true })
+    lower_for(graph, Machine { fuses_dropout: true, ..Machine::default() })
 }
 
 /// As [`lower`], for a particular machine.
-pub fn lower_for(graph: &Graph, Machine { slow, fuses_dropout }: Machine) -> Result<prim::Graph, CompileError> {
+pub fn lower_for(graph: &Graph, machine: Machine) -> Result<prim::Graph, CompileError> {
     let mut builder = Builder::default();
     let mut lowered: Vec<Option<Value>> = vec![None; graph.values.len()];
     for &input in &graph.inputs {
@@ -45,8 +47,9 @@ pub fn lower_for(graph: &Graph, Machine { slow, fuses_dropout }: Machine) -> Res
             get(&lowered, operand)?;
         }
         let call = node.call.with_operands(|&operand| get(&lowered, operand).expect("checked above"));
-        let fused = fuses_dropout.then(|| dropout(&mut builder, graph, id, |value| get(&lowered, value).ok()));
-        let results = fused.flatten().unwrap_or_else(|| lower_call(&mut builder, call, &graph.result_types(id), slow));
+        let fused = machine.fuses_dropout.then(|| dropout(&mut builder, graph, id, |value| get(&lowered, value).ok()));
+        let results =
+            fused.flatten().unwrap_or_else(|| lower_call(&mut builder, call, &graph.result_types(id), machine));
         for (result, value) in node.call.results.iter().zip(results) {
             if let Outcome::Tensor(result) = result {
                 lowered[result.as_u32() as usize] = value;
@@ -62,7 +65,7 @@ fn lower_call(
     builder: &mut Builder,
     mut call: Call<Value>,
     results: &[Outcome<TensorType>],
-    slow: &[DType],
+    machine: Machine,
 ) -> Slots<Value> {
     builder.begin(call.op.clone(), call.loc.clone());
     let known = Known { results: Some(results), writes: !call.writes.is_empty(), checked: call.effect != Effect::Pure };
@@ -72,7 +75,7 @@ fn lower_call(
     if let Some(product) = tiny_product(builder, &call, results).or_else(|| scaled_product(builder, &call, results)) {
         return vec![Some(product)];
     }
-    if let Some(values) = widened(builder, &call, results, slow) {
+    if let Some(values) = widened(builder, &call, results, machine) {
         return values;
     }
     let copying = copying_name(&call.op);

@@ -5,6 +5,7 @@
 
 use std::time::Instant;
 
+use firesteel_dense::{library_is_tuned, slow_dtypes};
 use firesteel_ir::boundary::Boundary;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::program::Program;
@@ -37,14 +38,17 @@ pub fn functionalize(trace: &Trace) -> Result<(Graph, Boundary), CompileError> {
     Ok(pure)
 }
 
+pub fn machine(fuses_dropout: bool) -> Machine<'static> {
+    Machine { slow: slow_dtypes(), widens_attention: !library_is_tuned(), fuses_dropout }
+}
+
 /// Chooses layouts for the libraries, and lowers the result. `name` is for the log.
 pub fn lower(name: &str, graph: &Graph, hidden: Hidden, fuses_dropout: bool) -> Result<prim::Graph, CompileError> {
     let suited = firesteel_ops::choose_layouts(graph, hidden);
     let graph = suited.as_ref().unwrap_or(graph);
     log(name, graph);
     verify(graph)?;
-    let machine = Machine { slow: firesteel_dense::slow_dtypes(), fuses_dropout };
-    let primitives = stage("lower", || firesteel_ops::lower_for(graph, machine))?;
+    let primitives = stage("lower", || firesteel_ops::lower_for(graph, machine(fuses_dropout)))?;
     log("primitives", &primitives);
     if cfg!(debug_assertions) {
         primitives.verify()?;

@@ -98,7 +98,7 @@ impl<T> Attention<T> {
     {
         let stride = (self.keys.div_ceil(16) | 1) * 16;
         memory.resize(BAND_ROWS.min(self.queries) * stride, T::default());
-        Matrix { first: memory.as_mut_ptr(), batch_stride: 0, row_stride: stride as isize, column_stride: 1 }
+        Matrix::by_rows(memory.as_mut_ptr(), stride)
     }
 
     fn threads(&self, pool: &dyn ThreadPool) -> usize {

@@ -10,7 +10,7 @@ use std::slice;
 use firesteel_cpu::ThreadPool;
 
 use super::geometry::{Bundle, Chunk, Chunks, Zone, overlap};
-use super::panels::{CACHED_ELEMENTS, LINE, Lanes, Packing, Weights, rows, with_scratch};
+use super::panels::{CACHED_ELEMENTS, LINE, Lanes, Packing, Weights, with_scratch};
 use super::sweep::{Panel, Row, Sweep};
 use super::{Convolution, Convolver, Filters, Images};
 use crate::Matrix;
@@ -286,13 +286,15 @@ impl Correlation<'_> {
         for image in images.clone() {
             for line in lines.clone().step_by(joined) {
                 let pixel = [image, line, columns.start];
-                let source =
-                    Matrix { row_stride: from.strides[2], ..rows(from.at(pixel).wrapping_add(channels.start), 0) };
+                let source = Matrix {
+                    row_stride: from.strides[2],
+                    ..Matrix::by_rows(from.at(pixel).wrapping_add(channels.start), 0)
+                };
                 // SAFETY: the caller gives pixels of the image, and room for them.
                 unsafe {
                     (self.convolver.copy)(
                         &source,
-                        &Matrix { column_stride: step as isize, ..rows(to.at(pixel), pitch) },
+                        &Matrix { column_stride: step as isize, ..Matrix::by_rows(to.at(pixel), pitch) },
                         [joined * columns.len(), channels.len()],
                     )
                 };

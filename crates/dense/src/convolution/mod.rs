@@ -23,7 +23,10 @@ use panels::Weights;
 use sweep::Sweep;
 
 use crate::tiling::threads_for;
-use crate::{Finish, Matrix};
+use crate::{Finish, Matrix, Multiplier, Product};
+
+/// A product never splits its depth, so it needs this many weights for each thread to be the quicker way to their gradient.
+const WEIGHTS_OF_A_THREAD: usize = 1 << 13;
 
 /// The sizes of a convolution, none of which is 0.
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +69,7 @@ pub struct Convolver {
     sweep: unsafe fn(&Sweep),
     /// Copies so many rows and columns from one matrix to another.
     copy: unsafe fn(&Matrix<f32>, &Matrix<f32>, [usize; 2]),
+    multiplier: Multiplier<f32>,
     /// The elements of a vector, and of a row of a register tile.
     lanes: usize,
     width: usize,
@@ -136,6 +140,11 @@ impl Convolver {
         gradient: Filters,
         pool: &dyn ThreadPool,
     ) {
+        let is_wide = convolution.filters * convolution.channels >= WEIGHTS_OF_A_THREAD * pool.threads();
+        if let Some(product) = convolution.pointwise_gradient(input, tangent, gradient).filter(|_| is_wide) {
+            // SAFETY: the caller's promise, for the same elements.
+            return unsafe { self.multiplier.run(&product, pool) };
+        }
         // SAFETY: the caller's promise.
         unsafe {
             convolution.with_padding_read(input, |convolution, input| {
@@ -160,6 +169,29 @@ impl Convolution {
         // Depthwise work waits for memory, so it takes longer than its multiplications say.
         let filters = self.groups * self.filters * if self.is_depthwise() { 4 } else { 1 };
         threads_for([positions, filters, self.channels, self.taps()], pool)
+    }
+
+    /// The weight's gradient as one product, if each pixel of the output reads just its own, and all are evenly spaced.
+    fn pointwise_gradient(&self, input: Images, tangent: Images, gradient: Filters) -> Option<Product<f32>> {
+        let is_pointwise =
+            |slide: &Slide| (slide.taps, slide.stride, slide.padding, slide.input) == (1, 1, 0, slide.output);
+        (self.groups == 1 && self.slides.iter().all(is_pointwise) && gradient.strides[1] == 1).then_some(())?;
+        let sides = [self.images, self.slides[0].input, self.slides[1].input];
+        let pixels = |images: Images| {
+            let even = Images::packed(images.first, [sides[1], sides[2]], images.strides[2].try_into().ok()?);
+            let is_even = (0..2).all(|side| sides[side] == 1 || images.strides[side] == even.strides[side]);
+            is_even.then_some(Matrix::by_rows(images.first, even.strides[2] as usize))
+        };
+        Some(Product {
+            batch: 1,
+            rows: self.filters,
+            columns: self.channels,
+            depth: sides.iter().product(),
+            left: pixels(tangent)?.transposed(),
+            right: pixels(input)?,
+            addend: None,
+            result: Matrix::by_rows(gradient.first, gradient.strides[0].try_into().ok()?),
+        })
     }
 
     /// Calls `work` with this convolution, or, if padding counts, with the unpadded one of a padded copy.

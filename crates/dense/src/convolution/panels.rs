@@ -147,7 +147,7 @@ impl Weights {
             row_stride,
             column_stride: lane,
         };
-        let packed = |start: usize, row_stride| rows(panel.wrapping_add(start), row_stride);
+        let packed = |start: usize, row_stride| Matrix::by_rows(panel.wrapping_add(start), row_stride);
         // SAFETY: the caller's promise, and each matrix below is a part of the layer, of the panel or of the stage.
         let exchange = |outer: Matrix<f32>, inner: Matrix<f32>, rows| unsafe {
             let (from, to) = if PACKS { (outer, inner) } else { (inner, outer) };
@@ -171,12 +171,13 @@ impl Weights {
             let stage = room.as_mut_ptr().cast::<f32>();
             for start in (0..layer.len()).step_by(staged) {
                 let terms = staged.min(layer.len() - start);
-                let whole = || exchange(weight(start as isize * term, 1), rows(stage, pitch), terms * self.taps);
+                let whole =
+                    || exchange(weight(start as isize * term, 1), Matrix::by_rows(stage, pitch), terms * self.taps);
                 if PACKS {
                     whole();
                 }
                 for at in 0..self.taps {
-                    let own = rows(stage.wrapping_add(at * pitch), self.taps * pitch);
+                    let own = Matrix::by_rows(stage.wrapping_add(at * pitch), self.taps * pitch);
                     exchange(own, packed(at * packing.tap + start * pitch, pitch), terms);
                 }
                 if !PACKS {
@@ -185,11 +186,6 @@ impl Weights {
             }
         }
     }
-}
-
-/// Contiguous rows that are `pitch` apart.
-pub(super) fn rows(first: *mut f32, pitch: usize) -> Matrix<f32> {
-    Matrix { first, batch_stride: 0, row_stride: pitch as isize, column_stride: 1 }
 }
 
 /// Lends this thread's memory, aligned to a cache line.

@@ -21,7 +21,13 @@ macro_rules! convolver {
                 // SAFETY: the caller's promise.
                 unsafe { if work.is_lanewise { sweep::<$vector, true>(work) } else { sweep::<$vector, false>(work) } }
             }
-            Convolver { sweep: enabled, copy, lanes: <$vector>::LANES, width: <$vector>::TILE_WIDTH }
+            Convolver {
+                sweep: enabled,
+                copy,
+                multiplier: crate::x86::multiplier::<$vector>(),
+                lanes: <$vector>::LANES,
+                width: <$vector>::TILE_WIDTH,
+            }
         };
     };
 }
@@ -94,7 +100,8 @@ unsafe fn tile<V: Vector<Element = f32>, const LANEWISE: bool, const ROWS: usize
     // SAFETY: as for `sweep`. Lanes past the panel's width are masked, except in a right factor that has room for them.
     unsafe {
         let mut sums = [[V::zero(); VECTORS]; ROWS];
-        let is_packed = const { !LANEWISE && ROWS > 3 && VECTORS * V::LANES == V::TILE_WIDTH };
+        // Only a small tile needs unrolling. Beside a second loop, the compiler would spill the sums of a large one.
+        let is_packed = const { !LANEWISE && ROWS > 3 && VECTORS == 2 && V::TILE_WIDTH == 2 * V::LANES };
         let ([left_step, right_step], packed) = (work.steps, V::TILE_WIDTH as isize);
         for run in &work.runs {
             if !LANEWISE {

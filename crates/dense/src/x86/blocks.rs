@@ -3,18 +3,49 @@
 //! A block of the right matrix stays in the second-level cache. Bands of the left matrix cross it in turn, tile by
 //! tile, while the next band and the next block are being fetched.
 
+use std::ops::Range;
+
 use super::pack::{Prefetcher, pack};
-use super::tile::{THIN_ROWS, cover};
+use super::tile::{THIN_ROWS, cover, instalments};
 use super::vectors::Vector;
-use super::{BAND_ROWS, BAND_STRIDE, BLOCK_BYTES, BLOCK_DEPTH, scratch};
+use super::{BAND_ROWS, BAND_STRIDE, BLOCK_BYTES, BLOCK_DEPTH, band_scratch, scratch};
 use crate::product::{Finish, Right};
-use crate::tiling::{Rectangle, TILE_ROWS, share};
+use crate::tiling::{Rectangle, share};
 use crate::{Matrix, Product};
 
 /// As many rows of a matrix as the processor fetches side by side on its own.
 const STREAMED_DEPTH: usize = 8;
 /// How many rows a panel is given before the next has its turn.
 const ROWS_OF_A_TURN: usize = 8;
+
+/// A right matrix cut into strips of columns, and each strip into layers of terms, so that a block fits the scratch.
+pub struct Blocks {
+    sides: [usize; 2],
+    tile_width: usize,
+    layers: usize,
+    strips: usize,
+}
+
+impl Blocks {
+    #[inline(always)]
+    pub fn new<V: Vector>(sides @ [depth, columns]: [usize; 2], [deepest, widest]: [usize; 2]) -> Self {
+        let layers = depth.div_ceil(deepest).max(1);
+        let fitting = *BLOCK_BYTES / size_of::<V::Element>() / depth.div_ceil(layers).max(1);
+        let strips = columns.div_ceil(V::TILE_WIDTH).div_ceil(fitting.min(widest) / V::TILE_WIDTH);
+        Self { sides, tile_width: V::TILE_WIDTH, layers, strips }
+    }
+
+    pub fn count(&self) -> usize {
+        self.layers * self.strips
+    }
+
+    /// The terms and the columns of a block. The one after the last has no columns.
+    #[inline(always)]
+    pub fn span(&self, index: usize) -> (Range<usize>, Range<usize>) {
+        let &Self { sides: [depth, columns], tile_width, layers, strips } = self;
+        (share(depth, 1, index % layers, layers), share(columns, tile_width, index / layers, strips))
+    }
+}
 
 /// Computes `product`, which is `part` of a larger one.
 ///
@@ -28,7 +59,7 @@ pub unsafe fn multiply<V: Vector>(
     finish: Option<&Finish>,
 ) {
     let &Product { rows, columns, depth, left, right, addend, result, .. } = product;
-    let room = BLOCK_BYTES / size_of::<V::Element>();
+    let room = *BLOCK_BYTES / size_of::<V::Element>();
     let (deepest, fetches) = match source {
         Right::Near => (BLOCK_DEPTH, false),
         // With so little to compute, our prefetches would only get in the way of the processor's own.
@@ -45,34 +76,28 @@ pub unsafe fn multiply<V: Vector>(
         return finish.into_iter().for_each(|finish| finish(part));
     }
 
-    let band = scratch::<V::Element>().wrapping_byte_add(BLOCK_BYTES);
-    let band = Matrix { first: band, batch_stride: 0, row_stride: BAND_STRIDE as isize, column_stride: 1 };
-    let layers = depth.div_ceil(deepest).max(1);
-    let widest = room / depth.div_ceil(layers).max(1) / V::TILE_WIDTH;
-    let strips = columns.div_ceil(V::TILE_WIDTH).div_ceil(widest);
-    let span =
-        |index: usize| (share(depth, 1, index % layers, layers), share(columns, V::TILE_WIDTH, index / layers, strips));
-    for index in 0..strips * layers {
-        let ((terms, strip), (next_terms, next_strip)) = (span(index), span(index + 1));
-        let tiles = |rows: usize| rows.div_ceil(TILE_ROWS) * strip.len().div_ceil(V::TILE_WIDTH);
+    let (band, blocks) = (band_scratch(), Blocks::new::<V>([depth, columns], [deepest, usize::MAX]));
+    for index in 0..blocks.count() {
+        let ((terms, strip), (next_terms, next_strip)) = (blocks.span(index), blocks.span(index + 1));
+        let turns = |rows: usize| instalments::<V>([rows, terms.len(), strip.len()]);
         let mut ahead = [Prefetcher::IDLE; 2];
         let next = right.from(0, next_terms.start, next_strip.start);
         if source == Right::Packed {
             let panels = Matrix { row_stride: next.column_stride * V::TILE_WIDTH as isize, column_stride: 1, ..next };
             let count = next_strip.len().div_ceil(V::TILE_WIDTH);
-            ahead[0] = Prefetcher::new(&panels, count, next_terms.len() * V::TILE_WIDTH, tiles(rows));
+            ahead[0] = Prefetcher::new(&panels, count, next_terms.len() * V::TILE_WIDTH, turns(rows));
         } else if fetches {
-            ahead[0] = Prefetcher::new(&next, next_terms.len(), next_strip.len(), tiles(rows));
+            ahead[0] = Prefetcher::new(&next, next_terms.len(), next_strip.len(), turns(rows));
         }
         let start = if terms.start == 0 { addend } else { Some(result) };
-        // SAFETY: the block lies within the right matrix, and `widest` makes it fit its part of the scratch.
+        // SAFETY: the block lies within the right matrix, and fits the scratch.
         let block = unsafe { block::<V>(source, right.from(0, terms.start, strip.start), terms.len(), strip.len()) };
         for top in (0..rows).step_by(BAND_ROWS) {
             let height = BAND_ROWS.min(rows - top);
             if fetches && source != Right::Streamed {
                 let (top, terms) = if top + height < rows { (top + height, &terms) } else { (0, &next_terms) };
                 let next = left.from(0, top, terms.start);
-                ahead[1] = Prefetcher::new(&next, BAND_ROWS.min(rows - top), terms.len(), tiles(height));
+                ahead[1] = Prefetcher::new(&next, BAND_ROWS.min(rows - top), terms.len(), turns(height));
             }
             let place = |matrix: &Matrix<V::Element>| matrix.from(0, top, strip.start);
             let patch = Product {

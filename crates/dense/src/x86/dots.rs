@@ -2,7 +2,7 @@
 
 use super::pack::prefetch;
 use super::vectors::Vector;
-use super::{BLOCK_BYTES, scratch};
+use super::{LEAST_BLOCK_BYTES, scratch};
 use crate::tiling::share;
 use crate::{Matrix, Product};
 
@@ -19,7 +19,7 @@ const LAYER_BYTES: usize = 8 << 10;
 #[inline(always)]
 pub unsafe fn multiply<V: Vector>(product: &Product<V::Element>) {
     // Each row of a layer is whole cache lines, and all of them fit the scratch.
-    let deepest = LAYER_BYTES.min(BLOCK_BYTES / product.rows / 64 * 64) / size_of::<V::Element>();
+    let deepest = LAYER_BYTES.min(LEAST_BLOCK_BYTES / product.rows / 64 * 64) / size_of::<V::Element>();
     let layers = product.depth.div_ceil(deepest).max(1);
     for index in 0..layers {
         let terms = share(product.depth, V::LANES, index, layers);
@@ -35,7 +35,7 @@ pub unsafe fn multiply<V: Vector>(product: &Product<V::Element>) {
             if layer.left.column_stride != 1 {
                 let (first, stride) = (scratch(), layer.depth.next_multiple_of(V::LANES));
                 V::pack_rows(&layer.left, layer.rows, layer.depth, first, stride);
-                layer.left = Matrix { first, batch_stride: 0, row_stride: stride as isize, column_stride: 1 };
+                layer.left = Matrix::by_rows(first, stride);
             }
             let whole = layer.columns / COLUMNS_AT_ONCE * COLUMNS_AT_ONCE;
             for column in (0..whole).step_by(COLUMNS_AT_ONCE) {

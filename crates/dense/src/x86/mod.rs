@@ -2,21 +2,25 @@
 
 mod blocks;
 mod dots;
+mod halves;
 pub(crate) mod pack;
 mod tile;
 pub(crate) mod vectors;
 
 use std::cell::RefCell;
+use std::sync::LazyLock;
 
-pub use vectors::{EmulatedPairs8, F32x8, F32x16, F64x4, F64x8, Pairs16};
+use half::bf16;
 
-use self::vectors::Vector;
+pub use vectors::{F32x8, F32x16, F64x4, F64x8};
+
+use self::vectors::{EmulatedPairs8, Pairs16, Vector};
 use crate::product::{Finish, Method};
 use crate::tiling::{Rectangle, TILE_ROWS};
-use crate::{Multiplier, Product};
+use crate::{HalfMultiplier, Matrix, Multiplier, Product};
 
 const BLOCK_DEPTH: usize = 256;
-const BLOCK_BYTES: usize = 192 << 10;
+const LEAST_BLOCK_BYTES: usize = 192 << 10;
 /// Enough that a left matrix which lies by columns is read in whole cache lines.
 const BAND_ROWS: usize = 8 * TILE_ROWS;
 /// Not a power of two, so that the rows of a band fall into different cache sets.
@@ -26,17 +30,42 @@ const BAND_STRIDE: usize = BLOCK_DEPTH + 16;
 #[repr(align(64))]
 struct Line(#[expect(dead_code, reason = "reached through pointers")] [u8; 64]);
 
+/// Three eighths of the second-level cache. It sets how many columns a block has, which changes no sum.
+static BLOCK_BYTES: LazyLock<usize> = LazyLock::new(|| {
+    let cache = (std::arch::x86_64::__cpuid(0x8000_0006).ecx as usize >> 16) << 10;
+    (cache / 8 * 3).clamp(LEAST_BLOCK_BYTES, 4 * LEAST_BLOCK_BYTES)
+});
+
 thread_local! {
     static SCRATCH: RefCell<Vec<Line>> =
-        RefCell::new(vec![Line([0; 64]); (BLOCK_BYTES + BAND_ROWS * BAND_STRIDE * size_of::<f64>()) / 64]);
+        RefCell::new(vec![Line([0; 64]); (*BLOCK_BYTES + BAND_ROWS * BAND_STRIDE * size_of::<f64>()) / 64]);
 }
 
-/// This thread's room for a block, and after that for a band.
+/// This thread's room for a block.
 fn scratch<T>() -> *mut T {
     SCRATCH.with_borrow_mut(|scratch| scratch.as_mut_ptr().cast())
 }
 
-pub fn multiplier<V: Vector>() -> Multiplier<V::Element> {
+fn band_scratch<T>() -> Matrix<T> {
+    Matrix::by_rows(scratch::<T>().wrapping_byte_add(*BLOCK_BYTES), BAND_STRIDE)
+}
+
+macro_rules! half_multiplier {
+    ($name:ident, $vector:ty, $features:literal) => {
+        pub const $name: HalfMultiplier = {
+            #[target_feature(enable = $features)]
+            unsafe fn rectangle(product: &Product<bf16>, part: &Rectangle, finish: &Finish) {
+                // SAFETY: the caller's promise.
+                unsafe { halves::multiply::<$vector>(product, part, finish) }
+            }
+            HalfMultiplier { rectangle, width: <$vector>::TILE_WIDTH }
+        };
+    };
+}
+half_multiplier!(PAIRS, Pairs16, "avx512f,avx512bw,avx512vl");
+half_multiplier!(EMULATED_PAIRS, EmulatedPairs8, "avx2,fma");
+
+pub const fn multiplier<V: Vector>() -> Multiplier<V::Element> {
     Multiplier { rectangle: rectangle::<V>, pack_panels: V::pack_panels, spin: V::spin, width: V::TILE_WIDTH }
 }
 

@@ -8,8 +8,16 @@ use crate::tiling::TILE_ROWS;
 
 /// So few rows make too few sums to keep the multipliers busy, unless their tiles are wider.
 pub const THIN_ROWS: usize = TILE_ROWS / 2;
+/// The prefetchers advance once in this many terms. A tile's whole share at once would fill the queue of misses.
+const STRETCH: usize = 32;
 
-/// Covers a patch with tiles, and lets the prefetchers advance before each. Its right matrix need only locate the
+/// How often the prefetchers advance in a patch of these rows, terms and columns.
+#[inline(always)]
+pub fn instalments<V: Vector>([rows, depth, columns]: [usize; 3]) -> usize {
+    rows.div_ceil(TILE_ROWS) * depth.div_ceil(STRETCH) * columns.div_ceil(V::TILE_WIDTH)
+}
+
+/// Covers a patch with tiles, and lets the prefetchers advance meanwhile. Its right matrix need only locate the
 /// columns at which tiles begin, and those of one tile are contiguous.
 ///
 /// If `PACKED`, the left matrix has contiguous rows that are [`BAND_STRIDE`] apart, and the right one is in panels.
@@ -45,24 +53,23 @@ unsafe fn cover_rows<V: Vector, const PACKED: bool, const ROWS: usize>(
             // SAFETY: as for `cover`.
             unsafe {
                 if ROWS == 1 {
-                    V::tile::<false, 1, 8>(patch, top, done);
+                    V::tile::<false, 1, 8>(patch, top, done, ahead);
                 } else {
-                    V::tile::<false, ROWS, 4>(patch, top, done);
+                    V::tile::<false, ROWS, 4>(patch, top, done, ahead);
                 }
             }
             done += width;
         }
     }
     for first in (done..patch.columns).step_by(V::TILE_WIDTH) {
-        ahead.iter_mut().for_each(Prefetcher::advance);
         // SAFETY: as for `cover`.
         unsafe {
             match (patch.columns - first).div_ceil(V::LANES) {
-                1 => V::tile::<PACKED, ROWS, 1>(patch, top, first),
-                _ if const { V::TILE_WIDTH == 2 * V::LANES } => V::tile::<PACKED, ROWS, 2>(patch, top, first),
-                2 => V::tile::<PACKED, ROWS, 2>(patch, top, first),
-                3 => V::tile::<PACKED, ROWS, 3>(patch, top, first),
-                _ => V::tile::<PACKED, ROWS, 4>(patch, top, first),
+                1 => V::tile::<PACKED, ROWS, 1>(patch, top, first, ahead),
+                _ if const { V::TILE_WIDTH == 2 * V::LANES } => V::tile::<PACKED, ROWS, 2>(patch, top, first, ahead),
+                2 => V::tile::<PACKED, ROWS, 2>(patch, top, first, ahead),
+                3 => V::tile::<PACKED, ROWS, 3>(patch, top, first, ahead),
+                _ => V::tile::<PACKED, ROWS, 4>(patch, top, first, ahead),
             }
         }
     }
@@ -76,6 +83,7 @@ pub unsafe fn tile<V: Vector, const PACKED: bool, const ROWS: usize, const VECTO
     patch: &Product<V::Element>,
     top: usize,
     first: usize,
+    ahead: &mut [Prefetcher; 2],
 ) {
     let &Product { depth, left, right, .. } = patch;
     let last_lanes = V::LANES.min(patch.columns - first - (VECTORS - 1) * V::LANES);
@@ -97,11 +105,24 @@ pub unsafe fn tile<V: Vector, const PACKED: bool, const ROWS: usize, const VECTO
     unsafe {
         let mut sums = [[V::zero(); VECTORS]; ROWS];
         if PACKED || last_lanes == V::LANES {
-            let unrolled = if PACKED { 4 } else { 2 };
-            for _ in 0..depth / unrolled {
-                for _ in 0..unrolled {
-                    terms.add_next(&mut sums, V::LANES);
+            // A large tile needs no unrolling, and beside a second loop the compiler may spill its sums.
+            let unrolled = if const { ROWS * VECTORS > 2 * TILE_ROWS } {
+                1
+            } else if PACKED {
+                4
+            } else {
+                2
+            };
+            let mut rounds = depth / unrolled;
+            while rounds > 0 {
+                ahead.iter_mut().for_each(Prefetcher::advance);
+                let stretch = rounds.min(STRETCH / unrolled);
+                for _ in 0..stretch {
+                    for _ in 0..unrolled {
+                        terms.add_next(&mut sums, V::LANES);
+                    }
                 }
+                rounds -= stretch;
             }
             for _ in 0..depth % unrolled {
                 terms.add_next(&mut sums, V::LANES);

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::ops::Add;
 
-use super::pack::pack;
+use super::pack::{Prefetcher, pack};
 use super::{blocks, dots, tile};
 use crate::{Matrix, Product};
 
@@ -35,6 +35,7 @@ pub trait Vector: Copy {
         patch: &Product<Self::Element>,
         top: usize,
         first: usize,
+        ahead: &mut [Prefetcher; 2],
     );
     unsafe fn dots(product: &Product<Self::Element>);
     unsafe fn spin(rounds: usize) -> usize;
@@ -134,8 +135,9 @@ macro_rules! vector {
                 patch: &Product<$element>,
                 top: usize,
                 first: usize,
+                ahead: &mut [Prefetcher; 2],
             ) {
-                tile::tile::<Self, PACKED, ROWS, VECTORS>(patch, top, first)
+                tile::tile::<Self, PACKED, ROWS, VECTORS>(patch, top, first, ahead)
             }
             #[target_feature(enable = $features)]
             unsafe fn dots(product: &Product<$element>) {

@@ -56,7 +56,7 @@ fn dropout_keeps_what_eagers_threads_would() {
             words(DType::I64, &[], &[12]),
         ];
         assert_eq!(firesteel_ops::fusable_dropouts(&graph), [&ty]);
-        let unfused = firesteel_ops::lower_for(&graph, Machine { slow: &[], fuses_dropout: false }).unwrap();
+        let unfused = firesteel_ops::lower_for(&graph, Machine::default()).unwrap();
         let is_eagers = |prim: &Prim| matches!(prim, Prim::Call(call) if &*call.op == "aten.native_dropout.default");
         assert!(unfused.nodes.values().any(|node| is_eagers(&node.prim)));
 

@@ -8,7 +8,7 @@ use firesteel_autograd::{Decision, Reason};
 use firesteel_ir::graph::{Graph, NodeId};
 use firesteel_ir::program::{Buffer, Program, Step, View};
 use firesteel_ir::{Bindings, Call, Effect, Outcome, SourceLine, SourceLoc, TensorType};
-use firesteel_ops::{Machine, RESERVE_DRAWS};
+use firesteel_ops::RESERVE_DRAWS;
 use firesteel_runtime::Performer;
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -152,7 +152,7 @@ fn members(graph: &Graph, program: &Program) -> PyResult<VecDeque<(String, Vec<N
         node.call.loc = SourceLoc(Some(tag));
     }
     let fuses_dropout = program.steps.iter().any(|step| matches!(step, Step::Call(call) if &*call.op == RESERVE_DRAWS));
-    let machine = Machine { slow: firesteel_dense::slow_dtypes(), fuses_dropout };
+    let machine = firesteel_pipeline::machine(fuses_dropout);
     let primitives = firesteel_ops::lower_for(&tagged, machine).map_err(Raise::raise)?;
     let identify = |(name, locs): (String, Vec<SourceLoc>)| {
         let mut found: Vec<_> =

@@ -80,10 +80,8 @@ impl<T: Real> Multiply for Multiplier<T> {
 
 impl Multiply for HalfMultiplier {
     unsafe fn multiply(&self, operands: &[Operand], pool: &dyn ThreadPool, finish: &Finish) -> Result<(), RunError> {
-        let product = product(operands)?;
-        let block = workspace::<f32>(Self::workspace(&product))?;
         // SAFETY: the caller's promise, for the sizes that `product` checks.
-        unsafe { self.run(&product, block.address().cast(), pool, finish) };
+        unsafe { self.run(&product(operands)?, pool, finish) };
         Ok(())
     }
 }
