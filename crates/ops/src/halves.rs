@@ -1,10 +1,10 @@
-//! Half-precision products on a processor that has no instructions for them.
+//! Half-precision products that are quicker in float32: all of them, on a processor that has no instructions for them.
 //!
-//! Eager sums them in float32 and rounds once, but in code that is many times slower than its float32 code. Widening
+//! Eager sums them in float32 and rounds once, but in code that may be many times slower than its float32 code. Widening
 //! the operands gives the same arithmetic at float32 speed, and the conversions fuse with their neighbours.
 
 use firesteel_ir::prim::{Builder, Value};
-use firesteel_ir::{Call, DType, Device, Outcome, TensorType};
+use firesteel_ir::{Arg, Call, DType, Device, Outcome, Size, TensorType};
 
 use crate::Machine;
 use crate::table::Slots;
@@ -16,6 +16,8 @@ const ATTENTION: &str = "aten._scaled_dot_product_flash_attention_for_cpu";
 const THINNEST_PRODUCT: i64 = 4;
 /// So is a bfloat16 matrix that lies by columns, for up to this many rows: our kernels read it as it is.
 const MOST_STREAMED_ROWS: i64 = 12;
+/// Below this many multiplications, setting up the library's convolution takes longer than dot products save.
+const LEAST_CONVOLUTION: i64 = 1 << 24;
 
 /// The call's results by way of float32, if it is a CPU product, attention or convolution that is quicker so.
 pub(crate) fn widened(
@@ -25,10 +27,9 @@ pub(crate) fn widened(
     machine: Machine,
 ) -> Option<Slots<Value>> {
     let is_attention = call.op.starts_with(ATTENTION);
-    let is_slow = |dtype: DType| {
-        machine.slow.contains(&dtype) || (is_attention && machine.widens_attention && dtype.widened() != dtype)
-    };
-    let first = results.iter().find_map(Outcome::tensor).filter(|ty| is_slow(ty.dtype))?;
+    let first = results.iter().find_map(Outcome::tensor).filter(|ty| matches!(ty.dtype, DType::BF16 | DType::F16))?;
+    let gains_little = || is_attention || is_light_convolution(builder, call, first);
+    (machine.slow.contains(&first.dtype) || (machine.outruns_library && gains_little())).then_some(())?;
     let is_thick = first.sizes.iter().rev().take(2).all(|side| side.hint() >= THINNEST_PRODUCT);
     let operands = call.operands();
     let mut types =
@@ -55,4 +56,15 @@ pub(crate) fn widened(
         Some(builder.with_strides(rounded, &result.tensor()?.strides))
     };
     Some(sums.iter().zip(results).map(round).collect())
+}
+
+/// Whether the call is a convolution, or the backward of one, that is depthwise or small. `first` is its first result.
+fn is_light_convolution(builder: &Builder, call: &Call<Value>, first: &TensorType) -> bool {
+    let Some(kind) = CONVOLUTIONS.iter().position(|&op| op == &*call.op) else { return false };
+    let (Some(Arg::Scalar(groups)), operands) = (call.args.get(8 + kind), call.operands()) else { return false };
+    let output = if kind == 0 { first } else { builder.ty(*operands[0]) };
+    let weight = builder.ty(*operands[1 + kind]);
+    let sides = output.sizes.iter().chain(weight.sizes.iter().skip(1));
+    let is_depthwise = groups.as_const().is_some_and(|groups| groups.to_i64() > 1) && weight.sizes[1] == 1;
+    is_depthwise || sides.map(Size::hint).fold(1, i64::saturating_mul) < LEAST_CONVOLUTION
 }

@@ -20,8 +20,8 @@ use crate::table::{Kind, Slots, copying_name, find};
 pub struct Machine<'a> {
     /// The dtypes whose products and convolutions the CPU does in float32.
     pub slow: &'a [DType],
-    /// Whether the CPU does all attention in float32, for which it has kernels that beat the library's narrower ones.
-    pub widens_attention: bool,
+    /// Whether our float32 kernels beat the library's half-precision ones wherever those gain little from dot products.
+    pub outruns_library: bool,
     /// Whether [`crate::fusable_dropouts`] become primitives, and not library calls.
     pub fuses_dropout: bool,
 }

@@ -39,7 +39,7 @@ pub fn functionalize(trace: &Trace) -> Result<(Graph, Boundary), CompileError> {
 }
 
 pub fn machine(fuses_dropout: bool) -> Machine<'static> {
-    Machine { slow: slow_dtypes(), widens_attention: !library_is_tuned(), fuses_dropout }
+    Machine { slow: slow_dtypes(), outruns_library: !library_is_tuned(), fuses_dropout }
 }
 
 /// Chooses layouts for the libraries, and lowers the result. `name` is for the log.
