@@ -168,7 +168,11 @@ def test_an_argument_whose_elements_overlap_is_read_whole_before_it_is_filled(re
 @as_in_eager
 def test_a_gradient_that_sums_a_views_and_ours_has_the_layout_of_the_later(compile):
     x = leaf(3, 3)
-    functions = [lambda x: (x.t(), x.repeat(2, 1, 1)), lambda x: (x.repeat(2, 1, 1), x.t())]
+    functions = [
+        lambda x: (x.t(), x.repeat(2, 1, 1)),
+        lambda x: (x.repeat(2, 1, 1), x.t()),
+        lambda x: (x.repeat(2, 1, 1), x.t(), x.view(-1))[:2],
+    ]
     return [gradients(compile(function)(x), x)[0].stride() for function in functions]
 
 
@@ -186,3 +190,26 @@ def test_a_derivative_that_is_not_implemented_raises_only_in_the_backward(compil
     with pytest.raises(NotImplementedError):
         y.sum().backward()
     return y
+
+
+class Penalized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, tangent):
+        return tangent + 0.25
+
+
+class Stopped(Penalized):
+    @staticmethod
+    def backward(ctx, tangent):
+        return None
+
+
+@as_in_eager
+def test_a_backward_behind_one_that_gives_none_gets_zeros(compile):
+    x, y, z = leaf(3), leaf(3), leaf(3)
+    run = compile(lambda x, y, z: Stopped.apply(Penalized.apply(x.sin()).exp() * z) + y, fullgraph=True)
+    return gradients(run(x, y, z), x, y, z)

@@ -51,11 +51,19 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
     // Latest first, which is the order in which eager's engine runs nodes and adds up their gradients.
     let (mut stale_reads, mut altered_reads) = (Vec::new(), Vec::new());
     let (mut held, mut stale_held, mut passed_on) = (Vec::new(), None, Vec::new());
+    // Eager goes on past a user's backward that gives `None`, and calls the next such backward with zeros.
+    let mut dropped = EntitySet::new();
     for (id, node) in forward.nodes.iter().rev() {
         let operands = node.call.operands();
         let incoming: Vec<_> = node.call.results.iter().map(|result| sums.sums[*result.tensor()?]).collect();
         let wanted: Vec<_> = operands.iter().map(|&&operand| useful.contains(operand)).collect();
-        if incoming.iter().all(Option::is_none) || !wanted.contains(&true) {
+        let is_custom = node.derivative.is_some() && &*node.call.op == "firesteel.custom";
+        let is_dropped = node.call.tensor_results().any(|&result| dropped.contains(result));
+        let runs = incoming.iter().any(Option::is_some) || (is_custom && is_dropped);
+        if is_dropped && !runs {
+            dropped.extend(operands.iter().map(|&&operand| operand).filter(|&operand| useful.contains(operand)));
+        }
+        if !runs || !wanted.contains(&true) {
             continue;
         }
         let own = held_by(forward, node);
@@ -77,6 +85,8 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
                     firesteel_ops::conform_gradient(&mut sums.graph, gradient, forward.ty(operand), &node.call.loc)?;
                 sums.add(operand, gradient, &node.call.loc)?;
                 passed_on.push(gradient);
+            } else if is_custom && wanted {
+                dropped.insert(operand);
             }
         }
     }

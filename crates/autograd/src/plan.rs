@@ -102,7 +102,7 @@ pub fn plan(
         }
     }
     planner.settle_results();
-    planner.make_early_views();
+    planner.make_early_views(segments);
     for (segment, saved) in segments.iter().zip(saved) {
         planner.attach(segment, saved);
     }
@@ -164,15 +164,17 @@ impl<'a> Planner<'a> {
     }
 
     /// The engine runs the latest node first, and a sum of gradients takes the layout of the first to arrive. So a view
-    /// of an argument that the program reads again afterwards is made before our nodes are.
-    fn make_early_views(&mut self) {
+    /// of an argument that one of our nodes reads afterwards is made before those are.
+    fn make_early_views(&mut self, segments: &[Segment]) {
         let (graph, boundary) = (self.graph, self.boundary);
         if !boundary.writes.is_empty() {
             return;
         }
         let mut last_reader: SecondaryMap<Value, Option<NodeId>> = SecondaryMap::new();
-        for (id, node) in &graph.nodes {
-            node.call.operands().into_iter().for_each(|&operand| last_reader[operand] = Some(id));
+        for &id in segments.iter().flat_map(|segment| &segment.nodes) {
+            for &operand in graph.nodes[id].call.operands() {
+                last_reader[operand] = last_reader[operand].max(Some(id));
+            }
         }
         let mut inputs: SecondaryMap<Visible, Option<Value>> = SecondaryMap::new();
         for (id, tensor) in &boundary.visible {

@@ -12,6 +12,10 @@ impl Graph {
         let results = self.outputs.iter().chain(self.overwrites.iter().map(|(_, value)| value));
         ensure!(results.chain(&self.inputs).all(|&value| self.nodes.is_valid(value)), "an output is not defined");
         ensure!(self.overwrites.iter().all(|(input, _)| *input < self.inputs.len()), "an overwrite has no input");
+        for &(input, value) in &self.overwrites {
+            let (old, new) = (self.ty(self.inputs[input]), self.ty(value));
+            ensure!((old.dtype, old.rank()) == (new.dtype, new.rank()), "{value} is a {new}, and overwrites a {old}");
+        }
         Ok(())
     }
 

@@ -37,7 +37,7 @@ fn product_like<'a>(operand: Var<'a>, left: Var<'a>, right: Var<'a>) -> Var<'a> 
     if operand.rank() == 3 {
         return left.call("bmm", args![right]);
     }
-    let by_columns = operand.inspect(|ty| ty.strides[0] == 1 && ty.strides[1] == ty.sizes[0]);
+    let by_columns = operand.inspect(|ty| ty.rank() == 2 && ty.strides[0] == 1 && ty.strides[1] == ty.sizes[0]);
     if by_columns { right.t().call("mm", args![left.t()]).t() } else { left.call("mm", args![right]) }
 }
 

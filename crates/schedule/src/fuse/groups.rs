@@ -174,7 +174,9 @@ impl<'a> Groups<'a> {
         let stages = self.stages;
         let elements = |value: Value| stages.graph.ty(value).numel().hint();
         let (own, reads) = (stages.walked(stage).numel().hint(), stages.reads(stage).iter().map(|read| read.source));
-        let large = reads.clone().filter(|&source| 2 * elements(source) >= own && 2 * own >= elements(source));
+        let large = reads
+            .clone()
+            .filter(|&source| elements(source).saturating_mul(2) >= own && own.saturating_mul(2) >= elements(source));
         let siblings = large.flat_map(|source| self.readers[source].iter().rev().take(2).copied());
         let tiny = self.tiny.iter().rev().take(if own <= TINY { 2 * MOST_CANDIDATES } else { 0 }).copied();
         let (earliest, mut candidates) = (self.earliest(stage), Vec::new());
