@@ -367,3 +367,38 @@ def test_a_write_to_an_expanded_argument_spreads_the_gradient_of_an_earlier_view
 
     x = torch.randn(4, 1).expand(2, 4, 1).requires_grad_()
     return gradients(compile(f)(x), x)
+
+
+class TripledSlope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, tangent):
+        return tangent * 3
+
+
+@as_in_eager
+def test_a_view_keeps_its_own_history_beside_a_write_to_its_base(compile):
+    def read_then_write(view, base):
+        total = view.sum()
+        base.mul_(-3)
+        return total + base.sum()
+
+    run, x, results = compile(read_then_write), leaf(3, 4), []
+    for make in (lambda base: base[:], torch.no_grad()(lambda base: base[:]), TripledSlope.apply):
+        base = x.clone()
+        results.append(gradients(run(make(base), base), x))
+    return results
+
+
+@as_in_eager
+def test_a_view_that_is_a_leaf_gets_its_own_gradient_beside_a_write_to_its_base(compile):
+    def write_then_read(view, base):
+        base.mul_(-3)
+        return view.sin()
+
+    base = torch.randn(3, 4)
+    view = base[1].requires_grad_()
+    return gradients(compile(write_then_read)(view, base), view)

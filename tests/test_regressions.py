@@ -213,3 +213,16 @@ def test_a_backward_behind_one_that_gives_none_gets_zeros(compile):
     x, y, z = leaf(3), leaf(3), leaf(3)
     run = compile(lambda x, y, z: Stopped.apply(Penalized.apply(x.sin()).exp() * z) + y, fullgraph=True)
     return gradients(run(x, y, z), x, y, z)
+
+
+@as_in_eager
+def test_the_gradient_of_a_copy_is_converted_before_it_is_summed(compile):
+    x = leaf(37)
+    return gradients(compile(lambda x: torch.empty(8, 37, dtype=torch.float16).copy_(x))(x), x)
+
+
+@pytest.mark.cpu
+@as_in_eager
+def test_the_gradient_of_a_whole_maximum_is_contiguous(compile):
+    x = leaf(3, 2).t()
+    return gradients(compile(lambda x: x.max())(x), x)[0].stride()

@@ -64,7 +64,10 @@ class Sample:
     def observe(self, function: Callable[..., Any], region: Region, floats: torch.dtype | None = None) -> Observation:
         inputs = [_copy(leaf, floats) for leaf in self.leaves if isinstance(leaf, Tensor)]
         leaves = [tensor for tensor in inputs if tensor.requires_grad]
-        seen = observe(function, inputs, leaves, region=region, backward=self.backward)
+        # With AVX-512, oneDNN's GELU overflows where ATen's does not, and eager picks between them by layout.
+        avoids_onednn = self.label.endswith("special values") and self.info.name == "nn.functional.gelu"
+        with torch.backends.mkldnn.flags(enabled=False) if avoids_onednn else contextlib.nullcontext():
+            seen = observe(function, inputs, leaves, region=region, backward=self.backward)
         is_arbitrary = getattr(self.info, "has_nondeterministic_output", False)
         if is_arbitrary or "empty" in self.info.name or "resize" in self.info.name:
             seen.values.clear()

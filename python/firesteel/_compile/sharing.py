@@ -7,7 +7,7 @@ import torch
 
 from firesteel import _torch
 from firesteel._compile.compilation import Compilation
-from firesteel._record.trace import Compute, NeedsEager, SharedStorage, Slot, View, Write
+from firesteel._record.trace import Compute, NeedsEager, Recording, SharedStorage, Slot, View, Write, slots_in
 
 
 def describe_sharing(flat: Sequence[Any]) -> Hashable:
@@ -22,7 +22,12 @@ def describe_sharing(flat: Sequence[Any]) -> Hashable:
             view_of = None
             if base is not None:
                 layout = base.dtype, base.shape, base.stride(), base.storage_offset()
-                view_of = objects.setdefault(id(base), len(flat) + at), base.requires_grad, layout
+                view_of = (
+                    objects.setdefault(id(base), len(flat) + at),
+                    base.requires_grad,
+                    layout,
+                    _torch.has_own_history(arg),
+                )
             is_leaf = None if _torch.is_spoiled_view(arg) else arg.is_leaf
             described.append((storage, arg.storage_offset(), is_leaf, view_of))
     return tuple(described), _lent_twice(flat)
@@ -75,6 +80,9 @@ def share_storages(compilation: Compilation, flat: Sequence[Any]) -> list[tuple[
         targets = [at for at, slot in group.items() if slot in written]
         if not (targets and len(members) > 1) and restrided.isdisjoint(members):
             continue
+        if targets and any(_torch.has_own_history(flat[at]) for at in group) and _differentiates(recording):
+            line = next(write.line for write in writes if write.target.owner in members)
+            raise NeedsEager("a write beside a view that has a history of its own is not compiled", line)
         shared = SharedStorage(add_argument((targets or list(group))[0], _whole_storage), members, [])
         if targets and any(slot.requires_grad or slot in followed for slot in members):
             slot_of = {id(flat[at]): slot for at, slot in group.items()}
@@ -87,6 +95,16 @@ def share_storages(compilation: Compilation, flat: Sequence[Any]) -> list[tuple[
         recording.shared.append(shared)
     compilation.prepend(slots)
     return extras
+
+
+def _differentiates(recording: Recording) -> bool:
+    def is_followed(statement: Any) -> bool:
+        if isinstance(statement, Write):
+            return statement.tracked
+        results = slots_in(statement.results) if isinstance(statement, (Compute, View)) else ()
+        return getattr(statement, "grad_enabled", True) and any(slot.requires_grad for slot in results)
+
+    return any(map(is_followed, recording.statements))
 
 
 def _whole_storage(tensor: torch.Tensor) -> torch.Tensor:

@@ -153,7 +153,8 @@ fn copies(t: &mut Table) {
             may_broadcast(&source.sizes(), &target.sizes()).then(|| source.cast(target.dtype()).expand(&target.sizes()))
         })
         .flat(0)
-        .passes(1);
+        // Unlike other operators, it converts before the engine sums over what broadcast.
+        .grad(1, |d, g| Some(if d.tensor(1)?.device() == g.device() { g.to(d.tensor(1)?.dtype()) } else { g }));
     t.op("firesteel::graft").kind(Kind::Identity).constant(&[0]).passes(1);
     t.op("firesteel::custom").kind(Kind::Identity);
 }

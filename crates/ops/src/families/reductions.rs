@@ -183,7 +183,10 @@ fn extremes(t: &mut Table) {
             let (x, result) = (d.tensor(0)?, d.result(0)?);
             let chosen = x.with("eq", result) | (x.apply("isnan") & result.apply("isnan"));
             let share = g / chosen.apply("sum");
-            Some(if x.device() == firesteel_ir::Device::Cpu { share.only_where(chosen) } else { chosen * share })
+            if x.device() != firesteel_ir::Device::Cpu {
+                return Some(chosen * share);
+            }
+            Some(share.only_where(chosen).call("clone", vec![Arg::Named("contiguous_format".into())]))
         });
         t.op(&format!("a{name}")).contiguous().lower(move |c| extreme(c, op, USUAL)).grad(0, |d, g| {
             let (axes, x) = (Axes::of(d, USUAL)?, d.tensor(0)?);
