@@ -44,6 +44,7 @@ bench-memory: release
 
 sweep: release
 	$(BIN)/python -m tools.sweep programs
+	$(BIN)/python -m tools.sweep programs --breaks --count 2000
 	$(BIN)/python -m tools.sweep operators --write docs/operators.md
 	for kind in twice batched; do \
 		$(BIN)/python -m tools.sweep programs --backward $$kind --count 1000 || exit; \

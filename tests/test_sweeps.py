@@ -28,10 +28,13 @@ def test_random_programs_match_eager(first, device):
     assert kinds.count(Kind.OK) >= 0.8 * BATCH
 
 
-@pytest.mark.parametrize(("first", "backward"), [(50_460, Backward.TWICE), (60_000, Backward.BATCHED)])
-def test_random_programs_match_eager_in_other_kinds_of_backward(first, backward, device):
+@pytest.mark.parametrize(
+    ("first", "changes"),
+    [(50_460, {"backward": Backward.TWICE}), (60_000, {"backward": Backward.BATCHED}), (70_000, {"breaks": True})],
+)
+def test_random_programs_match_eager_with_breaks_and_in_other_kinds_of_backward(first, changes, device):
     for seed in range(first, first + BATCH):
-        program = dataclasses.replace(generate(seed, device), backward=backward)
+        program = dataclasses.replace(generate(seed, device), **changes)
         verdict = judge(program, "firesteel", program.details)
         assert not verdict.is_fault, f"seed {seed}: {verdict.detail}\n{program}"
 

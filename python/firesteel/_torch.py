@@ -187,14 +187,13 @@ def made_by_python_function(tensor: torch.Tensor) -> bool:
 
 
 def has_own_history(tensor: torch.Tensor) -> bool:
-    """Whether it is a view whose gradient does not simply pass to its base.
+    """Whether it is a view whose history autograd cannot derive from its base's.
 
-    Such is one that was made without grad or by an `autograd.Function`, or that was asked for gradients by itself.
+    Such is one that was made without grad, by a split or by an `autograd.Function`, or that asked for gradients itself.
     """
     if tensor._base is None or not tensor.requires_grad:
         return False
-    plain = _autograd.CreationMeta.DEFAULT, _autograd.CreationMeta.MULTI_OUTPUT_NODE
-    return _autograd._get_creation_meta(tensor) not in plain or not tensor._base.requires_grad
+    return _autograd._get_creation_meta(tensor) != _autograd.CreationMeta.DEFAULT or not tensor._base.requires_grad
 
 
 def is_spoiled_view(tensor: torch.Tensor) -> bool:

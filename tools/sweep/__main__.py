@@ -46,6 +46,7 @@ def parse() -> argparse.Namespace:
     programs = commands.add_parser("programs", parents=[common, kinds], help="random programs")
     programs.add_argument("--count", type=int, default=20_000)
     programs.add_argument("--seed", type=int, default=0, help="the first seed")
+    programs.add_argument("--breaks", action="store_true", help="break each program's graph in a few places")
     programs.add_argument("--no-shrink", action="store_true", help="show failing programs as generated")
     programs.add_argument("--through", choices=WAYS, help="use firesteel.functorch, and not torch.compile")
     programs.set_defaults(sweep=sweep_programs)
@@ -77,7 +78,7 @@ def sweep_programs(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
         return judge(program, args.backend, program.details)
 
     def work(seed: int) -> Verdict:
-        program = dataclasses.replace(generate(seed, args.device), backward=args.backward)
+        program = dataclasses.replace(generate(seed, args.device), backward=args.backward, breaks=args.breaks)
         verdict = try_out(program)
         if verdict.is_fault and not args.no_shrink:
             kind = verdict.kind

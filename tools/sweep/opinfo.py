@@ -47,6 +47,7 @@ class Sample:
     dynamic: bool
     label: str
     backward: Backward = Backward.PLAIN
+    breaks: bool = False
     library: dict[str, set[str]] = field(default_factory=dict)
     """The library calls that were compiled in each step of the latest run."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import textwrap
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -75,6 +76,8 @@ class Program:
     overwritten: tuple[str, ...] = ()
     """The arguments and outputs that the caller writes to before the backward."""
     backward: Backward = Backward.PLAIN
+    breaks: bool = False
+    """Whether the graph breaks before about half of the statements, so that values of all kinds become arguments."""
 
     @property
     def arguments(self) -> list[str]:
@@ -87,7 +90,10 @@ class Program:
         return signs | (Detail.GRADIENT_STRIDES if all(line.target for line in self.body) else Detail.NONE)
 
     def source(self) -> str:
-        lines = [*map(str, self.body), f"return ({''.join(f'{name}, ' for name in self.outputs).rstrip()})"]
+        # By a statement's text, so that shrinking leaves the other breaks where they are.
+        broken = {line for line in self.body if self.breaks and zlib.crc32(line.text.encode()) % 2}
+        lines = ["torch._dynamo.graph_break()\n" * (line in broken) + str(line) for line in self.body]
+        lines.append(f"return ({''.join(f'{name}, ' for name in self.outputs).rstrip()})")
         return f"def f({', '.join(self.arguments)}):\n" + textwrap.indent("\n".join(lines), "    ")
 
     def __str__(self) -> str:

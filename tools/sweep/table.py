@@ -48,9 +48,9 @@ def render(reports: dict[tuple[str, str], Report], command: str) -> str:
             "drawn at random from an entry's samples, and are contiguous, have gaps, or are permuted in memory. "
             f"{direct} of those that agree were recorded without Dynamo, which is quicker. They are further cases of "
             "the entries that run native: samples with NaN, infinities and zeros put in, and the database's reference "
-            "and error inputs. Where a special value meets running moments, NaN and an infinity count as alike, and a "
-            "`_foreach_` case whose backward fails in eager is compared without gradients. [Numerics](numerics.md) "
-            "explains the differences that remain."
+            "and error inputs. Where a special value meets running moments, NaN and an infinity count as alike. Where "
+            "it meets GELU, eager runs without oneDNN. A `_foreach_` case whose backward fails in eager is compared "
+            "without gradients. [Numerics](numerics.md) explains the differences that remain."
         ),
         *(["", "| Case that does not agree | How |", "|---|---|", *faults] if faults else []),
         "",

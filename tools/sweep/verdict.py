@@ -38,6 +38,9 @@ class Case(Protocol):
     @property
     def dynamic(self) -> bool: ...
 
+    @property
+    def breaks(self) -> bool: ...
+
     def function(self) -> Callable[..., Any]: ...
 
     def run(self, function: Callable[..., Any]) -> list[Observation]:
@@ -74,7 +77,7 @@ def judge(case: Case, backend: Any, details: Detail = Detail.NONE) -> Verdict:
 
 def _compile(case: Case, backend: Any) -> Callable[..., Any]:
     torch._dynamo.reset()
-    return torch.compile(case.function(), backend=backend, fullgraph=True, dynamic=case.dynamic)
+    return torch.compile(case.function(), backend=backend, fullgraph=not case.breaks, dynamic=case.dynamic)
 
 
 def compare(case: Case, observed: list[Observation], wanted: list[Observation], details: Detail) -> Verdict:

@@ -156,7 +156,7 @@ fn bfloat16_products_are_rounded_once_and_touch_nothing_else() {
 /// Whether the product was abridged. Most rows or terms of one factor are zeros, some but for one element, and a few
 /// elements of the other factor are not finite.
 fn check_abridged<T: Real + From<f32> + Into<f64>>(seed: u64) -> bool {
-    let Some(multiplier) = Isa::available().into_iter().filter_map(T::multiplier).last() else { return true };
+    let Some(multiplier) = Isa::available().into_iter().find_map(T::multiplier) else { return true };
     let mut rng = Rng::with_seed(seed);
     let lines = if seed % 8 < 2 { rng.usize(2200..2600) } else { rng.usize(200..400) };
     let (other, columns, by_rows) = (rng.usize(230..260), rng.usize(230..260), seed.is_multiple_of(2));

@@ -22,14 +22,9 @@ def describe_sharing(flat: Sequence[Any]) -> Hashable:
             view_of = None
             if base is not None:
                 layout = base.dtype, base.shape, base.stride(), base.storage_offset()
-                view_of = (
-                    objects.setdefault(id(base), len(flat) + at),
-                    base.requires_grad,
-                    layout,
-                    _torch.has_own_history(arg),
-                )
-            is_leaf = None if _torch.is_spoiled_view(arg) else arg.is_leaf
-            described.append((storage, arg.storage_offset(), is_leaf, view_of))
+                view_of = objects.setdefault(id(base), len(flat) + at), base.requires_grad, layout
+            history = None if _torch.is_spoiled_view(arg) else arg.is_leaf, _torch.has_own_history(arg)
+            described.append((storage, arg.storage_offset(), history, view_of))
     return tuple(described), _lent_twice(flat)
 
 
