@@ -1,6 +1,7 @@
 //! The library calls that our own dense kernels run in place of the library.
 //!
-//! The choice depends on types and on the processor alone, never on a timing, so results repeat from run to run.
+//! The choice depends on types and on the processor alone, never on a timing, so results repeat from run to run. A
+//! large product also looks at its operands, for zeros to skip.
 
 mod attention;
 mod convolution;
