@@ -216,7 +216,8 @@ class Tracer(TorchFunctionMode):
         if func in _RECURRENT:
             return self._recurrent(func, args, kwargs)
         self.uses_attention |= "attention" in name
-        function = replacement_for(func) or (name == "angle" and replacement_for(name)) or func
+        # Dynamo's graphs give a method by its name.
+        function = replacement_for(name if func is getattr(torch.Tensor, name, None) else func) or func
         try:
             return recorder.attempt(lambda: self._custom.call(function, args, kwargs))
         except _torch.data_dependence() as error:
