@@ -196,3 +196,18 @@ def test_sets_keyword_defaults_and_class_attributes_are_checked(compile):
     assert compiled(x) == 6
     Table.sizes = (5,)
     assert compiled(x) == 30
+
+
+def test_a_returned_view_that_a_write_has_spoiled_is_refused_on_use(monkeypatch):
+    def f(x):
+        base = x * 2
+        with torch.no_grad():
+            view = base[1:]
+        base.add_(1)
+        return view
+
+    monkeypatch.setenv("FIRESTEEL_FALLBACK", "warn")
+    with pytest.warns(firesteel.FallbackWarning, match="standing as a view"):
+        view = memory_efficient_fusion(f)(torch.randn(3, requires_grad=True))
+    with pytest.raises(RuntimeError, match="created in no_grad mode"):
+        view.sum()

@@ -187,7 +187,8 @@ class Tracker:
     def check_returnable(self, tensor: torch.Tensor) -> None:
         """Raises if the view that is rebuilt for the caller, after all writes, could be told from eager's tensor."""
         tracked: _Tracked = tensor.__dict__[self._key]
-        if isinstance(tracked.line, GraphLine) and (tracked.is_disguised or _torch.is_spoiled_view(tensor)):
+        is_disguised = isinstance(tracked.line, GraphLine) and tracked.is_disguised
+        if is_disguised or (tracked.line and _torch.is_spoiled_view(tensor)):
             raise NeedsEager("a returned tensor whose standing as a view has changed is not compiled", tracked.line)
 
     def retrack(self, tensor: torch.Tensor, old: Slot, new: Slot) -> None:
