@@ -369,16 +369,6 @@ def test_a_write_to_an_expanded_argument_spreads_the_gradient_of_an_earlier_view
     return gradients(compile(f)(x), x)
 
 
-class TripledSlope(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, tangent):
-        return tangent * 3
-
-
 @as_in_eager
 def test_a_view_keeps_its_own_history_beside_a_write_to_its_base(compile):
     def read_then_write(view, base):
@@ -387,7 +377,7 @@ def test_a_view_keeps_its_own_history_beside_a_write_to_its_base(compile):
         return total + base.sum()
 
     run, x, results = compile(read_then_write), leaf(3, 4), []
-    for make in (lambda base: base[:], torch.no_grad()(lambda base: base[:]), TripledSlope.apply):
+    for make in (lambda base: base[:], torch.no_grad()(lambda base: base[:]), Reverse.apply):
         base = x.clone()
         results.append(gradients(run(make(base), base), x))
     return results

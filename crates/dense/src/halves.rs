@@ -6,9 +6,8 @@
 use firesteel_cpu::{Isa, ThreadPool};
 use half::bf16;
 
-use crate::product::FEW_ROWS;
 use crate::tiling::{Rectangle, TILE_ROWS, for_each_rectangle};
-use crate::{Finish, Matrix, Product};
+use crate::{Finish, Product};
 
 #[derive(Clone, Copy)]
 pub struct HalfMultiplier {
@@ -52,16 +51,4 @@ impl HalfMultiplier {
             run(product, finish);
         }
     }
-}
-
-/// Whether it has a few rows, and columns that can be read as pairs where they lie.
-pub(crate) fn is_thin(product: &Product<bf16>) -> bool {
-    product.rows <= FEW_ROWS && product.depth.is_multiple_of(2) && as_pairs(&product.right.transposed()).is_some()
-}
-
-/// The same matrices with each two columns as one, if they lie so.
-pub(crate) fn as_pairs(from: &Matrix<bf16>) -> Option<Matrix<f32>> {
-    let (first, batch_stride, row_stride) = (from.first.cast::<f32>(), from.batch_stride / 2, from.row_stride / 2);
-    (from.column_stride == 1 && from.row_stride % 2 == 0 && from.batch_stride % 2 == 0 && first.is_aligned())
-        .then_some(Matrix { first, batch_stride, row_stride, column_stride: 1 })
 }

@@ -163,7 +163,7 @@ impl<T: Copy> Multiplier<T> {
 }
 
 impl<T: Copy> Product<T> {
-    fn has_contiguous_rows(&self) -> bool {
+    pub(crate) fn has_contiguous_rows(&self) -> bool {
         self.result.column_stride == 1 && self.addend.is_none_or(|addend| addend.column_stride == 1)
     }
 

@@ -120,11 +120,12 @@ struct StandIn {
 impl StandIn {
     fn choose(args: &[Arg<TensorType>]) -> Option<Self> {
         let named = args.iter().filter_map(|arg| if let Arg::DType(dtype) = arg { Some(*dtype) } else { None });
-        let dtypes: Vec<DType> = Arg::tensors(args).iter().map(|ty| ty.dtype).chain(named).collect();
+        let operands = Arg::tensors(args);
+        let dtypes: Vec<DType> = operands.iter().map(|ty| ty.dtype).chain(named).collect();
         let foreign = *dtypes.iter().find(|dtype| dtype.is_foreign())?;
         // The stand-in would promote as a real number does.
-        let mut others = Arg::tensors(args).into_iter().map(|ty| ty.dtype).filter(|&dtype| dtype != foreign);
-        require(Arg::tensors(args).len() == 1 || !others.any(|dtype| dtype.is_float() || dtype.is_foreign()))?;
+        let mut others = operands.iter().map(|ty| ty.dtype).filter(|&dtype| dtype != foreign);
+        require(operands.len() == 1 || !others.any(|dtype| dtype.is_float() || dtype.is_foreign()))?;
         let native = [DType::F64, DType::F32].into_iter().find(|dtype| !dtypes.contains(dtype))?;
         Some(Self { foreign, native })
     }

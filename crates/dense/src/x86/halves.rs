@@ -11,7 +11,7 @@ use super::pack::Prefetcher;
 use super::tile::{cover, instalments};
 use super::vectors::Vector;
 use super::{BAND_ROWS, BAND_STRIDE, BLOCK_DEPTH, Line, band_scratch, scratch};
-use crate::halves::{as_pairs, is_thin};
+use crate::product::FEW_ROWS;
 use crate::tiling::Rectangle;
 use crate::{Finish, Matrix, Product};
 
@@ -53,6 +53,18 @@ pub unsafe fn multiply<V: Vector<Element = f32>>(whole: &Product<bf16>, part: &R
         // SAFETY: the caller's promise.
         unsafe { by_tiles::<V>(&whole.part(&part), &part, finish) };
     }
+}
+
+/// Whether it has a few rows, and columns that can be read as pairs where they lie.
+fn is_thin(product: &Product<bf16>) -> bool {
+    product.rows <= FEW_ROWS && product.depth.is_multiple_of(2) && as_pairs(&product.right.transposed()).is_some()
+}
+
+/// The same matrices with each two columns as one, if they lie so.
+fn as_pairs(from: &Matrix<bf16>) -> Option<Matrix<f32>> {
+    let (first, batch_stride, row_stride) = (from.first.cast::<f32>(), from.batch_stride / 2, from.row_stride / 2);
+    (from.column_stride == 1 && from.row_stride % 2 == 0 && from.batch_stride % 2 == 0 && first.is_aligned())
+        .then_some(Matrix { first, batch_stride, row_stride, column_stride: 1 })
 }
 
 #[inline(always)]
@@ -194,7 +206,8 @@ unsafe fn pair(from: &Matrix<bf16>, [rows, depth]: [usize; 2], to: &Matrix<f32>)
 
 /// Gives `product` its result: `sums` and the addend, rounded to the nearest.
 #[inline(always)]
-unsafe fn round(sums: &Matrix<f32>, &Product { rows, columns, addend, result, .. }: &Product<bf16>) {
+unsafe fn round(sums: &Matrix<f32>, product: &Product<bf16>) {
+    let &Product { rows, columns, addend, result, .. } = product;
     // Those of `half` have branches, which keep a loop out of vectors.
     let widen = |number: bf16| f32::from_bits(u32::from(number.to_bits()) << 16);
     let narrow = |sum: f32| {
@@ -206,7 +219,7 @@ unsafe fn round(sums: &Matrix<f32>, &Product { rows, columns, addend, result, ..
         unsafe {
             let sums = std::slice::from_raw_parts(sums.at(row, 0), columns).iter().enumerate();
             let (to, start) = (result.at(row, 0), addend.map(|addend| addend.at(row, 0)));
-            match (start, result.column_stride == 1 && addend.is_none_or(|addend| addend.column_stride == 1)) {
+            match (start, product.has_contiguous_rows()) {
                 (None, true) => sums.for_each(|(at, sum)| *to.add(at) = narrow(*sum)),
                 (Some(start), true) => sums.for_each(|(at, sum)| *to.add(at) = narrow(*sum + widen(*start.add(at)))),
                 (_, false) => sums.for_each(|(at, sum)| {
