@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 
-from firesteel import _core, _torch
+from firesteel import _compat, _core
 from firesteel._run import dropout, replay
 
 pytestmark = pytest.mark.cpu
@@ -68,7 +68,7 @@ def captured(monkeypatch):
 
     monkeypatch.setattr(replay, "_Graph", Graph)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(_torch, "cuda_stream", lambda device: 0)
+    monkeypatch.setattr(_compat, "cuda_stream", lambda device: 0)
     return graphs
 
 
@@ -148,7 +148,7 @@ def events(monkeypatch):
 
     monkeypatch.setattr(replay, "_capture_stream", lambda *_: Stream("side"))
     monkeypatch.setattr(_core, "release_cublas_workspaces", lambda stream: None)
-    monkeypatch.setattr(_torch, "cuda_stream", lambda device: 0)
+    monkeypatch.setattr(_compat, "cuda_stream", lambda device: 0)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream("main"))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)

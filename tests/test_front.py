@@ -15,7 +15,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel import _backend, _core, _torch
+from firesteel import _backend, _compat, _core
 from firesteel._compile.variants import specialize
 from firesteel._options import MODES
 
@@ -252,7 +252,7 @@ def test_a_factory_that_dynamo_left_without_a_device_gets_the_default_one():
     graph.output([graph.call_function(torch.arange, (3,), options) for options in ({}, {"device": "cpu"})])
     module = torch.fx.GraphModule({}, graph)
     with torch.device("meta"):
-        _torch.apply_default_device(module)
+        _compat.apply_default_device(module)
     assert [tensor.device.type for tensor in module()] == ["meta", "cpu"]
 
 

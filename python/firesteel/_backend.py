@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._compile.compilation import Compilation, check_plain, recording_state
 from firesteel._compile.fallback import Fallback
 from firesteel._compile.split import Split, needs_split, specialize_block
@@ -41,7 +41,7 @@ def backend(
 
 def _drop_size_arguments(module: GraphModule, examples: Sequence[Any]) -> Sequence[Any]:
     """Has the graph read sizes from its tensors. Dynamo takes three Python calls to fetch each as an argument."""
-    sizes = _torch.sizes_passed_apart(module, backend)
+    sizes = _compat.sizes_passed_apart(module, backend)
     if not sizes:
         return examples
     graph = module.graph
@@ -66,7 +66,7 @@ def settings_for(module: GraphModule, mode: str | None, options: Mapping[str, ob
 
 
 def compile_graph(module: GraphModule, examples: Sequence[Any], settings: Options) -> Callable[..., Any]:
-    _torch.apply_default_device(module)
+    _compat.apply_default_device(module)
     drop_vacuous_masks(module)
     block = Block.of(module)
     if needs_split(block):
@@ -86,7 +86,7 @@ def compile_graph(module: GraphModule, examples: Sequence[Any], settings: Option
 
 # `torch.compiler.reset()` calls this. Compiled code goes when Dynamo drops it.
 backend.reset = empty_cache  # type: ignore[attr-defined]
-_torch.on_choosing(backend, follow_dynamo)
+_compat.on_choosing(backend, follow_dynamo)
 follow_dynamo()
 
 
@@ -94,13 +94,13 @@ def _compile_symbolic(
     module: GraphModule, examples: Sequence[Any], variants: Callable[..., Any], settings: Options
 ) -> Callable[..., Any]:
     """The compile that serves every call within Dynamo's guards, provided that its tensors are plain and separate."""
-    fake_mode = _torch.dynamo_fake_mode()
+    fake_mode = _compat.dynamo_fake_mode()
     tensors = [example for example in examples if isinstance(example, torch.Tensor)]
     check_plain(tensors)
-    if fake_mode is None or _torch.under_transform() or any(tensor.is_conj() or tensor.is_neg() for tensor in tensors):
+    if fake_mode is None or _compat.under_transform() or any(tensor.is_conj() or tensor.is_neg() for tensor in tensors):
         raise Unsupported("the arguments are not plain")
     with recording_state():
-        fakes = _torch.dynamo_fakes(fake_mode, module, examples)
+        fakes = _compat.dynamo_fakes(fake_mode, module, examples)
         return Compilation(Block.of(module), fakes, fake_mode).compile(
             variants, replay=settings.cuda_graphs, budget=settings.memory_budget, delegate=settings.delegate
         )
@@ -129,7 +129,7 @@ def compile(
 def capturing_more(compiled: Any) -> Any:
     """What `torch.compile` returned, with our settings for Dynamo in force during its calls."""
     inner = compiled.forward if isinstance(compiled, torch.nn.Module) else compiled
-    outer = _torch.dynamo_settings(**_DYNAMO_SETTINGS)(inner)
+    outer = _compat.dynamo_settings(**_DYNAMO_SETTINGS)(inner)
     outer.firesteel_wraps = inner
     if inner is compiled:
         return outer

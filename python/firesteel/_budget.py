@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch.fx import GraphModule
 from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 
-from firesteel import _torch
+from firesteel import _compat
 
 _AMOUNT = re.compile(r"(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b|b|bytes?)?", re.IGNORECASE | re.ASCII)
 _MOST_BYTES = 2**63
@@ -23,14 +23,14 @@ class Budget(NamedTuple):
     @staticmethod
     def parse(given: object) -> "Budget":
         """Reads the option `memory_budget`, and PyTorch's fraction as it is now."""
-        fraction = _torch.activation_memory_budget()
+        fraction = _compat.activation_memory_budget()
         if not isinstance(fraction, numbers.Real) or not 0 <= float(fraction) <= 1:
             raise ValueError(f"firesteel: activation_memory_budget must lie between 0 and 1, and is {fraction!r}")
         return Budget(None if given is None else min(_bytes(given), _MOST_BYTES), float(fraction))
 
     def for_graph(self, module: GraphModule) -> "Budget":
         """A fraction that annotates a region takes the place of the global one, for the whole graph."""
-        return self._replace(fraction=min(_torch.region_memory_budgets(module), default=self.fraction))
+        return self._replace(fraction=min(_compat.region_memory_budgets(module), default=self.fraction))
 
 
 UNLIMITED = Budget()

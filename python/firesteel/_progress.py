@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from firesteel import _torch
+from firesteel import _compat
 
 QUIET_SECONDS = 2.0
 _TICK_SECONDS = 0.25
@@ -53,7 +53,7 @@ def _activity(frame: FrameType | None) -> str:
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
         if module == "firesteel._compile.compilation":
             return "compiling: recording operators" if function == "__init__" else "compiling: generating kernels"
-        if place := _torch.line_being_traced(frame):
+        if place := _compat.line_being_traced(frame):
             return f"compiling: Dynamo is at {os.path.basename(place[0])}:{place[1]}"
         frame = frame.f_back
     return "compiling"
@@ -90,7 +90,7 @@ def showing_progress(activity: str | None = None) -> Iterator[None]:
 
 
 def _dynamo_starts(_: Any) -> None:
-    if _is_terminal() and _is_ours(_torch.backend_being_served()):
+    if _is_terminal() and _is_ours(_compat.backend_being_served()):
         _state.dynamo = contextlib.ExitStack()
         _state.dynamo.enter_context(showing_progress())
 
@@ -111,4 +111,4 @@ def follow_dynamo() -> None:
     `torch.compiler.reset()` undoes it, so it is asked for again with each graph.
     """
     if _is_terminal():
-        _torch.listen_to_dynamo(_dynamo_starts, _dynamo_ends)
+        _compat.listen_to_dynamo(_dynamo_starts, _dynamo_ends)

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from firesteel import _core, _torch
+from firesteel import _compat, _core
 from firesteel._budget import UNLIMITED, Budget
+from firesteel._compat import FakeTensorMode, pytree
 from firesteel._core import Unsupported
 from firesteel._progress import showing_progress
 from firesteel._record.ambient import Ambient
@@ -18,7 +19,6 @@ from firesteel._record.derivatives import DISTRUSTED_RULES, record_formula
 from firesteel._record.recorder import Recorder
 from firesteel._record.scalars import SYMBOLIC, Resolver
 from firesteel._record.trace import Compute, NeedsEager, Slot, slots_in
-from firesteel._torch import FakeTensorMode, pytree
 
 NUMBERS = (bool, int, float, *SYMBOLIC)
 
@@ -43,7 +43,7 @@ def recording_state() -> Iterator[None]:
     try:
         # Inference mode is `no_grad` to the compiler; it is in force again when the results are allocated.
         one_thread = torch.autograd.set_multithreading_enabled(False)
-        with one_thread, showing_progress(), _torch.isolated(), torch.inference_mode(False):
+        with one_thread, showing_progress(), _compat.isolated(), torch.inference_mode(False):
             torch.set_grad_enabled(before.grad_enabled and not inference)
             torch.set_autocast_cache_enabled(before.autocast_cache and not inference)
             yield
@@ -84,7 +84,7 @@ class Compilation:
 
     def _output(self, result: Any) -> Any:
         if isinstance(result, torch.Tensor):
-            fake = result if isinstance(result, _torch.FakeTensor) else self._recorder.capture(result)
+            fake = result if isinstance(result, _compat.FakeTensor) else self._recorder.capture(result)
             slot = self._recorder.use(fake)
             self._recorder.check_returnable(fake)
             return slot
@@ -93,7 +93,7 @@ class Compilation:
     @contextlib.contextmanager
     def _naming_the_line(self) -> Iterator[None]:
         try:
-            with _torch.faking(self._recorder.fake_mode):
+            with _compat.faking(self._recorder.fake_mode):
                 yield
         except Exception as error:
             if isinstance(error, NeedsEager):
@@ -158,7 +158,7 @@ class Compilation:
     def _trace(self) -> _core.Trace:
         arguments = self.recording.arguments
         given = [*arguments, *(n for slot in slots_in(arguments) for n in (*slot.sizes, *slot.strides, slot.offset))]
-        resolver = Resolver(_torch.shape_env(self._recorder.fake_mode), self._recorder.origins, given)
+        resolver = Resolver(_compat.shape_env(self._recorder.fake_mode), self._recorder.origins, given)
         return _core.Trace(self.recording, resolver)
 
 

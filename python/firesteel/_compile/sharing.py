@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._compile.compilation import Compilation
 from firesteel._record.trace import Compute, NeedsEager, Recording, SharedStorage, Slot, View, Write, slots_in
 
@@ -17,13 +17,13 @@ def describe_sharing(flat: Sequence[Any]) -> Hashable:
     described = []
     for at, arg in enumerate(flat):
         if isinstance(arg, torch.Tensor):
-            storage = storages.setdefault(_torch.storage_id(arg), at), arg.untyped_storage().nbytes()
-            base = _torch.base_of(arg)
+            storage = storages.setdefault(_compat.storage_id(arg), at), arg.untyped_storage().nbytes()
+            base = _compat.base_of(arg)
             view_of = None
             if base is not None:
                 layout = base.dtype, base.shape, base.stride(), base.storage_offset()
                 view_of = objects.setdefault(id(base), len(flat) + at), base.requires_grad, layout
-            history = None if _torch.is_spoiled_view(arg) else arg.is_leaf, _torch.has_own_history(arg)
+            history = None if _compat.is_spoiled_view(arg) else arg.is_leaf, _compat.has_own_history(arg)
             described.append((storage, arg.storage_offset(), history, view_of))
     return tuple(described), _lent_twice(flat)
 
@@ -31,7 +31,7 @@ def describe_sharing(flat: Sequence[Any]) -> Hashable:
 def _lent_twice(flat: Sequence[Any]) -> frozenset[int]:
     """The positions of the tensors whose memory another storage has too, as when two come from one NumPy array."""
     tensors = {at: arg for at, arg in enumerate(flat) if isinstance(arg, torch.Tensor)}
-    storages = {_torch.storage_id(tensor): tensor.untyped_storage() for tensor in tensors.values()}
+    storages = {_compat.storage_id(tensor): tensor.untyped_storage() for tensor in tensors.values()}
     spans = sorted((storage.data_ptr(), storage.nbytes(), key) for key, storage in storages.items() if storage.nbytes())
     shared: set[int] = set()
     end = furthest = 0
@@ -39,7 +39,7 @@ def _lent_twice(flat: Sequence[Any]) -> frozenset[int]:
         if start < end:
             shared |= {key, furthest}
         end, furthest = max((end, furthest), (start + length, key))
-    return frozenset(at for at, tensor in tensors.items() if _torch.storage_id(tensor) in shared)
+    return frozenset(at for at, tensor in tensors.items() if _compat.storage_id(tensor) in shared)
 
 
 def share_storages(compilation: Compilation, flat: Sequence[Any]) -> list[tuple[int, Callable[..., Any]]]:
@@ -58,7 +58,7 @@ def share_storages(compilation: Compilation, flat: Sequence[Any]) -> list[tuple[
     groups: dict[int, dict[int, Slot]] = {}
     for at, slot in enumerate(recording.arguments):
         if isinstance(slot, Slot):
-            groups.setdefault(_torch.storage_id(flat[at]), {})[at] = slot
+            groups.setdefault(_compat.storage_id(flat[at]), {})[at] = slot
 
     extras: list[tuple[int, Callable[..., Any]]] = []
     slots: list[Slot] = []
@@ -75,16 +75,16 @@ def share_storages(compilation: Compilation, flat: Sequence[Any]) -> list[tuple[
         targets = [at for at, slot in group.items() if slot in written]
         if not (targets and len(members) > 1) and restrided.isdisjoint(members):
             continue
-        if targets and any(_torch.has_own_history(flat[at]) for at in group) and _differentiates(recording):
+        if targets and any(_compat.has_own_history(flat[at]) for at in group) and _differentiates(recording):
             line = next(write.line for write in writes if write.target.owner in members)
             raise NeedsEager("a write beside a view that has a history of its own is not compiled", line)
         shared = SharedStorage(add_argument((targets or list(group))[0], _whole_storage), members, [])
         if targets and any(slot.requires_grad or slot in followed for slot in members):
             slot_of = {id(flat[at]): slot for at, slot in group.items()}
             for at, slot in group.items():
-                if (base := _torch.base_of(flat[at])) is not None:
+                if (base := _compat.base_of(flat[at])) is not None:
                     if id(base) not in slot_of:
-                        slot_of[id(base)] = add_argument(at, _torch.base_of)
+                        slot_of[id(base)] = add_argument(at, _compat.base_of)
                         members.append(slot_of[id(base)])
                     shared.bases.append((slot, slot_of[id(base)]))
         recording.shared.append(shared)

@@ -17,7 +17,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._compile.sharded import Sharded, is_sharded
 from firesteel._compile.variants import specialize
 from firesteel._options import Options
@@ -80,9 +80,9 @@ def needs_split(block: Block) -> bool:
 
 
 def _is_eager(node: Node, returned: set[int]) -> bool:
-    role, name = _torch.role(node.target), higher_order_name(node)
+    role, name = _compat.role(node.target), higher_order_name(node)
     if name == FUNCTION and not node.kwargs.get("dirty_idx"):
-        return any(_torch.storage_id(alias) in returned or _torch.version_of(alias) for alias in _aliases(node))
+        return any(_compat.storage_id(alias) in returned or _compat.version_of(alias) for alias in _aliases(node))
     if role == "recurrent":
         return not replacement_for_layers(node)
     return role in ("run-time state", "rebind", "uncount") or name in (*CONTROL_FLOW, "print")
@@ -94,20 +94,20 @@ def _examples(nodes: Sequence[Node]) -> list[torch.Tensor]:
 
 
 def _plain(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [tensor for tensor in tensors if tensor.layout is torch.strided and not _torch.is_transformed(tensor)]
+    return [tensor for tensor in tensors if tensor.layout is torch.strided and not _compat.is_transformed(tensor)]
 
 
 def _storages(tensors: Sequence[torch.Tensor]) -> set[int]:
-    return set(map(_torch.storage_id, _plain(tensors)))
+    return set(map(_compat.storage_id, _plain(tensors)))
 
 
 def _aliases(node: Node) -> Iterator[torch.Tensor]:
     """The results of a node that share memory with an operand or with each other."""
     taken = _storages(_examples(node.all_input_nodes))
     for result in {id(result): result for result in _plain(_examples([node]))}.values():
-        if _torch.storage_id(result) in taken:
+        if _compat.storage_id(result) in taken:
             yield result
-        taken.add(_torch.storage_id(result))
+        taken.add(_compat.storage_id(result))
 
 
 def _returned_storages(block: Block) -> set[int]:
@@ -118,7 +118,7 @@ def _with_nesting(block: Block) -> Iterator[tuple[Node, bool]]:
     """Each node, and whether it is outside every `torch.func` transform."""
     depth = 0
     for node in block.body:
-        role = _torch.role(node.target)
+        role = _compat.role(node.target)
         depth += role == "enter transform"
         yield node, depth == 0
         depth -= role == "exit transform"
@@ -133,7 +133,7 @@ class Split:
         returned = _returned_storages(block)
         for node, outermost in _with_nesting(block):
             # An ambient setting may be changed in one piece and restored in another.
-            if outermost and (node in cuts or _is_eager(node, returned) or _torch.role(node.target) == "ambient"):
+            if outermost and (node in cuts or _is_eager(node, returned) or _compat.role(node.target) == "ambient"):
                 self._add_piece(piece)
                 self._add_call(node)
                 piece = []

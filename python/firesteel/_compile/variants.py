@@ -16,14 +16,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from firesteel import _core, _torch
+from firesteel import _compat, _core
+from firesteel._compat import pytree
 from firesteel._compile.compilation import NUMBERS, Compilation, check_plain, recording_state
 from firesteel._compile.fallback import Fallback
 from firesteel._compile.sharing import describe_sharing, share_storages
 from firesteel._core import Unsupported
 from firesteel._options import Options
 from firesteel._record.ambient import autocast_state
-from firesteel._torch import pytree
 
 T = TypeVar("T")
 Variant = Callable[..., Any]
@@ -56,7 +56,7 @@ class Specialized(_core.Dispatcher):
             return self._pieces(*args)
         flat, structure = pytree.tree_flatten(args)
         tensors = [arg for arg in flat if isinstance(arg, torch.Tensor)]
-        if _torch.under_transform() or any(map(_torch.is_transformed, tensors)):
+        if _compat.under_transform() or any(map(_compat.is_transformed, tensors)):
             return self._function(*args)
         try:
             check_plain(tensors)
@@ -153,7 +153,7 @@ class _Family:
         self, flat: Sequence[Any], exact: bool = False, varying: set[tuple[int, int]] | None = None
     ) -> tuple[Guard, Variant]:
         with recording_state():
-            arguments = _torch.FakeArguments()
+            arguments = _compat.FakeArguments()
             for at, arg in enumerate(flat):
                 dims = {dim for position, dim in varying or () if position == at}
                 if isinstance(arg, torch.Tensor) and exact:
@@ -210,7 +210,7 @@ class _Compiled:
 
 
 def _check_unspoiled(tensor: torch.Tensor, position: int) -> None:
-    if _torch.is_spoiled_view(tensor):
+    if _compat.is_spoiled_view(tensor):
         error = Unsupported("an argument is a view that a write to its base has spoiled for autograd")
         error.firesteel_argument = position  # type: ignore[attr-defined]
         raise error
@@ -228,7 +228,7 @@ def cached(cache: dict[Hashable, Any], key: Hashable, build: Callable[[], T]) ->
 
 def _settings() -> Hashable:
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return deterministic, autocast_state(), torch.get_default_dtype(), _torch.attention_switches()
+    return deterministic, autocast_state(), torch.get_default_dtype(), _compat.attention_switches()
 
 
 def _kinds(flat: Sequence[Any]) -> Hashable:
@@ -260,6 +260,6 @@ def flip_signs(flat: Sequence[Any], signs: Sequence[tuple[bool, bool]]) -> list[
         if isinstance(arg, torch.Tensor):
             conjugate, negative = next(bits)
             arg = arg.conj() if conjugate else arg
-            arg = _torch.negated_view(arg) if negative else arg
+            arg = _compat.negated_view(arg) if negative else arg
         flipped.append(arg)
     return flipped

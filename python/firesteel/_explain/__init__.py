@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.fx import GraphModule
 
-from firesteel import _backend, _torch
+from firesteel import _backend, _compat
+from firesteel._compat import pytree
 from firesteel._explain.facts import gather
 from firesteel._explain.report import Report
 from firesteel._explain.session import Session
@@ -24,7 +25,6 @@ from firesteel._observe.trial import keeping_random_state, random_tangents
 from firesteel._options import check_torch_version
 from firesteel._progress import follow_dynamo
 from firesteel._record.trace import tensors_in
-from firesteel._torch import pytree
 
 __all__ = ["Report", "explain"]
 
@@ -55,7 +55,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
 
     with (
         keeping_attributes(reach),
-        _torch.passing_compile() as isolation,
+        _compat.passing_compile() as isolation,
         session.listening(),
         # This reaches the compiled functions that `function` calls.
         torch.compiler.set_stance(force_backend=backend),
@@ -83,7 +83,7 @@ def _unwrapped(function: Any) -> tuple[Any, dict[str, Any], bool]:
         return traced, {}, True
     inner = getattr(getattr(function, "forward", function), "firesteel_wraps", None)
     compiled = function if isinstance(function, torch.nn.Module) else inner or function
-    return *_torch.uncompiled(compiled, _backend.backend), inner is not None
+    return *_compat.uncompiled(compiled, _backend.backend), inner is not None
 
 
 def _stand_ins(flat: list[Any]) -> list[Any]:
@@ -98,7 +98,7 @@ def _stand_ins(flat: list[Any]) -> list[Any]:
 
 
 def _step(session: Session, compiled: Callable[..., Any], args: Any, kwargs: Any) -> None:
-    first_node = _torch.next_node_number()
+    first_node = _compat.next_node_number()
     result = compiled(*args, **kwargs)
     if isinstance(result, Mapping) and isinstance(result.get("loss"), Tensor):
         result = result["loss"]
@@ -123,7 +123,7 @@ def _roots(ends: list[Tensor], first_node: int) -> list[Any]:
         seen.add(edge)
         if hasattr(node, "variable"):
             roots.append(node.variable)
-        elif _torch.node_number(node) < first_node:
+        elif _compat.node_number(node) < first_node:
             roots.append(GradientEdge(node, position))
         else:
             pending += node.next_functions

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from firesteel import _core, _torch
+from firesteel import _compat, _core
 from firesteel._explain import machine
 from firesteel._explain.memory import Curve, compiled_curve, eager_curve
 from firesteel._explain.session import CompiledGraph, Session, Step
@@ -61,7 +61,7 @@ class _Plans:
         return known
 
 
-def _graph_break(found: _torch.GraphBreak) -> Facts:
+def _graph_break(found: _compat.GraphBreak) -> Facts:
     reason = found.reason.strip()
     return {"reason": _TERSE_REASONS.get(reason.partition(" ")[0], reason), "line": found.line}
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule
 
-from firesteel import _core, _torch
+from firesteel import _compat, _core
 from firesteel._observe.copies import can_copy
 from firesteel._observe.trial import Probe, attempt, held_by, why_not_repeatable
 from firesteel._record.block import Block
@@ -44,9 +44,9 @@ class _Counter(Probe):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        operands = set(map(_torch.storage_id, _strided([args, list((kwargs or {}).values())])))
+        operands = set(map(_compat.storage_id, _strided([args, list((kwargs or {}).values())])))
         for tensor in _strided(result):
-            storage, key = tensor.untyped_storage(), _torch.storage_id(tensor)
+            storage, key = tensor.untyped_storage(), _compat.storage_id(tensor)
             if key not in operands and key not in self._live:
                 self._live[key] = storage.nbytes()
                 self._total += storage.nbytes()
@@ -57,7 +57,7 @@ class _Counter(Probe):
 
 def _strided(values: Any) -> list[torch.Tensor]:
     tensors = tensors_in(values)
-    return [it for it in tensors if it.layout is torch.strided and not (it.is_meta or _torch.is_zero_tensor(it))]
+    return [it for it in tensors if it.layout is torch.strided and not (it.is_meta or _compat.is_zero_tensor(it))]
 
 
 def measure_eager(module: GraphModule, args: Sequence[Any]) -> EagerMemory | None:

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from firesteel import _backend, _core, _torch
+from firesteel import _backend, _compat, _core
 from firesteel._compile.fallback import FallbackWarning
 from firesteel._explain.memory import EagerMemory, measure_eager
 from firesteel._observe.trial import held_by
@@ -42,9 +42,9 @@ class CompiledGraph(Observer):
         super().__init__()
         self._session, self._module = session, module
         self._held = list(held_by(module).values())
-        self.code = _torch.code_being_compiled()
+        self.code = _compat.code_being_compiled()
         self.operators = sum(node.op.startswith("call") for node in module.graph.nodes)
-        self.ending = _torch.graph_break_of(module)
+        self.ending = _compat.graph_break_of(module)
         self.recompiles = session.new_guard_failures(self.code)
         self.fallback: str | None = None
         self.eager: EagerMemory | None = None
@@ -98,19 +98,19 @@ class Session:
         self.is_timing = True
         self._on_arguments, self._finds_steps = on_arguments, finds_steps
         self._failures_seen: dict[Any, int] = {}
-        self._breaks_before = _torch.graph_break_counts()
+        self._breaks_before = _compat.graph_break_counts()
         self._dynamo_start = time.perf_counter()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        listen = functools.partial(_torch.listen_to_dynamo, self._dynamo_starts, self._dynamo_ends)
+        listen = functools.partial(_compat.listen_to_dynamo, self._dynamo_starts, self._dynamo_ends)
         listen()
         # A script's `torch.compiler.reset()` drops the listeners.
-        _torch.on_choosing(self, listen)
+        _compat.on_choosing(self, listen)
         try:
             yield
         finally:
-            _torch.stop_listening_to_dynamo(self._dynamo_starts, self._dynamo_ends)
+            _compat.stop_listening_to_dynamo(self._dynamo_starts, self._dynamo_ends)
 
     def _dynamo_starts(self, _: Any) -> None:
         self._dynamo_start = time.perf_counter()
@@ -141,12 +141,12 @@ class Session:
         return pkgutil.resolve_name, (f"{_backend.__name__}:backend",)
 
     def new_guard_failures(self, code: Any) -> list[str]:
-        failures = _torch.guard_failures(code)
+        failures = _compat.guard_failures(code)
         seen, self._failures_seen[code] = self._failures_seen.get(code, 0), len(failures)
         return list(dict.fromkeys(failures[seen:]))
 
-    def graph_breaks(self) -> list[_torch.GraphBreak]:
-        return _torch.graph_breaks_since(self._breaks_before)
+    def graph_breaks(self) -> list[_compat.GraphBreak]:
+        return _compat.graph_breaks_since(self._breaks_before)
 
     def begin_step(self) -> None:
         self.is_timing = len(self.steps) < TIMED_STEPS
@@ -164,7 +164,7 @@ class Session:
     def _begins_step(self, graph: CompiledGraph) -> bool:
         """A graph that comes again does, unless it may be a layer that a step of training uses twice or recomputes."""
         step, trains = self.steps[-1], any(step.has_backward for step in self.steps)
-        return graph in step.calls and (step.has_backward or not trains) and _torch.current_pass() < 0
+        return graph in step.calls and (step.has_backward or not trains) and _compat.current_pass() < 0
 
     def ran(self, tap: Tap, run: _core.Run) -> None:
         if self.is_timing:

@@ -18,7 +18,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from firesteel import _torch
+from firesteel import _compat
 
 _OWNERS = (Module, Optimizer, LRScheduler, GradScaler, torch.Generator)
 _DEPTH = 4
@@ -102,7 +102,7 @@ class Undo:
             if isinstance(value, Module):
                 self.note([*value.parameters(), *value.buffers()])
             elif isinstance(value, Optimizer):
-                self.note(_torch.pytree.tree_leaves([value.param_groups, list(value.state.values())]))
+                self.note(_compat.pytree.tree_leaves([value.param_groups, list(value.state.values())]))
             elif isinstance(value, GradScaler):
                 self.note(vars(value).values())
             elif type(value) in (Tensor, torch.nn.Parameter) and id(value) not in self._tensors:
@@ -110,11 +110,11 @@ class Undo:
 
     def _note_tensor(self, tensor: Tensor) -> None:
         grad = tensor.grad if tensor.is_leaf else None
-        self._tensors[id(tensor)] = _Before(tensor, None if tensor.is_inference() else _torch.version(tensor), grad)
+        self._tensors[id(tensor)] = _Before(tensor, None if tensor.is_inference() else _compat.version(tensor), grad)
         self.note([grad])
-        if tensor.layout is torch.strided and not tensor.is_meta and _torch.storage_id(tensor) not in self._contents:
+        if tensor.layout is torch.strided and not tensor.is_meta and _compat.storage_id(tensor) not in self._contents:
             whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-            self._contents[_torch.storage_id(tensor)] = whole, whole.clone()
+            self._contents[_compat.storage_id(tensor)] = whole, whole.clone()
 
     def apply(self) -> None:
         """Version counters go back too, so that a backward which was waiting can still run."""
@@ -124,7 +124,7 @@ class Undo:
                 whole.copy_(contents)
         for tensor, version, grad in self._tensors.values():
             if version is not None:
-                _torch.set_version(tensor, version)
+                _compat.set_version(tensor, version)
             if tensor.is_leaf and tensor.grad is not grad:
                 tensor.grad = grad
         self._tensors.clear()

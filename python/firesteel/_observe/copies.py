@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._record.trace import tensors_in
 
 
@@ -18,10 +18,10 @@ def can_copy(args: Sequence[Any]) -> bool:
 
     def is_plain(tensor: Tensor) -> bool:
         is_array = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not _torch.is_transformed(tensor)
+        is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and not _compat.is_transformed(tensor)
         return is_ordinary and is_array and (tensor.is_cpu or tensor.is_cuda)
 
-    return not _torch.under_transform() and all(map(is_plain, tensors_in(args)))
+    return not _compat.under_transform() and all(map(is_plain, tensors_in(args)))
 
 
 class _History(torch.autograd.Function):
@@ -43,12 +43,12 @@ def copy_arguments(args: Sequence[Any]) -> tuple[list[Any], dict[int, Tensor]]:
     """
     storages: dict[int, torch.UntypedStorage] = {}
     made: dict[int, tuple[Tensor, Tensor | None]] = {}
-    sharers = Counter(map(_torch.storage_id, {id(tensor): tensor for tensor in tensors_in(args)}.values()))
+    sharers = Counter(map(_compat.storage_id, {id(tensor): tensor for tensor in tensors_in(args)}.values()))
 
     def copy(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
         if id(tensor) in made:
             return made[id(tensor)]
-        key, base = _torch.storage_id(tensor), _torch.base_of(tensor)
+        key, base = _compat.storage_id(tensor), _compat.base_of(tensor)
         place = tensor.shape, tensor.stride(), tensor.storage_offset()
         is_plain_view = base is not None and base.dtype is tensor.dtype and not (tensor.is_conj() or tensor.is_neg())
         if base is not None and is_plain_view and sharers[key] > 1 and tensor.is_leaf != base.requires_grad:
@@ -58,7 +58,7 @@ def copy_arguments(args: Sequence[Any]) -> tuple[list[Any], dict[int, Tensor]]:
             storages[key] = tensor.untyped_storage().clone()
         twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storages[key], place[2], *place[:2])
         twin = twin.conj().detach() if tensor.is_conj() else twin
-        twin = _torch.negated_view(twin).detach() if tensor.is_neg() else twin
+        twin = _compat.negated_view(twin).detach() if tensor.is_neg() else twin
         if isinstance(tensor, torch.nn.Parameter):
             twin = torch.nn.Parameter(twin, tensor.requires_grad)
         root = None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._observe.copies import copy_arguments
 from firesteel._record.ambient import Ambient
 from firesteel._record.block import higher_order_name, run
@@ -29,7 +29,7 @@ class Outcome:
     """What "forward" or "backward" raised."""
 
 
-class Probe(_torch.DispatchMode):
+class Probe(_compat.DispatchMode):
     """Sees or alters the operators of a trial."""
 
     is_in_backward = False
@@ -44,7 +44,7 @@ def why_not_repeatable(module: GraphModule) -> str | None:
     for inner in module.modules():
         for node in inner.graph.nodes if isinstance(inner, GraphModule) else ():
             origin = f"{getattr(node.target, '__module__', '')} {node.target}" if node.op == "call_function" else ""
-            is_sharded = any(map(_torch.is_distributed, leaves(node.meta.get("example_value"))))
+            is_sharded = any(map(_compat.is_distributed, leaves(node.meta.get("example_value"))))
             if is_sharded or "c10d" in origin or "torch.distributed" in origin:
                 return "it communicates with other processes"
             if higher_order_name(node) == "print":
@@ -79,8 +79,8 @@ def unnoticed(args: Sequence[Any] = ()) -> Iterator[None]:
     before = Ambient.now()
     try:
         with (
-            _torch.isolated(),
-            _torch.without_outer_saving_hooks(),
+            _compat.isolated(),
+            _compat.without_outer_saving_hooks(),
             torch.autograd.set_multithreading_enabled(False),
             keeping_random_state(args),
         ):
@@ -156,14 +156,14 @@ def _differentiate(
 
 @contextlib.contextmanager
 def _showing(tensor: Tensor, copy: Tensor) -> Iterator[Tensor]:
-    own, version = tensor.data, None if tensor.is_inference() else _torch.version(tensor)
+    own, version = tensor.data, None if tensor.is_inference() else _compat.version(tensor)
     tensor.data = copy.data
     try:
         yield tensor
     finally:
         tensor.data = own
         if version is not None:
-            _torch.set_version(tensor, version)
+            _compat.set_version(tensor, version)
 
 
 def random_tangents(ends: Sequence[Tensor]) -> list[Tensor]:
@@ -179,7 +179,7 @@ def _aliases(values: dict[str, Any]) -> dict[str, str]:
     first: dict[int, str] = {}
     ordered = sorted(values.items(), key=lambda item: item[0].startswith("output"))
     return {
-        name: first.setdefault(_torch.storage_id(value), name)
+        name: first.setdefault(_compat.storage_id(value), name)
         for name, value in ordered
         if isinstance(value, Tensor) and value.layout is torch.strided and value.numel() > 0
     }

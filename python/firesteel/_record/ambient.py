@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel import _torch
+from firesteel import _compat
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
@@ -21,7 +21,7 @@ class Ambient(NamedTuple):
         depth = torch.autocast_increment_nesting() - 1
         torch.autocast_decrement_nesting()
         cache = torch.is_autocast_cache_enabled()
-        return Ambient(torch.is_grad_enabled(), autocast_state(), cache, depth, _torch.attention_backends())
+        return Ambient(torch.is_grad_enabled(), autocast_state(), cache, depth, _compat.attention_backends())
 
     def install(self) -> None:
         current = Ambient.now()
@@ -35,7 +35,7 @@ class Ambient(NamedTuple):
         for _ in range(self.autocast_depth, current.autocast_depth):
             torch.autocast_decrement_nesting()
         if self.attention != current.attention:
-            _torch.set_attention_backends(self.attention)
+            _compat.set_attention_backends(self.attention)
 
     def without_autocast(self) -> "Ambient":
         return self._replace(autocast=tuple((False, dtype) for _, dtype in self.autocast))

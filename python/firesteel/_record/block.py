@@ -18,7 +18,7 @@ import torch.utils.checkpoint
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._core import Unsupported
 from firesteel._record.composites import replacement_for
 from firesteel._record.derivatives import apply_function
@@ -77,7 +77,7 @@ def run(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def higher_order_name(node: Node) -> str:
-    return node.target.name() if isinstance(node.target, _torch.HigherOrderOperator) else ""
+    return node.target.name() if isinstance(node.target, _compat.HigherOrderOperator) else ""
 
 
 def _move_to(recorder: Recorder, nodes: tuple[Node, ...]) -> None:
@@ -86,26 +86,26 @@ def _move_to(recorder: Recorder, nodes: tuple[Node, ...]) -> None:
 
 
 def _record(recorder: Recorder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    name, role = higher_order_name(node), _torch.role(node.target)
+    name, role = higher_order_name(node), _compat.role(node.target)
     if (name and name not in _HIGHER_ORDER) or node.op == "call_module":
         raise Unsupported(f"the {'higher-order operator' if name else 'module'} {name or node.name} is not compiled")
-    if name == "cond" and _torch.is_batched(args[0]):
+    if name == "cond" and _compat.is_batched(args[0]):
         # As in eager, each sample takes both branches.
         if_true, if_false = (Block.of(branch)(*args[3]) for branch in args[1:3])
         return tuple(torch.where(args[0], *pair) for pair in zip(if_true, if_false, strict=True))
     reads_state = role == "run-time state" and "inference" not in node.name
     if (role == "recurrent" and not replacement_for_layers(node)) or reads_state or name in ("cond", "while_loop"):
         raise NeedsEager(f"{node.name} is not compiled inside a transform")
-    if (number := _torch.unspecialized_float(node)) is not None:
-        if _torch.belongs_to(number, recorder.fake_mode):
+    if (number := _compat.unspecialized_float(node)) is not None:
+        if _compat.belongs_to(number, recorder.fake_mode):
             return recorder.read_number(args[0], number)
-        if _torch.expression(number).is_number:
-            return _torch.hint(number)
+        if _compat.expression(number).is_number:
+            return _compat.hint(number)
     if role == "uncount":
         return args[0]
     if role == "backward" and recorder.symbolic:
         # It frees what it has used, so it cannot be tried twice.
-        with _torch.python_dispatcher():
+        with _compat.python_dispatcher():
             return run(node, args, kwargs)
     if replacement := replacement_for(node.target) or replacement_for_layers(node):
         result = recorder.attempt(lambda: replacement(*args, **kwargs))
@@ -113,7 +113,7 @@ def _record(recorder: Recorder, node: Node, args: Sequence[Any], kwargs: dict[st
         result = run(node, args, kwargs)
     else:
         result = recorder.attempt(lambda: run(node, args, kwargs))
-    if isinstance(result, torch.SymFloat) and type(_torch.expression(result)).__name__ == "RoundDecimal":
+    if isinstance(result, torch.SymFloat) and type(_compat.expression(result)).__name__ == "RoundDecimal":
         raise NeedsEager("rounding a float that changes between calls to some digits is not compiled")
     if isinstance(result, SYMBOLIC):
         recorder.note_scalar(node.target, args, result)
@@ -159,7 +159,7 @@ def _checkpoint(body: Callable[..., Any], *args: Any, **settings: Any) -> Any:
     enclosed, recorder.checkpointed = recorder.checkpointed, True
     start = len(recorder.recording.statements)
     nodes = body.body if isinstance(body, Block) and not enclosed else ()
-    outer_policy, recorder.policy = recorder.policy, _torch.checkpoint_policy(nodes)
+    outer_policy, recorder.policy = recorder.policy, _compat.checkpoint_policy(nodes)
     try:
         outputs = body(*args)
     finally:
@@ -179,7 +179,7 @@ class TracedFunction:
     ) -> None:
         block = Block.of(backward)
         # Dynamo traces it under `no_grad`, and eager runs it with gradients when a second derivative is wanted.
-        if block.body and all(_torch.role(block.body[end].target) == "ambient" for end in (0, -1)):
+        if block.body and all(_compat.role(block.body[end].target) == "ambient" for end in (0, -1)):
             block = Block(block.inputs, block.body[1:-1], block.outputs)
         self._forward, self._backward = prepare(Block.of(forward)), prepare(block)
         self._is_read = [bool(tangent.users) for tangent in block.inputs]
@@ -200,7 +200,7 @@ class TracedFunction:
 
 
 def register_hook(tensor: torch.Tensor, hook: Callable[..., Any], *captured: Any) -> torch.Tensor:
-    if Recorder.current() and not _torch.is_grad_transformed(tensor):
+    if Recorder.current() and not _compat.is_grad_transformed(tensor):
         raise NeedsEager("a tensor hook is not compiled inside vmap")
     tensor.register_hook(lambda gradient: hook(gradient, *captured))
     return tensor
@@ -209,7 +209,7 @@ def register_hook(tensor: torch.Tensor, hook: Callable[..., Any], *captured: Any
 def cond(predicate: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], operands: Sequence[Any]) -> Any:
     results = (if_true if predicate else if_false)(*operands)
     sources = [tensor for tensor in tensors_in(operands) if tensor.requires_grad]
-    if not (sources and torch.is_grad_enabled()) or _torch.transform_depth() > 0:
+    if not (sources and torch.is_grad_enabled()) or _compat.transform_depth() > 0:
         return results
     return _EitherBranch.apply(len(results), *results, *sources)
 

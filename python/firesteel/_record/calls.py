@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from firesteel import _torch
+from firesteel import _compat
+from firesteel._compat import FakeTensorMode, aten
 from firesteel._record.operators import Operator, describe
 from firesteel._record.scalars import SYMBOLIC, Origins
 from firesteel._record.trace import Compute, NeedsEager, Slot, View, leaves, slots_in, tensors_in
 from firesteel._record.tracker import Origin, Tracker
-from firesteel._torch import FakeTensorMode, aten
 
 _KEEP_OFFSET = {getattr(aten, f"{view}_scatter").default for view in ("select", "slice", "diagonal", "as_strided")}
 
@@ -83,7 +83,7 @@ class CallRecorder(Tracker):
         result = self._own(result) if moved is result else moved
         outcomes = self._outcomes(operator, values, leaves(result) if operator.has_results else [])
         is_query = operator.is_aten and operator.has_results and not any(outcomes)
-        if operator.op is _torch.ZERO_TENSOR:
+        if operator.op is _compat.ZERO_TENSOR:
             # Kernels cannot read the real thing, which has no memory.
             self.calls[self.emit(Compute("aten.zeros.default", recorded, outcomes, self.line))] = operator, []
         elif not is_query:
@@ -104,7 +104,7 @@ class CallRecorder(Tracker):
     def _outcomes(self, operator: Operator, values: list[Any], results: list[Any]) -> list[Any]:
         if operator.is_ours or not operator.is_aten:
             origin = Origin.CUSTOM_RESULT
-        elif self.is_followed(values) or operator.op is _torch.ZERO_TENSOR:
+        elif self.is_followed(values) or operator.op is _compat.ZERO_TENSOR:
             origin = Origin.RESULT
         else:
             origin = Origin.UNFOLLOWED_RESULT
@@ -115,7 +115,7 @@ class CallRecorder(Tracker):
             elif (
                 isinstance(result, SYMBOLIC)
                 and operator.reads_data
-                and _torch.hint(result) is None
+                and _compat.hint(result) is None
                 and not self.origins.of(result)
             ):
                 outcomes.append(self.origins.bind(result))

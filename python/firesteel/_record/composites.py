@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._options import torch_version
 from firesteel._record.trace import leaves
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """On fakes it is a comparison, which accepts a class that does not exist."""
-    if tensor.dtype is not torch.int64 or _torch.is_transformed(tensor) or num_classes == -1:
+    if tensor.dtype is not torch.int64 or _compat.is_transformed(tensor) or num_classes == -1:
         return torch.nn.functional.one_hot(tensor, num_classes)
     return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor.unsqueeze(-1), 1)
 
@@ -38,12 +38,12 @@ def _interpolate(
     if size is None:
         sizes = [torch.sym_int(old * float(scale)) for old, scale in zip(input.shape[2:], scales, strict=True)]
     corners = [] if mode.startswith("nearest") else [bool(align_corners)]
-    return getattr(_torch.aten, name).default(input, sizes, *corners, *scales)
+    return getattr(_compat.aten, name).default(input, sizes, *corners, *scales)
 
 
 def _angle(input: torch.Tensor, **keywords: Any) -> torch.Tensor:
     """Our kernel gives pi for -0.0, as the newest torch does. Where eager gives 0, adding 0.0 clears the sign."""
-    with _torch.without_modes():
+    with _compat.without_modes():
         ignores_sign = not torch.full((), -0.0, device=input.device).angle()
     return torch.angle(input + 0.0 if ignores_sign and input.is_floating_point() else input, **keywords)
 
@@ -51,8 +51,8 @@ def _angle(input: torch.Tensor, **keywords: Any) -> torch.Tensor:
 def _matmul(input: torch.Tensor, other: torch.Tensor, **keywords: Any) -> torch.Tensor:
     """For symbolic sizes, older versions give a product of batches as a view, and eager does not."""
     product = torch.matmul(input, other, **keywords)
-    is_view = min(input.dim(), other.dim()) > 2 and not keywords and _torch.base_of(product) is not None
-    return _torch.UNSAFE_VIEW(product, product.shape) if is_view else product
+    is_view = min(input.dim(), other.dim()) > 2 and not keywords and _compat.base_of(product) is not None
+    return _compat.UNSAFE_VIEW(product, product.shape) if is_view else product
 
 
 def _istft(
@@ -69,16 +69,16 @@ def _istft(
 ) -> torch.Tensor:
     """Eager's version reads data to refuse windows that leave a gap. The Python one divides by zero there."""
     settings = hop_length, win_length, window, center, normalized, onesided, length, return_complex
-    with _torch.python_dispatcher():
+    with _compat.python_dispatcher():
         signal = torch.istft(input, n_fft, *settings)
         hop, frames = hop_length or n_fft // 4, input.shape[-1]
         weights = input.real.new_ones(win_length or n_fft) if window is None else window.detach()
         spare, total = n_fft - weights.shape[0], n_fft + hop * (frames - 1)
         squares = torch.nn.functional.pad(weights.square(), (spare // 2, spare - spare // 2))
-        envelope = _torch.aten.unfold_backward(squares.expand(frames, n_fft), [total], 0, n_fft, hop)
+        envelope = _compat.aten.unfold_backward(squares.expand(frames, n_fft), [total], 0, n_fft, hop)
         start = n_fft // 2 if center else 0
         kept = envelope[start : total - start if length is None else start + length]
-        _torch.ASSERT_ASYNC(~(kept.abs() < 1e-11).any(), "istft: window overlap add min is 0")
+        _compat.ASSERT_ASYNC(~(kept.abs() < 1e-11).any(), "istft: window overlap add min is 0")
     return signal
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._core import Unsupported
 from firesteel._options import torch_version
 from firesteel._record.operators import Operator
@@ -103,7 +103,7 @@ def record_formula(outer: Recorder, statement: Compute) -> Derivative:
         held: list[Slot] = []
         if used:
             results, leaves_wanted = [recorder.results[at] for at in used], [operands[at] for at in wanted]
-            saved = tensors_in([_torch.saved_by(node) for node in {result.grad_fn for result in results}])
+            saved = tensors_in([_compat.saved_by(node) for node in {result.grad_fn for result in results}])
             held = [recorder.use(tensor).owner for tensor in saved if recorder.knows(tensor)]
             # Some of ATen's formulas take a shortcut that has no derivative, or a wrong one, unless asked for a graph.
             gradients = _differentiate(recorder, results, leaves_wanted, tangents, create_graph=operator.is_aten)
@@ -117,7 +117,7 @@ def _check_phases(op: str, results: Mapping[int, torch.Tensor], tangents: Mappin
     """Eager refuses a loss that depends on the phase of a complex eigenvector. On fakes it skips the check."""
     if op in ("aten.linalg_eig.default", "aten._linalg_eigh.default") and 1 in tangents and results[1].is_complex():
         turn = (results[1].detach().conj() * tangents[1]).sum(-2).imag
-        _torch.ASSERT_ASYNC((turn.abs() <= 1e-2).all(), "the loss depends on the phase of an eigenvector")
+        _compat.ASSERT_ASYNC((turn.abs() <= 1e-2).all(), "the loss depends on the phase of an eigenvector")
 
 
 def _cumprod_formula(outer: Recorder, statement: Compute) -> Derivative:
@@ -145,7 +145,7 @@ def _differentiate(
             raise NeedsEager(f"a derivative cannot be recorded: {error}") from error
         # Eager runs such a call, and raises only if a backward pass reaches it.
         if type(error) is RuntimeError:
-            _torch.ASSERT_SCALAR(False, str(error))
+            _compat.ASSERT_SCALAR(False, str(error))
         else:
             refusal = functools.partial(_refuse, type(error), str(error))
             recorder.emit(Compute("firesteel.call", [refusal], [], recorder.line, ordered=True))
@@ -158,7 +158,7 @@ def _refuse(kind: type[Exception], message: str) -> None:
 
 def _add_tangent(recorder: Recorder, inputs: dict[Slot, DerivativeInput], statement: Compute, at: int) -> torch.Tensor:
     slot = statement.results[at]
-    with _torch.without_modes(), recorder.fake_mode:
+    with _compat.without_modes(), recorder.fake_mode:
         tangent = torch.empty_like(recorder.empty_like(slot))
     inputs[recorder.add_argument(tangent)] = ("tangent", at)
     return tangent
@@ -192,7 +192,7 @@ def apply_function(
     """
     saved: list[Any] = []
     places: list[int | None] = []
-    grad_enabled = torch.is_grad_enabled() or _torch.transform_depth() > 0
+    grad_enabled = torch.is_grad_enabled() or _compat.transform_depth() > 0
     dirty, constant = marks.get("dirty_idx") or (), marks["non_differentiable_idx"]
 
     # `torch.func` applies this class once for each of its levels, and calls `forward` on the innermost tensors.
@@ -211,7 +211,7 @@ def apply_function(
                 places[at] = None
             recorder = Recorder.current()
             if recorder and grad_enabled and any(tensor.requires_grad for tensor in tensors_in(inputs)):
-                if _torch.transform_depth() == 0 and any(map(recorder.is_state, (saved[at] for at in loose))):
+                if _compat.transform_depth() == 0 and any(map(recorder.is_state, (saved[at] for at in loose))):
                     raise NeedsEager("an autograd.Function that keeps a buffer on its context is not compiled")
                 record_function(recorder, inputs, leaves(outputs), list(saved), backward, dirty, constant)
             # The context holds these, and a reference from here would be a cycle through the outputs.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._record.operators import Operator
 from firesteel._record.scalars import SYMBOLIC
 from firesteel._record.trace import leaves, tensors_in
@@ -61,7 +61,7 @@ def run_on_fakes(operator: Operator, values: list[Any]) -> Any:
     if _UPSAMPLE_BACKWARD.fullmatch(operator.name):
         # Most of these have no fake kernel that takes symbolic sizes.
         gradient, _, input_sizes, *_ = values
-        layout = _torch.suggested_memory_format(gradient)
+        layout = _compat.suggested_memory_format(gradient)
         return torch.empty(input_sizes, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
     if operator.name in _UNIQUE_SLICES and values[operator.names.index("dim")] is not None:
         return _unique_slices(operator, values)
@@ -112,7 +112,7 @@ def _is_known(values: list[Any]) -> bool:
     """Whether all is dense and no number depends on data."""
     tensors = tensors_in(values)
     numbers = leaves([values, [tensor.shape for tensor in tensors]])
-    has_hints = all(_torch.hint(number) is not None for number in numbers if isinstance(number, SYMBOLIC))
+    has_hints = all(_compat.hint(number) is not None for number in numbers if isinstance(number, SYMBOLIC))
     return has_hints and all(tensor.layout is torch.strided for tensor in tensors)
 
 
@@ -121,7 +121,7 @@ def _typical(value: Any) -> Any:
         return _Typical(value.dtype, value.device, _typical(value.shape), _typical(value.stride()))
     if isinstance(value, (list, tuple)):
         return tuple(map(_typical, value))
-    return _torch.hint(value) if isinstance(value, SYMBOLIC) else value
+    return _compat.hint(value) if isinstance(value, SYMBOLIC) else value
 
 
 def _order(tensor: _Typical) -> list[int]:
@@ -151,7 +151,7 @@ def _real_result(operator: Operator, typical: tuple[Any, ...]) -> _Typical | Non
         storage = torch.full((span,), filling, dtype=value.dtype, device=value.device)
         return storage.as_strided(value.sizes, value.strides)
 
-    with _torch.without_modes():
+    with _compat.without_modes():
         try:
             result: _Typical = _typical(leaves(operator.run([real(value) for value in typical]))[0])
         except (RuntimeError, IndexError):

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from firesteel import _torch
-from firesteel._torch import OpOverload, aten
+from firesteel import _compat
+from firesteel._compat import OpOverload, aten
 
 # These return views, though their schemas do not say so.
 _UNDECLARED_VIEWS = {"aten._unsafe_view", "aten.unsafe_split", "aten.unsafe_split_with_sizes"}
@@ -43,7 +43,7 @@ _ENUMS: dict[str, Mapping[int, object]] = {
 
 class Operator:
     def __init__(self, op: OpOverload) -> None:
-        schema, family, tags = _torch.schema(op), str(op.overloadpacket), op.tags
+        schema, family, tags = _compat.schema(op), str(op.overloadpacket), op.tags
         self.op, self.name = op, str(op)
         self.parameters = schema.arguments
         self.names = [parameter.name for parameter in self.parameters]
@@ -67,12 +67,12 @@ class Operator:
         self.hides_writes = family in _UNDECLARED_WRITES
         self.derives_like_twin = family not in _OWN_DERIVATIVES
         self.reuses_factors = family in _REUSE_FACTORS
-        self.hides_derivative = not (self.is_aten or op.namespace == "_c10d_functional" or _torch.has_autograd(op))
+        self.hides_derivative = not (self.is_aten or op.namespace == "_c10d_functional" or _compat.has_autograd(op))
         """Whether gradients pass through whatever operators its kernel happens to call."""
         self.tolerates_overlap = family.removeprefix("aten.").removesuffix("_") in _TOLERATE_OVERLAP
         self.checks_overlap = self.is_aten and self.name != "aten.fill_.Tensor"
         """Whether it matters that an operand overlaps the target. `fill_` reads its value before it writes."""
-        self.composite = _torch.composite_kernel(op)
+        self.composite = _compat.composite_kernel(op)
         self._defaults = [_default(parameter) for parameter in self.parameters]
         self._lengths = [(at, parameter.N) for at, parameter in enumerate(self.parameters) if parameter.N]
         self._positional = sum(not parameter.kwarg_only for parameter in self.parameters)
@@ -126,7 +126,7 @@ class Operator:
         packet = getattr(aten, name, None)
         for overload in packet.overloads() if packet else ():
             candidate = getattr(packet, overload)
-            schema = _torch.schema(candidate)
+            schema = _compat.schema(candidate)
             fits = [_signature(parameter) for parameter in schema.arguments] == wanted
             if fits and not schema.is_mutable and len(schema.returns) == len(self.written):
                 twin = describe(candidate)

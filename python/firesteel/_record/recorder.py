@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._budget import policy_keeps
+from firesteel._compat import FakeTensor, FakeTensorMode, OpOverload, aten
 from firesteel._core import Unsupported
 from firesteel._record.layouts import run_on_fakes
 from firesteel._record.operators import Operator, describe
@@ -19,7 +20,6 @@ from firesteel._record.scalars import Formula, Origins
 from firesteel._record.trace import Compute, GraphLine, NeedsEager, Slot, Write, tensors_in
 from firesteel._record.tracker import Origin
 from firesteel._record.writes import WriteRecorder
-from firesteel._torch import FakeTensor, FakeTensorMode, OpOverload, aten
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ _EMPTY_STRIDED = {aten.empty_strided.default, aten.new_empty_strided.default}
 _HEAVIEST_FORMULA = 64
 
 
-class Recorder(WriteRecorder, _torch.DispatchMode):
+class Recorder(WriteRecorder, _compat.DispatchMode):
     def __init__(self, fake_mode: FakeTensorMode, origins: Origins | None = None, symbolic: bool = False) -> None:
         super().__init__(fake_mode, origins, symbolic)
         self.deferred: list[Callable[[], None]] = []
@@ -41,7 +41,7 @@ class Recorder(WriteRecorder, _torch.DispatchMode):
 
     @staticmethod
     def current() -> Recorder | None:
-        mode = _torch.current_mode()
+        mode = _compat.current_mode()
         return mode if isinstance(mode, Recorder) else None
 
     def nested(self) -> Recorder:
@@ -52,7 +52,7 @@ class Recorder(WriteRecorder, _torch.DispatchMode):
         slot = super().new_slot(tensor, view_of)
         for size in slot.sizes if self.symbolic else ():
             # Sizes 0 and 1 change what broadcasts and what is dense, so each gets a guard and its own compile.
-            if isinstance(size, torch.SymInt) and _torch.hint(size) in (0, 1) and size == _torch.hint(size):
+            if isinstance(size, torch.SymInt) and _compat.hint(size) in (0, 1) and size == _compat.hint(size):
                 self.origins.guarded.append(size)
         return slot
 
@@ -64,7 +64,7 @@ class Recorder(WriteRecorder, _torch.DispatchMode):
         PyTorch's Python versions of them all do, but some differ from eager: in what they draw, alias or round.
         """
         self.carriers.clear()
-        self.is_in_transform = _torch.under_transform()
+        self.is_in_transform = _compat.under_transform()
         statements = self.recording.statements
         start = len(statements)
 
@@ -72,14 +72,14 @@ class Recorder(WriteRecorder, _torch.DispatchMode):
             return not any(isinstance(done, Write) or getattr(done, "ordered", False) for done in statements[start:])
 
         try:
-            with _torch.refusing_to_specialize(self.fake_mode, can_repeat):
+            with _compat.refusing_to_specialize(self.fake_mode, can_repeat):
                 return step()
         except RuntimeError as error:
             # Any other error may be eager's own, which the Python version would let pass.
-            if not (_torch.is_about_symbols(error) and can_repeat()):
+            if not (_compat.is_about_symbols(error) and can_repeat()):
                 raise
         self.symbolic = True
-        with _torch.python_dispatcher():
+        with _compat.python_dispatcher():
             return step()
 
     def note_scalar(self, function: object, operands: Sequence[Any], result: Any) -> None:
@@ -90,17 +90,19 @@ class Recorder(WriteRecorder, _torch.DispatchMode):
     def _name(self, formula: Formula) -> None:
         dtype = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64}.get(type(formula.number), torch.bool)
         cpu = torch.device("cpu")
-        slot = Slot(_torch.empty_fake(self.fake_mode, dtype, cpu, (), ()))
+        slot = Slot(_compat.empty_fake(self.fake_mode, dtype, cpu, (), ()))
         self.recording.statements += [
             Compute("aten.full.default", [[], formula, dtype, None, cpu, None], [slot], self.line),
-            Compute(_torch.ITEM, [slot], [self.origins.bind(formula.number)], self.line, ordered=True),
+            Compute(_compat.ITEM, [slot], [self.origins.bind(formula.number)], self.line, ordered=True),
         ]
 
     def read_number(self, tensor: torch.Tensor, number: Any) -> Any:
         """Records that `tensor.item()` gives the symbolic `number`."""
         if not self.origins.of(number):
             results = [self.origins.bind(number)]
-            self.recording.statements.append(Compute(_torch.ITEM, [self.use(tensor)], results, self.line, ordered=True))
+            self.recording.statements.append(
+                Compute(_compat.ITEM, [self.use(tensor)], results, self.line, ordered=True)
+            )
         return number
 
     # Operators
@@ -113,7 +115,7 @@ class Recorder(WriteRecorder, _torch.DispatchMode):
         if self.policy is not None and func is not aten.detach.default:
             return self._dispatch_under(self.policy, func, args, kwargs or {})
         if self.symbolic:
-            with _torch.python_dispatcher():
+            with _compat.python_dispatcher():
                 return self.dispatch(describe(func), args, kwargs or {})
         return self.dispatch(describe(func), args, kwargs or {})
 
@@ -136,11 +138,11 @@ class Recorder(WriteRecorder, _torch.DispatchMode):
             return self.detach(args[0])
         if op is aten.lift_fresh.default or op is aten.lift_fresh_copy.default:
             return self._literal(args[0])
-        if op is _torch.CONJUGATE and isinstance(args[0], complex):
+        if op is _compat.CONJUGATE and isinstance(args[0], complex):
             # The gradient of `z * 2j` conjugates a Python number.
             with self:
                 return torch.full((), args[0].conjugate(), dtype=torch.complex128)
-        if op is _torch.ASSERT_SCALAR:
+        if op is _compat.ASSERT_SCALAR:
             return self._assert(*operator.bind(args, kwargs))
         if op.namespace == "streams":
             raise Unsupported("a change of CUDA stream is not compiled")
@@ -155,7 +157,7 @@ class Recorder(WriteRecorder, _torch.DispatchMode):
         if op in _EMPTY_STRIDED and (span := _span_if_overlapping(*args[-2:])):
             # A result of its own never overlaps itself, but a view may.
             with self:
-                return _torch.UNSAFE_VIEW(op(*args[:-2], [span], [1], **kwargs).as_strided(*args[-2:]), args[-2])
+                return _compat.UNSAFE_VIEW(op(*args[:-2], [span], [1], **kwargs).as_strided(*args[-2:]), args[-2])
         if operator.is_nondeterministic(values) and torch.are_deterministic_algorithms_enabled():
             raise RuntimeError(f"eager has no deterministic form of {operator.name}")
         if self._is_bookkeeping(operator, values):
@@ -190,9 +192,9 @@ class Recorder(WriteRecorder, _torch.DispatchMode):
 
     def _assert(self, condition: Any, message: str) -> None:
         if condition is not True:
-            self.emit(Compute(str(_torch.ASSERT_SCALAR), [condition, message], [], self.line, ordered=True))
+            self.emit(Compute(str(_compat.ASSERT_SCALAR), [condition, message], [], self.line, ordered=True))
         if isinstance(condition, torch.SymBool):
-            _torch.assume(condition)
+            _compat.assume(condition)
 
     def _literal(self, literal: torch.Tensor) -> torch.Tensor:
         """`torch.tensor(data)`, which is a new tensor on every call."""
@@ -200,7 +202,7 @@ class Recorder(WriteRecorder, _torch.DispatchMode):
             return literal
         result: torch.Tensor = aten.lift_fresh.default(literal)
         slot = self.track(result, self.new_slot(result), Origin.UNFOLLOWED_RESULT)
-        with _torch.without_modes():
+        with _compat.without_modes():
             number = literal.item() if literal.numel() == 1 and literal.is_cpu else None
         if number is not None and literal.dtype is not torch.uint64:
             args = [list(slot.sizes), number, slot.dtype, None, slot.device, None]

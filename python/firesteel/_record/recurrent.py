@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from firesteel import _core, _torch
+from firesteel import _compat, _core
 from firesteel._record.recurrent_operators import GATES, recurrent
 
 _MARK = "firesteel_recurrent"
@@ -67,7 +67,7 @@ def suits(cell: str, input: Tensor, hx: Any, params: Sequence[Tensor], *options:
     has_biases, layers, _, _, bidirectional, batch_first = options
     states = list(hx) if cell == "lstm" else [hx]
     tensors = [input, *states, *params]
-    if not _has_kernels() or torch.is_autocast_enabled("cpu") or _torch.under_transform():
+    if not _has_kernels() or torch.is_autocast_enabled("cpu") or _compat.under_transform():
         return False
     if not all(_is_plain(tensor) and tensor.dtype is input.dtype for tensor in tensors):
         return False
@@ -84,10 +84,10 @@ def suits(cell: str, input: Tensor, hx: Any, params: Sequence[Tensor], *options:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    if type(tensor) is not _torch.FakeTensor or _torch.is_transformed(tensor) or tensor.layout is not torch.strided:
+    if type(tensor) is not _compat.FakeTensor or _compat.is_transformed(tensor) or tensor.layout is not torch.strided:
         return False
     # A size that depends on data may be 0.
-    is_filled = all((isinstance(size, int) or _torch.hint(size)) and size > 0 for size in tensor.shape)
+    is_filled = all((isinstance(size, int) or _compat.hint(size)) and size > 0 for size in tensor.shape)
     return is_filled and tensor.device.type == "cpu" and tensor.dtype in (torch.float32, torch.float64)
 
 
@@ -96,11 +96,11 @@ def _has_kernels() -> bool:
 
 
 def _answer_dynamo(cell: str, node: Node, *args: Any) -> Any:
-    if _torch.role(node.target) != "recurrent" or not suits(cell, *args):
+    if _compat.role(node.target) != "recurrent" or not suits(cell, *args):
         return NotImplemented
     node.meta[_MARK] = cell
     return stack_of_layers(cell, *args)
 
 
 for _cell in GATES:
-    _torch.answer_for_dynamo(getattr(_torch.aten, _cell).input, functools.partial(_answer_dynamo, _cell))
+    _compat.answer_for_dynamo(getattr(_compat.aten, _cell).input, functools.partial(_answer_dynamo, _cell))

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._core import Scalar, Unsupported
 from firesteel._record.trace import Slot, leaves
 
@@ -30,7 +30,7 @@ _OPERATIONS: dict[object, str] = {
     **{getattr(operator, name): name for name in _SAME_NAME.split()},
     **{getattr(operator, f"i{name}"): name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")},
     **{getattr(math, name): name for name in (*_MATH, "trunc", "floor", "ceil")},
-    **_torch.symbolic_math(_MATH),
+    **_compat.symbolic_math(_MATH),
     operator.and_: "and",
     operator.or_: "or",
     operator.not_: "not",
@@ -100,10 +100,10 @@ class Origins:
         """Symbols that PyTorch invented for what is really a formula."""
 
     def of(self, number: Any) -> Formula | Binding | None:
-        return self.by_identity.get(_torch.identity(number)) if isinstance(number, SYMBOLIC) else None
+        return self.by_identity.get(_compat.identity(number)) if isinstance(number, SYMBOLIC) else None
 
     def bind(self, number: Any) -> Binding:
-        binding = self.by_identity[_torch.identity(number)] = Binding(number)
+        binding = self.by_identity[_compat.identity(number)] = Binding(number)
         return binding
 
     def bind_sizes(self, results: Sequence[Slot]) -> bool:
@@ -132,7 +132,7 @@ class Origins:
             symbol
             for number in given
             if isinstance(number, SYMBOLIC)
-            for symbol in _torch.expression(number).free_symbols
+            for symbol in _compat.expression(number).free_symbols
         }
         for number, formula in formulas:
             if (symbol := _unknown_symbol(number)) is not None and symbol not in old:
@@ -146,14 +146,14 @@ class Origins:
         if not all(isinstance(operand, (int, float, *SYMBOLIC)) for operand in operands):
             return None
         if any(
-            _torch.identity(number) == _torch.identity(result) for number in operands if isinstance(number, SYMBOLIC)
+            _compat.identity(number) == _compat.identity(result) for number in operands if isinstance(number, SYMBOLIC)
         ):
             return None
         if isinstance(result, torch.SymInt) and all(isinstance(operand, (int, torch.SymInt)) for operand in operands):
             return None
         origins = [self.of(operand) or operand for operand in operands]
         weight = 1 + sum(origin.weight if isinstance(origin, Formula) else 1 for origin in origins)
-        formula = self.by_identity[_torch.identity(result)] = Formula(result, op, origins, weight)
+        formula = self.by_identity[_compat.identity(result)] = Formula(result, op, origins, weight)
         return formula
 
 
@@ -164,9 +164,9 @@ def _of(op: str, *operands: Any) -> Formula:
 def _unknown_symbol(number: Any) -> Any:
     """The symbol, if `number` is one that depends on data."""
     is_unknown = (
-        isinstance(number, torch.SymInt) and _torch.hint(number) is None and _torch.expression(number).is_Symbol
+        isinstance(number, torch.SymInt) and _compat.hint(number) is None and _compat.expression(number).is_Symbol
     )
-    return _torch.expression(number) if is_unknown else None
+    return _compat.expression(number) if is_unknown else None
 
 
 class Resolver:
@@ -175,17 +175,17 @@ class Resolver:
     def __init__(self, environment: Any, origins: Origins, given: Sequence[Any]) -> None:
         """`given` are the numbers that the arguments supply on each call."""
         self._environment, self._origins = environment, origins
-        self._given = {_torch.expression(number) for number in given if isinstance(number, SYMBOLIC)}
+        self._given = {_compat.expression(number) for number in given if isinstance(number, SYMBOLIC)}
         self._symbols = 0
         self._scalars: dict[Any, Scalar] = {
-            _torch.expression(size): Scalar.constant(int(_torch.hint(size))) for size in origins.guarded
+            _compat.expression(size): Scalar.constant(int(_compat.hint(size))) for size in origins.guarded
         }
         self._origin_of: dict[Any, Formula | Binding] = dict(origins.definitions)
         for origin in origins.by_identity.values():
             if isinstance(origin, Binding):
-                self._origin_of.setdefault(_torch.first_expression(origin.number), origin)
-            elif isinstance(origin.number, torch.SymInt) and not _torch.expression(origin.number).is_Atom:
-                self._origin_of.setdefault(_torch.expression(origin.number), origin)
+                self._origin_of.setdefault(_compat.first_expression(origin.number), origin)
+            elif isinstance(origin.number, torch.SymInt) and not _compat.expression(origin.number).is_Atom:
+                self._origin_of.setdefault(_compat.expression(origin.number), origin)
         self._visiting: set[Any] = set()
 
     def __call__(self, number: Any) -> Scalar:
@@ -194,10 +194,10 @@ class Resolver:
         if not isinstance(number, SYMBOLIC):
             return Scalar.constant(number)
         if isinstance(number, torch.SymInt):
-            return self._expression(_torch.expression(number))
+            return self._expression(_compat.expression(number))
         if origin := self._origins.of(number):
             return self._origin(origin)
-        scalar = self._expression(_torch.expression(number))
+        scalar = self._expression(_compat.expression(number))
         return Scalar.apply("float", [scalar]) if isinstance(number, torch.SymFloat) else scalar
 
     def _origin(self, origin: Formula | Binding) -> Scalar:
@@ -227,14 +227,14 @@ class Resolver:
         return self._scalars[expression]
 
     def _symbol(self, symbol: Any) -> Scalar:
-        hint = _torch.symbol_hint(self._environment, symbol)
+        hint = _compat.symbol_hint(self._environment, symbol)
         for expression, origin in self._origin_of.items():
             # PyTorch writes a bool that depends on data as `u0 == 1`.
             if isinstance(origin.number, torch.SymBool) and expression.free_symbols == {symbol}:
                 return Scalar.apply("add", [self._origin(origin), Scalar.constant(0)])
         if not symbol.is_integer or not (symbol in self._given or symbol in self._origins.sizes):
             raise Unsupported(f"the number {symbol} is given by no argument and no operator")
-        least = _torch.lower_bound(self._environment, symbol)
+        least = _compat.lower_bound(self._environment, symbol)
         return self._new_symbol("int", least, max(least or 0, _GUESS) if hint is None else int(hint))
 
     def _convert(self, expression: Any) -> Scalar:

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from firesteel import _torch
+from firesteel import _compat
+from firesteel._compat import FakeTensor, FakeTensorMode, aten
 from firesteel._core import Unsupported
 from firesteel._record.operators import Operator
 from firesteel._record.trace import (
@@ -26,13 +27,12 @@ from firesteel._record.trace import (
     slots_in,
     tensors_in,
 )
-from firesteel._torch import FakeTensor, FakeTensorMode, aten
 
 # Autograd does not see the calls by which conjugate, negative and zero tensors are made real beneath it. Their results
 # pass gradients on without saying so.
 _ALWAYS_DIFFERENTIABLE = {
     aten.clone.default,
-    _torch.TO_COPY,
+    _compat.TO_COPY,
     aten.expand.default,
     aten.neg.default,
     aten.mul.Tensor,
@@ -109,12 +109,12 @@ class Tracker:
 
     def empty_like(self, slot: Slot) -> torch.Tensor:
         """A fake tensor of the slot's type that no recorder knows."""
-        return _torch.empty_fake(self.fake_mode, slot.dtype, slot.device, slot.sizes, slot.strides)
+        return _compat.empty_fake(self.fake_mode, slot.dtype, slot.device, slot.sizes, slot.strides)
 
     def capture(self, real: torch.Tensor) -> torch.Tensor:
         """The fake for a real tensor that the program holds."""
         if id(real) not in self._captured:
-            with _torch.without_modes():
+            with _compat.without_modes():
                 fake = self._captured[id(real)] = self.fake_mode.from_tensor(real, static_shapes=True)
             self.literals.append((real, self.add_argument(fake)))
         return self._captured[id(real)]
@@ -129,7 +129,7 @@ class Tracker:
         elif tracked.had_grad and not has_grad:
             # `detach_` never reaches the dispatcher.
             tracked.slot = self.emit_detach(tracked.slot, self.new_slot(tensor, tracked.slot))
-        if has_grad and _torch.has_hooks(tensor):
+        if has_grad and _compat.has_hooks(tensor):
             raise Unsupported("a tensor hook is registered where Dynamo does not see it")
         tracked.had_grad = has_grad
         return tracked.slot
@@ -148,8 +148,8 @@ class Tracker:
             tracked.slot.requires_grad = tracked.slot in self.carriers
         elif origin is Origin.VIEW:
             tracked.slot.requires_grad = True
-        elif not _torch.is_spoiled_view(tensor) and tensor.grad_fn is not None:
-            if origin is not Origin.RESULT and _torch.made_by_python_function(tensor):
+        elif not _compat.is_spoiled_view(tensor) and tensor.grad_fn is not None:
+            if origin is not Origin.RESULT and _compat.made_by_python_function(tensor):
                 raise Unsupported("an autograd.Function is applied where Dynamo does not see it")
             if origin is Origin.UNFOLLOWED_RESULT:
                 raise Unsupported(f"the gradient of {tensor.grad_fn.name()} takes a path that cannot be recorded")
@@ -188,16 +188,16 @@ class Tracker:
         """Raises if the view that is rebuilt for the caller, after all writes, could be told from eager's tensor."""
         tracked: _Tracked = tensor.__dict__[self._key]
         is_disguised = isinstance(tracked.line, GraphLine) and tracked.is_disguised
-        if is_disguised or (tracked.line and _torch.is_spoiled_view(tensor)):
+        if is_disguised or (tracked.line and _compat.is_spoiled_view(tensor)):
             raise NeedsEager("a returned tensor whose standing as a view has changed is not compiled", tracked.line)
 
     def retrack(self, tensor: torch.Tensor, old: Slot, new: Slot) -> None:
         """An operator has changed the metadata of `tensor` in place, and is about to move its version."""
         self.track(tensor, new)
         # A slot with memory of its own counts from zero.
-        for slot in [old, *[new] * (_torch.version_of(tensor) + 1 if new.base is None else 0)]:
+        for slot in [old, *[new] * (_compat.version_of(tensor) + 1 if new.base is None else 0)]:
             self.recording.statements.append(Write(slot, slot, self.line, tracked=False, counted=True))
-        is_view = _torch.base_of(tensor) is not None
+        is_view = _compat.base_of(tensor) is not None
         tensor.__dict__[self._key].is_disguised = bool(new.base) and not is_view and id(tensor) not in self._arguments
 
     def writes_older_memory(self, start: int) -> bool:

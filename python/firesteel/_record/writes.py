@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from firesteel import _torch
+from firesteel import _compat
+from firesteel._compat import aten
 from firesteel._record.calls import CallRecorder
 from firesteel._record.layouts import run_on_fakes
 from firesteel._record.operators import Operator, describe
 from firesteel._record.scalars import SYMBOLIC
 from firesteel._record.trace import NeedsEager, Slot, Write, leaves, slots_in, tensors_in
-from firesteel._torch import aten
 
 
 class WriteRecorder(CallRecorder):
@@ -146,8 +146,8 @@ def _entries_interfere(values: list[Any], written: list[int]) -> bool:
     """Whether one entry of a `_foreach_` call uses memory that another writes, so that their order matters."""
     if len(values[0]) < 2:
         return False
-    entry_of = {_torch.storage_id(tensor): entry for at in written for entry, tensor in enumerate(values[at])}
+    entry_of = {_compat.storage_id(tensor): entry for at in written for entry, tensor in enumerate(values[at])}
     lists = (value if isinstance(value, list) else [value] * 2 for value in values)
     uses = (use for items in lists for use in enumerate(items) if isinstance(use[1], torch.Tensor))
     dense = ((entry, tensor) for entry, tensor in uses if tensor.layout is torch.strided)
-    return any(entry_of.get(_torch.storage_id(tensor), entry) != entry for entry, tensor in dense)
+    return any(entry_of.get(_compat.storage_id(tensor), entry) != entry for entry, tensor in dense)

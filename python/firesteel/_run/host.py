@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._run.stand_ins import stand_in
 
 
@@ -53,9 +53,9 @@ class BernoulliTrial(NamedTuple):
 def plain_torch() -> Iterator[None]:
     """The extension may ask from anywhere, such as inside a mode or a transform."""
     with (
-        _torch.without_functions(),
-        _torch.without_transforms(),
-        _torch.without_modes(),
+        _compat.without_functions(),
+        _compat.without_transforms(),
+        _compat.without_modes(),
         torch.inference_mode(False),
     ):
         yield
@@ -65,10 +65,10 @@ def probe() -> Probe:
     with plain_torch():
         tensor = torch.empty(7, dtype=torch.float64, device="cpu")
         torch.autograd.graph.increment_version([tensor] * 3)
-        keys, version = _torch.keys_and_version(tensor)
+        keys, version = _compat.keys_and_version(tensor)
         # `untyped_storage()` would leave a second owner of the storage behind.
-        storage = _torch.storage_address(tensor)
-        return Probe(tensor, _torch.address_of(tensor), keys, storage, tensor.nbytes, tensor.data_ptr(), version)
+        storage = _compat.storage_address(tensor)
+        return Probe(tensor, _compat.address_of(tensor), keys, storage, tensor.nbytes, tensor.data_ptr(), version)
 
 
 def bernoulli_trial() -> BernoulliTrial:
@@ -85,19 +85,19 @@ def cuda_generator(device: int) -> tuple[int, int]:
     """The address of a GPU's default generator, and the most threads that eager's dropout launches there."""
     gpu = torch.cuda.get_device_properties(device)
     threads = gpu.multi_processor_count * (gpu.max_threads_per_multi_processor // 256 * 256)
-    return _torch.address_of(torch.cuda.default_generators[device]), threads
+    return _compat.address_of(torch.cuda.default_generators[device]), threads
 
 
 def dispatch_keys() -> DispatchKeys:
     def bits(*names: str) -> int:
-        return functools.reduce(operator.or_, map(_torch.dispatch_bits, names))
+        return functools.reduce(operator.or_, map(_compat.dispatch_bits, names))
 
     cpu, cuda = bits("CPU"), bits("CUDA")
     conjugate, negative, zero = bits("Conjugate"), bits("Negative"), bits("ZeroTensor")
     autograd = bits("AutogradCPU", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView") & ~cpu
     autocast = bits("AutocastCPU", "AutocastCUDA")
     ordinary = cpu | cuda | conjugate | negative | zero | autograd | autocast
-    transforms = [_torch.dispatch_key(f"FuncTorchDynamicLayer{end}Mode") for end in ("Front", "Back")]
+    transforms = [_compat.dispatch_key(f"FuncTorchDynamicLayer{end}Mode") for end in ("Front", "Back")]
     return DispatchKeys(cpu & cuda, ordinary, conjugate, negative, zero, autograd, autocast, transforms)
 
 
@@ -108,16 +108,16 @@ def resolve(name: str, is_number: list[bool]) -> Schema:
     if name.startswith("firesteel.stand_in."):
         return Schema(stand_in(*name.split(".")[2:]), [None] * len(is_number), [False])
     overload = functools.reduce(getattr, name.split("."), torch.ops)
-    assert isinstance(overload, _torch.OpOverload)
-    schema = _torch.schema(overload)
-    function = _torch.binding(overload)
+    assert isinstance(overload, _compat.OpOverload)
+    schema = _compat.schema(overload)
+    function = _compat.binding(overload)
     if name in _TENSOR_METHODS:
         function = getattr(torch.Tensor, name.split(".")[1])
     if overload.namespace == "_c10d_functional":
         function = _to_completion(name, function)
     arguments = zip(schema.arguments, is_number, strict=False)
     wrapped = {at for at, (argument, number) in enumerate(arguments) if number and argument.type == _TENSOR}
-    if wrapped and not _torch.takes_numbers_as_tensors(schema.name.partition("::")[2]):
+    if wrapped and not _compat.takes_numbers_as_tensors(schema.name.partition("::")[2]):
         function = functools.partial(_call_with_tensors, function, wrapped)
     keywords = [argument.name if argument.kwarg_only else None for argument in schema.arguments]
     return Schema(function, keywords, [bool(r.alias_info and r.alias_info.is_write) for r in schema.returns])
@@ -138,7 +138,7 @@ def _to_completion(name: str, collective: Callable[..., Any]) -> Callable[..., A
 
     if name.split(".")[1] in ("isend", "irecv", "batch_p2p_ops"):
         raise _core.Unsupported(f"{name} is not compiled, because waiting for it at once could deadlock")
-    return lambda *args, **kwargs: _torch.wait_for_collective(collective(*args, **kwargs))
+    return lambda *args, **kwargs: _compat.wait_for_collective(collective(*args, **kwargs))
 
 
 def _call_with_tensors(function: Callable[..., Any], wrapped: set[int], *args: Any, **kwargs: Any) -> Any:

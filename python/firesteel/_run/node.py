@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from firesteel import _core, _torch
+from firesteel import _compat, _core
 from firesteel._compile.variants import specialize
 
 
@@ -27,7 +27,7 @@ attach = super(torch.autograd.Function, Firesteel).apply
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def attach_untransformed(*args: Any) -> Any:
     """Attaches a node to plain tensors, although a `torch.func` transform may be running."""
-    with _torch.outside_transforms():
+    with _compat.outside_transforms():
         return attach(*args)
 
 
@@ -43,9 +43,9 @@ def compile_formulas(formulas: Callable[..., Sequence[torch.Tensor]]) -> Callabl
 def will_run(node: torch.autograd.graph.Node | None) -> bool:
     """Whether the backward pass in progress has a use for a gradient that is sent to `node`."""
     try:
-        return node is not None and _torch.will_execute(node)
+        return node is not None and _compat.will_execute(node)
     except RuntimeError:  # The engine will not say for a leaf whose gradient `autograd.grad` returns.
         return True
 
 
-after_this_pass = _torch.after_this_pass
+after_this_pass = _compat.after_this_pass

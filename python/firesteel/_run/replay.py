@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from firesteel import _core, _torch
+from firesteel import _compat, _core
 
 Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
@@ -82,13 +82,13 @@ class _Graph:
         with _capture(self.graph, device):
             self.outputs = run([self.staged.get(at, tensor) for at, tensor in enumerate(inputs)])
         self.addresses = [output.data_ptr() for output in self.outputs]
-        self.storages = [_torch.storage_address(output) for output in self.outputs]
-        self.idle = list(map(_torch.storage_holders, self.storages))
+        self.storages = [_compat.storage_address(output) for output in self.outputs]
+        self.idle = list(map(_compat.storage_holders, self.storages))
         _owners.update(dict.fromkeys(self.addresses, self))
 
     def is_free(self) -> bool:
         """Nobody holds an output or its storage, and nobody has moved one by resizing it."""
-        unheld = list(map(_torch.storage_holders, self.storages)) == self.idle
+        unheld = list(map(_compat.storage_holders, self.storages)) == self.idle
         return unheld and [output.data_ptr() for output in self.outputs] == self.addresses
 
     def reads(self, addresses: Sequence[int]) -> bool:
@@ -126,9 +126,9 @@ class Replayer:
         """`sizes` tells apart the calls whose sizes, strides or scalars differ, or an alignment that matters."""
         if torch.cuda.is_current_stream_capturing():
             return run(inputs)
-        stream = _torch.cuda_stream(self.device)
-        key = (sizes, stream, torch.is_inference_mode_enabled(), _torch.gpu_library_settings())
-        with self.lock, _torch.without_functions():
+        stream = _compat.cuda_stream(self.device)
+        key = (sizes, stream, torch.is_inference_mode_enabled(), _compat.gpu_library_settings())
+        with self.lock, _compat.without_functions():
             graph = self._graph_for(key, run, inputs)
             if graph is not None:
                 return graph.replay(inputs)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from firesteel._compat import aten, is_batched
 from firesteel._record.operators import Operator, describe
-from firesteel._torch import aten, is_batched
 
 View = Callable[..., Tensor]
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._core import Unsupported
 from firesteel._observe.copies import can_copy
 from firesteel._observe.trial import Outcome, attempt, held_by, why_not_repeatable
@@ -47,7 +47,7 @@ class Verified:
 
     def _check(self, args: Sequence[Any]) -> None:
         case = Case(self._module, [*args, *self._held])
-        if any(isinstance(arg, _torch.FakeTensor) for arg in args):
+        if any(isinstance(arg, _compat.FakeTensor) for arg in args):
             return None
         if not can_copy(case.args):
             return self._excuse_once("its tensors are subclasses, sparse, or under a transform from outside")

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._observe.copies import copy_arguments
 from firesteel._observe.trial import Outcome, attempt, held_by, unnoticed
 from firesteel._record.block import Block, higher_order_name, run, source_line
@@ -48,7 +48,7 @@ class Case:
 
 
 def is_stateful(node: Node) -> bool:
-    return node.op == "call_function" and _torch.role(node.target) in _STATEFUL
+    return node.op == "call_function" and _compat.role(node.target) in _STATEFUL
 
 
 def picks_result(node: Node) -> bool:
@@ -67,7 +67,7 @@ def calls_user_code(module: GraphModule) -> bool:
 
 def operator_name(node: Node) -> str:
     return str(
-        node.target if isinstance(node.target, _torch.OpOverload) else getattr(node.target, "__name__", node.target)
+        node.target if isinstance(node.target, _compat.OpOverload) else getattr(node.target, "__name__", node.target)
     )
 
 
@@ -181,7 +181,7 @@ _WRAPPED = object()
 def _snapshot(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    if _torch.is_transformed(value) or value.layout is not torch.strided:
+    if _compat.is_transformed(value) or value.layout is not torch.strided:
         return _WRAPPED
     with torch.inference_mode(False), torch.enable_grad():
         copy = value.detach().clone()

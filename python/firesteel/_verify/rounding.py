@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel import _torch
+from firesteel import _compat
+from firesteel._compat import pytree
 from firesteel._observe.trial import Probe
 from firesteel._record.operators import Operator, describe
 from firesteel._record.trace import tensors_in
-from firesteel._torch import pytree
 
 _NARROW = (torch.float16, torch.bfloat16, torch.float32)
 _FLOATS = (*_NARROW, torch.float64)
@@ -47,7 +47,7 @@ def probes(pairs: int) -> Iterator[Probe]:
 def _is_float(value: Any, dtypes: tuple[torch.dtype, ...]) -> bool:
     if not isinstance(value, Tensor) or value.dtype not in dtypes or value.layout is not torch.strided:
         return False
-    return not (value.is_meta or value.is_neg() or _torch.is_zero_tensor(value))
+    return not (value.is_meta or value.is_neg() or _compat.is_zero_tensor(value))
 
 
 class Float64(Probe):
@@ -78,7 +78,7 @@ class Float64(Probe):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, _torch.OpOverload) or func.is_view or torch.Tag.inplace_view in func.tags:
+        if not isinstance(func, _compat.OpOverload) or func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         operator = describe(func)
         values = operator.bind(args, kwargs)
@@ -132,7 +132,7 @@ class Disturbance(Probe):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, _torch.OpOverload) or func.is_view:
+        if not isinstance(func, _compat.OpOverload) or func.is_view:
             return func(*args, **kwargs)
         name = func.overloadpacket.__name__
         if func.namespace == "aten" and _SUMS.search(name):

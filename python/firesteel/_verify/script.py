@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._core import __version__
 from firesteel._record.ambient import autocast_state
 from firesteel._record.block import FUNCTION, Block, higher_order_name, run, source_line
@@ -56,12 +56,12 @@ def drawn(args: Sequence[Any]) -> list[Any]:
 
 
 def _drawable(args: Sequence[Any]) -> list[bool]:
-    storages = [_torch.storage_id(arg) for arg in args if isinstance(arg, Tensor)]
+    storages = [_compat.storage_id(arg) for arg in args if isinstance(arg, Tensor)]
     return [
         isinstance(arg, Tensor)
         and arg.is_floating_point()
         and arg.is_contiguous()
-        and storages.count(_torch.storage_id(arg)) == 1
+        and storages.count(_compat.storage_id(arg)) == 1
         for arg in args
     ]
 
@@ -162,9 +162,9 @@ class _Writer:
 
     def _qualified(self, target: Any) -> str:
         name = getattr(target, "__name__", type(target).__name__)
-        if isinstance(target, _torch.HigherOrderOperator):
+        if isinstance(target, _compat.HigherOrderOperator):
             return f"torch.ops.higher_order.{name}"
-        if isinstance(target, (_torch.OpOverload, _torch.OpOverloadPacket)):
+        if isinstance(target, (_compat.OpOverload, _compat.OpOverloadPacket)):
             return f"torch.ops.{target}"
         if getattr(Tensor, name, None) is target:
             return f"torch.Tensor.{name}"

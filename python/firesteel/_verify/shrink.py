@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from torch.fx import Node
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._verify.case import Case, Parts, copy_module, is_stateful
 
 SECONDS = 120.0
@@ -64,7 +64,7 @@ def _without_empty_regions(nodes: list[Node]) -> list[Node]:
     """The settings among `nodes`, but for those that are undone before any operator runs."""
     kept: list[Node] = []
     for node in nodes:
-        is_setting = is_stateful(node) and _torch.role(node.target) == "ambient"
+        is_setting = is_stateful(node) and _compat.role(node.target) == "ambient"
         if is_setting and kept and kept[-1] in node.all_input_nodes:
             kept.pop()
         elif is_setting and kept and kept[-1].target is node.target and kept[-1].args[:-1] == node.args[:-1]:

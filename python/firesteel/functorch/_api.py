@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._backend import compile_graph
+from firesteel._compat import aten
 from firesteel._options import Options, check_torch_version
 from firesteel._record.scalars import SYMBOLIC
-from firesteel._torch import aten
 from firesteel.functorch._compilers import (
     Compiler,
     Compilers,
@@ -33,7 +33,7 @@ from firesteel.functorch._tracer import decomposing, with_stack_traces
 Table = Mapping[Any, Callable[..., Any]]
 
 _ACTIVATIONS = ("elu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu")
-default_decompositions: dict[Any, Callable[..., Any]] = _torch.decompositions_of(
+default_decompositions: dict[Any, Callable[..., Any]] = _compat.decompositions_of(
     [
         *(getattr(aten, name) for name in _ACTIVATIONS),
         *(
@@ -99,7 +99,7 @@ def _choose(
         is_ours &= not table or table is default_decompositions
         if is_ours and config.backward_pass_autocast == "same_as_forward":
             return None
-        table = _torch.decompositions_needed_by(forward) if table is None else table
+        table = _compat.decompositions_needed_by(forward) if table is None else table
         return Compilers(forward, backward, inference, partition, with_overloads(table or {}), keeps_writes)
 
     return choose
@@ -175,7 +175,7 @@ def aot_module_simplified(
     choose = _choose(
         fw_compiler, bw_compiler, inference_compiler, partition_fn, decompositions, keep_inference_input_mutations
     )
-    is_from_dynamo = _torch.is_from_dynamo(mod)
+    is_from_dynamo = _compat.is_from_dynamo(mod)
     if pre_grad_passes and isinstance(mod, fx.GraphModule):
         mod = pre_grad_passes(mod, args)
     compiled: Callable[..., Any]
@@ -220,7 +220,7 @@ def ts_compile(fx_g: fx.GraphModule, inps: Sequence[Any]) -> Callable[..., Any]:
     traced = TracedFunction(with_stack_traces(fx_g), lambda: None, dynamic)
 
     def run(*args: Any) -> Any:
-        with _torch.with_autograd():
+        with _compat.with_autograd():
             return traced(*args)
 
     return run
@@ -258,8 +258,8 @@ def memory_efficient_fusion(fn: Callable[..., Any], **kwargs: Any) -> Any:
 @contextlib.contextmanager
 def pythonkey_decompose(decomposition_table: Table | None) -> Iterator[Table]:
     """Inside a function that is being traced: the operators in the block are decomposed by this table."""
-    if _torch.proxy_mode():
-        with _torch.swap_decompositions(decomposition_table) as table:
+    if _compat.proxy_mode():
+        with _compat.swap_decompositions(decomposition_table) as table:
             yield table
     else:
         with decomposing(with_overloads(decomposition_table or {})):

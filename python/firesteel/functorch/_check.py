@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from firesteel._compat import pytree
 from firesteel._compile.fallback import FallbackWarning
-from firesteel._torch import pytree
 from firesteel.functorch._api import aot_function
 from firesteel.functorch._compilers import nop
 from firesteel.functorch._partition import min_cut_rematerialization_partition

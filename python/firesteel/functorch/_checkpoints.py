@@ -11,9 +11,9 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from firesteel import _torch
+from firesteel import _compat
+from firesteel._compat import pytree
 from firesteel._record.recorder import Recorder
-from firesteel._torch import pytree
 from firesteel.functorch._patches import patched
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def catching_checkpoints(tracer: Tracer) -> Iterator[None]:
     checkpoint = torch.utils.checkpoint
-    steps, reentrant = getattr(checkpoint, _torch.checkpoint_steps()), checkpoint.CheckpointFunction
+    steps, reentrant = getattr(checkpoint, _compat.checkpoint_steps()), checkpoint.CheckpointFunction
 
     def step_checkpoint(*args: Any, **kwargs: Any) -> Iterator[None]:
         recorder = Recorder.current() if tracer.is_here() else None
@@ -48,7 +48,7 @@ def catching_checkpoints(tracer: Tracer) -> Iterator[None]:
         enter_hooks(block)
 
     with (
-        patched(checkpoint, _torch.checkpoint_steps(), step_checkpoint),
+        patched(checkpoint, _compat.checkpoint_steps(), step_checkpoint),
         patched(checkpoint, "CheckpointFunction", types.SimpleNamespace(apply=apply_checkpoint)),
         patched(hooks, "__enter__", refuse_hooks),
     ):
@@ -66,7 +66,7 @@ def _region(tracer: Tracer, recorder: Recorder, policy: Callable[..., Any] | Non
         yield outputs
     finally:
         recorder.checkpointed, recorder.policy = enclosed, outer_policy
-    results = [leaf for leaf in pytree.tree_leaves(outputs) if isinstance(leaf, _torch.FakeTensor)]
+    results = [leaf for leaf in pytree.tree_leaves(outputs) if isinstance(leaf, _compat.FakeTensor)]
     if any(result.requires_grad for result in results) and recorder.writes_older_memory(start):
         raise tracer.refuse("a checkpoint whose writes happen again in the backward")
     if not enclosed:
@@ -82,4 +82,4 @@ def _checkpoint_steps(
     around = contextlib.nullcontext() if policy or not context else context
     with _region(tracer, recorder, policy) as outputs, around:
         yield
-        outputs.append(_torch.checkpoint_result())
+        outputs.append(_compat.checkpoint_result())

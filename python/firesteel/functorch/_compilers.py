@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel import _torch
-from firesteel._torch import FakeTensorMode
+from firesteel import _compat
+from firesteel._compat import FakeTensorMode
 from firesteel.functorch import _fx
 
 Compiler = Callable[..., Any]
 Boxed = Callable[[list[Any]], Sequence[Any]]
 
-config, decomposition_table = _torch.load_functorch()
+config, decomposition_table = _compat.load_functorch()
 _programs, _graphs = itertools.count(), itertools.count()
 
 
@@ -43,7 +43,7 @@ class CompilerFailed(BaseException):
 @contextlib.contextmanager
 def users_code() -> Iterator[None]:
     try:
-        with _torch.with_functions():
+        with _compat.with_functions():
             yield
     except Exception as error:
         raise CompilerFailed(error) from None
@@ -80,13 +80,13 @@ class Compilers:
         outer = _naming.parts, _naming.number
         _naming.parts, _naming.number = (f"{self.id}_{role}",), next(_graphs)
         try:
-            with users_code(), _torch.compiling(mode), _torch.lenient(mode), _torch.without_autocast():
+            with users_code(), _compat.compiling(mode), _compat.lenient(mode), _compat.without_autocast():
                 compiled = getattr(self, role)(module, examples)
                 if not callable(compiled):
                     raise TypeError(f"firesteel: the {role} compiler must return a callable, and gave {compiled!r}")
         finally:
             _naming.parts, _naming.number = outer
-        if not _torch.is_boxed(compiled):
+        if not _compat.is_boxed(compiled):
             message = (
                 "A compiler returned a function that doesn't take boxed arguments, so they stay alive until it "
                 "returns. Wrap it in make_boxed_func, or take one list and set _boxed_call."
@@ -109,7 +109,7 @@ def with_overloads(decompositions: Mapping[Any, Callable[..., Any]]) -> dict[Any
     """A table whose keys may be whole operators, such as `aten.gelu`, with one entry for each overload."""
     whole = {key: rule for key, rule in decompositions.items() if hasattr(key, "overloads")}
     spread = {getattr(key, name): rule for key, rule in whole.items() for name in key.overloads()}
-    return spread | {key: rule for key, rule in decompositions.items() if isinstance(key, _torch.OpOverload)}
+    return spread | {key: rule for key, rule in decompositions.items() if isinstance(key, _compat.OpOverload)}
 
 
 def get_aot_compilation_context() -> tuple[list[str], str, int]:
@@ -129,7 +129,7 @@ def make_boxed_func(f: Callable[..., Any]) -> Callable[[list[Any]], Any]:
     def boxed(args: list[Any]) -> Any:
         return f(*args)
 
-    result: Callable[[list[Any]], Any] = _torch.mark_boxed(boxed)
+    result: Callable[[list[Any]], Any] = _compat.mark_boxed(boxed)
     return result
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from firesteel import _core, _torch
+from firesteel import _compat, _core
 from firesteel._record.trace import tensors_in
 from firesteel.functorch import _fx
 
@@ -35,7 +35,7 @@ def fx_graph_cse(fx_g: fx.Graph, extra_node_key: Callable[[fx.Node], Hashable] |
     for node, first in zip(nodes, firsts, strict=True):
         is_new = nodes[first] is node
         copies[node] = graph.node_copy(node, copies.__getitem__) if is_new else copies[nodes[first]]
-    _torch.copy_calling_convention(fx_g, graph)
+    _compat.copy_calling_convention(fx_g, graph)
     return graph
 
 
@@ -46,7 +46,7 @@ def _is_unrepeatable(node: fx.Node) -> bool:
 
 def _may_alias(node: fx.Node) -> bool:
     """Whether its result may share memory with its first argument."""
-    if isinstance(node.target, _torch.OpOverload):
+    if isinstance(node.target, _compat.OpOverload):
         return _fx.is_view(node) or bool(_fx.written_by(node))
     return node.op.startswith("call_")
 
@@ -65,7 +65,7 @@ def _returned(graph: fx.Graph) -> set[fx.Node]:
 
     def storages(node: fx.Node) -> set[int]:
         dense = (value for value in tensors_in(node.meta.get("val")) if value.layout is torch.strided)
-        return set(map(_torch.storage_id, dense))
+        return set(map(_compat.storage_id, dense))
 
     results = [node for output in graph.find_nodes(op="output") for node in output.all_input_nodes]
     returned = {storage for node in results for storage in storages(node)}

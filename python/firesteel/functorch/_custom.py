@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, FunctionCtx, once_differentiable
 
-from firesteel import _torch
+from firesteel import _compat
+from firesteel._compat import pytree
 from firesteel._record.derivatives import apply_function, record_function
 from firesteel._record.recorder import Recorder
 from firesteel._record.trace import Compute, Slot, Write, slots_in, tensors_in
-from firesteel._torch import pytree
 from firesteel.functorch._patches import patched
 from firesteel.functorch._ties import edges_behind
 
@@ -60,7 +60,7 @@ class CustomFunctions:
 
     def _intercept(self, ctx: Any, patches: contextlib.ExitStack) -> None:
         """Wraps the `forward` that is about to be called for `ctx`."""
-        tracer, function = self._tracer, _torch.function_of(ctx)
+        tracer, function = self._tracer, _compat.function_of(ctx)
         if function.__name__ == "BackwardHookFunction":
             raise tracer.refuse("a module's backward hook")
         # Custom operators keep their registered derivatives, and `torch.func` wraps a function once for each level.
@@ -68,7 +68,7 @@ class CustomFunctions:
             return
         if function.__module__.startswith("firesteel."):
             return
-        forward, grad_enabled = function.forward, torch.is_grad_enabled() or _torch.transform_depth() > 0
+        forward, grad_enabled = function.forward, torch.is_grad_enabled() or _compat.transform_depth() > 0
 
         @functools.wraps(forward)
         def traced(*args: Any, **kwargs: Any) -> Any:
@@ -81,9 +81,9 @@ class CustomFunctions:
                     return forward(*args, **kwargs)
             args, start = tracer.lift(args), len(tracer.recorder.recording.statements)
             outputs = forward(*args, **kwargs)
-            if not grad_enabled or any(map(_torch.is_transformed, tensors_in(args))):
+            if not grad_enabled or any(map(_compat.is_transformed, tensors_in(args))):
                 return outputs
-            if _torch.sets_up_apart(function):
+            if _compat.sets_up_apart(function):
                 function.setup_context(ctx, args, outputs)
                 return self._record(ctx, (*args, *kwargs.values()), outputs, start)
             return self._record(ctx, (*args[1:], *kwargs.values()), outputs, start)
@@ -109,7 +109,7 @@ class CustomFunctions:
         fields = {name: value for name, value in vars(ctx).items() if name not in ("to_save", "saved_for_forward")}
         saved, structure = pytree.tree_flatten((list(ctx.to_save or ()), fields))
         are_tensors = [value is not None for value in inputs]
-        needs_input_grad, function = ctx.needs_input_grad, _torch.function_of(ctx)
+        needs_input_grad, function = ctx.needs_input_grad, _compat.function_of(ctx)
         count, line, is_outermost = len(outputs), recorder.line, recorder is tracer.recorder
         kept = {at for at, output in enumerate(outputs) if any(output is it for it in ctx.to_save or ())}
 
@@ -127,7 +127,7 @@ class CustomFunctions:
             self._withheld |= {(ctx, at) for at, it in enumerate(given) if it is None and ctx.next_functions[at][0]}
             return gradients
 
-        with _torch.without_functions():
+        with _compat.without_functions():
             flat = [output if isinstance(output, Tensor) else None for output in outputs]
             inexact = {at for at, it in enumerate(flat) if it is not None and recorder.use(it).is_inexact}
             carried = inexact - set(marks[1])
@@ -223,7 +223,7 @@ def _is_dense(value: Any) -> bool:
 def _record_seal(tangents: list[Tensor]) -> Tensor:
     recorder = Recorder.current()
     assert recorder is not None
-    result = _torch.empty_fake(recorder.fake_mode, torch.float32, tangents[0].device, (), ())
+    result = _compat.empty_fake(recorder.fake_mode, torch.float32, tangents[0].device, (), ())
     slot = recorder.track(result, recorder.new_slot(result))
     recorder.emit(Compute("firesteel.call", [seal, *map(recorder.use, tangents)], [slot], recorder.line))
     return result
@@ -236,7 +236,7 @@ def seal(*tangents: Tensor) -> Tensor:
         return torch.full((), -0.0, dtype=torch.float32, device=tangents[0].device), []
 
     def backward(_: Tensor) -> list[Tensor]:
-        _torch.ASSERT_SCALAR(
+        _compat.ASSERT_SCALAR(
             False, "trying to differentiate twice a function that was marked with @once_differentiable"
         )
         return [torch.zeros(sizes, dtype=dtype, device=device) for sizes, dtype, device in kinds]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_arg
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._compile.compilation import Compilation, recording_state
 from firesteel._core import Unsupported
 from firesteel._record.scalars import Binding
@@ -75,10 +75,10 @@ def _example(mode: Any, argument: Any) -> Any:
         return argument.number if isinstance(argument, Binding) else argument
     sizes, strides, offset = argument.sizes, argument.strides, argument.offset
     if isinstance(offset, int) and offset == 0:
-        return _torch.empty_fake(mode, argument.dtype, argument.device, sizes, strides)
+        return _compat.empty_fake(mode, argument.dtype, argument.device, sizes, strides)
     span = offset + 1 + sum(torch.sym_max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
-    with mode, _torch.python_dispatcher():
-        return _torch.empty_fake(mode, argument.dtype, argument.device, [span], [1]).as_strided(sizes, strides, offset)
+    with mode, _compat.python_dispatcher():
+        return _compat.empty_fake(mode, argument.dtype, argument.device, [span], [1]).as_strided(sizes, strides, offset)
 
 
 def _forward(joint: Joint, compiled: Boxed, kept: list[int]) -> Callable[..., list[Any]]:
@@ -130,7 +130,7 @@ def _own(results: Sequence[Any], orders: Sequence[Order], others: Sequence[Any])
 
 
 def _storage(tensor: Tensor) -> int:
-    return _torch.storage_id(tensor) if tensor.layout is torch.strided else id(tensor)
+    return _compat.storage_id(tensor) if tensor.layout is torch.strided else id(tensor)
 
 
 @dataclass

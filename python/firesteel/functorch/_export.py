@@ -17,14 +17,14 @@ import torch
 from torch import Tensor, fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from firesteel import _torch
+from firesteel import _compat
+from firesteel._compat import FakeTensorMode, OpOverload, aten, pytree
 from firesteel._core import Unsupported
 from firesteel._options import torch_version
 from firesteel._record.operators import describe
 from firesteel._record.scalars import SYMBOLIC
 from firesteel._record.trace import leaves, tensors_in
 from firesteel._run.host import resolve
-from firesteel._torch import FakeTensorMode, OpOverload, aten, pytree
 from firesteel.functorch import _fx
 from firesteel.functorch._custom import seal
 from firesteel.functorch._graph import Formula, Graph, Node, Symbol, Type, Value
@@ -45,14 +45,14 @@ _RESHAPES = ("aten.view.default", "aten._unsafe_view.default")
 # These read their first operand's storage, from its start.
 _BY_STORAGE = ("aten.as_strided.default", "aten.as_strided_scatter.default", "aten.view.dtype")
 _ATTENTION = "aten._scaled_dot_product_flash_attention_for_cpu.default"
-_WITH_STATISTICS = _torch.BATCH_NORM_WITH_STATISTICS
+_WITH_STATISTICS = _compat.BATCH_NORM_WITH_STATISTICS
 
 
 def export(mode: FakeTensorMode, decompositions: Any, body: Callable[[Exporter], Sequence[Any]]) -> fx.Graph:
     """The graph of what `body` does. It makes its own placeholders."""
     exporter = Exporter()
-    with _torch.lenient(mode), mode, _torch.python_dispatcher(), _torch.without_autocast(), torch.no_grad():
-        graph = _torch.trace_to_fx(lambda: list(body(exporter)), decompositions).graph
+    with _compat.lenient(mode), mode, _compat.python_dispatcher(), _compat.without_autocast(), torch.no_grad():
+        graph = _compat.trace_to_fx(lambda: list(body(exporter)), decompositions).graph
     first = next(iter(graph.nodes))
     for node in graph.find_nodes(op="placeholder"):
         if node is first:
@@ -69,7 +69,7 @@ class Exporter:
         self._last: fx.Node | None = None
 
     def placeholder(self, name: str, value: Any) -> Any:
-        _torch.add_node("placeholder", name, (), value)
+        _compat.add_node("placeholder", name, (), value)
         return value
 
     def dense(self, ty: Type) -> Tensor:
@@ -77,7 +77,7 @@ class Exporter:
         if ty.order is None:
             raise Unsupported("a sparse gradient is not passed to a user's compiler")
         sizes = self.convert(ty.sizes, {})
-        with _torch.without_proxies():
+        with _compat.without_proxies():
             return torch.empty_permuted(sizes, ty.order, dtype=ty.dtype, device=ty.device)
 
     def bind(self, declared: Any, actual: Any) -> None:
@@ -112,7 +112,7 @@ class Exporter:
         values = dict(zip(graph.inputs, inputs, strict=True))
         self.annotate(meta)
         for node in graph.nodes:
-            with _torch.swap_decompositions(tables[node.line]) if node.line in tables else contextlib.nullcontext():
+            with _compat.swap_decompositions(tables[node.line]) if node.line in tables else contextlib.nullcontext():
                 results = self._call(graph, node, values)
             for outcome, result in zip(node.results, results, strict=False):
                 if isinstance(outcome, Symbol):
@@ -124,12 +124,12 @@ class Exporter:
 
     def annotate(self, meta: dict[str, Any]) -> None:
         """Adds `meta` to the nodes that were made since the last call."""
-        nodes = reversed(_torch.proxy_mode().tracer.graph.nodes)
+        nodes = reversed(_compat.proxy_mode().tracer.graph.nodes)
         newest = node = next(iter(nodes), None)
         while node is not None and node is not self._last and node.op != "root":
             if node.op != "placeholder":
                 node.meta.update(meta)
-                if isinstance(node.meta.get("val"), SYMBOLIC) and node.target is not _torch.READ_ITEM:
+                if isinstance(node.meta.get("val"), SYMBOLIC) and node.target is not _compat.READ_ITEM:
                     node.meta.pop(_fx.KEPT, None)
             node = node.prev
         self._last = newest
@@ -172,23 +172,23 @@ class Exporter:
             return self._opaque(lambda *rest: call(*rest[:at], generator, *rest[at:]), args, types)
         if node.writes:
             return self._functional(node, args, types)
-        if "upsample_" in node.op and (op := _overload(node.op)) not in _torch.decompositions_in_force():
+        if "upsample_" in node.op and (op := _overload(node.op)) not in _compat.decompositions_in_force():
             # `make_fx` would decompose it unasked, and might pick other pixels than eager does.
-            _torch.add_node("call_function", op, args, result := self.dense(types[0]))
+            _compat.add_node("call_function", op, args, result := self.dense(types[0]))
             return [result]
         if node.op == _ATTENTION:
             # PyTorch's decomposition gives the weights in the place of the statistics, which a backward needs.
             is_trained = isinstance(statistics := node.results[1], Value) and statistics.id in graph.outputs
-            with _torch.swap_decompositions({}) if is_trained else contextlib.nullcontext():
+            with _compat.swap_decompositions({}) if is_trained else contextlib.nullcontext():
                 output, second = _invoke(node.op, args)
             return [output, second] if second.dim() < output.dim() else [output]
-        if node.op == str(_torch.ASSERT_SCALAR) and args[0] is False:
+        if node.op == str(_compat.ASSERT_SCALAR) and args[0] is False:
             # A missing derivative, which is an error only in a pass that reaches it.
-            _torch.add_node("call_function", _torch.ASSERT_SCALAR, args, None)
+            _compat.add_node("call_function", _compat.ASSERT_SCALAR, args, None)
             return []
         result = _invoke(node.op, args)
-        if node.op == str(_torch.ASSERT_SCALAR) and isinstance(args[0], torch.SymBool):
-            _torch.assume(args[0])
+        if node.op == str(_compat.ASSERT_SCALAR) and isinstance(args[0], torch.SymBool):
+            _compat.assume(args[0])
         return leaves(result)
 
     def _opaque(self, function: Callable[..., Any], args: Sequence[Any], types: Sequence[Type]) -> list[Any]:
@@ -196,7 +196,7 @@ class Exporter:
             return leaves(function(*args))
 
         results = [self.dense(ty) for ty in types]
-        _torch.add_node("call_function", call_python, args, results)
+        _compat.add_node("call_function", call_python, args, results)
         return results
 
     def _functional(self, node: Node, args: list[Any], types: list[Type]) -> list[Any]:
@@ -213,7 +213,7 @@ class Exporter:
                 args[0] = _permuted(laid_out(args[0], order), order)
                 return [_permuted(_invoke(str(twin), args), _inverse(order))]
             return leaves(_invoke(str(twin), args))
-        if functional := _torch.functional_form(op):
+        if functional := _compat.functional_form(op):
             operator = describe(op)
             results = functional(**dict(zip(operator.names, args, strict=False)))
             returned = len(operator.fresh_results)
@@ -249,12 +249,12 @@ def _functional_twin(op: OpOverload) -> OpOverload | None:
     """The overload with the same parameters that returns the new contents after any other results."""
 
     def signature(overload: OpOverload) -> list[tuple[str, str]]:
-        return [(parameter.name, str(parameter.type)) for parameter in _torch.schema(overload).arguments]
+        return [(parameter.name, str(parameter.type)) for parameter in _compat.schema(overload).arguments]
 
     name = op.overloadpacket.__name__.removesuffix("_")
     packets = [getattr(aten, name + suffix, None) for suffix in ("_functional", "") if op.namespace == "aten"]
     overloads = (getattr(packet, overload) for packet in packets if packet for overload in packet.overloads())
-    pure = (overload for overload in overloads if not _torch.schema(overload).is_mutable and overload is not op)
+    pure = (overload for overload in overloads if not _compat.schema(overload).is_mutable and overload is not op)
     return next((overload for overload in pure if signature(overload) == signature(op)), None)
 
 
@@ -278,7 +278,7 @@ def _apply(op: str, operands: list[Any]) -> Any:
         operands[0] = _select(operands[0], 1, 0)
     if function := _ARITHMETIC.get(op) or getattr(operator, op, None):
         return function(*operands)
-    symbolic = {name: function for function, name in _torch.symbolic_math([op]).items()}
+    symbolic = {name: function for function, name in _compat.symbolic_math([op]).items()}
     return symbolic.get(op, getattr(math, op))(*operands)  # type: ignore[operator]
 
 
@@ -315,7 +315,7 @@ def is_dense(tensor: Tensor, order: Sequence[int] | None) -> bool:
 
 def _agree(number: Any, expected: Any) -> bool:
     """A copy is only ever needless, so for symbols the values at hand decide. Unknown ones agree."""
-    hints = [_torch.hint(side) if isinstance(side, torch.SymInt) else side for side in (number, expected)]
+    hints = [_compat.hint(side) if isinstance(side, torch.SymInt) else side for side in (number, expected)]
     return hints[0] == hints[1] or (None in hints and not (isinstance(expected, int) and isinstance(number, SYMBOLIC)))
 
 
@@ -326,6 +326,6 @@ def copy_in_order(tensor: Tensor, order: Sequence[int] | None) -> Tensor:
 
 
 def laid_out(tensor: Tensor, order: Sequence[int] | None) -> Tensor:
-    with _torch.without_proxies():
+    with _compat.without_proxies():
         is_right = is_dense(tensor, order)
     return tensor if is_right else copy_in_order(tensor, order)

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from firesteel import _torch
+from firesteel import _compat
+from firesteel._compat import FakeTensor, FakeTensorMode, OpOverload
 from firesteel._record.operators import describe
-from firesteel._torch import FakeTensor, FakeTensorMode, OpOverload
 
 _CONSTANTS = (int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
 _META = torch.device("meta")
@@ -75,15 +75,15 @@ class _Memory:
             return repr(value)
         if isinstance(value, (list, tuple)):
             return tuple(map(self._key, value))
-        if not _torch.is_plain_fake(value, self._mode):
+        if not _compat.is_plain_fake(value, self._mode):
             raise _Unusual
         return value.dtype, value.fake_device, value.shape, value.stride(), value.storage_offset(), _bytes(value)
 
     def _describe(self, func: OpOverload, tensor: Any, args: Any) -> _Result:
-        if not _torch.is_plain_fake(tensor, self._mode):
+        if not _compat.is_plain_fake(tensor, self._mode):
             raise _Unusual
-        operands = [arg for arg in _torch.pytree.tree_leaves(args) if isinstance(arg, Tensor)]
-        shared = [arg for arg in operands if _torch.storage_id(arg) == _torch.storage_id(tensor)]
+        operands = [arg for arg in _compat.pytree.tree_leaves(args) if isinstance(arg, Tensor)]
+        shared = [arg for arg in operands if _compat.storage_id(arg) == _compat.storage_id(tensor)]
         result = _Result(tensor.dtype, tensor.fake_device, tensor.shape, tensor.stride(), None)
         if describe(func).is_view and shared and shared[0] is args[0] is not tensor and tensor.dtype is args[0].dtype:
             return result._replace(offset=tensor.storage_offset())
@@ -92,7 +92,7 @@ class _Memory:
         return result
 
     def _make(self, result: _Result, args: Any) -> FakeTensor:
-        with _torch.without_python_dispatch():
+        with _compat.without_python_dispatch():
             meta = torch.empty_strided(result.sizes, result.strides, dtype=result.dtype, device=_META)
             if result.offset is not None:
                 meta.set_(args[0].untyped_storage(), result.offset, result.sizes, result.strides)
@@ -106,7 +106,7 @@ def _bytes(tensor: Tensor) -> int:
     return size
 
 
-class QuickArguments(_torch.FakeArguments):
+class QuickArguments(_compat.FakeArguments):
     def __init__(self) -> None:
         super().__init__()
         vars(self.mode)["dispatch"] = _Memory(self.mode)
@@ -118,10 +118,10 @@ class QuickArguments(_torch.FakeArguments):
         meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
         fake = FakeTensor(self.mode, meta, tensor.device)
         # Autocast converts a leaf once, however often it is used.
-        is_leaf = tensor.is_leaf and _torch.base_of(tensor) is None
+        is_leaf = tensor.is_leaf and _compat.base_of(tensor) is None
         fake.requires_grad_(tensor.requires_grad)
         self.fakes.append(
-            _torch.with_unknown_history(fake, self.mode) if tensor.requires_grad and not is_leaf else fake
+            _compat.with_unknown_history(fake, self.mode) if tensor.requires_grad and not is_leaf else fake
         )
         return None
 

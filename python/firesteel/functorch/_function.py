@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from firesteel import _core, _torch
+from firesteel import _compat, _core
 from firesteel._budget import Budget
 from firesteel._compile.compilation import Compilation, check_plain, recording_state
 from firesteel._compile.fallback import Fallback
@@ -87,9 +87,9 @@ class TracedFunction(_core.Dispatcher):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Makes a call that no entry has taken."""
-        is_watched = _torch.current_mode() or None in _torch.function_modes()
+        is_watched = _compat.current_mode() or None in _compat.function_modes()
         # Modes and transforms, an enclosing trace among them, have to see each operator.
-        if is_watched or _torch.under_transform():
+        if is_watched or _compat.under_transform():
             return self.function(*args, **kwargs)
         for entry, fallback in self._refusals:
             if entry.attempt(args, kwargs):
@@ -250,20 +250,20 @@ class _Trace:
         if compilers:
             compilers.tables = tracer.tables
         if tracer.uses_attention:
-            self._ambient.append(_answer(_torch.attention_switches, _torch.attention_switches()))
+            self._ambient.append(_answer(_compat.attention_switches, _compat.attention_switches()))
         return outputs
 
     def _capture(self, recorder: Recorder, real: Tensor) -> Tensor:
         """Makes a further argument of a tensor that the program has come upon."""
         self._read.add(id(real))
         if id(real) not in self._fakes:
-            with _torch.outside_transforms(), _torch.without_modes(), _torch.without_functions():
+            with _compat.outside_transforms(), _compat.without_modes(), _compat.without_functions():
                 check_plain([real])
                 self._add_fake(real, False)
                 fake = self._made.fakes[-1]
                 recorder.recording.arguments.append(recorder.add_argument(fake))
             self.leaves.append(real)
-            with torch.enable_grad(), _torch.without_functions():
+            with torch.enable_grad(), _compat.without_functions():
                 self._fakes[id(real)] = self._as_seen(real, fake)
         return self._fakes[id(real)]
 
@@ -276,11 +276,11 @@ class _Trace:
 def _real_like(example: Any) -> Any:
     """A real argument that a fake one stands for. Its memory is never touched."""
     if isinstance(example, SYMBOLIC):
-        return _torch.hint(example)
-    if not isinstance(example, _torch.FakeTensor):
+        return _compat.hint(example)
+    if not isinstance(example, _compat.FakeTensor):
         return example
     sizes, strides = (list(map(_real_like, numbers)) for numbers in (example.shape, example.stride()))
-    with _torch.without_modes():
+    with _compat.without_modes():
         real = torch.empty_strided(sizes, strides, dtype=example.dtype, device=example.device)
     return real.requires_grad_(example.requires_grad)
 
@@ -291,11 +291,11 @@ def _answer(function: Callable[[], Any], expected: Any) -> tuple[Description, De
 
 def _ambient() -> list[tuple[Description, Description]]:
     """The settings that each call checks, besides grad mode and inference mode. Details are asked only if needed."""
-    functions: list[Callable[[], Any]] = [_torch.is_any_autocast_enabled, _torch.count_function_modes]
-    functions += [autocast_state] * _torch.is_any_autocast_enabled()
-    functions += [_torch.function_modes] * bool(_torch.count_function_modes())
-    functions += [torch.get_default_dtype, _torch.is_deterministic]
-    return [_answer(_torch.count_modes, 0), *(_answer(function, function()) for function in functions)]
+    functions: list[Callable[[], Any]] = [_compat.is_any_autocast_enabled, _compat.count_function_modes]
+    functions += [autocast_state] * _compat.is_any_autocast_enabled()
+    functions += [_compat.function_modes] * bool(_compat.count_function_modes())
+    functions += [torch.get_default_dtype, _compat.is_deterministic]
+    return [_answer(_compat.count_modes, 0), *(_answer(function, function()) for function in functions)]
 
 
 def _sharing(leaves: Sequence[Any]) -> Hashable:
@@ -305,7 +305,7 @@ def _sharing(leaves: Sequence[Any]) -> Hashable:
         check_plain(tensors)
     except Unsupported:
         return None
-    return None if any(map(_torch.is_transformed, tensors)) else describe_sharing(leaves)
+    return None if any(map(_compat.is_transformed, tensors)) else describe_sharing(leaves)
 
 
 def _kinds(leaves: Sequence[Any]) -> Hashable:

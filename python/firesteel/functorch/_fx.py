@@ -10,11 +10,11 @@ import torch
 from torch import fx
 from torch.fx.node import map_arg
 
-from firesteel import _torch
+from firesteel import _compat
+from firesteel._compat import OpOverload
 from firesteel._record.operators import describe
 from firesteel._record.scalars import SYMBOLIC
 from firesteel._record.trace import leaves
-from firesteel._torch import OpOverload
 
 # Keys of `Node.meta`.
 PHASE = "partitioner_tag"
@@ -34,7 +34,7 @@ def placeholders(graph: fx.Graph) -> list[fx.Node]:
 
 
 def outputs(graph: fx.Graph) -> list[Any]:
-    return list(_torch.pytree.tree_leaves(graph.output_node().args[0]))
+    return list(_compat.pytree.tree_leaves(graph.output_node().args[0]))
 
 
 def is_tangent(node: fx.Node) -> bool:
@@ -59,7 +59,7 @@ def overloads_of(node: fx.Node) -> list[OpOverload]:
     if isinstance(target, OpOverload):
         return [target]
     name = target if node.op == "call_method" else getattr(target, "__name__", "")
-    packet: Any = target if hasattr(target, "overloads") else getattr(_torch.aten, name.strip(), None)
+    packet: Any = target if hasattr(target, "overloads") else getattr(_compat.aten, name.strip(), None)
     return [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []
 
 
@@ -85,7 +85,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
         written = [values[at] for at in described.written_in(values)]
     elif node.op == "call_module" or (node.op == "call_function" and not is_torchs(target)):
         written = node.all_input_nodes
-    elif isinstance(target, _torch.HigherOrderOperator):
+    elif isinstance(target, _compat.HigherOrderOperator):
         # Those that only pretend to write are turned back into writes later.
         written = node.all_input_nodes
     else:

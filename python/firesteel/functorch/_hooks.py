@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._core import Unsupported
 from firesteel._record.recorder import Recorder
 from firesteel._record.trace import Compute, Derivative, Recording, Slot, View, Write
@@ -27,7 +27,7 @@ class Hooks:
         recorder = self._recorder
         if not tensor.requires_grad:
             raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
-        if Recorder.current() is not recorder or _torch.is_transformed(tensor) or holds_fakes(hook):
+        if Recorder.current() is not recorder or _compat.is_transformed(tensor) or holds_fakes(hook):
             raise Unsupported(
                 "a hook that uses traced tensors, or that is set under vmap, is not traced without Dynamo"
             )
@@ -66,7 +66,7 @@ def _insert_hooks(recording: Recording, slot: Slot, registered: int, hooks: list
         raise Unsupported("a hook on a slice, or on a tensor that is overwritten, is not traced without Dynamo")
 
     def call_hooks(gradient: Tensor) -> list[Tensor]:
-        if isinstance(gradient, _torch.FakeTensor):
+        if isinstance(gradient, _compat.FakeTensor):
             raise Unsupported("a hook is not compiled under create_graph")
         # A hook may keep it, and the program may use its memory again.
         gradient = gradient.clone()

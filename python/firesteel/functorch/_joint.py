@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from firesteel import _torch
-from firesteel._torch import FakeTensorMode
+from firesteel import _compat
+from firesteel._compat import FakeTensorMode
 from firesteel.functorch import _fx
 from firesteel.functorch._compilers import Compilers, config
 from firesteel.functorch._export import Exporter, export
@@ -130,7 +130,7 @@ class Joint:
         values = [node.meta["val"] for node in inputs]
         examples = values[: len(self.primals)], values[len(self.primals) :]
         nesting = [0] * self.count, [0] * (len(results) - self.count)
-        _torch.call_with_lists(graph, ["primals", "tangents"], examples, nesting)
+        _compat.call_with_lists(graph, ["primals", "tangents"], examples, nesting)
         return fx.GraphModule(self.root, graph), examples
 
     @property
@@ -147,10 +147,10 @@ def _is_fixed(node: fx.Node) -> bool:
 
 def _write(targets: list[Tensor], contents: list[Tensor], results: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """Ends an inference graph with a `copy_` into each written input."""
-    written = set(map(_torch.storage_id, targets))
+    written = set(map(_compat.storage_id, targets))
 
     def apart(tensor: Tensor) -> Tensor:
-        is_shared = tensor.layout is torch.strided and _torch.storage_id(tensor) in written
+        is_shared = tensor.layout is torch.strided and _compat.storage_id(tensor) in written
         return tensor.clone() if is_shared else tensor
 
     contents, results = list(map(apart, contents)), list(map(apart, results))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from firesteel._torch import pytree
+from firesteel._compat import pytree
 from firesteel.functorch import _fx
 
 Check = Callable[[fx.GraphModule, Sequence[Tensor]], Any]

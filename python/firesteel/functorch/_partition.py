@@ -12,9 +12,9 @@ from torch import fx
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.utils.checkpoint import CheckpointPolicy
 
-from firesteel import _core, _torch
+from firesteel import _compat, _core
 from firesteel._budget import Budget
-from firesteel._torch import OpOverload, pytree
+from firesteel._compat import OpOverload, pytree
 from firesteel.functorch import _fx
 from firesteel.functorch._compilers import config
 from firesteel.functorch._cse import fx_graph_cse
@@ -76,8 +76,8 @@ def _add_values(module: fx.GraphModule, inputs: Any) -> None:
     if all("val" in node.meta for node in _fx.placeholders(module.graph)):
         return
     flat = pytree.tree_leaves(inputs)
-    mode = next((value.fake_mode for value in flat if isinstance(value, _torch.FakeTensor)), None)
-    mode = mode or _torch.FakeTensorMode(allow_non_fake_inputs=True)
+    mode = next((value.fake_mode for value in flat if isinstance(value, _compat.FakeTensor)), None)
+    mode = mode or _compat.FakeTensorMode(allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(value) if type(value) in (torch.Tensor, torch.nn.Parameter) else value for value in flat]
     with mode:
         FakeTensorProp(module, mode).run(*fakes, enable_io_processing=False)
@@ -140,14 +140,14 @@ def _size_sources(nodes: list[fx.Node], early: set[fx.Node], inputs: Sequence[fx
     for node in inputs:
         value = node.meta.get("val")
         numbers = (*value.shape, *value.stride()) if _is_strided(value) else [value]
-        expressions = (_torch.expression(number) for number in numbers if isinstance(number, torch.SymInt))
+        expressions = (_compat.expression(number) for number in numbers if isinstance(number, torch.SymInt))
         wanted |= {
             symbol for expression in expressions if not expression.is_Symbol for symbol in expression.free_symbols
         }
     for node in nodes if wanted else ():
         value = node.meta.get("val")
-        if node in early and isinstance(value, torch.SymInt) and _torch.expression(value) in wanted:
-            wanted.remove(_torch.expression(value))
+        if node in early and isinstance(value, torch.SymInt) and _compat.expression(value) in wanted:
+            wanted.remove(_compat.expression(value))
             yield node
 
 
@@ -188,7 +188,7 @@ def _kind(node: fx.Node) -> str:
 def _bytes(node: fx.Node) -> int | None:
     value = node.meta.get("val")
     if isinstance(value, torch.Tensor):
-        sizes = (_torch.hint(size) if isinstance(size, torch.SymInt) else size for size in value.shape)
+        sizes = (_compat.hint(size) if isinstance(size, torch.SymInt) else size for size in value.shape)
         return math.prod(_GUESS if size is None else int(size) for size in sizes) * value.dtype.itemsize
     if (meta := node.meta.get("tensor_meta")) and hasattr(meta, "dtype"):
         return int(math.prod(meta.shape) * meta.dtype.itemsize)

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._core import Unsupported
 from firesteel.functorch._trees import Description, Results, constant_pattern, contents, holds_fakes, is_value
 
@@ -115,7 +115,7 @@ class State:
         """Notes a module that the trace is about to call."""
         if id(module) not in self.known:
             self._walk([module], whole=False)
-        if any(getattr(module, table) for table in _torch.BACKWARD_HOOK_TABLES):
+        if any(getattr(module, table) for table in _compat.BACKWARD_HOOK_TABLES):
             raise Unsupported("a module's backward hook is not traced without Dynamo")
 
     @contextlib.contextmanager
@@ -182,7 +182,7 @@ class State:
         fields = vars(module)
         found = self._hold(fields, [name for name in fields if name not in _MODULE_BOOKKEEPING], counted=True)
         self._holders[id(fields)].is_whole = True
-        for table in (*_torch.MODULE_TABLES, *_torch.BACKWARD_HOOK_TABLES):
+        for table in (*_compat.MODULE_TABLES, *_compat.BACKWARD_HOOK_TABLES):
             is_optional = table in ("_parameters", "_buffers") or (table == "_modules" and not fields[table])
             found += self._hold(fields[table], None, counted=not is_optional or "Param" in type(module).__name__)
         if not _is_library(getattr(sys.modules.get(type(module).__module__), "__file__", "")):

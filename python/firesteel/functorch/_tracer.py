@@ -23,14 +23,14 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from firesteel import _torch
+from firesteel import _compat
+from firesteel._compat import FakeTensor
 from firesteel._core import Unsupported
 from firesteel._record import recurrent
 from firesteel._record.block import Block, higher_order_name, source_line
 from firesteel._record.composites import replacement_for
 from firesteel._record.recorder import Recorder
 from firesteel._record.trace import Slot, SourceLine, tensors_in
-from firesteel._torch import FakeTensor
 from firesteel.functorch._checkpoints import catching_checkpoints
 from firesteel.functorch._custom import CustomFunctions
 from firesteel.functorch._hooks import Hooks
@@ -86,7 +86,7 @@ class Tracer(TorchFunctionMode):
         self._reals: dict[int, Tensor] = {}
         self._busy = False
         self._refusal: Unsupported | None = None
-        self._deterministic, self._default_dtype = _torch.is_deterministic(), torch.get_default_dtype()
+        self._deterministic, self._default_dtype = _compat.is_deterministic(), torch.get_default_dtype()
 
     def run(self, function: Callable[..., Any], state: State) -> Any:
         """Calls `function`. `state` hears of each module before it runs."""
@@ -109,7 +109,7 @@ class Tracer(TorchFunctionMode):
             try:
                 with self.active():
                     result = function()
-            except _torch.data_dependence() as error:
+            except _compat.data_dependence() as error:
                 if _is_from_a_layer(error):
                     self.refuse("code inside torch needs the value of a tensor, and so")
                 self._refusal = self._refusal or _reads_data(_line_of_traceback(error))
@@ -124,7 +124,7 @@ class Tracer(TorchFunctionMode):
         with self._remembering():
             self._custom.ends = tensors_in([outputs, arguments])
             for output in tensors_in(outputs):
-                is_new_leaf = output.requires_grad and _torch.base_of(output) is None and output.is_leaf
+                is_new_leaf = output.requires_grad and _compat.base_of(output) is None and output.is_leaf
                 if is_new_leaf and not self._is_argument(output):
                     raise self.refuse("a result that is a new leaf and requires grad")
             return [*outputs, *self.aliases.extra_outputs(outputs)]
@@ -138,7 +138,7 @@ class Tracer(TorchFunctionMode):
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with _torch.with_functions(), self:
+        with _compat.with_functions(), self:
             yield
 
     def refuse(self, what: str) -> Unsupported:
@@ -156,7 +156,7 @@ class Tracer(TorchFunctionMode):
     def lift(self, value: Any) -> Any:
         """`value` with fakes in place of its real tensors."""
         if isinstance(value, Tensor):
-            if isinstance(value, FakeTensor) or _torch.is_transformed(value):
+            if isinstance(value, FakeTensor) or _compat.is_transformed(value):
                 return value
             recorder = Recorder.current()
             if recorder is not None and recorder is not self.recorder:
@@ -192,12 +192,12 @@ class Tracer(TorchFunctionMode):
         if name in _REFUSED:
             raise self.refuse(_REFUSED[name])
         # Inside a transform, an `autograd.Function` is applied through this one.
-        if isinstance(func, _torch.HigherOrderOperator) and name != "custom_function_call":
+        if isinstance(func, _compat.HigherOrderOperator) and name != "custom_function_call":
             raise self.refuse(f"the higher-order operator {func}")
         generator = kwargs.get("generator")
         if generator is not None and not is_left_alone(generator):
             raise self.refuse("a generator that the function makes or seeds")
-        if torch.is_inference_mode_enabled() or _torch.is_deterministic() != self._deterministic:
+        if torch.is_inference_mode_enabled() or _compat.is_deterministic() != self._deterministic:
             raise self.refuse("a change of inference mode or of the deterministic flag")
         if torch.get_default_dtype() is not self._default_dtype and not self._is_native:
             raise self.refuse("a change of the default dtype")
@@ -206,12 +206,12 @@ class Tracer(TorchFunctionMode):
         if name == "requires_grad_" and self._is_argument(args[0]):
             self._keep_requires_grad(args[0], [*args[1:], *kwargs.values(), True][0])
             return args[0]
-        if name == "register_hook" and not _torch.is_grad_transformed(args[0]):
+        if name == "register_hook" and not _compat.is_grad_transformed(args[0]):
             return self._hooks.register(*args, **kwargs)
         if func is torch.autograd.grad:
             self._hooks.check_unused()
             self.differentiated.update(map(recorder.use, filter(self._is_argument, tensors_in(args[1]))))
-            with _torch.python_dispatcher() if recorder.symbolic else contextlib.nullcontext():
+            with _compat.python_dispatcher() if recorder.symbolic else contextlib.nullcontext():
                 return func(*args, **kwargs)
         if func in _RECURRENT:
             return self._recurrent(func, args, kwargs)
@@ -220,7 +220,7 @@ class Tracer(TorchFunctionMode):
         function = replacement_for(name if func is getattr(torch.Tensor, name, None) else func) or func
         try:
             return recorder.attempt(lambda: self._custom.call(function, args, kwargs))
-        except _torch.data_dependence() as error:
+        except _compat.data_dependence() as error:
             if name in _READS and not caller.f_code.co_filename.startswith(_TORCH):
                 raise _reads_data(recorder.line) from None
             raise self.refuse(f"{name} needs the value of a tensor, and so") from error
@@ -249,7 +249,7 @@ class Tracer(TorchFunctionMode):
         return func(*args)
 
     def _assign_data(self, recorder: Recorder, tensor: Tensor, source: Tensor) -> None:
-        if _torch.is_transformed(tensor) or _torch.is_transformed(source):
+        if _compat.is_transformed(tensor) or _compat.is_transformed(source):
             raise self.refuse("an assignment to .data inside a transform")
         view = recorder.use(source).data_view
         if view is not None and view.args[0] is recorder.use(tensor) and view.results[0] is recorder.use(source):
@@ -260,7 +260,7 @@ class Tracer(TorchFunctionMode):
         tensor.set_(source.detach())  # type: ignore[call-overload]
 
     def _is_argument(self, tensor: Tensor) -> bool:
-        if _torch.is_transformed(tensor) or not self.recorder.knows(tensor):
+        if _compat.is_transformed(tensor) or not self.recorder.knows(tensor):
             return False
         slot = self.recorder.use(tensor)
         return any(slot is argument for argument in self.recorder.recording.arguments)
@@ -275,12 +275,12 @@ class Tracer(TorchFunctionMode):
         if self._is_native and is_padded and recurrent.suits(cell, *args):
             return recurrent.stack_of_layers(cell, *args)
         # With symbolic sizes this fails, and the call is traced again with fixed ones.
-        with _torch.without_fused_recurrence():
+        with _compat.without_fused_recurrence():
             return func(*args, **kwargs)
 
     def _catch_unseen(self, stack: contextlib.ExitStack) -> None:
         def refusing(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if self.is_here() and not _torch.is_dynamos(sys._getframe(1)):
+            if self.is_here() and not _compat.is_dynamos(sys._getframe(1)):
                 self.recorder.line = _line_of(sys._getframe()) or self.recorder.line
                 raise self.refuse(f"torch.{function.__name__}")
             return function(*args, **kwargs)
@@ -348,7 +348,7 @@ def with_stack_traces(module: torch.nn.Module) -> Callable[..., Any]:
 @contextlib.contextmanager
 def decomposing(table: dict[Any, Callable[..., Any]]) -> Iterator[None]:
     """Under a tracer, the lines that run in the block are exported with this table."""
-    tracer = _torch.function_mode(Tracer)
+    tracer = _compat.function_mode(Tracer)
     start = len(tracer.recorder.recording.statements) if tracer else 0
     yield
     for statement in tracer.recorder.recording.statements[start:] if tracer else ():

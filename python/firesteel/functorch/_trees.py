@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel import _torch
+from firesteel import _compat
+from firesteel._compat import FakeTensor
 from firesteel._compile.compilation import NUMBERS
 from firesteel._record.scalars import SYMBOLIC
-from firesteel._torch import FakeTensor
 
 Description = tuple[Any, ...]
 Rebuild = Callable[[list[Any]], Any]
@@ -64,7 +64,7 @@ class Arguments:
                 if isinstance(value, Tensor):
                     self.positions[id(value)], pattern = at, ("tensor",)
             return pattern, lambda leaves: leaves[at]
-        opened = _torch.open_container(value)
+        opened = _compat.open_container(value)
         if opened is None or type(value) is torch.Size:
             self.objects.append(value)
             return constant_pattern(value), lambda _: value
@@ -81,7 +81,7 @@ class Arguments:
 
 
 def _children(kind: type, context: Any, value: Any) -> list[Any] | None:
-    opened = _torch.open_container(value) if type(value) is kind else None
+    opened = _compat.open_container(value) if type(value) is kind else None
     return opened[0] if opened and opened[1] == context else None
 
 
@@ -113,7 +113,7 @@ class Results:
             return type(value).__name__, list(map(self.describe, value))
         if type(value) is torch.Size:
             return "made", torch.Size, list(map(self.describe, value))
-        if opened := _torch.open_container(value):
+        if opened := _compat.open_container(value):
             return "made", opened[2], list(map(self.describe, opened[0]))
         if isinstance(value, Iterator):
             raise TypeError("a result is an iterator, which a trace cannot make again")

@@ -120,7 +120,7 @@ fn rebind(argument: &Bound<'_, PyAny>, to: &Bound<'_, PyAny>) -> PyResult<()> {
         return argument.setattr("data", to);
     }
     // Its history has to learn of the new shape. The plan has already moved its version.
-    py.import("firesteel._torch")?.call_method1("restride", (argument, to)).map(drop)
+    py.import("firesteel._compat")?.call_method1("restride", (argument, to)).map(drop)
 }
 
 /// Makes tensors of one type whose elements all share one place, which nothing reads.

@@ -26,7 +26,7 @@ impl Torch {
         TORCH.get_or_try_init(py, || {
             let (torch, node_module) = (py.import("torch")?, py.import("firesteel._run.node")?);
             let public = |name: &str| PyResult::Ok(torch.getattr(name)?.unbind());
-            let private = |name: &str| PyResult::Ok(py.import("firesteel._torch")?.getattr(name)?.unbind());
+            let private = |name: &str| PyResult::Ok(py.import("firesteel._compat")?.getattr(name)?.unbind());
             Ok(Self {
                 tensor_type: public("Tensor")?,
                 parameter_type: py.import("torch.nn")?.getattr("Parameter")?.unbind(),

@@ -88,5 +88,5 @@ impl Trial<'_> {
 }
 
 fn address_of(generator: &Bound<'_, PyAny>) -> PyResult<usize> {
-    generator.py().import("firesteel._torch")?.call_method1("address_of", (generator,))?.extract()
+    generator.py().import("firesteel._compat")?.call_method1("address_of", (generator,))?.extract()
 }

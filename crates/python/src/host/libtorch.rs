@@ -127,7 +127,7 @@ impl Libtorch {
             keys: helpers.call_method0("dispatch_keys")?.extract()?,
             internals: Internals::locate(&probe)?,
             dtypes: by_code,
-            tensor_class: py.import("firesteel._torch")?.getattr("TensorBase")?.unbind(),
+            tensor_class: py.import("firesteel._compat")?.getattr("TensorBase")?.unbind(),
         };
         LIBTORCH.get_or_init(|| loaded);
         Internals::check(&probe)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._compile.fallback import Fallback
 from firesteel._compile.sharded.tracing import EntangledOutputError, LocalProgram
 from firesteel._compile.sharded.wrappers import put_together, take_apart
@@ -24,7 +24,7 @@ from firesteel._record.trace import leaves
 
 def is_sharded(block: Block) -> bool:
     examples = leaves([node.meta.get("example_value") for node in (*block.inputs, *block.body)])
-    return any(map(_torch.is_distributed, examples))
+    return any(map(_compat.is_distributed, examples))
 
 
 class Sharded:
@@ -36,7 +36,7 @@ class Sharded:
         self._fallback: Fallback | None = None
 
     def __call__(self, *args: Any) -> Any:
-        if _torch.under_transform():
+        if _compat.under_transform():
             return self._block(*args)
         distinct = list({id(arg): arg for arg in args}.values())
         numbers = {id(arg): at for at, arg in enumerate(distinct)}
@@ -62,7 +62,7 @@ class Sharded:
 
 
 def _draws(node: Node) -> bool:
-    operator = describe(node.target) if isinstance(node.target, _torch.OpOverload) else None
+    operator = describe(node.target) if isinstance(node.target, _compat.OpOverload) else None
     return operator is not None and operator.draws(operator.bind(node.args, node.kwargs))
 
 
@@ -79,7 +79,7 @@ class _Variant:
             # A view that an autograd node returns could not be written to.
             outputs = put_together(program.output_forms, (result.detach() for result in results))
         for arg, writes in zip(args, program.writes, strict=True):
-            if writes and _torch.is_distributed(arg):
+            if writes and _compat.is_distributed(arg):
                 torch.autograd.graph.increment_version([arg] * writes)
         if any(program.differentiable):
             with torch.enable_grad():
@@ -113,7 +113,7 @@ class ShardedFiresteel(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @_torch.hidden_from_dynamo
+    @_compat.hidden_from_dynamo
     def backward(ctx: Any, *tangents: Any) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("firesteel: create_graph=True does not pass through a compiled graph on DTensors")

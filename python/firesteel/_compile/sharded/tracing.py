@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from firesteel import _torch
+from firesteel import _compat
 from firesteel._compile.compilation import check_plain, recording_state
 from firesteel._compile.sharded.wrappers import Form, put_together, take_apart
 from firesteel._core import Unsupported
@@ -33,7 +33,7 @@ class LocalProgram:
     """`function` for arguments like `args`, which must be distinct objects. It takes and returns flat lists."""
 
     def __init__(self, function: Callable[..., Sequence[Any]], args: Sequence[Any]) -> None:
-        self._function, self._mode = function, _torch.FakeArguments().mode
+        self._function, self._mode = function, _compat.FakeArguments().mode
         self._mode.allow_non_fake_inputs = True
         self._saved: list[torch.Tensor] = []
         forms, plain = take_apart(args)
@@ -60,10 +60,10 @@ class LocalProgram:
 
     def _trace(self, function: Callable[..., list[torch.Tensor]], plain: Sequence[torch.Tensor]) -> Block:
         check_plain(plain)
-        with recording_state(), _torch.firing_saved_tensor_hooks(), self._mode:
+        with recording_state(), _compat.firing_saved_tensor_hooks(), self._mode:
             fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in plain]
             module = make_fx(function)(*fakes)
-        if any(isinstance(held, _torch.FakeTensor) for held in (*vars(module).values(), *module.buffers())):
+        if any(isinstance(held, _compat.FakeTensor) for held in (*vars(module).values(), *module.buffers())):
             raise Unsupported("a backward on distributed tensors uses a tensor that was not saved for it")
         return Block.of(module)
 
@@ -127,8 +127,8 @@ def _check_separate(args: Sequence[Any], outputs: Sequence[Any]) -> None:
 
 
 def _storages(values: Sequence[Any]) -> set[int]:
-    return set(map(_torch.storage_id, take_apart(values)[1]))
+    return set(map(_compat.storage_id, take_apart(values)[1]))
 
 
 def _version(value: Any) -> int:
-    return _torch.version(value) if isinstance(value, torch.Tensor) else 0
+    return _compat.version(value) if isinstance(value, torch.Tensor) else 0

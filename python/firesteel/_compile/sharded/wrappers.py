@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from firesteel import _torch
+from firesteel import _compat
 
 
 class Plain(NamedTuple):
@@ -40,7 +40,7 @@ def take_apart(values: Iterable[Any]) -> tuple[tuple[Form, ...], list[torch.Tens
     def form_of(value: Any) -> Form:
         if not isinstance(value, torch.Tensor):
             return Constant(type(value), value)
-        if not _torch.is_distributed(value):
+        if not _compat.is_distributed(value):
             plain.append(value)
             return Plain(value.shape, value.stride(), value.dtype, value.device)
         names, context = value.__tensor_flatten__()  # type: ignore[attr-defined]

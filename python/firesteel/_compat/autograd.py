@@ -1,0 +1,93 @@
+"""Autograd's nodes, hooks and engine."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._C import _autograd
+
+will_execute = torch._C._will_engine_execute_node
+current_pass = torch._C._current_graph_task_id
+
+
+def node_number(node: Any) -> int:
+    """Autograd's nodes are numbered in the order that a thread makes them."""
+    return int(node._sequence_nr())
+
+
+def next_node_number() -> int:
+    return int(_autograd._get_sequence_nr())
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def made_by_python_function(tensor: torch.Tensor) -> bool:
+    """Whether its gradient goes to an `autograd.Function`, other than the one that wraps a custom operator."""
+    node = tensor.grad_fn
+    return (
+        isinstance(node, torch.autograd.function.BackwardCFunction) and "GeneratedBackward" not in type(node).__name__
+    )
+
+
+def has_own_history(tensor: torch.Tensor) -> bool:
+    """Whether it is a view whose history autograd cannot derive from its base's.
+
+    Such is one that was made without grad, by a split or by an `autograd.Function`, or that asked for gradients itself.
+    """
+    if tensor._base is None or not tensor.requires_grad:
+        return False
+    return _autograd._get_creation_meta(tensor) != _autograd.CreationMeta.DEFAULT or not tensor._base.requires_grad
+
+
+def is_spoiled_view(tensor: torch.Tensor) -> bool:
+    """Whether autograd refuses it: a piece of a split, or a view made without grad, whose base was written since."""
+    if not tensor._is_view() or _autograd._get_creation_meta(tensor) == _autograd.CreationMeta.DEFAULT:
+        return False
+    try:
+        _ = tensor.grad_fn
+    except RuntimeError:
+        return True
+    return False
+
+
+def saved_by(node: Any) -> list[Any]:
+    """What an autograd node has saved: tensors, tuples of them, and `None`."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return list(node.saved_tensors)
+    return [getattr(node, name.removeprefix("_raw")) for name in dir(node) if name.startswith("_raw_saved_")]
+
+
+def after_this_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@contextlib.contextmanager
+def without_outer_saving_hooks() -> Iterator[None]:
+    """Inside `isolated`, lets the program's own saved-tensor hooks work again, and still not the caller's."""
+    autograd: Any = _autograd
+    outer = []
+    while hooks := autograd._top_saved_tensors_default_hooks(True):
+        outer.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    was_tracing = autograd._saved_tensors_hooks_set_tracing(False)
+    try:
+        yield
+    finally:
+        autograd._saved_tensors_hooks_set_tracing(was_tracing)
+        for hooks in reversed(outer):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+@contextlib.contextmanager
+def firing_saved_tensor_hooks() -> Iterator[None]:
+    """Undoes the part of `isolated` that silences them."""
+    was_tracing = _autograd._saved_tensors_hooks_set_tracing(False)
+    try:
+        yield
+    finally:
+        _autograd._saved_tensors_hooks_set_tracing(was_tracing)

@@ -1,0 +1,26 @@
+"""CUDA streams, and the settings of the GPU's libraries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def cuda_stream(device: int) -> int:
+    return int(torch._C._cuda_getCurrentRawStream(device))
+
+
+def gpu_library_settings() -> tuple[Any, ...]:
+    """The flags by which cuBLAS and cuDNN choose their kernels."""
+    flags = torch._C
+    return (
+        flags._get_fp32_precision_getter("cuda", "matmul"),
+        flags._get_fp32_precision_getter("cuda", "conv"),
+        flags._get_cublas_allow_fp16_reduced_precision_reduction(),
+        flags._get_cublas_allow_bf16_reduced_precision_reduction(),
+        flags._get_cublas_allow_fp16_accumulation(),
+        flags._get_cudnn_enabled(),
+        flags._get_cudnn_deterministic(),
+        flags._get_deterministic_algorithms(),
+    )

@@ -1,0 +1,19 @@
+"""Distributed tensors and collectives."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+
+def is_distributed(value: object) -> bool:
+    """Whether it is a `DTensor` or the pending result of a collective. Neither exists until its module is imported."""
+    kinds = ("tensor", "DTensor"), ("_functional_collectives", "AsyncCollectiveTensor")
+    return any(type(value) is getattr(sys.modules.get(f"torch.distributed.{at}"), name, None) for at, name in kinds)
+
+
+def wait_for_collective(result: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, torch.ops._c10d_functional.wait_tensor.default, result)

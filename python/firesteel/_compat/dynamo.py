@@ -1,0 +1,136 @@
+"""What Dynamo hands to a backend, and what it expects back."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from firesteel._compat.progress import backend_being_served
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule, Node
+
+# Unlike `torch.compiler.disable`, it imports Dynamo only at the first call.
+hidden_from_dynamo = torch._disable_dynamo
+
+
+def dynamo_settings(**settings: object) -> Any:
+    """A decorator that changes Dynamo's settings during each call."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(settings)
+
+
+def answer_for_dynamo(op: OpOverload, answer: Callable[..., Any]) -> None:
+    """When Dynamo runs a node on fakes to learn its types, and that calls the composite `op`, `answer(node, *args)` is
+    asked before PyTorch's decomposition. It may return NotImplemented. Nothing else that calls `op` is affected."""
+
+    def kernel(decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        node = dynamo.get_current_node() if dynamo else None
+        result = NotImplemented if node is None or kwargs else answer(node, *args)
+        return decomposition(*args, **kwargs) if result is NotImplemented else result
+
+    for key in (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd):
+        if key in op.py_kernels:
+            op.py_kernels[key] = functools.partial(kernel, op.py_kernels[key])
+    op._dispatch_cache.clear()
+
+
+def activation_memory_budget() -> object:
+    from torch._functorch import config
+
+    return config.activation_memory_budget
+
+
+def region_memory_budgets(module: GraphModule) -> list[float]:
+    """The fractions that `torch.autograd.graph.region_activation_memory_budget` has left on the nodes."""
+    notes = (node.meta.get("custom") or {} for node in module.graph.nodes)
+    return [fraction for note in notes if (fraction := note.get("_region_activation_memory_budget")) is not None]
+
+
+def checkpoint_policy(body: Sequence[Node]) -> Callable[..., Any] | None:
+    """The function that tells the checkpoint with these nodes what to save, if it is selective."""
+    module = body[0].graph.owning_module if body else None
+    contexts = module.meta.get("_checkpoint_context_fn") if module is not None else None
+    return getattr(contexts()[0], "policy_fn", None) if contexts else None
+
+
+def dynamo_fake_mode() -> FakeTensorMode | None:
+    """The mode that Dynamo keeps for its backend. Guards made under it become Dynamo's own."""
+    context = torch._guards.TracingContext.try_get()
+    mode = context and context.fake_mode
+    return mode if isinstance(mode, FakeTensorMode) else None
+
+
+def dynamo_fakes(mode: FakeTensorMode, module: GraphModule, examples: Sequence[Any]) -> list[Any]:
+    """Fakes for the arguments of Dynamo's graph, with Dynamo's symbols."""
+    contexts = torch._guards.TracingContext.get().tensor_to_context
+    fakes = []
+    for node, example in zip(module.graph.find_nodes(op="placeholder"), examples, strict=True):
+        if not isinstance(example, torch.Tensor):
+            fakes.append(node.meta.get("example_value", example))
+        elif (context := contexts.get(example)) is not None:
+            fakes.append(mode.from_tensor(example, symbolic_context=context, source=context.tensor_source, trace=False))
+        else:
+            fakes.append(mode.from_tensor(example, static_shapes=True))
+    return fakes
+
+
+def sizes_passed_apart(module: GraphModule, backend: object) -> dict[Node, tuple[Node, int]]:
+    """The arguments that are a size of a tensor argument, each with that tensor and the dimension.
+
+    None unless Dynamo itself has called `backend` with its own graph. Only then does it pass the arguments that remain.
+    """
+    from torch._dynamo.source import TensorProperty, TensorPropertySource
+    from torch._dynamo.symbolic_convert import tls
+
+    tracer = getattr(tls, "current_tx", None)
+    if tracer is None or tracer.output.graph is not module.graph or backend_being_served() is not backend:
+        return {}
+    arguments = {node: node.meta["grapharg"] for node in module.graph.find_nodes(op="placeholder")}
+    plain = (torch.Tensor, torch.nn.Parameter)
+    tensors = {argument.source: node for node, argument in arguments.items() if type(argument.example) in plain}
+    return {
+        node: (tensors[source.base], source.idx)
+        for node, argument in arguments.items()
+        if isinstance(source := argument.source, TensorPropertySource) and source.prop is TensorProperty.SIZE
+        if source.base in tensors and source.idx is not None
+    }
+
+
+def unspecialized_float(node: Node) -> torch.SymFloat | None:
+    """Dynamo's symbol, if `node` reads a Python float that Dynamo passes as a tensor."""
+    if node.op != "call_method" or node.target != "item":
+        return None
+    argument = node.all_input_nodes[0].meta.get("grapharg")
+    value = node.meta.get("example_value")
+    return value if argument and argument.pass_arg_as_tensor and isinstance(value, torch.SymFloat) else None
+
+
+def is_from_dynamo(module: Any) -> bool:
+    return hasattr(module, "_param_name_to_source") and dynamo_fake_mode() is not None
+
+
+def apply_default_device(module: GraphModule) -> None:
+    """In torch 2.11, Dynamo leaves `arange`, `rand` and `tensor` to a mode that is off while we record."""
+    from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as set_aside
+    from torch.utils._device import DeviceContext, _device_constructors
+
+    modes = [*set_aside.stack, *torch.overrides._get_current_function_mode_stack()]
+    devices = [mode.device for mode in modes if isinstance(mode, DeviceContext)]
+    if not devices:
+        return
+    factories = _device_constructors()
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            for node in part.graph.nodes:
+                if node.op == "call_function" and node.target in factories and node.kwargs.get("device") is None:
+                    node.update_kwarg("device", devices[-1])
+            part.recompile()
