@@ -1,5 +1,6 @@
 """What a caller can observe of tensors besides their values."""
 
+import harness
 import torch
 from torch.utils import _pytree as pytree
 
@@ -26,10 +27,7 @@ def gradients(outputs, *inputs):
 
 
 def refuses(words, function, *args):
-    """Whether the call raises with `words` in its message. Dynamo wraps exceptions, so their types differ."""
-    try:
-        function(*args)
-    except Exception as error:
-        assert words in str(error)
-        return True
-    return False
+    """What the call raises, which must have `words` in its message, or False."""
+    refusal = harness.refuses(function, *args)
+    assert not refusal or words in refusal.message, refusal
+    return refusal

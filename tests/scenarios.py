@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from harness import Refusal
 from torch.utils import _pytree as pytree
 
 from firesteel import _core
@@ -38,7 +39,8 @@ def outcome(function, *args, **keywords):
     try:
         return function(*args, **keywords)
     except Exception as error:
-        return type(error).__name__, str(error).split()[:6]
+        refusal = Refusal(error)
+        return refusal.type.__name__, refusal.message.split()[:6]
 
 
 def as_in_eager(scenario):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import refuses
 from scenarios import IS_OLD_TORCH
 
 import firesteel
@@ -209,13 +210,10 @@ def test_odd_arguments_get_eagers_result_or_refusal(expression):
     function, x = eval(f"lambda x: {expression}", SCOPE), torch.linspace(-1, 3, 24).view(4, 6)
     # Dynamo refuses some of these first. The last two operators are replaced in its graph.
     compiled = (firesteel.compile if "istft" in expression or "rank" in expression else specialize)(function)
-    try:
-        want = function(x)
-    except RuntimeError:
-        with pytest.raises(RuntimeError):
-            compiled(x)
+    if refusal := refuses(function, x):
+        assert refuses(compiled, x) == refusal
     else:
-        torch.testing.assert_close(compiled(x), want, equal_nan=True, check_stride=True)
+        torch.testing.assert_close(compiled(x), function(x), equal_nan=True, check_stride=True)
 
 
 @pytest.mark.parametrize(

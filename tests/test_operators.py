@@ -11,6 +11,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import Refusal
 from scenarios import IS_OLD_TORCH
 
 import firesteel
@@ -108,12 +109,12 @@ def operands(dtype, special):
 
 
 def outcome(function, inputs, differentiate):
-    """The results and then the gradients, or None if the call is refused."""
+    """The results and then the gradients, or the refusal."""
     inputs = [t.clone().requires_grad_(differentiate and t.is_floating_point()) for t in inputs]
     try:
         results = function(*inputs)
-    except (RuntimeError, TypeError, IndexError):
-        return None
+    except (RuntimeError, TypeError, IndexError) as error:
+        return Refusal(error)
     results = [results] if isinstance(results, torch.Tensor) else list(results)
     live = [t for t in results if t.requires_grad]
     tangents = [torch.linspace(0.5, 1.5, t.numel()).view(t.shape).to(t.dtype) for t in live]
@@ -125,12 +126,13 @@ def compare(expression, dtype, special, exact):
     differentiate = dtype == torch.float32 and "//" not in expression and "heaviside" not in expression
     want = outcome(function, inputs, differentiate)
     _core._census()
-    if want is None:
+    if isinstance(want, Refusal):
         assert dtype != torch.float32 or re.search("[&|^~<>]|gcd|lcm", expression), "the expression is wrong"
-        assert outcome(specialize(function), inputs, differentiate) is None, "eager refuses this"
+        got = outcome(specialize(function), inputs, differentiate)
+        assert got == want, f"eager raises {want}, and we give {got}"
         return
-    compiled = specialize(function)
-    got = outcome(compiled, inputs, differentiate) or compiled(*inputs)
+    got = outcome(specialize(function), inputs, differentiate)
+    assert not isinstance(got, Refusal), got
     assert not _core._census()[2]
     tolerance = 3e-2 if dtype == torch.bfloat16 else 2e-5
     for mine, theirs in zip(got[0], want[0], strict=True):
@@ -176,6 +178,7 @@ def test_bad_data_raises_what_eager_raises(expression):
     _core._census()
     with pytest.raises(eager.type) as compiled:
         specialize(function)(*inputs)
+    assert Refusal(compiled.value) == Refusal(eager.value)
     assert str(eager.value) in str(compiled.value)
     assert not _core._census()[2]
 
@@ -188,7 +191,7 @@ def compile_dynamic(expression, *calls):
     with torch._dynamo.config.patch(error_on_recompile=True):
         for *tensors, k in calls:
             got, want = (outcome(lambda *t, f=f, k=k: f(*t, k), tensors, True) for f in (compiled, function))
-            assert want is not None
+            assert not isinstance(want, Refusal), want
             torch.testing.assert_close(got, want, rtol=2e-5, atol=2e-5)
     return set(_core._census()[2]) - {"aten._local_scalar_dense.default"}
 

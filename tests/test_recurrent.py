@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from harness import refuses
 from observations import gradients, observe
 from scenarios import IS_OLD_TORCH
 from torch import nn
@@ -183,9 +184,8 @@ def test_what_eager_refuses_is_refused():
         def function(x, state, weights):
             return torch.gru(x, state, weights, True, 1, 0.0, False, False, False)
 
-        for f in (function, firesteel.compile(function)):
-            with pytest.raises((RuntimeError, IndexError)):
-                f(*args)
+        refusal = refuses(function, *args)
+        assert refusal and refuses(firesteel.compile(function), *args) == refusal
 
 
 def test_an_expanded_state_and_sizes_that_change(only_our_kernels):

@@ -13,9 +13,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._dynamo import exc
 from torch.utils import _pytree as pytree
 
+import firesteel
+
 HERE = Path(__file__).resolve().parent
+# All are RuntimeErrors, and the last two wrap what a backend raised. PyO3's exception for a panic is no `Exception`.
+COMPILER_FAILURES = (
+    firesteel.InternalError,
+    firesteel.Unsupported,
+    firesteel.VerificationError,
+    exc.BackendCompilerFailed,
+    exc.InternalTorchDynamoError,
+)
 
 
 @dataclass(frozen=True)
@@ -62,12 +73,36 @@ def grads(outputs: Any, *inputs: torch.Tensor, **keywords: Any) -> tuple[torch.T
     return torch.autograd.grad(live, inputs, tangents, allow_unused=True, **keywords)
 
 
-def refuses(function: Callable, *args: Any, **keywords: Any) -> bool:
-    """Whether the call raises. Dynamo wraps exceptions, so their types are not compared."""
+class Refusal:
+    """What a call raised. Two are equal if their types are, or if Dynamo raised one first, with a type of its own.
+
+    One also equals `True`, for a case that accepts either a refusal or a right result.
+    """
+
+    def __init__(self, error: Exception) -> None:
+        """Raises `error` again if it is, or was caused by, a failure of the compiler."""
+        cause: BaseException | None = error
+        while cause is not None:
+            if isinstance(cause, COMPILER_FAILURES):
+                raise error
+            cause = cause.__cause__
+        self.type, self.message = type(error), str(error)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Refusal):
+            return other is True
+        return self.type is other.type or any(issubclass(it.type, exc.TorchDynamoException) for it in (self, other))
+
+    def __repr__(self) -> str:
+        return f"{self.type.__name__}({self.message[:80]!r})"
+
+
+def refuses(function: Callable, *args: Any, **keywords: Any) -> Refusal | bool:
+    """What the call raises, or False."""
     try:
         function(*args, **keywords)
-    except Exception:
-        return True
+    except Exception as error:
+        return Refusal(error)
     return False
 
 
@@ -86,7 +121,8 @@ def compare(got: Any, want: Any, how: Case) -> None:
 
 def _compare_leaf(got: Any, want: Any, how: Case) -> None:
     if not isinstance(want, torch.Tensor | float):
-        assert type(got) is type(want) and got == want, f"{got!r} is not {want!r}"
+        comparable = type(got) is type(want) or Refusal in (type(got), type(want))
+        assert comparable and got == want, f"{got!r} is not {want!r}"
         return
     assert isinstance(got, torch.Tensor if isinstance(want, torch.Tensor) else float), f"got {got!r}"
     tolerance = 0.0 if how.exact else how.tolerance
