@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from . import functions, operators, table
+from . import convolutions, functions, operators, table
 from .generate import generate, shrink
 from .observe import Backward
 from .opinfo import database
@@ -63,6 +63,12 @@ def parse() -> argparse.Namespace:
     accuracy.add_argument("-k", default="", metavar="REGEX", help="only the functions whose name matches")
     accuracy.add_argument("--stride", type=int, default=1, help="between the arguments that are very small or large")
     accuracy.set_defaults(sweep=sweep_functions)
+    routes = commands.add_parser("convolutions", parents=[common], help="random convolutions, on each route")
+    routes.add_argument("--count", type=int, default=2000, help="for each route")
+    routes.add_argument("--seed", type=int, default=0, help="the first seed")
+    routes.add_argument("--route", type=convolutions.Route, metavar="native|widened|channels-last|library")
+    routes.add_argument("--threads", type=int, default=1, help="for each process: they decide how kernels cut the work")
+    routes.set_defaults(sweep=sweep_convolutions)
     return parser.parse_args()
 
 
@@ -137,6 +143,17 @@ def sweep_functions(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
         if verdict and not verdict.is_fault:
             print(f"{name}: {verdict.detail}", flush=True)
         yield name, verdict or CRASH
+
+
+def sweep_convolutions(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
+    seeds = range(args.seed, args.seed + args.count)[shard(args)]
+    for route in [args.route] if args.route else convolutions.routes(args.device):
+        work = functools.partial(convolutions.sweep, route=route, device=args.device, threads=args.threads)
+        agreed = 0
+        for seed, verdict in run_all(work, seeds, args.jobs, args.seconds):
+            agreed += verdict is not None and verdict.kind is Kind.OK
+            yield f"--route {route.value} --seed {seed}", verdict or CRASH
+        print(f"{route.value}: {agreed} of {len(seeds)} agree on this route", flush=True)
 
 
 def main() -> int:

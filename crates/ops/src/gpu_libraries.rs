@@ -1,7 +1,4 @@
-//! What NVIDIA's libraries need of half-precision operands to use their fast kernels. `layout` provides it.
-//!
-//! - cuBLAS needs rows that are a multiple of 16 bytes, so a large product with others is padded with zeros.
-//! - cuDNN convolves channels-last images and transposes all others.
+//! Pads a large half-precision product on a GPU with zeros: cuBLAS's fast kernels need rows of a multiple of 16 bytes.
 
 use firesteel_ir::graph::{Graph, NodeId, Value};
 use firesteel_ir::{Arg, Call, DType, Device, Size, SourceLoc, TensorType, dense_strides};
@@ -13,18 +10,8 @@ const ALIGNMENT: i64 = 8;
 const PADDED_SIDE: i64 = 128;
 const PADDED_WORK: i64 = 1 << 28;
 
-fn is_gpu(ty: &TensorType) -> bool {
-    matches!(ty.device, Device::Cuda(_))
-}
-
 fn is_gpu_half(ty: &TensorType) -> bool {
-    is_gpu(ty) && matches!(ty.dtype, DType::F16 | DType::BF16) && !ty.opaque
-}
-
-/// Whether a convolution of these `operands` should be channels-last. Grouped ones are left alone: many are faster
-/// with channels first.
-pub(crate) fn cudnn_prefers_channels_last(operands: [&TensorType; 2], groups: i64) -> bool {
-    groups == 1 && operands.iter().all(|ty| ty.rank() == 4 && is_gpu_half(ty))
+    matches!(ty.device, Device::Cuda(_)) && matches!(ty.dtype, DType::F16 | DType::BF16) && !ty.opaque
 }
 
 /// The sides `[m, k, n]` that a product should be padded to, if it should.

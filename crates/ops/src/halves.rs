@@ -4,20 +4,18 @@
 //! the operands gives the same arithmetic at float32 speed, and the conversions fuse with their neighbours.
 
 use firesteel_ir::prim::{Builder, Value};
-use firesteel_ir::{Arg, Call, DType, Device, Outcome, Size, TensorType};
+use firesteel_ir::{Call, DType, Device, Outcome, TensorType};
 
 use crate::Machine;
+use crate::convolution::Convolution;
 use crate::table::Slots;
 
 const PRODUCTS: [&str; 4] = ["aten.mm.default", "aten.bmm.default", "aten.addmm.default", "aten.baddbmm.default"];
-const CONVOLUTIONS: [&str; 2] = ["aten.convolution.default", "aten.convolution_backward.default"];
 const ATTENTION: &str = "aten._scaled_dot_product_flash_attention_for_cpu";
 /// A thinner product only streams its matrix from memory, and is better off with half the bytes.
 const THINNEST_PRODUCT: i64 = 4;
 /// So is a bfloat16 matrix that lies by columns, for up to this many rows: our kernels read it as it is.
 const MOST_STREAMED_ROWS: i64 = 12;
-/// Below this many multiplications, setting up the library's convolution takes longer than dot products save.
-const LEAST_CONVOLUTION: i64 = 1 << 24;
 
 /// The call's results by way of float32, if it is a CPU product, attention or convolution that is quicker so.
 pub(crate) fn widened(
@@ -28,8 +26,12 @@ pub(crate) fn widened(
 ) -> Option<Slots<Value>> {
     let is_attention = call.op.starts_with(ATTENTION);
     let first = results.iter().find_map(Outcome::tensor).filter(|ty| matches!(ty.dtype, DType::BF16 | DType::F16))?;
-    let gains_little = || is_attention || is_light_convolution(builder, call, first);
-    (machine.slow.contains(&first.dtype) || (machine.outruns_library && gains_little())).then_some(())?;
+    let convolution = Convolution::of(call, first, |&operand| builder.ty(operand));
+    let is_quicker = match &convolution {
+        Some(convolution) => convolution.is_widened(machine),
+        None => machine.slow.contains(&first.dtype) || (machine.outruns_library && is_attention),
+    };
+    is_quicker.then_some(())?;
     let is_thick = first.sizes.iter().rev().take(2).all(|side| side.hint() >= THINNEST_PRODUCT);
     let operands = call.operands();
     let mut types =
@@ -42,7 +44,7 @@ pub(crate) fn widened(
         first.dtype == DType::BF16 && first.sizes[side].hint() <= MOST_STREAMED_ROWS && right.strides[side] == 1
     };
     let is_product = is_attention || (PRODUCTS.contains(&&*call.op) && !is_streamed());
-    (is_plain && (CONVOLUTIONS.contains(&&*call.op) || (is_product && is_thick))).then_some(())?;
+    (is_plain && (convolution.is_some() || (is_product && is_thick))).then_some(())?;
 
     let wide = call.with_operands(|&operand| {
         let strides = builder.ty(operand).densified().strides;
@@ -56,15 +58,4 @@ pub(crate) fn widened(
         Some(builder.with_strides(rounded, &result.tensor()?.strides))
     };
     Some(sums.iter().zip(results).map(round).collect())
-}
-
-/// Whether the call is a convolution, or the backward of one, that is depthwise or small. `first` is its first result.
-fn is_light_convolution(builder: &Builder, call: &Call<Value>, first: &TensorType) -> bool {
-    let Some(kind) = CONVOLUTIONS.iter().position(|&op| op == &*call.op) else { return false };
-    let (Some(Arg::Scalar(groups)), operands) = (call.args.get(8 + kind), call.operands()) else { return false };
-    let output = if kind == 0 { first } else { builder.ty(*operands[0]) };
-    let weight = builder.ty(*operands[1 + kind]);
-    let sides = output.sizes.iter().chain(weight.sizes.iter().skip(1));
-    let is_depthwise = groups.as_const().is_some_and(|groups| groups.to_i64() > 1) && weight.sizes[1] == 1;
-    is_depthwise || sides.map(Size::hint).fold(1, i64::saturating_mul) < LEAST_CONVOLUTION
 }

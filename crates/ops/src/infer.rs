@@ -39,8 +39,11 @@ impl Trial {
     }
 
     fn of_node(graph: &Graph, node: NodeId) -> Option<Self> {
-        let (call, results) = (&graph.nodes[node].call, graph.result_types(node));
-        let known = Known { results: Some(&results), writes: !call.writes.is_empty(), checked: false };
+        Self::of_call(graph, &graph.nodes[node].call, &graph.result_types(node))
+    }
+
+    fn of_call(graph: &Graph, call: &Call<Value>, results: &[Outcome<TensorType>]) -> Option<Self> {
+        let known = Known { results: Some(results), writes: !call.writes.is_empty(), checked: false };
         Self::run(&call.op, &types_of(&call.args, |&value| graph.ty(value).clone()), known)
     }
 
@@ -182,6 +185,11 @@ pub fn effect<T>(call: &Call<T>, type_of: impl Fn(&T) -> TensorType) -> Effect {
 /// Whether our own kernels run the node.
 pub fn is_native(graph: &Graph, node: NodeId) -> bool {
     Trial::of_node(graph, node).is_some() || crate::gpu_dropout::kept_share(graph, node).is_some()
+}
+
+/// Whether a call on values of `graph` would become primitives, if it were added with these results.
+pub(crate) fn lowers_natively(graph: &Graph, call: &Call<Value>, results: &[Outcome<TensorType>]) -> bool {
+    Trial::of_call(graph, call, results).is_some()
 }
 
 /// Whether the results of `op` share the memory of its first operand in eager, be it native or not.

@@ -1,26 +1,26 @@
 //! Rewrites a finished graph so that its convolutions and products get their operands as their fast kernels need them.
 //!
-//! Our convolutions and cuDNN's want channels-last images, so images stay channels-last from one convolution to the
-//! next, and from a forward to its backward. Whatever could tell the difference, such as the caller, a library or a
-//! random draw, gets eager's layout. Only types change: a copy that is added here fuses with its neighbours.
+//! Our convolutions want channels-last images, and so do the libraries on one [`Route`], so images stay channels-last
+//! from one convolution to the next, and from a forward to its backward. Whatever could tell the difference, such as the
+//! caller, any other library call or a random draw, gets eager's layout. Only types change: a copy that is added here
+//! fuses with its neighbours.
 
 use firesteel_ir::graph::{Graph, NodeId, Value};
-use firesteel_ir::{Arg, Call, DType, Device, SourceLoc, TensorType, dense_strides};
+use firesteel_ir::{Arg, Call, Device, Outcome, SourceLoc, TensorType, dense_strides};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::gpu_libraries::{cudnn_prefers_channels_last, padded_sides};
-use crate::{Cost, cost};
+use crate::convolution::{Convolution, Route};
+use crate::gpu_libraries::padded_sides;
+use crate::infer::lowers_natively;
+use crate::{Cost, Machine, cost};
 
-const CONVOLUTIONS: [&str; 2] = ["aten.convolution.default", "aten.convolution_backward.default"];
-/// Their results follow the layout of their operands, whoever computes them.
+/// Our kernels for these are quickest on channels-last images, even where they scatter.
 const POOLS: [&str; 4] = [
     "aten.max_pool2d_with_indices.default",
     "aten.max_pool2d_with_indices_backward.default",
     "aten.adaptive_max_pool2d.default",
     "aten.adaptive_max_pool2d_backward.default",
 ];
-/// It refuses some layouts of an operand whose elements it does not read.
-const MINDS_LAYOUT: &str = "aten.nll_loss2d_backward.default";
 /// Views that leave every dimension in its place.
 const CUTS: [&str; 5] = [
     "aten.slice.Tensor",
@@ -29,8 +29,6 @@ const CUTS: [&str; 5] = [
     "aten.alias.default",
     "aten.detach.default",
 ];
-/// Our CPU kernels spread a group's channels or its filters over a vector's lanes, and with fewer most lanes idle.
-const FEWEST_LANES: i64 = 4;
 
 /// The tensors at the edge of a graph that nobody but its own forward and backward sees.
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,35 +47,43 @@ pub(crate) struct Rewriter<'a> {
     copies: FxHashMap<(Value, TensorType), Value>,
     /// Old values that are parts of images whose layout has changed.
     cuts: FxHashSet<Value>,
-    /// Old values that a convolution reads as images.
+    /// Old values that a convolution wants channels-last.
     convolved: FxHashSet<Value>,
+    /// Old views with gaps or overlap, which no copy could give eager's strides, as views of a copy that has them.
+    eager_views: FxHashMap<Value, Value>,
 }
 
 /// `None` if the graph needs no change.
-pub fn choose_layouts(graph: &Graph, hidden: Hidden) -> Option<Graph> {
-    let changes = |node| convolves(graph, node) || padded_sides(graph, node).is_some();
-    if hidden.channels_last.is_empty() && !graph.nodes.keys().any(changes) {
+pub fn assign_layouts(graph: &Graph, hidden: Hidden, machine: Machine) -> Option<Graph> {
+    let convolutions = graph.nodes.keys().filter_map(|node| Some((node, Moved::of(graph, node, machine)?)));
+    let convolutions: FxHashMap<NodeId, Moved> = convolutions.collect();
+    let pads = |node| padded_sides(graph, node).is_some();
+    if hidden.channels_last.is_empty() && convolutions.is_empty() && !graph.nodes.keys().any(pads) {
         return None;
     }
-    let convolutions = graph.nodes.keys().filter(|&node| convolves(graph, node));
-    let convolved = convolutions.flat_map(|node| convolved_images(graph, node)).collect();
-    let (new, values, copies, cuts) = Default::default();
-    let mut rewriter = Rewriter { old: graph, new, values, copies, cuts, convolved };
+    let convolved =
+        convolutions.iter().flat_map(|(&node, moved)| graph.nodes[node].call.operands().into_iter().take(moved.images));
+    let convolved = convolved.copied().collect();
+    let (new, values, copies, cuts, eager_views) = Default::default();
+    let mut rewriter = Rewriter { old: graph, new, values, copies, cuts, convolved, eager_views };
     for (position, &input) in graph.inputs.iter().enumerate() {
         let ty = graph.ty(input);
         let ty = if hidden.channels_last.contains(&position) { channels_last(ty) } else { ty.clone() };
         rewriter.values.insert(input, rewriter.new.add_input(ty, false));
     }
     for node in graph.nodes.keys() {
-        match padded_sides(graph, node) {
-            Some(sides) => rewriter.padded_product(node, sides),
-            None if convolves(graph, node) => rewriter.convolution(node),
-            None => rewriter.node(node),
+        match (padded_sides(graph, node), convolutions.get(&node)) {
+            (Some(sides), _) => rewriter.padded_product(node, sides),
+            (_, Some(&moved)) => rewriter.convolution(node, moved),
+            _ => rewriter.node(node),
         }
     }
     let (seen, loc) = (graph.outputs.len() - hidden.outputs, SourceLoc::default());
     for (position, &output) in graph.outputs.iter().enumerate() {
-        let output = if position < seen { rewriter.as_in_eager(output, &loc) } else { rewriter.values[&output] };
+        // The backward would not notice a change in the strides of dimensions of size 1, but a library does.
+        let moved = rewriter.values[&output];
+        let stays = position >= seen && !rewriter.new.ty(moved).has_strides(&graph.ty(output).strides);
+        let output = if stays { moved } else { rewriter.as_in_eager(output, &loc) };
         rewriter.new.outputs.push(output);
     }
     rewriter.new.overwrites =
@@ -103,35 +109,36 @@ fn channels_last(ty: &TensorType) -> TensorType {
     TensorType { strides: dense_strides(&ty.sizes, &order), ..ty.clone() }
 }
 
-/// Whether the node is a convolution, or the backward of one, that is best done channels-last.
-fn convolves(graph: &Graph, node: NodeId) -> bool {
-    let call = &graph.nodes[node].call;
-    let Some(kind) = CONVOLUTIONS.iter().position(|&op| op == &*call.op) else { return false };
-    let Some(Arg::Scalar(groups)) = call.args.get(8 + kind) else { return false };
-    let (Some(groups), Some(&[&input, &weight])) = (groups.as_const(), call.operands().get(kind..kind + 2)) else {
-        return false;
+/// A weight or a bias as our kernels read it: in any order, but without gaps and with its taps row by row.
+fn packable(ty: &TensorType) -> TensorType {
+    let has_even_taps = match (&ty.sizes[..], &ty.strides[..]) {
+        ([_, _, height, width], [_, _, row, tap]) => *height == 1 || *width == 1 || *row == width * tap,
+        _ => true,
     };
-    let (operands, groups) = ([graph.ty(input), graph.ty(weight)], groups.to_i64());
-    suits_our_kernels(operands, groups) || cudnn_prefers_channels_last(operands, groups)
-}
-
-/// Half precision is widened for our kernels, or goes to library kernels that prefer the same layout.
-fn suits_our_kernels([input, weight]: [&TensorType; 2], groups: i64) -> bool {
-    let is_plain = |ty: &TensorType| {
-        ty.device == Device::Cpu && is_image(&ty.densified()) && ty.dtype.widened() == DType::F32 && ty.bytes_hint() > 0
-    };
-    is_plain(input) && is_plain(weight) && {
-        let widest = (weight.sizes[0].hint() / groups.max(1)).max(weight.sizes[1].hint());
-        FEWEST_LANES <= if widest == 1 { groups } else { widest }
+    if has_even_taps && ty.is_dense() {
+        return ty.clone();
     }
+    TensorType::contiguous(ty.dtype, ty.device, ty.sizes.clone())
 }
 
-/// The operands that should be channels-last. Our kernels pack a weight from any layout, and cuDNN's do not.
-fn convolved_images(graph: &Graph, node: NodeId) -> Vec<Value> {
-    let call = &graph.nodes[node].call;
-    let images = 1 + usize::from(&*call.op == CONVOLUTIONS[1]);
-    let weight = usize::from(graph.ty(*call.operands()[0]).device != Device::Cpu);
-    call.operands().into_iter().take(images + weight).copied().collect()
+/// A convolution that does not run in eager's layout.
+#[derive(Clone, Copy)]
+struct Moved {
+    route: Route,
+    /// How many of its first operands are channels-last. For a library, those include the weight.
+    images: usize,
+}
+
+impl Moved {
+    fn of(graph: &Graph, node: NodeId, machine: Machine) -> Option<Self> {
+        let call = &graph.nodes[node].call;
+        let convolution = Convolution::of(call, graph.ty(*call.tensor_results().next()?), |&value| graph.ty(value))?;
+        match convolution.route(machine) {
+            route @ Route::Native => Some(Self { route, images: convolution.weight_at }),
+            route @ Route::LibraryChannelsLast => Some(Self { route, images: convolution.weight_at + 1 }),
+            Route::Library => None,
+        }
+    }
 }
 
 impl Rewriter<'_> {
@@ -156,7 +163,8 @@ impl Rewriter<'_> {
     }
 
     fn as_in_eager(&mut self, old: Value, loc: &SourceLoc) -> Value {
-        self.laid_out(old, self.old.ty(old).clone(), loc)
+        let view = self.eager_views.get(&old).copied();
+        view.unwrap_or_else(|| self.laid_out(old, self.old.ty(old).clone(), loc))
     }
 
     fn as_channels_last(&mut self, old: Value, loc: &SourceLoc) -> Value {
@@ -167,42 +175,72 @@ impl Rewriter<'_> {
         self.cuts.contains(&old) || self.new.ty(self.values[&old]) != self.old.ty(old)
     }
 
-    /// Adds `call` in place of the old node. Its result at a position is channels-last if `follows` says so.
-    fn push(&mut self, id: NodeId, call: Call<Value>, follows: impl Fn(usize, &TensorType) -> bool) {
+    /// The types of the old node's results, as `change` makes them from their positions and types.
+    fn result_types(&self, id: NodeId, change: impl Fn(usize, &TensorType) -> TensorType) -> Vec<Outcome<TensorType>> {
         let old = self.old.result_types(id).into_iter().enumerate();
-        let types =
-            old.map(|(at, result)| result.map(|ty| if follows(at, ty) { channels_last(ty) } else { ty.clone() }));
-        let node = self.new.push(call, types.collect());
-        let results = self.old.nodes[id].call.tensor_results().copied();
-        self.values.extend(results.zip(self.new.nodes[node].call.tensor_results().copied()));
+        old.map(|(at, result)| result.map(|ty| change(at, ty))).collect()
     }
 
-    fn convolution(&mut self, id: NodeId) {
-        let (call, mut images) = (&self.old.nodes[id].call, 0..convolved_images(self.old, id).len());
+    /// Adds `call`, and pairs the old node's results with its own.
+    fn push(&mut self, id: NodeId, call: Call<Value>, types: Vec<Outcome<TensorType>>) -> Vec<(Value, Value)> {
+        let node = self.new.push(call, types);
+        let results = self.old.nodes[id].call.tensor_results().copied();
+        results.zip(self.new.nodes[node].call.tensor_results().copied()).collect()
+    }
+
+    fn push_as_in_eager(&mut self, id: NodeId) -> Vec<(Value, Value)> {
+        let call = &self.old.nodes[id].call;
+        let renamed = call.with_operands(|&operand| self.as_in_eager(operand, &call.loc));
+        self.push(id, renamed, self.old.result_types(id))
+    }
+
+    fn convolution(&mut self, id: NodeId, Moved { route, images }: Moved) {
+        let (call, mut images) = (&self.old.nodes[id].call, 0..images);
         let renamed = call.with_operands(|&operand| match images.next() {
             Some(_) => self.as_channels_last(operand, &call.loc),
-            None => self.as_in_eager(operand, &call.loc),
+            None => self.laid_out(operand, packable(self.old.ty(operand)), &call.loc),
         });
-        self.push(id, renamed, |at, ty| at == 0 || ty.device != Device::Cpu);
+        let follows = |at: usize| at == 0 || route == Route::LibraryChannelsLast;
+        let types =
+            self.result_types(id, |at, ty| if follows(at) { channels_last(&ty.densified()) } else { packable(ty) });
+        let results = self.push(id, renamed, types);
+        self.values.extend(results);
     }
 
     fn node(&mut self, id: NodeId) {
+        let results = self.push_following(id).unwrap_or_else(|| self.push_as_in_eager(id));
+        self.values.extend(results);
+    }
+
+    /// Adds a node next to a channels-last image in that layout, if our own kernels run it so.
+    fn push_following(&mut self, id: NodeId) -> Option<Vec<(Value, Value)>> {
         let (old, call) = (self.old, &self.old.nodes[id].call);
         let moved = call.operands().into_iter().filter(|&&operand| self.has_moved(operand));
         let convolved = call.tensor_results().filter(|result| self.convolved.contains(result));
         // Only results of an image's own rank are images too.
-        let rank = moved.chain(convolved).map(|&image| old.ty(image).rank()).max();
-        let pools = rank == Some(4) && POOLS.contains(&&*call.op);
-        let own = rank.map(|_| cost(old, id)).filter(|&cost| cost != Cost::Library);
+        let rank = moved.chain(convolved).map(|&image| old.ty(image).rank()).max()?;
+        let (cost, pools) = (cost(old, id), rank == 4 && POOLS.contains(&&*call.op));
+        if cost == Cost::Library && !pools {
+            return None;
+        }
+        let renamed =
+            call.with_operands(
+                |&operand| {
+                    if pools { self.as_channels_last(operand, &call.loc) } else { self.values[&operand] }
+                },
+            );
+        let follows = |ty: &TensorType| cost != Cost::View && ty.rank() == rank;
+        let types = self.result_types(id, |_, ty| if follows(ty) { channels_last(ty) } else { ty.clone() });
+        if !lowers_natively(&self.new, &renamed, &types) {
+            return None;
+        }
         if CUTS.contains(&&*call.op) && call.operands().first().is_some_and(|&&source| self.has_moved(source)) {
             self.cuts.extend(call.tensor_results());
         }
-        let renamed = call.with_operands(|&operand| match own {
-            _ if pools => self.as_channels_last(operand, &call.loc),
-            Some(_) if &*call.op != MINDS_LAYOUT => self.values[&operand],
-            _ => self.as_in_eager(operand, &call.loc),
-        });
-        let follows = pools || own.is_some_and(|cost| cost != Cost::View);
-        self.push(id, renamed, |_, ty| follows && Some(ty.rank()) == rank);
+        if cost == Cost::View && call.tensor_results().any(|&view| !old.ty(view).is_dense()) {
+            let views = self.push_as_in_eager(id);
+            self.eager_views.extend(views);
+        }
+        Some(self.push(id, renamed, types))
     }
 }

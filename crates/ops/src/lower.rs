@@ -22,6 +22,8 @@ pub struct Machine<'a> {
     pub slow: &'a [DType],
     /// Whether our float32 kernels beat the library's half-precision ones wherever those gain little from dot products.
     pub outruns_library: bool,
+    /// Whether we have convolution kernels for the CPU's instruction set.
+    pub convolves: bool,
     /// Whether [`crate::fusable_dropouts`] become primitives, and not library calls.
     pub fuses_dropout: bool,
 }

@@ -113,6 +113,11 @@ impl<'a> Var<'a> {
         self.emit_all(op, args).first().copied().flatten().unwrap_or(self)
     }
 
+    /// Corrects the type of a library's result that nothing has used yet.
+    pub fn declare(self, ty: TensorType) {
+        self.emitter.graph.borrow_mut().values[self.value].ty = ty;
+    }
+
     /// Calls `op` with this value first, and `args` after it.
     pub fn call_all(self, op: &str, args: Arguments<'a>) -> Slots<Self> {
         self.emit_all(op, [args![self], args].concat())
@@ -128,7 +133,11 @@ impl<'a> Var<'a> {
 
     /// As [`Self::apply`], for an operator whose result type only the caller knows.
     pub fn apply_as(self, op: &str, ty: TensorType) -> Self {
-        let call = Call::new(full_name(op), vec![Arg::Tensor(self.value)], self.emitter.loc.clone());
+        self.call_as(op, Vec::new(), ty)
+    }
+
+    pub fn call_as(self, op: &str, args: Arguments<'a>, ty: TensorType) -> Self {
+        let call = Call::new(full_name(op), values(&[args![self], args].concat()), self.emitter.loc.clone());
         Self { value: self.emitter.graph.borrow_mut().push_one(call, ty), ..self }
     }
 

@@ -5,6 +5,8 @@
 
 use std::time::Instant;
 
+use firesteel_cpu::Isa;
+use firesteel_dense::convolution::Convolver;
 use firesteel_dense::{library_is_tuned, slow_dtypes};
 use firesteel_ir::boundary::Boundary;
 use firesteel_ir::graph::Graph;
@@ -38,17 +40,28 @@ pub fn functionalize(trace: &Trace) -> Result<(Graph, Boundary), CompileError> {
     Ok(pure)
 }
 
+/// This machine, with the instruction set that it prefers.
 pub fn machine(fuses_dropout: bool) -> Machine<'static> {
-    Machine { slow: slow_dtypes(), outruns_library: !library_is_tuned(), fuses_dropout }
+    machine_with(Isa::preferred(), fuses_dropout)
 }
 
-/// Chooses layouts for the libraries, and lowers the result. `name` is for the log.
+pub fn machine_with(isa: Isa, fuses_dropout: bool) -> Machine<'static> {
+    let convolves = Convolver::new(isa).is_some();
+    Machine { slow: slow_dtypes(), outruns_library: !library_is_tuned(), convolves, fuses_dropout }
+}
+
+/// As [`lower_for`], for [`machine`].
 pub fn lower(name: &str, graph: &Graph, hidden: Hidden, fuses_dropout: bool) -> Result<prim::Graph, CompileError> {
-    let suited = firesteel_ops::choose_layouts(graph, hidden);
+    lower_for(name, graph, hidden, machine(fuses_dropout))
+}
+
+/// Chooses layouts, and lowers the result. `name` is for the log.
+pub fn lower_for(name: &str, graph: &Graph, hidden: Hidden, machine: Machine) -> Result<prim::Graph, CompileError> {
+    let suited = firesteel_ops::assign_layouts(graph, hidden, machine);
     let graph = suited.as_ref().unwrap_or(graph);
     log(name, graph);
     verify(graph)?;
-    let primitives = stage("lower", || firesteel_ops::lower_for(graph, machine(fuses_dropout)))?;
+    let primitives = stage("lower", || firesteel_ops::lower_for(graph, machine))?;
     log("primitives", &primitives);
     if cfg!(debug_assertions) {
         primitives.verify()?;

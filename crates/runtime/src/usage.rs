@@ -16,8 +16,6 @@ pub(crate) struct Usage {
     pub escapes: bool,
     /// Its own tensor is an output.
     pub returned: bool,
-    /// A library makes it, and its declared strides are eager's even where the library's are not.
-    pub keeps_strides: bool,
 }
 
 /// `routines` has one entry for each step.
@@ -60,23 +58,11 @@ pub(crate) fn analyze(program: &Program, routines: &[Option<Routine>]) -> Second
                     let operands = call.operands();
                     operands.iter().for_each(|operand| escape(&mut usage, operand));
                     call.writes.iter().for_each(|&position| usage[operands[position].buffer].written = true);
-                    if let Some(gradient) = misplaced_weight_gradient(call, program) {
-                        (usage[gradient].addressed, usage[gradient].keeps_strides) = (true, true);
-                    }
                 }
             },
         }
     }
     usage
-}
-
-/// The library lays out a weight's gradient like the images, which may be channels-last only because we made them so.
-fn misplaced_weight_gradient(call: &Call<View>, program: &Program) -> Option<Buffer> {
-    (&*call.op == "aten.convolution_backward.default").then_some(())?;
-    let (images, gradient) = (*call.operands().get(1)?, call.results.get(1)?.tensor()?.buffer);
-    let strides = images.window.as_ref().map_or(&program.buffers[images.buffer].strides, |window| &window.strides);
-    let ty = &program.buffers[gradient];
-    (ty.device == Device::Cpu && ty.is_native() && *strides.get(1)? == 1).then_some(gradient)
 }
 
 /// The operand of a call of `item` that the runtime can answer by reading memory.

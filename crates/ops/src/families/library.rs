@@ -79,12 +79,16 @@ fn convolution(t: &mut Table) {
             let args = [args![d.arg(0), d.arg(1), bias_sizes], d.rest(3), args![mask]].concat();
             gradients = g.call_all("convolution_backward", args);
         }
+        // Some of the library's kernels know only one layout, and the recorded forward tells whether it chose those.
+        if d.result(0)?.inspect(|ty| ty.rank() > 3 && !is_channels_last(ty) && is_channels_last(&image(ty, true))) {
+            gradients.iter().flatten().for_each(|gradient| gradient.declare(image(&gradient.ty(), false)));
+        }
         if sums {
             *gradients.get_mut(2)? = Some(g.sum(&without(&g.all_dims(), &[1])).reshape(vec![g.size(1)]));
         }
         Some(gradients)
     });
-    t.op("convolution_backward").typed_all(|a| {
+    t.op("convolution_backward").grads_from_all(&[0, 1, 2], super::second_order::convolution).typed_all(|a| {
         let (g, x, weight, mask) = (a.tensor(0)?, a.tensor(1)?, a.tensor(2)?, a.flags(10)?);
         let channels_last = match weight.rank() {
             3 => weight.device == Device::Cpu && is_channels_last(&as_one_row(weight)),

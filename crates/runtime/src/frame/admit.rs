@@ -98,8 +98,6 @@ impl<H: Host> Frame<'_, H> {
         let real = self.host.layout(&tensor).ok_or_else(|| origin.mismatch(format_args!("is not a dense tensor")))?;
         self.check(buffer, &extents, &real, origin)?;
         if !must_copy && !real.lazy && extents.has_strides(real.strides) {
-            // The strides of sizes of 1 move nothing, but the caller sees them.
-            let tensor = if usage.keeps_strides { self.view(&tensor, &declared.shape)? } else { tensor };
             self.slots[buffer] = Some(self.slot_of(buffer, tensor, usage.written)?);
             return Ok(());
         }
@@ -108,7 +106,7 @@ impl<H: Host> Frame<'_, H> {
         self.copy_elements(&copy, &tensor)?;
         match origin {
             Origin::Input(_) if usage.written => self.write_backs.push((tensor, self.view(&copy, &declared.shape)?)),
-            Origin::Result(..) if usage.returned && !usage.written && !usage.keeps_strides && !must_copy => {
+            Origin::Result(..) if usage.returned && !usage.written && !must_copy => {
                 self.originals.push((buffer, tensor))
             }
             _ => {}

@@ -1,6 +1,7 @@
 //! Convolution of channels-last `f32` images of one or two dimensions, and its backward.
 //!
-//! The layout pass decides which convolutions are worth making channels-last. Those that arrive so are ours.
+//! The layout pass decides which convolutions are worth making channels-last. Those that arrive so are ours: to decline
+//! one that it routes here would hand the library a layout that eager does not give it.
 
 use firesteel_cpu::{Isa, ThreadPool};
 use firesteel_dense::Finish;
@@ -59,19 +60,11 @@ pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType,
     // With one lane of a vector in use, the library does better.
     let (groups, weight) = (number(groups)?, &windows[1 + usize::from(backward)].sizes);
     (groups > 0 && weight[0].hint().max(weight[1].hint()) > 1).then_some(())?;
-    (groups > 1 || !library_has_wider_vectors(isa)).then_some(())?;
     let steps = [pair(stride, rank, 1)?, pair(padding, rank, 0)?, pair(dilation, rank, 1)?];
     let is_transposed = number(transposed)? != 0;
     (!steps[0].contains(&0) && !steps[2].contains(&0)).then_some(())?;
     let convolve = Convolve { convolver: Convolver::new(isa)?, steps, groups, is_transposed, wanted };
     Some(if backward || is_transposed { Box::new(convolve) } else { Box::new(Forward(convolve)) })
-}
-
-/// Whether oneDNN uses AVX-512 while we do not, which no tuning of a dense convolution makes up for.
-fn library_has_wider_vectors(isa: Isa) -> bool {
-    let limit = ["ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"].into_iter().find_map(|name| std::env::var(name).ok());
-    let is_held_back = limit.is_some_and(|limit| limit.to_uppercase().starts_with("AVX2"));
-    isa != Isa::Avx512 && Isa::Avx512.is_available() && !is_held_back
 }
 
 fn number(arg: &Arg<View>) -> Option<usize> {

@@ -1,0 +1,115 @@
+//! Which code runs a convolution or its backward, and in whose layout.
+//!
+//! A library picks its kernel by the strides of its operands, and some of those kernels are wrong: oneDNN's bfloat16
+//! weight gradient is, for channels-last images that are dilated or narrower than the stride. So a library gets eager's
+//! layout on every route but [`Route::LibraryChannelsLast`]. Send no more calls that way than
+//! `python -m tools.sweep convolutions` has shown to be right.
+
+use firesteel_ir::{Call, DType, Device, Outcome, Size, TensorType};
+
+use crate::Machine;
+use crate::args::Args;
+
+/// Our CPU kernels spread a group's channels or its filters over a vector's lanes, and with fewer most lanes idle.
+const FEWEST_LANES: i64 = 4;
+/// Below this many multiplications, setting up the library's convolution takes longer than dot products save.
+const LEAST_LIBRARY_WORK: i64 = 1 << 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    /// Our float32 kernels, on channels-last images. The runtime must take every such call, or a library would get it.
+    Native,
+    /// The library, with images and weight channels-last.
+    LibraryChannelsLast,
+    /// The library, with eager's strides.
+    Library,
+}
+
+/// A call of `convolution` or `convolution_backward`.
+pub(crate) struct Convolution<'a> {
+    /// The position of the weight among the operands. Those before it are images.
+    pub weight_at: usize,
+    input: &'a TensorType,
+    weight: &'a TensorType,
+    output: &'a TensorType,
+    groups: i64,
+    /// Whether it is ungrouped, undilated and not transposed.
+    is_plain: bool,
+    /// Whether its strides, paddings and dilations are known when compiling.
+    is_constant: bool,
+    /// Whether the images may be narrower than the stride, at any of their sizes.
+    may_overstep: bool,
+    has_one_dtype: bool,
+    gives_weight_gradient: bool,
+    gives_bias_gradient: bool,
+}
+
+impl<'a> Convolution<'a> {
+    /// `result` is the type of the call's first tensor.
+    pub fn of<T>(call: &Call<T>, result: &'a TensorType, type_of: impl Fn(&T) -> &'a TensorType) -> Option<Self> {
+        let input_at = match &*call.op {
+            "aten.convolution.default" => 0,
+            "aten.convolution_backward.default" => 1,
+            _ => return None,
+        };
+        let args = Args(call.args.iter().map(|arg| arg.map(&mut |operand| type_of(operand))).collect());
+        let [strides, paddings, dilations, transposed, _, groups] = std::array::from_fn(|at| input_at + 3 + at);
+        let groups = args.int(groups).filter(|&groups| groups > 0)?;
+        let is_undilated = args.ints(dilations).is_some_and(|dilations| dilations.iter().all(|&by| by == 1));
+        let input = args.tensor(input_at)?;
+        let (width, step) = (input.sizes.last()?, args.sizes(strides)?.pop()?);
+        let gives = |at: usize| matches!(call.results.get(at), Some(Outcome::Tensor(_)));
+        Some(Self {
+            weight_at: input_at + 1,
+            input,
+            weight: args.tensor(input_at + 1).filter(|weight| weight.rank() >= 3)?,
+            output: if input_at == 0 { result } else { args.tensor(0)? },
+            groups,
+            is_plain: groups == 1 && is_undilated && !args.flag(transposed)?,
+            is_constant: [strides, paddings, dilations].into_iter().all(|at| args.ints(at).is_some()),
+            may_overstep: step != 1 && !(step - 1).surely_lt(width),
+            has_one_dtype: call.operands().into_iter().all(|operand| type_of(operand).dtype == result.dtype),
+            gives_weight_gradient: gives(1),
+            gives_bias_gradient: gives(2),
+        })
+    }
+
+    pub fn route(&self, machine: Machine) -> Route {
+        let dtype = self.input.dtype;
+        if self.fits_our_kernels() && (dtype == DType::F32 || self.is_widened(machine)) {
+            return if machine.convolves { Route::Native } else { Route::Library };
+        }
+        // oneDNN has other kernels for the processors that it is tuned for, and no sweep has run on those.
+        let is_known_library = self.input.device != Device::Cpu || (machine.outruns_library && self.fits_our_kernels());
+        let is_known_case = self.is_plain && self.is_dense_batch() && self.input.rank() == 4 && dtype == DType::BF16;
+        if is_known_library && is_known_case { Route::LibraryChannelsLast } else { Route::Library }
+    }
+
+    /// Whether it is in half precision, and computed in float32.
+    pub fn is_widened(&self, machine: Machine) -> bool {
+        let is_depthwise = self.groups > 1 && self.weight.sizes[1] == 1;
+        let sides = self.output.sizes.iter().chain(&self.weight.sizes[1..]);
+        let is_small = sides.map(Size::hint).fold(1, i64::saturating_mul) < LEAST_LIBRARY_WORK;
+        // The library cannot be trusted with these channels-last, and any other layout costs two transpositions.
+        let is_unproved =
+            self.input.rank() == 4 && (!self.is_plain || (self.gives_weight_gradient && self.may_overstep));
+        let gains_little = is_depthwise || is_small || is_unproved;
+        let is_cpu_half = self.input.device == Device::Cpu && matches!(self.input.dtype, DType::BF16 | DType::F16);
+        is_cpu_half && (machine.slow.contains(&self.input.dtype) || (machine.outruns_library && gains_little))
+    }
+
+    fn is_dense_batch(&self) -> bool {
+        let is_alike = |ty: &TensorType| {
+            ty.is_native() && (ty.device, ty.rank()) == (self.input.device, self.input.rank()) && ty.bytes_hint() > 0
+        };
+        self.has_one_dtype && [self.input, self.weight, self.output].into_iter().all(is_alike)
+    }
+
+    /// But for its dtype and its strides.
+    fn fits_our_kernels(&self) -> bool {
+        let widest = (self.weight.sizes[0].hint() / self.groups).max(self.weight.sizes[1].hint());
+        let lanes = if widest == 1 { self.groups } else { widest };
+        let is_cpu_image = self.input.device == Device::Cpu && self.input.rank() <= 4 && self.is_dense_batch();
+        is_cpu_image && lanes >= FEWEST_LANES && self.is_constant && !self.gives_bias_gradient
+    }
+}
