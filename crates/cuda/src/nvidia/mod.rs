@@ -5,7 +5,7 @@ mod driver;
 mod nvrtc;
 
 pub use cache::Cache;
-pub use driver::Gpu;
+pub use driver::{Gpu, is_in_green_context};
 pub use nvrtc::Nvrtc;
 
 /// Declares a struct of C functions that return a status, and a constructor that finds them in a library.

@@ -21,14 +21,59 @@ functions!(Api {
     log = "nvrtcGetProgramLog"(Program, *mut u8);
     binary_size = "nvrtcGetCUBINSize"(Program, *mut usize);
     binary = "nvrtcGetCUBIN"(Program, *mut u8);
+    ptx_size = "nvrtcGetPTXSize"(Program, *mut usize);
+    ptx = "nvrtcGetPTX"(Program, *mut u8);
+    architecture_count = "nvrtcGetNumSupportedArchs"(*mut c_int);
+    architectures = "nvrtcGetSupportedArchs"(*mut u32);
     destroy = "nvrtcDestroyProgram"(*mut Program);
 });
+
+/// The code that a GPU gets, with the compute capability that it is compiled for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Target {
+    Cubin(u32),
+    /// The driver compiles it further, for any later GPU.
+    Ptx(u32),
+}
+
+impl Target {
+    fn for_gpu(architecture: u32, known: &[u32]) -> Self {
+        // A cubin also runs on later minor versions. Those between may be Tegra chips, whose cubins do not.
+        let family = architecture / 10 * 10;
+        if let Some(cubin) = [architecture, family].into_iter().find(|it| known.contains(it)) {
+            return Self::Cubin(cubin);
+        }
+        Self::Ptx(known.iter().copied().filter(|&it| it < architecture).max().unwrap_or(architecture))
+    }
+
+    fn option(self) -> String {
+        match self {
+            Self::Cubin(architecture) => format!("--gpu-architecture=sm_{architecture}"),
+            Self::Ptx(architecture) => format!("--gpu-architecture=compute_{architecture}"),
+        }
+    }
+}
 
 pub struct Nvrtc {
     api: Api,
     version: (c_int, c_int),
+    /// The compute capabilities that it knows.
+    architectures: Vec<u32>,
     /// NVRTC opens its built-ins by name, which finds them only if they are loaded already.
     _builtins: Option<libloading::Library>,
+}
+
+impl Api {
+    fn known_architectures(&self) -> Vec<u32> {
+        let mut count = 0;
+        // SAFETY: the first call writes the number of integers that the second writes.
+        unsafe {
+            (self.architecture_count)(&mut count);
+            let mut architectures = vec![0; count as usize];
+            (self.architectures)(architectures.as_mut_ptr());
+            architectures
+        }
+    }
 }
 
 impl Nvrtc {
@@ -50,7 +95,8 @@ impl Nvrtc {
                         (api.version)(&mut major, &mut minor);
                         libloading::Library::new(path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}")))
                     };
-                    return Ok(Self { api, version: (major, minor), _builtins: builtins.ok() });
+                    let architectures = api.known_architectures();
+                    return Ok(Self { api, version: (major, minor), architectures, _builtins: builtins.ok() });
                 }
                 Err(error) => complaints.push(error.to_string()),
             }
@@ -63,12 +109,13 @@ impl Nvrtc {
         recipe(self.version, &source.text, architecture)
     }
 
-    /// The cubin for a compute capability, such as 90.
+    /// The cubin for a compute capability, such as 90. A GPU of a family that NVRTC does not know gets PTX.
     pub fn compile(&self, source: &Source, architecture: u32) -> Result<Vec<u8>, Error> {
         let failure = |log: String| Error::Compile { name: source.entries.join(", "), log };
         let c_string = |text: String| CString::new(text).map_err(|error| failure(error.to_string()));
         let text = c_string(format!("{PRELUDE}{}", source.text))?;
-        let options = OPTIONS.map(String::from).into_iter().chain([format!("--gpu-architecture=sm_{architecture}")]);
+        let target = Target::for_gpu(architecture, &self.architectures);
+        let options = OPTIONS.map(String::from).into_iter().chain([target.option()]);
         let options = options.map(c_string).collect::<Result<Vec<_>, _>>()?;
         let options: Vec<*const c_char> = options.iter().map(|option| option.as_ptr()).collect();
 
@@ -81,7 +128,11 @@ impl Nvrtc {
                 return Err(failure(format!("nvrtcCreateProgram gave status {status}")));
             }
             let status = (api.compile)(program, options.len() as c_int, options.as_ptr());
-            let (measure, fetch) = if status == 0 { (api.binary_size, api.binary) } else { (api.log_size, api.log) };
+            let (measure, fetch) = match (status, target) {
+                (0, Target::Cubin(_)) => (api.binary_size, api.binary),
+                (0, Target::Ptx(_)) => (api.ptx_size, api.ptx),
+                _ => (api.log_size, api.log),
+            };
             measure(program, &mut size);
             let mut output = vec![0; size];
             fetch(program, output.as_mut_ptr());
@@ -115,6 +166,13 @@ mod tests {
         {
             assert!(message.contains(part), "{message}");
         }
+    }
+
+    #[test]
+    fn an_unknown_gpu_gets_its_familys_cubin_or_ptx() {
+        let targets = [86, 103, 121, 110, 130].map(|gpu| Target::for_gpu(gpu, &[80, 86, 90, 100, 101, 120]));
+        let [cubin, ptx] = [Target::Cubin, Target::Ptx];
+        assert_eq!(targets, [cubin(86), cubin(100), cubin(120), ptx(101), ptx(120)]);
     }
 
     #[test]

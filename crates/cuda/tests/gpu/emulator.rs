@@ -1,6 +1,7 @@
 //! A device that builds generated code with the system's C++ compiler and runs it on this thread.
 
 use std::fmt::Write as _;
+use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -52,6 +53,11 @@ fn translation_unit(sources: &[&Source]) -> String {
 }
 
 fn build(text: &str) -> &'static Library {
+    build_then(text, |_, library| library)
+}
+
+/// The library's file is there until `then` returns.
+pub fn build_then<T>(text: &str, then: impl FnOnce(&Path, &'static Library) -> T) -> T {
     static BUILDS: AtomicUsize = AtomicUsize::new(0);
     let name = format!("firesteel-emulated-{}-{}", std::process::id(), BUILDS.fetch_add(1, Ordering::Relaxed));
     let (source, library) = (std::env::temp_dir().join(&name).with_extension("cpp"), std::env::temp_dir().join(name));
@@ -61,8 +67,9 @@ fn build(text: &str) -> &'static Library {
     assert!(output.status.success(), "{:.3000}", String::from_utf8_lossy(&output.stderr));
     // SAFETY: the library has no initializers.
     let loaded = unsafe { Library::new(&library) }.unwrap();
+    let result = then(&library, Box::leak(Box::new(loaded)));
     [source, library].iter().for_each(|path| std::fs::remove_file(path).unwrap());
-    Box::leak(Box::new(loaded))
+    result
 }
 
 impl Device for Emulator {
