@@ -43,7 +43,7 @@ impl Trial {
     }
 
     fn of_call(graph: &Graph, call: &Call<Value>, results: &[Outcome<TensorType>]) -> Option<Self> {
-        let known = Known { results: Some(results), writes: !call.writes.is_empty(), checked: false };
+        let known = Known { results: Some(results), writes: !call.writes.is_empty(), ..Known::default() };
         Self::run(&call.op, &types_of(&call.args, |&value| graph.ty(value).clone()), known)
     }
 
@@ -174,7 +174,7 @@ pub fn effect<T>(call: &Call<T>, type_of: impl Fn(&T) -> TensorType) -> Effect {
     let args = types_of(&call.args, &type_of);
     let results: Vec<_> = call.results.iter().map(|result| result.map(&type_of)).collect();
     let recorded = Some(&results[..]).filter(|results| !results.is_empty());
-    let known = Known { results: recorded, writes: !call.writes.is_empty(), checked: true };
+    let known = Known { results: recorded, writes: !call.writes.is_empty(), checked: true, ..Known::default() };
     let safe = match Trial::run(&call.op, &args, known) {
         Some(trial) => !trial.prims().any(|prim| matches!(prim, Prim::Check { .. })),
         None => matches!(operator.kind, Kind::View | Kind::Library) || stated_types(&call.op, &args).is_some(),

@@ -26,6 +26,8 @@ pub struct Machine<'a> {
     pub convolves: bool,
     /// Whether [`crate::fusable_dropouts`] become primitives, and not library calls.
     pub fuses_dropout: bool,
+    /// Whether eager's clamps on a GPU take -0.0 as less than 0.0, as they do before torch 2.14.
+    pub orders_zeros: bool,
 }
 
 /// Every result has the strides of its node's type. Data is checked only for calls that are not [`Effect::Pure`].
@@ -70,7 +72,8 @@ fn lower_call(
     machine: Machine,
 ) -> Slots<Value> {
     builder.begin(call.op.clone(), call.loc.clone());
-    let known = Known { results: Some(results), writes: !call.writes.is_empty(), checked: call.effect != Effect::Pure };
+    let (writes, checked) = (!call.writes.is_empty(), call.effect != Effect::Pure);
+    let known = Known { results: Some(results), writes, checked, orders_zeros: machine.orders_zeros };
     if let Ok(values) = builder.attempt(|builder| lower_natively(builder, &call.op, &call.args, known).ok_or(())) {
         return values;
     }

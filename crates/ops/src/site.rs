@@ -28,6 +28,8 @@ pub(crate) struct Known<'a> {
     pub writes: bool,
     /// Whether its data needs checking.
     pub checked: bool,
+    /// As in [`crate::Machine`].
+    pub orders_zeros: bool,
 }
 
 /// The dtypes that a pointwise operator has kernels for.
@@ -173,9 +175,14 @@ impl<'a> Site<'a> {
         if let Some(value) = scalar.as_const().map(Element::to_f64) {
             require((least..=most).contains(&value) || dtype == DType::Bool || dtype.is_float() && !value.is_finite())?;
         } else if narrow && self.known.checked {
-            self.ensure_fits(number(DType::F64), dtype, (least, most));
+            self.ensure_fits(self.on_host(scalar, DType::F64), dtype, (least, most));
         }
         Some(number(dtype))
+    }
+
+    /// A number to check where eager does, on the host. A check that fails on a GPU would end the process's use of it.
+    pub fn on_host(&self, scalar: &Scalar, dtype: DType) -> Expr<'a> {
+        self.build(|builder| builder.scalar(scalar, dtype, Device::Cpu))
     }
 
     /// Fails the run if an `F64` lies beyond these limits of `dtype`. A float dtype also holds NaN and the infinities.

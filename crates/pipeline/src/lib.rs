@@ -47,7 +47,7 @@ pub fn machine(fuses_dropout: bool) -> Machine<'static> {
 
 pub fn machine_with(isa: Isa, fuses_dropout: bool) -> Machine<'static> {
     let convolves = Convolver::new(isa).is_some();
-    Machine { slow: slow_dtypes(), outruns_library: !library_is_tuned(), convolves, fuses_dropout }
+    Machine { slow: slow_dtypes(), outruns_library: !library_is_tuned(), convolves, fuses_dropout, orders_zeros: false }
 }
 
 /// As [`lower_for`], for [`machine`].

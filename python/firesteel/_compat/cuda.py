@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+GPU_CLAMPS_ORDER_ZEROS = torch.__version__ < "2.14"
+"""Whether -0.0 is less than 0.0 to `clamp`, `relu` and `hardtanh`. It was read from each release's machine code."""
+
 
 def cuda_stream(device: int) -> int:
     return int(torch._C._cuda_getCurrentRawStream(device))

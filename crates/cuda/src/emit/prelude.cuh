@@ -23,6 +23,8 @@ DEV u32 fma_bf16_pair(u32 a, u32 b, u32 c) {
 }
 DEV float least(float a, float b) { float x; asm("min.NaN.f32 %0, %1, %2;" : "=f"(x) : "f"(a), "f"(b)); return x; }
 DEV float greatest(float a, float b) { float x; asm("max.NaN.f32 %0, %1, %2;" : "=f"(x) : "f"(a), "f"(b)); return x; }
+DEV double least(double a, double b) { return a != a || b != b ? a + b : fmin(a, b); }
+DEV double greatest(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
 DEV void prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(p))); }
 template <class I, class F> DEV I truncated(F x) { return (I)x; }
 DEV void fault(const char* message, u32 code, i64 witness) { __assertfail(message, "firesteel", code, "kernel", 1); }

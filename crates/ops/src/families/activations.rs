@@ -26,7 +26,7 @@ fn linear_in_gradient<'t>(t: &'t mut Table, name: &'static str) -> &'t mut Opera
 
 fn piecewise(t: &mut Table) {
     t.op("relu")
-        .lower(|c| c.map(Numbers, [0], |[x]| Some(bounded(x, Binary::Max, x.number(0)))))
+        .lower(|c| c.map(Numbers, [0], |[x]| Some(bounded(c, x, Binary::Max, x.number(0)))))
         .grad(0, |d, g| Some(g.call("threshold_backward", args![d.result(0)?, 0])));
     t.op("threshold")
         .lower(|c| {
@@ -63,7 +63,7 @@ fn piecewise(t: &mut Table) {
     activation(t, "softshrink", "softshrink_backward").lower(|c| {
         let (dtype, [x]) = c.promote(Floats, [0])?;
         let width = c.fitted(&c.scalar(1)?, dtype)?.widen();
-        c.ensure(width.ge(0), "lambda must be in range [0, input.dtype.max]");
+        c.ensure(c.on_host(&c.scalar(1)?, DType::F64).ge(0), "lambda must be in range [0, input.dtype.max]");
         // NaN or +0, as in eager's vector loop. Its loop for strided tensors keeps the sign of `x`.
         let inside = x * 0.0 + 0.0;
         Some(x.gt(width).select(x - width, x.lt(-width).select(x + width, inside)).cast(dtype))
@@ -93,7 +93,7 @@ fn saturating(t: &mut Table) {
         let (dtype, [x]) = c.promote(Numbers, [0])?;
         require(dtype != DType::U8)?;
         let [low, high] = [1, 2].map(|at| Some(c.fitted(&c.scalar(at)?, dtype)?.widen()));
-        Some(bounded(bounded(x, Binary::Max, low?), Binary::Min, high?).cast(dtype))
+        Some(bounded(c, bounded(c, x, Binary::Max, low?), Binary::Min, high?).cast(dtype))
     });
     linear_in_gradient(t, "hardtanh_backward").flat(1).lower(|c| {
         c.map(Floats, [0, 1], |[g, x]| {

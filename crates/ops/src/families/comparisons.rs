@@ -112,15 +112,18 @@ fn clamp<'a>(c: &Site<'a>, low: usize, high: usize) -> Option<Expr<'a>> {
             Some(bound) => c.fitted(&bound, dtype)?.widen(),
             None => c.operand(at, dtype, false)?,
         };
-        x = bounded(x, op, bound);
+        // With one bound that is a tensor, eager runs `maximum` or `minimum`.
+        let is_extreme = !c.on_cpu() && args.len() == 2 && c.tensor(at).is_some();
+        x = if is_extreme { x.binary(op, bound) } else { bounded(c, x, op, bound) };
     }
     Some(x.cast(dtype))
 }
 
-/// The `Max` or `Min` of `x` and `bound`. As in eager, a zero bound leaves the sign of a zero alone.
-pub(super) fn bounded<'a>(x: Expr<'a>, op: Binary, bound: Expr<'a>) -> Expr<'a> {
+/// The `Max` or `Min` of `x` and `bound`. A zero bound leaves the sign of a zero alone wherever eager's does.
+pub(super) fn bounded<'a>(c: &Site<'a>, x: Expr<'a>, op: Binary, bound: Expr<'a>) -> Expr<'a> {
     let constant = bound.as_const();
-    if !x.dtype().is_float() || constant.is_some_and(|bound| bound.is_true()) {
+    let orders_zeros = c.known.orders_zeros && !c.on_cpu();
+    if !x.dtype().is_float() || orders_zeros || constant.is_some_and(|bound| bound.is_true()) {
         return x.binary(op, bound);
     }
     let is_beyond = if op == Binary::Max { x.lt(bound) } else { x.gt(bound) };

@@ -39,7 +39,9 @@ pub(super) fn filler<'a>(c: &Site<'a>, at: usize, dtype: DType) -> Option<Expr<'
     require(value.rank() == 0)?;
     if promote(value.dtype(), dtype) != dtype {
         require(matches!(dtype, DType::F32 | DType::BF16))?;
-        c.ensure_fits(value.cast(DType::F64), dtype, limits(dtype));
+        // Eager reads a GPU's number back to check it, and raises an error that the process survives.
+        let checked = if c.on_cpu() { value } else { c.on_host(&value.as_const()?.to_f64().into(), DType::F64) };
+        c.ensure_fits(checked.cast(DType::F64), dtype, limits(dtype));
     }
     Some(value.cast(dtype))
 }

@@ -106,7 +106,9 @@ fn composite(t: &mut Table) {
             let eps = if c.given(2) { c.number(2)? } else { -1.0 };
             c.map(Floats, [0, 1], |[g, x]| {
                 let (low, outside) = if eps < 0.0 { (x.number(0), f64::NAN) } else { (x.number(eps), 0.0) };
-                Some((x.ge(low) & x.le(1.0 - low)).select(g / (x * (1.0 - x)), outside))
+                // A GPU lets the gradient pass a NaN.
+                let inside = if c.on_cpu() { x.ge(low) & x.le(1.0 - low) } else { !(x.lt(low) | x.gt(1.0 - low)) };
+                Some(inside.select(g / (x * (1.0 - x)), outside))
             })
         });
     t.op("nan_to_num")

@@ -36,7 +36,8 @@ impl Axes {
         let count = x.count(&axes.dims);
         require(count != 0)?;
         if !Size::ZERO.surely_lt(&count) {
-            c.ensure_or(c.length(count).gt(0), error, "Expected reduction dim to have non-zero size.");
+            let count = c.on_host(&count.into(), DType::I64);
+            c.ensure_or(count.gt(0), error, "Expected reduction dim to have non-zero size.");
         }
         Some(axes)
     }

@@ -1,8 +1,10 @@
 //! The lowerings that only a GPU gets, run by the reference interpreter.
 
-use firesteel_ir::graph::Graph;
-use firesteel_ir::prim::Prim;
-use firesteel_ir::{Arg, Bindings, Call, DType, Device, Effect, Element, ElementOp, Outcome, SourceLoc, TensorType};
+use firesteel_ir::graph::{Graph, Value};
+use firesteel_ir::prim::{self, Prim};
+use firesteel_ir::{
+    Arg, Bindings, Call, DType, Device, Effect, Element, ElementOp, Outcome, ScalarKind, SourceLoc, Symbol, TensorType,
+};
 use firesteel_ops::Machine;
 use firesteel_reference::prim::{interpret, interpret_with};
 use firesteel_reference::{Tensor, indices};
@@ -93,4 +95,57 @@ fn only_a_tiny_product_becomes_primitives() {
     let [ours, library] = [Device::Cuda(0), Device::Cpu]
         .map(|device| interpret(&lowered(device, 7), &inputs, &mut Bindings::default()).unwrap().outputs[0].to_f64());
     assert_eq!(ours, library);
+}
+
+/// `aten.{op}` of a vector on a GPU and of `others`, giving a tensor like the vector, lowered with its checks.
+fn lower_call(op: &str, dtype: DType, others: impl FnOnce(&mut Graph) -> Vec<Arg<Value>>) -> prim::Graph {
+    firesteel_ops::lower(&one_call(op, dtype, others)).unwrap()
+}
+
+fn one_call(op: &str, dtype: DType, others: impl FnOnce(&mut Graph) -> Vec<Arg<Value>>) -> Graph {
+    let (mut graph, ty) = (Graph::default(), on_gpu(dtype, &[2]));
+    let args = [vec![Arg::Tensor(graph.add_input(ty.clone(), false))], others(&mut graph)].concat();
+    let call = Call { effect: Effect::Checked, ..Call::new(format!("aten.{op}").as_str(), args, SourceLoc::default()) };
+    graph.outputs = vec![graph.push_one(call, ty)];
+    graph
+}
+
+#[test]
+fn what_eager_checks_on_the_host_is_no_device_side_assertion() {
+    let number = |kind| Arg::Scalar(Symbol { id: 0, kind, least: None, hint: 3 }.into());
+    let tensor = |graph: &mut Graph, dtype, sizes| Arg::Tensor(graph.add_input(on_gpu(dtype, sizes), false));
+    let checked_on = |lowered: &prim::Graph| -> Vec<Device> {
+        let checks = lowered.nodes.values().filter(|node| matches!(node.prim, Prim::Check { .. }));
+        checks.map(|node| node.ty.device).collect()
+    };
+    let by_numbers = [
+        lower_call("masked_fill.Scalar", DType::I8, |it| vec![tensor(it, DType::Bool, &[2]), number(ScalarKind::Int)]),
+        lower_call("pow.Tensor_Scalar", DType::I64, |_| vec![number(ScalarKind::Int)]),
+        lower_call("softshrink.default", DType::F64, |_| vec![number(ScalarKind::Float)]),
+    ];
+    by_numbers.iter().for_each(|lowered| assert_eq!(checked_on(lowered), [Device::Cpu]));
+
+    let by_tensor = lower_call("masked_fill.Tensor", DType::F32, |it| {
+        vec![tensor(it, DType::Bool, &[2]), tensor(it, DType::F64, &[])]
+    });
+    assert!(checked_on(&by_tensor).is_empty() && by_tensor.nodes.values().any(|it| matches!(it.prim, Prim::Call(_))));
+}
+
+#[test]
+fn the_gradient_of_a_clamped_logit_passes_a_nan() {
+    let input = |graph: &mut Graph| Arg::Tensor(graph.add_input(on_gpu(DType::F32, &[2]), false));
+    let lowered = lower_call("logit_backward.default", DType::F32, |it| vec![input(it), Arg::Scalar(0.1.into())]);
+    let inputs = [[1.0, 1.0], [f64::NAN, 2.0]].map(|it| Tensor::from_f64(DType::F32, &[2], &it));
+    let gradient = interpret(&lowered, &inputs, &mut Bindings::default()).unwrap().outputs[0].to_f64();
+    assert!(gradient[0].is_nan() && gradient[1] == 0.0, "{gradient:?}");
+}
+
+#[test]
+fn a_clamp_is_a_maximum_only_where_eagers_orders_zeros() {
+    let graph = one_call("clamp_min.default", DType::F32, |_| vec![Arg::Scalar(0.into())]);
+    for orders_zeros in [false, true] {
+        let lowered = firesteel_ops::lower_for(&graph, Machine { orders_zeros, ..Machine::default() }).unwrap();
+        let is_maximum = |prim: &Prim| matches!(prim, Prim::Map(ElementOp::Binary(firesteel_ir::Binary::Max), _));
+        assert_eq!(lowered.nodes.values().any(|node| is_maximum(&node.prim)), orders_zeros);
+    }
 }

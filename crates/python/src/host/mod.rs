@@ -21,6 +21,7 @@ pub use dropout::fuses_dropout;
 use firesteel_cpu::Isa;
 use firesteel_ir::Bindings;
 use firesteel_ir::program::Program;
+use firesteel_ops::Machine;
 use firesteel_runtime::{Executable, memory};
 use library::Library;
 pub use operator::Operator;
@@ -120,6 +121,13 @@ pub fn isa() -> PyResult<Isa> {
         Err(unknown) => Err(unknown.to_string()),
     }
     .map_err(|problem| PyValueError::new_err(format!("FIRESTEEL_ISA: {problem}")))
+}
+
+/// What lowering must know of this processor and this torch.
+pub fn machine(fuses_dropout: bool) -> PyResult<Machine<'static>> {
+    let orders_zeros =
+        Python::attach(|py| py.import("firesteel._compat")?.getattr("GPU_CLAMPS_ORDER_ZEROS")?.extract())?;
+    Ok(Machine { orders_zeros, ..firesteel_pipeline::machine_with(isa()?, fuses_dropout) })
 }
 
 #[pyfunction]

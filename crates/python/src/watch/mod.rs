@@ -99,7 +99,8 @@ pub fn timed<T>(stage: &str, work: impl FnOnce() -> T) -> T {
 
 /// Shows a graph as lowering will see it.
 pub fn laid_out(graph: &Graph, hidden: Hidden) -> PyResult<()> {
-    let stage = || firesteel_ops::choose_layouts(graph, hidden).as_ref().unwrap_or(graph).to_stage();
+    let machine = crate::host::machine(false)?;
+    let stage = || firesteel_ops::assign_layouts(graph, hidden, machine).as_ref().unwrap_or(graph).to_stage();
     notify(|observer| observer.call_method1("made", ("layouts", stage())).map(drop)).map(drop)
 }
 
