@@ -2,6 +2,9 @@
 
 A graph writes its outputs to the same memory every time, so it is replayed only while nobody holds any of them.
 Otherwise another graph is captured, up to a limit, past which the program simply runs.
+
+Each graph keeps all the memory that its program uses. That much is granted to a program for one set of sizes, and all
+further sizes in the process share a fixed amount.
 """
 
 import contextlib
@@ -10,6 +13,7 @@ import gc
 import logging
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
@@ -20,10 +24,12 @@ from firesteel import _compat, _core
 Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
 MOST_GRAPHS = 4
-"""For one set of sizes. Each keeps all the memory that the program uses."""
+"""For one set of sizes."""
 MOST_CAPTURES = 12
 """For one set of sizes, replaced graphs included: inputs that never settle are not worth more."""
-MOST_VARIANTS = 32
+MOST_VARIANTS = 256
+MOST_FURTHER_BYTES = 256 << 20
+"""For each GPU. Programs that need much memory do enough work to gain little from a graph."""
 
 _log = logging.getLogger("firesteel")
 _capturing = threading.Lock()
@@ -104,20 +110,45 @@ class _Graph:
 class _Variant:
     def __init__(self, addresses: list[int]) -> None:
         self.first_addresses = addresses
+        self.reserved = 0
+        """Bytes, those of replaced graphs included: the allocator keeps them until it runs out."""
         self.moving: set[int] = set()
         self.graphs: list[_Graph] = []
         self.captures = 0
         self.threads: set[int] = set()
 
 
+class _Budget:
+    """Decides which variants on one GPU may capture. It forgets those of a program that is gone."""
+
+    def __init__(self) -> None:
+        self.admitted: weakref.WeakKeyDictionary[_Variant, tuple[int, Hashable, bool]] = weakref.WeakKeyDictionary()
+        """The family and key of each, and whether its family had a graph for another key before."""
+        self.lock = threading.Lock()
+
+    def admits(self, variant: _Variant, family: int, key: Hashable) -> bool:
+        with self.lock:
+            entries = list(self.admitted.items())
+            first_keys = {its_key for _, (its, its_key, further) in entries if its == family and not further}
+            is_further = bool(first_keys) and key not in first_keys
+            if is_further and sum(other.reserved for other, (*_, further) in entries if further) >= MOST_FURTHER_BYTES:
+                return False
+            self.admitted[variant] = family, key, is_further
+            return True
+
+
+_budgets: defaultdict[int, _Budget] = defaultdict(_Budget)
+
+
 class Replayer:
     """The graphs of one program on `device`, which overwrites the inputs at `written`.
 
     If the program `drops`, the alignment of an input decides its dropout's numbers, so a copy must keep it.
+    Programs of one `family` have the same steps, as those do that one function is compiled to for different sizes.
     """
 
-    def __init__(self, device: int, written: Sequence[int], drops: bool) -> None:
-        self.device, self.written = device, frozenset(written)
+    def __init__(self, device: int, written: Sequence[int], drops: bool, family: int) -> None:
+        self.device, self.written, self.family = device, frozenset(written), family
         self.empty_like: Callable[[Tensor], Tensor] = _empty_aligned_like if drops else torch.empty_like
         self.variants: dict[Hashable, _Variant] = {}
         self.lock = threading.Lock()
@@ -154,21 +185,34 @@ class Replayer:
             at for at, pair in enumerate(zip(addresses, variant.first_addresses, strict=True)) if pair[0] != pair[1]
         }
         stageable = {at for at in moved - self.written if _is_dense(inputs[at]) and addresses[at] not in _owners}
-        if not stageable <= variant.moving:
+        settled = stageable <= variant.moving
+        if settled and len(variant.graphs) == MOST_GRAPHS:
+            return None
+        if not _budgets[self.device].admits(variant, self.family, key):
+            _log.info("a program runs without a CUDA graph, because those for its other sizes hold enough memory")
+            variant.captures = MOST_CAPTURES
+            return None
+        if not settled:
             variant.moving |= stageable
             variant.graphs.clear()
-        if len(variant.graphs) == MOST_GRAPHS:
-            return None
+        return self._add_graph(variant, run, inputs)
+
+    def _add_graph(self, variant: _Variant, run: Run, inputs: Sequence[Tensor]) -> _Graph | None:
         variant.captures += 1
-        staged = [at for at in sorted(variant.moving) if addresses[at] not in _owners]
+        moving = [at for at in sorted(variant.moving) if inputs[at].data_ptr() not in _owners]
         try:
-            variant.graphs.append(_Graph(run, inputs, {at: self.empty_like(inputs[at]) for at in staged}, self.device))
+            staged = {at: self.empty_like(inputs[at]) for at in moving}
+            before = torch.cuda.memory_reserved(self.device)
+            graph = _Graph(run, inputs, staged, self.device)
         except (_RefusedError, torch.OutOfMemoryError) as error:
             # For one, a graph cannot use the allocator's cached memory, which an ordinary run can.
             _log.info("a program runs without a CUDA graph, because its capture failed: %s", error)
             variant.captures = MOST_CAPTURES
             return None
-        return variant.graphs[-1]
+        pooled = max(0, torch.cuda.memory_reserved(self.device) - before)
+        variant.reserved += pooled + sum(copy.nbytes for copy in staged.values())
+        variant.graphs.append(graph)
+        return graph
 
 
 def _is_dense(tensor: Tensor) -> bool:

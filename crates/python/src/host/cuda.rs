@@ -45,6 +45,12 @@ pub(super) fn current_stream(ordinal: u8) -> Result<usize, RunError> {
     }
 }
 
+pub(super) fn is_in_green_context(ordinal: u8) -> Result<bool, RunError> {
+    let stream = firesteel_cuda::Stream(current_stream(ordinal)?);
+    // SAFETY: torch's current stream is alive.
+    Ok(unsafe { firesteel_cuda::is_in_green_context(stream) })
+}
+
 pub(super) fn deterministic() -> Result<bool, RunError> {
     let functions = functions()?;
     // SAFETY: the context is a static, and this only reads a flag of it.

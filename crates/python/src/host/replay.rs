@@ -1,7 +1,7 @@
 //! Hands the runs of a program to `firesteel._run.replay`, which captures them as CUDA graphs, if they can be captured.
 
 use std::collections::HashSet;
-use std::hash::{Hash, Hasher};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use firesteel_ir::program::{Program, Step, View};
@@ -10,7 +10,8 @@ use firesteel_ops::RESERVE_DRAWS;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCFunction, PyDict, PyTuple};
 
-use super::{Loaded, TensorRef};
+use super::{Loaded, TensorRef, cuda};
+use crate::convert::Raise;
 
 /// The beginnings of the names of operators that are known to do nothing but queue work on the current stream.
 const CAPTURABLE: [&str; 22] = [
@@ -56,6 +57,7 @@ fn is_capturable(call: &Call<View>) -> bool {
 
 pub(super) struct Replayer {
     graphs: Py<PyAny>,
+    ordinal: u8,
     /// Whether the program has a dropout, whose numbers depend on how its operand is aligned.
     drops: bool,
 }
@@ -73,14 +75,17 @@ impl Replayer {
         let Some(device @ Device::Cuda(ordinal)) = types().next().map(|ty| ty.device) else { return Ok(None) };
         let mut capturable = types().all(|ty| ty.device == device && !ty.opaque);
         let (mut written, mut works) = (Vec::new(), false);
+        let mut family = DefaultHasher::new();
         for step in &program.steps {
             match step {
                 Step::Call(call) if &*call.op == RESERVE_DRAWS => continue,
                 Step::Call(call) => {
                     capturable &= is_capturable(call);
+                    call.op.hash(&mut family);
                     written.extend(call.writes.iter().map(|&at| call.operands()[at].buffer));
                 }
                 Step::Launch(launch) => {
+                    launch.name.hash(&mut family);
                     written.extend(program.kernels[launch.kernel].stores().map(|(to, _)| launch.buffers[to.buffer]));
                 }
                 Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) => continue,
@@ -96,8 +101,9 @@ impl Replayer {
         let drops = program.steps.iter().any(
             |step| matches!(step, Step::Call(call) if matches!(&*call.op, RESERVE_DRAWS | "aten.native_dropout.default")),
         );
-        let graphs = py.import("firesteel._run.replay")?.call_method1("Replayer", (ordinal, written, drops))?.unbind();
-        Ok(Some(Self { graphs, drops }))
+        let arguments = (ordinal, written, drops, family.finish());
+        let graphs = py.import("firesteel._run.replay")?.call_method1("Replayer", arguments)?.unbind();
+        Ok(Some(Self { graphs, ordinal, drops }))
     }
 
     /// No size of such a program depends on data, so the run binds nothing that the caller needs.
@@ -108,6 +114,10 @@ impl Replayer {
         inputs: Vec<Bound<'py, PyAny>>,
         bindings: &mut Bindings,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        // A graph would keep the multiprocessors of the context that it was captured in.
+        if cuda::is_in_green_context(self.ordinal).map_err(Raise::raise)? {
+            return loaded.run(py, inputs, bindings);
+        }
         let Some(key) = key(&inputs, bindings, self.drops) else { return loaded.run(py, inputs, bindings) };
         let (loaded, bindings) = (loaded.clone(), bindings.clone());
         let run = move |args: &Bound<'_, PyTuple>, _: Option<&Bound<'_, PyDict>>| -> PyResult<Vec<Py<PyAny>>> {
