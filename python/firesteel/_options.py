@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from firesteel import _core
 from firesteel._budget import UNLIMITED, Budget
 
 # They tune Inductor. Those that use CUDA graphs there do so here, and the rest change nothing.
@@ -39,6 +40,7 @@ class Options:
     def parse(mode: str | None = None, options: Mapping[str, object] | None = None) -> "Options":
         """Reads the arguments of `torch.compile`. The environment gives what they leave out."""
         options = options or {}
+        _core.chosen_isa()  # Raises for a bad FIRESTEEL_ISA, which later would only fail the compile.
         if mode is not None:
             _one_of(MODES, mode, "mode")
         for name in options:

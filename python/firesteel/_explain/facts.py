@@ -99,10 +99,7 @@ def _program(tap: Tap, shown: _core.Run, runs: Iterable[_core.Run], calls: int, 
         step = {name: value for name, value in planned.items() if name not in _INTERNAL}
         steps.append({**step, "seconds": None if planned["timed"] is None else times[planned["timed"]]})
         if step["kernel"] is not None and str(step["kernel"]) not in kernels:
-            units = (
-                0 if step["device"] == "cpu" else torch.cuda.get_device_properties(step["device"]).multi_processor_count
-            )
-            code = _core.kernel_code(tap.stages["program"], step["kernel"], units)
+            code = _core.kernel_code(tap.stages["program"], step["kernel"])
             kernels[str(step["kernel"])] = dict(zip(("loops", "target", "code"), code, strict=True))
     return {"role": tap.role, "calls": calls, "seconds": sum(times), "steps": steps, "kernels": kernels}
 

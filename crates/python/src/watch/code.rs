@@ -1,5 +1,6 @@
 //! The code of a kernel, for people: its loops, and the assembly or CUDA C that is generated from them.
 
+use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use firesteel_cuda::{Backend, Error, Function, Job, Source, Stream};
@@ -13,7 +14,7 @@ use crate::convert::catch_panic;
 
 /// The text form of a program's kernel, the name of its target, and its code for that target if there is any.
 #[pyfunction]
-pub fn kernel_code(program: &Stage, index: usize, multiprocessors: u32) -> PyResult<(String, String, Option<String>)> {
+pub fn kernel_code(py: Python<'_>, program: &Stage, index: usize) -> PyResult<(String, String, Option<String>)> {
     catch_panic(|| {
         let program = program.program()?;
         let launches =
@@ -23,14 +24,17 @@ pub fn kernel_code(program: &Stage, index: usize, multiprocessors: u32) -> PyRes
         let (kernel, isa) = (&program.kernels[index], crate::host::isa()?);
         let (target, code) = match launch.device {
             Device::Cpu => (isa.to_string(), firesteel_cpu::listing(kernel, isa)),
-            Device::Cuda(_) => ("CUDA C".to_owned(), cuda_source(kernel, launch, multiprocessors)),
+            Device::Cuda(ordinal) => {
+                let gpu = py.import("torch.cuda")?.call_method1("get_device_properties", (ordinal,))?;
+                ("CUDA C".to_owned(), cuda_source(kernel, launch, gpu.getattr("multi_processor_count")?.extract()?))
+            }
         };
         Ok((firesteel_text::print(kernel), target, code))
     })
 }
 
 /// For aligned buffers and the sizes of the first call, and without the checks of indices.
-fn cuda_source(kernel: &Kernel, launch: &Launch, multiprocessors: u32) -> Option<String> {
+fn cuda_source(kernel: &Kernel, launch: &Launch, multiprocessors: NonZeroU32) -> Option<String> {
     let text = Arc::new(Mutex::default());
     let job = Job { kernel, name: &launch.name, messages: vec![None; launch.failures.len()] };
     Backend::new(Listener { multiprocessors, text: text.clone() }).compile(vec![job], &[vec![0]]).ok()?;
@@ -39,13 +43,13 @@ fn cuda_source(kernel: &Kernel, launch: &Launch, multiprocessors: u32) -> Option
 
 /// A device that only keeps the sources that it is given.
 struct Listener {
-    multiprocessors: u32,
+    multiprocessors: NonZeroU32,
     text: Arc<Mutex<String>>,
 }
 
 impl firesteel_cuda::Device for Listener {
     fn multiprocessors(&self) -> u32 {
-        self.multiprocessors
+        self.multiprocessors.get()
     }
 
     fn load(&self, sources: &[&Source]) -> Result<Vec<Vec<Function>>, Error> {

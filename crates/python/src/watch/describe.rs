@@ -7,7 +7,7 @@ use cranelift_entity::SecondaryMap;
 use firesteel_autograd::{Decision, Reason};
 use firesteel_ir::graph::{Graph, NodeId};
 use firesteel_ir::program::{Buffer, Program, Step, View};
-use firesteel_ir::{Bindings, Call, Effect, Outcome, SourceLine, SourceLoc, TensorType};
+use firesteel_ir::{Bindings, Call, Device, Effect, Outcome, SourceLine, SourceLoc, TensorType};
 use firesteel_ops::RESERVE_DRAWS;
 use firesteel_runtime::Performer;
 use pyo3::prelude::*;
@@ -116,13 +116,18 @@ pub fn describe_steps(graph: &Stage, program: &Stage, run: &Run) -> PyResult<Pro
             let nodes = members.pop_front_if(|(own, _)| *own == name).map(|(_, nodes)| nodes).unwrap_or_default();
             let types = |views: &[View]| views.iter().map(|view| spell(&type_of(program, view), bindings)).collect();
             let main = writes.first().or(reads.first()).map(|view| &program.buffers[view.buffer]);
+            let device = match step {
+                // A kernel that only checks positions reads and writes nothing.
+                Step::Launch(launch) => launch.device,
+                _ => main.map_or(Device::Cpu, |ty| ty.device),
+            };
             steps.push(StepFacts {
                 kind,
                 name,
                 operators: nodes.into_iter().map(|node| operator_facts(graph, node)).collect(),
                 why,
                 kernel,
-                device: main.map_or("cpu".into(), |ty| ty.device.to_string()),
+                device: device.to_string(),
                 dtype: main.map_or(String::new(), |ty| ty.dtype.to_string()),
                 reads: types(&reads),
                 writes: types(&writes),
@@ -152,7 +157,7 @@ fn members(graph: &Graph, program: &Program) -> PyResult<VecDeque<(String, Vec<N
         node.call.loc = SourceLoc(Some(tag));
     }
     let fuses_dropout = program.steps.iter().any(|step| matches!(step, Step::Call(call) if &*call.op == RESERVE_DRAWS));
-    let machine = firesteel_pipeline::machine(fuses_dropout);
+    let machine = crate::host::machine(fuses_dropout)?;
     let primitives = firesteel_ops::lower_for(&tagged, machine).map_err(Raise::raise)?;
     let identify = |(name, locs): (String, Vec<SourceLoc>)| {
         let mut found: Vec<_> =
