@@ -10,6 +10,7 @@ import os
 import pytest
 import torch
 import torch._dynamo
+from isolation import end_if_the_gpu_is_lost
 from torch._dynamo.variables.torch import get_overridable_functions
 from torch.utils._device import _device_constructors
 
@@ -28,6 +29,7 @@ DYNAMO_SETTINGS = (
     "suppress_errors",
     "optimize_ddp",
 )
+ONLY_FOR_A_GPU = ("test_cuda.py", "test_cuda_surroundings.py")
 SETTINGS_BEFORE = pytest.StashKey()
 
 
@@ -36,14 +38,16 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
-    return (collection_path.name == "test_cuda.py" and config.getoption("--device") != "cuda") or None
+    return (collection_path.name in ONLY_FOR_A_GPU and config.getoption("--device") != "cuda") or None
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu: is about the CPU, and stays there under --device cuda")
-    # In torch 2.11, Dynamo does not let the default device reach `arange`, `rand` or `tensor`.
     if config.getoption("--device") == "cuda":
+        # In torch 2.11, Dynamo does not let the default device reach `arange`, `rand` or `tensor`.
         get_overridable_functions().update(_device_constructors())
+        # By default cuDNN rounds float32 operands to ten bits, which no tolerance for float32 allows.
+        torch.backends.cudnn.allow_tf32 = False
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -97,7 +101,10 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item):
     """Which tests share a process depends on timing, so a setting left behind would fail others only now and then."""
-    result = yield
+    try:
+        result = yield
+    finally:
+        end_if_the_gpu_is_lost(item)
     assert process_settings() == item.stash[SETTINGS_BEFORE], "the test changed a setting of the whole process"
     return result
 

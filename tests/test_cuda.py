@@ -141,6 +141,23 @@ def test_a_bad_index_is_a_device_side_assertion(expression):
     assert ends_in_a_device_assertion(evaluate_on_bad_data, expression)
 
 
+def test_a_report_has_the_code_of_every_kernel():
+    report = firesteel.explain(lambda x: x[torch.arange(4, device=x.device)].sin(), randn(5, 9))
+    [program] = report.data["graphs"][0]["programs"]
+    assert {step["device"] for step in program["steps"]} == {"cuda:0"}
+    assert all("__global__" in kernel["code"] for kernel in program["kernels"].values())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_clamped_zeros_have_the_signs_of_eager(dtype):
+    def f(x, y):
+        return x.relu(), x.clamp(max=0), x.clamp(-0.0, 1), F.hardtanh(x, 0, 1), x.clamp(y, y + 1), x.clamp(y - 1, y)
+
+    x, y = torch.cartesian_prod(*[torch.tensor([0.0, -0.0], dtype=dtype)] * 2).unbind(1)
+    for got, want in zip(firesteel.compile(f)(x, y), f(x, y), strict=True):
+        assert torch.equal(got.signbit(), want.signbit())
+
+
 def test_the_deterministic_flag_is_read_at_each_launch():
     table, index = randn(3, 64, requires_grad=True), torch.randint(3, (4096,), device="cuda")
     y, tangent = firesteel.compile(lambda table: table[index] * 2)(table), randn(4096, 64)

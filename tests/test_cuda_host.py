@@ -1,17 +1,25 @@
-"""The host's part of fused dropout and of CUDA graphs, as far as CPU tensors can stand in for a GPU's."""
+"""The host's part of fused dropout, of CUDA graphs and of reports, as far as CPU tensors can stand in for a GPU's."""
 
+import collections
 import contextlib
 import functools
 import threading
+import types
 
 import pytest
 import torch
+from isolation import end_if_the_gpu_is_lost
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from firesteel import _compat, _core
+from firesteel import Unsupported, _compat, _core
+from firesteel._compile.compilation import Compilation, recording_state
+from firesteel._observe.watch import Observer, watching
 from firesteel._run import dropout, replay
 
 pytestmark = pytest.mark.cpu
 CPU = torch.device("cpu")
+GRAPH_BYTES = replay.MOST_FURTHER_BYTES // 3 + 1
 
 
 def test_the_dropout_trial_passes_equal_kernels_and_leaves_no_trace():
@@ -67,6 +75,8 @@ def captured(monkeypatch):
             return self.run([self.staged[at].copy_(x) if at in self.staged else x for at, x in enumerate(inputs)])
 
     monkeypatch.setattr(replay, "_Graph", Graph)
+    monkeypatch.setattr(replay, "_budgets", collections.defaultdict(replay._Budget))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: len(graphs) * GRAPH_BYTES)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(_compat, "cuda_stream", lambda device: 0)
     return graphs
@@ -83,7 +93,7 @@ def captured(monkeypatch):
 )
 def test_a_graph_is_replayed_only_under_the_flags_of_its_capture(captured, request, owner, flag):
     request.addfinalizer(functools.partial(setattr, owner, flag, getattr(owner, flag)))
-    replayer, inputs = replay.Replayer(0, [], False), [torch.ones(3)]
+    replayer, inputs = replay.Replayer(0, [], False, 0), [torch.ones(3)]
     for count in 1, 2:
         for _ in range(3):
             replayer(list, inputs, "sizes")
@@ -92,7 +102,7 @@ def test_a_graph_is_replayed_only_under_the_flags_of_its_capture(captured, reque
 
 
 def test_a_copied_input_of_dropout_keeps_its_alignment(captured):
-    replayer, memory = replay.Replayer(0, [], True), torch.arange(100.0)
+    replayer, memory = replay.Replayer(0, [], True, 0), torch.arange(100.0)
     for start in 1, 5, 9:
         x = memory[start : start + 6].view(2, 3).t()
         (read,) = replayer(list, [x], "sizes")
@@ -102,7 +112,7 @@ def test_a_copied_input_of_dropout_keeps_its_alignment(captured):
 
 
 def test_a_thread_does_not_capture_in_its_first_call(captured):
-    replayer, inputs = replay.Replayer(0, [], False), [torch.ones(3)]
+    replayer, inputs = replay.Replayer(0, [], False, 0), [torch.ones(3)]
     thread = threading.Thread(target=replayer, args=(list, inputs, "sizes"))
     thread.start()
     thread.join()
@@ -112,7 +122,7 @@ def test_a_thread_does_not_capture_in_its_first_call(captured):
 
 
 def test_a_program_runs_without_a_graph_that_has_no_room(captured):
-    replayer, x, calls = replay.Replayer(0, [], False), torch.ones(3), []
+    replayer, x, calls = replay.Replayer(0, [], False, 0), torch.ones(3), []
 
     def run(inputs):
         calls.append(inputs)
@@ -122,6 +132,28 @@ def test_a_program_runs_without_a_graph_that_has_no_room(captured):
 
     assert [replayer(run, [x], "sizes")[0].tolist() for _ in range(3)] == [[2, 2, 2]] * 3
     assert not captured
+
+
+def call_thrice(replayer, sizes, x):
+    for _ in range(3):
+        assert replayer(lambda inputs: [inputs[0] + 1], [x], sizes)[0].tolist() == [2]
+
+
+@pytest.mark.parametrize("programs", [1, 60], ids=["one dynamic program", "a program for each length"])
+def test_graphs_for_further_sizes_share_a_bound(captured, programs):
+    replayers, x = [replay.Replayer(0, [], False, family=0) for _ in range(programs)], torch.ones(1)
+    for length in range(60):
+        call_thrice(replayers[length % programs], length, x)
+    assert len(captured) == 1 + 3
+
+    other, twin = replay.Replayer(0, [], False, family=1), replay.Replayer(0, [], False, family=0)
+    for replayer, length, count in (other, 7, 5), (other, 8, 5), (twin, 0, 6):
+        call_thrice(replayer, length, x)
+        assert len(captured) == count
+
+    replayers.clear()
+    call_thrice(other, 9, x)
+    assert len(captured) == 7
 
 
 @pytest.fixture
@@ -158,7 +190,7 @@ def events(monkeypatch):
 
 
 def test_a_capture_is_ordered_between_the_replays_around_it(events):
-    replayer, inputs = replay.Replayer(0, [], False), [torch.ones(3)]
+    replayer, inputs = replay.Replayer(0, [], False, 0), [torch.ones(3)]
     for _ in range(2):
         replayer(lambda inputs: [inputs[0] + 1], inputs, "sizes")
     assert events == ["side waits for main", "begin", "end", "main waits for side", "replay"]
@@ -170,7 +202,7 @@ def refusing_capture(events):
             raise RuntimeError("not under capture")
         return [inputs[0] + 1]
 
-    return functools.partial(replay.Replayer(0, [], False), run, [torch.ones(3)], "sizes")
+    return functools.partial(replay.Replayer(0, [], False, 0), run, [torch.ones(3)], "sizes")
 
 
 def test_a_program_that_refuses_capture_runs_without_a_graph(events):
@@ -188,3 +220,27 @@ def test_a_capture_that_cannot_end_is_an_error(events, monkeypatch):
     call()
     with pytest.raises(RuntimeError, match="invalidated"):
         call()
+
+
+def test_a_report_lists_a_kernel_that_only_checks_positions(monkeypatch):
+    gpu = types.SimpleNamespace(multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda ordinal: gpu)
+    with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+        x = torch.empty(5, 9, device="cuda:0")
+    # Without a GPU the program is made, and then cannot be loaded.
+    with watching(observer := Observer()), recording_state(), contextlib.suppress(Unsupported):
+        Compilation(lambda x: x.index_select(0, torch.arange(4, device=x.device)), [x], mode).compile()
+    loops, target, code = _core.kernel_code(observer.taps[0].stages["program"], 0)
+    assert "store" not in loops and target == "CUDA C" and "__global__" in code
+
+
+def test_a_test_that_loses_the_gpu_is_named_and_is_the_last(monkeypatch):
+    def synchronize():
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    item = types.SimpleNamespace(nodeid="culprit", config=None, session=types.SimpleNamespace())
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    with pytest.raises(pytest.fail.Exception, match=r"culprit.*device-side assert"):
+        end_if_the_gpu_is_lost(item)
+    assert "culprit" in item.session.shouldfail

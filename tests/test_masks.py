@@ -10,20 +10,20 @@ import torch.nn.functional as F
 from firesteel._record.masks import drop_vacuous_masks
 
 
-def everything(n):
-    return ((torch.arange(n, device="cpu") + 0)[None, None, :, None] >= 0).expand(2, -1, n, n)
+def everything(n, device):
+    return ((torch.arange(n, device=device) + 0)[None, None, :, None] >= 0).expand(2, -1, n, n)
 
 
-def shifted(n):
-    return ((torch.arange(n) + -1)[None, None, None, :] >= 0).expand(2, -1, n, n)
+def shifted(n, device):
+    return ((torch.arange(n, device=device) + -1)[None, None, None, :] >= 0).expand(2, -1, n, n)
 
 
-def from_below_zero(n):
-    return (torch.arange(-1, n - 1)[None, None, None, :] >= 0).expand(2, -1, n, n)
+def from_below_zero(n, device):
+    return (torch.arange(-1, n - 1, device=device)[None, None, None, :] >= 0).expand(2, -1, n, n)
 
 
-def written_through_a_view(n):
-    mask = torch.arange(n) >= 0
+def written_through_a_view(n, device):
+    mask = torch.arange(n, device=device) >= 0
     mask[:2].zero_()
     return mask.expand(2, 1, n, n)
 
@@ -35,7 +35,7 @@ def test_only_a_mask_that_hides_nothing_and_that_eager_would_not_get_is_dropped(
     make_mask = types.FunctionType(code, globals())
 
     def f(x):
-        return F.scaled_dot_product_attention(x, x, x, attn_mask=make_mask(5))
+        return F.scaled_dot_product_attention(x, x, x, attn_mask=make_mask(5, x.device))
 
     def backend(module, _):
         drop_vacuous_masks(module)

@@ -46,6 +46,9 @@ def assert_like_eager(compiled, function, x, tolerance=1e-5):
     if x.is_cpu and not want[1].is_floating_point():
         assert torch.equal(got[0].nan_to_num().signbit(), want[0].nan_to_num().signbit())
     tangents = [torch.randint_like(y, -3, 4) for y in want if y.requires_grad]
+    if x.is_cuda:
+        # In torch 2.11 a GPU gets the gradient of a padded average wrong, if the images are channels-last.
+        want = [y.to(like) for y, like in zip(function(x.cpu().double()), want, strict=True)]
     got, want = (torch.autograd.grad([y for y in ys if y.requires_grad], x, tangents) for ys in (got, want))
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
 
