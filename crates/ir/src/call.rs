@@ -21,6 +21,8 @@ pub struct Call<T> {
     /// private copies, which become its last results. A schema result that is such an operand is left out.
     pub writes: Vec<usize>,
     pub effect: Effect,
+    /// For a custom operator: whether its body runs with gradients enabled.
+    pub grad_enabled: bool,
     pub loc: SourceLoc,
 }
 
@@ -119,7 +121,8 @@ impl<T> Outcome<T> {
 impl<T> Call<T> {
     /// A pure call that has no results yet.
     pub fn new(op: impl Into<Arc<str>>, args: Vec<Arg<T>>, loc: SourceLoc) -> Self {
-        Self { op: op.into(), args, results: Vec::new(), writes: Vec::new(), effect: Effect::Pure, loc }
+        let (results, writes) = (Vec::new(), Vec::new());
+        Self { op: op.into(), args, results, writes, effect: Effect::Pure, grad_enabled: false, loc }
     }
 
     /// The tensors among the arguments, with lists flattened.
@@ -134,7 +137,8 @@ impl<T> Call<T> {
     /// The same call on other tensors, with no results yet.
     pub fn with_operands<U>(&self, mut convert: impl FnMut(&T) -> U) -> Call<U> {
         let args = self.args.iter().map(|arg| arg.map(&mut convert)).collect();
-        Call { writes: self.writes.clone(), effect: self.effect, ..Call::new(self.op.clone(), args, self.loc.clone()) }
+        let plain = Call::new(self.op.clone(), args, self.loc.clone());
+        Call { writes: self.writes.clone(), effect: self.effect, grad_enabled: self.grad_enabled, ..plain }
     }
 
     /// Adds the symbols that its scalar arguments use.

@@ -8,7 +8,7 @@ use cranelift_entity::{EntitySet, PrimaryMap, entity_impl};
 use rustc_hash::FxHashSet;
 
 use crate::graph::{Derivative, DerivativeInput};
-use crate::{Arg, BrokenIr, Call, Size, SourceLoc, TensorType, ensure};
+use crate::{Arg, BrokenIr, Call, Scalar, Size, SourceLoc, TensorType, ensure};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tensor(u32);
@@ -19,6 +19,8 @@ pub struct Trace {
     /// One for each argument of a call: a tensor, a scalar (which binds its symbol, if it is one), or `None` for
     /// what is not read. Symbols that stand alone among a tensor's sizes, strides and offset are bound by it.
     pub arguments: Vec<Arg<Tensor>>,
+    /// Conditions on the arguments' symbols. The trace stands for a call only if they are true.
+    pub assumed: Vec<Scalar>,
     /// Arguments whose memory matters beyond their own elements. Each other argument counts as a storage of its own.
     pub shared: Vec<SharedStorage>,
     pub tensors: PrimaryMap<Tensor, TensorInfo>,

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use firesteel_ir::{BrokenIr, CompileError, DType, Device, Element, ErrorKind, HostObject, ScalarError};
+use firesteel_ir::{Bindings, BrokenIr, CompileError, DType, Device, Element, ErrorKind, HostObject, Scalar, ScalarError};
 use firesteel_runtime::RunError;
 use pyo3::exceptions::{PyIndexError, PyOverflowError, PyRuntimeError, PyTypeError, PyValueError, PyZeroDivisionError};
 use pyo3::prelude::*;
@@ -89,6 +89,16 @@ pub fn element_to_py(py: Python<'_>, element: Element) -> PyResult<Bound<'_, PyA
         DType::Bool => element.is_true().into_bound_py_any(py),
         dtype if dtype.is_float() => element.to_f64().into_bound_py_any(py),
         _ => element.to_i64().into_bound_py_any(py),
+    }
+}
+
+/// The value of `scalar`. An integer may be of any length.
+pub fn scalar_to_py<'py>(py: Python<'py>, scalar: &Scalar, bindings: &Bindings) -> PyResult<Bound<'py, PyAny>> {
+    match (scalar.evaluate(bindings), scalar) {
+        (Err(ScalarError::Overflow), Scalar::Int(long)) => {
+            long.evaluate_exactly(bindings).map_err(Raise::raise)?.into_bound_py_any(py)
+        }
+        (value, _) => element_to_py(py, value.map_err(Raise::raise)?),
     }
 }
 

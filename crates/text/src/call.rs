@@ -56,7 +56,8 @@ impl Printer {
     pub fn call<T: Operand>(&mut self, call: &Call<T>) -> String {
         let head = format!("{} {}", print_op(&call.op), self.args(&call.args));
         let effect = tag("checked", call.effect == Effect::Checked) + &tag("ordered", call.effect == Effect::Ordered);
-        format!("{}{effect}{}", head.trim_end(), tag_list("writes", &call.writes))
+        let (grad_mode, writes) = (tag("grad_enabled", call.grad_enabled), tag_list("writes", &call.writes));
+        format!("{}{effect}{grad_mode}{writes}", head.trim_end())
     }
 
     pub fn args<T: Operand>(&mut self, args: &[Arg<T>]) -> String {
@@ -111,6 +112,7 @@ impl Parser<'_> {
         } else if self.eat("!ordered")? {
             call.effect = Effect::Ordered;
         }
+        call.grad_enabled = self.eat("!grad_enabled")?;
         let operands = call.operands().len();
         call.writes = self.tagged_list("!writes", |p| p.position("an operand", operands))?;
         Ok(call)

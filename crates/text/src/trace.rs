@@ -2,6 +2,7 @@
 //! ```text
 //! t0: f32[4] offset 2 grad = argument
 //! argument s0                          # also `None`, or a tensor that is passed again
+//! assume py.eq(div(s0, 2), 3)
 //! shared t1: t0, t2 !bases(t0: t2)
 //! t3: f32[4] = aten.exp.default t0 !checkpointed
 //! t4: f32[] offset 1 = view aten.select.int t3, 0, 1 !no_grad
@@ -32,6 +33,10 @@ impl Text for Trace {
                 _ => format!("argument {}", printer.arg(argument)),
             };
             printer.line(line);
+        }
+        for condition in &self.assumed {
+            let condition = printer.scalar(condition);
+            printer.line(format!("assume {condition}"));
         }
         for SharedStorage { whole, members, bases } in &self.shared {
             let bases = tag_list("bases", bases.iter().map(|(view, base)| format!("{view}: {base}")));
@@ -67,6 +72,9 @@ impl Text for Trace {
         while p.next.text != "return" {
             if p.eat("argument")? {
                 trace.arguments.push(p.arg()?);
+                p.end_of_line()?;
+            } else if p.eat("assume")? {
+                trace.assumed.push(p.scalar()?);
                 p.end_of_line()?;
             } else if p.eat("shared")? {
                 let (whole, members) = (p.operand()?, p.after(":", |p| p.commas(Parser::operand))?);

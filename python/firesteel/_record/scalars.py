@@ -1,7 +1,9 @@
 """Symbolic numbers, from PyTorch's form to ours.
 
-PyTorch keeps them as sympy expressions. That suits integers, but sympy reorders arithmetic on floats and decides
-comparisons from what it has been told to assume, so those are kept as the program's own operations.
+PyTorch keeps them as sympy expressions. But sympy reorders arithmetic on floats and decides comparisons from what it
+has been told to assume, so those are kept as the program's own operations. Integers keep sympy's form, because sizes
+and guards are stated in it. Where that is more than a polynomial, and not plainly what the program wrote, each call
+checks that the two agree.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ import torch
 
 from firesteel import _compat
 from firesteel._core import Scalar, Unsupported
-from firesteel._record.trace import Slot, leaves
+from firesteel._record.trace import NeedsEager, Slot, SourceLine, leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _KINDS = {torch.SymInt: "int", torch.SymFloat: "float", torch.SymBool: "bool"}
@@ -31,6 +33,8 @@ _OPERATIONS: dict[object, str] = {
     **{getattr(operator, f"i{name}"): name for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")},
     **{getattr(math, name): name for name in (*_MATH, "trunc", "floor", "ceil")},
     **_compat.symbolic_math(_MATH),
+    **{getattr(operator, f"{prefix}{name}"): name for name in ("lshift", "rshift") for prefix in ("", "i")},
+    **{getattr(operator, f"i{name}"): name for name in ("and", "or", "xor")},
     operator.and_: "and",
     operator.or_: "or",
     operator.not_: "not",
@@ -43,6 +47,9 @@ _OPERATIONS: dict[object, str] = {
     abs: "abs",
     round: "round",
 }
+
+_SHIFTS = {"lshift": "mul", "rshift": "floordiv"}
+_POLYNOMIAL = ("add", "sub", "mul", "neg")
 
 # By the name of the sympy class. These take two operands or more.
 _FOLDS = {"Add": "add", "Mul": "mul", "Max": "max", "Min": "min", "And": "and", "Or": "or"}
@@ -94,6 +101,8 @@ class Origins:
         self.guarded: list[torch.SymInt] = []
         """Sizes that a guard holds at their hints. PyTorch simplifies only a symbol so, and not `n // 2`."""
         self.by_identity: dict[int, Formula | Binding] = {}
+        self.integers: list[tuple[Formula, SourceLine | None]] = []
+        """The integers that sympy may have simplified wrongly."""
         self.sizes: set[Any] = set()
         """The symbols that calls bind through the sizes of their results."""
         self.definitions: dict[Any, Formula] = {}
@@ -138,8 +147,8 @@ class Origins:
             if (symbol := _unknown_symbol(number)) is not None and symbol not in old:
                 self.definitions.setdefault(symbol, formula)
 
-    def note(self, function: object, operands: Sequence[Any], result: Any) -> Formula | None:
-        """Remembers that `function(*operands)` gave the symbolic `result`, unless sympy's form of it will do."""
+    def note(self, function: object, operands: Sequence[Any], result: Any, line: SourceLine | None) -> Formula | None:
+        """Remembers that `function(*operands)` gave the symbolic `result`. Returns the formula that stands for it."""
         op = _OPERATIONS.get(function)
         if op is None or self.of(result) or (op == "round" and len(operands) > 1):
             return None
@@ -149,11 +158,18 @@ class Origins:
             _compat.identity(number) == _compat.identity(result) for number in operands if isinstance(number, SYMBOLIC)
         ):
             return None
-        if isinstance(result, torch.SymInt) and all(isinstance(operand, (int, torch.SymInt)) for operand in operands):
-            return None
         origins = [self.of(operand) or operand for operand in operands]
+        if op in _SHIFTS:
+            op, origins = _SHIFTS[op], [origins[0], _of("pow", 2, origins[1])]
         weight = 1 + sum(origin.weight if isinstance(origin, Formula) else 1 for origin in origins)
-        formula = self.by_identity[_compat.identity(result)] = Formula(result, op, origins, weight)
+        formula = Formula(result, op, origins, weight)
+        if isinstance(result, torch.SymInt):
+            is_on_integers = all(isinstance(operand, (int, torch.SymInt)) for operand in operands)
+            if not (is_on_integers and op in _POLYNOMIAL):
+                self.integers.append((formula, line))
+            if is_on_integers:
+                return None
+        self.by_identity[_compat.identity(result)] = formula
         return formula
 
 
@@ -199,6 +215,23 @@ class Resolver:
             return self._origin(origin)
         scalar = self._expression(_compat.expression(number))
         return Scalar.apply("float", [scalar]) if isinstance(number, torch.SymFloat) else scalar
+
+    def conditions(self) -> list[Formula]:
+        """What must be true of a call's arguments for sympy's integers to be Python's."""
+        conditions = []
+        for formula, line in self._origins.integers:
+            if self(formula) != self(formula.number):
+                if not self._is_given(formula):
+                    raise NeedsEager("this arithmetic on a number that depends on data is not compiled", line)
+                conditions.append(_of("eq", formula, formula.number))
+        return conditions
+
+    def _is_given(self, number: Any) -> bool:
+        if isinstance(number, Formula):
+            return all(map(self._is_given, number.operands))
+        if isinstance(number, SYMBOLIC):
+            return bool(_compat.expression(number).free_symbols <= self._given)
+        return not isinstance(number, Binding)
 
     def _origin(self, origin: Formula | Binding) -> Scalar:
         if origin not in self._scalars:
@@ -257,10 +290,7 @@ class Resolver:
             return scalar
         operands = [self._expression(operand) for operand in expression.args]
         if name == "Pow":
-            base, exponent = expression.args
-            if not (base.is_integer and exponent.is_Integer and 0 < exponent <= 16):
-                return Scalar.apply("pow", operands)
-            name, operands = "Mul", operands[:1] * int(exponent)
+            return Scalar.apply("pow", operands)
         if name in _FOLDS:
             return functools.reduce(lambda left, right: Scalar.apply(_FOLDS[name], [left, right]), operands)
         if name in _FUNCTIONS:

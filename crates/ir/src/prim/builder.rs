@@ -55,7 +55,9 @@ impl Builder {
     /// `scalar` converted to `dtype`, with no dimensions.
     pub fn scalar(&mut self, scalar: &Scalar, dtype: DType, device: Device) -> Value {
         if let Some(element) = scalar.as_const() {
-            return self.full(element.cast(dtype), device, &[]);
+            let folded = ElementOp::Cast(dtype).fold(&[element]);
+            let value = self.full(folded.unwrap_or(element), device, &[]);
+            return self.cast(value, dtype);
         }
         let ty = TensorType::contiguous(scalar.kind().dtype(), device, Vec::new());
         let value = self.intern(Prim::Scalar(scalar.clone()), ty);
@@ -89,8 +91,8 @@ impl Builder {
         let ty = TensorType { dtype, device: types[0].device, sizes, strides, opaque: false };
         let constant =
             |&value| if let Prim::Const(element) = self.graph.nodes[value].prim { Some(element) } else { None };
-        match operands.iter().map(constant).collect::<Option<Vec<_>>>() {
-            Some(elements) => self.intern(Prim::Const(op.apply(&elements)), ty),
+        match operands.iter().map(constant).collect::<Option<Vec<_>>>().and_then(|elements| op.fold(&elements)) {
+            Some(element) => self.intern(Prim::Const(element), ty),
             None => self.intern(Prim::Map(op, operands.into()), ty),
         }
     }

@@ -11,6 +11,9 @@ use std::fmt;
 use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::Arc;
 
+use num_bigint::BigInt;
+use num_integer::Integer;
+use num_traits::{CheckedAdd, CheckedDiv, CheckedMul, ToPrimitive};
 use smallvec::SmallVec;
 
 use crate::scalar::{Bindings, Formula, ScalarError, Symbol};
@@ -213,11 +216,25 @@ impl Size {
 
     /// The value where each loop variable `id` is `indices[id]`.
     pub fn evaluate_at(&self, bindings: &Bindings, indices: &[i64]) -> Result<i64, ScalarError> {
-        self.fold(&|atom| match atom {
-            Atom::Symbol(symbol) => Ok(bindings.get(*symbol)?.to_i64()),
+        let quickly = self.fold(&|atom| match atom {
             Atom::Formula(formula) => Ok(formula.evaluate(bindings)?.to_i64()),
-            Atom::Index { id, .. } => indices.get(*id).copied().ok_or(ScalarError::Unbound),
-            _ => unreachable!("`fold` computes compound atoms"),
+            _ => atom.variable(bindings, indices),
+        });
+        match quickly {
+            // It may have been a value on the way that did not fit.
+            Err(ScalarError::Overflow) => self.exactly_at(bindings, indices)?.to_i64().ok_or(ScalarError::Overflow),
+            value => value,
+        }
+    }
+
+    pub fn evaluate_exactly(&self, bindings: &Bindings) -> Result<BigInt, ScalarError> {
+        self.exactly_at(bindings, &[])
+    }
+
+    fn exactly_at(&self, bindings: &Bindings, indices: &[i64]) -> Result<BigInt, ScalarError> {
+        self.fold(&|atom| match atom {
+            Atom::Formula(formula) => formula.evaluate_exactly(bindings)?.to_int(),
+            _ => atom.variable(bindings, indices).map(BigInt::from),
         })
     }
 
@@ -231,38 +248,65 @@ impl Size {
         self.fold(&leaf).unwrap_or(1)
     }
 
-    fn fold(&self, leaf: &impl Fn(&Atom) -> Result<i64, ScalarError>) -> Result<i64, ScalarError> {
+    /// The length of its longest coefficient, those in divisions included.
+    pub(crate) fn coefficient_bits(&self) -> u32 {
+        let own = self.terms().map(|term| u64::BITS - term.coefficient.unsigned_abs().leading_zeros());
+        let nested = self.atoms().filter_map(|atom| match atom {
+            Atom::FloorDiv(a, b) | Atom::Mod(a, b) => Some(a.coefficient_bits().max(b.coefficient_bits())),
+            _ => None,
+        });
+        own.chain(nested).max().unwrap_or(0)
+    }
+
+    /// Computes in the integers `N`. `leaf` gives the atoms that are not made of other sizes.
+    fn fold<N>(&self, leaf: &impl Fn(&Atom) -> Result<N, ScalarError>) -> Result<N, ScalarError>
+    where
+        N: Integer + From<i64> + CheckedAdd + CheckedMul + CheckedDiv,
+    {
         let terms = match &self.0 {
-            Repr::Const(value) => return Ok(*value),
+            Repr::Const(value) => return Ok((*value).into()),
             Repr::Poly(terms) => terms,
         };
-        let mut sum = 0i64;
+        let divide = |a: &Size, b: &Size, part: fn(&N, &N) -> N| {
+            let (a, b) = (a.fold(leaf)?, b.fold(leaf)?);
+            if b.is_zero() { Ok(b) } else { a.checked_div(&b).map(|_| part(&a, &b)).ok_or(ScalarError::Overflow) }
+        };
+        let mut sum = N::zero();
         for term in terms.iter() {
-            let mut product = term.coefficient;
+            let mut product = N::from(term.coefficient);
             for atom in &term.factors {
-                product = product.wrapping_mul(match atom {
-                    Atom::FloorDiv(a, b) => floor_div(a.fold(leaf)?, b.fold(leaf)?),
-                    Atom::Mod(a, b) => floor_mod(a.fold(leaf)?, b.fold(leaf)?),
+                let factor = match atom {
+                    Atom::FloorDiv(a, b) => divide(a, b, N::div_floor)?,
+                    Atom::Mod(a, b) => divide(a, b, N::mod_floor)?,
                     Atom::Min(a, b) => a.fold(leaf)?.min(b.fold(leaf)?),
                     Atom::Max(a, b) => a.fold(leaf)?.max(b.fold(leaf)?),
                     _ => leaf(atom)?,
-                });
+                };
+                product = product.checked_mul(&factor).ok_or(ScalarError::Overflow)?;
             }
-            sum = sum.wrapping_add(product);
+            sum = sum.checked_add(&product).ok_or(ScalarError::Overflow)?;
         }
         Ok(sum)
     }
 }
 
-pub(crate) fn floor_div(a: i64, b: i64) -> i64 {
+fn floor_div(a: i64, b: i64) -> i64 {
     if b == 0 { 0 } else { a.wrapping_div(b) - i64::from(a.wrapping_rem(b) != 0 && (a < 0) != (b < 0)) }
 }
 
-pub(crate) fn floor_mod(a: i64, b: i64) -> i64 {
+fn floor_mod(a: i64, b: i64) -> i64 {
     if b == 0 { 0 } else { a.wrapping_sub(floor_div(a, b).wrapping_mul(b)) }
 }
 
 impl Atom {
+    fn variable(&self, bindings: &Bindings, indices: &[i64]) -> Result<i64, ScalarError> {
+        match self {
+            Self::Symbol(symbol) => Ok(bindings.get(*symbol)?.to_i64()),
+            Self::Index { id, .. } => indices.get(*id).copied().ok_or(ScalarError::Unbound),
+            _ => unreachable!("`fold` computes compound atoms"),
+        }
+    }
+
     pub fn has_index(&self) -> bool {
         match self {
             Self::Index { .. } => true,

@@ -250,13 +250,15 @@ fn pow<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
     let power = match (dtype.is_float(), c.number(1)) {
         (_, Some(0.0)) => x.filled(&x.sizes(), 1),
         (_, Some(1.0)) => x,
-        (true, constant) => {
-            constant.and_then(|n| float_power(c, x, n, dtype)).unwrap_or_else(|| x.binary(Binary::Pow, exponent))
-        }
+        (true, Some(constant)) => float_power(c, x, constant, dtype).unwrap_or_else(|| x.binary(Binary::Pow, exponent)),
+        (true, None) => match c.scalar(1) {
+            Some(exact) => changing_power(c, x, exponent, &exact, dtype),
+            None => x.binary(Binary::Pow, exponent),
+        },
         (false, Some(_)) => x.powi(c.int(1)?.try_into().ok()?),
         (false, None) => {
-            if c.scalar(1).is_some() {
-                c.ensure(c.converted(1, DType::I64)?.ge(0), "Integers to negative integer powers are not allowed.");
+            if let Some(exponent) = c.scalar(1) {
+                c.ensure(c.on_host(&exponent, DType::I64).ge(0), "Integers to negative integer powers are not allowed.");
             }
             integer_power(x, exponent, dtype)
         }
@@ -264,11 +266,33 @@ fn pow<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
     Some(power.cast(dtype))
 }
 
+/// A power whose exponent is a Python number that changes between calls, and is `exact` before it is rounded.
+fn changing_power<'a>(c: &Site<'a>, x: Expr<'a>, exponent: Expr<'a>, exact: &Scalar, dtype: DType) -> Expr<'a> {
+    let equals = |other: Scalar| {
+        let is_equal = Scalar::apply(ScalarOp::Compare(firesteel_ir::Compare::Eq), &[exact.clone(), other]);
+        c.build(|builder| builder.scalar(&is_equal, DType::Bool, c.device))
+    };
+    let mut power = x.binary(Binary::Pow, exponent);
+    if c.on_cpu() && dtype == DType::F32 && exact.kind() == ScalarKind::Float {
+        // A fraction that rounds to a whole number is a fraction still.
+        let fraction = Scalar::apply(ScalarOp::Mod, &[exact.clone(), 1.0.into()]);
+        let is_fraction = c.build(|builder| builder.scalar(&fraction, DType::F64, c.device)).gt(0);
+        power = is_fraction.select((x.lt(0) & x.gt(f64::NEG_INFINITY)).select(f64::NAN, power.abs()), power);
+    }
+    for special in [-2.0, -1.0, -0.5, 0.5, 1.0, 2.0, 3.0] {
+        if let Some(simpler) = float_power(c, x, special, dtype) {
+            power = equals(special.into()).select(simpler, power);
+        }
+    }
+    power
+}
+
 /// The exponents for which eager does not call `pow`.
 fn float_power<'a>(c: &Site<'a>, x: Expr<'a>, exponent: f64, dtype: DType) -> Option<Expr<'a>> {
     let unrounded = c.on_cpu() && dtype == DType::F16;
     let square = || if unrounded { x.square() } else { x.square().through(dtype) };
     Some(match exponent {
+        1.0 => x,
         2.0 => x.square(),
         3.0 => square() * x,
         -2.0 => 1.0 / square(),

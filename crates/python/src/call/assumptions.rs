@@ -1,9 +1,11 @@
 //! What a compile takes for granted about its arguments. Dynamo guards only some of it, so every call checks it all.
 
+use std::collections::BTreeSet;
+
 use firesteel_ir::boundary::{self, Boundary};
 use firesteel_ir::graph::Graph;
-use firesteel_ir::trace::Trace;
-use firesteel_ir::{Arg, Atom, Bindings, DType, Element, Scalar, Size, Symbol, TensorType};
+use firesteel_ir::trace::{Statement, Trace};
+use firesteel_ir::{Arg, Atom, Bindings, DType, Element, Scalar, ScalarError, Size, Symbol, TensorType};
 use pyo3::prelude::*;
 use smallvec::SmallVec;
 
@@ -15,6 +17,9 @@ pub struct Assumptions {
     arguments: usize,
     tensors: Vec<TensorArgument>,
     scalars: Vec<(usize, Scalar)>,
+    conditions: Vec<Scalar>,
+    /// The integers that operators are given. Where Python's does not fit in 64 bits, or raises, eager must decide.
+    integers: Vec<Size>,
     /// Whether some tensor is written, and taken to overlap no other.
     check_overlap: bool,
     /// Whether tensors of one storage count as overlapping: they may share a version, which a backward checks.
@@ -65,7 +70,9 @@ impl Assumptions {
         graph.overwrites.iter().for_each(|&(input, _)| tensors[input].written = true);
         let check_overlap = check_overlap && tensors.iter().any(|tensor| tensor.written);
         let whole_storages = graph.outputs.iter().any(|&output| graph.values[output].requires_grad);
-        Self { arguments: boundary.arguments.len(), tensors, scalars, check_overlap, whole_storages }
+        let (conditions, integers) = (trace.assumed.clone(), computed_integers(trace));
+        let arguments = boundary.arguments.len();
+        Self { arguments, tensors, scalars, conditions, integers, check_overlap, whole_storages }
     }
 
     /// The positions of the graph's inputs among the arguments.
@@ -129,8 +136,29 @@ impl Assumptions {
             }
         }
         let agrees = |argument: &(usize, Scalar)| argument.1.evaluate(&bindings).ok() == given(argument);
-        self.scalars.iter().all(agrees).then_some(bindings)
+        let holds = |condition: &Scalar| condition.evaluate(&bindings).is_ok_and(Element::is_true);
+        // One that depends on data has no value yet.
+        let fits = |integer: &Size| matches!(integer.evaluate(&bindings), Ok(_) | Err(ScalarError::Unbound));
+        let is_sound = self.conditions.iter().all(holds) && self.integers.iter().all(fits);
+        (is_sound && self.scalars.iter().all(agrees)).then_some(bindings)
     }
+}
+
+/// The distinct integers that are given to operators as numbers of their own, other than constants and symbols.
+fn computed_integers(trace: &Trace) -> Vec<Size> {
+    let mut integers = BTreeSet::new();
+    for statement in &trace.statements {
+        let (Statement::Compute { call, .. } | Statement::View { call, .. }) = statement else { continue };
+        for arg in &call.args {
+            if let Arg::Scalar(Scalar::Int(integer)) = arg
+                && integer.as_const().is_none()
+                && as_symbol(integer).is_none()
+            {
+                integers.insert(integer);
+            }
+        }
+    }
+    integers.into_iter().cloned().collect()
 }
 
 fn as_symbol(size: &Size) -> Option<Symbol> {

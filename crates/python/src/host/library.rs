@@ -2,7 +2,7 @@
 
 use cranelift_entity::PrimaryMap;
 use firesteel_ir::program::{Buffer, View};
-use firesteel_ir::{Arg, Bindings, Call, DType, Device, Outcome, Scalar, SourceLoc, TensorType};
+use firesteel_ir::{Arg, Bindings, Call, DType, Device, Outcome, Scalar, Size, SourceLoc, TensorType};
 use firesteel_ops::RESERVE_DRAWS;
 use firesteel_runtime::{Resolved, Returned, Returns};
 use pyo3::prelude::*;
@@ -47,7 +47,7 @@ impl Library {
         let native = |view: &View| types[view.buffer].is_native();
         let all_native = call.operands().into_iter().chain(call.tensor_results()).all(native);
         let library = Self {
-            operator: (&*call.op != RESERVE_DRAWS).then(|| Operator::load(py, call)).transpose()?,
+            operator: (&*call.op != RESERVE_DRAWS).then(|| Operator::load_beneath_autograd(py, call)).transpose()?,
             results: call.results.iter().map(|result| result.map(|_| ())).collect(),
             shortcut: if all_native { Shortcut::of(py, call, types)? } else { None },
             loc: call.loc.clone(),
@@ -95,13 +95,13 @@ impl Shortcut {
                     .map(|generator| Self::Bernoulli { generator, probability: probability.clone() })
             }
             (RESERVE_DRAWS, _) => Some(Self::Reservation(Reservation::load(py, call)?)),
-            _ => Product::of(call).map(Self::Product),
+            _ => Product::of(call, types).map(Self::Product),
         })
     }
 }
 
 impl Product {
-    fn of(call: &Call<View>) -> Option<Self> {
+    fn of(call: &Call<View>, types: &PrimaryMap<Buffer, TensorType>) -> Option<Self> {
         let is_one = |arg: &Arg<View>| match arg {
             Arg::Scalar(scalar) => scalar.as_const().is_some_and(|value| value.cast(DType::F64).to_f64() == 1.0),
             _ => false,
@@ -113,7 +113,8 @@ impl Product {
             _ => return None,
         };
         let unscaled = call.args.iter().skip(operands).all(is_one);
-        (unscaled && call.operands().len() == operands && call.tensor_results().count() == 1).then_some(product)
+        let is_plain = unscaled && call.operands().len() == operands && call.tensor_results().count() == 1;
+        (is_plain && is_accepted(call, types)).then_some(product)
     }
 
     /// Whether it succeeded. It needs no GIL.
@@ -132,4 +133,21 @@ impl Product {
         };
         status == 0
     }
+}
+
+/// Whether a product passes the checks that fake tensors leave out. Older versions of the C interface print a backtrace
+/// for a call that they refuse.
+fn is_accepted(call: &Call<View>, types: &PrimaryMap<Buffer, TensorType>) -> bool {
+    let operands = call.operands();
+    let Some(result) = call.tensor_results().next().map(|view| &types[view.buffer]) else { return false };
+    let has_kernel = result.dtype.is_float() || (result.dtype.is_integer() && result.device == Device::Cpu);
+    let matches = |view: &&View| (types[view.buffer].dtype, types[view.buffer].device) == (result.dtype, result.device);
+    // A bias may not make the result larger than the product.
+    let sizes = |view: &View| view.window_in(&types[view.buffer]).sizes;
+    let [.., left, right] = operands[..] else { return false };
+    let (mut product, columns) = (sizes(left), sizes(right).pop());
+    product.pop();
+    product.extend(columns);
+    let hints = |sizes: &[Size]| sizes.iter().map(Size::hint).collect::<Vec<_>>();
+    has_kernel && operands.iter().all(matches) && hints(&product) == hints(&result.sizes)
 }

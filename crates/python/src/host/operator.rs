@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 
-use crate::convert::{Raise, device_to_py, dtype_to_py, element_to_py, host_object_to_py};
+use crate::convert::{Raise, device_to_py, dtype_to_py, element_to_py, host_object_to_py, scalar_to_py};
 
 pub struct Operator {
     function: Py<PyAny>,
@@ -48,6 +48,14 @@ impl Operator {
             }
         }
         Ok(Self { function: schema.function, positional, keywords, returns_operand: schema.returns_operand })
+    }
+
+    /// For a call that a program makes beneath autograd. A custom operator's body still runs as it does in eager.
+    pub fn load_beneath_autograd<T>(py: Python<'_>, call: &Call<T>) -> PyResult<Self> {
+        let plain = Self::load(py, call)?;
+        let args = (&*call.op, &plain.function, call.grad_enabled);
+        let function = py.import("firesteel._run.host")?.call_method1("beneath_autograd", args)?.unbind();
+        Ok(Self { function, ..plain })
     }
 
     /// Calls it under the thread's present autograd and autocast state. `operands` are as in [`Call::operands`].
@@ -120,7 +128,7 @@ impl Argument {
         match self {
             Self::Constant(object) => Ok(object.bind(py).clone()),
             Self::Operand => operands.next().cloned().ok_or_else(|| BrokenIr("a call lacks an operand".into()).raise()),
-            Self::Number(scalar) => element_to_py(py, scalar.evaluate(bindings).map_err(Raise::raise)?),
+            Self::Number(scalar) => scalar_to_py(py, scalar, bindings),
             Self::List(items) => {
                 let items = items.iter().map(|item| item.build(py, operands, bindings));
                 Ok(PyList::new(py, items.collect::<PyResult<Vec<_>>>()?)?.into_any())

@@ -24,6 +24,7 @@ macro_rules! field {
 pub fn trace<'py>(recording: &Object<'py>, resolve: &Object<'py>) -> PyResult<Trace> {
     let mut reader = Reader { resolve, trace: Trace::default(), tensors: FxHashMap::default() };
     reader.trace.arguments = reader.each(&field!(recording, "arguments"), Reader::arg)?;
+    reader.trace.assumed = reader.each(&field!(recording, "assumed"), |reader, condition| reader.scalar(condition))?;
     reader.trace.shared = reader.each(&field!(recording, "shared"), |reader, group| {
         Ok(SharedStorage {
             whole: reader.tensor(&field!(group, "whole"))?,
@@ -92,6 +93,7 @@ impl<'py> Reader<'_, 'py> {
 
     fn compute(&mut self, statement: &Object<'py>) -> PyResult<Call<Tensor>> {
         let mut call = Call { writes: field!(statement, "writes").extract()?, ..self.call(statement)? };
+        call.grad_enabled = field!(statement, "grad_enabled").extract()?;
         call.effect = if field!(statement, "ordered").extract()? {
             Effect::Ordered
         } else if call.op.starts_with("firesteel.") {

@@ -1,13 +1,15 @@
 //! Lets Python build the [`Scalar`] of a symbolic number.
 
 use firesteel_ir::{Compare, Scalar, ScalarKind, ScalarOp, Symbol, Unary};
+use num_bigint::BigInt;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt};
 
 use crate::convert::catch_panic;
 
-#[pyclass(frozen, name = "Scalar", module = "firesteel._core")]
+#[pyclass(frozen, eq, name = "Scalar", module = "firesteel._core")]
+#[derive(PartialEq)]
 pub struct PyScalar(pub Scalar);
 
 #[pymethods]
@@ -26,8 +28,7 @@ impl PyScalar {
 
     #[staticmethod]
     fn constant(number: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let scalar = constant(number).ok_or_else(|| PyValueError::new_err(format!("{number} does not fit in 64 bits")));
-        scalar.map(Self)
+        Ok(Self(constant(number).map_or_else(|| number.extract().map(|long: BigInt| Scalar::from(&long)), Ok)?))
     }
 
     /// `op` is a name from Python's `operator`, `math` or built-in functions, or `"select"`.

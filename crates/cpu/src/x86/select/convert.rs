@@ -9,8 +9,8 @@ use crate::x86::lir::V;
 
 impl Selector {
     pub fn cast(&mut self, x: Lanes, to: DType) -> Lanes {
-        if let Some(element) = x.element() {
-            return self.constant(element.cast(to));
+        if let Some(element) = x.element().and_then(|element| ElementOp::Cast(to).fold(&[element])) {
+            return self.constant(element);
         }
         let via = |this: &mut Self, dtype| {
             let between = this.cast(x, dtype);

@@ -20,8 +20,9 @@ impl Selector {
     }
 
     pub fn compare(&mut self, op: Compare, a: Lanes, b: Lanes) -> Lanes {
-        if let Some((a, b)) = a.element().zip(b.element()) {
-            return self.constant(firesteel_ir::ElementOp::Compare(op).apply(&[a, b]));
+        let fold = |(a, b)| firesteel_ir::ElementOp::Compare(op).fold(&[a, b]);
+        if let Some(result) = a.element().zip(b.element()).and_then(fold) {
+            return self.constant(result);
         }
         if a.dtype == I64
             && let Some((a, b)) = self.narrow(a).zip(self.narrow(b))

@@ -87,8 +87,10 @@ impl Selector {
 
     /// `None` if no instructions compute it.
     pub fn try_apply(&mut self, op: ElementOp, operands: &[Lanes]) -> Option<Lanes> {
-        if let Some(elements) = operands.iter().map(|lanes| lanes.element()).collect::<Option<SmallVec<[_; 3]>>>() {
-            return Some(self.constant(op.apply(&elements)));
+        if let Some(elements) = operands.iter().map(|lanes| lanes.element()).collect::<Option<SmallVec<[_; 3]>>>()
+            && let Some(result) = op.fold(&elements)
+        {
+            return Some(self.constant(result));
         }
         match (op, operands) {
             (ElementOp::Unary(op), &[x]) => self.try_unary(op, x),

@@ -72,8 +72,10 @@ impl Draft {
     }
 
     pub fn apply(&mut self, op: ElementOp, operands: &[Reg]) -> Reg {
-        if let Some(elements) = operands.iter().map(|&reg| self.as_const(reg)).collect::<Option<SmallVec<[_; 3]>>>() {
-            return self.constant(op.apply(&elements));
+        if let Some(elements) = operands.iter().map(|&reg| self.as_const(reg)).collect::<Option<SmallVec<[_; 3]>>>()
+            && let Some(result) = op.fold(&elements)
+        {
+            return self.constant(result);
         }
         if let Some(same) = self.simplified(op, operands) {
             return same;

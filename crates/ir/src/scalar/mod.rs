@@ -1,11 +1,14 @@
 //! Python numbers: typed, and perhaps known only at run time. `n - 1` and `n - 1.0` are different scalars.
 
+mod number;
+
 use std::fmt;
 use std::sync::Arc;
 
+use num_bigint::BigInt;
 use smallvec::SmallVec;
 
-use crate::size::{floor_div, floor_mod};
+pub use self::number::Number;
 use crate::{Atom, Compare, DType, Element, ErrorKind, Size, Unary};
 
 /// In the order of promotion.
@@ -138,20 +141,8 @@ impl Bindings {
 impl Scalar {
     /// `op` applied to `operands`: folded if they are constant, and a polynomial where it can be one.
     pub fn apply(op: ScalarOp, operands: &[Scalar]) -> Scalar {
-        match (op, operands) {
-            (ScalarOp::Add, [Self::Int(a), Self::Int(b)]) => return Self::Int(a + b),
-            (ScalarOp::Sub, [Self::Int(a), Self::Int(b)]) => return Self::Int(a - b),
-            (ScalarOp::Mul, [Self::Int(a), Self::Int(b)]) => return Self::Int(a * b),
-            (ScalarOp::Min, [Self::Int(a), Self::Int(b)]) => return Self::Int(a.minimum(b)),
-            (ScalarOp::Max, [Self::Int(a), Self::Int(b)]) => return Self::Int(a.maximum(b)),
-            (ScalarOp::Neg, [Self::Int(a)]) => return Self::Int(-a),
-            (ScalarOp::FloorDiv, [Self::Int(a), Self::Int(b)]) if Size::ZERO.surely_lt(b) => {
-                return Self::Int(a.floor_div(b));
-            }
-            (ScalarOp::Mod, [Self::Int(a), Self::Int(b)]) if Size::ZERO.surely_lt(b) => {
-                return Self::Int(a.floor_mod(b));
-            }
-            _ => {}
+        if let Some(polynomial) = op.on_sizes(operands) {
+            return Self::Int(polynomial);
         }
         let formula = Formula { op, operands: operands.to_vec(), kind: op.result_kind(operands) };
         match (formula.evaluate(&Bindings::default()), formula.kind) {
@@ -181,12 +172,20 @@ impl Scalar {
         }
     }
 
+    /// The value, if it is no integer beyond 64 bits. Intermediate values may be.
     pub fn evaluate(&self, bindings: &Bindings) -> Result<Element, ScalarError> {
         match self {
             Self::Int(size) => Ok(Element::int(DType::I64, size.evaluate(bindings)?)),
             Self::Symbol(symbol) => bindings.get(*symbol),
             Self::Formula(formula) => formula.evaluate(bindings),
             Self::Bool(_) | Self::Float(_) => self.as_const().ok_or(ScalarError::Unbound),
+        }
+    }
+
+    pub fn evaluate_exactly(&self, bindings: &Bindings) -> Result<Number, ScalarError> {
+        match self {
+            Self::Int(size) => size.evaluate_exactly(bindings).map(Number::Int),
+            _ => self.evaluate(bindings).map(Number::from),
         }
     }
 
@@ -202,8 +201,12 @@ impl Scalar {
 
 impl Formula {
     pub fn evaluate(&self, bindings: &Bindings) -> Result<Element, ScalarError> {
-        let operands = self.operands.iter().map(|operand| operand.evaluate(bindings));
-        Ok(self.op.evaluate(&operands.collect::<Result<SmallVec<[_; 3]>, _>>()?)?.cast(self.kind.dtype()))
+        self.evaluate_exactly(bindings)?.to_element(self.kind)
+    }
+
+    pub(crate) fn evaluate_exactly(&self, bindings: &Bindings) -> Result<Number, ScalarError> {
+        let operands = self.operands.iter().map(|operand| operand.evaluate_exactly(bindings));
+        self.op.evaluate(&operands.collect::<Result<SmallVec<[_; 3]>, _>>()?)
     }
 
     pub(crate) fn hint(&self) -> Element {
@@ -227,78 +230,40 @@ impl ScalarOp {
         }
     }
 
-    fn evaluate(self, operands: &[Element]) -> Result<Element, ScalarError> {
-        let floats = matches!(self, Self::TrueDiv | Self::Float | Self::Single | Self::Math(_))
-            || operands.iter().any(|operand| operand.dtype.is_float());
-        match (self, operands) {
-            (Self::Not, [a]) => Ok(Element::bool(!a.is_true())),
-            (Self::Select, [condition, a, b]) => Ok(if condition.is_true() { *a } else { *b }),
-            (Self::TrueDiv | Self::FloorDiv | Self::Mod, [_, b]) if !b.is_true() => Err(ScalarError::ZeroDivision),
-            (_, [a, .., b] | [a @ b]) if floats => {
-                Ok(Element::float(DType::F64, self.on_floats(a.to_f64(), b.to_f64())?))
+    /// The result as a polynomial, if it is one whose coefficients cannot have overflowed.
+    fn on_sizes(self, operands: &[Scalar]) -> Option<Size> {
+        const ROOM: u32 = 60;
+        let (Scalar::Int(a), Scalar::Int(b)) = (operands.first()?, operands.last()?) else { return None };
+        let (a_bits, b_bits) = (a.coefficient_bits(), b.coefficient_bits());
+        let (can_add, can_multiply) = (a_bits.max(b_bits) <= ROOM, a_bits + b_bits <= ROOM);
+        Some(match (self, operands.len()) {
+            (Self::Add, 2) if can_add => a + b,
+            (Self::Sub, 2) if can_add => a - b,
+            (Self::Neg, 1) if can_add => -a,
+            (Self::Mul, 2) if can_multiply => a * b,
+            (Self::Pow, 2) => {
+                let exponent = b.as_const().filter(|&exponent| (1..=16).contains(&exponent))? as usize;
+                let fits = (a_bits + a.terms().count() as u32) * exponent as u32 <= ROOM;
+                fits.then(|| Size::product(std::iter::repeat_n(a, exponent)))?
             }
-            (_, [a, .., b] | [a @ b]) => {
-                Ok(Element::int(DType::I64, self.on_ints(a.to_i64(), b.to_i64()).ok_or(ScalarError::Overflow)?))
-            }
-            (_, []) => Err(ScalarError::Domain),
-        }
+            (Self::Min, 2) if can_add => a.minimum(b),
+            (Self::Max, 2) if can_add => a.maximum(b),
+            (Self::FloorDiv, 2) if can_multiply && Size::ZERO.surely_lt(b) => a.floor_div(b),
+            (Self::FloorDiv, 2) if can_multiply && b.surely_lt(&Size::ZERO) => (-a).floor_div(&-b),
+            (Self::Mod, 2) if can_multiply && Size::ZERO.surely_lt(b) => a.floor_mod(b),
+            _ => return None,
+        })
     }
+}
 
-    fn on_ints(self, a: i64, b: i64) -> Option<i64> {
-        match self {
-            Self::Add => a.checked_add(b),
-            Self::Sub => a.checked_sub(b),
-            Self::Mul => a.checked_mul(b),
-            Self::FloorDiv => Some(floor_div(a, b)),
-            Self::Mod => Some(floor_mod(a, b)),
-            Self::Pow => a.checked_pow(b.try_into().ok()?),
-            Self::Min => Some(a.min(b)),
-            Self::Max => Some(a.max(b)),
-            Self::Neg => a.checked_neg(),
-            Self::Abs => a.checked_abs(),
-            Self::Compare(compare) => Some(compare.holds(a, b).into()),
-            Self::And => Some(a & b),
-            Self::Or => Some(a | b),
-            Self::Xor => Some(a ^ b),
-            _ => Some(a),
-        }
-    }
-
-    fn on_floats(self, a: f64, b: f64) -> Result<f64, ScalarError> {
-        let whole = |x: f64| match x {
-            _ if x.is_nan() => Err(ScalarError::Domain),
-            _ if x.abs() >= 2f64.powi(63) => Err(ScalarError::Overflow),
-            _ => Ok(x),
-        };
-        let finite = |x: f64| match x {
-            _ if !a.is_finite() || !b.is_finite() || x.is_finite() => Ok(x),
-            _ if x.is_nan() || a.abs() <= 1.0 => Err(ScalarError::Domain),
-            _ => Err(ScalarError::Overflow),
-        };
-        let wraps = || a % b != 0.0 && (a % b < 0.0) != (b < 0.0);
-        match self {
-            Self::Add => Ok(a + b),
-            Self::Sub => Ok(a - b),
-            Self::Mul => Ok(a * b),
-            Self::TrueDiv => Ok(a / b),
-            Self::FloorDiv => Ok((((a - a % b) / b).round() - f64::from(wraps())).copysign(a / b)),
-            Self::Mod => Ok((if wraps() { a % b + b } else { a % b }).copysign(b)),
-            Self::Pow if a == 0.0 && b < 0.0 => Err(ScalarError::ZeroDivision),
-            Self::Pow => finite(a.powf(b)),
-            Self::Min => Ok(if b < a { b } else { a }),
-            Self::Max => Ok(if b > a { b } else { a }),
-            Self::Neg => Ok(-a),
-            Self::Abs => Ok(a.abs()),
-            Self::Single if a.is_finite() && a.abs() > f32::MAX.into() => Err(ScalarError::NotSingle),
-            Self::Float | Self::Single => Ok(a),
-            Self::Trunc => whole(a.trunc()),
-            Self::Floor => whole(a.floor()),
-            Self::Ceil => whole(a.ceil()),
-            Self::Round => whole(a.round_ties_even()),
-            Self::Math(function) => finite(function.on_float(a)),
-            Self::Compare(compare) => Ok(compare.holds(a, b).into()),
-            Self::And | Self::Or | Self::Xor | Self::Not | Self::Select => Err(ScalarError::Domain),
-        }
+/// One beyond 64 bits is a formula of its digits.
+impl From<&BigInt> for Scalar {
+    fn from(value: &BigInt) -> Scalar {
+        const BASE: i64 = 1 << 62;
+        i64::try_from(value).map(Scalar::from).unwrap_or_else(|_| {
+            let high = Scalar::apply(ScalarOp::Mul, &[(&(value / BASE)).into(), BASE.into()]);
+            Scalar::apply(ScalarOp::Add, &[high, (&(value % BASE)).into()])
+        })
     }
 }
 

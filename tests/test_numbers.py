@@ -1,0 +1,71 @@
+"""Python numbers that change between calls give Python's own answers."""
+
+import math
+
+import pytest
+import torch
+from scenarios import compile_with_firesteel, outcome
+
+from firesteel import _core
+
+SMALL, LARGE = (10, 11, 13, 17, 23, 100), (10**9, 2 * 10**9 + 1, 4 * 10**9 + 3, 2**53 + 1, 2**62 + 5)
+EXPRESSIONS = {
+    "-((n // 2) // -3)": SMALL,
+    "(n // 3) // -2 // 2": SMALL,
+    "(n - 12) // 5 * 1000 + (n - 12) % -5": SMALL,
+    "(n // 2 >> 1) + (n << 2)": SMALL,
+    "int(n * 0.1 * 10)": (*SMALL, 3, 6, 7, 12, 29, 57),
+    "n * n / 1e20": LARGE,
+    "n * n * n % 1000": LARGE,
+    "(n * 6364136223846793005 + 1) % 2**64 // 2**40": LARGE,
+    "n * n // (n + 1)": LARGE,
+    "(n * n + 1) / (n * 3)": LARGE,
+    "n**3 / 7": LARGE,
+    "math.sqrt(n * n * n)": LARGE,
+}
+
+
+@pytest.mark.parametrize("expression", EXPRESSIONS)
+def test_an_expression_is_pythons_and_is_compiled_for_all_values(expression):
+    def f(x, n):
+        return x.new_full((1,), eval_expression(n))
+
+    eval_expression = eval(f"lambda n: {expression}", {"math": math})
+    run, x = compile_with_firesteel(f, dynamic=True), torch.ones(2, dtype=torch.float64)
+    _core._census()
+    values = EXPRESSIONS[expression]
+    assert [run(x, n).item() for n in values] == [float(eval_expression(n)) for n in values]
+    assert _core._census()[0] < len(values) / 2
+
+
+def test_a_divisor_whose_sign_changes_gives_pythons_length():
+    def f(x, step):
+        return x[: abs((len(x) // 2) // step)] * 2
+
+    run = compile_with_firesteel(f, dynamic=True)
+    calls = [(torch.arange(float(n)), step) for n in (20, 23, 27) for step in (3, -3, 4, -4)]
+    torch.testing.assert_close([run(*args) for args in calls], [f(*args) for args in calls])
+
+
+def test_a_returned_integer_may_be_of_any_length():
+    run = compile_with_firesteel(lambda x, n: (x + 1, n * n * n - 1), dynamic=True)
+    assert [run(torch.ones(1), n)[1] for n in LARGE] == [n**3 - 1 for n in LARGE]
+
+
+def test_an_operand_beyond_64_bits_is_taken_or_refused_as_in_eager():
+    def f(x, n):
+        return (x * (n * n)).tolist()
+
+    run, x = compile_with_firesteel(f, dynamic=True), torch.ones(1)
+    values = (10**9, 2 * 10**9, 4 * 10**9, 5 * 10**9)
+    assert [outcome(run, x, n)[0] for n in values] == [outcome(f, x, n)[0] for n in values]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+def test_a_changing_exponent_takes_eagers_special_cases(dtype):
+    run = compile_with_firesteel(lambda x, p: x**p, dynamic=True)
+    x = torch.tensor([-math.inf, -2.0, -0.0, 0.0, 0.7, math.inf], dtype=dtype)
+    for exponent in (1.5, 2.5, 0.5, -0.5, 2.0, 3.0, -1.0, -2.0, 1.0, 0.0):
+        got, want = run(x, exponent), x**exponent
+        torch.testing.assert_close(got, want, equal_nan=True)
+        assert torch.equal(got.signbit()[want == 0], want.signbit()[want == 0])
