@@ -114,6 +114,43 @@ def unspecialized_float(node: Node) -> torch.SymFloat | None:
     return value if argument and argument.pass_arg_as_tensor and isinstance(value, torch.SymFloat) else None
 
 
+def stream_index(node: Node) -> int | None:
+    """Where `external_object` finds the stream of the `with` block around `node`. Dynamo leaves no node for that."""
+    return (node.meta.get("custom") or {}).get("stream")
+
+
+def external_object(index: int) -> Any:
+    """Dynamo passes streams and events beside a graph's arguments, in one table for the whole process."""
+    from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
+
+    return get_external_object_by_index(index)
+
+
+def keeping_external_objects(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, for a backward to call when the table of `external_object` has long been another graph's."""
+    from torch._dynamo import graph_bytecode_inputs
+
+    table: Any = graph_bytecode_inputs.index_to_external_object_weakref
+    if not table:
+        return function
+    own = table.copy()
+    alive = [own[index]() for index in range(len(own))]
+
+    def install(entries: Any) -> None:
+        table.clear()
+        (table.update if isinstance(table, dict) else table.extend)(entries)
+
+    def call(*args: Any, _alive: object = alive) -> Any:
+        others = table.copy()
+        install(own)
+        try:
+            return function(*args)
+        finally:
+            install(others)
+
+    return call
+
+
 def is_from_dynamo(module: Any) -> bool:
     return hasattr(module, "_param_name_to_source") and dynamo_fake_mode() is not None
 

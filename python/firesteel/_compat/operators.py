@@ -56,6 +56,11 @@ def has_autograd(op: OpOverload) -> bool:
     return not torch._C._dispatch_has_kernel(op.name()) or any(map(has_kernel, keys))
 
 
+def has_autocast(op: OpOverload) -> bool:
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return bool(torch._C._dispatch_has_kernel(op.name())) and any(map(has_kernel, ("AutocastCPU", "AutocastCUDA")))
+
+
 def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
     """The C++ kernel that defines `op` by other operators, if eager has no other."""
     key, name = torch._C.DispatchKey.CompositeImplicitAutograd, op.name()

@@ -62,10 +62,23 @@ def isolated() -> Iterator[None]:
             _autograd._saved_tensors_hooks_set_tracing(was_tracing)
 
 
-def attention_switches() -> tuple[bool, ...]:
-    """Quicker than `attention_backends`, and without their order."""
-    cuda = torch.backends.cuda
-    return cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.math_sdp_enabled()
+def attention_switches() -> tuple[Any, ...]:
+    """All that decides which operators `scaled_dot_product_attention` calls."""
+    flags = torch._C
+    return (
+        flags._get_flash_sdp_enabled(),
+        flags._get_mem_efficient_sdp_enabled(),
+        flags._get_cudnn_sdp_enabled(),
+        flags._get_math_sdp_enabled(),
+        flags._get_math_sdp_allow_fp16_bf16_reduction(),
+        *flags._get_sdp_priority_order(),
+    )
+
+
+def was_autocast_enabled() -> bool:
+    """Beneath the dispatcher: whether autocast was in force where the operator at hand was called."""
+    with torch._C._RestorePythonTLSSnapshot():
+        return is_any_autocast_enabled()
 
 
 def attention_backends() -> tuple[Any, ...]:

@@ -62,7 +62,7 @@ class Compilation:
         self._recorder = Recorder(fake_mode, symbolic=any(isinstance(size, SYMBOLIC) for size in sizes))
         self.recording, self.fake_mode, self.prepended = self._recorder.recording, fake_mode, 0
         self.recording.arguments = [self._argument(fake) for fake in fakes]
-        self._before = Ambient.now()
+        self._before, self._attention = Ambient.now(), _compat.attention_switches()
         with self._naming_the_line():
             with self._recorder:
                 self.results, self.structure = pytree.tree_flatten(function(*fakes))
@@ -136,13 +136,16 @@ class Compilation:
                     self._recorder.line = statement.line
                     statement.derivative = record_formula(self._recorder, statement)
             trace = self._trace()
-        if literals and respecialize:
-            respecialize = functools.partial(_skipping, len(literals), respecialize)
+        decline = (
+            functools.partial(_skipping, len(literals), respecialize) if literals and respecialize else respecialize
+        )
         with self._naming_the_culprit():
             compilers = delegate and delegate(self)
-            compiled: Callable[..., Any] = _core.compile(trace, respecialize, check_overlap, replay, budget, compilers)
+            compiled: Callable[..., Any] = _core.compile(trace, decline, check_overlap, replay, budget, compilers)
         if literals:
             compiled = functools.partial(compiled, *literals)
+        if respecialize and self._recorder.chose_attention:
+            compiled = functools.partial(_guarding_attention, self._attention, compiled, respecialize)
         if self._after == self._before:
             return compiled
         if self._after._replace(grad_enabled=self._before.grad_enabled) == self._before:
@@ -159,6 +162,8 @@ class Compilation:
         arguments = self.recording.arguments
         given = [*arguments, *(n for slot in slots_in(arguments) for n in (*slot.sizes, *slot.strides, slot.offset))]
         resolver = Resolver(_compat.shape_env(self._recorder.fake_mode), self._recorder.origins, given)
+        with self._naming_the_line():
+            self.recording.assumed = resolver.conditions()
         return _core.Trace(self.recording, resolver)
 
 
@@ -168,6 +173,13 @@ def _numbers_of(fake: Any) -> Sequence[Any]:
 
 def _skipping(count: int, function: Callable[..., Any], *args: Any) -> Any:
     return function(*args[count:])
+
+
+def _guarding_attention(
+    switches: tuple[Any, ...], compiled: Callable[..., Any], respecialize: Callable[..., Any], *args: Any
+) -> Any:
+    """Dynamo does not guard the choice of attention backends."""
+    return (compiled if _compat.attention_switches() == switches else respecialize)(*args)
 
 
 def _leaving_grad_mode(enabled: bool, compiled: Callable[..., Any], *args: Any) -> Any:
@@ -185,5 +197,6 @@ def _leaving(before: Ambient, after: Ambient, compiled: Callable[..., Any], *arg
     if outputs is not NotImplemented:
         depth = start.autocast_depth + after.autocast_depth - before.autocast_depth
         cache = start.autocast_cache if after.autocast_cache == before.autocast_cache else after.autocast_cache
-        after._replace(autocast_cache=cache, autocast_depth=depth).install()
+        attention = start.attention if after.attention == before.attention else after.attention
+        after._replace(autocast_cache=cache, autocast_depth=depth, attention=attention).install()
     return outputs

@@ -14,7 +14,7 @@ _warned_about: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class FallbackWarning(UserWarning):
-    """A whole graph runs in eager PyTorch, because firesteel cannot compile it."""
+    """A graph, or one operator of it, runs in eager PyTorch, because firesteel cannot compile it."""
 
 
 class _Subject:
@@ -28,9 +28,14 @@ class Fallback:
     """
 
     def __init__(
-        self, function: Callable[..., Any], cause: Exception, options: Options, earlier: "Fallback | None" = None
+        self,
+        function: Callable[..., Any],
+        cause: Exception,
+        options: Options,
+        earlier: "Fallback | None" = None,
+        what: str = "this graph",
     ) -> None:
-        self._function, self._options = function, options
+        self._function, self._options, self._what = function, options, what
         # The pieces of one graph share its one warning.
         graph = getattr(function, "graph", None)
         self._subject: object = graph if isinstance(graph, Graph) else earlier._subject if earlier else _Subject()
@@ -52,7 +57,7 @@ class Fallback:
 
     def _report(self) -> None:
         if self._options.fallback == "error":
-            raise self._error(f"firesteel cannot compile this graph: {self._cause}") from self._origin
+            raise self._error(f"firesteel cannot compile {self._what}: {self._cause}") from self._origin
         if self._subject not in _warned_about:
             _warned_about.add(self._subject)
-            warnings.warn(f"firesteel runs this graph in eager mode: {self._cause}", FallbackWarning, stacklevel=3)
+            warnings.warn(f"firesteel runs {self._what} in eager mode: {self._cause}", FallbackWarning, stacklevel=3)

@@ -97,7 +97,8 @@ def _differentiates(recording: Recording) -> bool:
         if isinstance(statement, Write):
             return statement.tracked
         results = slots_in(statement.results) if isinstance(statement, (Compute, View)) else ()
-        return getattr(statement, "grad_enabled", True) and any(slot.requires_grad for slot in results)
+        is_stopped = isinstance(statement, View) and not statement.grad_enabled
+        return not is_stopped and any(slot.requires_grad for slot in results)
 
     return any(map(is_followed, recording.statements))
 

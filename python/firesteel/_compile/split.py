@@ -2,6 +2,7 @@
 
 A recurrent layer that our kernels do not run keeps eager's autograd node; `cond` and `while_loop` choose on the host
 which compiled body runs; a hook goes on a real tensor; and inference mode and the like are read as the operators run.
+What a recorder would not see, such as a wait for a stream, runs for real, and a piece ends where the stream changes.
 Only eager can pair one tensor's memory with another history, as a view returned by an `autograd.Function` and an
 assignment to `.data` do.
 
@@ -9,33 +10,40 @@ Those are known from the graph. Others show when a compile fails on one operator
 as a write whose result depends on the order of eager's loops. Then the graph is cut there.
 """
 
-import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from firesteel import _compat
+from firesteel._compile.fallback import Fallback
 from firesteel._compile.sharded import Sharded, is_sharded
 from firesteel._compile.variants import specialize
 from firesteel._options import Options
+from firesteel._record.ambient import Ambient
 from firesteel._record.block import (
     CONTROL_FLOW,
     FUNCTION,
     WITH_BODIES,
     Block,
     TracedFunction,
-    higher_order_name,
     run,
     source_line,
+    why_not_compiled,
     with_bodies,
 )
+from firesteel._record.nodes import bodies, has_hidden_effects, higher_order_name, is_opaque, on_stream
 from firesteel._record.recurrent import replacement_for_layers
-from firesteel._record.trace import leaves, tensors_in
+from firesteel._record.trace import NotCompiled, leaves, tensors_in
 
-Step = tuple[Callable[..., Sequence[Any]], Sequence[Node], Sequence[Node]]
+
+class _Step(NamedTuple):
+    function: Callable[..., Sequence[Any]]
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+    stream: int | None
 
 
 def prepare(block: Block, options: Options) -> Callable[..., Any]:
@@ -46,46 +54,56 @@ def prepare(block: Block, options: Options) -> Callable[..., Any]:
 def specialize_block(block: Block, options: Options) -> Callable[..., Any]:
     """`block`, compiled for the arguments of each call, and cut at any operator that stands in the way."""
 
-    @functools.cache
-    def cut_at(node: Node) -> Split:
-        # A loop repeats its line, and finding each repeat by a failed compile would take quadratic time.
-        line = source_line(node)
-        repeats = {like for like in block.body if line and like.target == node.target and source_line(like) == line}
-        return Split(block, options, {node, *repeats})
+    splits: dict[Node, Split] = {}
+
+    def cut_at(node: Node, cause: Exception | None = None) -> Split:
+        if node not in splits:
+            # A loop repeats its line, and finding each repeat by a failed compile would take quadratic time.
+            line = source_line(node)
+            repeats = (like for like in block.body if line and like.target == node.target and source_line(like) == line)
+            splits[node] = Split(block, options, dict.fromkeys([node, *repeats], cause))
+        return splits[node]
 
     def cut(error: Exception) -> Split | None:
         nodes: Sequence[Node] = getattr(getattr(error, "firesteel_culprit", None), "nodes", ())
         if (at := getattr(error, "firesteel_argument", None)) is not None:
             nodes = [node for node in block.body if not set(block.inputs[at : at + 1]).isdisjoint(node.all_input_nodes)]
-        is_outermost = bool(nodes) and (nodes[0], True) in _with_nesting(block)
-        return cut_at(nodes[0]) if is_outermost and _is_one_operator(nodes[0]) else None
+        if not nodes or (nodes[0], True) not in _with_nesting(block):
+            return None
+        is_left_out = is_opaque(nodes[0]) or (isinstance(error, NotCompiled) and not any(bodies(nodes[0])))
+        return cut_at(nodes[0], error if is_left_out else None)
 
     if not is_sharded(block):
         return specialize(block, options, cut)
     # A trace of the backward could not see what a checkpoint has captured, so each stays around its compiled body.
     nested = ((node, higher_order_name(node)) for node, outermost in _with_nesting(block) if outermost)
-    checkpoints = {node for node, name in nested if name.endswith("checkpoint")}
+    checkpoints = dict.fromkeys(node for node, name in nested if name.endswith("checkpoint"))
     return Split(block, options, checkpoints) if checkpoints else Sharded(block, options, cut_at)
-
-
-def _is_one_operator(node: Node) -> bool:
-    """Whether it is torch's or Python's own. A function of the user's that Dynamo left whole may hold a whole model."""
-    package = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
-    return package in ("torch", "_operator", "builtins")
 
 
 def needs_split(block: Block) -> bool:
     returned = _returned_storages(block)
-    return any(_is_eager(node, returned) for node, outermost in _with_nesting(block) if outermost)
+    outermost = (node for node, is_outermost in _with_nesting(block) if is_outermost)
+    return block.switches_streams or any(_is_eager(node, returned) for node in outermost)
 
 
 def _is_eager(node: Node, returned: set[int]) -> bool:
     role, name = _compat.role(node.target), higher_order_name(node)
+    if _is_beyond_recording(node):
+        return True
     if name == FUNCTION and not node.kwargs.get("dirty_idx"):
         return any(_compat.storage_id(alias) in returned or _compat.version_of(alias) for alias in _aliases(node))
     if role == "recurrent":
         return not replacement_for_layers(node)
-    return role in ("run-time state", "rebind", "uncount") or name in (*CONTROL_FLOW, "print")
+    return role in ("inference", "rebind", "uncount") or name in (*CONTROL_FLOW, "print")
+
+
+def _is_beyond_recording(node: Node) -> bool:
+    """Whether it, or a node of its bodies, has effects that no recorder sees or is not compiled."""
+    inner = (inner for body in bodies(node) for inner in body.graph.nodes if inner.op.startswith("call_"))
+    stream = _compat.stream_index(node)
+    is_in_a_body = any(_is_beyond_recording(it) or _compat.stream_index(it) not in (None, stream) for it in inner)
+    return has_hidden_effects(node) or why_not_compiled(node) is not None or is_in_a_body
 
 
 def _examples(nodes: Sequence[Node]) -> list[torch.Tensor]:
@@ -125,35 +143,53 @@ def _with_nesting(block: Block) -> Iterator[tuple[Node, bool]]:
 
 
 class Split:
-    def __init__(self, block: Block, options: Options, cuts: Collection[Node] = ()) -> None:
-        self._block, self._options = block, options
+    def __init__(self, block: Block, options: Options, cuts: Mapping[Node, Exception | None] | None = None) -> None:
+        """A node of `cuts` has the cause to report, if running it in eager is more than a detail."""
+        self._block, self._options, cuts = block, options, cuts or {}
         self._bodies: dict[GraphModule, Callable[..., Any]] = {}
-        self._steps: list[Step] = []
+        self._steps: list[_Step] = []
+        self._changes_ambient = any(_compat.role(node.target) == "ambient" for node in block.body)
         piece: list[Node] = []
         returned = _returned_storages(block)
         for node, outermost in _with_nesting(block):
+            role = _compat.role(node.target)
+            if node.op == "get_attr" or role == "lookup" or (not piece and _picks_item(node)):
+                self._add_call(node)
+                continue
             # An ambient setting may be changed in one piece and restored in another.
-            if outermost and (node in cuts or _is_eager(node, returned) or _compat.role(node.target) == "ambient"):
+            is_real = outermost and (node in cuts or _is_eager(node, returned) or role == "ambient")
+            if is_real or (outermost and piece and _compat.stream_index(node) != _compat.stream_index(piece[0])):
                 self._add_piece(piece)
-                self._add_call(node)
                 piece = []
-            elif node.op == "get_attr" or (not piece and _picks_item(node)):
-                self._add_call(node)
-            else:
+            if not is_real:
                 piece.append(node)
+            elif cause := cuts.get(node) or why_not_compiled(node):
+                self._add_fallback(node, cause)
+            else:
+                self._add_call(node)
         self._add_piece(piece)
-        last_step = {node: at for at, (_, inputs, _) in enumerate(self._steps) for node in inputs}
+        last_step = {node: at for at, step in enumerate(self._steps) for node in step.inputs}
         map_arg(block.outputs, lambda node: last_step.pop(node, None))
+        if block.switches_streams:
+            last_step.clear()
         self._dead_after = [
-            [node for node in step[1] if last_step.get(node) == at] for at, step in enumerate(self._steps)
+            [node for node in step.inputs if last_step.get(node) == at] for at, step in enumerate(self._steps)
         ]
 
     def __call__(self, *args: Any) -> Any:
         values = dict(zip(self._block.inputs, args, strict=True))
-        for (function, inputs, outputs), dead in zip(self._steps, self._dead_after, strict=True):
-            values.update(zip(outputs, function(*(values[node] for node in inputs)), strict=True))
-            for node in dead:
-                del values[node]
+        before = Ambient.now() if self._changes_ambient else None
+        try:
+            for (function, inputs, outputs, stream), dead in zip(self._steps, self._dead_after, strict=True):
+                with on_stream(stream):
+                    values.update(zip(outputs, function(*(values[node] for node in inputs)), strict=True))
+                for node in dead:
+                    del values[node]
+        except BaseException:
+            # In eager, the `with` blocks around the failure would have ended.
+            if before:
+                before.install()
+            raise
         return map_arg(self._block.outputs, values.__getitem__)
 
     def _add_piece(self, body: list[Node]) -> None:
@@ -161,7 +197,13 @@ class Split:
             inside = set(body)
             inputs = list({used: None for node in body for used in node.all_input_nodes if used not in inside})
             outputs = [node for node in body if not inside.issuperset(node.users)]
-            self._steps.append((specialize_block(Block(inputs, body, outputs), self._options), inputs, outputs))
+            compiled = specialize_block(Block(inputs, body, outputs), self._options)
+            self._steps.append(_Step(compiled, inputs, outputs, _compat.stream_index(body[0])))
+
+    def _add_fallback(self, node: Node, cause: Exception) -> None:
+        vars(cause).setdefault("firesteel_line", source_line(node))
+        fallback = Fallback(Block(node.all_input_nodes, [node], [node]), cause, self._options, what="one operator")
+        self._steps.append(_Step(fallback, node.all_input_nodes, [node], None))
 
     def _add_call(self, node: Node) -> None:
         inputs = node.all_input_nodes
@@ -179,7 +221,7 @@ class Split:
             args, kwargs = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
             return [function(*args, **kwargs) if function else run(node, args, kwargs)]
 
-        self._steps.append((call, inputs, [node]))
+        self._steps.append(_Step(call, inputs, [node], _compat.stream_index(node)))
 
     def _compiled(self, module: GraphModule) -> Callable[..., Any]:
         if module not in self._bodies:

@@ -37,16 +37,21 @@ _MOST_VARIANTS = 64
 _MOST_ENTRIES = 8
 
 
-def specialize(function: Callable[..., Any], options: Options | None = None, cut: Cut | None = None) -> Specialized:
-    """`function` compiled on demand. Its arguments and results are any nesting of tensors and other values."""
-    return Specialized(function, options or Options.parse(), cut)
+def specialize(
+    function: Callable[..., Any], options: Options | None = None, cut: Cut | None = None, symbolic_only: bool = False
+) -> Specialized:
+    """`function` compiled on demand. Its arguments and results are any nesting of tensors and other values.
+
+    With `symbolic_only`, new sizes that no symbolic compile can serve go to `function` itself, not to a compile each.
+    """
+    return Specialized(function, options or Options.parse(), cut, symbolic_only)
 
 
 class Specialized(_core.Dispatcher):
     """A call that repeats an earlier one is matched in Rust, and any other goes to `_miss`."""
 
-    def __init__(self, function: Callable[..., Any], options: Options, cut: Cut | None = None) -> None:
-        self._function, self._options, self._cut = function, options, cut
+    def __init__(self, function: Callable[..., Any], options: Options, cut: Cut | None, symbolic_only: bool) -> None:
+        self._function, self._options, self._cut, self._symbolic_only = function, options, cut, symbolic_only
         self._pieces: Callable[..., Any] | None = None
         self._families: dict[Hashable, _Family] = {}
         self._fallback: Fallback | None = None
@@ -67,7 +72,8 @@ class Specialized(_core.Dispatcher):
             flat = flip_signs(flat, signs)
 
         def new_family() -> _Family:
-            return _Family(functools.partial(_call_flat, self._function, structure, signs), self._options)
+            function = functools.partial(_call_flat, self._function, structure, signs)
+            return _Family(function, self._options, self._symbolic_only)
 
         family = cached(self._families, (structure, signs, _kinds(flat)), new_family)
         separate = family.separate(flat)
@@ -101,12 +107,14 @@ class _Family:
 
     function: Callable[..., Any]
     options: Options
+    symbolic_only: bool
     by_layout: dict[Hashable, Any] = field(default_factory=dict)
     symbolic: list[tuple[Guard, Variant]] = field(default_factory=list)
     first_seen: dict[tuple[int, int], int] = field(default_factory=dict)
     """The sizes of the first call, by argument and dimension. An integer is its own dimension 0."""
     varying: set[tuple[int, int]] = field(default_factory=set)
     floats_are_constants: bool = False
+    has_given_up: bool = False
 
     def separate(self, flat: Sequence[Any]) -> Variant:
         return cached(self.by_layout, self._layout(flat), lambda: self._find_separate(flat))
@@ -136,10 +144,14 @@ class _Family:
             sizes = arg.shape if isinstance(arg, torch.Tensor) else [arg] if type(arg) is int else []
             changed = (dim for dim, size in enumerate(sizes) if self.first_seen.setdefault((at, dim), size) != size)
             self.varying.update((at, dim) for dim in changed)
-        if self.varying and not self.floats_are_constants and len(self.symbolic) < _MOST_VARIANTS:
+        may_be_symbolic = not (self.floats_are_constants or self.has_given_up) and len(self.symbolic) < _MOST_VARIANTS
+        if self.varying and may_be_symbolic:
             with contextlib.suppress(Exception):
                 self.symbolic.append(self._compile(flat, varying=self.varying))
                 return self.symbolic[-1][1]
+        if self.varying and self.symbolic_only:
+            self.has_given_up = True
+            return self.function
         with contextlib.suppress(Exception):
             return self._compile(flat)[1]
         if not self.floats_are_constants and any(isinstance(arg, float) for arg in flat):
@@ -167,8 +179,9 @@ class _Family:
                     arguments.fakes.append(arg)
             compilation = Compilation(self.function, arguments.fakes, arguments.mode)
             extras = share_storages(compilation, flat) if exact else []
+            options = self.options
             compiled = compilation.compile(
-                check_overlap=not exact, budget=self.options.memory_budget, delegate=self.options.delegate
+                None, not exact, replay=options.cuda_graphs, budget=options.memory_budget, delegate=options.delegate
             )
             guard = arguments.guard() if varying else bool
         constants = [None if isinstance(leaf, (torch.Tensor, *NUMBERS)) else leaf for leaf in compilation.results]

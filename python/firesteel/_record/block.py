@@ -6,7 +6,9 @@ and a checkpoint redraws its random numbers. Each that we know has its own imple
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import operator
 import os
 import re
@@ -19,13 +21,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from firesteel import _compat
-from firesteel._core import Unsupported
 from firesteel._record.composites import replacement_for
 from firesteel._record.derivatives import apply_function
+from firesteel._record.nodes import has_hidden_effects, higher_order_name, is_opaque, on_stream, refusing_effects
 from firesteel._record.recorder import Recorder
 from firesteel._record.recurrent import replacement_for_layers
 from firesteel._record.scalars import SYMBOLIC
-from firesteel._record.trace import GraphLine, NeedsEager, SourceLine, tensors_in
+from firesteel._record.trace import GraphLine, NeedsEager, NotCompiled, SourceLine, tensors_in
 
 FUNCTION = "autograd_function_apply"
 
@@ -43,7 +45,9 @@ class Block:
         last_use = {used: node for node in body for used in node.all_input_nodes}
         map_arg(outputs, lambda node: last_use.pop(node, None))
         self._dead_after: dict[Node, list[Node]] = {}
-        for used, node in last_use.items():
+        self.switches_streams = any(_compat.stream_index(node) is not None for node in body)
+        # The program may hold a tensor until a stream is done with it, which its last use does not show.
+        for used, node in () if self.switches_streams else last_use.items():
             self._dead_after.setdefault(node, []).append(used)
 
     @staticmethod
@@ -56,13 +60,15 @@ class Block:
         values = dict(zip(self.inputs, args, strict=True))
         recorder = Recorder.current()
         enclosing = recorder.line.nodes if recorder and isinstance(recorder.line, GraphLine) else ()
-        for node in self.body:
-            operands, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
-            if recorder:
-                _move_to(recorder, (*enclosing, node))
-            values[node] = _record(recorder, node, operands, keywords) if recorder else run(node, operands, keywords)
-            for dead in self._dead_after.get(node, ()):
-                del values[dead]
+        for stream, nodes in itertools.groupby(self.body, _compat.stream_index):
+            with on_stream(None if recorder else stream):
+                for node in nodes:
+                    operands, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
+                    if recorder:
+                        _move_to(recorder, (*enclosing, node))
+                    values[node] = (functools.partial(_record, recorder) if recorder else run)(node, operands, keywords)
+                    for dead in self._dead_after.get(node, ()):
+                        del values[dead]
         return map_arg(self.outputs, values.__getitem__)
 
 
@@ -76,25 +82,31 @@ def run(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
 
 
-def higher_order_name(node: Node) -> str:
-    return node.target.name() if isinstance(node.target, _compat.HigherOrderOperator) else ""
+def why_not_compiled(node: Node) -> NotCompiled | None:
+    name = higher_order_name(node)
+    if (name and name not in _HIGHER_ORDER and name != "print") or node.op == "call_module":
+        return NotCompiled(f"the {'higher-order operator' if name else 'module'} {name or node.name} is not compiled")
+    return None
 
 
 def _move_to(recorder: Recorder, nodes: tuple[Node, ...]) -> None:
+    previous = recorder.line.nodes[-1] if isinstance(recorder.line, GraphLine) else nodes[-1]
     recorder.line = GraphLine(*(source_line(nodes[-1]) or recorder.line or _UNKNOWN_LINE))
     recorder.line.nodes = nodes
+    if _compat.stream_index(previous) != _compat.stream_index(nodes[-1]):
+        raise NeedsEager("a change of stream is not compiled inside a transform")
 
 
 def _record(recorder: Recorder, node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name, role = higher_order_name(node), _compat.role(node.target)
-    if (name and name not in _HIGHER_ORDER) or node.op == "call_module":
-        raise Unsupported(f"the {'higher-order operator' if name else 'module'} {name or node.name} is not compiled")
+    if refusal := why_not_compiled(node):
+        raise refusal
     if name == "cond" and _compat.is_batched(args[0]):
         # As in eager, each sample takes both branches.
         if_true, if_false = (Block.of(branch)(*args[3]) for branch in args[1:3])
         return tuple(torch.where(args[0], *pair) for pair in zip(if_true, if_false, strict=True))
-    reads_state = role == "run-time state" and "inference" not in node.name
-    if (role == "recurrent" and not replacement_for_layers(node)) or reads_state or name in ("cond", "while_loop"):
+    is_eager_layer = role == "recurrent" and not replacement_for_layers(node)
+    if is_eager_layer or has_hidden_effects(node) or name in ("cond", "while_loop", "print"):
         raise NeedsEager(f"{node.name} is not compiled inside a transform")
     if (number := _compat.unspecialized_float(node)) is not None:
         if _compat.belongs_to(number, recorder.fake_mode):
@@ -112,7 +124,8 @@ def _record(recorder: Recorder, node: Node, args: Sequence[Any], kwargs: dict[st
     elif name:
         result = run(node, args, kwargs)
     else:
-        result = recorder.attempt(lambda: run(node, args, kwargs))
+        with refusing_effects() if is_opaque(node) else contextlib.nullcontext():
+            result = recorder.attempt(lambda: run(node, args, kwargs))
     if isinstance(result, torch.SymFloat) and type(_compat.expression(result)).__name__ == "RoundDecimal":
         raise NeedsEager("rounding a float that changes between calls to some digits is not compiled")
     if isinstance(result, SYMBOLIC):
@@ -155,6 +168,7 @@ def _checkpoint(body: Callable[..., Any], *args: Any, **settings: Any) -> Any:
         # Dynamo lists the buffers that the region captures too, and a checkpoint would refuse a write to those.
         checked = [tensor for tensor in tensors_in(args) if tensor.requires_grad]
         keywords = {"use_reentrant": False, "preserve_rng_state": settings.get("preserve_rng_state", True)}
+        body = _compat.keeping_external_objects(body)
         return torch.utils.checkpoint.checkpoint(lambda *_: body(*args), *checked, **keywords)
     enclosed, recorder.checkpointed = recorder.checkpointed, True
     start = len(recorder.recording.statements)
@@ -195,13 +209,14 @@ class TracedFunction:
             twins.update((at, read[id(outputs[at])]) for at in repeated)
             return tuple(None if at in twins else output for at, output in enumerate(outputs)), saved
 
-        results = apply_function(without_twins, self._backward, args, marks)
+        results = apply_function(without_twins, _compat.keeping_external_objects(self._backward), args, marks)
         return tuple(results[twins.get(at, at)] for at in range(len(results)))
 
 
 def register_hook(tensor: torch.Tensor, hook: Callable[..., Any], *captured: Any) -> torch.Tensor:
     if Recorder.current() and not _compat.is_grad_transformed(tensor):
         raise NeedsEager("a tensor hook is not compiled inside vmap")
+    hook = _compat.keeping_external_objects(hook)
     tensor.register_hook(lambda gradient: hook(gradient, *captured))
     return tensor
 

@@ -40,6 +40,9 @@ class CallRecorder(Tracker):
         """An operator has changed which memory its first argument shows."""
         tensor, old = values[0], recorded[0]
         name = operator.op.overloadpacket.__name__
+        if tensor.requires_grad and not torch.is_grad_enabled():
+            # Its history stays, and goes on taking gradients in the old shape.
+            raise NeedsEager(f"{operator.name} without grad, of a tensor that requires grad, is not compiled")
         if name in ("resize_", "resize_as_"):
             slot = self._resized(tensor, old)
         elif name in ("set_", "shallow_copy_data_") and len(recorded) == 2 and not old.requires_grad:
@@ -130,6 +133,7 @@ class CallRecorder(Tracker):
         self.symbolic |= binds
         ordered = binds or not operator.is_aten or not outcomes or operator.draws(values)
         statement = self.emit(Compute(operator.name, recorded, outcomes, self.line, ordered))
+        statement.grad_enabled = operator.is_custom and torch.is_grad_enabled()
         needs_grad = [self.needs_grad(tensor) for tensor in tensors_in(values)]
         if any(needs_grad):
             self.calls[statement] = operator, needs_grad

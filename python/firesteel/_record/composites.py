@@ -8,7 +8,8 @@ import torch
 
 from firesteel import _compat
 from firesteel._options import torch_version
-from firesteel._record.trace import leaves
+from firesteel._record.recorder import Recorder
+from firesteel._record.trace import NeedsEager, leaves
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
@@ -88,6 +89,30 @@ def _matrix_rank(*args: Any, out: torch.Tensor | None = None, **keywords: Any) -
     return rank if out is None else torch.add(rank, 0, out=out)
 
 
+def _detach_(input: torch.Tensor) -> torch.Tensor:
+    """No recorder sees it, and it spoils the tensor for each node that has saved it."""
+    _check_history_is_open(input, requires_grad=False)
+    return input.detach_()
+
+
+def _requires_grad_(tensor: torch.Tensor, requires_grad: bool = True) -> torch.Tensor:
+    _check_history_is_open(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _check_history_is_open(tensor: torch.Tensor, requires_grad: bool) -> None:
+    recorder = Recorder.current()
+    changes = tensor.requires_grad != requires_grad and not _compat.is_transformed(tensor)
+    if changes and recorder and not recorder.is_fresh(tensor):
+        raise NeedsEager("a change of requires_grad, on a tensor that is already in use, is not compiled")
+
+
+def _floor_divide(dividend: Any, divisor: Any) -> Any:
+    """PyTorch merges two divisions of sizes into one, which is right only if the second divisor is positive."""
+    is_negative = isinstance(dividend, torch.SymInt) and type(divisor) is int and divisor < 0
+    return -dividend // -divisor if is_negative else dividend // divisor
+
+
 _UPSAMPLERS = {
     **{("nearest", rank, False): f"upsample_nearest{rank}d" for rank in (1, 2, 3)},
     **{("nearest-exact", rank, False): f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)},
@@ -101,6 +126,9 @@ _UPSAMPLERS = {
 _REPLACEMENTS: dict[object, Callable[..., Any]] = {
     **dict.fromkeys((torch.angle, "angle"), _angle),
     **dict.fromkeys((torch.istft, "istft"), _istft),
+    **dict.fromkeys((torch.detach_, "detach_"), _detach_),
+    "requires_grad_": _requires_grad_,
+    operator.floordiv: _floor_divide,
     torch.linalg.matrix_rank: _matrix_rank,
     torch.nn.functional.one_hot: _one_hot,
     torch.nn.functional.interpolate: _interpolate,

@@ -16,7 +16,9 @@ from firesteel._record.block import source_line
 _MASK_MAKER = os.path.join("", "transformers", "masking_utils.py")
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _VIEWS = (operator.getitem, "expand", "unsqueeze")
-_READERS = (*_VIEWS, operator.add, operator.ge, _ATTENTION)
+# Under a default device, Dynamo writes operators as methods.
+_ADD, _GE = (operator.add, "add"), (operator.ge, "ge")
+_READERS = (*_VIEWS, *_ADD, *_GE, _ATTENTION)
 
 
 def drop_vacuous_masks(module: GraphModule) -> None:
@@ -27,20 +29,20 @@ def drop_vacuous_masks(module: GraphModule) -> None:
 
 def _is_all_true(mask: object) -> bool:
     comparison = _source(mask)
-    if comparison is None or comparison.target is not operator.ge or not _is_zero(comparison.args[1]):
+    if comparison is None or comparison.target not in _GE or not _takes_zero(comparison):
         return False
     if not _is_made_while_tracing_only(comparison):
         return False
     positions = _source(comparison.args[0])
-    while positions is not None and positions.target is operator.add and _is_zero(positions.args[1]):
+    while positions is not None and positions.target in _ADD and _takes_zero(positions):
         positions = _source(positions.args[0])
     if positions is None or positions.target is not torch.arange:
         return False
     return len(positions.args) == 1 and set(positions.kwargs) <= {"device"}
 
 
-def _is_zero(value: object) -> bool:
-    return isinstance(value, int) and value == 0
+def _takes_zero(node: Node) -> bool:
+    return len(node.args) == 2 and isinstance(node.args[1], int) and node.args[1] == 0
 
 
 def _source(value: object) -> Node | None:

@@ -10,6 +10,7 @@ import torch
 
 from firesteel import _compat
 from firesteel._compat import OpOverload, aten
+from firesteel._record.trace import tensors_in
 
 # These return views, though their schemas do not say so.
 _UNDECLARED_VIEWS = {"aten._unsafe_view", "aten.unsafe_split", "aten.unsafe_split_with_sizes"}
@@ -31,6 +32,8 @@ _REUSE_FACTORS = {f"aten._linalg_{name}" for name in ("solve_ex", "det", "slogde
 # Forward-mode differentiation keeps its tangents above us, and leaves these as plain aliases.
 _DUAL_VIEWS = {"aten._make_dual", "aten._fw_primal"}
 
+_ABOUT_STREAMS = {"aten._pin_memory", "aten.pin_memory", "aten.is_pinned", "aten.record_stream"}
+
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 # Schemas give their defaults as numbers.
@@ -50,11 +53,14 @@ class Operator:
         self.is_ours = op.namespace == "firesteel_dense"
         """Such an operator is as pure as ATen's, and gets its derivative as a custom one does."""
         self.is_aten = self.is_ours or op.namespace in ("aten", "prim", "prims")
+        self.is_custom = is_custom(op.namespace)
+        self.is_attention = family.startswith("aten._scaled_dot_product") or family == "aten._safe_softmax"
+        """The last is how the math backend shows."""
         self.is_pointwise = torch.Tag.pointwise in tags
         self.is_foreach = family.startswith(("aten._foreach_", "aten._fused_", "aten._amp_foreach_"))
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.changes_metadata = torch.Tag.inplace_view in tags
-        self.reads_data = not self.is_aten or not _DATA_DEPENDENT.isdisjoint(tags)
+        self.reads_data = not self.is_aten or not _DATA_DEPENDENT.isdisjoint(tags) or family == "aten._unique"
         """Whether a number or a size that it returns may depend on the values of its operands."""
         self.written = [at for at, parameter in enumerate(self.parameters) if _is_written(parameter)]
         self.has_results = bool(schema.returns)
@@ -72,6 +78,8 @@ class Operator:
         self.tolerates_overlap = family.removeprefix("aten.").removesuffix("_") in _TOLERATE_OVERLAP
         self.checks_overlap = self.is_aten and self.name != "aten.fill_.Tensor"
         """Whether it matters that an operand overlaps the target. `fill_` reads its value before it writes."""
+        self._is_about_streams = family in _ABOUT_STREAMS or op.namespace == "streams"
+        self._may_be_asynchronous = self.is_aten and not {"non_blocking", "pin_memory"}.isdisjoint(self.names)
         self.composite = _compat.composite_kernel(op)
         self._defaults = [_default(parameter) for parameter in self.parameters]
         self._lengths = [(at, parameter.N) for at, parameter in enumerate(self.parameters) if parameter.N]
@@ -105,6 +113,15 @@ class Operator:
         rate = dict(zip(self.names, values, strict=True)).get("dropout_p")
         return not (isinstance(rate, float) and rate == 0)
 
+    def is_asynchronous(self, values: Sequence[Any]) -> bool:
+        """Whether the call pins memory, or starts a copy between devices that it does not wait for."""
+        if not self._may_be_asynchronous:
+            return self._is_about_streams
+        given = dict(zip(self.names, values, strict=True))
+        devices = {tensor.device.type for tensor in tensors_in(list(values))}
+        devices |= {value.type for value in values if isinstance(value, torch.device)}
+        return bool(given.get("pin_memory") or (given.get("non_blocking") and len(devices) > 1))
+
     def is_nondeterministic(self, values: Sequence[Any]) -> bool:
         """Whether eager refuses this call when asked to be deterministic. Library calls refuse by themselves."""
         return self.name in ("aten.put.default", "aten.put_.default") and not (values[3] and values[0].is_cpu)
@@ -137,6 +154,11 @@ class Operator:
 @functools.cache
 def describe(op: OpOverload) -> Operator:
     return Operator(op)
+
+
+def is_custom(namespace: str) -> bool:
+    """Whether its operators have bodies that we know nothing of."""
+    return namespace not in ("aten", "prim", "prims", "_c10d_functional", "firesteel", "firesteel_dense")
 
 
 def _is_written(parameter: Any) -> bool:

@@ -13,11 +13,10 @@ import torch
 from firesteel import _compat
 from firesteel._budget import policy_keeps
 from firesteel._compat import FakeTensor, FakeTensorMode, OpOverload, aten
-from firesteel._core import Unsupported
 from firesteel._record.layouts import run_on_fakes
 from firesteel._record.operators import Operator, describe
 from firesteel._record.scalars import Formula, Origins
-from firesteel._record.trace import Compute, GraphLine, NeedsEager, Slot, Write, tensors_in
+from firesteel._record.trace import Compute, GraphLine, NeedsEager, NotCompiled, Slot, Write, tensors_in
 from firesteel._record.tracker import Origin
 from firesteel._record.writes import WriteRecorder
 
@@ -36,6 +35,8 @@ class Recorder(WriteRecorder, _compat.DispatchMode):
         """Work that waits until it is known which results are used."""
         self.is_in_transform = False
         """Whether a `torch.func` transform surrounds the current step. Below the dispatcher that does not show."""
+        self.chose_attention = False
+        """Whether the recording depends on which attention backends are enabled."""
         self.policy: Callable[..., Any] | None = None
         """That of the selective checkpoint that is being recorded."""
 
@@ -83,7 +84,7 @@ class Recorder(WriteRecorder, _compat.DispatchMode):
             return step()
 
     def note_scalar(self, function: object, operands: Sequence[Any], result: Any) -> None:
-        formula = self.origins.note(function, operands, result)
+        formula = self.origins.note(function, operands, result, self.line)
         if formula is not None and formula.weight > _HEAVIEST_FORMULA:
             self._name(formula)
 
@@ -111,7 +112,7 @@ class Recorder(WriteRecorder, _compat.DispatchMode):
         if func is _DEVICE:
             return args[0].device
         if not isinstance(func, OpOverload):
-            raise Unsupported(f"the higher-order operator {func} is not compiled")
+            raise NotCompiled(f"the higher-order operator {func} is not compiled")
         if self.policy is not None and func is not aten.detach.default:
             return self._dispatch_under(self.policy, func, args, kwargs or {})
         if self.symbolic:
@@ -144,13 +145,17 @@ class Recorder(WriteRecorder, _compat.DispatchMode):
                 return torch.full((), args[0].conjugate(), dtype=torch.complex128)
         if op is _compat.ASSERT_SCALAR:
             return self._assert(*operator.bind(args, kwargs))
-        if op.namespace == "streams":
-            raise Unsupported("a change of CUDA stream is not compiled")
         if operator.composite and torch.is_inference_mode_enabled():
             with self:
                 return operator.composite(*args, **kwargs)
         args, kwargs = self.as_fake(list(args)), {name: self.as_fake(value) for name, value in kwargs.items()}
         values = operator.bind(args, kwargs)
+        if operator.is_asynchronous(values):
+            raise NeedsEager(f"{operator.name} with streams, pinned memory or non_blocking=True is not compiled")
+        if operator.is_custom and _compat.was_autocast_enabled() and not _compat.has_autocast(op):
+            # Autocast reaches into its body, and its fake kernel does not tell the dtypes that result.
+            raise NeedsEager(f"{operator.name} has no rule for autocast, and is not compiled under it")
+        self.chose_attention |= operator.is_attention
         if op is aten.bernoulli_.float and _draws_through_a_mask(args[0]):
             with self:
                 return args[0].copy_(torch.empty_like(args[0], dtype=torch.bool).bernoulli_(*args[1:], **kwargs))

@@ -38,6 +38,10 @@ class NeedsEager(Unsupported):
         self.firesteel_culprit = line
 
 
+class NotCompiled(NeedsEager):
+    """As `NeedsEager`, for an operator whose work the user expects to be compiled, and so has to be told of."""
+
+
 class Slot:
     """One tensor with fixed sizes and strides: a `trace::Tensor`."""
 
@@ -89,6 +93,7 @@ class Compute:
     checkpointed: bool = False
     writes: tuple[int, ...] = ()
     derivative: Derivative | None = None
+    grad_enabled: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -125,6 +130,7 @@ class Recording:
     statements: list[Compute | View | Write] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     rebound: list[tuple[int, Slot]] = field(default_factory=list)
+    assumed: list[Any] = field(default_factory=list)
 
 
 DerivativeInput = tuple[Literal["operand", "result", "tangent"], int]

@@ -19,6 +19,7 @@ from firesteel._record.trace import (
     Compute,
     GraphLine,
     NeedsEager,
+    NotCompiled,
     Recording,
     Slot,
     SourceLine,
@@ -92,6 +93,7 @@ class Tracker:
     def add_argument(self, tensor: torch.Tensor) -> Slot:
         slot = self.track(tensor, self.new_slot(tensor))
         slot.requires_grad, slot.aliased = tensor.requires_grad, True
+        tensor.__dict__[self._key].had_grad = tensor.requires_grad
         self._arguments.add(id(tensor))
         return slot
 
@@ -127,12 +129,17 @@ class Tracker:
         if tracked.origin is not None:
             self._settle(tensor, tracked, has_grad)
         elif tracked.had_grad and not has_grad:
-            # `detach_` never reaches the dispatcher.
-            tracked.slot = self.emit_detach(tracked.slot, self.new_slot(tensor, tracked.slot))
+            # Neither `detach_` nor `requires_grad_` reaches the dispatcher.
+            raise NotCompiled("a tensor's history is dropped where Dynamo does not see it", self.line)
         if has_grad and _compat.has_hooks(tensor):
             raise Unsupported("a tensor hook is registered where Dynamo does not see it")
         tracked.had_grad = has_grad
         return tracked.slot
+
+    def is_fresh(self, tensor: torch.Tensor) -> bool:
+        """Whether it is a result that nothing has used yet, so that its history is still open."""
+        tracked: _Tracked | None = tensor.__dict__.get(self._key)
+        return tracked is not None and tracked.origin is not None
 
     def _settle(self, tensor: torch.Tensor, tracked: _Tracked, has_grad: bool) -> None:
         origin, tracked.origin = tracked.origin, None
@@ -194,6 +201,7 @@ class Tracker:
     def retrack(self, tensor: torch.Tensor, old: Slot, new: Slot) -> None:
         """An operator has changed the metadata of `tensor` in place, and is about to move its version."""
         self.track(tensor, new)
+        tensor.__dict__[self._key].had_grad = tensor.requires_grad
         # A slot with memory of its own counts from zero.
         for slot in [old, *[new] * (_compat.version_of(tensor) + 1 if new.base is None else 0)]:
             self.recording.statements.append(Write(slot, slot, self.line, tracked=False, counted=True))

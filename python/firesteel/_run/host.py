@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from firesteel import _compat
+from firesteel._record.operators import is_custom
 from firesteel._run.stand_ins import stand_in
 
 
@@ -130,6 +131,26 @@ _TENSOR_METHODS = {
 }
 _TENSOR = torch.TensorType.get()
 _WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+def beneath_autograd(name: str, function: Callable[..., Any], grad_enabled: bool) -> Callable[..., Any]:
+    """`function` for a program to call. The body of a custom operator may use autograd itself, so it gets it back."""
+    if not is_custom(name.partition(".")[0]):
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _compat.with_autograd(), torch.set_grad_enabled(grad_enabled):
+            # The call plan gives the results their history, and moves the versions of what is written.
+            args = tuple(map(_without_history, args))
+            return _without_history(function(*args, **{key: _without_history(arg) for key, arg in kwargs.items()}))
+
+    return call
+
+
+def _without_history(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_history, value))
+    return value.data if isinstance(value, torch.Tensor) else value
 
 
 def _to_completion(name: str, collective: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,12 +16,13 @@ from torch.fx.node import map_aggregate, map_arg
 from firesteel import _compat
 from firesteel._observe.copies import copy_arguments
 from firesteel._observe.trial import Outcome, attempt, held_by, unnoticed
-from firesteel._record.block import Block, higher_order_name, run, source_line
+from firesteel._record.block import Block, run, source_line
+from firesteel._record.nodes import has_hidden_effects, higher_order_name
 from firesteel._verify.compare import Difference, first_difference
 from firesteel._verify.rounding import probes
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
-_STATEFUL = ("ambient", "run-time state", "enter transform", "exit transform")
+_STATEFUL = ("ambient", "inference", "enter transform", "exit transform")
 _WRAPPERS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap")
 
 
@@ -48,7 +49,7 @@ class Case:
 
 
 def is_stateful(node: Node) -> bool:
-    return node.op == "call_function" and _compat.role(node.target) in _STATEFUL
+    return has_hidden_effects(node) or (node.op == "call_function" and _compat.role(node.target) in _STATEFUL)
 
 
 def picks_result(node: Node) -> bool:

@@ -20,7 +20,8 @@ from torch.fx import GraphModule, Node
 from firesteel import _compat
 from firesteel._core import __version__
 from firesteel._record.ambient import autocast_state
-from firesteel._record.block import FUNCTION, Block, higher_order_name, run, source_line
+from firesteel._record.block import FUNCTION, Block, run, source_line
+from firesteel._record.nodes import higher_order_name
 from firesteel._verify.case import Case
 from firesteel._verify.compare import Difference
 
