@@ -2,6 +2,7 @@
 
 A statement is drawn from the tables below and kept if eager can run it, so the tables need no typing rules. In them,
 `{a}`, `{b}` and `{c}` are tensors, `{d}` and `{e}` are axes of `{a}`, `{s}` is a number, and `{i}` is a small index.
+`{n}` and `{r}` are an integer and a float that are computed from sizes and from arguments that change between calls.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from . import numbers
 from .program import Call, Program, Replay, Statement
 
 DTYPES = ["float32", "float64", "bfloat16", "float16", "int64", "int32", "int16", "int8", "uint8", "bool"]
@@ -104,6 +106,25 @@ WRITES = [
         jumps=True,
     ),
 ]
+METADATA = _table("""
+    {a}.t_(); {a}.t_(); {a}.transpose_({d}, {e}); {a}.unsqueeze_({d}); {a}.unsqueeze_({d}); {a}.squeeze_({d})
+    {a}.squeeze_(); {a}.as_strided_({a}.shape[::-1], {a}.stride()[::-1])
+    {a}.resize_({a}.shape); {a}.resize_({a}.numel())
+    {a}.detach_(); {a}.detach_(); {a}.detach_(); {a}.requires_grad_(); {a}.requires_grad_(); {a}.requires_grad_(False)
+    {a}.untyped_storage().resize_({a}.untyped_storage().size() * 2); {a}.set_({b}.detach().clone())
+""")
+EFFECTS = _table("waiting({a}); setting_a_flag({a}); in_float64({a}); freeing({a}); refilling({a})")
+NUMBERS = [
+    *_table("""
+        {a} + {n}; {a} * {n}; {a} * {r}; {a} - {r}; {a} / {r}; {r} - {a}; {a}[:{n}]; {a}[{n}:]; {a}[..., :{n} % 5]
+        {a}.roll({n}, {d}); {a}.select({d}, {n} % {a}.size({d})); torch.arange({n} % 7, device={a}.device)
+        {a}.new_full((2,), {n}, dtype=torch.int64); {a}.new_full((2,), {n}, dtype=torch.int64)
+        {a}.new_full((2,), {r}, dtype=torch.float64); {a}.new_full((2,), {r}, dtype=torch.float64)
+        F.pad({a}, (0, {n} % 4)); {a}.repeat({n} % 3 + 1, 1, 1); {a}.tril({n})
+    """),
+    *_table("{a} ** {r}; {a} ** r; {a} ** ({n} % 4); torch.add({a}, {b}, alpha={r}); {a}.lerp({b}, r)", rounds=True),
+    *_table("{a} > {r}; {a} == {n}; {a}.clamp(min={r}); {a} // {n}; {a} % {n}; F.leaky_relu({a}, r)", jumps=True),
+]
 # Mistakes that only the data or the aliasing reveals. Eager refuses them, and so must we.
 MISTAKES = _table(
     """
@@ -127,10 +148,15 @@ class _Generator:
             if program.replays is None:
                 continue
             weights = [self.rng.choice([0.2, 1, 3]) * weight for weight in (3, 4, 1, 1.5, 3)]
+            weights += [self.rng.choice([0, 0, weight]) for weight in (6, 1.5)]
+            weights.append(self.rng.choice([0, 12]) * program.dynamic)
+            tables = [VIEWS, POINTWISE, MOVES, REDUCTIONS, WRITES, METADATA, EFFECTS, NUMBERS]
             for _ in range(self.rng.choice([2, 3, 4, 6, 8, 12])):
-                [table] = self.rng.choices([VIEWS, POINTWISE, MOVES, REDUCTIONS, WRITES], weights)
+                [table] = self.rng.choices(tables, weights)
                 program = self._extend(program, table, raises=False)
             program = self._outputs(program)
+            returning = replace(program, returned=(numbers.integer(self.rng),))
+            program = returning if weights[-1] and returning.replays is not None else program
             if self.device == "cpu" and self.rng.random() < 0.04:
                 program = self._extend(program, self.rng.choice([MISTAKES, OVERLAPPING_WRITES]), raises=True)
                 program = replace(program, outputs=(*program.outputs, *filter(None, [program.body[-1].target])))
@@ -163,8 +189,12 @@ class _Generator:
             # Only a tensor that is no leaf may be written while it requires grad.
             source = f"p{index}.clone()" if grad and rng.random() < 0.5 else f"p{index}"
             setup.append(f"x{index} = {rng.choice(LAYOUTS).format(a=source) if rng.random() < 0.25 else source}")
-        dynamic, first = rng.random() < 0.35, Call(self._sizes())
-        calls = [first, Call(self._sizes())] if dynamic else [first]
+        dynamic, first = rng.random() < 0.35, Call(self._sizes(), numbers.arguments(rng))
+        calls = [first]
+        if dynamic:
+            calls += [
+                Call(sizes, numbers.arguments(rng)) for sizes in (self._sizes(), first.sizes)[: rng.randint(1, 2)]
+            ]
         if any("alias" in line for line in setup) and rng.random() < 0.5:
             calls.insert(rng.randint(0, 1), replace(first, aliased=False))
         return Program(tuple(map(Statement, setup)), (), (), (), tuple(calls), dynamic, self.device)
@@ -173,7 +203,7 @@ class _Generator:
         assert program.replays is not None
         for _ in range(12):
             statement = self._fill(self.rng.choice(table), program, program.replays[0])
-            if table is not WRITES and table is not OVERLAPPING_WRITES:
+            if not any(table is in_place for in_place in (WRITES, METADATA, OVERLAPPING_WRITES)):
                 statement = replace(statement, text=f"v{len(program.body)} = {statement.text}")
             longer = replace(program, body=(*program.body, statement))
             if longer.replays is not None and any(replay.raised for replay in longer.replays) == raises:
@@ -184,6 +214,7 @@ class _Generator:
         rng, names = self.rng, _variables(program)
         a, b, c = rng.choices(names, [(i + 2) ** 2 for i in range(len(names))]) + rng.choices(names, k=2)
         rank = max(replay.variables[a].dim(), 1)
+        sizes = [f"{a}.size({dim})" for dim in range(replay.variables[a].dim())]
         text = template.text.format(
             a=a,
             b=b,
@@ -192,9 +223,11 @@ class _Generator:
             e=rng.randrange(rank),
             i=rng.choice([0, 1, -1]),
             s=rng.choice([0, 1, 2, -3, 0.5, 1.0, 0.1, True]),
+            n=numbers.integer(rng, sizes),
+            r=numbers.real(rng, sizes),
             dtype=f"torch.{rng.choice(self.dtypes + DTYPES)}",
         )
-        return replace(template, text=text, no_grad=rng.random() < 0.08)
+        return replace(template, text=text, no_grad=rng.random() < (0.25 if template in METADATA else 0.08))
 
     def _outputs(self, program: Program) -> Program:
         used = {name for statement in program.body for name in statement.operands}
@@ -228,7 +261,7 @@ def shrink(program: Program, fails: Callable[[Program], bool]) -> Program:
 def _simpler(program: Program) -> Iterator[Program]:
     if program.dynamic:
         yield replace(program, dynamic=False)
-    for field in ("calls", "outputs", "differentiated", "overwritten"):
+    for field in ("calls", "outputs", "returned", "differentiated", "overwritten"):
         items = getattr(program, field)
         if len(items) > (field == "calls"):
             yield from (replace(program, **{field: items[:i] + items[i + 1 :]}) for i in range(len(items)))

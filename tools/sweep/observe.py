@@ -91,6 +91,8 @@ def observe(
     for name, tensor in tensors.items():
         seen.facts.update({f"{fact} of {name}": value for fact, value in _describe(tensor, tensors)})
         seen.values[name] = _snapshot(tensor)
+        if name.startswith("input") and tensor.layout == torch.strided:
+            seen.facts[f"bytes of the storage of {name}"] = tensor.untyped_storage().nbytes()
     roots = [t for name, t in tensors.items() if differentiated(name)]
     try:
         roots = [t for t in roots if t.requires_grad and t.layout == torch.strided and t.grad_fn is not None]

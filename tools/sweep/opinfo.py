@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import math
@@ -47,7 +48,7 @@ class Sample:
     dynamic: bool
     label: str
     backward: Backward = Backward.PLAIN
-    breaks: bool = False
+    is_one_graph: bool = True
     library: dict[str, set[str]] = field(default_factory=dict)
     """The library calls that were compiled in each step of the latest run."""
 
@@ -86,6 +87,14 @@ class Sample:
         _core._census()
         yield
         self.library[step] = set(_core._census()[2])
+
+    def spares_the_gpu(self) -> bool:
+        """Values that the CPU refuses are a device-side assertion on a GPU, after which the process cannot use it."""
+        on_gpu = [isinstance(leaf, Tensor) and leaf.is_cuda for leaf in self.leaves]
+        if not (any(on_gpu) and self.label.endswith("special values")):
+            return True
+        leaves = [leaf.cpu() if moves else leaf for leaf, moves in zip(self.leaves, on_gpu, strict=True)]
+        return dataclasses.replace(self, leaves=leaves).observe(self.function(), unchanged).error is None
 
     def is_exact(self, name: str) -> bool:
         return False
@@ -181,6 +190,8 @@ class Source:
     def _shuffled(self, kind: str, make: Any, requires_grad: bool) -> list[tuple[str, Any]]:
         # The methods that wrap these functions search the call stack for a test, which costs more than a compile.
         torch.default_generator.manual_seed(0)
+        if self._device != "cpu":
+            torch.cuda.manual_seed_all(0)
         options = {"num_input_tensors": [2]} if self._is_foreach else {}
         made = make(self._info, self._device, self._dtype, requires_grad, **options) if make else []
         named = [(f"{kind} {at}", item) for at, item in enumerate(itertools.islice(made, _MOST_INPUTS))]

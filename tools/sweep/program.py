@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 import textwrap
 import zlib
@@ -13,10 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .effects import FUNCTIONS, noting_effects
 from .observe import Backward, Detail, Observation, Region, jittered, observe, storage_of, unchanged
 
 _NAME = re.compile(r"\b[pvx]\d+\b")
 _PICKS_A_ZERO = re.compile(r"amax|amin|max\(\)|maximum|minimum")
+_NUMBER = re.compile(r"\b[ijr]\b")
+# Dynamo breaks the graph at some of these.
+_CHANGES_METADATA = re.compile(r"\.(t|transpose|\w*squeeze|as_strided|resize|set|detach|requires_grad)_\(")
+_SCOPE = {"torch": torch, "F": torch.nn.functional, "math": math, **FUNCTIONS}
 _LARGEST = 3000
 
 
@@ -46,6 +52,8 @@ class Statement:
 class Call:
     sizes: tuple[int, int, int]
     """The values of `n`, `m` and `k`."""
+    numbers: tuple[int, int, float]
+    """The arguments `i`, `j` and `r`."""
     aliased: bool = True
     """If not, `alias(t)` has the layout of `t` in memory of its own."""
 
@@ -75,6 +83,8 @@ class Program:
     device: str
     overwritten: tuple[str, ...] = ()
     """The arguments and outputs that the caller writes to before the backward."""
+    returned: tuple[str, ...] = ()
+    """Expressions of integers, which follow the outputs."""
     backward: Backward = Backward.PLAIN
     breaks: bool = False
     """Whether the graph breaks before about half of the statements, so that values of all kinds become arguments."""
@@ -82,6 +92,14 @@ class Program:
     @property
     def arguments(self) -> list[str]:
         return [line.target for line in self.setup if line.target and line.target.startswith("x")]
+
+    @property
+    def is_one_graph(self) -> bool:
+        return not self.breaks and not _CHANGES_METADATA.search(self.source())
+
+    @property
+    def _takes_numbers(self) -> bool:
+        return any(map(_NUMBER.search, [*self.returned, *(line.text for line in self.body)]))
 
     @property
     def details(self) -> Detail:
@@ -93,23 +111,28 @@ class Program:
         # By a statement's text, so that shrinking leaves the other breaks where they are.
         broken = {line for line in self.body if self.breaks and zlib.crc32(line.text.encode()) % 2}
         lines = ["torch._dynamo.graph_break()\n" * (line in broken) + str(line) for line in self.body]
-        lines.append(f"return ({''.join(f'{name}, ' for name in self.outputs).rstrip()})")
-        return f"def f({', '.join(self.arguments)}):\n" + textwrap.indent("\n".join(lines), "    ")
+        lines.append(f"return ({''.join(f'{name}, ' for name in self.outputs + self.returned).rstrip()})")
+        parameters = self.arguments + ["i", "j", "r"] * self._takes_numbers
+        return f"def f({', '.join(parameters)}):\n" + textwrap.indent("\n".join(lines), "    ")
 
     def __str__(self) -> str:
-        calls = "; ".join(f"n, m, k = {call.sizes}{'' if call.aliased else ' without aliasing'}" for call in self.calls)
+        def describe(call: Call) -> str:
+            numbers = f", i, j, r = {call.numbers}" * self._takes_numbers
+            return f"n, m, k = {call.sizes}{numbers}{'' if call.aliased else ' without aliasing'}"
+
+        calls = "; ".join(map(describe, self.calls))
         notes = f"# {calls}; dynamic={self.dynamic}; gradient of {', '.join(self.differentiated) or 'nothing'}"
         notes += "".join(f"; {name} is overwritten first" for name in self.overwritten)
         return "\n".join([notes, *map(str, self.setup), self.source()])
 
     def function(self) -> Callable[..., Any]:
-        scope: dict[str, Any] = {"torch": torch, "F": torch.nn.functional}
+        scope: dict[str, Any] = dict(_SCOPE)
         exec(compile(self.source(), "<generated>", "exec"), scope)
         return scope["f"]  # type: ignore[no-any-return]
 
     def _variables(self, call: Call, device: str) -> dict[str, Any]:
-        variables: dict[str, Any] = dict(zip("nmk", call.sizes, strict=True))
-        variables.update(torch=torch, F=torch.nn.functional, fresh=functools.partial(_fresh, device))
+        variables: dict[str, Any] = dict(zip("nmkijr", call.sizes + call.numbers, strict=True))
+        variables.update(_SCOPE, fresh=functools.partial(_fresh, device))
         variables["alias"] = (lambda tensor: tensor) if call.aliased else _apart
         for line in self.setup:
             exec(_compiled(str(line)), variables)
@@ -130,7 +153,14 @@ class Program:
             return lambda name: self._named(name) in names
 
         differentiated, overwritten = among(self.differentiated), among(self.overwritten)
-        return observe(function, inputs, leaves, differentiated, region, overwritten, self.backward)
+        numbers = call.numbers if self._takes_numbers else ()
+        with noting_effects() as effects:
+            seen = observe(
+                lambda *tensors: function(*tensors, *numbers),
+                *(inputs, leaves, differentiated, region, overwritten, self.backward),
+            )
+        seen.facts.update(effects)
+        return seen
 
     def run(self, function: Callable[..., Any]) -> list[Observation]:
         return [self._observe(function, call) for call in self.calls]
@@ -153,7 +183,13 @@ class Program:
             except (RuntimeError, IndexError):
                 return None
             torch.default_generator.manual_seed(0)
-            if not all(replay.raised or _step(replay, statement, self.device) for statement in self.body):
+            try:
+                with noting_effects():
+                    if not all(replay.raised or _step(replay, statement, self.device) for statement in self.body):
+                        return None
+                for expression in self.returned:
+                    eval(expression, replay.variables)
+            except ArithmeticError:
                 return None
             replays.append(replay)
         return replays
@@ -165,6 +201,7 @@ def _step(replay: Replay, statement: Statement, device: str) -> bool:
     exact = all(map(replay.is_exact, statement.operands))
     if statement.jumps and not exact:
         return False
+    room = operands[0].untyped_storage().nbytes() if operands else 0
     try:
         exec(_compiled(str(statement)), replay.variables)
     except (RuntimeError, IndexError, TypeError, ValueError) as error:
@@ -172,6 +209,9 @@ def _step(replay: Replay, statement: Statement, device: str) -> bool:
         return not isinstance(error, NotImplementedError | TypeError)
     if statement.target is None:
         result = operands[0]
+        if result.untyped_storage().nbytes() > room and statement.text.startswith(f"{statement.operands[0]}.resize_"):
+            # It now shows memory that nothing has written.
+            return False
         # Eager does not always notice an overlap. Its result then depends on the order of its loops, or on a race.
         read = [name for name in statement.operands[1:] if name != statement.operands[0]]
         shared = [name for name in read if storage_of(replay.variables[name]) == storage_of(result)]

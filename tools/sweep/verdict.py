@@ -39,7 +39,7 @@ class Case(Protocol):
     def dynamic(self) -> bool: ...
 
     @property
-    def breaks(self) -> bool: ...
+    def is_one_graph(self) -> bool: ...
 
     def function(self) -> Callable[..., Any]: ...
 
@@ -77,7 +77,7 @@ def judge(case: Case, backend: Any, details: Detail = Detail.NONE) -> Verdict:
 
 def _compile(case: Case, backend: Any) -> Callable[..., Any]:
     torch._dynamo.reset()
-    return torch.compile(case.function(), backend=backend, fullgraph=not case.breaks, dynamic=case.dynamic)
+    return torch.compile(case.function(), backend=backend, fullgraph=case.is_one_graph, dynamic=case.dynamic)
 
 
 def compare(case: Case, observed: list[Observation], wanted: list[Observation], details: Detail) -> Verdict:
