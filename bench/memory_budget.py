@@ -67,6 +67,14 @@ class Trainer:
 
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             loss = self.loss()
+        # A compiled node keeps some tensors from hooks.
+        nodes, pending = set(), [loss.grad_fn]
+        while pending and self.backend == "firesteel":
+            if (node := pending.pop()) is not None and node not in nodes:
+                nodes.add(node)
+                pending += [edge for edge, _ in node.next_functions]
+                for tensor in getattr(node, "saved_tensors", ()):
+                    pack(tensor)
         loss.backward()
         norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in self.model.parameters()]).item()
         self.model.zero_grad()

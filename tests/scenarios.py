@@ -21,6 +21,17 @@ def leaf(*shape, dtype=None):
     return torch.randn(shape, dtype=dtype, requires_grad=True)
 
 
+def saved_by_nodes(*outputs):
+    """What the nodes of compiled graphs behind `outputs` have saved, but for empty tensors. Hooks may see less."""
+    nodes = dict.fromkeys(output.grad_fn for output in outputs)
+    pending = list(nodes)
+    while pending:
+        found = dict.fromkeys(edge for edge, _ in pending.pop().next_functions if edge and edge not in nodes)
+        nodes |= found
+        pending += found
+    return [tensor for node in nodes for tensor in getattr(node, "saved_tensors", ()) if tensor.numel()]
+
+
 class WithTail(torch.autograd.Function):
     """Its two results share memory."""
 

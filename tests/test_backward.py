@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from observations import refuses
-from scenarios import as_in_eager, compile_with_firesteel, leaf, outcome
+from scenarios import as_in_eager, compile_with_firesteel, leaf, outcome, saved_by_nodes
 from torch import Tensor, nn
 from torch.autograd import grad
 from torch.autograd.graph import saved_tensors_hooks
@@ -19,11 +19,7 @@ from firesteel._compile.variants import specialize
 
 
 def saved_by(function, *args):
-    """The tensors that a call saves for backward, but for empty ones."""
-    saved = []
-    with saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        function(*args)
-    return [tensor for tensor in saved if tensor.numel()]
+    return saved_by_nodes(function(*args))
 
 
 @as_in_eager

@@ -124,16 +124,51 @@ def test_higher_orders_run_on_kernels_and_compile_once():
     assert step() == (0, 0, {})
 
 
-def test_sizes_that_keep_changing_are_compiled_only_when_they_come_again():
-    g = compile_with_firesteel(lambda x: (x * 2).sin().sum(), dynamic=True)
+SMOOTH = {
+    "silu and mish": lambda x, w: F.mish(F.silu(x * w)),
+    "logit": lambda x, w: (x * w).sigmoid().logit(0.1) + (x - w).sigmoid().logit(),
+    "glu": lambda x, w: F.hardshrink(F.glu(x * w, 1)),
+    "group and RMS norm": lambda x, w: F.rms_norm(F.group_norm(x, 2, w, w * 2), (4,), w),
+    "batch norm": lambda x, w: (
+        F.batch_norm(x, None, None, w, w, True) * F.batch_norm(x, w.detach(), w.detach().exp(), w, w)
+    ),
+    "convolutions": lambda x, w: F.conv_transpose1d(
+        F.conv1d(x, w.expand(4, 2, 4).sin()[..., :2], w, 1, 1, 2, 2).sin(), w.expand(4, 3, 4).cos(), w[:3], 2, 1, 1
+    ),
+    "index_fill": lambda x, w: x.index_fill(1, torch.tensor([0, 2, 2]), w.prod()),
+    "sizes as numbers": lambda x, w: (x * w).mean(0) / x.shape[0] ** 0.5,
+}
 
-    def programs_for(size):
-        x = double(size)
-        (slope,) = grad(g(x), x, create_graph=True)
-        torch.testing.assert_close(grad(slope.sum(), x)[0], -4 * (x * 2).sin())
-        return _core._census()[0]
 
-    assert [programs_for(size) > 0 for size in (*range(2, 12), 11, 11)] == [True] * 8 + [False, False, True, False]
+def second_derivatives(function, rows, tangents="plain"):
+    torch.manual_seed(rows)
+    inputs = double(rows, 4, 4), double(4)
+    y = function(*inputs).sin()
+    tangent = torch.randn(2, *y.shape, dtype=y.dtype)
+    if tangents == "dual":
+        with forward_ad.dual_level():
+            slopes = grad(y, inputs, forward_ad.make_dual(*tangent), create_graph=True)
+            slopes = [part for slope in slopes for part in forward_ad.unpack_dual(slope)]
+    else:
+        batched = tangents == "batched"
+        slopes = grad(y, inputs, tangent if batched else tangent[0], create_graph=True, is_grads_batched=batched)
+    return slopes, grad(sum(slope.square().sum() for slope in slopes), inputs)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", SMOOTH)
+def test_one_differentiable_backward_serves_every_size_and_any_tangent(name):
+    function, compiled, programs = SMOOTH[name], compile_with_firesteel(SMOOTH[name], dynamic=True), []
+    # Eager cannot differentiate the dual form of glu's backward.
+    for call in [*((rows,) for rows in range(5, 17)), (5, "batched"), *[(5, "dual")] * (name != "glu")]:
+        torch.testing.assert_close(second_derivatives(compiled, *call), second_derivatives(function, *call))
+        programs.append(_core._census()[0])
+    assert programs[1] and not any(programs[2:12])
+
+
+def test_third_derivative_of_batch_norm_agrees_with_finite_differences():
+    compiled = compile_with_firesteel(lambda x: F.batch_norm(x, None, None, training=True).sin().sum())
+    assert gradgradcheck(lambda x: grad(compiled(x), x, create_graph=True), (double(5, 2),), fast_mode=True)
 
 
 @as_in_eager

@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch._functorch.config
 import torch.nn.functional as F
+from scenarios import saved_by_nodes
 from torch import nn
-from torch.autograd.graph import saved_tensors_hooks
 from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
@@ -24,18 +24,13 @@ def within(budget, function, **settings):
 def step(function, *args, module=None):
     """The gradients of one step, and the saved tensors whose memory is no argument's or parameter's."""
     given = [*args, *(module.parameters() if module else ())]
-    theirs, saved = {tensor.untyped_storage().data_ptr() for tensor in given}, {}
-
-    def pack(tensor):
-        if tensor.numel() and tensor.untyped_storage().data_ptr() not in theirs:
-            saved[tensor.untyped_storage().data_ptr()] = tensor
-        return tensor
-
+    theirs = {tensor.untyped_storage().data_ptr() for tensor in given}
     torch.manual_seed(1)
-    with saved_tensors_hooks(pack, lambda tensor: tensor):
-        results = function(*args)
+    results = function(*args)
     loss = sum(result.sum() for result in results) if isinstance(results, tuple) else results.sum()
-    return torch.autograd.grad(loss, [tensor for tensor in given if tensor.requires_grad]), list(saved.values())
+    saved = {tensor.untyped_storage().data_ptr(): tensor for tensor in saved_by_nodes(loss)}
+    own = [tensor for address, tensor in saved.items() if address not in theirs]
+    return torch.autograd.grad(loss, [tensor for tensor in given if tensor.requires_grad]), own
 
 
 def total(saved):

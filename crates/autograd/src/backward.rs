@@ -5,13 +5,15 @@
 //! be differentiated again runs them apart, so that the recalled values can be given their place in the history:
 //! gradients that later reach them come back as further tangents.
 
-use firesteel_ir::graph::{Graph, Value};
+use firesteel_ir::graph::{Graph, NodeId, Value};
 use firesteel_ir::{BrokenIr, CompileError, Effect, TensorType};
 use rustc_hash::FxHashMap;
 
+use crate::anomaly::check_gradient;
 use crate::decision::Decision;
 use crate::delegate::{self, Substitute};
-use crate::differentiate::{Joint, differentiate};
+use crate::differentiate::{Formula, Joint, differentiate};
+use crate::eager::EagerNodes;
 use crate::layout::Layout;
 use crate::products::join_products;
 use crate::rebuild::Copier;
@@ -27,11 +29,14 @@ pub struct Backward {
     /// The values of `recall` that a pass of their own computes first, sorted.
     pub(crate) waypoints: Vec<Value>,
     pub(crate) recalled: Vec<Recalled>,
+    pub(crate) eager: EagerNodes,
     pub(crate) feels_autocast: bool,
     /// Whether a formula does more than give gradients, such as writing to a buffer, or raising.
     pub has_effects: bool,
     /// The positions of the saved tensors that the forward made for the backward alone.
     pub private: Vec<usize>,
+    /// Those of them that are copies of arguments.
+    pub copies: Vec<usize>,
     /// Each value that it saves or computes again, and why.
     pub decisions: Vec<Decision>,
     /// Makes its graphs, if compilers from outside run them.
@@ -64,6 +69,8 @@ pub struct Request {
     pub tangents: Vec<Option<Layout>>,
     /// One for each input of the node.
     pub wants: Vec<Want>,
+    /// Whether the forward ran under saved-tensor hooks. Eager then lets a program overwrite what it has saved.
+    pub had_hooks: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -100,13 +107,19 @@ pub enum Gradient {
     Output(usize),
 }
 
+#[derive(Clone, Copy)]
+enum Checks {
+    None,
+    EachGradient,
+}
+
 impl Backward {
     /// The types of the node's outputs, followed by those of the exposed values.
     pub fn tangent_types(&self) -> impl Iterator<Item = &TensorType> {
         self.seeds().map(|value| self.region.graph.ty(value))
     }
 
-    fn seeds(&self) -> impl Iterator<Item = Value> {
+    pub(crate) fn seeds(&self) -> impl Iterator<Item = Value> {
         let exposed = self.needed.iter().zip(&self.recalled).filter(|&(_, &how)| how == Recalled::Exposed);
         self.region.graph.outputs.iter().chain(exposed.map(|(value, _)| value)).copied()
     }
@@ -114,6 +127,16 @@ impl Backward {
     /// One for each value that eager saves.
     pub fn recalled(&self) -> &[Recalled] {
         &self.recalled
+    }
+
+    /// The types of the values that eager saves.
+    pub fn recalled_types(&self) -> impl Iterator<Item = &TensorType> {
+        self.needed.iter().map(|&value| self.region.graph.ty(value))
+    }
+
+    /// Whether compilers from outside make its graphs, which may then read any saved tensor.
+    pub fn is_delegated(&self) -> bool {
+        self.substitute.is_some()
     }
 
     /// Whether autocast, if it were in force during the backward pass, would lower the precision of a formula.
@@ -131,19 +154,28 @@ impl Backward {
         self.recall.inputs.iter().map(|&input| self.recall.ty(input))
     }
 
-    /// From the saved tensors that are read to the values that eager saves, except those that are [`Recalled::Saved`].
-    pub fn recall(&self) -> Graph {
-        let computed = self.recall.outputs.iter().zip(&self.recalled);
-        let outputs = computed.filter(|(_, how)| !matches!(how, Recalled::Saved(_))).map(|(&value, _)| value).collect();
+    /// From the saved tensors that are read to those values that eager saves which are `used` and not [`Recalled::Saved`].
+    pub fn recall(&self, used: &[bool]) -> Graph {
+        let is_computed = |&at: &usize| used[at] && !matches!(self.recalled[at], Recalled::Saved(_));
+        let outputs = (0..self.needed.len()).filter(is_computed).map(|at| self.recall.outputs[at]).collect();
         simplify(&Graph { outputs, ..self.recall.clone() })
     }
 
     /// From the values that eager saves and the tangents, to gradients. It keeps every `detach` of the user's.
     pub fn formulas(&self, request: &Request) -> Result<Gradients, CompileError> {
+        self.formulas_with(request, Checks::None)
+    }
+
+    /// As [`Self::formulas`], with a [`crate::CHECK_GRADIENT`] for every gradient that one of eager's nodes returns.
+    pub fn checked_formulas(&self, request: &Request) -> Result<Gradients, CompileError> {
+        self.formulas_with(request, Checks::EachGradient)
+    }
+
+    fn formulas_with(&self, request: &Request, checks: Checks) -> Result<Gradients, CompileError> {
         let mut graph = Graph::default();
         let ty = |&value: &Value| self.region.graph.ty(value).clone();
         let inputs: Vec<_> = self.needed.iter().map(|value| graph.add_input(ty(value), false)).collect();
-        self.assemble(request, graph, |_, at| inputs[at])
+        self.assemble(request, checks, graph, |_, at| inputs[at])
     }
 
     /// From the saved tensors that are read and the tangents, to gradients.
@@ -167,13 +199,15 @@ impl Backward {
             Some(copy)
         };
         // Each value is computed just before its first use, so that few are alive at once.
-        self.assemble(request, graph, |graph, at| recall.demand_or(graph, self.recall.outputs[at], &mut waypoint))
+        let fetch = |graph: &mut Graph, at: usize| recall.demand_or(graph, self.recall.outputs[at], &mut waypoint);
+        self.assemble(request, Checks::None, graph, fetch)
     }
 
     /// Appends the tangents and the formulas to `graph`, in which `fetch` gives each of the needed values.
     fn assemble(
         &self,
         request: &Request,
+        checks: Checks,
         mut graph: Graph,
         mut fetch: impl FnMut(&mut Graph, usize) -> Value,
     ) -> Result<Gradients, CompileError> {
@@ -189,11 +223,22 @@ impl Backward {
             }
             Ok(copier.copy_of(value))
         };
-        for &node in &joint.backward {
-            for &operand in joint.graph.nodes[node].call.operands() {
-                resolve(&mut copier, &mut graph, operand)?;
+        let stretches: Vec<(&[NodeId], Option<&Formula>)> = match checks {
+            Checks::None => vec![(&joint.backward, None)],
+            Checks::EachGradient => joint.formulas.iter().map(|formula| (&formula.body[..], Some(formula))).collect(),
+        };
+        for (nodes, checked) in stretches {
+            for &node in nodes {
+                for &operand in joint.graph.nodes[node].call.operands() {
+                    resolve(&mut copier, &mut graph, operand)?;
+                }
+                copier.node(&mut graph, node);
             }
-            copier.node(&mut graph, node);
+            let Some(formula) = checked else { continue };
+            for &(operand, gradient) in &formula.gradients {
+                let gradient = resolve(&mut copier, &mut graph, gradient)?;
+                check_gradient(&mut graph, gradient, &joint.graph, formula.node, operand);
+            }
         }
 
         let mut known: FxHashMap<Value, Gradient> = FxHashMap::default();
@@ -237,6 +282,6 @@ impl Backward {
             seeds.filter_map(|(value, at)| Some((value, at.as_ref()?.apply(graph.ty(value))))).collect();
         let wanted = inputs.iter().zip(&request.wants).filter(|&(_, &want)| want != Want::Nothing);
         let mut joint = differentiate(graph, &seeds, &wanted.map(|(&input, _)| input).collect::<Vec<_>>())?;
-        joint.refusal.take().map_or(Ok(joint), Err)
+        joint.refusal.take().filter(|_| !request.had_hooks).map_or(Ok(joint), Err)
     }
 }

@@ -68,7 +68,7 @@ pub fn prepare_divided<E: From<CompileError>>(
     let visible = boundary.arguments.len() + graph.outputs.len();
 
     let mut needs = Vec::new();
-    for ((backward, Saved { slots, .. }), segment) in backwards.iter_mut().zip(&saved).zip(&segments) {
+    for ((backward, Saved { slots, .. }), segment) in backwards.iter().zip(&saved).zip(&segments) {
         let slot_of: FxHashMap<_, _> = backward.recall.inputs.iter().zip(slots).collect();
         let needed = backward.recall.outputs.iter().map(|value| *slot_of[value]).collect();
         let argument = |&input| if let Role::Argument(at) = roles[input] { Some(at) } else { None };
@@ -89,20 +89,18 @@ pub fn prepare_divided<E: From<CompileError>>(
 }
 
 /// The formulas for tangents that are laid out like the outputs. An overwritten operand is refused only if they run.
-fn whole_formulas(backward: &mut Backward) -> Result<Gradients, CompileError> {
+fn whole_formulas(backward: &Backward) -> Result<Gradients, CompileError> {
     let like = |ty: TensorType| {
         let hints = |sizes: &[Size]| sizes.iter().map(Size::hint).collect::<Vec<_>>();
         Some(Layout::of(&hints(&ty.sizes), &hints(&ty.strides)))
     };
-    let region = &mut backward.region;
+    let region = &backward.region;
     let request = Request {
         tangents: region.graph.outputs.iter().map(|&output| like(region.graph.ty(output).densified())).collect(),
         wants: vec![Want::Gradient; region.inputs.len()],
+        had_hooks: true,
     };
-    let stale: Vec<_> = region.graph.nodes.values_mut().map(|node| std::mem::take(&mut node.stale)).collect();
-    let formulas = simplified(backward, &request);
-    backward.region.graph.nodes.values_mut().zip(stale).for_each(|(node, stale)| node.stale = stale);
-    formulas
+    simplified(backward, &request)
 }
 
 fn simplified(backward: &Backward, request: &Request) -> Result<Gradients, CompileError> {
@@ -135,8 +133,10 @@ fn adopt(backward: &mut Backward, slots: &mut Vec<Slot>, borrowed: &[Slot], shar
             *at = positions[&old[*at]];
         }
     }
+    backward.eager.positions = positions;
     backward.recall = share.recall;
     backward.substitute = Some(share.substitute);
     backward.private.clear();
+    backward.copies.clear();
     backward.decisions.clear();
 }

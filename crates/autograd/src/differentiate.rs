@@ -1,6 +1,8 @@
 //! Reverse-mode differentiation of a pure graph. An absent gradient is `None`, never a tensor of zeros.
 
-use cranelift_entity::{EntitySet, SecondaryMap};
+use std::ops::Range;
+
+use cranelift_entity::{EntityRef, EntitySet, SecondaryMap};
 use firesteel_ir::graph::{Graph, NodeId, Value};
 use firesteel_ir::{Arg, Call, CompileError, Effect, ErrorKind, SourceLoc, TensorType};
 
@@ -19,14 +21,27 @@ pub struct Joint {
     pub gradients: Vec<Option<Value>>,
     /// The added nodes that matter, in order.
     pub backward: Vec<NodeId>,
-    /// The values of the original graph that gradients depend on, sorted. These are what eager saves.
+    /// One for each operator whose derivative runs, in eager's order.
+    pub formulas: Vec<Formula>,
+    /// The values of the original graph that those read, sorted. These are what eager saves.
     pub needed: Vec<Value>,
     /// Those of them that nodes define, and that could get a gradient but got none.
     pub unreached: Vec<Value>,
-    /// Further values that eager saves and checks for writes, although no gradient depends on them.
-    pub held: Vec<Value>,
-    /// What eager raises, if one of those was overwritten.
+    /// What eager raises, if a value that it saves was overwritten.
     pub refusal: Option<CompileError>,
+}
+
+/// What eager's autograd node for one operator does.
+pub struct Formula {
+    pub node: NodeId,
+    /// The added nodes that it runs, also for a gradient that an operator such as `zero_` then discards.
+    pub body: Vec<NodeId>,
+    /// What it passes on, each with the position of its operand.
+    pub gradients: Vec<(usize, Value)>,
+    /// The values of the original graph that it reads.
+    pub reads: Vec<Value>,
+    /// Further values that it saves and checks for writes.
+    pub held: Vec<Value>,
 }
 
 /// Differentiates `forward` by `wanted`, given tangents of these types for the values in `seeds`.
@@ -50,7 +65,8 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
 
     // Latest first, which is the order in which eager's engine runs nodes and adds up their gradients.
     let (mut stale_reads, mut altered_reads) = (Vec::new(), Vec::new());
-    let (mut held, mut stale_held, mut passed_on) = (Vec::new(), None, Vec::new());
+    // The first formula also adds up the tangents that arrived for one value.
+    let (mut formulas, mut unclaimed, mut stale_held) = (Vec::new(), forward.nodes.len(), None);
     // Eager goes on past a user's backward that gives `None`, and calls the next such backward with zeros.
     let mut dropped = EntitySet::new();
     for (id, node) in forward.nodes.iter().rev() {
@@ -66,29 +82,32 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
         if !runs || !wanted.contains(&true) {
             continue;
         }
-        let own = held_by(forward, node);
-        stale_held = stale_held.or_else(|| Some((id, *own.iter().find(|value| node.stale.contains(value))?)));
-        held.extend(own);
+        let held = held_by(forward, node);
+        stale_held = stale_held.or_else(|| Some((id, *held.iter().find(|value| node.stale.contains(value))?)));
         let first_added = sums.graph.nodes.len();
         let gradients = match &node.derivative {
             Some(derivative) => inline(&mut sums.graph, node, derivative, &incoming, &mut buffers),
             None => firesteel_ops::vjp(&mut sums.graph, id, &incoming, &wanted)?,
         };
-        for added in (first_added..sums.graph.nodes.len()).map(cranelift_entity::EntityRef::new) {
+        for added in node_ids(first_added..sums.graph.nodes.len()) {
             let reads = sums.graph.nodes[added].call.operands();
             stale_reads.extend(node.stale.iter().find(|stale| reads.contains(stale)).map(|&stale| (added, id, stale)));
             altered_reads.extend(node.altered.iter().any(|altered| reads.contains(&altered)).then_some((added, node)));
         }
-        for ((&operand, gradient), wanted) in operands.into_iter().zip(gradients).zip(wanted) {
+        let mut passed_on = Vec::new();
+        for (at, ((&operand, gradient), wanted)) in operands.into_iter().zip(gradients).zip(wanted).enumerate() {
             if let Some(gradient) = gradient.filter(|_| wanted) {
                 let gradient =
                     firesteel_ops::conform_gradient(&mut sums.graph, gradient, forward.ty(operand), &node.call.loc)?;
                 sums.add(operand, gradient, &node.call.loc)?;
-                passed_on.push(gradient);
+                passed_on.push((at, gradient));
             } else if is_custom && wanted {
                 dropped.insert(operand);
             }
         }
+        let body =
+            node_ids(std::mem::replace(&mut unclaimed, sums.graph.nodes.len())..sums.graph.nodes.len()).collect();
+        formulas.push(Formula { node: id, body, gradients: passed_on, reads: Vec::new(), held });
     }
 
     let Sums { graph, sums } = sums;
@@ -99,8 +118,16 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
         gradients.iter().flatten().copied().chain(buffers.iter().map(|buffer| buffer.after)).collect();
     let live = live_nodes(&graph, results.iter().copied(), must_run);
     let backward: Vec<_> = graph.nodes.keys().filter(|&node| is_added(node) && live.contains(node)).collect();
-    let reads = backward.iter().flat_map(|&node| graph.nodes[node].call.operands()).chain(&results);
-    let mut needed: Vec<_> = reads.copied().filter(|&value| forward.values.is_valid(value)).collect();
+    let passed_on = formulas.iter().flat_map(|formula| &formula.gradients).map(|&(_, gradient)| gradient);
+    let run_by_eager = live_nodes(&graph, passed_on.chain(results.iter().copied()), must_run);
+    let is_original = |value: &Value| forward.values.is_valid(*value);
+    for Formula { body, gradients, reads, .. } in &mut formulas {
+        body.retain(|&node| run_by_eager.contains(node));
+        let operands = body.iter().flat_map(|&node| graph.nodes[node].call.operands());
+        reads.extend(operands.chain(gradients.iter().map(|(_, gradient)| gradient)).copied().filter(is_original));
+    }
+    let reads = formulas.iter().flat_map(|formula| &formula.reads).chain(&results);
+    let mut needed: Vec<_> = reads.copied().filter(is_original).collect();
     needed.sort();
     needed.dedup();
     if let Some((_, node)) = altered_reads.into_iter().rfind(|&(reader, _)| live.contains(reader)) {
@@ -109,15 +136,14 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
     }
     let is_unreached = |&value: &Value| useful.contains(value) && sums[value].is_none() && !wanted.contains(&value);
     let unreached = needed.iter().copied().filter(is_unreached).collect();
-    // Eager also computes a gradient that an earlier operator, such as `zero_`, then replaces by zeros.
-    let run_by_eager = live_nodes(&graph, passed_on.into_iter().chain(results), must_run);
-    let discarded = graph.nodes.keys().filter(|&node| is_added(node) && run_by_eager.contains(node));
-    let discarded = discarded.filter(|&node| !live.contains(node)).flat_map(|node| graph.nodes[node].call.operands());
-    held.extend(discarded.copied().filter(|&value| forward.values.is_valid(value)));
     let stale_read = stale_reads.into_iter().find(|&(reader, ..)| run_by_eager.contains(reader));
     let stale = stale_read.map(|(_, node, stale)| (node, stale)).or(stale_held);
     let refusal = stale.map(|(node, stale)| overwritten(&forward.nodes[node].call, forward.ty(stale)));
-    Ok(Joint { graph, tangents, buffers, gradients, backward, needed, unreached, held, refusal })
+    Ok(Joint { graph, tangents, buffers, gradients, backward, formulas, needed, unreached, refusal })
+}
+
+fn node_ids(range: Range<usize>) -> impl Iterator<Item = NodeId> {
+    range.map(NodeId::new)
 }
 
 fn overwritten(call: &Call<Value>, ty: &TensorType) -> CompileError {
@@ -130,7 +156,7 @@ fn overwritten(call: &Call<Value>, ty: &TensorType) -> CompileError {
 }
 
 /// `sources`, and the values whose gradients can reach them.
-fn descendants(graph: &Graph, sources: &[Value]) -> EntitySet<Value> {
+pub fn descendants(graph: &Graph, sources: &[Value]) -> EntitySet<Value> {
     let mut reached = EntitySet::new();
     reached.extend(sources.iter().copied());
     for node in graph.nodes.values() {

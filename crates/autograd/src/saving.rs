@@ -4,17 +4,22 @@
 //! it does. So a node *borrows* exactly those arguments and results whose memory eager saves for it. Whatever else it
 //! saves is a further output of the forward, in memory that nobody else can reach.
 //!
+//! A value that is computed again from a borrowed tensor may be wanted by a pass that, in eager, does not mind a write
+//! to that tensor. A small tensor is therefore not lent to such a value. For a large one the write raises.
+//!
 //! A budget is for the whole graph, so one cut then serves all nodes, and each may also borrow what another does.
 
+use cranelift_entity::EntityRef;
 use firesteel_ir::boundary::Boundary;
-use firesteel_ir::graph::{Graph, NodeId, Value};
+use firesteel_ir::graph::{Graph, Node, NodeId, Value};
 use firesteel_ir::{Bindings, CompileError, DType, Effect};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::backward::{Backward, Recalled, Region};
-use crate::budget::{Budget, Footprint};
+use crate::budget::{Budget, Footprint, bytes};
 use crate::decision::{Decision, Reason};
-use crate::differentiate::{Joint, differentiate};
+use crate::differentiate::{Formula, Joint, differentiate};
+use crate::eager::{EagerNode, EagerNodes, Kind, saves_a_number, unguarded_reads};
 use crate::layout::Layout;
 use crate::partition::{Demand, Partitioner, read_by_libraries};
 use crate::plan::Slot;
@@ -23,6 +28,9 @@ use crate::recorded::backward_writes;
 use crate::segment::{Role, Roles, Segment};
 use crate::simplify::{merge, prune};
 use crate::waypoints::waypoints;
+
+/// Saving a tensor of this size once more takes about as long as attaching the node.
+const SMALL_BYTES: u64 = 1 << 16;
 
 /// The tensors that a node saves.
 pub struct Saved {
@@ -41,6 +49,7 @@ struct Draft {
     joint: Joint,
     /// The values of ours that eager saves.
     needed: Vec<Value>,
+    eager: EagerNodes,
     buffers: Vec<Slot>,
     watched: Vec<usize>,
     borrowed: Vec<(Value, Slot)>,
@@ -103,14 +112,16 @@ impl<'a> Saver<'a> {
         }
         let mut partitioner = Partitioner::new(&self.forward, sizes);
         for draft in &mut drafts {
-            let saved = partitioner.cut(&self.forward, &draft.demand);
-            draft.follow(&self.forward, &saved, |node| partitioner.reason_to_repeat(&self.forward, node));
+            self.cut(draft, &mut partitioner, sizes);
         }
         let usual = self.footprint(&drafts).bytes(sizes);
         if !budget.allows(usual) {
             partitioner = Partitioner::new(&self.forward, sizes);
             let cheap: FxHashMap<_, _> = drafts.iter().flat_map(|draft| draft.repeated.iter().copied()).collect();
-            drafts.iter_mut().for_each(|draft| draft.read.clear());
+            for draft in &mut drafts {
+                draft.read.clear();
+                draft.lenders = self.lenders(&draft.borrowed);
+            }
             let (fixed, demand) = (self.footprint(&drafts).bytes(sizes), self.pool(&mut drafts));
             let limit = |least| budget.limit(least + fixed, usual) - fixed;
             let saved = partitioner.cut_within(&self.forward, &demand, limit);
@@ -128,7 +139,27 @@ impl<'a> Saver<'a> {
         Ok((nodes, footprint))
     }
 
-    /// The same, where each node saves the very values that eager does.
+    /// Chooses the quickest cut that reads no small tensor of the caller's where eager would not check it.
+    fn cut(&self, draft: &mut Draft, partitioner: &mut Partitioner, sizes: &Bindings) {
+        loop {
+            let saved = partitioner.cut(&self.forward, &draft.demand);
+            draft.follow(&self.forward, &saved, |node| partitioner.reason_to_repeat(&self.forward, node));
+            let repeated = draft.repeated.iter().map(|&(node, _)| &self.forward.nodes[node].call);
+            let is_small = |value: &&Value| bytes(self.forward.ty(**value), sizes) <= SMALL_BYTES;
+            let lent =
+                draft.read.iter().filter(is_small).filter_map(|value| Some((*value, *draft.lenders.get(value)?)));
+            let unguarded = unguarded_reads(&draft.region, &draft.eager, &draft.demand.needed, repeated, lent);
+            if unguarded.is_empty() {
+                return;
+            }
+            for value in &unguarded {
+                draft.lenders.remove(value);
+                draft.demand.borrowed.remove(value);
+            }
+        }
+    }
+
+    /// As [`Self::backwards`], where each node saves the very values that eager does.
     pub fn backwards_as_eager(&mut self, segments: &[Segment]) -> Result<Vec<(Backward, Saved)>, CompileError> {
         let partitioner = Partitioner::new(&self.forward, &Bindings::default());
         let backward = |segment| {
@@ -148,10 +179,11 @@ impl<'a> Saver<'a> {
 
         let buffers = joint.buffers.iter().map(|buffer| self.buffer(segment, originals[&buffer.original]));
         let buffers = buffers.collect::<Result<_, _>>()?;
-        let checked: Vec<Value> = joint.needed.iter().chain(&joint.held).map(|value| originals[value]).collect();
-        let borrowed = self.borrowed(segment, &checked);
+        let held = joint.formulas.iter().flat_map(|formula| &formula.held);
+        let checked: Vec<Value> = joint.needed.iter().chain(held).map(|value| originals[value]).collect();
+        let borrowed = self.borrowed(segment.nodes.iter().map(|&node| &self.graph.nodes[node]), &checked);
         let merged = |value: &Value| self.merged.copy_of(*value);
-        let lenders: FxHashMap<Value, Slot> = borrowed.iter().map(|(value, slot)| (merged(value), *slot)).collect();
+        let (lenders, eager) = (self.lenders(&borrowed), self.eager_nodes(segment, &joint, &originals));
         let cost = |node| joint.backward.binary_search(&node).is_ok().then(|| firesteel_ops::cost(&joint.graph, node));
         let in_memory = read_by_libraries(&joint.graph, cost);
         let in_memory = joint.needed.iter().zip(&needed).filter(|&(&value, _)| in_memory.contains(value));
@@ -164,7 +196,39 @@ impl<'a> Saver<'a> {
             compared: compared.map(|(_, value)| merged(value)).collect(),
         };
         let (watched, read, repeated) = (self.watched(&checked), Vec::new(), Vec::new());
-        Ok(Draft { region, joint, needed, buffers, watched, borrowed, lenders, demand, read, repeated })
+        Ok(Draft { region, joint, needed, eager, buffers, watched, borrowed, lenders, demand, read, repeated })
+    }
+
+    fn lenders(&self, borrowed: &[(Value, Slot)]) -> FxHashMap<Value, Slot> {
+        borrowed.iter().map(|&(value, slot)| (self.merged.copy_of(value), slot)).collect()
+    }
+
+    fn eager_nodes(&self, segment: &Segment, joint: &Joint, originals: &FxHashMap<Value, Value>) -> EagerNodes {
+        let mut eager = EagerNodes::default();
+        for Formula { node, reads, held, .. } in &joint.formulas {
+            let operator = &self.graph.nodes[segment.nodes[node.index()]];
+            let saved: Vec<Value> = reads.iter().chain(held).map(|value| originals[value]).collect();
+            if operator.checkpointed {
+                // Hooks get only the region's inputs, and which tensors those are no longer shows.
+                let operands = operator.call.operands().into_iter().map(|&operand| &self.graph.values[operand]);
+                let activations = operands.filter(|operand| operand.requires_grad && operand.ty.rank() > 0);
+                eager.kinds.extend(activations.map(|operand| Kind::of(&operand.ty.densified())));
+            } else {
+                eager.kinds.extend(saved.iter().map(|&value| Kind::of(self.graph.ty(value))));
+            }
+            let saves = !saved.is_empty() || saves_a_number(&operator.call);
+            if saves || operator.checkpointed {
+                eager.nodes.push(EagerNode {
+                    node: *node,
+                    saves,
+                    needs: reads.iter().filter_map(|value| joint.needed.binary_search(value).ok()).collect(),
+                    borrows: self.borrowed([operator], &saved).into_iter().map(|(_, slot)| slot).collect(),
+                    watches: self.watched(&saved).into_iter().map(Slot::at).collect(),
+                });
+            }
+        }
+        eager.is_hidden = segment.outputs.iter().map(|&output| self.roles[output] == Role::Hidden).collect();
+        eager
     }
 
     /// What all nodes ask together. Each is lent the arguments that any borrows, and the results that earlier ones do.
@@ -216,7 +280,7 @@ impl<'a> Saver<'a> {
     }
 
     fn finish(&mut self, draft: Draft, partitioner: &Partitioner) -> (Backward, Saved) {
-        let Draft { region, joint, needed, buffers, watched, borrowed, lenders, demand, read, repeated } = draft;
+        let Draft { region, joint, needed, eager, buffers, watched, borrowed, lenders, demand, read, repeated } = draft;
         let recall = self.recall(&read, &demand);
         let mut slots = Vec::new();
         for &value in &read {
@@ -248,7 +312,11 @@ impl<'a> Saver<'a> {
         let recalled: Vec<_> = recalled.collect();
         let saved = Saved { slots, buffers, watched, exposes: recalled.contains(&Recalled::Exposed) };
         let feels_autocast = joint.backward.iter().any(|&node| is_single_precision_product(&joint.graph, node));
-        let private = (0..read.len()).filter(|&at| !lenders.contains_key(&read[at])).collect();
+        let private: Vec<_> = (0..read.len()).filter(|&at| !lenders.contains_key(&read[at])).collect();
+        let saved_by_eager: FxHashSet<Value> = self.lenders(&borrowed).into_keys().chain(demand.needed).collect();
+        let is_unsaved_argument =
+            |value: &Value| self.forward.values[*value].node.is_none() && !saved_by_eager.contains(value);
+        let copies = private.iter().copied().filter(|&at| is_unsaved_argument(&read[at])).collect();
         let is_ordered = |&node: &NodeId| joint.graph.nodes[node].call.effect == Effect::Ordered;
         let backward = Backward {
             has_effects: !joint.buffers.is_empty() || joint.backward.iter().any(is_ordered),
@@ -258,8 +326,10 @@ impl<'a> Saver<'a> {
             region,
             recall,
             recalled,
+            eager: EagerNodes { positions, ..eager },
             feels_autocast,
             private,
+            copies,
             decisions,
         };
         (backward, saved)
@@ -303,8 +373,8 @@ impl<'a> Saver<'a> {
     }
 
     /// The caller's tensors whose memory eager holds on to: for the formulas, or to run a checkpointed region again.
-    fn borrowed(&self, segment: &Segment, needed: &[Value]) -> Vec<(Value, Slot)> {
-        let regions = segment.nodes.iter().map(|&node| &self.graph.nodes[node]).filter(|node| node.checkpointed);
+    fn borrowed(&self, operators: impl IntoIterator<Item = &'a Node>, needed: &[Value]) -> Vec<(Value, Slot)> {
+        let regions = operators.into_iter().filter(|node| node.checkpointed);
         let held = needed.iter().chain(regions.flat_map(|node| node.call.operands()));
         self.sources(held.copied(), |alias| Some((alias, self.holder(alias)?)))
     }

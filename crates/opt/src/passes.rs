@@ -126,7 +126,8 @@ fn backward(prepared: &Prepared, node: usize) -> Result<Graph, CompileError> {
     let node = nodes.nth(node).ok_or_else(missing)?;
     let backward = &prepared.backwards[node.backward];
     let tangents = backward.tangent_types().take(node.outputs.len()).map(|ty| Some(Layout::contiguous(ty.rank())));
-    let request = Request { tangents: tangents.collect(), wants: vec![Want::Gradient; node.inputs.len()] };
+    let request =
+        Request { tangents: tangents.collect(), wants: vec![Want::Gradient; node.inputs.len()], had_hooks: false };
     Ok(backward.gradients(&request)?.graph)
 }
 

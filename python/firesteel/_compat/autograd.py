@@ -11,6 +11,33 @@ from torch._C import _autograd
 
 will_execute = torch._C._will_engine_execute_node
 current_pass = torch._C._current_graph_task_id
+saving_hooks = _autograd._top_saved_tensors_default_hooks
+AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+def node_type(function: Any) -> type:
+    """The class of the nodes that an `autograd.Function` makes."""
+    return function._backward_cls  # type: ignore[no-any-return]
+
+
+def is_freed(node: Any) -> bool:
+    """Whether a pass has freed the tensors that the node of an `autograd.Function` saved."""
+    try:
+        _ = node._raw_saved_tensors
+    except RuntimeError:
+        return True
+    return False
+
+
+def stop_version_checks(node: Any) -> None:
+    """Autograd does not check a saved tensor that has hooks. Through these it still shares its version counter."""
+    for saved in node._raw_saved_tensors:
+        saved.register_hooks(torch.Tensor.detach, torch.Tensor.detach)
+
+
+def has_nan(tensor: torch.Tensor) -> bool:
+    """Also for a batch of tangents, in any of them."""
+    return bool(tensor.isnan()._is_any_true())
 
 
 def node_number(node: Any) -> int:

@@ -1,5 +1,7 @@
 """The autograd node of a compiled graph. Its logic is in the extension's `call` module."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +24,8 @@ class Firesteel(torch.autograd.Function):
 
 # Skips the Python wrapper of older versions, which only serves `torch.func`.
 attach = super(torch.autograd.Function, Firesteel).apply
+Node = _compat.node_type(Firesteel)
+Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -31,21 +35,43 @@ def attach_untransformed(*args: Any) -> Any:
         return attach(*args)
 
 
+def take_anything(hooks: Hooks) -> bool:
+    """Whether these saved-tensor hooks are PyTorch's own, for checkpoints or offloading."""
+    return getattr(hooks[0], "__module__", None) in ("torch.utils.checkpoint", "torch.autograd.graph")
+
+
+def attach_with_hooks(hooks: Hooks, given: Sequence[bool], args: Sequence[Any]) -> None:
+    """Attaches a node whose saved tensors go through `hooks` only where `given` says so."""
+    (pack, unpack), choices = hooks, iter(given)
+
+    def pack_some(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        if next(choices):
+            return functools.partial(unpack, pack(tensor))
+        return functools.partial(_unless_written, tensor.detach(), _compat.version(tensor))
+
+    with torch.autograd.graph.saved_tensors_hooks(pack_some, operator.methodcaller("__call__")):
+        attach(*args)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _unless_written(tensor: torch.Tensor, version: int) -> torch.Tensor:
+    if _compat.version(tensor) != version:
+        raise RuntimeError(
+            "one of the variables needed for gradient computation has been modified by an inplace operation: "
+            f"[{tensor.type()} {list(tensor.shape)}], which the saved-tensor hooks were not given"
+        )
+    return tensor
+
+
 def compile_formulas(formulas: Callable[..., Sequence[torch.Tensor]]) -> Callable[..., Sequence[torch.Tensor]]:
     """Compiles a backward like any other program, so that its results can be differentiated in their turn."""
 
-    def backward(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        return formulas(*tensors)
+    def backward(*args: Any) -> Sequence[torch.Tensor]:
+        return formulas(*args)
 
-    return torch.compiler.disable(specialize(backward))  # type: ignore[no-any-return]
-
-
-def will_run(node: torch.autograd.graph.Node | None) -> bool:
-    """Whether the backward pass in progress has a use for a gradient that is sent to `node`."""
-    try:
-        return node is not None and _compat.will_execute(node)
-    except RuntimeError:  # The engine will not say for a leaf whose gradient `autograd.grad` returns.
-        return True
+    return torch.compiler.disable(specialize(backward, symbolic_only=True))  # type: ignore[no-any-return]
 
 
 after_this_pass = _compat.after_this_pass
+is_freed = torch.compiler.disable(_compat.is_freed)
+stop_version_checks = torch.compiler.disable(_compat.stop_version_checks)

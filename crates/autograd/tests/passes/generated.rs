@@ -70,7 +70,7 @@ impl Case {
             };
             let tangents = arrived.iter().map(|tangent| tangent.as_ref().map(&mut layout)).collect();
             let wants = node.inputs.iter().map(|_| [Want::Gradient, Want::GradientLikeInput][rng.usize(..2)]).collect();
-            let made = backward.gradients(&Request { tangents, wants }).unwrap();
+            let made = backward.gradients(&Request { tangents, wants, had_hooks: false }).unwrap();
             let arrived: Vec<_> = arrived.into_iter().flatten().collect();
             let saved = node.saved[..backward.reads()].iter().map(|slot| slots[slot.index()].clone());
             let outputs = self.run(&made.graph, &saved.chain(arrived.clone()).collect::<Vec<_>>());
@@ -208,7 +208,8 @@ fn a_long_stretch_is_computed_by_way_of_waypoints_with_the_same_bits() {
     let (case, tangents) = (Case { graph, bindings: Bindings::default(), inputs: vec![a, b] }, [Some(tangent)]);
     let [tight, usual] = [0.0, 1.0].map(|fraction| prepared_within(&case.graph, fraction));
     assert_eq!(case.backpropagate(&tight, &tangents, rng), case.backpropagate(&usual, &tangents, rng));
-    let request = Request { tangents: vec![Some(Layout::contiguous(2))], wants: vec![Want::Gradient; 2] };
+    let request =
+        Request { tangents: vec![Some(Layout::contiguous(2))], wants: vec![Want::Gradient; 2], had_hooks: false };
     let backward = tight.backwards[0].gradients(&request).unwrap().graph;
     let products = backward.nodes.values().filter(|node| &*node.call.op == "aten.mm.default").count();
     assert!((3 * 25 + 1..4 * 25).contains(&products), "{products} products");

@@ -13,7 +13,7 @@ use crate::programs::prepared;
 fn request(prepared: &Prepared, node: &Attachment) -> Request {
     let types = prepared.backwards[node.backward].tangent_types().take(node.outputs.len());
     let tangents = types.map(|ty| Some(Layout::contiguous(ty.rank()))).collect();
-    Request { tangents, wants: vec![Want::Gradient; node.inputs.len()] }
+    Request { tangents, wants: vec![Want::Gradient; node.inputs.len()], had_hooks: false }
 }
 
 /// Shows the forward, and then each node with its backward.

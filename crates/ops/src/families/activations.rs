@@ -56,7 +56,8 @@ fn piecewise(t: &mut Table) {
         let by_slope = c.map(Floats, [0, 1, 2], |[g, x, _]| Some(x.gt(0).select(0, g * x)))?;
         Some(vec![Some(by_input), Some(by_slope)])
     });
-    activation(t, "hardshrink", "hardshrink_backward").lower(|c| {
+    // The two backward operators are one kernel, and only this one takes fake tensors of symbolic sizes.
+    activation(t, "hardshrink", "softshrink_backward").lower(|c| {
         let (dtype, [x]) = c.promote(Floats, [0])?;
         Some(x.abs().le(c.fitted(&c.scalar(1)?, dtype)?.widen()).select(0, x).cast(dtype))
     });
@@ -268,7 +269,7 @@ fn gated(t: &mut Table) {
     }
     activation(t, "glu", "glu_backward")
         .lower(|c| halves(c, 0).and_then(|(_, x, gate)| Some((x * gate).cast(c.tensor(0)?.dtype()))));
-    t.op("glu_backward").lower(|c| {
+    t.op("glu_backward").grads(&[0, 1], super::second_order::glu).lower(|c| {
         let (dtype, (dim, x, gate)) = (c.tensor(1)?.dtype(), halves(c, 1)?);
         let (g, gate) = (c.tensor_of(0, dtype)?.widen(), gate.through(dtype));
         Some(Expr::concat(dim, &[(g * gate).cast(dtype), ((1.0 - gate) * gate * x * g).cast(dtype)]))

@@ -218,7 +218,14 @@ fn along_a_dimension(t: &mut Table) {
             let slices = Slices::of(c, Negative::FromTheEnd, |dim| (ErrorKind::Index, out_of_bounds(dim)))?;
             slices.write(filler(c, 3, slices.x.dtype())?.expand(&slices.sizes), false)
         })
-        .grad(0, cleared);
+        .grad(0, cleared)
+        // Eager selects the unique positions, whose number depends on the data.
+        .grad(3, |d, g| {
+            let dim = wrap_dim(d.int_or(1, 0)?, g.rank())?;
+            let along = g.emit("zeros", args![vec![g.size(dim)], DType::Bool, Arg::None, g.device()]);
+            let filled = along.call("index_fill.int_Scalar", args![0, d.arg(2), true]);
+            Some(g.only_where(filled.reshape(replaced(&vec![Size::ONE; g.rank()], dim, g.size(dim)))))
+        });
 }
 
 /// For `gather` and `scatter`: the tensor, the dimension, and the checked positions along it.

@@ -3,7 +3,7 @@
 //! All four standardize a tensor over some dimensions, then scale and shift it by parameters that broadcast.
 
 use super::prelude::*;
-use super::second_order::{NormBackward, add_to};
+use super::second_order::{NormBackward, add_to, batch_norm};
 
 pub(super) fn define(t: &mut Table) {
     layer(t);
@@ -375,7 +375,7 @@ fn batch(t: &mut Table) {
             .grads(&[0, 1, 2], move |d, g| overload.gradients(d, g))
             .constant(&[3, 4]);
     }
-    t.op("native_batch_norm_backward").lower_all(|c| {
+    t.op("native_batch_norm_backward").grads_from_all(&[0, 1, 2], batch_norm).constant(&[3, 4, 5, 6]).lower_all(|c| {
         let [by_input, by_weight, by_bias] = batch_backward(c, [0, 1], c.flag(7)?)?;
         masked(c, 9, [&|| by_input, &|| by_weight, &|| by_bias])
     });

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::node::{self, Backwards};
 use super::torch::Torch;
-use crate::convert::{Raise, device_to_py, dtype_to_py, element_to_py};
+use crate::convert::{Raise, device_to_py, dtype_to_py, host_object_to_py, scalar_to_py};
 use crate::host::{Operator, TensorRef, ambient};
 
 /// A [`CallPlan`] with its Python objects looked up.
@@ -74,7 +74,8 @@ fn output_to_py<'py>(
     match output {
         Arg::None => Ok(py.None().into_bound(py)),
         Arg::Tensor(slot) => Ok(slots[slot.index()].clone()),
-        Arg::Scalar(scalar) => element_to_py(py, scalar.evaluate(bindings).map_err(Raise::raise)?),
+        Arg::Scalar(scalar) => scalar_to_py(py, scalar, bindings),
+        Arg::Host(long_integer) => host_object_to_py(py, long_integer),
         other => Err(BrokenIr(format!("cannot return {other:?}")).raise()),
     }
 }
@@ -124,20 +125,20 @@ fn rebind(argument: &Bound<'_, PyAny>, to: &Bound<'_, PyAny>) -> PyResult<()> {
 }
 
 /// Makes tensors of one type whose elements all share one place, which nothing reads.
-struct StandIn {
+pub struct StandIn {
     sizes: Vec<Size>,
     options: Py<PyDict>,
 }
 
 impl StandIn {
-    fn new(py: Python<'_>, ty: TensorType) -> PyResult<Self> {
+    pub fn new(py: Python<'_>, ty: TensorType) -> PyResult<Self> {
         let options = PyDict::new(py);
         options.set_item("dtype", dtype_to_py(py, ty.dtype)?)?;
         options.set_item("device", device_to_py(py, ty.device)?)?;
         Ok(Self { sizes: ty.sizes, options: options.unbind() })
     }
 
-    fn make<'py>(&self, py: Python<'py>, bindings: &Bindings) -> PyResult<Bound<'py, PyAny>> {
+    pub fn make<'py>(&self, py: Python<'py>, bindings: &Bindings) -> PyResult<Bound<'py, PyAny>> {
         let sizes = self.sizes.iter().map(|size| size.evaluate(bindings)).collect::<Result<Vec<_>, _>>();
         let shape = (sizes.map_err(Raise::raise)?, vec![0i64; self.sizes.len()]);
         Torch::get(py)?.empty_strided.bind(py).call(shape, Some(self.options.bind(py)))

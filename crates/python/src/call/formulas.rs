@@ -1,100 +1,132 @@
-//! A backward that PyTorch has to see into: under `create_graph`, autocast or a transform, or with unusual tangents.
+//! A backward that PyTorch has to see into: under `create_graph`, autocast, anomaly mode or a transform, or with unusual
+//! tangents.
 //!
 //! It first recalls the values that eager saves, which a [`Twin`] gives their history if they need one. It then applies
 //! the formulas to them as an ordinary program, which is recorded and compiled like any other if it can be.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use firesteel_autograd::{Recalled, Request, Results};
-use firesteel_ir::{Bindings, Element};
+use firesteel_ir::graph::Graph;
+use firesteel_ir::{Bindings, Scalar};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use super::actions::StandIn;
 use super::cache::Cache;
 use super::interpret::{Interpreter, Script};
 use super::node::{State, Tensor};
+use super::saved::channels_last;
 use super::stages;
 use super::torch::Torch;
 use super::twin::Twin;
-use crate::convert::Raise;
+use crate::convert::{Raise, scalar_to_py};
 use crate::host::{Runner, ambient};
 
 /// What one autograd node has compiled for such backwards.
 #[derive(Default)]
 pub struct Formulas {
-    recall: Cache<(), Runner>,
-    variants: Cache<Request, Variant>,
+    /// By the values that they give, and by the saved tensors that are channels-last.
+    recalls: Cache<(Vec<bool>, Vec<usize>), Runner>,
+    variants: Cache<(Request, Mode), Variant>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Mode {
+    /// On our kernels, unless a formula finds a size in its data.
+    Compiled,
+    /// Operator by operator.
+    Interpreted,
+    /// The same, with anomaly mode's check after each of eager's nodes.
+    Checked,
 }
 
 struct Variant {
-    script: Arc<Script>,
+    function: Function,
     results: Results,
-    /// By the values of the script's symbols, which become constants when it is recorded.
-    compiled: Cache<Vec<Element>, Py<PyAny>>,
-    /// How often those values were new.
-    novelties: AtomicUsize,
 }
 
-/// Gives the gradients of a node's inputs. With `compile`, the formulas run on our kernels.
+enum Function {
+    Interpreted(Box<Script>),
+    /// Takes the values of `numbers` before the tensors, so that one recording holds for all sizes.
+    Compiled {
+        function: Py<PyAny>,
+        numbers: Vec<Scalar>,
+    },
+}
+
+/// Gives the gradients of a node's inputs. If some saved tensors are of no use, `recalled` tells the values to recall.
 pub fn run<'py>(
     state: &Bound<'py, State>,
     request: &Request,
+    mode: Mode,
     saved: Vec<Tensor<'py>>,
+    recalled: Option<&[bool]>,
     tangents: Vec<Tensor<'py>>,
-    compile: bool,
 ) -> PyResult<Vec<Option<Tensor<'py>>>> {
     let (py, State { backwards, bindings, .. }) = (state.py(), state.get());
-    let variant = backwards.formulas.variants.get(request, || {
-        let gradients = backwards.backward.formulas(request).map_err(Raise::raise)?;
-        let script = Arc::new(Script::load(py, gradients.graph)?);
+    let backward = &backwards.backward;
+    let variant = backwards.formulas.variants.get(&(request.clone(), mode), || {
+        let gradients =
+            if mode == Mode::Checked { backward.checked_formulas(request) } else { backward.formulas(request) };
+        let gradients = gradients.map_err(Raise::raise)?;
         PyResult::Ok(Variant {
-            script,
+            function: Function::new(py, gradients.graph, mode, bindings)?,
             results: gradients.results,
-            compiled: Cache::default(),
-            novelties: AtomicUsize::new(0),
         })
     })?;
-    let args =
-        PyTuple::new(py, [recall(state, &saved)?, tangents.clone(), state.get().buffers(py).collect()].concat())?;
-    let outputs = match compile.then(|| variant.compiled(py, bindings)).transpose()?.flatten() {
-        Some(compiled) => compiled.bind(py).call1(args)?.extract()?,
-        None => variant.script.run(&args, bindings.clone())?,
-    };
+    let used = recalled.map_or_else(|| vec![true; backward.recalled().len()], <[bool]>::to_vec);
+    let mut inputs = recall(state, saved, &used)?;
+    inputs.extend(tangents.iter().cloned().chain(state.get().buffers(py)));
+    let outputs = variant.function.call(py, inputs, bindings)?;
     state.get().deliver(&variant.results, &tangents, &outputs)
 }
 
-impl Variant {
-    /// After this many sets of sizes, a new one is compiled only if it comes again.
-    const COMPILED_AT_SIGHT: usize = 8;
+impl Function {
+    fn new(py: Python<'_>, graph: Graph, mode: Mode, bindings: &Bindings) -> PyResult<Self> {
+        let mut symbols = Vec::new();
+        graph.nodes.values().for_each(|node| node.call.collect_symbols(&mut symbols));
+        graph.values.values().for_each(|value| value.ty.collect_symbols(&mut symbols));
+        if mode != Mode::Compiled || symbols.iter().any(|&symbol| bindings.get(symbol).is_err()) {
+            return Ok(Self::Interpreted(Box::new(Script::load(py, graph)?)));
+        }
+        let (script, numbers) = Script::taking_numbers(py, graph)?;
+        let interpreter = Interpreter { script, bindings: bindings.clone() };
+        Ok(Self::Compiled {
+            function: Torch::get(py)?.node_module.call_method1(py, "compile_formulas", (interpreter,))?,
+            numbers,
+        })
+    }
 
-    /// A function that compiles the script when it is first called, or `None` if that is not worth its time yet.
-    fn compiled(&self, py: Python<'_>, bindings: &Bindings) -> PyResult<Option<Arc<Py<PyAny>>>> {
-        // A size that the backward itself finds in its data cannot become a constant.
-        let Ok(numbers) = self.script.symbols().iter().map(|&symbol| bindings.get(symbol)).collect() else {
-            return Ok(None);
-        };
-        let mut is_worthwhile = true;
-        let compiled = self.compiled.get(&numbers, || {
-            is_worthwhile = self.novelties.fetch_add(1, Ordering::Relaxed) < Self::COMPILED_AT_SIGHT;
-            let interpreter = Interpreter { script: self.script.clone(), bindings: bindings.clone() };
-            Torch::get(py)?.node_module.call_method1(py, "compile_formulas", (interpreter,))
-        })?;
-        Ok(is_worthwhile.then_some(compiled))
+    fn call<'py>(&self, py: Python<'py>, inputs: Vec<Tensor<'py>>, bindings: &Bindings) -> PyResult<Vec<Tensor<'py>>> {
+        match self {
+            Self::Interpreted(script) => script.run(py, inputs, &mut bindings.clone()),
+            Self::Compiled { function, numbers } => {
+                let value = |number: &Scalar| scalar_to_py(py, number, bindings);
+                let args = numbers.iter().map(value).chain(inputs.into_iter().map(Ok)).collect::<PyResult<Vec<_>>>()?;
+                function.bind(py).call1(PyTuple::new(py, args)?)?.extract()
+            }
+        }
     }
 }
 
-/// The values that eager saves, with their histories if gradients are enabled.
-fn recall<'py>(state: &Bound<'py, State>, saved: &[Tensor<'py>]) -> PyResult<Vec<Tensor<'py>>> {
+/// The values that eager saves, with their histories if gradients are enabled. One that is not `used` has no contents.
+fn recall<'py>(state: &Bound<'py, State>, saved: Vec<Tensor<'py>>, used: &[bool]) -> PyResult<Vec<Tensor<'py>>> {
     let (py, State { backwards, bindings, .. }) = (state.py(), state.get());
     let backward = &backwards.backward;
+    let key = (used.to_vec(), channels_last(backward, &saved));
+    let hidden = firesteel_ops::Hidden { outputs: 0, channels_last: &key.1 };
     let runner = backwards
         .formulas
-        .recall
-        .get(&(), || stages::load(py, "recall", &backward.recall(), <_>::default(), &[], false))?;
+        .recalls
+        .get(&key, || stages::load(py, "recall", &backward.recall(used), hidden, &[], false))?;
     let mut computed = runner.run(py, saved[..backward.reads()].to_vec(), &mut bindings.clone())?.into_iter();
-    let fetch = |how: &Recalled| if let Recalled::Saved(at) = how { Some(saved[*at].clone()) } else { computed.next() };
-    let values: Vec<_> = backward.recalled().iter().filter_map(fetch).collect();
+    let mut values = Vec::new();
+    for ((how, ty), is_used) in backward.recalled().iter().zip(backward.recalled_types()).zip(used) {
+        match how {
+            _ if !is_used => values.push(StandIn::new(py, ty.clone())?.make(py, bindings)?),
+            Recalled::Saved(at) => values.push(saved[*at].clone()),
+            Recalled::Constant | Recalled::Exposed => values.extend(computed.next()),
+        }
+    }
 
     let exposed = values.iter().zip(backward.recalled()).filter(|&(_, &how)| how == Recalled::Exposed);
     let exposed: Vec<_> = exposed.map(|(value, _)| value).collect();

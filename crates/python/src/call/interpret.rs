@@ -1,10 +1,9 @@
 //! Runs a pure graph operator by operator through ATen, where autograd, transforms and the recorder can see it.
 
-use std::sync::Arc;
-
 use cranelift_entity::SecondaryMap;
-use firesteel_ir::graph::{Graph, Value};
-use firesteel_ir::{Arg, Atom, Bindings, BrokenIr, Call, DType, Element, Outcome, Symbol};
+use firesteel_autograd::CHECK_GRADIENT;
+use firesteel_ir::graph::{Graph, NodeId, Value};
+use firesteel_ir::{Arg, Atom, Bindings, BrokenIr, Call, DType, Element, Outcome, Scalar};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -15,59 +14,82 @@ use crate::host::Operator;
 /// A graph with its operators looked up.
 pub struct Script {
     graph: Graph,
-    /// One for each node, but `None` where its results are just its first operands.
-    operators: Vec<Option<Operator>>,
-    symbols: Vec<Symbol>,
+    /// One for each node.
+    steps: Vec<Step>,
+    /// How many numbers it takes before the graph's inputs.
+    numbers: usize,
+    /// The node after which each value is dropped.
+    last_readers: SecondaryMap<Value, Option<NodeId>>,
+}
+
+struct Step {
+    call: Call<Operand>,
+    /// `None` where the results are just the first operands.
+    operator: Option<Operator>,
+}
+
+#[derive(Clone, Copy)]
+enum Operand {
+    Tensor(Value),
+    /// A position among the script's numbers.
+    Number(usize),
 }
 
 impl Script {
     pub fn load(py: Python<'_>, graph: Graph) -> PyResult<Self> {
-        let load = |call: &Call<Value>| match &*call.op {
-            "firesteel.graft" | "firesteel.custom" => Ok(None),
-            // In a pure graph these hold for any strides.
-            "aten.view.default" | "aten._unsafe_view.default" => {
-                let sizes = call.tensor_results().map(|&result| Arg::sizes(&graph.ty(result).sizes));
-                let args = call.args.iter().take(1).cloned().chain(sizes).collect();
-                Operator::load(py, &Call::new("aten.reshape.default", args, call.loc.clone())).map(Some)
+        Self::new(py, graph, None)
+    }
+
+    /// A script that is given the values of all scalars that are not constants, which it lists. They may be symbolic.
+    pub fn taking_numbers(py: Python<'_>, graph: Graph) -> PyResult<(Self, Vec<Scalar>)> {
+        let mut numbers = Vec::new();
+        Ok((Self::new(py, graph, Some(&mut numbers))?, numbers))
+    }
+
+    fn new(py: Python<'_>, graph: Graph, mut numbers: Option<&mut Vec<Scalar>>) -> PyResult<Self> {
+        let (mut steps, mut last_readers) = (Vec::new(), SecondaryMap::new());
+        for (id, node) in &graph.nodes {
+            node.call.operands().into_iter().for_each(|&operand| last_readers[operand] = Some(id));
+            let mut call = aten_call(&graph, &node.call).with_operands(|&value| Operand::Tensor(value));
+            if let Some(numbers) = &mut numbers {
+                lift_numbers(&mut call, numbers);
             }
-            op => match stand_in(op, call.operands().first().map(|&&base| graph.ty(base).dtype)) {
-                Some(op) => Operator::load(py, &Call { op: op.into(), ..call.clone() }).map(Some),
-                None => Operator::load(py, call).map(Some),
-            },
-        };
-        let operators = graph.nodes.values().map(|node| load(&node.call)).collect::<PyResult<_>>()?;
-        let mut symbols = Vec::new();
-        graph.nodes.values().for_each(|node| node.call.collect_symbols(&mut symbols));
-        graph.values.values().for_each(|value| value.ty.collect_symbols(&mut symbols));
-        symbols.sort();
-        symbols.dedup();
-        Ok(Self { graph, operators, symbols })
+            let is_identity = matches!(&*call.op, "firesteel.graft" | "firesteel.custom");
+            steps.push(Step { operator: (!is_identity).then(|| Operator::load(py, &call)).transpose()?, call });
+        }
+        graph.outputs.iter().for_each(|&output| last_readers[output] = None);
+        Ok(Self { graph, steps, numbers: numbers.map_or(0, |numbers| numbers.len()), last_readers })
     }
 
-    pub fn symbols(&self) -> &[Symbol] {
-        &self.symbols
-    }
-
-    pub fn run<'py>(&self, inputs: &Bound<'py, PyTuple>, mut bindings: Bindings) -> PyResult<Vec<Tensor<'py>>> {
-        self.run_binding(inputs, &mut bindings)
-    }
-
-    /// Adds the sizes and numbers that depend on data to `bindings`.
     pub fn run_binding<'py>(
         &self,
         inputs: &Bound<'py, PyTuple>,
         bindings: &mut Bindings,
     ) -> PyResult<Vec<Tensor<'py>>> {
+        self.run(inputs.py(), inputs.iter().collect(), bindings)
+    }
+
+    /// Adds the sizes and numbers that depend on data to `bindings`.
+    pub fn run<'py>(
+        &self,
+        py: Python<'py>,
+        mut args: Vec<Tensor<'py>>,
+        bindings: &mut Bindings,
+    ) -> PyResult<Vec<Tensor<'py>>> {
         let mut tensors: SecondaryMap<Value, Option<Tensor<'py>>> = SecondaryMap::new();
-        self.graph.inputs.iter().zip(inputs).for_each(|(&value, tensor)| tensors[value] = Some(tensor));
+        let inputs = self.graph.inputs.iter().zip(args.drain(self.numbers..));
+        inputs.for_each(|(&value, tensor)| tensors[value] = Some(tensor));
         let get = |tensors: &SecondaryMap<Value, Option<Tensor<'py>>>, value: Value| {
             tensors[value].clone().ok_or_else(|| BrokenIr(format!("{value} has no tensor")).raise())
         };
-        for (node, operator) in self.graph.nodes.values().zip(&self.operators) {
-            let operands = node.call.operands().into_iter().map(|&operand| get(&tensors, operand));
+        for ((id, node), Step { call, operator }) in self.graph.nodes.iter().zip(&self.steps) {
+            let operands = call.operands().into_iter().map(|&operand| match operand {
+                Operand::Tensor(value) => get(&tensors, value),
+                Operand::Number(at) => Ok(args[at].clone()),
+            });
             let mut results = operands.collect::<PyResult<Vec<_>>>()?;
             if let Some(operator) = operator {
-                results = apply(inputs.py(), &node.call, operator, results, bindings)?;
+                results = apply(py, call, operator, results, bindings)?;
             }
             for (outcome, result) in node.call.results.iter().zip(results) {
                 match *outcome {
@@ -76,6 +98,8 @@ impl Script {
                     Outcome::Absent => {}
                 }
             }
+            let dead = node.call.operands().into_iter().filter(|&&operand| self.last_readers[operand] == Some(id));
+            dead.for_each(|&operand| tensors[operand] = None);
         }
         self.graph.outputs.iter().map(|&output| get(&tensors, output)).collect()
     }
@@ -97,16 +121,54 @@ impl Script {
     }
 }
 
+/// The call that does, through ATen, what `call` means in a pure graph.
+fn aten_call(graph: &Graph, call: &Call<Value>) -> Call<Value> {
+    if let "aten.view.default" | "aten._unsafe_view.default" = &*call.op {
+        // In a pure graph these hold for any strides.
+        let sizes = call.tensor_results().map(|&result| Arg::sizes(&graph.ty(result).sizes));
+        return Call::new(
+            "aten.reshape.default",
+            call.args.iter().take(1).cloned().chain(sizes).collect(),
+            call.loc.clone(),
+        );
+    }
+    let op = stand_in(&call.op, call.operands().first().map(|&&base| graph.ty(base).dtype));
+    Call { op: op.map_or_else(|| call.op.clone(), Into::into), ..call.clone() }
+}
+
 /// The name of a function in `firesteel._run.stand_ins`, where ATen would differentiate or batch `op` wrongly, or not at all.
 fn stand_in(op: &str, dtype: Option<DType>) -> Option<String> {
-    let (name, overload) = op.strip_prefix("aten.")?.split_once('.')?;
-    let is_needed = match name {
-        "as_strided" | "as_strided_scatter" | "copy" => overload == "default",
-        "_assert_async" | "_linalg_check_errors" => true,
-        "select_scatter" | "slice_scatter" | "diagonal_scatter" => dtype?.is_foreign(),
+    let (space, name) = op.split_once('.')?;
+    let is_needed = match name.split_once('.')? {
+        _ if space != "aten" => op == CHECK_GRADIENT,
+        ("as_strided" | "as_strided_scatter" | "copy", overload) => overload == "default",
+        ("_assert_async" | "_linalg_check_errors", _) => true,
+        ("silu_backward" | "mish_backward" | "logit_backward", _) => true,
+        ("native_group_norm_backward" | "_fused_rms_norm_backward", _) => true,
+        ("select_scatter" | "slice_scatter" | "diagonal_scatter", _) => dtype?.is_foreign(),
         _ => false,
     };
-    is_needed.then(|| format!("firesteel.stand_in.{name}.{overload}"))
+    is_needed.then(|| format!("firesteel.stand_in.{name}"))
+}
+
+/// Makes an operand of each scalar that is not a constant, and adds it to `numbers` if it is new.
+fn lift_numbers(call: &mut Call<Operand>, numbers: &mut Vec<Scalar>) {
+    fn lift(arg: &mut Arg<Operand>, numbers: &mut Vec<Scalar>) {
+        match arg {
+            Arg::List(items) => items.iter_mut().for_each(|item| lift(item, numbers)),
+            Arg::Scalar(scalar) if scalar.as_const().is_none() => {
+                let at = numbers.iter().position(|known| known == scalar).unwrap_or(numbers.len());
+                numbers.extend((at == numbers.len()).then(|| scalar.clone()));
+                *arg = Arg::Tensor(Operand::Number(at));
+            }
+            _ => {}
+        }
+    }
+    call.args.iter_mut().for_each(|arg| lift(arg, numbers));
+    let operands = call.operands().into_iter().enumerate();
+    let tensors: Vec<_> =
+        operands.filter(|(_, operand)| matches!(operand, Operand::Tensor(_))).map(|(at, _)| at).collect();
+    call.writes.iter_mut().for_each(|written| *written = tensors[*written]);
 }
 
 /// Makes one call, and keeps it pure and independent of strides.
@@ -117,7 +179,8 @@ pub fn apply<'py, T>(
     mut operands: Vec<Tensor<'py>>,
     bindings: &Bindings,
 ) -> PyResult<Vec<Tensor<'py>>> {
-    if matches!(&*call.op, "aten.as_strided.default" | "aten.as_strided_scatter.default" | "aten.view.dtype") {
+    let name = call.op.trim_start_matches("aten.").trim_start_matches("firesteel.stand_in.");
+    if matches!(name, "as_strided.default" | "as_strided_scatter.default" | "view.dtype") {
         let packed = operands[0].call_method0("contiguous")?;
         // One that was contiguous already may still start at an offset.
         operands[0] = if packed.is(&operands[0]) { packed.call_method0("clone")? } else { packed };
@@ -129,17 +192,18 @@ pub fn apply<'py, T>(
     Ok(results.into_iter().chain(call.writes.iter().map(|&at| operands[at].clone())).collect())
 }
 
-/// A script as a Python function, from tensors to a list of tensors.
+/// A script as a Python function, from numbers and tensors to a list of tensors.
 #[pyclass(frozen)]
 pub struct Interpreter {
-    pub script: Arc<Script>,
+    pub script: Script,
+    /// Those of any one call. They only tell which symbols have a value.
     pub bindings: Bindings,
 }
 
 #[pymethods]
 impl Interpreter {
-    #[pyo3(signature = (*inputs))]
-    fn __call__<'py>(&self, inputs: &Bound<'py, PyTuple>) -> PyResult<Vec<Tensor<'py>>> {
-        catch_panic(|| self.script.run(inputs, self.bindings.clone()))
+    #[pyo3(signature = (*args))]
+    fn __call__<'py>(&self, args: &Bound<'py, PyTuple>) -> PyResult<Vec<Tensor<'py>>> {
+        catch_panic(|| self.script.run_binding(args, &mut self.bindings.clone()))
     }
 }

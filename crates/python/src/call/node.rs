@@ -1,24 +1,26 @@
 //! Autograd nodes: attaching one to computed tensors, and running its backward.
 //!
 //! Tensors are saved through `save_for_backward`, so hooks, checkpointing, version checks and `retain_graph` work as
-//! they do for any node. A backward is compiled when it first runs, for the tangents that arrived.
+//! they do for any node, and [more finely](saved) where eager's do. A backward is compiled when it first runs, for the tangents that arrived.
 
 use std::sync::{Arc, OnceLock};
 
 use cranelift_entity::EntityRef;
-use firesteel_autograd::{Attachment, Backward, Gradient, Gradients, Layout, Request, Results, Slot, Want};
+use firesteel_autograd::{Attachment, Backward, Gradient, Gradients, Layout, Request, Results, Slot, Uses, Want};
 use firesteel_ir::Bindings;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::cache::Cache;
-use super::formulas::{self, Formulas};
-use super::saved::{self, Expanded, Watch};
+use super::formulas::{self, Formulas, Mode};
+use super::saved::{self, Expanded, Store, Watch};
 use super::stages::{self, stage};
 use super::torch::Torch;
 use super::twin::{self, Returned, Twin};
+use super::{hooks, pass};
 use crate::convert::{Raise, catch_panic};
+use crate::host::ambient::engine;
 use crate::host::{Runner, TensorRef, ambient};
 
 pub type Tensor<'py> = Bound<'py, PyAny>;
@@ -29,8 +31,11 @@ pub struct Backwards {
     /// What each input wants in a whole backward pass. The first call settles it.
     wants: OnceLock<Vec<Want>>,
     expanded: Expanded,
-    /// Also by the saved tensors that it may overwrite.
-    programs: Cache<(Request, Vec<usize>), Program>,
+    /// Also by the saved tensors that it may overwrite, and by those that are channels-last.
+    programs: Cache<(Request, Vec<usize>, Vec<usize>), Program>,
+    scopes: Cache<Request, Scope>,
+    /// By what is wanted of the inputs.
+    tangents_wanted: Cache<Vec<Want>, Vec<bool>>,
     replay: bool,
     pub formulas: Formulas,
     observer: crate::watch::Observer,
@@ -41,6 +46,13 @@ struct Program {
     results: Results,
 }
 
+/// The part of a node that a pass runs.
+struct Scope {
+    /// For each of eager's nodes.
+    runs: Vec<bool>,
+    uses: Uses,
+}
+
 impl Backwards {
     pub fn new(backward: Backward, replay: bool) -> Self {
         Self {
@@ -48,6 +60,8 @@ impl Backwards {
             backward,
             wants: OnceLock::new(),
             programs: Cache::default(),
+            scopes: Cache::default(),
+            tangents_wanted: Cache::default(),
             replay,
             formulas: Formulas::default(),
             observer: crate::watch::Observer::current(),
@@ -61,8 +75,8 @@ pub struct State {
     pub backwards: Arc<Backwards>,
     pub bindings: Bindings,
     buffers: Vec<Py<PyAny>>,
-    watches: Vec<Watch>,
-    saves: bool,
+    store: Store,
+    pub wanted: pass::Memo,
     /// Whether the last output, which is also the last saved tensor, is a relay for [`Twin`]s.
     has_relay: bool,
     pub returned: Returned,
@@ -82,20 +96,28 @@ pub fn attach<'py>(
     let want = |input| if torch.is_parameter(input) { Want::GradientLikeInput } else { Want::Gradient };
     backwards.wants.get_or_init(|| inputs.clone().map(want).collect());
     let relay = attachment.exposes.then(|| twin::relay(py)).transpose()?;
-    let with_relay = |list: &[Slot]| PyTuple::new(py, list.iter().map(tensor).chain(&relay).collect::<Vec<_>>());
-    let watches = attachment.watched.iter().map(|(argument, pending)| Watch::new(tensor(argument), *pending));
+    let with_relay = |list: &[Slot]| list.iter().map(tensor).chain(&relay).cloned().collect::<Vec<_>>();
+    let watches =
+        attachment.watched.iter().map(|(argument, pending)| Watch::new(*argument, tensor(argument), *pending));
+    let (mut saved, hooks) = (with_relay(&attachment.saved), torch.saving_hooks(py)?);
+    let given =
+        hooks.as_ref().map(|hooks| hooks::select(&backwards.backward, hooks, &mut saved)).transpose()?.flatten();
     let state = State {
         backwards: backwards.clone(),
         bindings: bindings.clone(),
         buffers: attachment.buffers.iter().map(|slot| tensor(slot).clone().unbind()).collect(),
-        watches: watches.collect::<PyResult<_>>()?,
-        saves: attachment.exposes || !attachment.saved.is_empty(),
+        store: Store::new(&saved, hooks.is_some(), watches.collect::<PyResult<_>>()?)?,
+        wanted: pass::Memo::default(),
         has_relay: attachment.exposes,
         returned: Returned::default(),
     };
-    let parts = (state, with_relay(&attachment.outputs)?, with_relay(&attachment.saved)?).into_pyobject(py)?.into_any();
-    let args: Vec<_> = std::iter::once(&parts).chain(inputs).collect();
-    torch.attach.call1(py, PyTuple::new(py, args)?).map(drop)
+    let parts = (state, PyTuple::new(py, with_relay(&attachment.outputs))?, PyTuple::new(py, saved)?);
+    let parts = parts.into_pyobject(py)?.into_any();
+    let args = PyTuple::new(py, std::iter::once(&parts).chain(inputs).collect::<Vec<_>>())?;
+    match given {
+        None => torch.attach.call1(py, args).map(drop),
+        Some(given) => torch.node_module.call_method1(py, "attach_with_hooks", (hooks, given, args)).map(drop),
+    }
 }
 
 /// `Function.forward`. The first argument holds the node's state, its outputs and what it saves.
@@ -135,7 +157,7 @@ fn backward<'py>(
     state: &Bound<'py, State>,
     arrived: &Bound<'py, PyTuple>,
 ) -> PyResult<Vec<Option<Tensor<'py>>>> {
-    let (py, State { backwards, bindings, saves, has_relay, .. }) = (ctx.py(), state.get());
+    let (py, State { backwards, bindings, store, has_relay, .. }) = (ctx.py(), state.get());
     let torch = Torch::get(py)?;
     let present = |tangent: Tensor<'py>| (!tangent.is_none()).then_some(tangent);
     let mut tangents: Vec<_> = arrived.iter().take(arrived.len() - usize::from(*has_relay)).map(present).collect();
@@ -148,60 +170,91 @@ fn backward<'py>(
         let real = TensorRef::of(tangent).filter(|real| real.is_ordinary());
         Some(real.map_or_else(|| Layout::contiguous(ty.rank()), |real| Layout::of(real.sizes(), real.strides())))
     });
-    let mut request =
-        Request { tangents: layouts.collect(), wants: backwards.wants.get().cloned().unwrap_or_default() };
+    let whole =
+        Request { tangents: layouts.collect(), wants: backwards.whole_wants().to_vec(), had_hooks: store.had_hooks };
+    let exact = || pass::request(ctx, state.get(), &whole);
     let tangents: Vec<_> = tangents.into_iter().flatten().collect();
-    // A node that saves nothing may run again although the graph was not retained.
-    let mut saved = if *saves { saved::take(ctx)? } else { Vec::new() };
-    backwards.expanded.restore(&mut saved)?;
-    state.get().watches.iter().try_for_each(|watch| watch.check(py))?;
 
-    let is_autocast = backwards.backward.feels_autocast() && torch.is_any_autocast_enabled(py)?;
-    let runs_formulas = !is_ordinary || is_autocast || ambient::is_grad_enabled();
-    if runs_formulas || backwards.backward.has_effects {
-        drop_unused_wants(ctx, &mut request)?;
+    let (mut saved, limited) = take_saved(ctx, state.get(), &whole)?;
+    let (backward, is_intact) = (&backwards.backward, limited.is_none());
+
+    let checks_for_nan = torch.checks_for_nan(py)?;
+    let is_autocast = backward.feels_autocast() && torch.is_any_autocast_enabled(py)?;
+    let must_bypass_delegate = !is_intact && backward.is_delegated();
+    if !is_ordinary || checks_for_nan || is_autocast || must_bypass_delegate || ambient::is_grad_enabled() {
+        let mode = match (checks_for_nan, is_ordinary) {
+            (true, _) => Mode::Checked,
+            (false, true) => Mode::Compiled,
+            (false, false) => Mode::Interpreted,
+        };
+        let recalled = limited.as_ref().map(|scope| &scope.uses.recalled[..]);
+        return formulas::run(state, &exact()?, mode, saved, recalled, tangents);
     }
-    if runs_formulas {
-        return formulas::run(state, &request, saved, tangents, is_ordinary);
-    }
-    let program = backwards.program(py, &request, &saved).or_else(|_| {
-        // For an overwritten saved tensor, eager raises only if this pass needs the branch that saved it.
-        drop_unused_wants(ctx, &mut request)?;
-        backwards.program(py, &request, &saved)
-    })?;
+    // The program for all gradients serves any pass, unless it would read, write or raise where this one does not.
+    let shared = (is_intact && !backward.has_effects).then(|| backwards.program(py, &whole, &saved).ok()).flatten();
+    let program = shared.map_or_else(|| backwards.program(py, &exact()?, &saved), Ok)?;
     saved.truncate(backwards.backward.reads());
     saved.extend(tangents.iter().cloned().chain(state.get().buffers(py)));
     let outputs = program.runner.run(py, saved, &mut bindings.clone())?;
     state.get().deliver(&program.results, &tangents, &outputs)
 }
 
-/// Asks the engine which gradients the pass in progress has a use for, which is too slow to do every time.
-fn drop_unused_wants(ctx: &Bound<'_, PyAny>, request: &mut Request) -> PyResult<()> {
-    let will_run = Torch::get(ctx.py())?.node_module.bind(ctx.py()).getattr("will_run")?;
-    for (edge, want) in ctx.getattr("next_functions")?.try_iter()?.zip(&mut request.wants) {
-        if !will_run.call1((edge?.get_item(0)?,))?.is_truthy()? {
-            *want = Want::Nothing;
+/// Checks and frees what eager does in this pass. If some tensors are gone or spoiled, it must keep to the scope given.
+fn take_saved<'py>(
+    ctx: &Bound<'py, PyAny>,
+    state: &State,
+    whole: &Request,
+) -> PyResult<(Vec<Tensor<'py>>, Option<Arc<Scope>>)> {
+    let (py, State { backwards, store, .. }) = (ctx.py(), state);
+    let (backward, frees) = (&backwards.backward, !engine::keeps_graph(py)?);
+    let opened = store.open(ctx, backward)?;
+    let scope = || backwards.scope(&pass::request(ctx, state, whole)?);
+    let limited = (!opened.is_intact).then(scope).transpose()?;
+    if let Some(scope) = &limited {
+        store.check(py, &opened, &scope.runs, &scope.uses)?;
+    }
+    let lacks_tangents = whole.tangents[..backward.outputs()].contains(&None);
+    if frees && (limited.is_some() || lacks_tangents || pass::lacks_wants(ctx, state)?) {
+        let scope = scope()?;
+        if limited.is_some() || scope.runs.contains(&false) {
+            store.keep_rest(ctx, backward, &opened, &scope.runs)?;
         }
     }
-    Ok(())
+    let mut saved = store.take(ctx, opened)?;
+    backwards.expanded.restore(&mut saved)?;
+    Ok((saved, limited))
 }
 
 impl Backwards {
+    pub fn whole_wants(&self) -> &[Want] {
+        self.wants.get().map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether a pass that `wants` these gradients has a use for the tangent at this position.
+    pub fn wants_tangent(&self, wants: &[Want], at: usize) -> PyResult<bool> {
+        if !wants.contains(&Want::Nothing) {
+            return Ok(true);
+        }
+        Ok(self.tangents_wanted.get(&wants.to_vec(), || PyResult::Ok(self.backward.tangents_wanted(wants)))?[at])
+    }
+
+    fn scope(&self, request: &Request) -> PyResult<Arc<Scope>> {
+        self.scopes.get(request, || {
+            let runs = self.backward.eager_nodes_run(request);
+            Ok(Scope { uses: self.backward.uses(&runs), runs })
+        })
+    }
+
     fn program(&self, py: Python<'_>, request: &Request, saved: &[Tensor<'_>]) -> PyResult<Arc<Program>> {
         // A replayed CUDA graph reads its saved tensors where the forward's replay will write them again.
-        let key = (request.clone(), if self.replay { Vec::new() } else { saved::disposable(&self.backward, saved) });
+        let donated = if self.replay { Vec::new() } else { saved::disposable(&self.backward, saved) };
+        let key = (request.clone(), donated, saved::channels_last(&self.backward, saved));
         self.programs.get(&key, || {
             let _observed = self.observer.resume(py);
             crate::watch::derived(&self.backward, request)?;
             let Gradients { graph, results } =
                 stage("differentiate", || self.backward.gradients(request)).map_err(Raise::raise)?;
-            // The forward may have saved images in the layout that its convolutions prefer.
-            let moved = |at: &usize| {
-                let real = TensorRef::of(&saved[*at]).and_then(TensorRef::layout);
-                real.is_some_and(|real| firesteel_ops::became_channels_last(graph.ty(graph.inputs[*at]), real.strides))
-            };
-            let channels_last: Vec<usize> = (0..self.backward.reads()).filter(moved).collect();
-            let hidden = firesteel_ops::Hidden { outputs: 0, channels_last: &channels_last };
+            let hidden = firesteel_ops::Hidden { outputs: 0, channels_last: &key.2 };
             Ok(Program { runner: stages::load(py, "backward", &graph, hidden, &key.1, self.replay)?, results })
         })
     }

@@ -1,19 +1,199 @@
 //! What a node has kept for its backward, and the checks on it that autograd does not make for us.
+//!
+//! Autograd checks and frees all of a node's saved tensors at once, and eager only those of the operators that a pass
+//! runs. The two differ once a tensor was overwritten, or a pass has freed only some. The [`Store`] then takes over.
 
-use firesteel_autograd::Backward;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use firesteel_autograd::{Backward, Recalled, Slot, Uses};
+use firesteel_ir::TensorType;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use super::cache::lock;
 use super::node::Tensor;
-use crate::host::TensorRef;
+use super::torch::Torch;
+use super::twin::relay;
+use crate::host::{TensorRef, ambient};
 
-/// Unless the graph is retained, these are the only references, and a program drops each when it is done with it.
-pub fn take<'py>(ctx: &Bound<'py, PyAny>) -> PyResult<Vec<Tensor<'py>>> {
-    let saved = ctx.getattr(intern!(ctx.py(), "saved_tensors"))?.cast::<PyTuple>()?.iter().collect();
-    ctx.call_method0(intern!(ctx.py(), "maybe_clear_saved_tensors"))?;
-    Ok(saved)
+pub struct Store {
+    count: usize,
+    /// Whether saved-tensor hooks were in force. Nothing is checked for writes then, as in eager.
+    pub had_hooks: bool,
+    /// Those that the tensors were saved at.
+    versions: Vec<u32>,
+    /// The positions of those that had a history before the node.
+    with_history: Vec<usize>,
+    watches: Vec<Watch>,
+    /// Whether autograd has been told to leave the versions to us.
+    checks_versions: AtomicBool,
+    remainder: Mutex<Option<Arc<Remainder>>>,
+}
+
+/// What passes that did not retain the graph have left.
+struct Remainder {
+    /// For each of eager's nodes.
+    is_freed: Vec<bool>,
+    /// The tensors that the others use. The node's own outputs are detached, or it would keep itself alive.
+    tensors: Vec<Option<Py<PyAny>>>,
+    has_lost_history: bool,
+}
+
+/// The saved tensors, during one pass.
+pub struct Opened<'py> {
+    /// With an empty one in the place of each that was freed.
+    pub tensors: Vec<Tensor<'py>>,
+    /// Whether all are there, and none was overwritten or detached.
+    pub is_intact: bool,
+    remainder: Option<Arc<Remainder>>,
+}
+
+impl Store {
+    pub fn new(saved: &[Tensor<'_>], had_hooks: bool, watches: Vec<Watch>) -> PyResult<Self> {
+        let checked = if had_hooks { &[] } else { saved };
+        let mut with_history = Vec::new();
+        for (at, tensor) in checked.iter().enumerate() {
+            let may_have_one = !Torch::get(tensor.py())?.is_parameter(tensor) && requires_grad(tensor);
+            if may_have_one && !tensor.getattr(intern!(tensor.py(), "is_leaf"))?.is_truthy()? {
+                with_history.push(at);
+            }
+        }
+        Ok(Self {
+            count: saved.len(),
+            had_hooks,
+            versions: checked.iter().map(version).collect(),
+            with_history,
+            watches: if had_hooks { Vec::new() } else { watches },
+            checks_versions: false.into(),
+            remainder: Mutex::default(),
+        })
+    }
+
+    pub fn open<'py>(&self, ctx: &Bound<'py, PyAny>, backward: &Backward) -> PyResult<Opened<'py>> {
+        let mut remainder = lock(&self.remainder).clone();
+        if remainder.is_none() {
+            if let Some(tensors) = self.unpack(ctx, backward)? {
+                let is_unwritten = |watch: &Watch| watch.check(ctx.py()).is_ok();
+                let is_intact = !self.checks_versions.load(Ordering::Relaxed)
+                    && self.watches.iter().all(is_unwritten)
+                    && self.with_history.iter().all(|&at| requires_grad(&tensors[at]));
+                return Ok(Opened { tensors, is_intact, remainder });
+            }
+            let is_freed = backward.eager_nodes_that_save().collect();
+            let tensors = std::iter::repeat_with(|| None).take(self.count).collect();
+            remainder = Some(Arc::new(Remainder { is_freed, tensors, has_lost_history: false }));
+        }
+        let kept = remainder.iter().flat_map(|remainder| &remainder.tensors);
+        let tensors =
+            kept.map(|kept| kept.as_ref().map_or_else(|| relay(ctx.py()), |it| Ok(it.bind(ctx.py()).clone())));
+        Ok(Opened { tensors: tensors.collect::<PyResult<_>>()?, is_intact: false, remainder })
+    }
+
+    /// `None` if autograd has freed them.
+    fn unpack<'py>(&self, ctx: &Bound<'py, PyAny>, backward: &Backward) -> PyResult<Option<Vec<Tensor<'py>>>> {
+        let py = ctx.py();
+        let unpack = || Ok(Some(ctx.getattr(intern!(py, "saved_tensors"))?.cast::<PyTuple>()?.iter().collect()));
+        // A node that saves nothing in eager may run again although the graph was not retained.
+        if self.count == 0 && !backward.eager_nodes_that_save().any(|saves| saves) {
+            return Ok(Some(Vec::new()));
+        }
+        unpack().or_else(|error: PyErr| {
+            let module = Torch::get(py)?.node_module.bind(py);
+            if module.call_method1("is_freed", (ctx,))?.is_truthy()? {
+                return Ok(None);
+            }
+            if self.had_hooks || self.checks_versions.swap(true, Ordering::Relaxed) {
+                return Err(error);
+            }
+            module.call_method1("stop_version_checks", (ctx,))?;
+            unpack()
+        })
+    }
+
+    /// Raises what eager does for a pass that `runs` these of its nodes, with these `uses`.
+    pub fn check(&self, py: Python<'_>, opened: &Opened<'_>, runs: &[bool], uses: &Uses) -> PyResult<()> {
+        let remainder = opened.remainder.as_deref();
+        let is_kept = |at: usize| remainder.is_none_or(|remainder| remainder.tensors[at].is_some());
+        let runs_freed = remainder.is_some_and(|it| it.is_freed.iter().zip(runs).any(|(&freed, &runs)| freed && runs));
+        let used = || (0..uses.saved.len()).filter(|&at| uses.saved[at]);
+        let lacks_history = remainder.is_some_and(|it| it.has_lost_history) && ambient::is_grad_enabled();
+        if runs_freed || !used().all(is_kept) || (lacks_history && used().next().is_some()) {
+            return Err(PyRuntimeError::new_err(
+                "Trying to backward through the graph a second time, after its saved tensors have been freed. \
+                 Specify retain_graph=True in the earlier call of .backward() or autograd.grad().",
+            ));
+        }
+        if self.with_history.iter().any(|at| !requires_grad(&opened.tensors[*at]) && uses.operands.contains(at)) {
+            return Err(PyRuntimeError::new_err(
+                "Trying to use a saved tensor that has been detached in-place, i.e. with .detach_(). \
+                 This is not supported, please use out-of-place `.detach()` instead",
+            ));
+        }
+        for at in used().filter(|&at| at < self.versions.len()) {
+            let tensor = &opened.tensors[at];
+            check_version(tensor, self.versions[at], || {
+                let sizes: Vec<i64> = tensor.getattr("shape")?.extract()?;
+                Ok(format!("[{} {sizes:?}]", tensor.call_method0("type")?))
+            })?;
+        }
+        self.watches.iter().filter(|watch| uses.watched.contains(&watch.argument)).try_for_each(|watch| watch.check(py))
+    }
+
+    /// For a pass that frees what it `runs`: keeps what the rest of eager's nodes use, which autograd is about to free.
+    pub fn keep_rest(
+        &self,
+        ctx: &Bound<'_, PyAny>,
+        backward: &Backward,
+        opened: &Opened<'_>,
+        runs: &[bool],
+    ) -> PyResult<()> {
+        let before = opened.remainder.as_deref();
+        let frees = backward.eager_nodes_that_save().zip(runs).map(|(saves, &runs)| saves && runs);
+        let is_freed: Vec<_> =
+            frees.enumerate().map(|(at, frees)| frees || before.is_some_and(|it| it.is_freed[at])).collect();
+        let rest: Vec<_> =
+            backward.eager_nodes_that_save().zip(&is_freed).map(|(saves, &freed)| saves && !freed).collect();
+        let used = backward.uses(&rest).saved;
+        let mut has_lost_history = backward.recalled().contains(&Recalled::Exposed);
+        let mut tensors = Vec::new();
+        for (at, tensor) in opened.tensors.iter().enumerate() {
+            if used.get(at) != Some(&true) || before.is_some_and(|it| it.tensors[at].is_none()) {
+                tensors.push(None);
+            } else if tensor.getattr("grad_fn")?.is(ctx) {
+                has_lost_history = true;
+                tensors.push(Some(tensor.call_method0("detach")?.unbind()));
+            } else {
+                tensors.push(Some(tensor.clone().unbind()));
+            }
+        }
+        has_lost_history |= before.is_some_and(|it| it.has_lost_history);
+        // Freeing a tensor may run Python, so the old remainder outlives the lock.
+        let old = lock(&self.remainder).replace(Arc::new(Remainder { is_freed, tensors, has_lost_history }));
+        drop(old);
+        Ok(())
+    }
+
+    /// Unless the graph is retained, these are the only references, and a program drops each when it is done with it.
+    pub fn take<'py>(&self, ctx: &Bound<'py, PyAny>, opened: Opened<'py>) -> PyResult<Vec<Tensor<'py>>> {
+        if self.count > 0 {
+            ctx.call_method0(intern!(ctx.py(), "maybe_clear_saved_tensors"))?;
+        }
+        Ok(opened.tensors)
+    }
+}
+
+/// The positions of the images that the forward has saved in the layout that its convolutions prefer.
+pub fn channels_last(backward: &Backward, saved: &[Tensor<'_>]) -> Vec<usize> {
+    let has_moved = |ty: &TensorType, tensor| {
+        let real = TensorRef::of(tensor).filter(|_| ty.rank() > 2).and_then(TensorRef::layout);
+        real.is_some_and(|real| {
+            real.strides.get(1) == Some(&1) && firesteel_ops::became_channels_last(ty, real.strides)
+        })
+    };
+    backward.saved_types().zip(saved).enumerate().filter(|&(_, (ty, it))| has_moved(ty, it)).map(|(at, _)| at).collect()
 }
 
 /// The positions of the large saved tensors that nothing else can reach, so that gradients may be written over them.
@@ -57,28 +237,38 @@ impl Expanded {
 /// Notices later writes to an argument that eager saves after writing to it, and that we cannot: its history and its
 /// version are settled only after the node is attached.
 pub struct Watch {
+    argument: Slot,
     /// Shares the argument's version counter, and neither its memory nor its history.
     witness: Py<PyAny>,
     expected: u32,
 }
 
 impl Watch {
-    pub fn new(argument: &Tensor<'_>, pending: u32) -> PyResult<Self> {
-        let witness = argument.call_method0("detach")?;
+    pub fn new(argument: Slot, tensor: &Tensor<'_>, pending: u32) -> PyResult<Self> {
+        let witness = tensor.call_method0("detach")?;
         witness.setattr("data", witness.call_method1("new_empty", (0,))?)?;
-        Ok(Self { expected: version(argument).wrapping_add(pending), witness: witness.unbind() })
+        Ok(Self { argument, expected: version(tensor).wrapping_add(pending), witness: witness.unbind() })
     }
 
-    pub fn check(&self, py: Python<'_>) -> PyResult<()> {
-        let (found, expected) = (version(self.witness.bind(py)), self.expected);
-        if found == expected {
-            return Ok(());
-        }
-        Err(PyRuntimeError::new_err(format!(
-            "one of the variables needed for gradient computation has been modified by an inplace operation: \
-             an argument of a compiled function is at version {found}; expected version {expected} instead"
-        )))
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        check_version(self.witness.bind(py), self.expected, || Ok("an argument of a compiled function".into()))
     }
+}
+
+fn check_version(tensor: &Tensor<'_>, expected: u32, describe: impl FnOnce() -> PyResult<String>) -> PyResult<()> {
+    let found = version(tensor);
+    if found == expected {
+        return Ok(());
+    }
+    Err(PyRuntimeError::new_err(format!(
+        "one of the variables needed for gradient computation has been modified by an inplace operation: \
+         {} is at version {found}; expected version {expected} instead.",
+        describe()?
+    )))
+}
+
+fn requires_grad(tensor: &Tensor<'_>) -> bool {
+    TensorRef::of(tensor).is_some_and(TensorRef::requires_grad)
 }
 
 fn version(tensor: &Tensor<'_>) -> u32 {

@@ -28,8 +28,8 @@ pub fn load(
     let replaced = watch::show(name, graph)?;
     let graph = replaced.as_ref().unwrap_or(graph);
     watch::laid_out(graph, hidden)?;
-    let fuses_dropout = crate::host::fuses_dropout(py, graph)?;
-    let primitives = watch::timed("lower", || firesteel_pipeline::lower(name, graph, hidden, fuses_dropout));
+    let machine = crate::host::machine(crate::host::fuses_dropout(py, graph)?)?;
+    let primitives = watch::timed("lower", || firesteel_pipeline::lower_for(name, graph, hidden, machine));
     let primitives = watch::pass("primitives", primitives.map_err(Raise::raise)?)?;
     let program = watch::timed("schedule", || firesteel_pipeline::schedule(&primitives, donated));
     let program = watch::pass("program", program.map_err(Raise::raise)?)?;

@@ -5,19 +5,26 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyString;
 
+use crate::host::ambient::engine;
 use crate::host::{TensorRef, ambient};
 
 pub struct Torch {
     tensor_type: Py<PyAny>,
     parameter_type: Py<PyAny>,
     pub empty_strided: Py<PyAny>,
-    /// The module `firesteel._run.node`, and its `attach`.
+    /// The module `firesteel._run.node`, its `attach`, and the type of the nodes that this makes.
     pub node_module: Py<PyModule>,
     pub attach: Py<PyAny>,
+    pub node_type: Py<PyAny>,
     forward_ad: Py<PyModule>,
     is_any_autocast_enabled: Py<PyAny>,
     current_pass: Py<PyAny>,
     dual_level: Py<PyString>,
+    saving_hooks: Py<PyAny>,
+    is_anomaly_enabled: Py<PyAny>,
+    is_nan_check_enabled: Py<PyAny>,
+    accumulator_type: Py<PyAny>,
+    will_execute: Py<PyAny>,
 }
 
 impl Torch {
@@ -32,11 +39,17 @@ impl Torch {
                 parameter_type: py.import("torch.nn")?.getattr("Parameter")?.unbind(),
                 empty_strided: public("empty_strided")?,
                 attach: node_module.getattr("attach")?.unbind(),
+                node_type: node_module.getattr("Node")?.unbind(),
                 node_module: node_module.unbind(),
                 forward_ad: py.import("torch.autograd.forward_ad")?.unbind(),
                 is_any_autocast_enabled: private("is_any_autocast_enabled")?,
                 current_pass: private("current_pass")?,
                 dual_level: private("DUAL_LEVEL")?.extract(py)?,
+                saving_hooks: private("saving_hooks")?,
+                is_anomaly_enabled: public("is_anomaly_enabled")?,
+                is_nan_check_enabled: public("is_anomaly_check_nan_enabled")?,
+                accumulator_type: private("AccumulateGrad")?,
+                will_execute: private("will_execute")?,
             })
         })
     }
@@ -48,6 +61,25 @@ impl Torch {
     /// A number for the backward pass that this thread is running.
     pub fn current_pass(&self, py: Python<'_>) -> PyResult<i64> {
         self.current_pass.call0(py)?.extract(py)
+    }
+
+    /// Whether the backward pass in progress runs `node`, or returns the gradient that is sent to it.
+    pub fn will_run(&self, node: &Bound<'_, PyAny>) -> PyResult<bool> {
+        if node.get_type().is(&self.accumulator_type) {
+            // SAFETY: this type is one of autograd's C++ nodes. Python would raise for it under `autograd.grad`.
+            return unsafe { engine::will_run(node) };
+        }
+        Ok(!node.is_none() && self.will_execute.bind(node.py()).call1((node,))?.is_truthy()?)
+    }
+
+    /// The saved-tensor hooks that are in force, as a pair.
+    pub fn saving_hooks<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
+        Ok(Some(self.saving_hooks.bind(py).call1((false,))?).filter(|hooks| !hooks.is_none()))
+    }
+
+    /// Whether anomaly mode is on, and looks for NaN.
+    pub fn checks_for_nan(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(self.is_anomaly_enabled.call0(py)?.is_truthy(py)? && self.is_nan_check_enabled.call0(py)?.is_truthy(py)?)
     }
 
     /// Whether a `torch.func` transform or forward-mode differentiation has to see the operators on these tensors.

@@ -29,7 +29,7 @@ pub fn relay(py: Python<'_>) -> PyResult<Tensor<'_>> {
 
 #[pyclass(frozen)]
 pub struct Twin {
-    original: Py<State>,
+    pub original: Py<State>,
 }
 
 impl Twin {

@@ -1,5 +1,7 @@
 //! The settings that torch keeps for each thread, read without Python because every call asks for them.
 
+pub mod engine;
+
 use super::libtorch::libtorch;
 
 pub fn is_grad_enabled() -> bool {

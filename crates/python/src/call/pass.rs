@@ -1,0 +1,75 @@
+//! What the backward pass in progress wants of a node.
+//!
+//! The engine knows only which nodes it runs. One of ours stands for many of eager's, so a gradient that is sent to it
+//! may still lead nowhere, and that node is then asked in its turn.
+
+use std::sync::{Arc, Mutex};
+
+use firesteel_autograd::{Request, Want};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use super::cache::lock;
+use super::node::State;
+use super::torch::Torch;
+use super::twin::Twin;
+use crate::host::ambient::engine;
+
+/// A node's answer in the latest pass that asked, so that a pass asks each node once.
+#[derive(Default)]
+pub struct Memo(Mutex<Option<(i64, Arc<[Want]>)>>);
+
+/// The part of `whole` that this pass wants of the node `ctx`.
+pub fn request(ctx: &Bound<'_, PyAny>, state: &State, whole: &Request) -> PyResult<Request> {
+    Ok(Request { wants: wants(ctx, state)?.to_vec(), ..whole.clone() })
+}
+
+/// Whether some input's gradient is of no use. A plain `backward()` is told so at once.
+pub fn lacks_wants(ctx: &Bound<'_, PyAny>, state: &State) -> PyResult<bool> {
+    Ok(engine::has_targets(ctx.py())? && wants(ctx, state)?.contains(&Want::Nothing))
+}
+
+/// For each input, the gradient that this pass has a use for.
+fn wants(ctx: &Bound<'_, PyAny>, state: &State) -> PyResult<Arc<[Want]>> {
+    let (py, whole) = (ctx.py(), state.backwards.whole_wants());
+    if !engine::has_targets(py)? {
+        return Ok(whole.into());
+    }
+    let pass = Torch::get(py)?.current_pass(py)?;
+    if let Some((_, known)) = lock(&state.wanted.0).as_ref().filter(|(owner, _)| *owner == pass) {
+        return Ok(known.clone());
+    }
+    let mut wants = whole.to_vec();
+    for (edge, want) in edges(ctx)?.iter().zip(&mut wants) {
+        let (node, output) = edge.extract()?;
+        if !is_wanted(&node, output)? {
+            *want = Want::Nothing;
+        }
+    }
+    let wants: Arc<[Want]> = wants.into();
+    *lock(&state.wanted.0) = Some((pass, wants.clone()));
+    Ok(wants)
+}
+
+/// Whether this pass has a use for the gradient of an output of `node`.
+fn is_wanted(node: &Bound<'_, PyAny>, output: usize) -> PyResult<bool> {
+    let (py, torch) = (node.py(), Torch::get(node.py())?);
+    if !torch.will_run(node)? {
+        return Ok(false);
+    }
+    if !node.get_type().is(&torch.node_type) {
+        return Ok(true);
+    }
+    let state = node.getattr(intern!(py, "state"))?;
+    if let Ok(twin) = state.cast::<Twin>() {
+        let (original, state) = (edges(node)?.get_item(0)?.get_item(0)?, twin.get().original.get());
+        return state.backwards.wants_tangent(&wants(&original, state)?, state.backwards.backward.outputs() + output);
+    }
+    let state = state.cast::<State>()?.get();
+    state.backwards.wants_tangent(&wants(node, state)?, output)
+}
+
+fn edges<'py>(node: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyTuple>> {
+    Ok(node.getattr(intern!(node.py(), "next_functions"))?.cast_into()?)
+}
