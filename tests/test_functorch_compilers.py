@@ -129,6 +129,13 @@ def test_parameters_and_buffers_come_first():
     assert compiled.orig_module is model and list(compiled.parameters()) == list(model.parameters())
 
 
+def test_batch_norm_in_evaluation_has_empty_statistics_which_the_cuda_kernel_needs():
+    norm = nn.BatchNorm1d(3).eval()
+    _, backward = both_graphs(norm, leaf(2, 3))
+    (call,) = backward.graph.find_nodes(op="call_function", target=aten.native_batch_norm_backward.default)
+    assert [statistic.meta["val"].shape for statistic in call.args[5:7]] == [(0,), (0,)]
+
+
 def test_each_role_has_its_compiler_and_its_name():
     names = []
 
@@ -489,4 +496,6 @@ def test_aot_autograd_check_finds_what_tracing_gets_wrong():
     with pytest.raises(firesteel.Unsupported):
         api.aot_autograd_check(halve, (torch.randn(3),), {}, dynamic=False, check_gradients=False)
     with pytest.raises(AssertionError, match="Outputs of the operator are different"):
-        api.aot_autograd_check(lambda x: x + isinstance(x, FakeTensor), (leaf(3),), {}, dynamic=False)
+        api.aot_autograd_check(lambda x: x + torch.compiler.is_compiling(), (leaf(3),), {}, dynamic=False)
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        api.aot_autograd_check(lambda x: print(end="") or x + 1, (leaf(3),), {}, dynamic=False)

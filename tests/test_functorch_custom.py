@@ -1,18 +1,20 @@
-"""What an `autograd.Function` says about absent gradients and second derivatives holds without Dynamo too."""
+"""What an `autograd.Function` says about absent gradients and second derivatives holds on either route."""
 
 import pytest
 import torch
 from torch.autograd.function import once_differentiable
 from torch.testing import assert_close
 
-import firesteel
 from firesteel.functorch import aot_function, make_boxed_func, memory_efficient_fusion, nop
 
 
-@pytest.fixture(params=["nop", "fusion", "dynamic"])
+@pytest.fixture(params=["nop", "fusion", "dynamic", "dynamo"])
 def compile(request):
     if request.param == "nop":
         return lambda f: aot_function(f, nop)
+    if request.param == "dynamo":
+        # `getattr` is not plain.
+        return lambda f: memory_efficient_fusion(lambda *args: getattr(f, "inner", f)(*args))
     return lambda f: memory_efficient_fusion(f, dynamic=request.param == "dynamic")
 
 
@@ -47,6 +49,19 @@ class Withholding(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: None)
 
 
+class Doubling(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, gradient: gradient * 2)
+
+
+class Overwriting(Doubling):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.set_materialize_grads(False)
+        ctx.mark_dirty(x.mul_(3))
+        return x
+
+
 def each_gradient(function):
     x, y = (torch.ones(3, requires_grad=True) for _ in range(2))
     outputs = function(x, y)
@@ -64,23 +79,15 @@ def each_gradient(function):
         lambda x, y: [torch.vmap(SetUpApart.apply)(x, y)[0]],
         lambda x, y: [Unfilled.apply(*Unfilled.apply(x, y)[:2])[0]],
         lambda x, y: [(both := Unfilled.apply(x, y))[0] + Withholding.apply(both[1])],
+        lambda x, y: Unfilled.apply(x, y)[:2],
+        lambda x, y: [Withholding.apply(Cube.apply(x)) + y],
+        lambda x, y: [Withholding.apply(Doubling.apply(x)) + y],
+        lambda x, y: [Withholding.apply(x.sin()) + y],
+        lambda x, y: [Overwriting.apply(hidden := x * y), hidden],
     ],
 )
 def test_absent_tangents_stay_none(compile, f):
     assert_close(each_gradient(compile(f)), each_gradient(f))
-
-
-@pytest.mark.parametrize(
-    ("f", "cause"),
-    [
-        (lambda x, y: Unfilled.apply(x, y)[:2], "set_materialize_grads"),
-        (lambda x, y: [Withholding.apply(Cube.apply(x)) + y], "another's None"),
-    ],
-)
-def test_tangents_that_a_trace_cannot_settle_run_eager(compile, monkeypatch, f, cause):
-    monkeypatch.setenv("FIRESTEEL_FALLBACK", "warn")
-    with pytest.warns(firesteel.FallbackWarning, match=cause):
-        assert_close(each_gradient(compile(f)), each_gradient(f))
 
 
 class Cube(torch.autograd.Function):
@@ -168,7 +175,7 @@ def test_a_backward_that_refuses_create_graph_is_compiled(compile):
         return [Refusing.apply(x).sin() * y]
 
     assert_close(each_gradient(compile(f)), each_gradient(f))
-    with pytest.raises(RuntimeError, match="differentiate twice"):
+    with pytest.raises(RuntimeError, match=r"differentiate twice|no second derivative"):
         two_derivatives(compile(lambda x: Refusing.apply(x).sin()))
 
 

@@ -10,7 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-import firesteel
 from firesteel.functorch import aot_function, memory_efficient_fusion, nop
 
 pytestmark = pytest.mark.cpu
@@ -20,12 +19,6 @@ SETTINGS = {"strength": 3.0}
 @pytest.fixture(params=["nop", "fusion"])
 def compile(request):
     return (lambda f, **options: aot_function(f, nop, **options)) if request.param == "nop" else memory_efficient_fusion
-
-
-@pytest.fixture
-def runs_eager(monkeypatch):
-    monkeypatch.setenv("FIRESTEEL_FALLBACK", "warn")
-    return lambda cause: pytest.warns(firesteel.FallbackWarning, match=cause)
 
 
 class Reverse(torch.autograd.Function):
@@ -97,33 +90,26 @@ def with_hooks(x):
         return x.sin()
 
 
-@pytest.mark.parametrize(
-    ("f", "cause"),
-    [(written_afterwards, "alias"), (used_and_returned, "alias"), (new_leaf, "new leaf"), (with_hooks, "hooks")],
-)
-def test_what_would_differ_runs_eager(compile, runs_eager, f, cause):
+@pytest.mark.parametrize("f", [written_afterwards, used_and_returned, new_leaf, with_hooks])
+def test_what_a_direct_trace_would_change_is_kept(compile, f):
     x = leaf(3)
-    with runs_eager(cause):
-        got = compile(f)(x)
+    got = compile(f)(x)
     assert_close((got, grads(got, x)), (f(x), grads(f(x), x)))
 
 
-def test_a_checkpoint_updates_statistics_again(compile, runs_eager):
+def test_a_checkpoint_updates_statistics_again(compile):
     norm = nn.BatchNorm1d(3)
-    with runs_eager("checkpoint"):
-        compile(lambda x: checkpoint(norm, x, use_reentrant=False))(leaf(4, 3)).sum().backward()
+    compile(lambda x: checkpoint(norm, x, use_reentrant=False))(leaf(4, 3)).sum().backward()
     assert norm.num_batches_tracked == 2
 
 
-def test_a_packed_sequence_and_a_generator_run_eager(compile, runs_eager):
+def test_a_packed_sequence_and_a_generator_go_in_and_out(compile):
     layer, packed = nn.GRU(3, 2), nn.utils.rnn.pack_padded_sequence(torch.randn(3, 2, 3), [3, 1])
-    with runs_eager("value of a tensor"):
-        assert_close(compile(layer)(packed)[1], layer(packed)[1])
-    with runs_eager("iterator"):
-        assert_close(list(compile(lambda x: (row * 2 for row in x))(packed.data)), list(packed.data * 2))
+    assert_close(compile(layer)(packed)[1], layer(packed)[1])
+    assert_close(list(compile(lambda x: (row * 2 for row in x))(packed.data)), list(packed.data * 2))
 
 
-def test_a_users_compiler_does_not_miss_a_change_of_the_default_dtype(runs_eager):
+def test_a_users_compiler_does_not_miss_a_change_of_the_default_dtype():
     def f(x):
         torch.set_default_dtype(torch.float64)
         try:
@@ -131,8 +117,7 @@ def test_a_users_compiler_does_not_miss_a_change_of_the_default_dtype(runs_eager
         finally:
             torch.set_default_dtype(torch.float32)
 
-    with runs_eager("default dtype"):
-        assert aot_function(f, nop)(torch.tensor(1)).item() == 1 / 3
+    assert aot_function(f, nop)(torch.tensor(1)).item() == 1 / 3
 
 
 @pytest.mark.parametrize(
@@ -150,11 +135,10 @@ def test_a_function_keeps_its_backward_inside_a_transform(compile, f):
     assert_close((got, grads(got, x)), (want, grads(want, x)))
 
 
-def test_an_inner_gradient_follows_the_history_of_the_arguments(compile, runs_eager):
+def test_an_inner_gradient_follows_the_history_of_the_arguments(compile):
     compiled, w, other = compile(lambda h, w: torch.autograd.grad((h * w).sum(), w)[0]), leaf(3), leaf(3)
     assert_close(compiled(other.sin(), w), other.sin())
-    with runs_eager("history of an argument"):
-        assert_close(compiled(w.sin(), w), w.sin() + w * w.cos())
+    assert_close(compiled(w.sin(), w), w.sin() + w * w.cos())
 
 
 def test_offsets_and_leaves_are_checked_if_they_are_read(compile):
@@ -198,7 +182,7 @@ def test_sets_keyword_defaults_and_class_attributes_are_checked(compile):
     assert compiled(x) == 30
 
 
-def test_a_returned_view_that_a_write_has_spoiled_is_refused_on_use(monkeypatch):
+def test_a_returned_view_that_a_write_has_spoiled_is_refused_on_use():
     def f(x):
         base = x * 2
         with torch.no_grad():
@@ -206,8 +190,6 @@ def test_a_returned_view_that_a_write_has_spoiled_is_refused_on_use(monkeypatch)
         base.add_(1)
         return view
 
-    monkeypatch.setenv("FIRESTEEL_FALLBACK", "warn")
-    with pytest.warns(firesteel.FallbackWarning, match="standing as a view"):
-        view = memory_efficient_fusion(f)(torch.randn(3, requires_grad=True))
+    view = memory_efficient_fusion(f)(torch.randn(3, requires_grad=True))
     with pytest.raises(RuntimeError, match="created in no_grad mode"):
         view.sum()

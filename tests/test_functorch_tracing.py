@@ -1,4 +1,4 @@
-"""Tracing without Dynamo: what a call may change, what is caught on the way, and what is refused."""
+"""Tracing: what a call may change, what is caught on the way, and what is left to Dynamo."""
 
 import collections
 import copy
@@ -47,10 +47,7 @@ def agree(compiled, f, *args, leaves=None, **kwargs):
 
 
 def test_each_change_is_traced_once():
-    traces = []
-
     def f(x, k=1, *, flag=False):
-        traces.append(None)
         return (x * k).flatten() if flag else x @ x.mT / k + torch.arange(1) / 2
 
     def under(context, *args):
@@ -58,9 +55,7 @@ def test_each_change_is_traced_once():
             return check(*args)
 
     def check(*args, **kwargs):
-        got, before = compiled(*args, **kwargs), len(traces)
-        want = f(*args, **kwargs)
-        del traces[before:]
+        got, want = compiled(*args, **kwargs), f(*args, **kwargs)
         assert_close(got, want, equal_nan=True)
         assert (got.requires_grad, got.is_inference()) == (want.requires_grad, want.is_inference())
 
@@ -81,23 +76,19 @@ def test_each_change_is_traced_once():
     for _ in range(2):
         for call in calls:
             call()
-        assert len(traces) == len(calls)
+        assert len(compiled._entries) == len(calls)
 
 
 def test_dynamic_sizes_share_a_trace_within_its_guards(compile):
-    traces = []
-
     def f(x, k):
-        traces.append(None)
         return x.sum(0) * (0.1 * x.shape[0] * 3 + k) if x.shape[0] < 8 else x.mean(0)
 
     compiled = compile(f, dynamic=True)
     for rows, k, count in ((3, 2, 1), (5, 4, 1), (7, 9, 1), (9, 2, 2), (12, 3, 2), (4, 5, 2)):
         x = torch.ones(rows, 2, dtype=torch.float64)
         got = compiled(x, k)
-        assert len(traces) == count
+        assert len(compiled._entries) == count
         assert torch.equal(got, f(x, k))
-        traces.pop()
 
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -388,13 +379,13 @@ def inferring(x):
 
 
 @pytest.mark.parametrize("f", [seeding, reseeding, making_a_generator, swallowing, training, inferring])
-def test_what_a_trace_would_lose_runs_eager_with_one_warning(f, monkeypatch):
-    monkeypatch.setenv("FIRESTEEL_FALLBACK", "warn")
-    compiled, x = memory_efficient_fusion(f), leaf(3)
-    with pytest.warns(firesteel.FallbackWarning, match=f"in {f.__name__}") as caught:
-        results = [compiled(x), compiled(x), compiled(x[:2])[:0]]
-    assert len(caught) == 1
-    assert_close(results[:2], [f(x)] * 2)
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+def test_what_a_direct_trace_would_lose_happens_on_each_call(f):
+    def observe(function):
+        x = torch.ones(3, requires_grad=True)
+        return [function(x), function(x), x.grad]
+
+    assert_close(observe(memory_efficient_fusion(f)), observe(f))
 
 
 @pytest.mark.cpu
@@ -416,9 +407,10 @@ def test_a_copy_of_dynamos_graph_keeps_a_custom_backward():
     agree(torch.compile(f, backend=backend, fullgraph=True), f, leaf(3))
 
 
-def test_a_fault_of_the_program_is_eagers_error(compile):
-    compiled = compile(lambda x, y: x @ y)
-    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+@pytest.mark.parametrize("f", [lambda x, y: x @ y, lambda x, y: x @ getattr(y, "value", y)])
+def test_a_fault_of_the_program_is_eagers_error(compile, f):
+    compiled = compile(f)
+    with pytest.raises(RuntimeError, match=r"shapes cannot be multiplied|same reduction dim"):
         compiled(torch.ones(2, 3), torch.ones(2, 3))
     assert compiled(torch.ones(2, 3), torch.ones(3, 1)).tolist() == [[3], [3]]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,24 +10,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.traceback import annotate
 
 from firesteel import _compat
-from firesteel._backend import compile_graph
 from firesteel._compat import aten
-from firesteel._options import Options, check_torch_version
+from firesteel._options import check_torch_version
+from firesteel._record.nodes import higher_order_name
 from firesteel._record.scalars import SYMBOLIC
 from firesteel.functorch._compilers import (
     Compiler,
     Compilers,
     config,
     make_boxed_compiler,
-    raising_failures,
     with_overloads,
 )
-from firesteel.functorch._delegate import Delegate
+from firesteel.functorch._dynamo import DECOMPOSITIONS, compile_with
 from firesteel.functorch._function import TracedFunction
 from firesteel.functorch._partition import default_partition, min_cut_rematerialization_partition
-from firesteel.functorch._tracer import decomposing, with_stack_traces
+from firesteel.functorch._tracer import with_stack_traces
 
 Table = Mapping[Any, Callable[..., Any]]
 
@@ -146,15 +145,6 @@ def aot_module(mod: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
     return AOTModule(mod, args, kwargs)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Delegating(Options):
-    compilers: Compilers | None = None
-
-    @property
-    def delegate(self) -> Callable[[Any], Any] | None:
-        return functools.partial(Delegate, self.compilers) if self.compilers else None
-
-
 def aot_module_simplified(
     mod: nn.Module,
     args: Sequence[Any],
@@ -170,7 +160,10 @@ def aot_module_simplified(
     pre_grad_passes: Callable[[Any, Sequence[Any]], Any] | None = None,
     compile_region_name: str | None = None,
 ) -> Callable[..., Any]:
-    """Compiles a module at once, for arguments like `args`, which may be fake. Dynamo backends are built on this."""
+    """Compiles a graph or a plain module at once, for arguments like `args`, which may be fake.
+
+    Dynamo backends are built on this.
+    """
     check_torch_version()
     choose = _choose(
         fw_compiler, bw_compiler, inference_compiler, partition_fn, decompositions, keep_inference_input_mutations
@@ -179,10 +172,9 @@ def aot_module_simplified(
     if pre_grad_passes and isinstance(mod, fx.GraphModule):
         mod = pre_grad_passes(mod, args)
     compiled: Callable[..., Any]
-    if is_from_dynamo:
-        assert isinstance(mod, fx.GraphModule)
-        options = _Delegating(**vars(Options.parse()), compilers=choose())
-        compiled = functools.partial(raising_failures, raising_failures(compile_graph, mod, args, options))
+    # A backend may have copied Dynamo's graph, whose higher-order operators lose their meaning if they are called.
+    if isinstance(mod, fx.GraphModule) and (is_from_dynamo or any(map(_is_dynamos_region, mod.graph.nodes))):
+        compiled = compile_with(choose(), mod, args)
     else:
         numbers = (number for arg in args for number in (arg.shape if isinstance(arg, Tensor) else [arg]))
         dynamic = not ignore_shape_env and any(isinstance(number, SYMBOLIC) for number in numbers)
@@ -196,6 +188,10 @@ def aot_module_simplified(
         zero_grad=mod.zero_grad, named_parameters=mod.named_parameters, named_buffers=mod.named_buffers
     )
     return forward
+
+
+def _is_dynamos_region(node: fx.Node) -> bool:
+    return bool(higher_order_name(node)) and "example_value" in node.meta
 
 
 class _Backend:
@@ -258,9 +254,9 @@ def memory_efficient_fusion(fn: Callable[..., Any], **kwargs: Any) -> Any:
 @contextlib.contextmanager
 def pythonkey_decompose(decomposition_table: Table | None) -> Iterator[Table]:
     """Inside a function that is being traced: the operators in the block are decomposed by this table."""
-    if _compat.proxy_mode():
+    if torch.compiler.is_dynamo_compiling() or not _compat.proxy_mode():
+        with annotate({DECOMPOSITIONS: decomposition_table or {}}):
+            yield decomposition_table or {}
+    else:
         with _compat.swap_decompositions(decomposition_table) as table:
             yield table
-    else:
-        with decomposing(with_overloads(decomposition_table or {})):
-            yield decomposition_table or {}

@@ -15,6 +15,7 @@ from firesteel._compat import pytree
 from firesteel._compile.fallback import FallbackWarning
 from firesteel.functorch._api import aot_function
 from firesteel.functorch._compilers import nop
+from firesteel.functorch._function import TracedFunction
 from firesteel.functorch._partition import min_cut_rematerialization_partition
 
 _OUTPUTS = "Outputs of the operator are different in eager-mode PyTorch and in its traced graph: is it traceable?"
@@ -65,6 +66,8 @@ def aot_autograd_check(
         return func(*call_args, **call_kwargs)
 
     compiled = aot_function(function, nop, partition_fn=min_cut_rematerialization_partition, dynamic=dynamic)
+    assert isinstance(compiled, TracedFunction)
+    compiled.fullgraph = True
 
     def run(callee: Callable[..., Any], tensors: list[Tensor]) -> tuple[Any, list[Tensor]]:
         tensors = [tensor.clone() for tensor in tensors] if copy_inputs else tensors

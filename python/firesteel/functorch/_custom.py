@@ -61,8 +61,6 @@ class CustomFunctions:
     def _intercept(self, ctx: Any, patches: contextlib.ExitStack) -> None:
         """Wraps the `forward` that is about to be called for `ctx`."""
         tracer, function = self._tracer, _compat.function_of(ctx)
-        if function.__name__ == "BackwardHookFunction":
-            raise tracer.refuse("a module's backward hook")
         # Custom operators keep their registered derivatives, and `torch.func` wraps a function once for each level.
         if function.__name__.startswith("GeneratedBackward") or not issubclass(function, torch.autograd.Function):
             return
@@ -178,7 +176,7 @@ class CustomFunctions:
         try:
             # One trace serves both kinds of pass, so it takes the path of `create_graph` if there is one.
             gradients = run(creates_graph=True)
-            if not _is_marked_once(inspect.unwrap(backward, stop=_is_marked_once)):
+            if not is_marked_once(inspect.unwrap(backward, stop=is_marked_once)):
                 return gradients
         except Exception:
             if any(
@@ -212,8 +210,8 @@ def _aliases_among(
     return [(recorder.use(tensor), tensor.view_as(tensor)) for tensor in tensors]
 
 
-def _is_marked_once(function: Any) -> bool:
-    return getattr(function, "__code__", None) is _ONCE
+def is_marked_once(function: Any) -> bool:
+    return isinstance(function, types.FunctionType) and function.__code__ is _ONCE
 
 
 def _is_dense(value: Any) -> bool:

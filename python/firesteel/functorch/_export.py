@@ -166,6 +166,9 @@ class Exporter:
             # Ours may write equal values to one place, which ATen refuses.
             for dim in (dim for dim, stride in enumerate(node.args[3]) if stride == 0 and node.args[2][dim] != 0):
                 args[1], args[2][dim] = args[1].narrow(dim, 0, 1), 1
+        if node.op == "aten.native_batch_norm_backward.default" and args[5] is None:
+            # In evaluation there are no saved statistics, and the CUDA kernel wants that said by empty tensors.
+            args[5] = args[6] = args[1].new_empty([0], dtype=torch.promote_types(args[1].dtype, torch.float32))
         if torch_version() < (2, 16) and (held := [at for at, arg in enumerate(args) if type(arg) is torch.Generator]):
             # Older graphs cannot hold a generator.
             generator, call = args.pop(at := held[0]), _on_copies(node.op, tuple(node.writes))

@@ -1,12 +1,14 @@
 """A function that is traced when it is called, and traced again whenever a call differs in what a trace has read.
 
-A call that some trace fits never enters Python here: see `crates/python/src/functorch/dispatch.rs`.
+A plain function is traced directly, and a call that some trace fits never enters Python: see
+`crates/python/src/functorch/dispatch.rs`. Once a direct trace cannot hold a call, Dynamo takes all that no trace fits.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -28,13 +30,14 @@ from firesteel._record.scalars import SYMBOLIC
 from firesteel._record.trace import Slot, tensors_in
 from firesteel.functorch._compilers import Compilers, raising_failures
 from firesteel.functorch._delegate import Delegate
+from firesteel.functorch._dynamo import MOST_TRACES, Captured
 from firesteel.functorch._fakes import QuickArguments, undisturbed
-from firesteel.functorch._state import State
+from firesteel.functorch._state import NotPlain, State
 from firesteel.functorch._ties import has_descendants, unless_descended
 from firesteel.functorch._tracer import ReadsData, Tracer
-from firesteel.functorch._trees import Arguments, Description, Results, is_value
+from firesteel.functorch._trees import Arguments, Description, Results
 
-_MOST_ENTRIES = 128
+_log = logging.getLogger("firesteel")
 _MOST_LAYOUTS = 4096
 
 
@@ -57,6 +60,9 @@ class TracedFunction(_core.Dispatcher):
         functools.update_wrapper(self, function, updated=())
         self.function, self.compilers, self.weights = function, compilers, weights
         self.dynamic, self.static = dynamic, static
+        self.fullgraph = False
+        """Whether a graph break is an error."""
+        self._captured: Captured | None = None
         self._refusals: list[tuple[_core.Entry, Fallback]] = []
         self._fallback: Fallback | None = None
 
@@ -76,11 +82,10 @@ class TracedFunction(_core.Dispatcher):
         return self.function
 
     def prepare(self, *args: Any) -> None:
-        """Compiles for such arguments, which may be fake, and runs nothing."""
+        """Compiles a plain function for such arguments, which may be fake, and runs nothing."""
         call = _Call(self, tuple(map(_real_like, args)), {})
         if trace := next(call.traces(), None):
             self._entries.insert(0, trace.entry)
-            trace.keep_assignments()
         elif isinstance(call.failure, ReadsData):
             raise Unsupported(str(call.failure))
 
@@ -91,26 +96,31 @@ class TracedFunction(_core.Dispatcher):
         # Modes and transforms, an enclosing trace among them, have to see each operator.
         if is_watched or _compat.under_transform():
             return self.function(*args, **kwargs)
+        if self._captured:
+            return self._captured(args, kwargs)
         for entry, fallback in self._refusals:
             if entry.attempt(args, kwargs):
                 return fallback(args, kwargs)
         call = _Call(self, args, kwargs)
         for trace in call.traces():
             self._entries.insert(0, trace.entry)
-            del self._entries[_MOST_ENTRIES:]
+            del self._entries[MOST_TRACES:]
             if results := trace.entry.attempt(args, kwargs):
-                trace.keep_assignments()
                 return results[0]
             with contextlib.suppress(ValueError):
                 self._entries.remove(trace.entry)
         if isinstance(call.failure, ReadsData):
             raise Unsupported(str(call.failure))
+        if isinstance(call.failure, Unsupported):
+            _log.info("capturing %s with Dynamo: %s", getattr(self, "__name__", "a module"), call.failure)
+            self._captured = Captured(self.function, self.compilers, self.dynamic, self.weights, self.fullgraph)
+            return self._captured(args, kwargs)
         # What is left is eager's to refuse, such as a write to an inference tensor.
         cause = call.failure or RuntimeError("no trace accepts these arguments")
         function = self.function
         fallback = Fallback(lambda args, kwargs: function(*args, **kwargs), cause, Options.parse(), self._fallback)
         self._fallback = fallback
-        self._refusals = [(call.refusal(), fallback), *self._refusals[: _MOST_ENTRIES - 1]]
+        self._refusals = [(call.refusal(), fallback), *self._refusals[: MOST_TRACES - 1]]
         return fallback(args, kwargs)
 
 
@@ -129,7 +139,7 @@ class _Call:
         for kind in kinds:
             if trace := raising_failures(self.trace, kind):
                 yield trace
-            elif kind != "dynamic" and self._last and self._last.is_refused:
+            elif isinstance(self.failure, NotPlain) or (kind != "dynamic" and self._last and self._last.is_refused):
                 return
 
     def trace(self, kind: str) -> _Trace | None:
@@ -159,7 +169,6 @@ class _Trace:
         """The real arguments of the recording: those of the call, and then the tensors that it has come upon."""
         self.is_refused = False
         """Whether it has failed for a reason that no other kind of trace escapes."""
-        self._state = State(owner.function, arguments.objects)
         self._fakes: dict[int, Tensor] = {}
         self._read: set[int] = set()
         self._ambient = _ambient()
@@ -168,22 +177,19 @@ class _Trace:
     def compile(self) -> None:
         exact, compilers = self._kind == "exact", self._owner.compilers()
         check_plain(self.leaves)
-        if any(
-            hasattr(type(value), "__array_interface__") and not is_value(value) for value in self._arguments.objects
-        ):
-            raise Unsupported("an argument is a NumPy array, whose contents a trace would not read again")
         with recording_state():
+            self._state = state = State([self._owner.function, *self._arguments.objects], self._arguments.classes)
+            state.check_tensors(self.leaves, state.names)
+            if self._kind == "dynamic" and state.reaches(isinstance) and state.reaches(int, float):
+                raise NotPlain("it may ask for the type of a number that is a symbol")
+            if state.reaches(torch.autocast, torch.cpu.amp.autocast, torch.cuda.amp.autocast):
+                self._ambient.append(_answer(autocast_state, autocast_state()))
             self._made = QuickArguments()
             for at, leaf in enumerate(self.leaves):
                 self._add_fake(leaf, self._kind == "dynamic" and at >= self._owner.static)
             record = functools.partial(self._record, compilers)
-            try:
-                with undisturbed(), self._state.guarding_generators():
-                    compilation = Compilation(record, self._made.fakes, self._made.mode)
-            finally:
-                has_leaked = self._state.restore()
-            if has_leaked:
-                raise Unsupported("a backward function that stores a tensor outside itself is not traced")
+            with undisturbed(), state.unchanged():
+                compilation = Compilation(record, self._made.fakes, self._made.mode)
             signs = signs_of(self.leaves)
             extras = share_storages(compilation, flip_signs(self.leaves, signs)) if exact else []
             delegate = functools.partial(Delegate, compilers, weights=self._weights()) if compilers else None
@@ -204,11 +210,8 @@ class _Trace:
         if not isinstance(function, _core.Compiled):
             # The caller may be under `torch.compile`, which would take up any Python frame.
             function = torch.compiler.disable(function.__call__)  # type: ignore[operator]
-        watches = self._state.watches(self._read, self.leaves, len(arguments.leaves))
-        return _core.Entry(arguments.positional, arguments.keywords, self._ambient + watches, function, result)
-
-    def keep_assignments(self) -> None:
-        self._state.keep_the_rest()
+        guards = self._state.guards(self._read, self.leaves, len(arguments.leaves))
+        return _core.Entry(arguments.positional, arguments.keywords, self._ambient + guards, function, result)
 
     def _add_fake(self, leaf: Any, is_dynamic: bool) -> None:
         if not isinstance(leaf, Tensor):
@@ -237,8 +240,10 @@ class _Trace:
         args, kwargs = self._arguments.rebuild(seen)
         results = Results(self._state.known, tracer.lift)
         try:
-            returned = tracer.run(lambda: self._owner.function(*args, **kwargs), self._state)
-            self._result = self._state.describe(results, returned)
+            returned = tracer.run(lambda: self._owner.function(*args, **kwargs))
+            self._result = results.describe(returned)
+            self._arguments.check_copies(results.made)
+            self._state.check_tensors([*seen, *results.leaves], self._state.stored)
             outputs = tracer.finish(results.leaves, list(self._fakes.values()))
         finally:
             self.is_refused = tracer.has_refused
@@ -247,9 +252,7 @@ class _Trace:
         self._aliases = tracer.aliases
         slots = enumerate(recorder.recording.arguments)
         self._differentiated = [at for at, slot in slots if isinstance(slot, Slot) and slot in tracer.differentiated]
-        if compilers:
-            compilers.tables = tracer.tables
-        if tracer.uses_attention:
+        if recorder.chose_attention:
             self._ambient.append(_answer(_compat.attention_switches, _compat.attention_switches()))
         return outputs
 

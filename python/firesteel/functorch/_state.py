@@ -1,349 +1,353 @@
-"""The Python state that a traced function can reach: its closure, the globals it names, its modules and its objects.
+"""Proves that a function is plain: that a trace of it can be guarded in full, and that it has changed nothing.
 
-A snapshot is taken before the trace. Afterwards it says which places each call must read again, and what the trace has
-assigned. Assignments of traced tensors and of flags are made again by every call. Others, such as a count of calls,
-happen only when tracing.
+A function gets at objects only through its arguments, globals, closure and defaults, and from those through items and
+through the attributes that its code names. So before anything runs, all of that is walked, with every attribute name of
+all the code that is found tried on every object. Each step of the walk becomes a guard. The walk fails at any code that
+is neither Python, and so can be read, nor in `_pure`. Containers are also copied, to see if the trace changes them.
 """
 
 from __future__ import annotations
 
+import argparse
 import collections
 import contextlib
 import functools
-import os
-import sys
-import sysconfig
+import itertools
 import types
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+import typing
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from firesteel import _compat
 from firesteel._core import Unsupported
-from firesteel.functorch._trees import Description, Results, constant_pattern, contents, holds_fakes, is_value
+from firesteel.functorch._bytecode import reach_of
+from firesteel.functorch._pure import has_layers, is_pure, is_trusted
+from firesteel.functorch._trees import Description, are_same, constant_pattern, is_atom
 
-# Code here is taken not to change how it behaves between calls.
-_LIBRARIES = (
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
-# A larger container is data, and checking it would slow each call.
+Guard = tuple[Description, Description]
+"""A place, and the pattern of what must be there."""
+
+# Dynamo guards only the items that are read.
 _LARGEST = 512
-_UNLIKELY_SEED = 0x5EED_F1DE_57EE
-_MODULE_BOOKKEEPING = set(vars(nn.Module())) - {"training"}
-_MISSING: Any = object()
-_LISTS = (list, collections.deque)
+_MODULE_BOOKKEEPING = {*vars(nn.Module()), *_compat.WEIGHT_REFERENCES} - {"training"}
+_INERT_BASES = (object, type, tuple, int, str, types.SimpleNamespace, typing.Generic, *argparse.Namespace.__mro__)
+# Any object that is implemented in C acts through one of these.
+_NATIVE = (
+    *(types.BuiltinFunctionType, types.MethodWrapperType, types.WrapperDescriptorType, types.MethodDescriptorType),
+    *(types.ClassMethodDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
+)
+_CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
+# No plain code can make Python call these.
+_UNCALLED = {"__del__", "__init_subclass__", "__class_getitem__", "__copy__", "__deepcopy__", "__replace__"}
+_UNCALLED |= {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", *_CONSTRUCTORS}
+_DATACLASS_METHODS = {"__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"}
+_FUNCTION_METHODS = {"forward", "setup_context", "backward", "vjp", "jvp", "vmap", "generate_vmap_rule"}
 
 
-@dataclass
-class _Holder:
-    """A dict, a list or a cell, and what it held before the trace."""
-
-    container: Any
-    before: dict[Any, Any]
-    watched: list[Any]
-    """The keys that each call checks."""
-    counted: bool
-    """Whether each call checks its length."""
-    is_whole: bool = False
-    """Whether any change of it is the trace's. Other threads may use the rest of a module's globals."""
-
-    def now(self) -> dict[Any, Any]:
-        return _items(self.container)
-
-    def place(self, key: Any) -> Description:
-        return ("cell", self.container) if key is _CONTENTS else ("item", self.container, key)
-
-
-_CONTENTS: Any = object()
-
-
-def _items(container: Any) -> dict[Any, Any]:
-    if isinstance(container, types.CellType):
-        return {_CONTENTS: contents(container)}
-    return dict(container.items() if isinstance(container, dict) else enumerate(container))
-
-
-@dataclass
-class _Change:
-    holder: _Holder
-    key: Any
-    """For a list, a slice."""
-    value: Any
-    repeats: bool
-    """Whether every call makes it."""
-
-
-def _assign(container: Any, key: Any, value: Any) -> None:
-    if key is _CONTENTS:
-        container.cell_contents = value
-    elif value is _MISSING:
-        container.pop(key, None)
-    elif isinstance(container, _LISTS):
-        if key is not None:
-            container.clear()
-        container.extend(value)
-    else:
-        container[key] = value
-
-
-def _assign_all(targets: list[tuple[Any, Any]], values: list[Any]) -> Any:
-    for (container, key), value in zip(targets, values[1:], strict=True):
-        _assign(container, key, value)
-    return values[0]
+class NotPlain(Unsupported):
+    """The function reads or changes what a direct trace cannot follow."""
 
 
 class State:
-    def __init__(self, function: Callable[..., Any], arguments: list[Any]) -> None:
-        self._holders: dict[int, _Holder] = {}
+    def __init__(self, roots: Iterable[Any], classes: Iterable[type] = ()) -> None:
+        """`classes` are those of further objects, whose contents something else checks. Raises `NotPlain`."""
         self.known: dict[int, Any] = {}
         """Every object that was reached, by its id."""
-        self._names: set[str] = set()
-        self._partly_seen: dict[int, tuple[Any, set[str]]] = {}
-        self._inherited: list[tuple[Any, str, Any]] = []
-        """Attributes that objects have from their classes."""
-        self._sets: list[tuple[set[Any], frozenset[Any]]] = []
-        self._changes: list[_Change] = []
-        self._walk(arguments, whole=True)
-        self._walk([function], whole=False)
+        self.names = {"forward", "training", *_compat.CALL_ATTRIBUTES}
+        """The attributes that some code may read."""
+        self.stored: set[str] = set()
+        """Those that it may assign."""
+        self._pending = list(roots)
+        self._guards: list[Guard] = []
+        self._tensors: list[tuple[Description, Tensor]] = []
+        self._owners: dict[int, tuple[Any, set[str]]] = {}
+        """The objects that have attributes, each with the names that are not followed yet."""
+        self._copies: dict[int, tuple[Any, list[Any]]] = {}
+        self._scopes: set[tuple[int, str]] = set()
+        for kind in (Tensor, *classes):
+            self._enter_class(kind)
+        while self._pending:
+            while self._pending:
+                self._enter(self._pending.pop())
+            for owner, _ in list(self._owners.values()):
+                self._follow(owner, self.names)
+        self.check_tensors(self.known.values(), self.names)
+        for tensor in (value for value in self.known.values() if self.stored and isinstance(value, Tensor)):
+            self._copy(vars(tensor))
+        if any(isinstance(value, nn.Module) for value in self.known.values()):
+            for table in _compat.global_hook_tables():
+                self._expect_no_hooks(("constant", table), table)
 
-    def add(self, module: nn.Module) -> None:
-        """Notes a module that the trace is about to call."""
-        if id(module) not in self.known:
-            self._walk([module], whole=False)
-        if any(getattr(module, table) for table in _compat.BACKWARD_HOOK_TABLES):
-            raise Unsupported("a module's backward hook is not traced without Dynamo")
+    def reaches(self, *values: Any) -> bool:
+        return any(id(value) in self.known for value in values)
+
+    # The walk
+
+    def _enter(self, value: Any) -> None:
+        if id(value) in self.known or is_atom(value):
+            return
+        self.known[id(value)] = value
+        if isinstance(value, Tensor) or is_pure(value):
+            return
+        if isinstance(value, types.FunctionType):
+            self._enter_function(value)
+        elif isinstance(value, types.MethodType):
+            self._fix([value.__func__, value.__self__])
+        elif function := _compat.function_applied_by(value):
+            self._fix([function])
+        elif type(value) in (staticmethod, classmethod):
+            self._fix([value.__func__])
+        elif type(value) is property or isinstance(value, types.DynamicClassAttribute):
+            self._fix([value.fget, value.fset, value.fdel])
+        elif type(value) is functools.partial:
+            self._fix([value.func, value.args, value.keywords])
+        elif type(value) in (tuple, frozenset):
+            self._fix(value)
+        elif type(value) in (list, dict, set, collections.deque, collections.OrderedDict):
+            self._enter_container(("constant", value), value)
+        elif isinstance(value, type) and value.__module__ != "builtins":
+            self._enter_class(type(value))
+            self._enter_class(value, is_called=True)
+        elif isinstance(value, (type, types.ModuleType, *_NATIVE)):
+            raise NotPlain(f"it may use {value!r}")
+        elif hasattr(type(value), "firesteel_traces") and not isinstance(value, nn.Module):
+            self._fix([value.firesteel_traces])
+        else:
+            self._enter_instance(value)
+
+    def _enter_function(self, function: types.FunctionType) -> None:
+        code, module = function.__code__, str(function.__globals__.get("__name__"))
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        if _compat.is_generated_by_fx(code):
+            return
+        if is_trusted(module):
+            self._fix(it for it in map(_contents, cells.values()) if not isinstance(it, types.ModuleType))
+            if has_layers(module):
+                self._enter_layer(function)
+            return
+        reach = reach_of(code)
+        if reach.obstacle:
+            raise NotPlain(f"{function.__qualname__} has {reach.obstacle}")
+        self.names |= reach.attributes
+        self.stored |= reach.stored
+        self._own(function)
+        self._guards.append((("attribute", function, "__code__"), ("same", code)))
+        for name in ("__defaults__", "__kwdefaults__"):
+            if defaults := getattr(function, name):
+                self._watch(("attribute", function, name), defaults)
+        for name, *attributes in reach.paths:
+            if name in cells:
+                self._enter_path(cells[name], "cell_contents", attributes)
+            else:
+                scope = function.__globals__ if name in function.__globals__ else function.__builtins__
+                self._enter_path(scope, name, attributes)
+
+    def _enter_layer(self, method: types.FunctionType) -> None:
+        """Only what a subclass or a patch puts in the place of torch's code has to be read."""
+        reach = reach_of(method.__code__)
+        self.names |= {name for name in reach.attributes if not name.startswith("__")}
+        for name, *attributes in reach.paths:
+            if attributes and method.__globals__.get(name) is nn.functional:
+                self._enter_path(vars(nn.functional), attributes[0], attributes[1:])
+
+    def _enter_path(self, scope: Any, name: str, attributes: list[str]) -> None:
+        """Of a Python module, only the very attributes that are taken from it are followed."""
+        place: Description = ("item" if isinstance(scope, dict) else "attribute"), scope, name
+        # Code that needs a variable which does not exist gives no trace.
+        value = scope.get(name) if isinstance(scope, dict) else _contents(scope)
+        is_followed = isinstance(value, types.ModuleType) and bool(attributes)
+        if (id(scope), name) not in self._scopes and (value is not None or _exists(scope, name)):
+            self._scopes.add((id(scope), name))
+            self._watch(place, value, enters=False)
+        if not is_followed:
+            self._pending.append(value)
+            self.names.update(attributes)
+        elif _compat.holds_attribute(value, attributes[0]):
+            self._enter_path(vars(value), attributes[0], attributes[1:])
+        else:
+            raise NotPlain(f"{name}.{attributes[0]} is computed")
+
+    def _enter_container(self, place: Description, container: Any) -> None:
+        if len(container) > _LARGEST:
+            raise NotPlain("it may read a large container")
+        self._copy(container)
+        if isinstance(container, (dict, set)):
+            self._guards.append((place, ("keys", list(container))))
+            self._fix(container)
+        else:
+            self._guards.append((place, ("length", len(container))))
+        if not isinstance(container, set):
+            for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+                self._watch(("item", container, key), value)
+
+    def _enter_instance(self, value: Any) -> None:
+        self._enter_class(type(value))
+        self._guards.append((("constant", value), ("instance", type(value))))
+        self._fix(value if isinstance(value, tuple) else ())
+        if not type(value).__dictoffset__:
+            return
+        fields = vars(value)
+        self._own(value)
+        # A new attribute may hide one of the class's.
+        shape = ("length", len(fields)) if isinstance(value, nn.Module) else ("keys", list(fields))
+        self._guards.append((("attribute", value, "__dict__"), shape))
+        if isinstance(value, nn.Module):
+            self._enter_module(value)
+
+    def _enter_module(self, module: nn.Module) -> None:
+        fields = vars(module)
+        self._owners[id(module)][1].difference_update(_compat.MODULE_TABLES)
+        for name in _compat.MODULE_TABLES:
+            self._enter_container(("item", fields, name), fields[name])
+            if fields[name]:
+                self._guards.append((("item", fields, name), ("same", fields[name])))
+        for name in _compat.BACKWARD_HOOK_TABLES:
+            self._expect_no_hooks(("item", fields, name), fields[name])
+        if any(has_layers(kind.__module__) for kind in type(module).__mro__):
+            self._follow(module, fields.keys() - _MODULE_BOOKKEEPING)
+        self._owners[id(module)][1].difference_update(_compat.WEIGHT_REFERENCES)
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            if node.target is getattr and isinstance(node.args[1], str):
+                self.names.add(node.args[1])
+            elif node.op == "call_function":
+                self._fix([node.target])
+            elif node.op in ("get_attr", "call_method", "call_module"):
+                self.names.update(node.target.split("."))
+
+    def _expect_no_hooks(self, place: Description, table: dict[int, Any]) -> None:
+        if table:
+            raise NotPlain("a module has a backward hook, or a hook is set for all modules")
+        self._enter_container(place, table)
+
+    def _enter_class(self, kind: type, is_called: bool = False) -> None:
+        is_function = issubclass(kind, torch.autograd.Function)
+        for base in (base for base in kind.__mro__ if base not in _INERT_BASES and not _compat.is_torch_base(base)):
+            is_read = base is not Tensor and not is_trusted(base.__module__)
+            if id(base) not in self._owners:
+                self._own(base)
+                self._guards += [(("constant", vars(base)), ("length", len(vars(base))))] * is_read
+            implicit = set(_FUNCTION_METHODS) if is_function else set()
+            if is_read:
+                methods = (name for name, value in vars(base).items() if callable(value) or _is_wrapped(value))
+                special = {name for name in methods if name.startswith("__") and name.endswith("__")}
+                if fields := vars(base).get("__dataclass_fields__"):
+                    self.names.update(fields)
+                    special -= {name for name in special & _DATACLASS_METHODS if _is_generated(vars(base)[name])}
+                if issubclass(base, tuple) and "_fields" in vars(base):
+                    special -= {"__new__", "__repr__"}
+                implicit |= special - _UNCALLED
+                if is_called and not is_function:
+                    implicit |= special & _CONSTRUCTORS
+            self._follow(base, implicit)
+
+    def _own(self, owner: Any) -> None:
+        self._owners[id(owner)] = owner, set(vars(owner))
+        self._copy(owner if isinstance(owner, type) else vars(owner))
+
+    def _follow(self, owner: Any, names: set[str]) -> None:
+        fields, unseen = vars(owner), self._owners[id(owner)][1]
+        for name in sorted(unseen & names):
+            unseen.remove(name)
+            self._watch(("item", fields, name), fields[name])
+
+    def _watch(self, place: Description, value: Any, enters: bool = True) -> None:
+        if isinstance(value, Tensor):
+            self._tensors.append((place, value))
+        else:
+            self._guards.append((place, constant_pattern(value)))
+        self._pending += [value] * enters
+
+    def _fix(self, values: Iterable[Any]) -> None:
+        """Enters the parts of an object that cannot be given others."""
+        for value in values:
+            self._tensors += [(("constant", value), value)] if isinstance(value, Tensor) else []
+            self._pending.append(value)
+
+    def _copy(self, container: Any) -> None:
+        self._copies.setdefault(id(container), (container, _items(container)))
+
+    # The trace
 
     @contextlib.contextmanager
-    def guarding_generators(self) -> Iterator[None]:
-        """Refuses a trace that seeds a generator of the user's, which later calls would not do."""
-        generators = [value for value in self.known.values() if isinstance(value, torch.Generator)]
-        states = {
-            generator: generator.get_state() for generator in generators if generator is not torch.default_generator
-        }
-        for generator in states:
-            generator.manual_seed(_UNLIKELY_SEED)
+    def unchanged(self) -> Iterator[None]:
+        """If the block changes anything, that is put back, and `NotPlain` is raised."""
         try:
             yield
-            if not all(map(is_left_alone, states)):
-                raise Unsupported("seeding a generator is not traced without Dynamo")
         finally:
-            for generator, state in states.items():
-                generator.set_state(state)
+            changed = [(it, before) for it, before in self._copies.values() if not are_same(_items(it), before)]
+            for container, before in changed:
+                _restore(container, before)
+            if changed:
+                raise NotPlain("it changes an object that outlives the call")
 
-    def _walk(self, pending: list[Any], whole: bool) -> None:
-        """Of a plain object, only the attributes that the user's code names are followed, unless it is `whole`."""
-        pending = list(pending)
-        while pending:
-            while pending:
-                value = pending.pop()
-                if not (id(value) in self.known or is_value(value) or isinstance(value, Tensor)):
-                    self.known[id(value)] = value
-                    pending += self._enter(value, whole)
-            for owner, seen in list(self._partly_seen.values()):
-                names = self._names - seen
-                seen |= names
-                pending += self._attributes(owner, names)
+    @staticmethod
+    def check_tensors(values: Iterable[Any], names: set[str]) -> None:
+        """Fake tensors do not carry attributes into a trace, or out of it."""
+        if any(isinstance(value, Tensor) and not names.isdisjoint(vars(value)) for value in values):
+            raise NotPlain("it uses an attribute that is put on a tensor")
 
-    def _enter(self, value: Any, whole: bool) -> list[Any]:
-        """Takes the snapshot of one object, and gives those that it leads to."""
-        if isinstance(value, nn.Module):
-            return self._enter_module(value)
-        if isinstance(value, types.FunctionType):
-            return self._enter_function(value)
-        if isinstance(value, types.MethodType):
-            return [value.__func__, value.__self__]
-        if isinstance(value, functools.partial):
-            return [value.func, *value.args, *value.keywords.values()]
-        if isinstance(value, (staticmethod, classmethod, property)):
-            return [getattr(value, "__func__", None), getattr(value, "fget", None)]
-        if isinstance(value, (tuple, dict, *_LISTS)):
-            if len(value) > _LARGEST:
-                return []
-            return list(value) if isinstance(value, tuple) else self._hold(value, None, counted=True)
-        if type(value) is set and len(value) <= _LARGEST:
-            self._sets.append((value, frozenset(value)))
-        if isinstance(value, types.ModuleType) and _is_library(getattr(value, "__file__", None)):
-            return []
-        if hasattr(type(value), "__array_interface__") or not type(value).__dictoffset__:
-            return []
-        self._partly_seen[id(value)] = value, set()
-        found = [vars(value).get("__wrapped__"), getattr(type(value), "__call__", None)]  # noqa: B004
-        if isinstance(value, type) and issubclass(value, torch.autograd.Function):
-            found += [value.forward, value.setup_context, value.backward, value.vjp]
-        is_plain = isinstance(vars(value), dict) and not isinstance(value, types.ModuleType)
-        return found + (self._hold(vars(value), None, counted=True) if whole and is_plain else [])
-
-    def _enter_module(self, module: nn.Module) -> list[Any]:
-        fields = vars(module)
-        found = self._hold(fields, [name for name in fields if name not in _MODULE_BOOKKEEPING], counted=True)
-        self._holders[id(fields)].is_whole = True
-        for table in (*_compat.MODULE_TABLES, *_compat.BACKWARD_HOOK_TABLES):
-            is_optional = table in ("_parameters", "_buffers") or (table == "_modules" and not fields[table])
-            found += self._hold(fields[table], None, counted=not is_optional or "Param" in type(module).__name__)
-        if not _is_library(getattr(sys.modules.get(type(module).__module__), "__file__", "")):
-            self._partly_seen[id(module)] = module, set(_MODULE_BOOKKEEPING)
-            found.append(type(module).forward)
-        return found
-
-    def _enter_function(self, function: types.FunctionType) -> list[Any]:
-        found = [value for cell in function.__closure__ or () for value in self._hold(cell, None, counted=False)]
-        if _is_library(function.__code__.co_filename):
-            return found
-        names = set(_names_in(function.__code__))
-        self._names |= names
-        scope = function.__globals__
-        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
-        return [*found, *defaults, *self._hold(scope, sorted(names & scope.keys()), False)]
-
-    def _attributes(self, owner: Any, names: set[str]) -> list[Any]:
-        fields = vars(owner)
-        found = self._hold(fields, sorted(names & fields.keys()), False) if isinstance(fields, dict) else []
-        classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
-        users = (kind for kind in classes if not str(kind.__module__).startswith(("torch", "builtins")))
-        for name, value in ((name, vars(kind)[name]) for kind in users for name in sorted(names & vars(kind).keys())):
-            if not hasattr(type(value), "__get__"):
-                self._inherited.append((owner, name, value))
-            found.append(value)
-        return found
-
-    def _hold(self, container: Any, keys: list[Any] | None, counted: bool) -> list[Any]:
-        """Watches the items at `keys`, or all, and gives their values."""
-        if id(container) not in self._holders:
-            self._holders[id(container)] = _Holder(container, _items(container), [], counted)
-            self.known[id(container)] = container
-        holder = self._holders[id(container)]
-        holder.is_whole |= keys is None
-        watched = set(holder.watched)
-        new = [key for key in (holder.before if keys is None else keys) if key not in watched and key in holder.before]
-        holder.watched += new
-        return [holder.before[key] for key in new]
-
-    def _undo(self, changes: list[_Change]) -> None:
-        self._changes += changes
-        for change in changes:
-            container, before = change.holder.container, change.holder.before
-            if isinstance(container, _LISTS):
-                _assign(container, slice(None), before.values())
-            else:
-                _assign(container, change.key, before.get(change.key, _MISSING))
-
-    def _find_changes(self) -> list[_Change]:
-        return [change for holder in self._holders.values() for change in self._changes_in(holder)]
-
-    def restore(self) -> bool:
-        """Puts back all that the trace has changed. Tells whether that included a traced tensor."""
-        changes = self._find_changes()
-        for change in changes:
-            change.repeats = False
-        self._undo(changes)
-        return any(holds_fakes(change.value, self.known) for change in changes)
-
-    def _changes_in(self, holder: _Holder) -> Iterator[_Change]:
-        before, after = holder.before, holder.now()
-        if isinstance(holder.container, _LISTS):
-            items = list(after.values())
-            if any(after.get(at, _MISSING) is not old for at, old in before.items()):
-                yield _Change(holder, slice(None), items, self._has_tensors([*before.values(), *items]))
-            elif added := items[len(before) :]:
-                yield _Change(holder, None, added, self._has_tensors(added))
-            return
-        for key in {**before, **after}:
-            old, new = before.get(key, _MISSING), after.get(key, _MISSING)
-            if new is not old and (holder.is_whole or key in self._names):
-                yield _Change(holder, key, new, isinstance(new, bool) or self._has_tensors([old, new]))
-
-    def _has_tensors(self, values: list[Any]) -> bool:
-        return any(isinstance(value, Tensor) for value in values) or holds_fakes(values, self.known)
-
-    def describe(self, results: Results, returned: Any) -> Description:
-        """How each call makes its result and its assignments."""
-        repeated = [change for change in self._find_changes() if change.repeats]
-        self._undo(repeated)
-        parts = [results.describe(value) for value in (returned, *(change.value for change in repeated))]
-        targets = [(change.holder.container, change.key) for change in repeated]
-        return ("made", functools.partial(_assign_all, targets), parts) if repeated else parts[0]
-
-    def keep_the_rest(self) -> None:
-        """Makes the assignments that happen only when tracing."""
-        for change in self._changes:
-            if not change.repeats:
-                _assign(change.holder.container, change.key, change.value)
-
-    def watches(self, read: Collection[int], leaves: list[Any], given: int) -> list[tuple[Description, Description]]:
-        """The places to check on each call. `read` has the ids of the real tensors that the trace has come upon.
+    def guards(self, read: Collection[int], leaves: list[Any], given: int) -> list[Guard]:
+        """What each call checks. `read` has the ids of the real tensors that the trace has come upon.
 
         The first `given` leaves are arguments. Each other is taken from the first place where it was seen, and must
         still be in the others.
         """
-        changes: dict[int, list[_Change]] = {}
-        for change in self._changes:
-            changes.setdefault(id(change.holder), []).append(change)
-        checks: list[tuple[Description, Description]] = [
-            (("constant", items), ("opened", frozenset, ("equal", before)))
-            for items, before in self._sets
-            if items == before
-        ]
-        seen = [
-            (("answer", functools.partial(getattr, owner, name)), value)
-            for owner, name, value in self._inherited
-            if getattr(owner, name, _MISSING) is value
-        ]
-        for holder in self._holders.values():
-            seen += _relied_on(holder, changes.get(id(holder), []), read, checks)
+        guards = list(self._guards)
         places: dict[int, list[Description]] = {}
-        for place, value in seen:
-            if id(value) in read:
-                places.setdefault(id(value), []).append(place)
-            else:
-                checks.append((place, ("any tensor",) if isinstance(value, Tensor) else constant_pattern(value)))
+        for place, tensor in self._tensors:
+            places.setdefault(id(tensor), []).append(place)
+        for place, tensor in self._tensors:
+            if id(tensor) not in read:
+                # The code can still ask whether two are one.
+                is_shared = len(places[id(tensor)]) > 1
+                guards.append((place, ("same", tensor) if is_shared else ("instance", type(tensor))))
         for at, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor) and id(leaf) in read:
                 first, *others = places.get(id(leaf), [("constant", leaf)])
-                checks.append((first, ("tensor",) if at >= given else ("leaf", at)))
-                checks += [(place, ("leaf", at)) for place in others]
-        return checks
+                guards.append((first, ("tensor",) if at >= given else ("leaf", at)))
+                guards += [(place, ("leaf", at)) for place in others]
+        return guards
 
 
-def is_left_alone(generator: torch.Generator) -> bool:
-    """Under `guarding_generators`: whether it was there before the trace, which has not seeded it."""
-    return generator is torch.default_generator or generator.initial_seed() == _UNLIKELY_SEED
+def _contents(cell: types.CellType) -> Any:
+    return cell.cell_contents if _exists(cell, "cell_contents") else None
 
 
-def _relied_on(
-    holder: _Holder, changes: list[_Change], read: Collection[int], checks: list[tuple[Description, Description]]
-) -> list[tuple[Description, Any]]:
-    """The places of a holder that a trace relies on, with their values. Checks of its size are added to `checks`."""
-    container, before = holder.container, holder.before
-    # An empty list that gets tensors may be a cache. The next trace shows whether they are read.
-    may_be_cache = not before and any(change.repeats for change in changes)
-    if changes and isinstance(container, _LISTS) and not (may_be_cache or any(id(v) in read for v in before.values())):
-        # A log, which the function only adds to.
-        return []
-    items = [change for change in changes if not isinstance(container, _LISTS)]
-    once = {change.key for change in items if not change.repeats}
-    for change in items:
-        # What a first call makes, a later one may find.
-        if change.repeats and change.key not in before:
-            checks.append((("answer", functools.partial(container.__contains__, change.key)), ("same", False)))
-    # What a compiler has changed since, such as a count of its own, is none of the function's business.
-    now = holder.now()
-    if holder.counted and not items and len(now) == len(before):
-        checks.append((("constant", container), ("length", len(before))))
-    kept = (key for key in holder.watched if key not in once and now.get(key, _MISSING) is before[key])
-    return [(holder.place(key), before[key]) for key in kept]
+def _exists(scope: Any, name: str) -> bool:
+    return name in scope if isinstance(scope, dict) else scope != types.CellType()
 
 
-def _is_library(file: str | None) -> bool:
-    return file is None or file.startswith(_LIBRARIES) or file.startswith("<frozen")
+def _is_wrapped(value: Any) -> bool:
+    return isinstance(value, (staticmethod, classmethod))
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+def _is_generated(method: Any) -> bool:
+    code = getattr(getattr(method, "__wrapped__", method), "__code__", None)
+    return code is not None and code.co_filename == "<string>"
+
+
+def _items(container: Any) -> list[Any]:
+    """Keys and values take turns. A class stands for its attributes."""
+    if isinstance(container, (dict, type)):
+        pairs = (vars(container) if isinstance(container, type) else container).items()
+        return list(itertools.chain.from_iterable(pairs))
+    return list(container)
+
+
+def _restore(container: Any, items: list[Any]) -> None:
+    pairs = zip(items[::2], items[1::2], strict=False)
+    if isinstance(container, type):
+        before, now = dict(pairs), dict(vars(container))
+        for name in now.keys() - before.keys():
+            delattr(container, name)
+        for name in (name for name in before if name not in now or now[name] is not before[name]):
+            setattr(container, name, before[name])
+        return
+    container.clear()
+    if isinstance(container, (dict, set)):
+        container.update(pairs if isinstance(container, dict) else items)
+    else:
+        container.extend(items)

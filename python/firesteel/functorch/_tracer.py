@@ -1,13 +1,13 @@
 """Runs a Python function under the recorder, with no Dynamo to prepare it.
 
 A torch function mode sees each call before autograd does. It does there what interpreting Dynamo's graph does for each
-node, and refuses what a recording would lose. `_custom` and `_checkpoints` catch what no mode sees.
+node, and refuses what a recording would lose. The function is plain, so the only thing that no mode sees is an
+`autograd.Function`, which `_custom` catches.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import linecache
 import operator
@@ -27,15 +27,12 @@ from firesteel import _compat
 from firesteel._compat import FakeTensor
 from firesteel._core import Unsupported
 from firesteel._record import recurrent
-from firesteel._record.block import Block, higher_order_name, source_line
+from firesteel._record.block import source_line
 from firesteel._record.composites import replacement_for
 from firesteel._record.recorder import Recorder
 from firesteel._record.trace import Slot, SourceLine, tensors_in
-from firesteel.functorch._checkpoints import catching_checkpoints
 from firesteel.functorch._custom import CustomFunctions
-from firesteel.functorch._hooks import Hooks
 from firesteel.functorch._patches import patched
-from firesteel.functorch._state import State, is_left_alone
 from firesteel.functorch._ties import Aliases
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -45,24 +42,18 @@ _NOT_THE_USERS = (_TORCH, os.path.dirname(os.path.dirname(__file__)) + os.sep, c
 _READS = {"is_nonzero", "equal", "allclose"} | {
     f"__{name}__" for name in ("bool", "int", "float", "index", "complex", "contains")
 }
+# A fake tensor would give another answer than a real one, or the effect would be lost.
 _REFUSED = {
-    "backward": "a call of backward()",
-    "retain_grad": "retain_grad()",
-    "register_post_accumulate_grad_hook": "a hook on a leaf",
-    "numpy": "a conversion to NumPy",
-    "__array__": "a conversion to NumPy",
-    "__deepcopy__": "a deepcopy of a tensor",
-    "data_ptr": "the address of a tensor",
-    "share_memory_": "share_memory_()",
+    *("backward", "grad", "_grad", "retain_grad", "register_hook", "register_post_accumulate_grad_hook"),
+    *("numpy", "__array__", "__deepcopy__", "__repr__", "__format__", "data_ptr", "share_memory_", "record_stream"),
 }
-# No mode sees these.
-_UNSEEN = [
-    *((module, name) for module in (torch, torch.random) for name in ("manual_seed", "seed", "set_rng_state")),
-    *((torch.cuda, name) for name in ("manual_seed", "manual_seed_all", "set_rng_state")),
-    *((torch, name) for name in ("cond", "while_loop")),
-]
+# Torch's own code asks these without depending on the answer.
+_REFUSED_OF_USERS = {
+    *("grad_fn", "retains_grad", "output_nr", "is_inference", "is_pinned", "is_shared", "is_set_to", "_is_view"),
+    *("_base", "_version", "untyped_storage", "storage", "as_subclass", "const_data_ptr"),
+}
 _RECURRENT = {getattr(torch, cell): cell for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor")
 
 
 class ReadsData(Unsupported):
@@ -74,38 +65,21 @@ class Tracer(TorchFunctionMode):
         """`capture` gives the fake of a real tensor. `is_native` says that our own kernels will run the program."""
         super().__init__()
         self.recorder, self._capture, self._is_native = recorder, capture, is_native
-        self.uses_attention = False
         self.reads_standing = False
         """Whether the program has asked a tensor's offset, or whether it is a leaf."""
         self.differentiated: set[Slot] = set()
         """What `autograd.grad` has been asked for."""
         self.aliases = Aliases(recorder)
-        self.tables: dict[SourceLine | None, Any] = {}
         self._thread = threading.get_ident()
-        self._hooks, self._custom = Hooks(recorder), CustomFunctions(self)
+        self._custom = CustomFunctions(self)
         self._reals: dict[int, Tensor] = {}
         self._busy = False
         self._refusal: Unsupported | None = None
-        self._deterministic, self._default_dtype = _compat.is_deterministic(), torch.get_default_dtype()
 
-    def run(self, function: Callable[..., Any], state: State) -> Any:
-        """Calls `function`. `state` hears of each module before it runs."""
+    def run(self, function: Callable[..., Any]) -> Any:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._custom.catching())
-            stack.enter_context(catching_checkpoints(self))
-            # What was given to `torch.compile` is traced like the rest.
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            self._catch_unseen(stack)
             self._catch_arithmetic(stack)
-            call = torch.nn.Module.__call__
-
-            def call_module(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-                if self.is_here():
-                    with self._remembering():
-                        state.add(module)
-                return call(module, *args, **kwargs)
-
-            stack.enter_context(patched(torch.nn.Module, "__call__", call_module))
             try:
                 with self.active():
                     result = function()
@@ -113,10 +87,12 @@ class Tracer(TorchFunctionMode):
                 if _is_from_a_layer(error):
                     self.refuse("code inside torch needs the value of a tensor, and so")
                 self._refusal = self._refusal or _reads_data(_line_of_traceback(error))
-        # The program may have caught it, and then taken a path that it never takes in eager.
+            except Exception:
+                if not self._refusal:
+                    raise
+        # Torch may have swallowed it, or raised another error in its place.
         if self._refusal:
             raise self._refusal
-        self.recorder.deferred.append(self._hooks.insert)
         return result
 
     def finish(self, outputs: list[Any], arguments: Sequence[Any]) -> list[Any]:
@@ -189,33 +165,23 @@ class Tracer(TorchFunctionMode):
         if name in ("__get__", "__set__", "__delete__"):
             return self._attribute(recorder, caller, func, args)
         recorder.line = _line_of(caller) or recorder.line
-        if name in _REFUSED:
-            raise self.refuse(_REFUSED[name])
+        if func is not torch.autograd.grad:
+            self._admit(name, caller)
         # Inside a transform, an `autograd.Function` is applied through this one.
         if isinstance(func, _compat.HigherOrderOperator) and name != "custom_function_call":
             raise self.refuse(f"the higher-order operator {func}")
-        generator = kwargs.get("generator")
-        if generator is not None and not is_left_alone(generator):
-            raise self.refuse("a generator that the function makes or seeds")
-        if torch.is_inference_mode_enabled() or _compat.is_deterministic() != self._deterministic:
-            raise self.refuse("a change of inference mode or of the deterministic flag")
-        if torch.get_default_dtype() is not self._default_dtype and not self._is_native:
-            raise self.refuse("a change of the default dtype")
         self.reads_standing |= name == "storage_offset" and _is_users(caller)
         args, kwargs = self.lift(tuple(args)), self.lift(kwargs)
         if name == "requires_grad_" and self._is_argument(args[0]):
-            self._keep_requires_grad(args[0], [*args[1:], *kwargs.values(), True][0])
+            if args[0].requires_grad != [*args[1:], *kwargs.values(), True][0]:
+                raise self.refuse("a change of an argument's requires_grad")
             return args[0]
-        if name == "register_hook" and not _compat.is_grad_transformed(args[0]):
-            return self._hooks.register(*args, **kwargs)
         if func is torch.autograd.grad:
-            self._hooks.check_unused()
             self.differentiated.update(map(recorder.use, filter(self._is_argument, tensors_in(args[1]))))
             with _compat.python_dispatcher() if recorder.symbolic else contextlib.nullcontext():
                 return func(*args, **kwargs)
         if func in _RECURRENT:
             return self._recurrent(func, args, kwargs)
-        self.uses_attention |= "attention" in name
         # Dynamo's graphs give a method by its name.
         function = replacement_for(name if func is getattr(torch.Tensor, name, None) else func) or func
         try:
@@ -225,12 +191,15 @@ class Tracer(TorchFunctionMode):
                 raise _reads_data(recorder.line) from None
             raise self.refuse(f"{name} needs the value of a tensor, and so") from error
 
+    def _admit(self, name: str, caller: FrameType) -> None:
+        if name in _REFUSED or (name in _REFUSED_OF_USERS and _is_users(caller)):
+            raise self.refuse(f"the use of .{name}")
+
     def _attribute(self, recorder: Recorder, caller: FrameType, func: Any, args: Any) -> Any:
         field = getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__
-        if field in ("grad", "_grad") or (field == "grad_fn" and _is_users(caller)):
-            recorder.line = _line_of(caller) or recorder.line
-            raise self.refuse(f"the use of .{field}")
-        if field in ("is_leaf", "grad_fn", "_base", "_version") and not isinstance(args[0], FakeTensor):
+        self._admit(field, caller)
+        is_real = not isinstance(args[0], FakeTensor)
+        if field in ("is_leaf", "grad_fn", "_base", "_version") and is_real and not _is_users(caller):
             return func(*args)
         self.reads_standing |= field == "is_leaf" and _is_users(caller)
         args = self.lift(tuple(args))
@@ -244,9 +213,10 @@ class Tracer(TorchFunctionMode):
         recorder.line = _line_of(caller) or recorder.line
         if field == "data":
             return self._assign_data(recorder, *args)
-        if field == "requires_grad" and self._is_argument(args[0]):
-            return self._keep_requires_grad(*args)
-        return func(*args)
+        if field != "requires_grad":
+            raise self.refuse(f"an assignment to .{field}")
+        # The method leaves a tensor that has a history as it is, where the assignment raises.
+        return self._call(recorder, caller, Tensor.requires_grad_, args, {}) if args[0].is_leaf else func(*args)
 
     def _assign_data(self, recorder: Recorder, tensor: Tensor, source: Tensor) -> None:
         if _compat.is_transformed(tensor) or _compat.is_transformed(source):
@@ -265,10 +235,6 @@ class Tracer(TorchFunctionMode):
         slot = self.recorder.use(tensor)
         return any(slot is argument for argument in self.recorder.recording.arguments)
 
-    def _keep_requires_grad(self, tensor: Tensor, wanted: bool) -> None:
-        if tensor.requires_grad != wanted:
-            raise self.refuse("a change of an argument's requires_grad")
-
     def _recurrent(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         cell = _RECURRENT[func]
         is_padded = len(args) == 9 and isinstance(args[3], bool)
@@ -278,30 +244,22 @@ class Tracer(TorchFunctionMode):
         with _compat.without_fused_recurrence():
             return func(*args, **kwargs)
 
-    def _catch_unseen(self, stack: contextlib.ExitStack) -> None:
-        def refusing(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if self.is_here() and not _compat.is_dynamos(sys._getframe(1)):
-                self.recorder.line = _line_of(sys._getframe()) or self.recorder.line
-                raise self.refuse(f"torch.{function.__name__}")
-            return function(*args, **kwargs)
-
-        for module, name in _UNSEEN:
-            stack.enter_context(patched(module, name, functools.partial(refusing, getattr(module, name))))
-
     def _catch_arithmetic(self, stack: contextlib.ExitStack) -> None:
-        """Python's arithmetic on symbolic floats has to be kept in its order, which sympy would change."""
+        """Python's arithmetic on symbols has to be kept as it was written, which sympy would change."""
 
         def noting(method: Callable[..., Any], function: Any, is_reflected: bool) -> Callable[..., Any]:
             def noted(number: Any, other: Any) -> Any:
                 if self._busy or not self.is_here() or Recorder.current() is None:
                     return method(number, other)
+                operands = (other, number) if is_reflected else (number, other)
+                replacement = replacement_for(function) if type(other) is int else None
                 self._busy = True
                 try:
-                    result = method(number, other)
+                    result = replacement(*operands) if replacement else method(number, other)
                 finally:
                     self._busy = False
-                if isinstance(result, torch.SymFloat):
-                    self.recorder.note_scalar(function, (other, number) if is_reflected else (number, other), result)
+                if isinstance(result, (torch.SymInt, torch.SymFloat)):
+                    self.recorder.note_scalar(function, operands, result)
                 return result
 
             return noted
@@ -310,7 +268,7 @@ class Tracer(TorchFunctionMode):
             for name in _ARITHMETIC:
                 for method in (f"__{name}__", f"__r{name}__"):
                     if method in vars(kind):
-                        noted = noting(vars(kind)[method], getattr(operator, name), method != f"__{name}__")
+                        noted = noting(vars(kind)[method], getattr(operator, f"__{name}__"), method != f"__{name}__")
                         stack.enter_context(patched(kind, method, noted))
 
 
@@ -329,12 +287,7 @@ def _at_a_known_line(function: Callable[[fx.Node], Any], node: fx.Node) -> Any:
 
 def with_stack_traces(module: torch.nn.Module) -> Callable[..., Any]:
     """`module`, so that operators keep the lines of its nodes, if it is a graph that has them."""
-    if not isinstance(module, fx.GraphModule):
-        return module
-    if any(map(higher_order_name, module.graph.nodes)):
-        # It was Dynamo's, and a backend has copied it.
-        return Block.of(module)
-    if not any(map(source_line, module.graph.nodes)):
+    if not (isinstance(module, fx.GraphModule) and any(map(source_line, module.graph.nodes))):
         return module
 
     def interpret(*args: Any) -> Any:
@@ -343,16 +296,6 @@ def with_stack_traces(module: torch.nn.Module) -> Callable[..., Any]:
         return interpreter.run(*args) if Recorder.current() else module(*args)
 
     return interpret
-
-
-@contextlib.contextmanager
-def decomposing(table: dict[Any, Callable[..., Any]]) -> Iterator[None]:
-    """Under a tracer, the lines that run in the block are exported with this table."""
-    tracer = _compat.function_mode(Tracer)
-    start = len(tracer.recorder.recording.statements) if tracer else 0
-    yield
-    for statement in tracer.recorder.recording.statements[start:] if tracer else ():
-        tracer.tables.setdefault(statement.line, table)
 
 
 def _reads_data(line: SourceLine | None) -> ReadsData:

@@ -3,32 +3,42 @@
 from __future__ import annotations
 
 import collections
-import copy
 import enum
 import functools
 import numbers
+import operator
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from firesteel import _compat
-from firesteel._compat import FakeTensor
 from firesteel._compile.compilation import NUMBERS
+from firesteel._core import Unsupported
 from firesteel._record.scalars import SYMBOLIC
+from firesteel.functorch._pure import is_pure
 
 Description = tuple[Any, ...]
 Rebuild = Callable[[list[Any]], Any]
 
-_BY_VALUE = (numbers.Number, str, bytes, type(None), slice, range, frozenset, torch.device, enum.Enum)
-_OPAQUE = (type, types.ModuleType, types.FunctionType, torch.nn.Module, *SYMBOLIC)
+_ATOMS = {bool, int, float, complex, str, bytes, type(None), slice, range, torch.device, torch.Size}
+
+
+def is_atom(value: Any) -> bool:
+    """Whether it never changes, and leads to no other object and to no code of the user's."""
+    is_scalar = isinstance(value, numbers.Number) or type(value).__name__ in ("bool", "bool_")
+    return type(value) in _ATOMS or (is_scalar and type(value).__module__ == "numpy")
 
 
 def is_value(value: Any) -> bool:
     """Whether any equal object of its type can stand for it."""
-    return isinstance(value, _BY_VALUE) or type(value).__name__ in ("bool", "bool_")
+    return is_atom(value) or isinstance(value, enum.Enum)
+
+
+def are_same(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def constant_pattern(value: Any) -> Description:
@@ -45,6 +55,9 @@ class Arguments:
         self.leaves: list[Any] = []
         self.objects: list[Any] = []
         """What pytree does not know, and is passed on as it is."""
+        self.classes: set[type] = set()
+        """Of the containers, other than Python's own."""
+        self._copies: list[tuple[Any, list[Any], Any]] = []
         self.positions: dict[int, int] = {}
         """Of each tensor among the leaves, by its id."""
         self.positional, self._args = self._describe(args)
@@ -52,7 +65,16 @@ class Arguments:
 
     def rebuild(self, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The same arguments around other leaves."""
+        self._copies.clear()
         return self._args(leaves), self._kwargs(leaves)
+
+    def check_copies(self, returned: Collection[int]) -> None:
+        """The function was given copies of containers. Raises if it has changed one, or if its id is `returned`."""
+        for made, children, context in self._copies:
+            now = _compat.open_container(made)
+            is_changed = now is None or not are_same(now[0], children) or now[1] != context
+            if is_changed or (id(made) in returned and not isinstance(made, tuple)):
+                raise Unsupported("the function changes or returns a container among its arguments")
 
     def _describe(self, value: Any) -> tuple[Description, Rebuild]:
         if isinstance(value, Tensor) or (self._dynamic and type(value) is int):
@@ -71,13 +93,22 @@ class Arguments:
         children, context, make = opened
         described = [self._describe(child) for child in children]
         patterns = [pattern for pattern, _ in described]
+        if type(value) not in (tuple, list, dict, collections.OrderedDict, collections.deque):
+            self.classes.add(type(value))
+        self.objects += value if isinstance(value, dict) else ()
         if type(value) is dict:
             pattern = "dict", list(zip(value, patterns, strict=True))
         elif type(value) in (tuple, list) or (isinstance(value, tuple) and len(value) == len(children)):
             pattern = "sequence", type(value), patterns
         else:
             pattern = "opened", functools.partial(_children, type(value), context), ("sequence", list, patterns)
-        return pattern, lambda leaves: make([rebuild(leaves) for _, rebuild in described])
+
+        def copy(leaves: list[Any]) -> Any:
+            items = [rebuild(leaves) for _, rebuild in described]
+            self._copies.append((make(items), items, context))
+            return self._copies[-1][0]
+
+        return pattern, copy
 
 
 def _children(kind: type, context: Any, value: Any) -> list[Any] | None:
@@ -92,89 +123,35 @@ class Results:
         """The objects whose ids are `lasting` were there before the call. `lift` gives a real tensor's fake."""
         self.leaves: list[Any] = []
         self._lasting, self._lift = lasting, lift
-        self._open: set[int] = set()
+        self.made: set[int] = set()
+        """The ids of the containers and other objects that each call makes anew."""
 
     def describe(self, value: Any) -> Description:
         if isinstance(value, (Tensor, *SYMBOLIC)):
             self.leaves.append(self._lift(value) if isinstance(value, Tensor) else value)
             return "output", len(self.leaves) - 1
-        if isinstance(value, NUMBERS) or id(value) in self._lasting:
-            return "constant", value
-        if id(value) in self._open:
-            raise TypeError(f"a result of the type {type(value).__name__} contains itself")
-        self._open.add(id(value))
-        try:
-            return self._describe_parts(value)
-        finally:
-            self._open.remove(id(value))
-
-    def _describe_parts(self, value: Any) -> Description:
+        if isinstance(value, NUMBERS) or is_value(value) or is_pure(value) or id(value) in self._lasting:
+            if type(value) is not torch.Size:
+                return "constant", value
+            return "made", torch.Size, list(map(self.describe, value))
+        if id(value) in self.made and not isinstance(value, tuple):
+            raise Unsupported("one mutable object is twice among the results")
+        self.made.add(id(value))
         if type(value) in (tuple, list):
             return type(value).__name__, list(map(self.describe, value))
-        if type(value) is torch.Size:
-            return "made", torch.Size, list(map(self.describe, value))
         if opened := _compat.open_container(value):
             return "made", opened[2], list(map(self.describe, opened[0]))
-        if isinstance(value, Iterator):
-            raise TypeError("a result is an iterator, which a trace cannot make again")
-        if type(value) is set:
-            return "made", set, list(map(self.describe, value))
-        if not holds_fakes(value, self._lasting):
-            return "constant", value
-        if isinstance(value, types.FunctionType):
-            raise TypeError("a result is a function that holds a traced tensor")
-        fields = _fields(value)
-        blank = copy.copy(value)
-        for name in fields:
-            _set_field(blank, name, None)
-        return "made", functools.partial(_copy_with, blank, list(fields)), list(map(self.describe, fields.values()))
+        if type(value).__new__ is not object.__new__ or not hasattr(value, "__dict__"):
+            raise Unsupported(f"a result is a {type(value).__name__}, which a trace cannot make again")
+        fields = vars(value)
+        return (
+            "made",
+            functools.partial(_instance, type(value), list(fields)),
+            list(map(self.describe, fields.values())),
+        )
 
 
-def _fields(value: Any) -> dict[Any, Any]:
-    """The attributes of an object by name, and the items of a dict or a list by their keys in tuples."""
-    slots = (name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ()))
-    fields = {name: getattr(value, name) for name in slots if not name.startswith("__") and hasattr(value, name)}
-    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, (list, tuple)) else ()
-    return {**getattr(value, "__dict__", {}), **fields, **{(key,): item for key, item in items}}
-
-
-def _set_field(target: Any, name: Any, value: Any) -> None:
-    if isinstance(name, tuple):
-        target[name[0]] = value
-    else:
-        object.__setattr__(target, name, value)
-
-
-def _copy_with(blank: Any, names: list[Any], values: list[Any]) -> Any:
-    made = copy.copy(blank)
-    for name, value in zip(names, values, strict=True):
-        _set_field(made, name, value)
+def _instance(kind: type, names: list[str], values: list[Any]) -> Any:
+    made: Any = object.__new__(kind)
+    vars(made).update(zip(names, values, strict=True))
     return made
-
-
-def holds_fakes(value: Any, lasting: Collection[int] = ()) -> bool:
-    """Whether a traced tensor can be reached from `value`, other than through the objects whose ids are `lasting`."""
-    pending, seen = [value], set()
-    while pending:
-        value = pending.pop()
-        if isinstance(value, FakeTensor):
-            return True
-        if id(value) in seen or id(value) in lasting or is_value(value) or isinstance(value, Tensor):
-            continue
-        seen.add(id(value))
-        if isinstance(value, types.FunctionType):
-            pending += [*map(contents, value.__closure__ or ()), value.__defaults__]
-        elif isinstance(value, functools.partial):
-            pending += [value.func, value.args, value.keywords]
-        elif isinstance(value, (set, collections.deque)):
-            pending += value
-        elif not isinstance(value, _OPAQUE):
-            pending += _fields(value).values()
-    return False
-
-
-def contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None

@@ -4,8 +4,8 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyTuple};
-use pyo3::{PyTraverseError, PyVisit, intern};
+use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::{PyTraverseError, PyVisit};
 use smallvec::SmallVec;
 
 use super::export::{Object, each};
@@ -20,12 +20,14 @@ pub enum Pattern {
     Integer,
     /// The leaf at this position, again.
     Leaf(usize),
-    /// Any tensor, which is not read.
-    AnyTensor,
+    /// Any object of exactly this class.
+    Instance(Py<PyAny>),
     Same(Py<PyAny>),
     /// Equal to this, and of its type.
     Equal(Py<PyAny>),
     Length(usize),
+    /// A dict or a set that iterates over these.
+    Keys(Vec<Py<PyAny>>),
     /// A tuple or a list of exactly this type.
     Sequence(Py<PyAny>, Vec<Pattern>),
     Dict(Vec<(Py<PyAny>, Pattern)>),
@@ -54,10 +56,11 @@ impl Pattern {
             ("tensor", []) => Self::Tensor,
             ("integer", []) => Self::Integer,
             ("leaf", [at]) => Self::Leaf(at.extract()?),
-            ("any tensor", []) => Self::AnyTensor,
+            ("instance", [class]) => Self::Instance(keep(class)),
             ("same", [object]) => Self::Same(keep(object)),
             ("equal", [object]) => Self::Equal(keep(object)),
             ("length", [length]) => Self::Length(length.extract()?),
+            ("keys", [keys]) => Self::Keys(list(keys, |key| Ok(keep(key)))?),
             ("sequence", [class, items]) => Self::Sequence(keep(class), list(items, Self::read)?),
             ("dict", [items]) => {
                 Self::Dict(list(items, |pair| Ok((keep(&pair.get_item(0)?), Self::read(&pair.get_item(1)?)?)))?)
@@ -78,10 +81,11 @@ impl Pattern {
             Self::Tensor => leaf(TensorRef::of(value).is_some()),
             Self::Integer => leaf(value.is_exact_instance_of::<PyInt>()),
             Self::Leaf(at) => leaves.get(*at).is_some_and(|leaf| leaf.is(value)),
-            Self::AnyTensor => TensorRef::of(value).is_some(),
+            Self::Instance(class) => value.get_type().is(class),
             Self::Same(object) => value.is(object),
             Self::Equal(object) => is_equal(value, object.bind(py))?,
             Self::Length(length) => value.len()? == *length,
+            Self::Keys(keys) => has_keys(value, keys)?,
             Self::Sequence(class, items) => {
                 if !value.get_type().is(class) || value.len()? != items.len() {
                     return Ok(false);
@@ -101,8 +105,9 @@ impl Pattern {
 
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
         match self {
-            Self::Tensor | Self::Integer | Self::Leaf(_) | Self::AnyTensor | Self::Length(_) => Ok(()),
-            Self::Same(object) | Self::Equal(object) => visit.call(object),
+            Self::Tensor | Self::Integer | Self::Leaf(_) | Self::Length(_) => Ok(()),
+            Self::Instance(object) | Self::Same(object) | Self::Equal(object) => visit.call(object),
+            Self::Keys(keys) => keys.iter().try_for_each(|key| visit.call(key)),
             Self::Sequence(class, items) => visit.call(class).and(items.iter().try_for_each(|i| i.traverse(visit))),
             Self::Dict(items) => items.iter().try_for_each(|(key, item)| visit.call(key).and(item.traverse(visit))),
             Self::Opened(open, inner) => visit.call(open).and(inner.traverse(visit)),
@@ -116,6 +121,21 @@ fn all_match<'a, 'py>(
 ) -> PyResult<bool> {
     for (pattern, value) in pairs {
         if !pattern.matches(&value, leaves)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn has_keys(container: &Object<'_>, keys: &[Py<PyAny>]) -> PyResult<bool> {
+    if container.len().ok() != Some(keys.len()) {
+        return Ok(false);
+    }
+    if keys.is_empty() {
+        return Ok(true);
+    }
+    for (expected, key) in keys.iter().zip(container.try_iter()?) {
+        if !is_equal(&key?, expected.bind(container.py()))? {
             return Ok(false);
         }
     }
@@ -155,7 +175,7 @@ fn is_equal(value: &Object<'_>, expected: &Object<'_>) -> PyResult<bool> {
 pub enum Place {
     Constant(Py<PyAny>),
     Item(Py<PyAny>, Py<PyAny>),
-    Cell(Py<PyAny>),
+    Attribute(Py<PyAny>, Py<PyString>),
     /// What a function of no arguments gives.
     Answer(Py<PyAny>),
 }
@@ -168,7 +188,10 @@ impl Place {
         Ok(match (name.as_str(), parts.len()) {
             ("constant", 1) => Self::Constant(part(0)),
             ("item", 2) => Self::Item(part(0), part(1)),
-            ("cell", 1) => Self::Cell(part(0)),
+            ("attribute", 2) => {
+                let name = PyString::intern(description.py(), &parts[1].extract::<String>(description.py())?);
+                Self::Attribute(part(0), name.unbind())
+            }
             ("answer", 1) => Self::Answer(part(0)),
             _ => return unknown(description),
         })
@@ -182,14 +205,14 @@ impl Place {
                 Ok(dict) => dict.get_item(key).ok().flatten(),
                 Err(_) => holder.bind(py).get_item(key).ok(),
             },
-            Self::Cell(cell) => cell.bind(py).getattr(intern!(py, "cell_contents")).ok(),
+            Self::Attribute(owner, name) => owner.bind(py).getattr(name.bind(py)).ok(),
             Self::Answer(function) => function.bind(py).call0().ok(),
         }
     }
 
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
         match self {
-            Self::Constant(object) | Self::Cell(object) | Self::Answer(object) => visit.call(object),
+            Self::Constant(object) | Self::Attribute(object, _) | Self::Answer(object) => visit.call(object),
             Self::Item(holder, key) => visit.call(holder).and(visit.call(key)),
         }
     }

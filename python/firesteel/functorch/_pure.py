@@ -1,0 +1,67 @@
+"""The code that a direct trace takes on trust.
+
+All of it reads only its arguments and the settings that each call checks, and changes only its arguments. Whatever is
+missing here costs a capture by Dynamo, and never a wrong result.
+"""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import contextlib
+import functools
+import itertools
+import types
+from typing import Any
+
+import torch
+
+from firesteel import _compat
+
+# Not `getattr`, `hasattr` or `vars`, which reach any attribute, nor `type`, which would tell a fake tensor.
+_BUILTINS = (
+    "abs all any bool callable complex dict divmod enumerate filter float frozenset int isinstance issubclass iter len "
+    "list map max min next pow range reversed round set slice sorted str sum super tuple zip Ellipsis NotImplemented"
+)
+_CONTEXTS = (torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.autocast, contextlib.nullcontext)
+_OBJECTS = (
+    *(getattr(builtins, name) for name in _BUILTINS.split()),
+    *(value for value in vars(itertools).values() if isinstance(value, type)),
+    *(functools.partial, functools.reduce, collections.OrderedDict, collections.deque, *_CONTEXTS),
+    *(torch.Tensor, torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo, vars(torch.Generator)["device"]),
+    *(torch.is_tensor, torch.is_grad_enabled, torch.is_autocast_enabled, torch.get_default_dtype, torch.autograd.grad),
+    *(torch.sym_int, torch.sym_float, torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_ite, torch.sym_sum),
+    *(torch.jit.is_scripting, torch.jit.is_tracing, *_compat.PURE_FUNCTIONS),
+)
+_IDS = frozenset(map(id, _OBJECTS))
+_CLASSES = (
+    *(torch.dtype, torch.layout, torch.memory_format, torch.finfo, torch.iinfo, *_CONTEXTS, *_compat.PURE_CLASSES),
+    type(vars(collections.namedtuple("Pair", "first"))["first"]),
+)
+_MODULES = frozenset(
+    (
+        *("math", "cmath", "_operator", "abc", "enum", "torch.functional", "torch.nn.functional", "torch.nn.init"),
+        *("torch.amp.autocast_mode", "torch.autograd.function", "torch.autograd.functional"),
+        *("torch.autograd.forward_ad", "torch.fx.graph_module", *_compat.PURE_MODULES),
+    )
+)
+
+
+def is_pure(value: Any) -> bool:
+    """Whether nothing that `value` leads to needs a guard."""
+    if id(value) in _IDS or isinstance(value, _CLASSES) or _compat.is_tensor_operation(value):
+        return True
+    if isinstance(value, types.BuiltinFunctionType):
+        return isinstance(value.__self__, types.ModuleType) and value.__self__.__name__ in _MODULES
+    return isinstance(value, type) and issubclass(value, Exception) and value.__module__ == "builtins"
+
+
+def is_trusted(module: str) -> bool:
+    """Whether the functions and classes of that module are taken unread. What they close over is not."""
+    return module in _MODULES or module.startswith("firesteel.functorch.") or has_layers(module)
+
+
+def has_layers(module: str) -> bool:
+    """Whether it defines torch's layers, which read their own attributes and may call a subclass's methods."""
+    package, _, name = module.rpartition(".")
+    return package == "torch.nn.modules" and name not in ("module", "lazy")
