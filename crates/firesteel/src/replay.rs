@@ -167,6 +167,10 @@ impl Replay<'_, firesteel_ir::graph::Value> {
             self.done += 1;
         }
         for call in graph.nodes.values().map(|node| &node.call) {
+            if firesteel_ir::Commit::of(call).is_some() {
+                self.done += 1;
+                continue;
+            }
             if let Some(&&storage) = call.operands().first().filter(|_| short(&call.op).starts_with("as_strided")) {
                 self.copies[storage] = Some(self.recorder.contiguous_copy(self.copy_of(storage)?, &call.loc));
             }

@@ -3,12 +3,15 @@
 use firesteel_ir::graph::{Graph, Node, NodeId, Value};
 use firesteel_ir::{Arg, Call, Outcome, Size, SourceLoc, TensorType};
 
+use crate::commits::Pending;
+
 #[derive(Default)]
 pub struct Emitter {
     pub graph: Graph,
     /// These two describe the statement that the next nodes belong to.
     pub loc: SourceLoc,
     pub checkpointed: bool,
+    pub pending: Pending,
 }
 
 pub fn int(value: usize) -> Arg<Value> {
@@ -25,11 +28,15 @@ impl Emitter {
     }
 
     pub fn push(&mut self, call: Call<Value>, results: Vec<Outcome<TensorType>>) -> NodeId {
+        for commit in self.pending.due_before(&call) {
+            self.graph.push(commit.to_call(self.loc.clone()), Vec::new());
+        }
         self.graph.push(Node { checkpointed: self.checkpointed, ..call.into() }, results)
     }
 
     pub fn call(&mut self, call: Call<Value>, ty: TensorType, flows: bool) -> Value {
-        let value = self.graph.push_one(Node { checkpointed: self.checkpointed, ..call.into() }, ty);
+        let value = self.graph.values.next_key();
+        self.push(call, vec![Outcome::Tensor(ty)]);
         self.graph.values[value].requires_grad = flows;
         value
     }

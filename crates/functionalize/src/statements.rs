@@ -2,18 +2,24 @@
 
 use std::sync::Arc;
 
+use cranelift_entity::SecondaryMap;
 use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, NodeId, Value};
 use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
-use firesteel_ir::{Arg, Call, CompileError, SourceLoc};
+use firesteel_ir::{Arg, Call, Commit, CompileError, SourceLoc, Stamp};
 
 use crate::aliases::{Aliases, ViewKind};
 use crate::memory::Memory;
 use crate::versions::Versions;
 use crate::{checks, geometry, strided};
 
-/// The state of memory and of the version counters after the last statement.
-pub fn run<'a>(trace: &Trace, aliases: &'a Aliases<'a>) -> Result<(Memory<'a>, Versions<'a>), CompileError> {
-    let mut pass = Pass { aliases, memory: Memory::new(aliases), versions: Versions::new(aliases) };
+/// The state of memory and of the version counters after the last statement. `commits` if the arguments are a caller's.
+pub fn run<'a>(
+    trace: &Trace,
+    aliases: &'a Aliases<'a>,
+    commits: bool,
+) -> Result<(Memory<'a>, Versions<'a>), CompileError> {
+    let (memory, versions) = (Memory::new(aliases), Versions::new(aliases));
+    let mut pass = Pass { aliases, memory, versions, inputs: SecondaryMap::new() };
     for (position, argument) in trace.arguments.iter().enumerate() {
         if let &Arg::Tensor(tensor) = argument {
             pass.argument(position, tensor);
@@ -39,6 +45,9 @@ pub fn run<'a>(trace: &Trace, aliases: &'a Aliases<'a>) -> Result<(Memory<'a>, V
                     checks::check_history(&pass.memory.emit, aliases, target, tracked)?;
                     pass.write(target, source, tracked, !reads.contains(&source))?;
                 }
+                if commits {
+                    pass.commit(target);
+                }
             }
         }
     }
@@ -52,6 +61,8 @@ struct Pass<'a> {
     aliases: &'a Aliases<'a>,
     memory: Memory<'a>,
     versions: Versions<'a>,
+    /// The position of each argument among the graph's inputs.
+    inputs: SecondaryMap<Tensor, Option<usize>>,
 }
 
 impl Pass<'_> {
@@ -61,6 +72,7 @@ impl Pass<'_> {
         if place.argument != Some(position) {
             return;
         }
+        self.inputs[tensor] = Some(self.memory.emit.graph.inputs.len() - 1);
         // No input may be read while another that overlaps it is overwritten, so members are read from the whole.
         if place.root != tensor && self.aliases.written.contains(place.root) {
             self.memory.hold_history(tensor, input);
@@ -132,6 +144,19 @@ impl Pass<'_> {
         Ok(node)
     }
 
+    /// Notes the state that a write to `target` has left in the arguments that hold its elements, version and history.
+    fn commit(&mut self, target: Tensor) {
+        let place = &self.aliases[target];
+        for tensor in [place.root, place.counter, place.base] {
+            let Some(input) = self.inputs[tensor] else { continue };
+            let original = self.memory.emit.graph.inputs[input];
+            let contents = self.memory.current(tensor).filter(|&value| tensor == place.root && value != original);
+            let versions = if self.aliases[tensor].counter == tensor { self.versions.of(tensor) } else { 0 };
+            let stamp = Stamp { versions, tracked: self.memory.is_rewritten(tensor) };
+            self.memory.emit.pending.add(Commit { input, contents, stamp });
+        }
+    }
+
     /// `x[i] += y` ends in such a copy. It changes neither a value nor a gradient.
     fn is_copy_onto_itself(&self, target: Tensor, source: Tensor, tracked: bool) -> bool {
         let (to, from) = (&self.aliases[target], &self.aliases[source]);
@@ -167,7 +192,7 @@ impl Pass<'_> {
 /// A recorded derivative as a pure graph. A write to a tangent ends here, as nothing else reads one.
 fn region(Derivative { body, inputs, gradients }: &Derivative<Trace>) -> Result<Derivative<Graph>, CompileError> {
     let aliases = Aliases::of(body)?;
-    let (mut memory, _) = run(body, &aliases)?;
+    let (mut memory, _) = run(body, &aliases, false)?;
     for (position, (argument, input)) in body.arguments.iter().zip(inputs).enumerate() {
         if let &Arg::Tensor(tensor) = argument
             && aliases.written.contains(aliases[tensor].root)

@@ -8,12 +8,13 @@
 //! - `firesteel.graft(value, path)` equals `value`, and passes its gradient to `path`.
 //! - `firesteel.custom(values, others)` equals the tensors of the list `values`. Its [`Node::derivative`] is the
 //!   user's own: a custom `autograd.Function` or a hook.
+//! - `firesteel.commit` has no results, and is a [`Commit`]: what an input holds if a later node fails.
 
 use std::sync::Arc;
 
 use cranelift_entity::{PrimaryMap, entity_impl};
 
-use crate::{BrokenIr, Call, Outcome, TensorType, ensure};
+use crate::{BrokenIr, Call, Commit, Outcome, TensorType, ensure};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Value(u32);
@@ -138,7 +139,12 @@ impl Graph {
             }
         }
         ensure!(self.outputs.iter().all(known), "an output is not defined");
-        for (input, value) in &self.overwrites {
+        let mut writes = self.overwrites.clone();
+        for commit in self.nodes.values().filter_map(|node| Commit::of(&node.call)) {
+            ensure!(commit.input < self.inputs.len(), "a commit has no input");
+            writes.extend(commit.contents.map(|contents| (commit.input, contents)));
+        }
+        for (input, value) in &writes {
             ensure!(known(value) && *input < self.inputs.len(), "an overwrite is not defined");
             ensure!(self.ty(*value).dtype == self.ty(self.inputs[*input]).dtype, "{value} overwrites another dtype");
         }

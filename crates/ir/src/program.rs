@@ -7,7 +7,7 @@ use cranelift_entity::{PrimaryMap, entity_impl};
 
 use crate::kernel::Kernel;
 use crate::prim::Failure;
-use crate::{Call, Device, Scalar, Size, SourceLoc, TensorType};
+use crate::{Call, Device, Scalar, Size, SourceLoc, Stamp, TensorType};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Buffer(u32);
@@ -23,6 +23,9 @@ pub struct Program {
     pub steps: Vec<Step>,
     /// Each covers a buffer of its own exactly once, and must reach the caller as an ordinary tensor, not a view.
     pub outputs: Vec<View>,
+    /// What is left of the graph's commits once steps do their writing: the stamp that an input gets if the step at this
+    /// position, or a later one, fails. They are in order, and an input's latest counts. Such an input is never released.
+    pub stamps: Vec<(usize, Buffer, Stamp)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

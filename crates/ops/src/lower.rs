@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use firesteel_ir::graph::Graph;
 use firesteel_ir::prim::{self, Builder, Value};
-use firesteel_ir::{Arg, BrokenIr, Call, CompileError, DType, Device, Effect, Outcome, SourceLoc, TensorType};
+use firesteel_ir::{Arg, BrokenIr, Call, Commit, CompileError, DType, Device, Effect, Outcome, SourceLoc, TensorType};
 
 use crate::args::{Args, Typed, may_match, require};
 use crate::expr::Expr;
@@ -46,11 +46,16 @@ pub fn lower_for(graph: &Graph, machine: Machine) -> Result<prim::Graph, Compile
         let found = lowered.get(value.as_u32() as usize).copied().flatten();
         found.ok_or_else(|| BrokenIr(format!("{value} is used before it is defined")))
     };
+    let mut commits = Vec::new();
     for (id, node) in &graph.nodes {
         for &operand in node.call.operands() {
             get(&lowered, operand)?;
         }
         let call = node.call.with_operands(|&operand| get(&lowered, operand).expect("checked above"));
+        if let Some(commit) = Commit::of(&call) {
+            commits.push((builder.graph().nodes.next_key(), commit));
+            continue;
+        }
         let fused = machine.fuses_dropout.then(|| dropout(&mut builder, graph, id, |value| get(&lowered, value).ok()));
         let results =
             fused.flatten().unwrap_or_else(|| lower_call(&mut builder, call, &graph.result_types(id), machine));
@@ -62,7 +67,7 @@ pub fn lower_for(graph: &Graph, machine: Machine) -> Result<prim::Graph, Compile
     }
     let outputs = graph.outputs.iter().map(|&output| get(&lowered, output)).collect::<Result<_, _>>()?;
     let overwrites = graph.overwrites.iter().map(|&(input, value)| Ok((input, get(&lowered, value)?)));
-    Ok(builder.finish(outputs, overwrites.collect::<Result<_, BrokenIr>>()?))
+    Ok(prim::Graph { commits, ..builder.finish(outputs, overwrites.collect::<Result<_, BrokenIr>>()?) })
 }
 
 fn lower_call(

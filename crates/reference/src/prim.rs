@@ -22,7 +22,7 @@ pub fn interpret(graph: &Graph, inputs: &[Tensor], bindings: &mut Bindings) -> R
     interpret_with(graph, inputs, bindings, &mut matrix_products)
 }
 
-/// Runs the nodes that an output, an overwrite, a check or an effect needs.
+/// Runs the nodes that an output, an overwrite, a commit, a check or an effect needs.
 ///
 /// A symbol that stands alone as a size of an input or of a library's result is bound here. The caller binds others.
 pub fn interpret_with(
@@ -31,15 +31,30 @@ pub fn interpret_with(
     bindings: &mut Bindings,
     library: &mut Library,
 ) -> Result<Results, RunError> {
+    let mut inputs = inputs.to_vec();
+    Ok(Results { outputs: interpret_in_place(graph, &mut inputs, bindings, library)?, inputs })
+}
+
+/// As [`interpret_with`], and leaves in `inputs` what the caller finds there, also after a failure.
+pub fn interpret_in_place(
+    graph: &Graph,
+    inputs: &mut [Tensor],
+    bindings: &mut Bindings,
+    library: &mut Library,
+) -> Result<Vec<Tensor>, RunError> {
     graph.verify()?;
     ensure!(inputs.len() == graph.inputs.len(), "the graph takes {} inputs", graph.inputs.len());
     let mut given = SecondaryMap::<Value, Option<Tensor>>::new();
-    for (&value, tensor) in graph.inputs.iter().zip(inputs) {
+    for (&value, tensor) in graph.inputs.iter().zip(&*inputs) {
         bind_sizes(graph.ty(value), tensor, bindings);
         given[value] = Some(tensor.clone());
     }
     let (live, mut machine) = (live_values(graph), Machine { values: PrimaryMap::new(), bindings });
+    let mut commits = graph.commits.iter().peekable();
     for (value, node) in &graph.nodes {
+        while let Some((_, commit)) = commits.next_if(|(before, _)| *before <= value) {
+            commit.contents.into_iter().for_each(|contents| inputs[commit.input] = machine.values[contents].clone());
+        }
         let tensor = match (&node.prim, given[value].take()) {
             (_, Some(tensor)) => {
                 let fits =
@@ -59,9 +74,8 @@ pub fn interpret_with(
         };
         machine.values.push(tensor);
     }
-    let mut inputs = inputs.to_vec();
     graph.overwrites.iter().for_each(|&(input, value)| inputs[input] = machine.values[value].clone());
-    Ok(Results { outputs: graph.outputs.iter().map(|&output| machine.values[output].clone()).collect(), inputs })
+    Ok(graph.outputs.iter().map(|&output| machine.values[output].clone()).collect())
 }
 
 fn nothing() -> Tensor {
@@ -83,6 +97,7 @@ fn live_values(graph: &Graph) -> EntitySet<Value> {
     for &value in graph.outputs.iter().chain(graph.overwrites.iter().map(|(_, value)| value)) {
         live.insert(value);
     }
+    live.extend(graph.commits.iter().filter_map(|(_, commit)| commit.contents));
     for (value, Node { prim, .. }) in graph.nodes.iter().rev() {
         let acts =
             matches!(prim, Prim::Check { .. }) || matches!(prim, Prim::Call(call) if call.effect != Effect::Pure);

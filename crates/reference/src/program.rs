@@ -17,29 +17,30 @@ pub fn interpret(
     bindings: &mut Bindings,
     library: &mut Library,
 ) -> Result<Results, RunError> {
+    let mut inputs = inputs.to_vec();
+    Ok(Results { outputs: interpret_in_place(program, &mut inputs, bindings, library)?, inputs })
+}
+
+/// As [`interpret`], and leaves in `inputs` what the caller finds there, also after a failure.
+pub fn interpret_in_place(
+    program: &Program,
+    inputs: &mut [Tensor],
+    bindings: &mut Bindings,
+    library: &mut Library,
+) -> Result<Vec<Tensor>, RunError> {
     let mut machine = Machine { program, bindings, memory: BTreeMap::new() };
-    for (&buffer, tensor) in program.inputs.iter().zip(inputs) {
+    for (&buffer, tensor) in program.inputs.iter().zip(&*inputs) {
         machine.allocate(buffer)?;
         machine.write(&whole(buffer), tensor)?;
     }
-    for step in &program.steps {
-        match step {
-            Step::Allocate(buffer) => machine.allocate(*buffer)?,
-            Step::Reuse { from, to } => {
-                let bytes = machine.take(*from)?;
-                machine.memory.insert(*to, bytes);
-            }
-            Step::Release(buffer) => drop(machine.take(*buffer)?),
-            Step::Launch(launch) => machine.launch(launch)?,
-            Step::Call(call) => machine.call(call, library)?,
+    let outcome = program.steps.iter().try_for_each(|step| machine.step(step, library));
+    for (&buffer, tensor) in program.inputs.iter().zip(inputs) {
+        if machine.memory.contains_key(&buffer) {
+            *tensor = machine.read(&whole(buffer))?;
         }
     }
-    let outputs = program.outputs.iter().map(|view| machine.read(view)).collect::<Result<_, _>>()?;
-    let now = |(&buffer, before): (&Buffer, &Tensor)| match machine.memory.contains_key(&buffer) {
-        true => machine.read(&whole(buffer)),
-        false => Ok(before.clone()),
-    };
-    Ok(Results { outputs, inputs: program.inputs.iter().zip(inputs).map(now).collect::<Result<_, _>>()? })
+    outcome?;
+    program.outputs.iter().map(|view| machine.read(view)).collect()
 }
 
 fn whole(buffer: Buffer) -> View {
@@ -53,6 +54,20 @@ struct Machine<'a> {
 }
 
 impl Machine<'_> {
+    fn step(&mut self, step: &Step, library: &mut Library) -> Result<(), RunError> {
+        match step {
+            Step::Allocate(buffer) => self.allocate(*buffer)?,
+            Step::Reuse { from, to } => {
+                let bytes = self.take(*from)?;
+                self.memory.insert(*to, bytes);
+            }
+            Step::Release(buffer) => drop(self.take(*buffer)?),
+            Step::Launch(launch) => self.launch(launch)?,
+            Step::Call(call) => self.call(call, library)?,
+        }
+        Ok(())
+    }
+
     fn dtype(&self, buffer: Buffer) -> DType {
         self.program.buffers[buffer].dtype
     }

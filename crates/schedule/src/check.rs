@@ -1,12 +1,15 @@
 //! Proves that a plan means what its schedule does. It shares no code with the planner.
 //!
 //! It runs the program on names instead of numbers: each piece of memory holds one of the schedule's buffers, or
-//! nothing. Every read must find the buffer that the schedule's task reads there.
+//! nothing. Every read must find the buffer that the schedule's task reads there. Wherever a step may fail, and in the
+//! end, every input that is written must hold what the schedule has committed to it by then.
+
+use std::ops::RangeInclusive;
 
 use cranelift_entity::{EntitySet, SecondaryMap};
 use firesteel_ir::kernel::{Action, Address, Kernel, Op};
 use firesteel_ir::program::{Buffer, Launch, Param, Step, View};
-use firesteel_ir::{BrokenIr, Call, Size, TensorType, ensure};
+use firesteel_ir::{BrokenIr, Call, Commit, Size, TensorType, ensure};
 
 use crate::{Origin, Plan, Purpose, Schedule, Task, Work};
 
@@ -14,30 +17,47 @@ pub fn check(schedule: &Schedule, plan: &Plan) -> Result<(), BrokenIr> {
     let program = &plan.program;
     ensure!(program.inputs == schedule.inputs && program.buffers == schedule.buffers, "the plan has other buffers");
     ensure!(program.steps.len() == plan.purposes.len(), "a step has no purpose");
-    let mut machine = Machine { schedule, memory: SecondaryMap::new(), read_only: EntitySet::new() };
-    for &input in &schedule.inputs {
-        machine.memory[input] = Memory::Holds(input);
-        machine.read_only.extend(schedule.overwrites.iter().all(|pair| pair.0 != input).then_some(input));
-    }
-    let mut due = (0..schedule.tasks.len()).filter(|&index| !matches!(schedule.tasks[index].work, Work::Nothing));
-    for (step, &purpose) in program.steps.iter().zip(&plan.purposes) {
+    let mut machine = Machine::new(schedule);
+    let (mut due, mut stamps) = (schedule.tasks.iter().enumerate(), program.stamps.iter());
+    // Passes the tasks that have no step, at the given positions among the steps, and gives the one after them.
+    let mut advance = |machine: &mut Machine, between: RangeInclusive<usize>| {
+        for (index, task) in due.by_ref() {
+            match task.work {
+                Work::Launch(..) | Work::Call(_) => return Ok(Some(index)),
+                Work::Commit(Commit { input, contents, stamp }) => {
+                    let input = schedule.inputs[input];
+                    let is_it = |&(at, buffer, given)| between.contains(&at) && (buffer, given) == (input, stamp);
+                    ensure!(stamps.next().is_some_and(is_it), "the stamp of task {index} is missing or misplaced");
+                    ensure!(machine.memory[input] != Memory::Absent, "{input} is stamped after its release");
+                    contents.into_iter().for_each(|contents| machine.commit(input, contents));
+                }
+                Work::Nothing => {}
+            }
+        }
+        ensure!(stamps.next().is_none(), "a stamp has no commit");
+        Ok::<_, BrokenIr>(None)
+    };
+    let mut after_task = 0;
+    for (at, (step, &purpose)) in program.steps.iter().zip(&plan.purposes).enumerate() {
         match purpose {
             Purpose::Memory => machine.manage(step)?,
             Purpose::Copy { from, to } => machine.copy(step, from, to)?,
             Purpose::Task(index) => {
-                ensure!(due.next() == Some(index), "task {index} runs out of turn");
+                ensure!(advance(&mut machine, after_task..=at)? == Some(index), "task {index} runs out of turn");
                 machine.run(&schedule.tasks[index], step, &program.kernels)?;
+                after_task = at + 1;
             }
         }
     }
-    ensure!(due.next().is_none(), "a task never runs");
+    ensure!(advance(&mut machine, after_task..=program.steps.len())?.is_none(), "a task never runs");
     ensure!(program.outputs.len() == schedule.outputs.len(), "an output is missing");
     let mut returned = EntitySet::new();
     for (meant, given) in schedule.outputs.iter().zip(&program.outputs) {
         machine.read_view(meant, given)?;
         ensure!(returned.insert(given.buffer) && !schedule.inputs.contains(&given.buffer), "an output shares memory");
     }
-    schedule.overwrites.iter().try_for_each(|&(input, contents)| machine.read(contents, input))
+    schedule.overwrites.iter().for_each(|&(input, contents)| machine.commit(input, contents));
+    machine.show_inputs()
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -52,9 +72,42 @@ struct Machine<'a> {
     schedule: &'a Schedule,
     memory: SecondaryMap<Buffer, Memory>,
     read_only: EntitySet<Buffer>,
+    /// For each input that is written, what the caller must find there if the run ends now.
+    committed: SecondaryMap<Buffer, Option<Buffer>>,
+    /// The memory that was written or committed to since the run last could have ended.
+    changed: Vec<Buffer>,
 }
 
-impl Machine<'_> {
+impl<'a> Machine<'a> {
+    fn new(schedule: &'a Schedule) -> Self {
+        let (memory, read_only, committed, changed) = Default::default();
+        let mut machine = Self { schedule, memory, read_only, committed, changed };
+        schedule.writes().for_each(|(_, input, _)| machine.committed[input] = Some(input));
+        for &input in &schedule.inputs {
+            machine.memory[input] = Memory::Holds(input);
+            machine.read_only.extend(machine.committed[input].is_none().then_some(input));
+        }
+        machine
+    }
+
+    fn commit(&mut self, input: Buffer, contents: Buffer) {
+        self.committed[input] = Some(contents);
+        self.changed.push(input);
+    }
+
+    fn store(&mut self, memory: Buffer, contents: Memory) {
+        self.memory[memory] = contents;
+        self.changed.push(memory);
+    }
+
+    /// Checks what the caller finds if the run ends here.
+    fn show_inputs(&mut self) -> Result<(), BrokenIr> {
+        for memory in std::mem::take(&mut self.changed) {
+            self.committed[memory].map_or(Ok(()), |contents| self.read(contents, memory))?;
+        }
+        Ok(())
+    }
+
     fn ty(&self, buffer: Buffer) -> &TensorType {
         &self.schedule.buffers[buffer]
     }
@@ -133,7 +186,7 @@ impl Machine<'_> {
         ensure!(named && !self.read_only.contains(to), "a copy to {to} is not allowed");
         ensure!(self.memory[from] != Memory::Absent && self.memory[to] != Memory::Absent, "a copy has no memory");
         self.fits(from, to)?;
-        self.memory[to] = self.memory[from];
+        self.store(to, self.memory[from]);
         Ok(())
     }
 
@@ -149,8 +202,9 @@ impl Machine<'_> {
             self.before_write(task, buffer, memory)?;
             ensure!(written.iter().all(|&(b, m)| (b == buffer) == (m == memory)), "two results share {memory}");
         }
-        written.into_iter().for_each(|(buffer, memory)| self.memory[memory] = Memory::Holds(buffer));
-        Ok(())
+        written.into_iter().for_each(|(buffer, memory)| self.store(memory, Memory::Holds(buffer)));
+        // A step that fails may have made any of its stores.
+        if task.may_fail() { self.show_inputs() } else { Ok(()) }
     }
 
     /// Checks the reads, and returns the writes as (buffer, memory).

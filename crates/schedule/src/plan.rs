@@ -4,7 +4,7 @@
 use cranelift_entity::{EntitySet, SecondaryMap};
 use firesteel_ir::kernel::{self, Action, Address, Axis, Inst, Int, Kernel, Op, Write};
 use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View};
-use firesteel_ir::{Arg, Call, DType, Effect, SourceLoc, TensorType};
+use firesteel_ir::{Arg, Call, Commit, DType, Effect, SourceLoc, TensorType};
 use rustc_hash::FxHashMap;
 
 use crate::{Origin, Schedule, Task, Work};
@@ -40,6 +40,7 @@ pub fn plan(schedule: &Schedule) -> Plan {
     planner.held.extend(schedule.inputs.iter().copied());
     planner.owned.extend(schedule.donated.iter().copied());
     planner.keep_updates_in_inputs();
+    planner.hold_written_inputs();
     for &input in &schedule.inputs {
         planner.release_if_dead(input, None);
     }
@@ -47,9 +48,7 @@ pub fn plan(schedule: &Schedule) -> Plan {
         planner.task(index, task);
     }
     for &(input, contents) in &schedule.overwrites {
-        if planner.memory(contents) != input {
-            planner.copy(contents, input);
-        }
+        planner.write(input, contents);
     }
     planner.plan.program.outputs = schedule.outputs.clone();
     planner.plan
@@ -64,6 +63,28 @@ fn last_uses(schedule: &Schedule) -> SecondaryMap<Buffer, Option<usize>> {
     let results = schedule.outputs.iter().map(|view| view.buffer).chain(schedule.overwrites.iter().map(|pair| pair.1));
     results.for_each(|buffer| last_use[buffer] = Some(usize::MAX));
     last_use
+}
+
+/// One time that an input gets new contents.
+struct InputWrite {
+    /// The task that commits them, or one past the last.
+    at: usize,
+    input: Buffer,
+    old: Buffer,
+    new: Buffer,
+    /// The last task before `at` at which the caller may get to see `old`.
+    fence: Option<usize>,
+}
+
+fn input_writes(schedule: &Schedule) -> Vec<InputWrite> {
+    let failures: Vec<usize> = (0..schedule.tasks.len()).filter(|&index| schedule.tasks[index].may_fail()).collect();
+    let mut latest = FxHashMap::default();
+    let describe = |(at, input, new)| {
+        let (committed, old) = latest.insert(input, (Some(at), new)).unwrap_or((None, input));
+        let failure = failures[..failures.partition_point(|&index| index < at)].last().copied();
+        InputWrite { at, input, old, new, fence: committed.max(failure) }
+    };
+    schedule.writes().map(describe).collect()
 }
 
 struct Planner<'a> {
@@ -89,29 +110,57 @@ impl Planner<'_> {
         self.plan.purposes.push(purpose);
     }
 
-    /// Runs a chain of updates from an input to its new contents in the input itself, if each link may overwrite the
-    /// one before, and nothing can fail with the input half written.
+    /// Runs a chain of updates from an input's old contents to its new ones in the input itself, if each link may
+    /// overwrite the one before, nothing can fail with the input half written, and the next write comes late enough.
     fn keep_updates_in_inputs(&mut self) {
         let schedule = self.schedule;
-        let last_failure = schedule.tasks.iter().rposition(Task::may_fail);
         let mut origins = FxHashMap::default();
         for (index, task) in schedule.tasks.iter().enumerate() {
             origins.extend(task.defines.iter().map(|&(buffer, origin)| (buffer, (index, origin))));
         }
-        let is_output = |buffer| schedule.outputs.iter().any(|view| view.buffer == buffer);
-        for &(input, contents) in &schedule.overwrites {
-            let (mut chain, mut link) = (Vec::new(), contents);
+        let mut outputs = EntitySet::new();
+        outputs.extend(schedule.outputs.iter().map(|view| view.buffer));
+        // For each input, the task that next writes its memory, and the buffer that it computes there, if it is no copy.
+        let mut next_writes: FxHashMap<Buffer, (usize, Option<Buffer>)> = FxHashMap::default();
+        for InputWrite { at, input, old, new, fence } in input_writes(schedule).into_iter().rev() {
+            let (mut chain, mut link) = (Vec::new(), new);
             while let Some(&(index, Origin::Continues(from))) = origins.get(&link)
-                && Some(index) > last_failure
+                && Some(index) > fence
+                && self.home[link].is_none()
                 && self.may_overwrite(index, from, link)
             {
-                chain.push(std::mem::replace(&mut link, from));
+                chain.push((index, std::mem::replace(&mut link, from)));
             }
-            if link == input && schedule.buffers[input].is_native() && !is_output(contents) {
-                chain.into_iter().for_each(|link| self.home[link] = Some(input));
+            let is_gone_in_time = next_writes.get(&input).is_none_or(|&(index, heir)| {
+                self.last_use[new] < Some(index) || heir.is_some_and(|heir| self.may_overwrite(index, new, heir))
+            });
+            if link != old || !schedule.buffers[input].is_native() || outputs.contains(new) || !is_gone_in_time {
+                chain.clear();
+            }
+            let first = match (chain.last(), origins.get(&new)) {
+                (Some(&(index, link)), _) => (index, Some(link)),
+                (None, Some(&(index, Origin::Replaces(_)))) => (index, Some(new)),
+                _ => (at, None),
+            };
+            next_writes.insert(input, first);
+            chain.into_iter().for_each(|(_, link)| self.home[link] = Some(input));
+        }
+    }
+
+    fn hold_written_inputs(&mut self) {
+        let schedule = self.schedule;
+        for task in &schedule.tasks {
+            if let Work::Commit(commit) = task.work {
+                self.last_use[schedule.inputs[commit.input]] = Some(usize::MAX);
             }
         }
         schedule.overwrites.iter().for_each(|&(input, _)| self.last_use[input] = Some(usize::MAX));
+    }
+
+    fn write(&mut self, input: Buffer, contents: Buffer) {
+        if self.memory(contents) != input {
+            self.copy(contents, input);
+        }
     }
 
     /// Whether task `index` is the last to need `from`, and gives the same results if `to` is the same memory.
@@ -146,6 +195,11 @@ impl Planner<'_> {
                 let call = Call { results: call.results.clone(), ..call.with_operands(|view| self.view(view)) };
                 self.push(Step::Call(call), Purpose::Task(index));
             }
+            &Work::Commit(Commit { input, contents, stamp }) => {
+                let input = self.schedule.inputs[input];
+                contents.into_iter().for_each(|contents| self.write(input, contents));
+                self.plan.program.stamps.push((self.plan.program.steps.len(), input, stamp));
+            }
             Work::Nothing => {}
         }
         for buffer in task.needs().into_iter().chain(task.defines.iter().map(|&(buffer, _)| buffer)) {
@@ -157,8 +211,8 @@ impl Planner<'_> {
     fn provide(&mut self, index: usize, task: &Task, buffer: Buffer, origin: Origin) -> Option<Buffer> {
         let buffers = &self.schedule.buffers;
         let donor = match origin {
-            Origin::Replaces(input) => {
-                self.home[buffer] = Some(input);
+            Origin::Replaces(old) => {
+                self.home[buffer] = Some(self.memory(old));
                 return None;
             }
             Origin::Library => {

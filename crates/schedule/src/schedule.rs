@@ -3,7 +3,7 @@
 use cranelift_entity::{EntitySet, PrimaryMap};
 use firesteel_ir::kernel::Kernel;
 use firesteel_ir::program::{Buffer, Launch, Param, View};
-use firesteel_ir::{BrokenIr, Call, Effect, TensorType, ensure};
+use firesteel_ir::{BrokenIr, Call, Commit, Effect, TensorType, ensure};
 
 #[derive(Clone, Debug, Default)]
 pub struct Schedule {
@@ -29,6 +29,8 @@ pub enum Work {
     Launch(Kernel, Launch),
     /// An operand in [`Call::writes`] is a buffer that the task defines.
     Call(Call<View>),
+    /// Its contents are laid out as those of an overwrite are. Tasks that may fail stay on their side of it.
+    Commit(Commit<Buffer>),
     /// The task's buffers have no elements to compute.
     Nothing,
 }
@@ -40,7 +42,7 @@ pub enum Origin {
     Fresh,
     /// The elements of another buffer, in memory order.
     Continues(Buffer),
-    /// It is the new contents of this input, which no later task reads.
+    /// It is the new contents of an input, whose memory held this buffer, which no later task reads.
     Replaces(Buffer),
     /// The library makes it.
     Library,
@@ -58,18 +60,19 @@ impl Task {
                 launch.buffers.iter().chain(elements).copied().collect()
             }
             Work::Call(call) => call.operands().iter().map(|view| view.buffer).collect(),
+            Work::Commit(commit) => commit.contents.into_iter().collect(),
             Work::Nothing => Vec::new(),
         };
         reads.retain(|read| self.defines.iter().all(|(defined, _)| defined != read));
         reads
     }
 
-    /// Those, and the buffers that it continues or replaces.
+    /// Those, and the buffers that it continues.
     pub fn needs(&self) -> Vec<Buffer> {
         let mut needs = self.reads();
         needs.extend(self.defines.iter().filter_map(|(_, origin)| match origin {
-            Origin::Continues(from) | Origin::Replaces(from) => Some(*from),
-            Origin::Fresh | Origin::Library => None,
+            Origin::Continues(from) => Some(*from),
+            Origin::Fresh | Origin::Replaces(_) | Origin::Library => None,
         }));
         needs
     }
@@ -78,12 +81,21 @@ impl Task {
         match &self.work {
             Work::Launch(_, launch) => !launch.failures.is_empty(),
             Work::Call(call) => call.effect != Effect::Pure,
-            Work::Nothing => false,
+            Work::Commit(_) | Work::Nothing => false,
         }
     }
 }
 
 impl Schedule {
+    /// Each time that an input gets new contents, as (task, input, contents). Overwrites come after the last task.
+    pub fn writes(&self) -> impl Iterator<Item = (usize, Buffer, Buffer)> {
+        let commits = self.tasks.iter().enumerate().filter_map(|(index, task)| match task.work {
+            Work::Commit(Commit { input, contents, .. }) => Some((index, self.inputs[input], contents?)),
+            _ => None,
+        });
+        commits.chain(self.overwrites.iter().map(|&(input, contents)| (self.tasks.len(), input, contents)))
+    }
+
     pub fn verify(&self) -> Result<(), BrokenIr> {
         let mut defined: EntitySet<Buffer> = EntitySet::new();
         defined.extend(self.inputs.iter().copied());

@@ -8,12 +8,13 @@
 
 use std::sync::Arc;
 
+use firesteel_ir::Stamp;
 use firesteel_ir::graph::{Graph, Node, Value, ValueInfo};
 use rustc_hash::FxHashMap;
 
 use crate::call::Operand;
 use crate::parser::Parser;
-use crate::printer::{Printer, commas, tag, tag_list};
+use crate::printer::{Printer, commas, nonzero, tag, tag_list};
 use crate::{Parsed, Text};
 
 impl Text for Graph {
@@ -70,7 +71,18 @@ impl Printer {
     }
 }
 
+pub fn print_stamp(Stamp { versions, tracked }: Stamp) -> String {
+    tag_list("versions", nonzero(versions)) + &tag("tracked", tracked)
+}
+
 impl Parser<'_> {
+    /// Ends the line.
+    pub fn stamp(&mut self) -> Parsed<Stamp> {
+        let versions = self.tagged("!versions", Self::number)?.unwrap_or(0);
+        let stamp = Stamp { versions, tracked: self.eat("!tracked")? };
+        self.end_of_line().map(|()| stamp)
+    }
+
     pub fn overwrites<V: Operand + Eq + std::hash::Hash>(&mut self, inputs: &[V]) -> Parsed<Vec<(usize, V)>> {
         let positions: FxHashMap<&V, usize> = inputs.iter().zip(0..).collect();
         let mut overwrites = Vec::new();

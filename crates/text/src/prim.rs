@@ -4,15 +4,17 @@
 //! p3: f32[3, 2] = mul p2, p2
 //! p4: f32[3, 1] = reduce sum p3, [1]
 //! p5: f32[2, 3] = update p4 into p0[1, i0] !add
+//! commit p0, p5 !versions(1)
 //! p6: bool[2] = check p7, p1, index "{witness} is not below {bound}" 3
 //! p9: f32[2, 2] = call aten.mm.default p0, p3
 //! ```
 //! A library call and its results share a line, on which only the results have names.
 
 use firesteel_ir::prim::{Coord, Failure, Graph, Node, Prim, Value};
-use firesteel_ir::{DType, Device, Size, TensorType};
+use firesteel_ir::{Commit, DType, Device, Size, TensorType};
 
 use crate::call::print_op;
+use crate::graph::print_stamp;
 use crate::names::{ERRORS, REDUCTIONS, element_op, element_op_name, name_of};
 use crate::parser::Parser;
 use crate::printer::{Printer, commas, nonzero, quote, tag, tag_list};
@@ -22,7 +24,15 @@ use crate::{Parsed, Text};
 impl Text for Graph {
     fn print(&self, printer: &mut Printer) {
         let define = |printer: &mut Printer, &value: &Value| printer.definition(value, self.ty(value));
+        let mut commits = self.commits.iter().peekable();
+        let mut print_commits = |printer: &mut Printer, next: Value| {
+            while let Some((_, Commit { input, contents, stamp })) = commits.next_if(|(before, _)| *before <= next) {
+                let named = commas([self.inputs[*input]].into_iter().chain(*contents));
+                printer.line(format!("commit {named}{}", print_stamp(*stamp)));
+            }
+        };
         for (value, Node { prim, op, loc, .. }) in &self.nodes {
+            print_commits(printer, value);
             let (results, own_op) = match prim {
                 Prim::Result(_) => continue,
                 Prim::Call(call) => (printer.results(&call.results, define), &*call.op),
@@ -32,12 +42,21 @@ impl Text for Graph {
             let line = format!("{results} {}{origin}", print_prim(printer, prim));
             printer.line_at(line, loc);
         }
+        print_commits(printer, self.nodes.next_key());
         printer.ending(&self.inputs, &self.overwrites, &self.outputs);
     }
 
     fn parse(p: &mut Parser) -> Parsed<Self> {
         let mut graph = Graph::default();
         while !matches!(p.next.text, "overwrite" | "return") {
+            if p.eat("commit")? {
+                let (name, input) = (p.next, p.operand::<Value>()?);
+                let input =
+                    graph.inputs.binary_search(&input).map_err(|_| p.error(name, "only an input is committed"))?;
+                let commit = Commit { input, contents: p.given(",", Parser::operand)?, stamp: p.stamp()? };
+                graph.commits.push((graph.nodes.next_key(), commit));
+                continue;
+            }
             let (results, value) = (p.results("p", |_| Ok(()))?, graph.nodes.next_key());
             if p.eat("call")? {
                 let mut call = p.call()?;

@@ -5,6 +5,7 @@
 //! }
 //! b0: f32[8] = input
 //! b1: f32[8] = allocate
+//! stamp b0 !versions(1)                            # if a later step fails
 //! launch k0 "exp" cpu (b0, b1) (s0, b2[3])         # buffers, then parameters
 //! fails index "{witness} is out of range" 8        # one line for each code of a fault
 //! b3: f32[2, 4] = reuse b1
@@ -17,6 +18,7 @@ use firesteel_ir::kernel::Kernel;
 use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View, Window};
 
 use crate::call::Operand;
+use crate::graph::print_stamp;
 use crate::parser::Parser;
 use crate::printer::{Printer, commas, quote};
 use crate::{Parsed, Text};
@@ -53,7 +55,14 @@ impl Text for Program {
             printer.line(line);
         };
         self.inputs.iter().for_each(|&input| define_as(printer, input, "input"));
-        for step in &self.steps {
+        let mut stamps = self.stamps.iter().peekable();
+        let mut print_stamps = |printer: &mut Printer, next: usize| {
+            while let Some(&(_, input, stamp)) = stamps.next_if(|(before, ..)| *before <= next) {
+                printer.line(format!("stamp {input}{}", print_stamp(stamp)));
+            }
+        };
+        for (at, step) in self.steps.iter().enumerate() {
+            print_stamps(printer, at);
             match step {
                 &Step::Allocate(buffer) => define_as(printer, buffer, "allocate"),
                 &Step::Reuse { from, to } => define_as(printer, to, &format!("reuse {from}")),
@@ -66,6 +75,7 @@ impl Text for Program {
                 }
             }
         }
+        print_stamps(printer, self.steps.len());
         let outputs = commas(self.outputs.iter().map(|output| output.print(printer)));
         printer.line(format!("return {outputs}"));
     }
@@ -79,6 +89,8 @@ impl Text for Program {
                 program.kernels.push(p.block(Kernel::parse)?);
             } else if p.eat("launch")? {
                 program.steps.push(Step::Launch(launch(p, &program)?));
+            } else if p.eat("stamp")? {
+                program.stamps.push((program.steps.len(), p.operand()?, p.stamp()?));
             } else if p.eat("release")? {
                 program.steps.push(Step::Release(p.undefine("b")?));
                 p.end_of_line()?;

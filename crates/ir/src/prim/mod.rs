@@ -11,7 +11,7 @@ pub use builder::Builder;
 use cranelift_entity::{PrimaryMap, entity_impl};
 use smallvec::SmallVec;
 
-use crate::{Call, Element, ElementOp, ErrorKind, Reduction, Scalar, Size, SourceLoc, TensorType};
+use crate::{Call, Commit, Element, ElementOp, ErrorKind, Reduction, Scalar, Size, SourceLoc, TensorType};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Value(u32);
@@ -26,6 +26,8 @@ pub struct Graph {
     pub outputs: Vec<Value>,
     /// What the caller's tensors hold in the end, as (position in `inputs`, value).
     pub overwrites: Vec<(usize, Value)>,
+    /// What they hold if a check or a call fails. Each comes with the node that it precedes, and they are in order.
+    pub commits: Vec<(Value, Commit<Value>)>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

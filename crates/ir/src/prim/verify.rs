@@ -1,7 +1,7 @@
 //! Checks the order, dtypes, devices and ranks of a graph of primitives, and its sizes where they are constant.
 
 use super::{Coord, Graph, Node, Prim, Value};
-use crate::{BrokenIr, DType, Device, Size, ensure};
+use crate::{BrokenIr, Commit, DType, Device, Size, ensure};
 
 impl Graph {
     pub fn verify(&self) -> Result<(), BrokenIr> {
@@ -12,7 +12,14 @@ impl Graph {
         let results = self.outputs.iter().chain(self.overwrites.iter().map(|(_, value)| value));
         ensure!(results.chain(&self.inputs).all(|&value| self.nodes.is_valid(value)), "an output is not defined");
         ensure!(self.overwrites.iter().all(|(input, _)| *input < self.inputs.len()), "an overwrite has no input");
-        for &(input, value) in &self.overwrites {
+        ensure!(self.commits.is_sorted_by_key(|&(before, _)| before), "the commits are out of order");
+        let mut writes = self.overwrites.clone();
+        for &(before, Commit { input, contents, .. }) in &self.commits {
+            let is_defined = contents.is_none_or(|contents| contents < before && self.nodes.is_valid(contents));
+            ensure!(is_defined && input < self.inputs.len(), "the commit before {before} is not defined");
+            writes.extend(contents.map(|contents| (input, contents)));
+        }
+        for (input, value) in writes {
             let (old, new) = (self.ty(self.inputs[input]), self.ty(value));
             ensure!((old.dtype, old.rank()) == (new.dtype, new.rank()), "{value} is a {new}, and overwrites a {old}");
         }

@@ -6,7 +6,7 @@
 
 use cranelift_entity::{EntitySet, SecondaryMap};
 use firesteel_ir::prim::{Prim, Value};
-use firesteel_ir::{Call, Effect, Outcome};
+use firesteel_ir::{Call, Commit, Effect, Outcome};
 
 use super::domain::Domain;
 use super::prepare::is_empty;
@@ -22,6 +22,7 @@ const TINY: i64 = 1024;
 pub enum Group {
     Kernel(Domain),
     Call(Value),
+    Commit(Commit<Value>),
     /// A stage with no elements.
     Empty(Value),
 }
@@ -38,7 +39,7 @@ pub struct Groups<'a> {
     overwritten: EntitySet<Value>,
     tiny: Vec<Value>,
     /// The first positions after the last call that binds a symbol, the last ordered one, and the last step that may
-    /// fail.
+    /// fail. A commit counts as both of the latter.
     after_symbols: usize,
     after_ordered: usize,
     after_failures: usize,
@@ -57,7 +58,11 @@ impl<'a> Groups<'a> {
             after_ordered: 0,
             after_failures: 0,
         };
+        let mut commits = stages.graph.commits.iter().peekable();
         for (value, node) in &stages.graph.nodes {
+            while let Some(&(_, commit)) = commits.next_if(|(before, _)| *before == value) {
+                groups.add_commit(commit);
+            }
             match &node.prim {
                 Prim::Call(call) => groups.add_call(value, call),
                 _ if stages.get(value).is_none() => {}
@@ -105,6 +110,12 @@ impl<'a> Groups<'a> {
         }
     }
 
+    fn add_commit(&mut self, commit: Commit<Value>) {
+        self.list.push(Some(Group::Commit(commit)));
+        (self.after_ordered, self.after_failures) = (self.list.len(), self.list.len());
+        self.overwritten.extend(commit.contents.and_then(|contents| self.stages.evicted(contents)));
+    }
+
     fn add_stage(&mut self, stage: Value) {
         let stages = self.stages;
         let joined = self.candidates(stage).into_iter().find_map(|at| Some((at, self.grown(at, stage)?)));
@@ -123,7 +134,7 @@ impl<'a> Groups<'a> {
         }
         self.overwritten.extend(base);
         self.draw_in_producers(stage);
-        self.overwritten.extend(stages.replaced_input(stage));
+        self.overwritten.extend(stages.replaced(stage));
         if matches!(stages.graph.nodes[stage].prim, Prim::Check { .. }) {
             self.after_failures = self.after_failures.max(self.after(stage));
         }
@@ -161,9 +172,9 @@ impl<'a> Groups<'a> {
             earliest =
                 self.readers[base].iter().map(|&r| self.after(r)).fold(earliest.max(self.after(base)), usize::max);
         }
-        if let Some(input) = stages.replaced_input(stage) {
+        if let Some(old) = stages.replaced(stage) {
             earliest =
-                self.readers[input].iter().map(|&r| self.at(r)).fold(earliest.max(self.after_failures), usize::max);
+                self.readers[old].iter().map(|&r| self.at(r)).fold(earliest.max(self.after_failures), usize::max);
         }
         let checks = matches!(stages.graph.nodes[stage].prim, Prim::Check { .. });
         if checks { earliest.max(self.after_ordered) } else { earliest }
@@ -200,7 +211,7 @@ impl<'a> Groups<'a> {
 
     fn extended(&self, domain: &Domain, stage: Value) -> Option<Domain> {
         let grown = domain.with(self.stages, stage)?;
-        self.stages.replaced_input(stage).is_none_or(|input| grown.reads_in_step(self.stages, input)).then_some(grown)
+        self.stages.replaced(stage).is_none_or(|old| grown.reads_in_step(self.stages, old)).then_some(grown)
     }
 
     fn may_share_a_kernel(&self, members: &[Value]) -> bool {
@@ -239,7 +250,7 @@ impl<'a> Groups<'a> {
         let acts = matches!(stages.graph.nodes[stage].prim, Prim::Check { .. } | Prim::Update { .. });
         let waits = |&reader: &Value| self.position[reader] == self.position[stage] || self.at(reader) >= to;
         !acts
-            && stages.replaced_input(stage).is_none()
+            && stages.replaced(stage).is_none()
             && !self.overwritten.contains(stage)
             && self.readers[stage].iter().all(waits)
             && stages.reads(stage).iter().all(|read| !self.overwritten.contains(read.source))

@@ -2,7 +2,8 @@
 //!
 //! 1. [`prepare`] puts the graph in the form that the others expect.
 //! 2. [`stages`] picks the values that get a loop nest of their own, and inlines the rest into them.
-//! 3. [`groups`] gathers stages that can walk one [`domain`], and orders the groups among the library calls.
+//! 3. [`groups`] gathers stages that can walk one [`domain`], and orders the groups among the library calls and
+//!    the commits.
 //! 4. [`kernel`] writes each group as a kernel. A stage that only its own group reads never reaches memory.
 
 mod domain;
@@ -63,6 +64,10 @@ impl Assembly<'_> {
                 let Prim::Call(call) = &stages.graph.nodes[*value].prim else { unreachable!("{value} is a call") };
                 self.call(call)
             }
+            Group::Commit(commit) => {
+                let commit = commit.map(|contents| self.buffer(stages.place(contents).root));
+                Task { work: Work::Commit(commit), defines: Vec::new() }
+            }
             Group::Empty(value) => Task { work: Work::Nothing, defines: vec![self.definition(*value)] },
             Group::Kernel(domain) => {
                 let stored: Vec<Value> = domain.stages().filter(|&stage| groups.is_stored(stage)).collect();
@@ -74,9 +79,9 @@ impl Assembly<'_> {
     }
 
     fn definition(&mut self, stage: Value) -> (Buffer, Origin) {
-        let origin = match (&self.stages.graph.nodes[stage].prim, self.stages.replaced_input(stage)) {
+        let origin = match (&self.stages.graph.nodes[stage].prim, self.stages.replaced(stage)) {
             (Prim::Update { base, .. }, _) => self.continuation(*base),
-            (_, Some(input)) => Origin::Replaces(self.buffer(input)),
+            (_, Some(old)) => Origin::Replaces(self.buffer(old)),
             _ => Origin::Fresh,
         };
         (self.buffer(stage), origin)

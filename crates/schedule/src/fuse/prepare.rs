@@ -4,56 +4,116 @@
 //! - each value that must fill a whole buffer (an output, the base of an update, an operand that a library
 //!   overwrites) is a `Copy` made for that one use, which fusion drops if the original can serve;
 //! - each overwrite is a `Copy` of a `Copy`, and the outer ones end the graph. The outer writes to the input; the
-//!   inner is where the value waits if it cannot be computed while the inputs are being overwritten.
+//!   inner is where the value waits if it cannot be computed while the inputs are being overwritten;
+//! - each commit stands right before a step that may fail, and its contents are such a pair of copies too;
+//! - what is in an input's memory before or after a commit is read only through its [`backup`].
 
-use cranelift_entity::{EntitySet, SecondaryMap};
+use std::collections::BTreeMap;
+
+use cranelift_entity::{EntityRef, EntitySet, SecondaryMap};
 use firesteel_ir::prim::{Coord, Graph, Node, Prim, Value};
-use firesteel_ir::{Arg, Call, Effect, Outcome, Size, TensorType};
+use firesteel_ir::{Arg, Call, Commit, Device, Effect, Outcome, Size, TensorType};
+use rustc_hash::FxHashMap;
 
 /// Past these, choosing among a concatenation's pieces at each element costs more than writing them one by one.
 const MOST_EQUAL_PIECES: usize = 8;
 const MOST_UNEQUAL_PIECES: usize = 3;
 
 pub fn prepare(source: &Graph) -> Graph {
-    let live = live_values(source);
-    let mut rewriter = Rewriter { graph: Graph::default(), renamed: SecondaryMap::new() };
-    for (value, node) in source.nodes.iter().filter(|(value, _)| live.contains(*value)) {
-        rewriter.renamed[value] = Some(rewriter.rewrite(node));
+    let commits = commits_by_failure(source);
+    let last_uses = last_uses(source, &commits);
+    let mut backed_up = EntitySet::new();
+    let written = commits.values().flatten().filter(|commit| commit.contents.is_some());
+    backed_up.extend(written.map(|commit| source.inputs[commit.input]).filter(|&input| source.ty(input).is_native()));
+    let (graph, renamed, committed) = Default::default();
+    let mut rewriter = Rewriter { source, last_uses: &last_uses, graph, renamed, committed };
+    for &input in &source.inputs {
+        let new = rewriter.rewrite(&source.nodes[input]);
+        rewriter.graph.inputs.push(new);
+        let read = if backed_up.contains(input) { rewriter.copy(new, source.ty(input).clone()) } else { new };
+        rewriter.renamed[input] = Some(read);
     }
-    rewriter.finish(source)
+    for (value, node) in source.nodes.iter().filter(|&(value, _)| last_uses[value].is_some()) {
+        if let Some(commits) = commits.get(&value) {
+            rewriter.commit(commits, value);
+        }
+        match &node.prim {
+            Prim::Input | Prim::Result(_) => {}
+            Prim::Call(call) => rewriter.call(call, node),
+            _ => rewriter.renamed[value] = Some(rewriter.rewrite(node)),
+        }
+    }
+    rewriter.finish()
+}
+
+/// The `Copy` that follows a value in an input's memory. It costs nothing, unless the value is needed after a commit
+/// has overwritten it.
+pub fn backup(resident: Value) -> Value {
+    Value::new(resident.index() + 1)
 }
 
 pub fn is_empty(ty: &TensorType) -> bool {
     ty.sizes.iter().any(|size| *size == 0)
 }
 
-fn live_values(graph: &Graph) -> EntitySet<Value> {
-    let mut live = EntitySet::new();
-    live.extend(graph.inputs.iter().chain(&graph.outputs).copied());
-    live.extend(graph.overwrites.iter().map(|&(_, value)| value));
-    for (value, node) in graph.nodes.iter().rev() {
-        let acts = match &node.prim {
-            Prim::Check { .. } => true,
-            Prim::Call(call) => call.effect != Effect::Pure,
-            _ => false,
+/// Moves each commit to the next node whose failure the caller can catch, and drops those that none would show. Equal
+/// checks have been merged since the commits were placed, and one that fails on a GPU ends the device's context.
+fn commits_by_failure(graph: &Graph) -> FxHashMap<Value, Vec<Commit<Value>>> {
+    let (mut commits, mut latest, mut due) = (graph.commits.iter().peekable(), BTreeMap::new(), FxHashMap::default());
+    for (value, node) in &graph.nodes {
+        while let Some(&(_, commit)) = commits.next_if(|(before, _)| *before <= value) {
+            let earlier = latest.get(&commit.input).and_then(|earlier: &Commit<Value>| earlier.contents);
+            latest.insert(commit.input, Commit { contents: commit.contents.or(earlier), ..commit });
+        }
+        let may_raise = match &node.prim {
+            Prim::Check { .. } => node.ty.device == Device::Cpu && !is_empty(&node.ty),
+            prim => acts(prim),
         };
-        if acts || live.contains(value) {
-            live.insert(value);
-            live.extend(node.prim.operands());
-            if let Prim::Call(call) = &node.prim {
-                live.extend(call.tensor_results().copied());
-            }
+        if may_raise && !latest.is_empty() {
+            due.insert(value, std::mem::take(&mut latest).into_values().collect());
         }
     }
-    live
+    due
 }
 
-struct Rewriter {
+fn acts(prim: &Prim) -> bool {
+    match prim {
+        Prim::Check { .. } => true,
+        Prim::Call(call) => call.effect != Effect::Pure,
+        _ => false,
+    }
+}
+
+/// For each live value, the last node that needs it: itself if it runs anyway, and one past the end for a result.
+fn last_uses(graph: &Graph, commits: &FxHashMap<Value, Vec<Commit<Value>>>) -> SecondaryMap<Value, Option<Value>> {
+    let mut last_uses: SecondaryMap<Value, Option<Value>> = SecondaryMap::new();
+    for &result in graph.outputs.iter().chain(graph.overwrites.iter().map(|(_, value)| value)) {
+        last_uses[result] = Some(graph.nodes.next_key());
+    }
+    for (value, node) in graph.nodes.iter().rev() {
+        if !acts(&node.prim) && last_uses[value].is_none() {
+            continue;
+        }
+        let mut needed = node.prim.operands();
+        if let Prim::Call(call) = &node.prim {
+            needed.extend(call.tensor_results().copied());
+        }
+        needed.extend(commits.get(&value).into_iter().flatten().filter_map(|commit| commit.contents));
+        needed.into_iter().chain([value]).for_each(|needed| _ = last_uses[needed].get_or_insert(value));
+    }
+    last_uses
+}
+
+struct Rewriter<'a> {
+    source: &'a Graph,
+    last_uses: &'a SecondaryMap<Value, Option<Value>>,
     graph: Graph,
     renamed: SecondaryMap<Value, Option<Value>>,
+    /// By position, the value of `source` that each input was last given.
+    committed: FxHashMap<usize, Value>,
 }
 
-impl Rewriter {
+impl Rewriter<'_> {
     fn new_name(&self, value: Value) -> Value {
         self.renamed[value].expect("operands come before their users")
     }
@@ -73,8 +133,7 @@ impl Rewriter {
 
     fn rewrite(&mut self, node: &Node) -> Value {
         let prim = match node.prim.map_operands(|operand| self.new_name(operand)) {
-            Prim::Call(call) => Prim::Call(Box::new(self.copy_written_operands(*call))),
-            prim @ (Prim::Input | Prim::Result(_)) => prim,
+            Prim::Input => Prim::Input,
             _ if is_empty(&node.ty) => Prim::Undefined,
             Prim::Read { source, .. } if is_empty(self.graph.ty(source)) => Prim::Undefined,
             Prim::Reduce { op, source, .. } if is_empty(self.graph.ty(source)) => {
@@ -90,15 +149,27 @@ impl Rewriter {
         self.push(prim, node.ty.clone(), node)
     }
 
-    fn copy_written_operands(&mut self, call: Call<Value>) -> Call<Value> {
+    /// Appends a call and its results.
+    fn call(&mut self, call: &Call<Value>, node: &Node) {
         let mut position = 0;
         let mut copied = call.with_operands(|&operand| {
             position += 1;
+            let operand = self.new_name(operand);
             let written = call.writes.contains(&(position - 1)) && self.graph.ty(operand).is_native();
             if written { self.dense_copy(operand) } else { operand }
         });
-        copied.results = call.results;
-        copied
+        let operands: Vec<Value> = copied.operands().into_iter().copied().collect();
+        let (source, value) = (self.source, self.push(Prim::Undefined, node.ty.clone(), node));
+        let own = call.results.len() - call.writes.len();
+        for (at, result) in call.results.iter().enumerate() {
+            copied.results.push(result.map(|&result| {
+                let written = at.checked_sub(own).map(|write| self.graph.ty(operands[call.writes[write]]));
+                let ty = written.unwrap_or(source.ty(result)).clone();
+                let new = self.push(Prim::Result(value), ty, &source.nodes[result]);
+                *self.renamed[result].insert(new)
+            }));
+        }
+        self.graph.nodes[value].prim = Prim::Call(Box::new(copied));
     }
 
     fn has_many(&self, dim: usize, pieces: &[Value]) -> bool {
@@ -120,20 +191,54 @@ impl Rewriter {
         whole
     }
 
-    fn finish(mut self, source: &Graph) -> Graph {
-        // Results come after their call, so they have their new names only now.
-        for value in self.graph.nodes.keys() {
-            let Prim::Call(call) = &self.graph.nodes[value].prim else { continue };
-            let results: Vec<_> = call.results.iter().map(|r| r.map(|&result| self.new_name(result))).collect();
-            let operands = call.operands();
-            let written = call.writes.iter().map(|&at| self.graph.ty(*operands[at]).clone()).collect::<Vec<_>>();
-            let copies = results[results.len() - written.len()..].iter().filter_map(Outcome::tensor);
-            copies.zip(written).for_each(|(&result, ty)| self.graph.nodes[result].ty = ty);
-            if let Prim::Call(call) = &mut self.graph.nodes[value].prim {
-                call.results = results;
+    /// Appends the commits that come before the node `before` of the source.
+    fn commit(&mut self, commits: &[Commit<Value>], before: Value) {
+        let source = self.source;
+        let writes: Vec<_> = commits.iter().filter_map(|commit| Some((commit.input, commit.contents?))).collect();
+        // Only the library can copy such a tensor, and fusion drops none of its calls.
+        for input in writes.iter().map(|&(input, _)| source.inputs[input]) {
+            if !source.ty(input).is_native() && self.last_uses[input] >= Some(before) {
+                self.renamed[input] = Some(self.own(self.new_name(input), &mut EntitySet::new()));
             }
         }
-        self.graph.inputs = source.inputs.iter().map(|&input| self.new_name(input)).collect();
+        let written: FxHashMap<_, _> = self.write(&writes, true).into_iter().collect();
+        let next = self.graph.nodes.next_key();
+        let renamed = commits.iter().map(|&commit| Commit { contents: written.get(&commit.input).copied(), ..commit });
+        self.graph.commits.extend(renamed.map(|commit| (next, commit)));
+    }
+
+    /// Appends the copies that give inputs new contents, unless they have those, and returns the outer ones.
+    fn write(&mut self, writes: &[(usize, Value)], is_commit: bool) -> Vec<(usize, Value)> {
+        let source = self.source;
+        let mut waiting = Vec::new();
+        for &(input, value) in writes {
+            if self.committed.insert(input, value) == Some(value) {
+                continue;
+            }
+            let (new, ty) = (self.new_name(value), source.ty(source.inputs[input]));
+            let inner =
+                if ty.is_native() { self.copy(new, ty.densified()) } else { self.own(new, &mut EntitySet::new()) };
+            waiting.push((input, value, inner));
+        }
+        let mut written = Vec::new();
+        for (input, value, inner) in waiting {
+            let ty = source.ty(source.inputs[input]);
+            if !ty.is_native() {
+                written.push((input, inner));
+                continue;
+            }
+            let outer = self.copy(inner, ty.clone());
+            written.push((input, outer));
+            // Computing the value again would need the old contents.
+            if is_commit && !source.nodes[value].prim.operands().is_empty() && source.ty(value).sizes == ty.sizes {
+                self.renamed[value] = Some(self.copy(outer, source.ty(value).clone()));
+            }
+        }
+        written
+    }
+
+    fn finish(mut self) -> Graph {
+        let source = self.source;
         let mut returned = EntitySet::new();
         for &output in &source.outputs {
             let value = self.new_name(output);
@@ -141,18 +246,7 @@ impl Rewriter {
                 if self.graph.ty(value).is_native() { self.dense_copy(value) } else { self.own(value, &mut returned) };
             self.graph.outputs.push(output);
         }
-        let waiting = source.overwrites.iter().map(|&(input, value)| {
-            let (value, ty) = (self.new_name(value), self.graph.ty(self.graph.inputs[input]));
-            (
-                input,
-                if ty.is_native() { self.copy(value, ty.densified()) } else { self.own(value, &mut EntitySet::new()) },
-            )
-        });
-        for (input, value) in waiting.collect::<Vec<_>>() {
-            let ty = self.graph.ty(self.graph.inputs[input]).clone();
-            let commit = if ty.is_native() { self.copy(value, ty) } else { value };
-            self.graph.overwrites.push((input, commit));
-        }
+        self.graph.overwrites = self.write(&source.overwrites, false);
         self.graph
     }
 

@@ -11,7 +11,7 @@ use firesteel_ir::{Atom, Device, Size, TensorType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::estimate::{Estimate, elements, estimates, is_view};
-use super::prepare::is_empty;
+use super::prepare::{backup, is_empty};
 
 /// These bound the size of a stage, and so keep the whole pass linear.
 const MOST_NODES: usize = 200;
@@ -27,8 +27,10 @@ pub struct Stages<'a> {
     places: FxHashMap<Value, Place>,
     /// Values that something other than a kernel needs in memory.
     pinned: EntitySet<Value>,
-    /// From the stage that writes an input's new contents to that input.
-    replaced: FxHashMap<Value, Value>,
+    /// From an input's new contents to the value that is in its memory before: the input, or an earlier such stage.
+    evicted: FxHashMap<Value, Value>,
+    /// The new contents that are stages, computed straight into the input's memory.
+    direct: EntitySet<Value>,
 }
 
 #[derive(Default)]
@@ -54,9 +56,9 @@ impl<'a> Stages<'a> {
     pub fn choose(graph: &'a Graph) -> Self {
         let (estimates, mut waiting) = (estimates(graph), EntitySet::new());
         loop {
-            let (stages, places, replaced) = Default::default();
+            let (stages, places, pinned, evicted, direct) = Default::default();
             let mut chooser = Chooser {
-                chosen: Self { graph, stages, places, pinned: EntitySet::new(), replaced },
+                chosen: Self { graph, stages, places, pinned, evicted, direct },
                 estimates: &estimates,
                 waiting: &waiting,
                 demands: SecondaryMap::new(),
@@ -66,7 +68,7 @@ impl<'a> Stages<'a> {
             chooser.place_results();
             graph.nodes.keys().rev().for_each(|value| chooser.visit(value));
             let chosen = chooser.chosen;
-            let racing = chosen.racing_overwrites();
+            let racing = chosen.races();
             if racing.is_empty() {
                 return chosen;
             }
@@ -74,18 +76,36 @@ impl<'a> Stages<'a> {
         }
     }
 
-    /// The new contents that cannot be computed as they are written, as they read an element which may have been
-    /// overwritten by then: any of an input whose turn came earlier, or another of their own.
-    fn racing_overwrites(&self) -> Vec<Value> {
-        let turns: FxHashMap<Value, Value> = self.replaced.iter().map(|(&commit, &input)| (input, commit)).collect();
-        let races = |commit: Value, Access { source, index }: &Access| {
-            let ty = self.graph.ty(*source);
-            turns
-                .get(source)
-                .is_some_and(|&turn| turn < commit || (turn == commit && !(ty.is_disjoint() && is_identity(index, ty))))
-        };
-        let racing = self.replaced.keys().filter(|&&commit| self.reads(commit).iter().any(|read| races(commit, read)));
-        racing.map(|&commit| self.graph.nodes[commit].prim.operands()[0]).collect()
+    /// The values that must become stages, because something reads an element of an input that may have been
+    /// overwritten by then: any whose turn came earlier, or another than the one that it is itself writing.
+    fn races(&self) -> Vec<Value> {
+        let mut turns: FxHashMap<Value, Value> = FxHashMap::default();
+        for (&new, &old) in &self.evicted {
+            turns.entry(old).and_modify(|turn| *turn = new.min(*turn)).or_insert(new);
+        }
+        let mut waiting = Vec::new();
+        for (reader, node) in self.graph.nodes.iter().filter(|_| !turns.is_empty()) {
+            let mut read = |source: Value, index: Option<&[Size]>| {
+                let Some(&turn) = turns.get(&source).filter(|&&turn| turn <= reader) else { return };
+                let ty = self.graph.ty(source);
+                if turn == reader && ty.is_disjoint() && index.is_some_and(|index| is_identity(index, ty)) {
+                    return;
+                }
+                // New contents can be completed ahead of the writes around them. Others need a copy of the old ones.
+                let ahead = self.direct.contains(reader).then(|| node.prim.operands()[0]).filter(|&inner| inner < turn);
+                waiting.push(ahead.unwrap_or_else(|| backup(source)));
+            };
+            for access in self.get(reader).iter().flat_map(|stage| &stage.reads) {
+                read(access.source, Some(&access.index));
+            }
+            let in_memory = match &node.prim {
+                Prim::Call(_) => node.prim.operands(),
+                Prim::Update { base, .. } => [*base].into_iter().collect(),
+                _ => continue,
+            };
+            in_memory.into_iter().filter_map(|operand| self.continued(operand)).for_each(|root| read(root, None));
+        }
+        waiting
     }
 
     pub fn get(&self, value: Value) -> Option<&Stage> {
@@ -113,13 +133,19 @@ impl<'a> Stages<'a> {
         self.places.get(&base).map(|place| place.root)
     }
 
-    pub fn replaced_input(&self, stage: Value) -> Option<Value> {
-        self.replaced.get(&stage).copied()
+    /// The value that loses its memory by the time that an input holds `contents`.
+    pub fn evicted(&self, contents: Value) -> Option<Value> {
+        self.evicted.get(&contents).copied()
+    }
+
+    /// The value that a stage is computed on top of, in the memory of an input.
+    pub fn replaced(&self, stage: Value) -> Option<Value> {
+        self.evicted(stage).filter(|_| self.direct.contains(stage))
     }
 
     pub fn buffer_type(&self, value: Value) -> TensorType {
         let node = &self.graph.nodes[value];
-        let given = matches!(node.prim, Prim::Input | Prim::Result(_)) || self.replaced.contains_key(&value);
+        let given = matches!(node.prim, Prim::Input | Prim::Result(_)) || self.direct.contains(value);
         if given { node.ty.clone() } else { node.ty.densified() }
     }
 
@@ -148,7 +174,7 @@ struct Demand {
 struct Chooser<'a, 'b> {
     chosen: Stages<'a>,
     estimates: &'b SecondaryMap<Value, Estimate>,
-    /// New contents of inputs that must be stages, so that they are complete before any input is overwritten.
+    /// New contents of inputs, and backups of old ones, that must be stages to be complete before an input is written.
     waiting: &'b EntitySet<Value>,
     demands: SecondaryMap<Value, Vec<Demand>>,
     /// Values whose buffer an output already has.
@@ -160,21 +186,39 @@ struct Chooser<'a, 'b> {
 impl Chooser<'_, '_> {
     fn place_results(&mut self) {
         let graph = self.chosen.graph;
+        let mut residents = graph.inputs.clone();
+        for (_, commit) in &graph.commits {
+            if let Some(contents) = commit.contents {
+                self.place_contents(&mut residents[commit.input], contents, false);
+            }
+        }
+        for &(input, contents) in &graph.overwrites {
+            self.place_contents(&mut residents[input], contents, true);
+        }
         for &output in &graph.outputs {
-            let root = self
-                .place_whole(output, |this, root| graph.nodes[root].prim != Prim::Input && !this.taken.contains(root));
+            let is_callers =
+                |this: &Self, root| graph.nodes[root].prim == Prim::Input || this.chosen.direct.contains(root);
+            let root = self.place_whole(output, |this, root| !is_callers(this, root) && !this.taken.contains(root));
             self.taken.insert(root);
         }
-        for &(input, commit) in &graph.overwrites {
-            // A chain of updates is left to the planner, which may run all of it in the input's own memory.
-            let is_updated = |root: Value| matches!(graph.nodes[root].prim, Prim::Update { .. } | Prim::Result(_));
-            let finished =
-                self.routes(commit).into_iter().find(|route| is_updated(route.root) && self.fills(route, commit));
-            if finished.is_none() && graph.ty(commit).is_native() {
-                self.chosen.replaced.insert(commit, graph.inputs[input]);
+    }
+
+    /// Places the new contents of the input whose memory `resident` has.
+    fn place_contents(&mut self, resident: &mut Value, contents: Value, is_last: bool) {
+        let graph = self.chosen.graph;
+        // A chain of updates is left to the planner, which may run all of it in the input's own memory.
+        let is_updated = |root: Value| matches!(graph.nodes[root].prim, Prim::Update { .. } | Prim::Result(_));
+        let finished =
+            self.routes(contents).into_iter().find(|route| is_updated(route.root) && self.fills(route, contents));
+        // Whatever the planner copies in the end comes after every read.
+        if graph.ty(contents).is_native() && !(is_last && finished.is_some()) {
+            self.chosen.evicted.insert(contents, *resident);
+            if finished.is_none() {
+                self.chosen.direct.insert(contents);
+                *resident = contents;
             }
-            self.settle(commit, finished.unwrap_or(Place { root: commit, window: None }));
         }
+        self.settle(contents, finished.unwrap_or(Place { root: contents, window: None }));
     }
 
     /// The ways to find `value` in the memory of something that it is a view of, the most remote first.
@@ -199,6 +243,7 @@ impl Chooser<'_, '_> {
                 });
             }
             root = match &graph.nodes[root].prim {
+                _ if self.waiting.contains(root) || self.chosen.direct.contains(root) => break,
                 Prim::Copy(source) => *source,
                 Prim::Read { source, at } if let Some(at) = Coord::all_indices(at) => {
                     index = at.iter().map(|coord| coord.substitute(&index)).collect();

@@ -8,7 +8,7 @@ use crate::generate::generate;
 /// `damage` says whether it found something to break.
 fn assert_all_refused(damage: impl Fn(&mut Plan) -> Option<()>) {
     let mut damaged = 0;
-    for seed in 0..400 {
+    for seed in 0..1000 {
         let schedule = fuse(&generate(seed).graph);
         let mut plan = plan(&schedule);
         check(&schedule, &plan).unwrap();
@@ -71,4 +71,25 @@ fn a_kernel_given_the_wrong_operand_is_refused() {
         launch.buffers.swap(0, 1);
         Some(())
     });
+}
+
+#[test]
+fn a_commit_that_lands_after_the_next_failure_is_refused() {
+    assert_all_refused(|plan| {
+        let &(stamped, input, _) = plan.program.stamps.iter().find(|&&(at, input, _)| {
+            at > 0 && matches!(plan.purposes[at - 1], Purpose::Copy { to, .. } if to == input && has_elements(plan, to))
+        })?;
+        let is_written_again = |purpose: &Purpose| matches!(*purpose, Purpose::Copy { to, .. } if to == input);
+        plan.purposes[stamped..].iter().any(is_written_again).then_some(())?;
+        // A copy onto itself keeps the positions of the stamps, and the later copy puts the end right.
+        let Step::Launch(launch) = &mut plan.program.steps[stamped - 1] else { return None };
+        launch.buffers[0] = input;
+        plan.purposes[stamped - 1] = Purpose::Copy { from: input, to: input };
+        Some(())
+    });
+}
+
+#[test]
+fn a_lost_stamp_is_refused() {
+    assert_all_refused(|plan| plan.program.stamps.pop().map(drop));
 }

@@ -1,5 +1,7 @@
 //! Seeded random graphs of primitives. They compute on integers, so that every comparison is exact.
 
+use std::collections::HashMap;
+
 use fastrand::Rng;
 use firesteel_ir::prim::{Builder, Coord, Failure, Graph, Value};
 use firesteel_ir::*;
@@ -18,6 +20,8 @@ struct Generator {
     inputs: Vec<Tensor>,
     bindings: Bindings,
     extents: Vec<Size>,
+    /// What was last committed to each input.
+    held: HashMap<usize, Value>,
 }
 
 pub fn generate(seed: u64) -> Case {
@@ -29,11 +33,20 @@ pub fn generate(seed: u64) -> Case {
         bindings.set(symbol, Element::int(DType::I64, rng.i64(2..6)));
         extents.extend([symbol.into(), symbol.into(), Size::from(symbol) * 2]);
     }
-    let mut g = Generator { rng, b: Builder::default(), values: Vec::new(), inputs: Vec::new(), bindings, extents };
+    let (b, values, inputs, held) = Default::default();
+    let mut g = Generator { rng, b, values, inputs, bindings, extents, held };
     let sizes = g.shape();
     let first = g.input(&sizes);
     g.values.push(first);
+    let (mut commits, is_eventful) = (Vec::new(), g.rng.bool());
     for _ in 0..g.rng.usize(1..30) {
+        if is_eventful && g.rng.u8(..3) == 0 {
+            commits.push(g.commit());
+        }
+        if is_eventful && g.rng.u8(..4) == 0 {
+            let (x, unlucky) = (g.recent(), g.rng.i64(-60..60));
+            g.check(x, unlucky);
+        }
         let x = g.recent();
         if let Some(value) = g.step(x).filter(|&value| g.value_of(&g.b.ty(value).numel()) <= 600) {
             g.values.push(value);
@@ -42,15 +55,42 @@ pub fn generate(seed: u64) -> Case {
     let outputs = (0..g.rng.usize(1..4)).map(|_| g.recent()).collect();
     let mut overwrites = Vec::new();
     for (position, input) in g.b.graph().inputs.clone().into_iter().enumerate() {
+        let committed = commits.iter().rev().find(|(_, commit)| commit.input == position);
         if g.rng.u8(..3) == 0 {
             let sizes = g.b.ty(input).sizes.clone();
             overwrites.push((position, g.existing(&sizes).expect("the input itself fits")));
+        } else {
+            overwrites.extend(committed.and_then(|(_, commit)| Some((position, commit.contents?))));
         }
     }
-    Case { graph: g.b.finish(outputs, overwrites), inputs: g.inputs, bindings: g.bindings }
+    Case { graph: Graph { commits, ..g.b.finish(outputs, overwrites) }, inputs: g.inputs, bindings: g.bindings }
 }
 
 impl Generator {
+    /// Gives an input any value of its sizes, or an update of what it was last given.
+    fn commit(&mut self) -> (Value, Commit<Value>) {
+        let input = self.rng.usize(..self.inputs.len().min(3));
+        let old = *self.held.entry(input).or_insert(self.b.graph().inputs[input]);
+        let sizes = self.b.ty(old).sizes.clone();
+        let mut new = self.existing(&sizes).expect("the input itself fits");
+        match self.rng.u8(..3) {
+            0 => new = self.combine(old, new),
+            1 => new = self.b.update(old, new, self.rng.bool(), |at| at.iter().cloned().map(Coord::Index).collect()),
+            _ => {}
+        }
+        self.values.push(new);
+        self.held.insert(input, new);
+        let stamp = Stamp { versions: self.values.len() as u32, tracked: false };
+        (self.b.graph().nodes.next_key(), Commit { input, contents: Some(new), stamp })
+    }
+
+    fn check(&mut self, x: Value, unlucky: i64) {
+        let unlucky = self.b.full(Element::int(DType::I64, unlucky), Device::Cpu, &[]);
+        let holds = self.b.map(ElementOp::Compare(Compare::Ne), &[x, unlucky]);
+        // Of several checks that fail, any may be reported, so they all read the same.
+        self.b.check(holds, x, Failure { kind: ErrorKind::Index, message: "unlucky".into(), bound: Size::ZERO });
+    }
+
     fn value_of(&self, size: &Size) -> i64 {
         size.evaluate(&self.bindings).unwrap()
     }
@@ -213,13 +253,7 @@ impl Generator {
             }
             24 => self.library(x)?,
             _ => {
-                let unlucky = self.b.full(Element::int(DType::I64, 77), Device::Cpu, &[]);
-                let holds = self.b.map(ElementOp::Compare(Compare::Ne), &[x, unlucky]);
-                self.b.check(
-                    holds,
-                    x,
-                    Failure { kind: ErrorKind::Index, message: "unlucky".into(), bound: Size::ZERO },
-                );
+                self.check(x, 77);
                 self.b.position(Device::Cpu, &sizes, |index| &index[dim] * 3 + 1)
             }
         })

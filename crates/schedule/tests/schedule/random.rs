@@ -14,7 +14,8 @@ fn programs_compute_what_their_graphs_do() {
     let count = std::env::var("FIRESTEEL_TEST_SEEDS").map_or(1500, |count| count.parse().unwrap());
     for seed in 0..count {
         let Case { graph, inputs, bindings } = generate(seed);
-        let want = prim::interpret_with(&graph, &inputs, &mut bindings.clone(), &mut subtract);
+        let (mut wanted_inputs, mut got_inputs) = (inputs.clone(), inputs.clone());
+        let want = prim::interpret_in_place(&graph, &mut wanted_inputs, &mut bindings.clone(), &mut subtract);
         assert!(!matches!(want, Err(RunError::Broken(_))), "seed {seed} is not a valid graph: {want:?}");
         let is_kept = |at: &usize| seed % 2 == 0 || graph.overwrites.iter().any(|(input, _)| input == at);
         let donated: Vec<usize> = (0..inputs.len()).filter(|at| !is_kept(at)).collect();
@@ -23,7 +24,8 @@ fn programs_compute_what_their_graphs_do() {
         }));
         let program =
             scheduled.unwrap_or_else(|_| panic!("seed {seed}")).unwrap_or_else(|e| panic!("seed {seed}: {e}"));
-        let got = program::interpret(&program, &inputs, &mut bindings.clone(), &mut subtract);
-        assert!(got == want, "seed {seed}: {:?}", got.err());
+        let got = program::interpret_in_place(&program, &mut got_inputs, &mut bindings.clone(), &mut subtract);
+        assert!(got == want, "seed {seed}: {:?}", got.as_ref().err());
+        assert!(got_inputs == wanted_inputs, "seed {seed}: the inputs differ after {:?}", got.err());
     }
 }
