@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use firesteel_cpu::ThreadPool;
+use firesteel_cpu::scratch::reserved;
 
 use crate::tiling::{Rectangle, for_each_claimed, threads_for};
 use crate::{Finish, Matrix, Multiplier, Product, Real};
@@ -80,11 +81,12 @@ impl<T: Real> Abridged<T> {
                 .iter()
                 .any(|(zero, by)| is_zero(zero, at, zero.length) && is_finite(by, at)),
         };
-        let idle: Vec<AtomicBool> = (0..count).map(|_| AtomicBool::new(false)).collect();
+        let (mut idle, mut kept) = (reserved(count), reserved(count));
+        idle.resize_with(count, AtomicBool::default);
         for_each_band(0..count, other + columns, pool, &|band| {
             band.for_each(|at| idle[at].store(is_idle(at), Ordering::Relaxed));
         });
-        let kept: Vec<usize> = (0..count).filter(|&at| !idle[at].load(Ordering::Relaxed)).collect();
+        kept.extend((0..count).filter(|&at| !idle[at].load(Ordering::Relaxed)));
         repays(count - kept.len(), count).then_some(Self { product: *product, side, kept })
     }
 

@@ -119,6 +119,10 @@ impl Term<'_> {
         self.apply(ElementOp::Select, &[yes, no])
     }
 
+    pub fn max(self, other: Self) -> Self {
+        self.apply(ElementOp::Binary(Binary::Max), &[other])
+    }
+
     /// Folds each row.
     pub fn reduce(self, op: Reduction) -> Self {
         self.formula.term(|kernel| kernel.reduce(op, self.reg))

@@ -29,16 +29,19 @@ fn by_definition<T>(it: &Attention<T>, causal: bool, mask: &[f64], [query, key, 
     output
 }
 
-fn check<T: Float>(isa: Isa, [queries, keys, features]: [usize; 3], [causal, masked]: [bool; 2], rng: &mut Rng) {
+fn check<T: Float>(isa: Isa, [queries, keys, features]: [usize; 3], form: [bool; 3], rng: &mut Rng) {
+    let [causal, masked, tiled] = form;
     let attenders = [false, true].map(|backward| Attender::<T>::new(Form { causal, masked, backward }, isa).unwrap());
     let [Some(forward), Some(backward)] = attenders else { return assert_eq!(isa, Isa::Portable) };
+    let tile = if tiled { rng.usize(1..50) } else { keys };
+    let [forward, backward] = [forward, backward].map(|attender| attender.with_tiles_of(tile));
     let [batch, heads, key_heads] = [[2, 1, 1], [1, 2, 2], [1, 3, 1], [1, 4, 2]][rng.usize(..4)];
     let (rows, key_rows, pool) = (batch * heads * queries, batch * key_heads * keys, Threads(rng.usize(1..5)));
     let operands = [rows, key_rows, key_rows].map(|rows| numbers(rng, rows * features, 1.0));
     let tangent = numbers(rng, rows * features, 1.0);
     let mut mask = numbers(rng, if masked { rows * keys } else { 0 }, 2.0);
-    // The first query sees no key at all.
-    for (_, hidden) in mask.iter_mut().enumerate().filter(|&(at, _)| at < keys || rng.u8(..4) == 0) {
+    // The first query sees no key at all, and the second none in its first tile.
+    for (_, hidden) in mask.iter_mut().enumerate().filter(|&(at, _)| at < keys + keys / 2 || rng.u8(..4) == 0) {
         *hidden = f64::NEG_INFINITY;
     }
 
@@ -64,6 +67,7 @@ fn check<T: Float>(isa: Isa, [queries, keys, features]: [usize; 3], [causal, mas
         key: shared(&mut key),
         value: shared(&mut value),
         mask: masked.then(|| own(&mut added, keys)),
+        output: own(&mut output, features),
         normalizer: own(&mut normalizer, 1),
     };
     let [by_query, by_key, by_value] = &mut slopes;
@@ -75,11 +79,11 @@ fn check<T: Float>(isa: Isa, [queries, keys, features]: [usize; 3], [causal, mas
     };
     // SAFETY: each tensor has a vector of its own, of its size.
     unsafe {
-        forward.forward(&attention, &own(&mut output, features), &pool);
+        forward.forward(&attention, &pool);
         backward.backward(&attention, &gradients, &pool);
     }
 
-    let case = format!("{} on {isa}, {:?}, causal {causal}, masked {masked}", T::DTYPE, [queries, keys, features]);
+    let case = format!("{} on {isa}, {:?}, {form:?}, tiles of {tile}", T::DTYPE, [queries, keys, features]);
     let define = |operands: &[Vec<f64>; 3]| by_definition(&attention, causal, &mask, operands);
     assert_close(&output, &define(&operands), &case);
     assert_gradients(&slopes, &operands, |operands| dot(&define(operands), &tangent), rng, &case);
@@ -90,7 +94,7 @@ fn attention_and_its_gradients_follow_the_definition() {
     for isa in Isa::available() {
         let rng = &mut Rng::with_seed(0);
         for sides in SIDES {
-            for form in [[false, false], [true, false], [false, true], [true, true]] {
+            for form in (0..8).map(|bits| [1, 2, 4].map(|bit| bits & bit != 0)) {
                 check::<f32>(isa, sides, form, rng);
                 check::<f64>(isa, sides, form, rng);
             }

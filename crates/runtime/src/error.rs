@@ -1,5 +1,6 @@
 //! The ways a run fails, besides the errors of the host's own operators.
 
+use firesteel_cpu::scratch::OutOfMemory;
 use firesteel_ir::kernel::Fault;
 use firesteel_ir::program::Launch;
 use firesteel_ir::{Bindings, BrokenIr, ErrorKind, ScalarError, SourceLoc};
@@ -15,6 +16,8 @@ pub enum RunError {
     #[error("cannot allocate memory for a tensor of sizes {0:?}")]
     Allocation(Vec<i64>),
     #[error(transparent)]
+    Scratch(#[from] OutOfMemory),
+    #[error(transparent)]
     Cuda(#[from] firesteel_cuda::Error),
     #[error(transparent)]
     Scalar(#[from] ScalarError),
@@ -27,7 +30,9 @@ impl RunError {
         match self {
             Self::Refused { kind, .. } => *kind,
             Self::Scalar(error) => error.kind(),
-            Self::Mismatch(_) | Self::Allocation(_) | Self::Cuda(_) | Self::Broken(_) => ErrorKind::Runtime,
+            Self::Mismatch(_) | Self::Allocation(_) | Self::Scratch(_) | Self::Cuda(_) | Self::Broken(_) => {
+                ErrorKind::Runtime
+            }
         }
     }
 

@@ -9,7 +9,7 @@ use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View};
 use firesteel_ir::{Bindings, Call, CompileError, DType, Device, Outcome, Size, SourceLoc, Symbol, TensorType};
 
 use crate::cuda::CudaCall;
-use crate::frame::Frame;
+use crate::frame::{Frame, Stamps};
 use crate::kernels::Kernels;
 use crate::routines::{Routine, fuse_epilogues};
 use crate::shape::Shape;
@@ -23,6 +23,7 @@ pub struct Executable<O> {
     pub(crate) kernels: Kernels,
     pub(crate) actions: Vec<Action<O>>,
     pub(crate) outputs: Vec<Place>,
+    pub(crate) stamps: Stamps,
 }
 
 pub(crate) struct Declared {
@@ -66,6 +67,8 @@ pub(crate) struct KernelCall {
     pub late: Vec<(usize, DType)>,
     /// Their product estimates the kernel's work.
     pub extents: Vec<Int>,
+    /// The buffers that it stores to.
+    pub written: Vec<Buffer>,
     pub cuda: Option<CudaCall>,
 }
 
@@ -86,6 +89,7 @@ impl<O> Executable<O> {
         isa: Isa,
         mut resolve: impl FnMut(&Call<View>, &PrimaryMap<Buffer, TensorType>) -> Result<Resolved<O>, E>,
     ) -> Result<Self, E> {
+        let stamps = Stamps::of(&program);
         let program = crate::cuda::gather(program);
         let routine = |step: &Step| if let Step::Call(call) = step { Routine::of(call, &program, isa) } else { None };
         let routines: Vec<_> = program.steps.iter().map(routine).collect();
@@ -121,6 +125,7 @@ impl<O> Executable<O> {
             buffers: program.buffers.iter().map(declare).collect(),
             outputs: program.outputs.iter().map(Place::new).collect(),
             inputs: program.inputs,
+            stamps,
         })
     }
 
@@ -166,7 +171,8 @@ impl KernelCall {
             |space: &&Vec<Int>| space.iter().fold(1i64, |points, extent| points.saturating_mul(extent.hint()));
         let largest = kernel.spaces.iter().max_by_key(typical);
         let extents = kernel.rows.iter().chain(largest.into_iter().flatten()).copied().collect();
-        Self { launch: launch.clone(), words, late, extents, cuda }
+        let written = kernel.stores().map(|(address, _)| launch.buffers[address.buffer]).collect();
+        Self { launch: launch.clone(), words, late, extents, written, cuda }
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the runtime needs from the tensor library that it runs inside.
 
 use firesteel_cpu::ThreadPool;
-use firesteel_ir::{Bindings, DType, Device, Element};
+use firesteel_ir::{Bindings, DType, Device, Element, Stamp};
 use smallvec::SmallVec;
 
 use crate::{RunError, Watched};
@@ -54,6 +54,11 @@ pub unsafe trait Host {
 
     fn threads(&self) -> &dyn ThreadPool;
 
+    /// The threads for a kernel or a routine whose largest tensor has about this many elements.
+    fn threads_for(&self, _elements: i64) -> &dyn ThreadPool {
+        self.threads()
+    }
+
     /// The `CUstream` that the host's own work on a GPU goes to now.
     fn cuda_stream(&self, _ordinal: u8) -> Result<usize, Self::Error> {
         Ok(0)
@@ -66,6 +71,14 @@ pub unsafe trait Host {
 
     /// Announces a kernel that takes long enough for other threads to make use of a lock that the host holds.
     fn expect_long_work(&self) {}
+
+    /// Comes before each long kernel and each library call, and may end the run there.
+    fn check_interrupt(&self) -> Result<(), Self::Error> {
+        Ok(())
+    }
+
+    /// Tells of an input that was written to by a run which then failed.
+    fn stamp(&self, _input: &Self::Tensor, _stamp: Stamp) {}
 
     /// Whether the run that is about to start should pass its steps through [`Host::watch`].
     fn is_watched(&self) -> bool {

@@ -1,11 +1,9 @@
 //! A program's kernels for the CPU.
 
-use firesteel_cpu::{CpuError, CpuKernel, Isa};
+use firesteel_cpu::{CpuError, CpuKernel, Isa, ThreadPool};
 use firesteel_ir::kernel::Fault;
 use firesteel_ir::program::{Launch, Program, Step};
 use firesteel_ir::{BrokenIr, CompileError, Device, SourceLoc};
-
-use crate::Host;
 
 pub(crate) struct Kernels {
     /// By position in the program's kernels.
@@ -36,17 +34,17 @@ impl Kernels {
     ///
     /// # Safety
     /// As for [`CpuKernel::run`], with memory on the launch's device.
-    pub unsafe fn launch<H: Host>(
+    pub unsafe fn launch(
         &self,
-        host: &H,
         launch: &Launch,
         buffers: &[*mut u8],
         params: &[u64],
-    ) -> Result<Option<Fault>, H::Error> {
+        threads: &dyn ThreadPool,
+    ) -> Result<Option<Fault>, BrokenIr> {
         match (launch.device, &self.cpu[launch.kernel]) {
             // SAFETY: the caller's promise.
-            (Device::Cpu, Some(kernel)) => Ok(unsafe { kernel.run(buffers, params, host.threads()) }.err()),
-            _ => Err(crate::RunError::from(BrokenIr(format!("kernel {} was not compiled", launch.name))).into()),
+            (Device::Cpu, Some(kernel)) => Ok(unsafe { kernel.run(buffers, params, threads) }.err()),
+            _ => Err(BrokenIr(format!("kernel {} was not compiled", launch.name))),
         }
     }
 }

@@ -19,6 +19,7 @@ use shape::Shape;
 use smallvec::SmallVec;
 
 use crate::ThreadPool;
+use crate::scratch::{Scratch, reserved};
 use crate::task::{Body, Span, Task};
 
 /// An axis that a body walks in vectors is cut only at multiples of `length`, a power of two.
@@ -36,33 +37,10 @@ pub(crate) struct Launcher {
     params: usize,
 }
 
-#[derive(Clone, Copy)]
-#[repr(align(64))]
-struct Line(#[expect(dead_code, reason = "reached through pointers")] [u8; LINE]);
-
 const LINE: usize = 64;
-/// A thread keeps no more scratch memory than this between launches.
-const KEPT_BYTES: usize = 16 << 20;
 
 thread_local! {
-    static MEMORY: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
-}
-
-/// Lends this thread's memory. A launch within a launch finds it taken, and makes its own.
-fn with_memory<T>(bytes: usize, work: impl FnOnce(*mut u8) -> T) -> T {
-    if bytes == 0 {
-        return work(std::ptr::dangling_mut::<Line>().cast());
-    }
-    let mut memory = MEMORY.try_with(Cell::take).unwrap_or_default();
-    if memory.len() * LINE < bytes {
-        memory = vec![Line([0; LINE]); bytes.div_ceil(LINE)];
-    }
-    let result = work(memory.as_mut_ptr().cast());
-    if memory.len() * LINE <= KEPT_BYTES {
-        // A thread that is ending has nowhere to keep it.
-        let _ = MEMORY.try_with(|kept| kept.set(memory));
-    }
-    result
+    static MEMORY: Cell<Scratch> = Cell::default();
 }
 
 /// One thread's share of a fold that other threads also contribute to.
@@ -129,7 +107,7 @@ impl Launch<'_> {
     unsafe fn store_identities(&self) {
         for fold in self.folds {
             // SAFETY: the array has the size that the fold asks for.
-            with_memory(fold.bytes(self.whole), |array| unsafe {
+            Scratch::lend(&MEMORY, fold.bytes(self.whole), |array: *mut u8| unsafe {
                 fold.reset(array, fold.elements(self.whole));
                 fold.finish(array, self.whole, self.buffers, self.params);
             });
@@ -184,7 +162,7 @@ impl Launch<'_> {
             [bytes - 2 * room, bytes - room]
         };
         let offsets: SmallVec<[[usize; 2]; 8]> = self.folds.iter().map(|fold| reserve(room(fold))).collect();
-        with_memory(bytes, |scratch| {
+        Scratch::lend(&MEMORY, bytes, |scratch: *mut u8| {
             let partials: SmallVec<[_; 8]> =
                 offsets.iter().map(|[partial, _]| scratch.wrapping_add(*partial)).collect();
             let carries = |fold: &Fold| fold.rounds() && cells.len() > 1;
@@ -224,8 +202,10 @@ impl Launch<'_> {
                         if cells.start <= sharers.start && sharers.end <= cells.end {
                             fold.finish(result, &spans, self.buffers, self.params);
                         } else {
-                            let values = std::slice::from_raw_parts(result.cast(), fold.bytes(&spans).div_ceil(8));
-                            leftovers.push(Leftover { fold: index, first: sharers.start, values: values.to_vec() });
+                            let share = std::slice::from_raw_parts(result.cast(), fold.bytes(&spans).div_ceil(8));
+                            let mut values = reserved(share.len());
+                            values.extend_from_slice(share);
+                            leftovers.push(Leftover { fold: index, first: sharers.start, values });
                         }
                     }
                 }

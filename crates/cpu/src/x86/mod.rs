@@ -14,10 +14,10 @@ mod target;
 mod tests;
 
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use firesteel_ir::kernel::{Axis, Fault, Kernel};
 use memmap2::{Mmap, MmapMut};
+use once_cell::race::OnceBox;
 pub(crate) use plan::Thresholds;
 use plan::{Direction, LINE, MAX_UNROLL, Plan};
 pub(crate) use target::Target;
@@ -73,7 +73,7 @@ pub(crate) struct Machine {
     holds_columns: bool,
     kernel: Kernel,
     /// For the rare launch with an empty space, which spares the generated loops a test.
-    fallback: OnceLock<Portable>,
+    fallback: OnceBox<Portable>,
 }
 
 /// Scratch memory is a record for each step along the axes in `slots`. The last of them steps by `step`.
@@ -102,7 +102,7 @@ impl Machine {
         let vectors = plan.direction.axis(kernel, (!kernel.reduces_rows()).then_some(0));
         let granule = vectors.map(|axis| Granule { slot: slot(kernel, axis), length: MAX_UNROLL * target.lanes() });
         let holds_columns = plan.held_columns.is_some();
-        Ok(Self { routines, scratch, granule, holds_columns, kernel: kernel.clone(), fallback: OnceLock::new() })
+        Ok(Self { routines, scratch, granule, holds_columns, kernel: kernel.clone(), fallback: OnceBox::new() })
     }
 
     pub fn granule(&self) -> Option<Granule> {
@@ -112,7 +112,7 @@ impl Machine {
     /// What runs instead of the generated code, if anything must.
     fn fallback(&self, spans: &[Span]) -> Option<&Portable> {
         let is_needed = self.routines.is_empty() || spans.iter().any(|span| span.len() == 0);
-        is_needed.then(|| self.fallback.get_or_init(|| Portable::new(&self.kernel)))
+        is_needed.then(|| self.fallback.get_or_init(|| Box::new(Portable::new(&self.kernel))))
     }
 }
 

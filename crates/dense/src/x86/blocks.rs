@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::pack::{Prefetcher, pack};
 use super::tile::{THIN_ROWS, cover, instalments};
 use super::vectors::Vector;
-use super::{BAND_ROWS, BAND_STRIDE, BLOCK_BYTES, BLOCK_DEPTH, band_scratch, scratch};
+use super::{BAND_ROWS, BAND_STRIDE, BLOCK_DEPTH, band_scratch, block_bytes, scratch};
 use crate::product::{Finish, Right};
 use crate::tiling::{Rectangle, share};
 use crate::{Matrix, Product};
@@ -30,7 +30,7 @@ impl Blocks {
     #[inline(always)]
     pub fn new<V: Vector>(sides @ [depth, columns]: [usize; 2], [deepest, widest]: [usize; 2]) -> Self {
         let layers = depth.div_ceil(deepest).max(1);
-        let fitting = *BLOCK_BYTES / size_of::<V::Element>() / depth.div_ceil(layers).max(1);
+        let fitting = block_bytes() / size_of::<V::Element>() / depth.div_ceil(layers).max(1);
         let strips = columns.div_ceil(V::TILE_WIDTH).div_ceil(fitting.min(widest) / V::TILE_WIDTH);
         Self { sides, tile_width: V::TILE_WIDTH, layers, strips }
     }
@@ -59,7 +59,7 @@ pub unsafe fn multiply<V: Vector>(
     finish: Option<&Finish>,
 ) {
     let &Product { rows, columns, depth, left, right, addend, result, .. } = product;
-    let room = *BLOCK_BYTES / size_of::<V::Element>();
+    let room = block_bytes() / size_of::<V::Element>();
     let (deepest, fetches) = match source {
         Right::Near => (BLOCK_DEPTH, false),
         // With so little to compute, our prefetches would only get in the way of the processor's own.

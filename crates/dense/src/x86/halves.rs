@@ -4,13 +4,14 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
+use firesteel_cpu::scratch::Scratch;
 use half::bf16;
 
 use super::blocks::Blocks;
 use super::pack::Prefetcher;
 use super::tile::{cover, instalments};
 use super::vectors::Vector;
-use super::{BAND_ROWS, BAND_STRIDE, BLOCK_DEPTH, Line, band_scratch, scratch};
+use super::{BAND_ROWS, BAND_STRIDE, BLOCK_DEPTH, band_scratch, scratch};
 use crate::product::FEW_ROWS;
 use crate::tiling::Rectangle;
 use crate::{Finish, Matrix, Product};
@@ -22,18 +23,15 @@ const MOST_COLUMNS: usize = 768;
 const RUN: usize = 16;
 
 thread_local! {
-    static WAITING: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
+    static WAITING: RefCell<Scratch> = RefCell::default();
 }
 
 /// Two parts of this thread's memory, of at least these many elements.
 #[inline(always)]
 fn rooms(lengths: [usize; 2]) -> [*mut f32; 2] {
-    let lines = lengths.map(|length| length.div_ceil(RUN));
-    WAITING.with_borrow_mut(|memory| {
-        memory.resize(memory.len().max(lines[0] + lines[1]), Line([0; 64]));
-        let first = memory.as_mut_ptr();
-        [first.cast(), first.wrapping_add(lines[0]).cast()]
-    })
+    let lengths = lengths.map(|length| length.next_multiple_of(RUN));
+    let first = WAITING.with_borrow_mut(|memory| memory.room::<f32>(lengths[0] + lengths[1]));
+    [first, first.wrapping_add(lengths[0])]
 }
 
 /// Computes `part` of a product.

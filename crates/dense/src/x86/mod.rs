@@ -8,7 +8,10 @@ mod tile;
 pub(crate) mod vectors;
 
 use std::cell::RefCell;
-use std::sync::LazyLock;
+use std::num::NonZeroUsize;
+
+use firesteel_cpu::scratch::Scratch;
+use once_cell::race::OnceNonZeroUsize;
 
 use half::bf16;
 
@@ -26,28 +29,28 @@ const BAND_ROWS: usize = 8 * TILE_ROWS;
 /// Not a power of two, so that the rows of a band fall into different cache sets.
 const BAND_STRIDE: usize = BLOCK_DEPTH + 16;
 
-#[derive(Clone, Copy)]
-#[repr(align(64))]
-struct Line(#[expect(dead_code, reason = "reached through pointers")] [u8; 64]);
-
 /// Three eighths of the second-level cache. It sets how many columns a block has, which changes no sum.
-static BLOCK_BYTES: LazyLock<usize> = LazyLock::new(|| {
-    let cache = (std::arch::x86_64::__cpuid(0x8000_0006).ecx as usize >> 16) << 10;
-    (cache / 8 * 3).clamp(LEAST_BLOCK_BYTES, 4 * LEAST_BLOCK_BYTES)
-});
+fn block_bytes() -> usize {
+    static BYTES: OnceNonZeroUsize = OnceNonZeroUsize::new();
+    let measure = || {
+        let cache = (std::arch::x86_64::__cpuid(0x8000_0006).ecx as usize >> 16) << 10;
+        NonZeroUsize::new((cache / 8 * 3).clamp(LEAST_BLOCK_BYTES, 4 * LEAST_BLOCK_BYTES)).expect("it has a floor")
+    };
+    BYTES.get_or_init(measure).get()
+}
 
 thread_local! {
-    static SCRATCH: RefCell<Vec<Line>> =
-        RefCell::new(vec![Line([0; 64]); (*BLOCK_BYTES + BAND_ROWS * BAND_STRIDE * size_of::<f64>()) / 64]);
+    static SCRATCH: RefCell<Scratch> =
+        RefCell::new(Scratch::new::<u8>(block_bytes() + BAND_ROWS * BAND_STRIDE * size_of::<f64>()));
 }
 
 /// This thread's room for a block.
 fn scratch<T>() -> *mut T {
-    SCRATCH.with_borrow_mut(|scratch| scratch.as_mut_ptr().cast())
+    SCRATCH.with_borrow_mut(Scratch::first)
 }
 
 fn band_scratch<T>() -> Matrix<T> {
-    Matrix::by_rows(scratch::<T>().wrapping_byte_add(*BLOCK_BYTES), BAND_STRIDE)
+    Matrix::by_rows(scratch::<T>().wrapping_byte_add(block_bytes()), BAND_STRIDE)
 }
 
 macro_rules! half_multiplier {

@@ -1,15 +1,18 @@
 //! Lets the CPU tensors that are made during a run take their memory from the runtime's pool.
 //!
 //! That includes what library operators allocate for their results and their own work, which only torch's allocator
-//! can reach. So the first program that is loaded puts a subclass in front of the default `c10::Allocator`. Outside a
-//! run it passes every request on. The tensors are ordinary ones: a block returns to the pool when its storage frees
+//! can reach. So the first program that makes such tensors puts a subclass in front of the default `c10::Allocator`.
+//! Outside a run it passes every request on. The tensors are ordinary ones: a block returns to the pool when its storage frees
 //! it, and so never while anything can still reach it.
 
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::OnceLock;
 
+use firesteel_ir::program::Program;
+use firesteel_ir::{Device, TensorType};
 use firesteel_runtime::memory;
+use rustc_hash::FxHashSet;
 
 use super::libtorch::libtorch;
 
@@ -50,8 +53,21 @@ thread_local! {
     static POOLING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Does nothing if the application has an allocator of its own.
+/// Does nothing if the program leaves the pool unused, as one for a GPU does with its few numbers on the CPU.
+pub fn install_for(program: &Program) {
+    let inputs: FxHashSet<_> = program.inputs.iter().collect();
+    let is_small =
+        |ty: &TensorType| ty.numel().as_const().is_some() && ty.bytes_hint() < memory::SMALLEST_POOLED as i64;
+    let mut made = program.buffers.iter().filter(|(buffer, _)| !inputs.contains(buffer));
+    if made.any(|(_, ty)| ty.device == Device::Cpu && !is_small(ty)) {
+        install();
+    }
+}
+
+/// Torch's allocator stays if the application has set one of its own.
 pub fn install() {
+    // No other thread forks while we hold the GIL.
+    memory::prepare();
     static INSTALLED: OnceLock<()> = OnceLock::new();
     let Some(inherited) = INHERITED.get_or_init(Inherited::find) else { return };
     INSTALLED.get_or_init(|| {
@@ -93,8 +109,11 @@ unsafe extern "C-unwind" fn allocate(this: *mut c_void, bytes: usize) -> DataPtr
     let pooling = POOLING.get() && !unsafe { (libtorch().functions.profiling_memory)() };
     match pooling.then(|| memory::take(bytes)).flatten() {
         Some(block) => DataPtr { data: block.as_ptr(), deleter: Some(free), context: block.as_ptr(), device: CPU },
-        // SAFETY: see `Inherited`.
-        None => unsafe { (Inherited::get().table.allocate)(this, bytes) },
+        None => {
+            memory::make_room(bytes);
+            // SAFETY: see `Inherited`.
+            unsafe { (Inherited::get().table.allocate)(this, bytes) }
+        }
     }
 }
 

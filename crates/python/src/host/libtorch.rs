@@ -130,7 +130,8 @@ impl Libtorch {
             tensor_class: py.import("firesteel._compat")?.getattr("TensorBase")?.unbind(),
         };
         LIBTORCH.get_or_init(|| loaded);
-        Internals::check(&probe)
+        Internals::check(&probe)?;
+        super::threads::watch_forks(py)
     }
 
     pub fn tensor_class(&self) -> *mut PyTypeObject {

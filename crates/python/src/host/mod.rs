@@ -84,7 +84,7 @@ impl Runner {
 
 impl Loaded {
     fn new(py: Python<'_>, program: Program) -> PyResult<Self> {
-        allocator::install();
+        allocator::install_for(&program);
         catch_panic(|| {
             let loaded = Executable::load(program, isa()?, |call, types| Ok(Library::resolve(py, call, types)?));
             loaded.map(Self).map_err(Failure::raise)

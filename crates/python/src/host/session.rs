@@ -5,10 +5,12 @@
 
 use std::cell::Cell;
 use std::ptr::NonNull;
+use std::time::{Duration, Instant};
 
 use firesteel_cpu::ThreadPool;
-use firesteel_ir::{Bindings, BrokenIr, CompileError, DType, Device};
+use firesteel_ir::{Bindings, BrokenIr, CompileError, DType, Device, Stamp};
 use firesteel_runtime::{Host, Layout, Performer, Returned, Returns, RunError, Watched};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
@@ -18,7 +20,7 @@ use super::library::{Library, Shortcut};
 use super::libtorch::libtorch;
 use super::profiler;
 use super::tensor::{CPU, CUDA, Tensor, TensorRef};
-use super::threads::TorchThreads;
+use super::threads::{self, TorchThreads};
 use crate::convert::{Raise, device_to_py, dtype_code, dtype_to_py};
 use crate::watch;
 
@@ -26,11 +28,21 @@ use crate::watch;
 const NO_TORCH_FUNCTION: u32 = 2;
 /// A copy or a product over fewer elements than this ends within microseconds.
 const LONG_CALL_ELEMENTS: i64 = 1 << 13;
+/// Looking for a signal takes the GIL, for which a busy thread can make us wait for 5 milliseconds.
+const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Session<'py> {
     /// Only through [`Self::python`], as the GIL may be released.
     py: Python<'py>,
     released: Cell<Option<NonNull<ffi::PyThreadState>>>,
+    /// When signals were last looked for, or else when the first long step began.
+    polled: Cell<Option<Instant>>,
+    /// `None` only while the user's code runs.
+    state: Cell<Option<ThreadState>>,
+}
+
+/// The settings of this thread under which operators run.
+struct ThreadState {
     /// A `c10::impl::ExcludeDispatchKeyGuard`.
     excluded_keys: [u64; 2],
     function_state: Option<u32>,
@@ -44,8 +56,8 @@ pub enum Failure {
     Run(Box<RunError>),
 }
 
-impl<'py> Session<'py> {
-    pub fn begin(py: Python<'py>) -> Self {
+impl ThreadState {
+    fn enter() -> Self {
         let (functions, keys) = (&libtorch().functions, &libtorch().keys);
         let mut excluded_keys = [0; 2];
         // SAFETY: these change this thread's state, and `drop` undoes it. The guard does not point into itself.
@@ -57,7 +69,32 @@ impl<'py> Session<'py> {
                 before
             })
         };
-        Self { py, released: Cell::new(None), excluded_keys, function_state, _pooling: Pooling::begin() }
+        Self { excluded_keys, function_state, _pooling: Pooling::begin() }
+    }
+}
+
+impl Drop for ThreadState {
+    fn drop(&mut self) {
+        let functions = &libtorch().functions;
+        // SAFETY: this undoes `enter`, on the same thread.
+        unsafe {
+            self.function_state.into_iter().for_each(|state| (functions.set_function_state)(state));
+            (functions.restore_keys)(&mut self.excluded_keys);
+        }
+    }
+}
+
+impl<'py> Session<'py> {
+    pub fn begin(py: Python<'py>) -> Self {
+        Self { py, released: Cell::new(None), polled: Cell::new(None), state: Cell::new(Some(ThreadState::enter())) }
+    }
+
+    /// Runs Python under the caller's own settings.
+    fn as_caller<T>(&self, work: impl FnOnce(Python<'py>) -> T) -> T {
+        drop(self.state.take());
+        let result = work(self.python());
+        self.state.set(Some(ThreadState::enter()));
+        result
     }
 
     /// Takes the GIL if it was released. Nothing made with the token may outlive the next release.
@@ -86,12 +123,6 @@ impl<'py> Session<'py> {
 impl Drop for Session<'_> {
     fn drop(&mut self) {
         self.python();
-        let functions = &libtorch().functions;
-        // SAFETY: this undoes `begin`, on the same thread.
-        unsafe {
-            self.function_state.into_iter().for_each(|state| (functions.set_function_state)(state));
-            (functions.restore_keys)(&mut self.excluded_keys);
-        }
     }
 }
 
@@ -189,6 +220,31 @@ unsafe impl Host for Session<'_> {
         &TorchThreads
     }
 
+    fn threads_for(&self, elements: i64) -> &dyn ThreadPool {
+        threads::for_elements(elements)
+    }
+
+    fn check_interrupt(&self) -> Result<(), Failure> {
+        let now = Instant::now();
+        match self.polled.get() {
+            Some(polled) if now - polled < SIGNAL_INTERVAL => return Ok(()),
+            Some(_) => self.as_caller(Python::check_signals)?,
+            None => {}
+        }
+        self.polled.set(Some(now));
+        Ok(())
+    }
+
+    fn stamp(&self, input: &Tensor, Stamp { versions, tracked }: Stamp) {
+        let mark = |py: Python<'_>| {
+            py.import("firesteel._run.failures")?.call_method1("lose_history", (input.to_py(py)?,)).map(drop)
+        };
+        // That moves the version by one itself.
+        let is_marked =
+            tracked && self.as_caller(|py| mark(py).map_err(|error| error.write_unraisable(py, None)).is_ok());
+        input.borrow().bump_version(versions.saturating_sub(is_marked.into()));
+    }
+
     fn cuda_stream(&self, ordinal: u8) -> Result<usize, Failure> {
         Ok(super::cuda::current_stream(ordinal)?)
     }
@@ -228,6 +284,10 @@ impl Raise for Failure {
         match self {
             Self::Python(error) => error,
             Self::Compile(error) => error.raise(),
+            // Eager's words, by which libraries know to try a smaller batch.
+            Self::Run(error) if matches!(*error, RunError::Allocation(_) | RunError::Scratch(_)) => {
+                PyRuntimeError::new_err(format!("DefaultCPUAllocator: can't allocate memory (firesteel {error})"))
+            }
             Self::Run(error) => error.raise(),
         }
     }

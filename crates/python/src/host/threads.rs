@@ -1,15 +1,99 @@
 //! PyTorch's own intra-op pool. A second pool would fight it for the cores.
+//!
+//! A forked child inherits OpenMP's record of its threads and none of the threads, and hangs in its first parallel
+//! region. Eager enters one only for large tensors, and we do for smaller ones too. So the parent ends its idle threads
+//! before it forks, and both sides start new ones. Where that cannot be done, the child waits for eager's size.
 
 use std::any::Any;
 use std::ffi::c_void;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use firesteel_cpu::ThreadPool;
+use firesteel_cpu::{Serial, ThreadPool};
+use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
 
-use super::libtorch::libtorch;
+use super::libtorch::{libtorch, symbol};
+
+/// `at::internal::GRAIN_SIZE`: eager stays on one thread up to this many elements.
+const GRAIN_SIZE: i64 = 1 << 15;
+/// `omp_pause_soft`.
+const PAUSE_SOFT: i32 = 1;
+/// `PF_FORKNOEXEC`, among the flags in `/proc/self/stat`.
+const FORKED_WITHOUT_EXEC: u64 = 0x40;
+
+/// Whether the main thread may have inherited a team that is gone. Every other thread starts its own.
+static MAY_HANG: AtomicBool = AtomicBool::new(false);
+/// Whether the thread that last forked had ended its team.
+static PAUSED: AtomicBool = AtomicBool::new(false);
 
 pub struct TorchThreads;
+
+/// [`TorchThreads`] while they may hang. It cuts work alike, and so gives the same bits.
+struct Wary {
+    /// Whether eager would enter a parallel region too.
+    is_large: bool,
+}
+
+pub fn watch_forks(py: Python<'_>) -> PyResult<()> {
+    MAY_HANG.store(was_forked().unwrap_or(false), Ordering::Relaxed);
+    let hooks = [("before", wrap_pyfunction!(before_fork, py)?), ("after_in_child", wrap_pyfunction!(in_child, py)?)];
+    py.import("os")?.call_method("register_at_fork", (), Some(&hooks.into_py_dict(py)?)).map(drop)
+}
+
+fn was_forked() -> Option<bool> {
+    let status = std::fs::read_to_string("/proc/self/stat").ok()?;
+    let flags: u64 = status.rsplit_once(')')?.1.split_whitespace().nth(6)?.parse().ok()?;
+    Some(flags & FORKED_WITHOUT_EXEC != 0)
+}
+
+fn may_hang() -> bool {
+    // SAFETY: both only read.
+    MAY_HANG.load(Ordering::Relaxed) && unsafe { libc::syscall(libc::SYS_gettid) == libc::c_long::from(libc::getpid()) }
+}
+
+#[pyfunction]
+fn before_fork() {
+    // Ending a team waits for its threads too.
+    let pause = symbol(c"omp_pause_resource_all").ok().filter(|_| !may_hang());
+    // SAFETY: this is the signature that OpenMP 5 gives it. It refuses a call from within a parallel region.
+    let paused = pause.is_some_and(|pause| unsafe {
+        std::mem::transmute::<*mut c_void, unsafe extern "C" fn(i32) -> i32>(pause)(PAUSE_SOFT) == 0
+    });
+    PAUSED.store(paused, Ordering::Relaxed);
+}
+
+#[pyfunction]
+fn in_child() {
+    MAY_HANG.store(!PAUSED.load(Ordering::Relaxed), Ordering::Relaxed);
+}
+
+/// The threads for work on a tensor of this many elements.
+pub fn for_elements(elements: i64) -> &'static dyn ThreadPool {
+    match (MAY_HANG.load(Ordering::Relaxed), elements > GRAIN_SIZE) {
+        (false, _) => &TorchThreads,
+        (true, false) => &Wary { is_large: false },
+        (true, true) => &Wary { is_large: true },
+    }
+}
+
+impl ThreadPool for Wary {
+    fn threads(&self) -> usize {
+        TorchThreads.threads()
+    }
+
+    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
+        let is_at_risk = may_hang();
+        if is_at_risk && !self.is_large {
+            return Serial.run(tasks, task);
+        }
+        TorchThreads.run(tasks, task);
+        if is_at_risk && tasks.min(self.threads()) > 1 {
+            MAY_HANG.store(false, Ordering::Relaxed);
+        }
+    }
+}
 
 struct Region<'t> {
     task: &'t (dyn Fn(usize) + Sync),

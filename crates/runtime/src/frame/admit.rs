@@ -105,7 +105,9 @@ impl<H: Host> Frame<'_, H> {
         let copy = self.allocate_tensor(buffer, &extents)?;
         self.copy_elements(&copy, &tensor)?;
         match origin {
-            Origin::Input(_) if usage.written => self.write_backs.push((tensor, self.view(&copy, &declared.shape)?)),
+            Origin::Input(_) if usage.written => {
+                self.write_backs.push((buffer, tensor, self.view(&copy, &declared.shape)?))
+            }
             Origin::Result(..) if usage.returned && !usage.written && !must_copy => {
                 self.originals.push((buffer, tensor))
             }

@@ -1,10 +1,14 @@
 //! One run of an executable: the memory that each buffer has now, and the steps that change it.
 
 mod admit;
+mod failure;
 pub mod watched;
 
 use admit::Origin;
 use cranelift_entity::PrimaryMap;
+pub(crate) use failure::Stamps;
+use firesteel_cpu::ThreadPool;
+use firesteel_cpu::scratch::catch_out_of_memory;
 use firesteel_ir::program::{Buffer, Param};
 use firesteel_ir::{Bindings, BrokenIr, DType, Device, Element, Outcome, Size};
 use smallvec::SmallVec;
@@ -26,8 +30,8 @@ pub(crate) struct Frame<'r, H: Host> {
     host: &'r H,
     bindings: &'r mut Bindings,
     slots: PrimaryMap<Buffer, Option<Slot<H::Tensor>>>,
-    /// Overwritten inputs that had to be copied, as (the caller's tensor, our copy).
-    write_backs: Vec<(H::Tensor, H::Tensor)>,
+    /// Overwritten inputs that had to be copied, each with the caller's tensor and our copy.
+    write_backs: Vec<(Buffer, H::Tensor, H::Tensor)>,
     /// Outputs as their library gave them, where kernels needed a copy.
     originals: Vec<(Buffer, H::Tensor)>,
     /// GPU launches that are held back, and the released memory that they may still use.
@@ -75,13 +79,33 @@ impl<'r, H: Host> Frame<'r, H> {
         for (position, (&buffer, tensor)) in executable.inputs.iter().zip(inputs).enumerate() {
             self.admit(buffer, tensor, Origin::Input(position), false)?;
         }
-        if self.host.is_watched() || tracing::enabled!(tracing::Level::TRACE) {
-            executable.actions.iter().try_for_each(|action| self.step_watched(action))?;
-        } else {
-            executable.actions.iter().try_for_each(|action| self.step(action))?;
+        let (is_watched, mut done) = (self.host.is_watched() || tracing::enabled!(tracing::Level::TRACE), 0);
+        let outcome = catch_out_of_memory(|| {
+            for action in &executable.actions {
+                if is_watched { self.step_watched(action) } else { self.step(action) }?;
+                done += 1;
+            }
+            Ok(())
+        });
+        if let Err(error) = outcome.unwrap_or_else(|refusal| Err(RunError::from(refusal).into())) {
+            self.abandon(&executable.actions[..done]);
+            return Err(error);
         }
-        self.write_backs.iter().try_for_each(|(theirs, ours)| self.copy_elements(theirs, ours))?;
+        self.write_back()?;
         executable.outputs.iter().map(|output| self.take_output(output)).collect()
+    }
+
+    fn write_back(&self) -> Result<(), H::Error> {
+        self.write_backs.iter().try_for_each(|(_, theirs, ours)| self.copy_elements(theirs, ours))
+    }
+
+    /// The threads for work on this many elements.
+    fn begin_work(&self, elements: i64) -> Result<&'r dyn ThreadPool, H::Error> {
+        if elements >= LONG_KERNEL_POINTS {
+            self.host.check_interrupt()?;
+            self.host.expect_long_work();
+        }
+        Ok(self.host.threads_for(elements))
     }
 
     fn step(&mut self, action: &'r Action<H::Operator>) -> Result<(), H::Error> {
@@ -162,12 +186,10 @@ impl<'r, H: Host> Frame<'r, H> {
             return Ok(());
         }
         let points = call.extents.iter().fold(1i64, |points, extent| points.saturating_mul(extent.value(&params)));
-        if points >= LONG_KERNEL_POINTS {
-            self.host.expect_long_work();
-        }
+        let threads = self.begin_work(points)?;
         // SAFETY: a checked program keeps its kernels within the declared types of their buffers, and every buffer was
         // allocated with that type or admitted as having it.
-        match unsafe { self.executable.kernels.launch(self.host, launch, &buffers, &params) }? {
+        match unsafe { self.executable.kernels.launch(launch, &buffers, &params, threads) }.map_err(RunError::from)? {
             Some(fault) => Err(RunError::from_fault(fault, launch, self.bindings).into()),
             None => Ok(()),
         }
@@ -182,19 +204,17 @@ impl<'r, H: Host> Frame<'r, H> {
             let extents = shape.evaluate(self.bindings).map_err(RunError::from)?;
             operands.push(Operand { address: self.slot(*buffer)?.address, extents });
         }
-        if operands.iter().any(|operand| operand.extents.span >= Some(LONG_KERNEL_POINTS)) {
-            self.host.expect_long_work();
-        }
+        let threads = self.begin_work(operands.iter().filter_map(|operand| operand.extents.span).max().unwrap_or(0))?;
         if let Some((epilogue, product)) = routine.epilogue.as_ref().zip(routine.body.as_product()) {
             let (mut buffers, mut params) = (Words::new(), Words::new());
             self.arguments(&epilogue.call, &mut buffers, &mut params)?;
             let epilogue = epilogue.bind(&buffers, &params, self.bindings)?;
             // SAFETY: as below and as for a launch, which `fuse_epilogues` found free to run part by part.
-            return Ok(unsafe { product.multiply(&operands, self.host.threads(), &|part| epilogue.run(part)) }?);
+            return Ok(unsafe { product.multiply(&operands, threads, &|part| epilogue.run(part)) }?);
         }
         // SAFETY: a checked program keeps its windows within their buffers, each of which was allocated with its declared
         // type or admitted as having it.
-        Ok(unsafe { routine.body.run(&operands, self.host.threads()) }?)
+        Ok(unsafe { routine.body.run(&operands, threads) }?)
     }
 
     fn param(&self, param: &Param, dtype: DType) -> Result<u64, RunError> {
@@ -219,6 +239,7 @@ impl<'r, H: Host> Frame<'r, H> {
     }
 
     fn call(&mut self, call: &LibraryCall<H::Operator>) -> Result<(), H::Error> {
+        self.host.check_interrupt()?;
         let returns = match (&call.operator, &call.results[..]) {
             (Resolved::Fills(operator), &[Outcome::Tensor(buffer)]) => {
                 let extents = self.executable.buffers[buffer].shape.evaluate(self.bindings).map_err(RunError::from)?;

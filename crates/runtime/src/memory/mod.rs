@@ -3,10 +3,11 @@
 //! The C allocator returns large blocks to the system as they are freed, so every step of a training loop faults its
 //! pages in again, which takes longer than the kernels that fill them. The pool keeps them. It is one range of
 //! addresses in which free blocks merge and split, so it holds about the peak of what was in use at once, whatever
-//! the sizes were. What lies idle is limited to an eighth of the machine's memory, and is given up by later
-//! allocations once it has been idle for some seconds.
+//! the sizes were. What lies idle is limited to an eighth of what the process may use. Later allocations give it
+//! up once it has been idle for some seconds, or when they need its room, and a forked child does so at once.
 
 mod arena;
+mod limits;
 mod ranges;
 
 use std::alloc::Layout;
@@ -16,11 +17,11 @@ use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
-use arena::Arena;
+use arena::{Arena, CHUNK};
 
 const ALIGNMENT: usize = 64;
 /// The C allocator does well below this size.
-const SMALLEST_POOLED: usize = 16 << 10;
+pub const SMALLEST_POOLED: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Statistics {
@@ -35,22 +36,16 @@ struct Pool {
     arena: Mutex<Arena>,
 }
 
-/// `None` inside if the system refused the reservation.
-static POOL: OnceLock<Option<Pool>> = OnceLock::new();
+static POOL: OnceLock<Pool> = OnceLock::new();
 
 impl Pool {
-    fn reserve() -> Option<Self> {
-        // SAFETY: `sysconf` only reads.
-        let bytes = unsafe { libc::sysconf(libc::_SC_PHYS_PAGES).saturating_mul(libc::sysconf(libc::_SC_PAGESIZE)) };
-        let bytes = usize::try_from(bytes).ok()?;
-        let arena = Arena::reserve(bytes, bytes / 8)?;
+    fn new() -> Self {
+        let machine = limits::machine();
+        let allowed = limits::container().into_iter().chain(limits::address_space()).fold(machine, usize::min);
+        let arena = Arena::new(machine, allowed / 8);
         // SAFETY: the handlers are plain functions that live as long as the process.
-        unsafe { libc::pthread_atfork(Some(before_fork), Some(after_fork), Some(after_fork)) };
-        Some(Self { addresses: arena.addresses(), arena: Mutex::new(arena) })
-    }
-
-    fn existing() -> Option<&'static Self> {
-        POOL.get()?.as_ref()
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        Self { addresses: arena.addresses(), arena: Mutex::new(arena) }
     }
 
     fn lock(&self) -> MutexGuard<'_, Arena> {
@@ -64,11 +59,21 @@ thread_local! {
 }
 
 extern "C" fn before_fork() {
-    FORK_GUARD.set(Pool::existing().map(Pool::lock));
+    FORK_GUARD.set(POOL.get().map(Pool::lock));
 }
 
-extern "C" fn after_fork() {
+extern "C" fn in_parent() {
     FORK_GUARD.take();
+}
+
+/// Each idle page that the child kept would be copied when the parent next uses it.
+extern "C" fn in_child() {
+    FORK_GUARD.take().into_iter().for_each(|mut arena| arena.trim(|_| true));
+}
+
+/// Sets the pool up, which its first use does otherwise. No other thread may fork meanwhile.
+pub fn prepare() {
+    POOL.get_or_init(Pool::new);
 }
 
 /// Memory aligned to 64 bytes. `None` if the request is too small or too large for the pool.
@@ -76,7 +81,14 @@ pub fn take(bytes: usize) -> Option<NonNull<u8>> {
     if bytes < SMALLEST_POOLED {
         return None;
     }
-    POOL.get_or_init(Pool::reserve).as_ref()?.lock().take(bytes, Instant::now())
+    POOL.get_or_init(Pool::new).lock().take(bytes, Instant::now())
+}
+
+/// Gives up the idle memory if a limit on the address space would otherwise deny `bytes` to another allocator.
+pub fn make_room(bytes: usize) {
+    if bytes >= CHUNK / 2 && limits::address_space().is_some() && !arena::has_room(bytes.saturating_add(CHUNK)) {
+        empty_cache();
+    }
 }
 
 /// Frees memory if it came from [`take`], and says whether it did.
@@ -84,17 +96,17 @@ pub fn take(bytes: usize) -> Option<NonNull<u8>> {
 /// # Safety
 /// Nothing uses that memory afterwards.
 pub unsafe fn give_back(address: *mut u8) -> bool {
-    let pool = Pool::existing().filter(|pool| pool.addresses.contains(&address.addr()));
-    pool.inspect(|pool| pool.lock().give_back(address.addr(), Instant::now())).is_some()
+    let pool = POOL.get().filter(|pool| pool.addresses.contains(&address.addr()));
+    pool.is_some_and(|pool| pool.lock().give_back(address.addr(), Instant::now()))
 }
 
 /// Returns all idle memory to the system.
 pub fn empty_cache() {
-    Pool::existing().into_iter().for_each(|pool| pool.lock().trim(|_| true));
+    POOL.get().into_iter().for_each(|pool| pool.lock().trim(|_| true));
 }
 
 pub fn statistics() -> Statistics {
-    Pool::existing().map(|pool| pool.lock().statistics()).unwrap_or_default()
+    POOL.get().map(|pool| pool.lock().statistics()).unwrap_or_default()
 }
 
 /// Owned bytes with unspecified contents, from the pool if it has them.

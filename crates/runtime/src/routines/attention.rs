@@ -14,26 +14,29 @@ struct Attend<T> {
     scale: Option<f64>,
 }
 
-/// The tensors of a call by name. `rest` is the forward's output, or the four gradients.
+/// The tensors of a call by name.
 struct Named<X> {
     query: X,
     key: X,
     value: X,
+    output: X,
     normalizer: X,
     mask: Option<X>,
-    rest: Vec<X>,
+    /// In a backward: those of the output, the query, the key and the value.
+    gradients: Vec<X>,
 }
 
 impl<X> Named<X> {
     fn new(tensors: impl IntoIterator<Item = X>, form: Form) -> Option<Self> {
         let mut tensors = tensors.into_iter();
-        let mut rest: Vec<X> = tensors.by_ref().take(form.backward.into()).collect();
+        let mut gradients: Vec<X> = tensors.by_ref().take(form.backward.into()).collect();
         let (query, key, value) = (tensors.next()?, tensors.next()?, tensors.next()?);
-        let saved = if form.backward { Some(tensors.nth(1)?) } else { None };
+        let saved = if form.backward { Some((tensors.next()?, tensors.next()?)) } else { None };
         let mask = if form.masked { Some(tensors.next()?) } else { None };
-        rest.extend(tensors);
-        let normalizer = saved.or_else(|| rest.pop())?;
-        (rest.len() == if form.backward { 4 } else { 1 }).then_some(Self { query, key, value, normalizer, mask, rest })
+        let (output, normalizer) = saved.or_else(|| Some((tensors.next()?, tensors.next()?)))?;
+        gradients.extend(tensors);
+        let is_complete = gradients.len() == if form.backward { 4 } else { 0 };
+        is_complete.then_some(Self { query, key, value, output, normalizer, mask, gradients })
     }
 }
 
@@ -47,9 +50,10 @@ pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType,
     };
     let (dropout, causal, scale) = (number(0)?.unwrap_or(0.0), number(1)? == Some(1.0), number(3)?);
     let form = Form { causal, masked: option(2).is_some(), backward };
-    let Named { query, key, value, normalizer, mask, rest } = Named::new(windows, form)?;
-    let ranked = [&query, &key, &value].into_iter().chain(&rest).all(|window| window.sizes.len() == 4);
-    let written = rest.iter().skip(backward.into()).all(|window| has_contiguous_rows(window));
+    let Named { query, key, value, output, normalizer, mask, gradients } = Named::new(windows, form)?;
+    let ranked = [&query, &key, &value, &output].into_iter().chain(&gradients).all(|window| window.sizes.len() == 4);
+    let written =
+        (backward || has_contiguous_rows(output)) && gradients.iter().skip(1).all(|it| has_contiguous_rows(it));
     (ranked && written && normalizer.sizes.len() == 3 && dropout == 0.0 && scale.is_none_or(|scale| scale > 0.0))
         .then_some(())?;
     let filled = query.sizes.iter().chain(&key.sizes).all(|size| Size::ZERO.surely_lt(size));
@@ -70,31 +74,43 @@ pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType,
 
 impl<T: Real> Body for Attend<T> {
     unsafe fn run(&self, operands: &[Operand], pool: &dyn ThreadPool) -> Result<(), RunError> {
-        let Named { query, key, value, normalizer, mask, rest } =
+        let Named { query, key, value, output, normalizer, mask, gradients } =
             Named::new(operands, self.form).expect("they were recognized");
         let sizes = |operand: &Operand| std::array::from_fn::<usize, 4, _>(|dim| operand.extents.sizes[dim] as usize);
         let ([batch, heads, queries, features], [_, key_heads, keys, _]) = (sizes(query), sizes(key));
         let agree = [key, value]
             .into_iter()
-            .chain(rest.iter().copied().skip(2))
+            .chain(gradients.iter().copied().skip(2))
             .all(|it| sizes(it) == [batch, key_heads, keys, features])
-            && rest.iter().take(2).all(|it| sizes(it) == sizes(query))
+            && gradients.iter().take(2).chain([&output]).all(|it| sizes(it) == sizes(query))
             && sizes(normalizer) == [batch, heads, queries, 1]
             && heads.is_multiple_of(key_heads);
         check_sizes("attention", operands, agree)?;
         let scale = self.scale.unwrap_or(1.0 / (features as f64).sqrt());
-        let [query, key, value, normalizer] = [query, key, value, normalizer].map(of_heads);
+        let [query, key, value, output, normalizer] = [query, key, value, output, normalizer].map(of_heads);
         let mask = mask.map(of_heads);
-        let attention =
-            Attention { batch, heads, key_heads, queries, keys, features, scale, query, key, value, mask, normalizer };
-        match rest.into_iter().map(of_heads).collect::<Vec<_>>()[..] {
+        let attention = Attention {
+            batch,
+            heads,
+            key_heads,
+            queries,
+            keys,
+            features,
+            scale,
+            query,
+            key,
+            value,
+            mask,
+            output,
+            normalizer,
+        };
+        match gradients.into_iter().map(of_heads).collect::<Vec<_>>()[..] {
             // SAFETY: the caller's promise, for the sizes that were just checked.
             [output, query, key, value] => unsafe {
                 self.attender.backward(&attention, &Gradients { output, query, key, value }, pool);
             },
             // SAFETY: likewise.
-            [output] => unsafe { self.attender.forward(&attention, &output, pool) },
-            _ => unreachable!("`Named` counted them"),
+            _ => unsafe { self.attender.forward(&attention, pool) },
         }
         Ok(())
     }

@@ -1,0 +1,71 @@
+//! What a run that fails still owes the caller, who may catch the error and carry on with the inputs.
+
+use firesteel_ir::Stamp;
+use firesteel_ir::program::{Buffer, Program, Step};
+use rustc_hash::FxHashMap;
+
+use super::Frame;
+use crate::Host;
+use crate::executable::Action;
+
+/// A program's stamps, each with the number of library calls and checking kernels before it. Unlike the position of a
+/// step, that is the same among the actions.
+pub(crate) struct Stamps(Vec<(usize, Buffer, Stamp)>);
+
+impl Stamps {
+    pub fn of(program: &Program) -> Self {
+        let counts = |step: &&Step| match step {
+            Step::Call(_) => true,
+            Step::Launch(launch) => !launch.failures.is_empty(),
+            Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) => false,
+        };
+        let (mut stamps, mut from, mut count) = (Vec::new(), 0, 0);
+        for &(step, input, stamp) in &program.stamps {
+            count += program.steps[from..step].iter().filter(counts).count();
+            from = step;
+            stamps.push((count, input, stamp));
+        }
+        Self(stamps)
+    }
+
+    fn after<O>(&self, done: &[Action<O>]) -> impl Iterator<Item = (Buffer, Stamp)> {
+        let counts = |action: &&Action<O>| match action {
+            Action::Call(_) | Action::Routine(_) | Action::Item { .. } => true,
+            Action::Launch(call) => !call.launch.failures.is_empty(),
+            Action::Allocate(_) | Action::Reuse { .. } | Action::Release(_) => false,
+        };
+        let passed = done.iter().filter(counts).count();
+        self.0.iter().take_while(move |&&(count, ..)| count <= passed).map(|&(_, input, stamp)| (input, stamp))
+    }
+}
+
+impl<H: Host> Frame<'_, H> {
+    /// Ends a run that has failed after the actions `done`.
+    #[cold]
+    pub(super) fn abandon(&self, done: &[Action<H::Operator>]) {
+        // The first error is the one to report.
+        _ = self.write_back();
+        // An interrupt or a lack of memory may come after a write that no commit foresaw.
+        let unforeseen = Stamp { versions: 1, tracked: false };
+        let written = done.iter().flat_map(Action::written).map(|&buffer| (buffer, unforeseen));
+        let stamps: FxHashMap<Buffer, Stamp> = written.chain(self.executable.stamps.after(done)).collect();
+        let copied: FxHashMap<_, _> = self.write_backs.iter().map(|(input, theirs, _)| (input, theirs)).collect();
+        for input in &self.executable.inputs {
+            let theirs = copied.get(input).copied().or_else(|| self.tensor(*input).ok());
+            if let (Some(theirs), Some(&stamp)) = (theirs, stamps.get(input)) {
+                self.host.stamp(theirs, stamp);
+            }
+        }
+    }
+}
+
+impl<O> Action<O> {
+    fn written(&self) -> &[Buffer] {
+        match self {
+            Self::Launch(call) => &call.written,
+            Self::Routine(routine) => routine.epilogue.as_ref().map_or(&[], |epilogue| &epilogue.call.written),
+            Self::Call(call) => &call.written,
+            Self::Allocate(_) | Self::Reuse { .. } | Self::Item { .. } | Self::Release(_) => &[],
+        }
+    }
+}
