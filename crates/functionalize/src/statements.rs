@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, NodeId, Value};
+use firesteel_ir::program::Window;
 use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
-use firesteel_ir::{Arg, Call, Commit, CompileError, SourceLoc, Stamp};
+use firesteel_ir::{Arg, Call, Commit, CompileError, SourceLoc, Stamp, WriteThrough};
 
 use crate::aliases::{Aliases, ViewKind};
 use crate::memory::Memory;
@@ -19,7 +20,7 @@ pub fn run<'a>(
     commits: bool,
 ) -> Result<(Memory<'a>, Versions<'a>), CompileError> {
     let (memory, versions) = (Memory::new(aliases), Versions::new(aliases));
-    let mut pass = Pass { aliases, memory, versions, inputs: SecondaryMap::new() };
+    let mut pass = Pass { aliases, memory, versions, commits, inputs: SecondaryMap::new() };
     for (position, argument) in trace.arguments.iter().enumerate() {
         if let &Arg::Tensor(tensor) = argument {
             pass.argument(position, tensor);
@@ -45,9 +46,7 @@ pub fn run<'a>(
                     checks::check_history(&pass.memory.emit, aliases, target, tracked)?;
                     pass.write(target, source, tracked, !reads.contains(&source))?;
                 }
-                if commits {
-                    pass.commit(target);
-                }
+                pass.commit(target, 0);
             }
         }
     }
@@ -61,7 +60,8 @@ struct Pass<'a> {
     aliases: &'a Aliases<'a>,
     memory: Memory<'a>,
     versions: Versions<'a>,
-    /// The position of each argument among the graph's inputs.
+    commits: bool,
+    /// The position among the graph's inputs of each argument that gets commits.
     inputs: SecondaryMap<Tensor, Option<usize>>,
 }
 
@@ -72,7 +72,7 @@ impl Pass<'_> {
         if place.argument != Some(position) {
             return;
         }
-        self.inputs[tensor] = Some(self.memory.emit.graph.inputs.len() - 1);
+        self.inputs[tensor] = self.commits.then(|| self.memory.emit.graph.inputs.len() - 1);
         // No input may be read while another that overlaps it is overwritten, so members are read from the whole.
         if place.root != tensor && self.aliases.written.contains(place.root) {
             self.memory.hold_history(tensor, input);
@@ -92,7 +92,9 @@ impl Pass<'_> {
                 self.memory.hold(result, value);
             }
             None => {
+                let through = self.begin_writes(call);
                 let node = self.copy_call(call, |result| result.requires_grad)?;
+                self.memory.emit.graph.nodes[node].call.through = through;
                 self.memory.emit.graph.nodes[node].derivative = derivative.map(Arc::new);
                 self.versions.note_call(call, node, &self.memory.emit.graph);
             }
@@ -145,16 +147,36 @@ impl Pass<'_> {
     }
 
     /// Notes the state that a write to `target` has left in the arguments that hold its elements, version and history.
-    fn commit(&mut self, target: Tensor) {
+    /// The version is `ahead` of the writes so far.
+    fn commit(&mut self, target: Tensor, ahead: u32) {
         let place = &self.aliases[target];
         for tensor in [place.root, place.counter, place.base] {
             let Some(input) = self.inputs[tensor] else { continue };
             let original = self.memory.emit.graph.inputs[input];
             let contents = self.memory.current(tensor).filter(|&value| tensor == place.root && value != original);
-            let versions = if self.aliases[tensor].counter == tensor { self.versions.of(tensor) } else { 0 };
+            let versions = if self.aliases[tensor].counter == tensor { self.versions.of(tensor) + ahead } else { 0 };
             let stamp = Stamp { versions, tracked: self.memory.is_rewritten(tensor) };
             self.memory.emit.pending.add(Commit { input, contents, stamp });
         }
+    }
+
+    /// A custom operator may fail after it has written, and eager has moved the versions before it runs.
+    fn begin_writes(&mut self, call: &Call<Tensor>) -> Vec<WriteThrough> {
+        let (aliases, operands, mut through) = (self.aliases, call.operands(), Vec::new());
+        for &operand in call.writes.iter().filter(|_| !call.op.starts_with("aten.")) {
+            let target = &aliases[*operands[operand]];
+            let (TensorInfo { ty, offset, .. }, root) = (&target.info, &aliases[target.root].info);
+            self.commit(*operands[operand], 1);
+            if let Some(input) = self.inputs[target.root]
+                && ty.dtype == root.ty.dtype
+                && !(ty.opaque || target.signed)
+            {
+                let window =
+                    Window { offset: offset - &root.offset, sizes: ty.sizes.clone(), strides: ty.strides.clone() };
+                through.push(WriteThrough { operand, input, window });
+            }
+        }
+        through
     }
 
     /// `x[i] += y` ends in such a copy. It changes neither a value nor a gradient.

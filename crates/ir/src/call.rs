@@ -5,7 +5,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use crate::{DType, Device, Scalar, Size, SourceLoc, Symbol};
+use crate::{DType, Device, Scalar, Size, SourceLoc, Symbol, WriteThrough};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Call<T> {
@@ -20,6 +20,7 @@ pub struct Call<T> {
     /// (`bernoulli_`, a custom operator, the statistics of `native_batch_norm`). The call stays pure: it works on
     /// private copies, which become its last results. A schema result that is such an operand is left out.
     pub writes: Vec<usize>,
+    pub through: Vec<WriteThrough>,
     pub effect: Effect,
     /// For a custom operator: whether its body runs with gradients enabled.
     pub grad_enabled: bool,
@@ -121,8 +122,8 @@ impl<T> Outcome<T> {
 impl<T> Call<T> {
     /// A pure call that has no results yet.
     pub fn new(op: impl Into<Arc<str>>, args: Vec<Arg<T>>, loc: SourceLoc) -> Self {
-        let (results, writes) = (Vec::new(), Vec::new());
-        Self { op: op.into(), args, results, writes, effect: Effect::Pure, grad_enabled: false, loc }
+        let (results, writes, through) = Default::default();
+        Self { op: op.into(), args, results, writes, through, effect: Effect::Pure, grad_enabled: false, loc }
     }
 
     /// The tensors among the arguments, with lists flattened.
@@ -138,7 +139,8 @@ impl<T> Call<T> {
     pub fn with_operands<U>(&self, mut convert: impl FnMut(&T) -> U) -> Call<U> {
         let args = self.args.iter().map(|arg| arg.map(&mut convert)).collect();
         let plain = Call::new(self.op.clone(), args, self.loc.clone());
-        Call { writes: self.writes.clone(), effect: self.effect, grad_enabled: self.grad_enabled, ..plain }
+        let (writes, through) = (self.writes.clone(), self.through.clone());
+        Call { writes, through, effect: self.effect, grad_enabled: self.grad_enabled, ..plain }
     }
 
     /// Adds the symbols that its scalar arguments use.

@@ -6,6 +6,7 @@
 //!
 //! A commit changes no value of the graph, not even that of its input, and a run that succeeds may skip it.
 
+use crate::program::Window;
 use crate::{Arg, Call, Effect, Scalar, SourceLoc};
 
 const OP: &str = "firesteel.commit";
@@ -26,6 +27,17 @@ pub struct Stamp {
     pub versions: u32,
     /// Whether a write has changed its history.
     pub tracked: bool,
+}
+
+/// Where eager makes one of a call's [`Call::writes`] in the caller's memory. If the call itself fails, whatever it has
+/// done to its private copy by then is put there. A commit of the input comes before the call.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct WriteThrough {
+    /// A position in [`Call::operands`].
+    pub operand: usize,
+    /// A position among the graph's inputs, and the part of that input.
+    pub input: usize,
+    pub window: Window,
 }
 
 impl<T: Copy> Commit<T> {

@@ -6,7 +6,9 @@ use cranelift_entity::PrimaryMap;
 use firesteel_cpu::Isa;
 use firesteel_ir::kernel::{Int, Kernel};
 use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View};
-use firesteel_ir::{Bindings, Call, CompileError, DType, Device, Outcome, Size, SourceLoc, Symbol, TensorType};
+use firesteel_ir::{
+    Bindings, Call, CompileError, DType, Device, Outcome, Size, SourceLoc, Symbol, TensorType, WriteThrough,
+};
 
 use crate::cuda::CudaCall;
 use crate::frame::{Frame, Stamps};
@@ -77,6 +79,7 @@ pub(crate) struct LibraryCall<O> {
     pub operands: Vec<Place>,
     /// The buffers of the operands that it changes.
     pub written: Vec<Buffer>,
+    pub through: Vec<WriteThrough>,
     pub results: Vec<Outcome<Buffer>>,
     pub name: Arc<str>,
     pub loc: SourceLoc,
@@ -182,6 +185,7 @@ impl<O> LibraryCall<O> {
         Self {
             operator,
             written: call.writes.iter().map(|&position| operands[position].buffer).collect(),
+            through: call.through.clone(),
             operands,
             results: call.results.iter().map(|result| result.map(|view| view.buffer)).collect(),
             name: call.op.clone(),

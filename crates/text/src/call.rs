@@ -9,7 +9,7 @@
 use std::sync::Arc;
 
 use firesteel_ir::graph::{Derivative, DerivativeInput};
-use firesteel_ir::{Arg, Call, Effect, HostObject, SourceLoc};
+use firesteel_ir::{Arg, Call, Effect, HostObject, SourceLoc, WriteThrough};
 
 use crate::lexer::{Kind, is_in_word};
 use crate::parser::Parser;
@@ -57,6 +57,8 @@ impl Printer {
         let head = format!("{} {}", print_op(&call.op), self.args(&call.args));
         let effect = tag("checked", call.effect == Effect::Checked) + &tag("ordered", call.effect == Effect::Ordered);
         let (grad_mode, writes) = (tag("grad_enabled", call.grad_enabled), tag_list("writes", &call.writes));
+        let mut through = |it: &WriteThrough| format!("{} into {}{}", it.operand, it.input, self.window(&it.window));
+        let writes = writes + &tag_list("through", call.through.iter().map(&mut through));
         format!("{}{effect}{grad_mode}{writes}", head.trim_end())
     }
 
@@ -115,6 +117,10 @@ impl Parser<'_> {
         call.grad_enabled = self.eat("!grad_enabled")?;
         let operands = call.operands().len();
         call.writes = self.tagged_list("!writes", |p| p.position("an operand", operands))?;
+        call.through = self.tagged_list("!through", |p| {
+            let operand = p.position("an operand", operands)?;
+            Ok(WriteThrough { operand, input: p.after("into", Self::number)?, window: p.window()? })
+        })?;
         Ok(call)
     }
 

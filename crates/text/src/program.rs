@@ -27,20 +27,30 @@ impl Operand for View {
     const PREFIX: &str = "b";
 
     fn print(&self, printer: &mut Printer) -> String {
-        let Some(Window { offset, sizes, strides }) = &self.window else { return self.buffer.to_string() };
-        format!("{}({}, {}, {})", self.buffer, printer.size(offset), printer.sizes(sizes), printer.sizes(strides))
+        format!("{}{}", self.buffer, self.window.as_ref().map(|window| printer.window(window)).unwrap_or_default())
     }
 
     fn parse(p: &mut Parser) -> Parsed<Self> {
-        let window = |p: &mut Parser| {
+        Ok(View { buffer: p.operand()?, window: (p.next.text == "(").then(|| p.window()).transpose()? })
+    }
+}
+
+impl Printer {
+    pub fn window(&mut self, Window { offset, sizes, strides }: &Window) -> String {
+        format!("({}, {}, {})", self.size(offset), self.sizes(sizes), self.sizes(strides))
+    }
+}
+
+impl Parser<'_> {
+    pub fn window(&mut self) -> Parsed<Window> {
+        self.within("()", |p| {
             let (offset, sizes) = (p.size()?, p.after(",", Parser::sizes)?);
             let strides = p.after(",", Parser::sizes)?;
             if sizes.len() != strides.len() {
                 return Err(p.error(p.next, "a window needs one stride for each size"));
             }
             Ok(Window { offset, sizes, strides })
-        };
-        Ok(View { buffer: p.operand()?, window: (p.next.text == "(").then(|| p.within("()", window)).transpose()? })
+        })
     }
 }
 

@@ -65,7 +65,7 @@ pub fn install_for(program: &Program) {
 }
 
 /// Torch's allocator stays if the application has set one of its own.
-pub fn install() {
+fn install() {
     // No other thread forks while we hold the GIL.
     memory::prepare();
     static INSTALLED: OnceLock<()> = OnceLock::new();

@@ -1,12 +1,13 @@
 //! What a run that fails still owes the caller, who may catch the error and carry on with the inputs.
 
-use firesteel_ir::Stamp;
 use firesteel_ir::program::{Buffer, Program, Step};
+use firesteel_ir::{Stamp, WriteThrough};
 use rustc_hash::FxHashMap;
 
 use super::Frame;
 use crate::Host;
-use crate::executable::Action;
+use crate::executable::{Action, Place};
+use crate::shape::Shape;
 
 /// A program's stamps, each with the number of library calls and checking kernels before it. Unlike the position of a
 /// step, that is the same among the actions.
@@ -42,8 +43,11 @@ impl Stamps {
 impl<H: Host> Frame<'_, H> {
     /// Ends a run that has failed after the actions `done`.
     #[cold]
-    pub(super) fn abandon(&self, done: &[Action<H::Operator>]) {
+    pub(super) fn abandon(&self, done: &[Action<H::Operator>], failed: &Action<H::Operator>) {
         // The first error is the one to report.
+        if let Action::Call(call) = failed {
+            call.through.iter().for_each(|through| _ = self.write_through(&call.operands[through.operand], through));
+        }
         _ = self.write_back();
         // An interrupt or a lack of memory may come after a write that no commit foresaw.
         let unforeseen = Stamp { versions: 1, tracked: false };
@@ -56,6 +60,12 @@ impl<H: Host> Frame<'_, H> {
                 self.host.stamp(theirs, stamp);
             }
         }
+    }
+
+    fn write_through(&self, copy: &Place, WriteThrough { input, window, .. }: &WriteThrough) -> Result<(), H::Error> {
+        let Some(&input) = self.executable.inputs.get(*input) else { return Ok(()) };
+        let target = self.view(self.tensor(input)?, &Shape::new(&window.offset, &window.sizes, &window.strides))?;
+        self.copy_elements(&target, self.window(copy)?.as_ref().map_or_else(|| self.tensor(copy.buffer), Ok)?)
     }
 }
 

@@ -88,7 +88,7 @@ impl<'r, H: Host> Frame<'r, H> {
             Ok(())
         });
         if let Err(error) = outcome.unwrap_or_else(|refusal| Err(RunError::from(refusal).into())) {
-            self.abandon(&executable.actions[..done]);
+            self.abandon(&executable.actions[..done], &executable.actions[done]);
             return Err(error);
         }
         self.write_back()?;
@@ -254,6 +254,11 @@ impl<'r, H: Host> Frame<'r, H> {
         self.admit_results(call, returns)
     }
 
+    /// The tensor that a place stands for, if it is not the buffer's own.
+    fn window(&self, Place { buffer, window }: &Place) -> Result<Option<H::Tensor>, H::Error> {
+        window.as_ref().map(|window| self.view(self.tensor(*buffer)?, window)).transpose()
+    }
+
     fn invoke(
         &self,
         operator: &H::Operator,
@@ -261,8 +266,8 @@ impl<'r, H: Host> Frame<'r, H> {
         result: Option<&H::Tensor>,
     ) -> Result<Returns<H::Tensor>, H::Error> {
         let mut windows = SmallVec::<[Option<H::Tensor>; 8]>::new();
-        for Place { buffer, window } in places {
-            windows.push(window.as_ref().map(|window| self.view(self.tensor(*buffer)?, window)).transpose()?);
+        for place in places {
+            windows.push(self.window(place)?);
         }
         let mut operands = SmallVec::<[&H::Tensor; 8]>::new();
         for (place, window) in places.iter().zip(&windows) {
