@@ -15,6 +15,7 @@ EXPRESSIONS = {
     "(n - 12) // 5 * 1000 + (n - 12) % -5": SMALL,
     "(n // 2 >> 1) + (n << 2)": SMALL,
     "int(n * 0.1 * 10)": (*SMALL, 3, 6, 7, 12, 29, 57),
+    "round(n // 0.2)": (*SMALL, 19, 21, 22, 24, 26, 28, 29, 31, 32, 33),
     "n * n / 1e20": LARGE,
     "n * n * n % 1000": LARGE,
     "(n * 6364136223846793005 + 1) % 2**64 // 2**40": LARGE,
@@ -47,6 +48,11 @@ def test_a_divisor_whose_sign_changes_gives_pythons_length():
     torch.testing.assert_close([run(*args) for args in calls], [f(*args) for args in calls])
 
 
+def test_a_bitwise_and_may_be_negative():
+    run, x = compile_with_firesteel(lambda x, n: x[: n & -2] + 1, dynamic=True), torch.arange(9.0)
+    assert [len(run(x, n)) for n in (5, -3, 7, -6)] == [4, 5, 6, 3]
+
+
 def test_a_returned_integer_may_be_of_any_length():
     run = compile_with_firesteel(lambda x, n: (x + 1, n * n * n - 1), dynamic=True)
     assert [run(torch.ones(1), n)[1] for n in LARGE] == [n**3 - 1 for n in LARGE]
@@ -65,7 +71,7 @@ def test_an_operand_beyond_64_bits_is_taken_or_refused_as_in_eager():
 def test_a_changing_exponent_takes_eagers_special_cases(dtype):
     run = compile_with_firesteel(lambda x, p: x**p, dynamic=True)
     x = torch.tensor([-math.inf, -2.0, -0.0, 0.0, 0.7, math.inf], dtype=dtype)
-    for exponent in (1.5, 2.5, 0.5, -0.5, 2.0, 3.0, -1.0, -2.0, 1.0, 0.0):
+    for exponent in (1.5, 2.5, 0.5, -0.5, 2.0, 3.0, -1.0, -2.0, 1.0, 0.0, *[1e-50] * (dtype is torch.float32)):
         got, want = run(x, exponent), x**exponent
         torch.testing.assert_close(got, want, equal_nan=True)
         assert torch.equal(got.signbit()[want == 0], want.signbit()[want == 0])

@@ -67,6 +67,10 @@ def judge(case: Case, backend: Any, details: Detail = Detail.NONE) -> Verdict:
     # Dynamo alone sets the standard where it raises first, or already differs from eager.
     traced = case.run(_compile(case, "eager"))
     baseline = compare(case, traced, wanted, details)
+    if not baseline.is_fault and verdict.kind == Kind.FAILED and case.dynamic:
+        # A guard of ours may have made it trace a later call, which it could not have traced for any backend.
+        afresh = compare(case, case.run(lambda *args: _compile(case, "eager")(*args)), wanted, details)
+        return Verdict(Kind.SKIPPED, afresh.detail) if afresh.kind == Kind.FAILED else verdict
     if not baseline.is_fault:
         return verdict
     refused = all((a.error is None) == (b.error is None) for a, b in zip(observed, wanted, strict=True))

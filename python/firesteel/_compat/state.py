@@ -97,10 +97,6 @@ def function_modes() -> tuple[Any, ...]:
     return tuple(mode.device if isinstance(mode, DeviceContext) else None for mode in modes)
 
 
-def function_mode(kind: type) -> Any:
-    return next((mode for mode in torch.overrides._get_current_function_mode_stack() if type(mode) is kind), None)
-
-
 def with_autograd() -> Any:
     """Undoes, for a while, that a compiled program runs its library calls below autograd."""
     excluded = torch._C._dispatch_tls_local_exclude_set()

@@ -8,7 +8,6 @@ exactly its sizes and for how its tensors share memory.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ from firesteel._compile.sharing import describe_sharing, share_storages
 from firesteel._core import Unsupported
 from firesteel._options import Options
 from firesteel._record.ambient import autocast_state
+from firesteel._record.scalars import MisjudgedNumber
 
 T = TypeVar("T")
 Variant = Callable[..., Any]
@@ -77,6 +77,9 @@ class Specialized(_core.Dispatcher):
 
         family = cached(self._families, (structure, signs, _kinds(flat)), new_family)
         separate = family.separate(flat)
+        if family.obstacle and self._cut and (pieces := self._cut(family.obstacle)):
+            self._pieces = pieces
+            return pieces(*args)
         entry = separate.entry(args) if isinstance(separate, _Compiled) and not any(map(any, signs)) else None
         result = separate(*flat)
         if result is not NotImplemented:
@@ -115,6 +118,8 @@ class _Family:
     varying: set[tuple[int, int]] = field(default_factory=set)
     floats_are_constants: bool = False
     has_given_up: bool = False
+    obstacle: Exception | None = None
+    """What has kept sizes or numbers from being symbols, if a cut would remove it."""
 
     def separate(self, flat: Sequence[Any]) -> Variant:
         return cached(self.by_layout, self._layout(flat), lambda: self._find_separate(flat))
@@ -145,21 +150,28 @@ class _Family:
             changed = (dim for dim, size in enumerate(sizes) if self.first_seen.setdefault((at, dim), size) != size)
             self.varying.update((at, dim) for dim in changed)
         may_be_symbolic = not (self.floats_are_constants or self.has_given_up) and len(self.symbolic) < _MOST_VARIANTS
-        if self.varying and may_be_symbolic:
-            with contextlib.suppress(Exception):
-                self.symbolic.append(self._compile(flat, varying=self.varying))
-                return self.symbolic[-1][1]
+        if self.varying and may_be_symbolic and (guarded := self._attempt(flat, self.varying)):
+            self.symbolic.append(guarded)
+            return guarded[1]
         if self.varying and self.symbolic_only:
             self.has_given_up = True
             return self.function
-        with contextlib.suppress(Exception):
-            return self._compile(flat)[1]
+        if fixed := self._attempt(flat, None):
+            return fixed[1]
         if not self.floats_are_constants and any(isinstance(arg, float) for arg in flat):
             self.floats_are_constants = True
             self.by_layout.clear()
             self.symbolic.clear()
         # The exact variant tries once more, and reports the cause if it fails too.
         return lambda *_: NotImplemented
+
+    def _attempt(self, flat: Sequence[Any], varying: set[tuple[int, int]] | None) -> tuple[Guard, Variant] | None:
+        try:
+            return self._compile(flat, varying=varying)
+        except Exception as error:
+            if isinstance(error, MisjudgedNumber):
+                self.obstacle = error.with_traceback(None)
+            return None
 
     def _compile(
         self, flat: Sequence[Any], exact: bool = False, varying: set[tuple[int, int]] | None = None

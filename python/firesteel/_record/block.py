@@ -119,15 +119,16 @@ def _record(recorder: Recorder, node: Node, args: Sequence[Any], kwargs: dict[st
         # It frees what it has used, so it cannot be tried twice.
         with _compat.python_dispatcher():
             return run(node, args, kwargs)
-    if replacement := replacement_for(node.target) or replacement_for_layers(node):
-        result = recorder.attempt(lambda: replacement(*args, **kwargs))
-    elif name:
-        result = run(node, args, kwargs)
-    else:
-        with refusing_effects() if is_opaque(node) else contextlib.nullcontext():
-            result = recorder.attempt(lambda: run(node, args, kwargs))
-    if isinstance(result, torch.SymFloat) and type(_compat.expression(result)).__name__ == "RoundDecimal":
-        raise NeedsEager("rounding a float that changes between calls to some digits is not compiled")
+    try:
+        if replacement := replacement_for(node.target) or replacement_for_layers(node):
+            result = recorder.attempt(lambda: replacement(*args, **kwargs))
+        elif name:
+            result = run(node, args, kwargs)
+        else:
+            with refusing_effects() if is_opaque(node) else contextlib.nullcontext():
+                result = recorder.attempt(lambda: run(node, args, kwargs))
+    except _compat.data_dependence() as error:
+        raise NeedsEager(f"{node.name} needs a number that depends on data") from error
     if isinstance(result, SYMBOLIC):
         recorder.note_scalar(node.target, args, result)
     elif role == "data":

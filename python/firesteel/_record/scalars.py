@@ -46,6 +46,7 @@ _OPERATIONS: dict[object, str] = {
     torch.sym_ite: "select",
     abs: "abs",
     round: "round",
+    **{f"__{name}__": name for name in ("round", "trunc", "floor", "ceil", "abs", "float")},
 }
 
 _SHIFTS = {"lshift": "mul", "rshift": "floordiv"}
@@ -75,6 +76,13 @@ _FUNCTIONS = {
     "Not": "not",
     "Where": "select",
 }
+
+
+class MisjudgedNumber(NeedsEager):
+    """Python itself has to compute a number. Taking it as a constant would serve too, at a compile for each value."""
+
+    def __init__(self, line: SourceLine | None) -> None:
+        super().__init__("this arithmetic on a number that changes between calls is not compiled", line)
 
 
 @dataclass(eq=False)
@@ -149,15 +157,17 @@ class Origins:
 
     def note(self, function: object, operands: Sequence[Any], result: Any, line: SourceLine | None) -> Formula | None:
         """Remembers that `function(*operands)` gave the symbolic `result`. Returns the formula that stands for it."""
-        op = _OPERATIONS.get(function)
-        if op is None or self.of(result) or (op == "round" and len(operands) > 1):
-            return None
-        if not all(isinstance(operand, (int, float, *SYMBOLIC)) for operand in operands):
-            return None
-        if any(
-            _compat.identity(number) == _compat.identity(result) for number in operands if isinstance(number, SYMBOLIC)
+        if (
+            self.of(result)
+            or not operands
+            or not all(isinstance(operand, (int, float, *SYMBOLIC)) for operand in operands)
         ):
             return None
+        if any(isinstance(it, SYMBOLIC) and _compat.identity(it) == _compat.identity(result) for it in operands):
+            return None
+        op = _OPERATIONS.get(function)
+        if op is None or _is_misjudged(op, operands, result):
+            raise MisjudgedNumber(line)
         origins = [self.of(operand) or operand for operand in operands]
         if op in _SHIFTS:
             op, origins = _SHIFTS[op], [origins[0], _of("pow", 2, origins[1])]
@@ -171,6 +181,15 @@ class Origins:
                 return None
         self.by_identity[_compat.identity(result)] = formula
         return formula
+
+
+def _is_misjudged(op: str, operands: Sequence[Any], result: Any) -> bool:
+    """Whether PyTorch's own idea of the result may be wrong, on which it would base sizes and guards."""
+    if isinstance(result, torch.SymFloat):
+        # It takes `a // b` for `floor(a / b)`, and `round(x, digits)` for one rounding of a product.
+        return op == "floordiv" or (op == "round" and len(operands) > 1)
+    # Its bounds on these hold only for operands that are not negative.
+    return isinstance(result, torch.SymInt) and op in ("and", "or", "xor")
 
 
 def _of(op: str, *operands: Any) -> Formula:
@@ -222,7 +241,7 @@ class Resolver:
         for formula, line in self._origins.integers:
             if self(formula) != self(formula.number):
                 if not self._is_given(formula):
-                    raise NeedsEager("this arithmetic on a number that depends on data is not compiled", line)
+                    raise MisjudgedNumber(line)
                 conditions.append(_of("eq", formula, formula.number))
         return conditions
 

@@ -272,13 +272,17 @@ fn changing_power<'a>(c: &Site<'a>, x: Expr<'a>, exponent: Expr<'a>, exact: &Sca
         let is_equal = Scalar::apply(ScalarOp::Compare(firesteel_ir::Compare::Eq), &[exact.clone(), other]);
         c.build(|builder| builder.scalar(&is_equal, DType::Bool, c.device))
     };
-    let mut power = x.binary(Binary::Pow, exponent);
-    if c.on_cpu() && dtype == DType::F32 && exact.kind() == ScalarKind::Float {
-        // A fraction that rounds to a whole number is a fraction still.
-        let fraction = Scalar::apply(ScalarOp::Mod, &[exact.clone(), 1.0.into()]);
-        let is_fraction = c.build(|builder| builder.scalar(&fraction, DType::F64, c.device)).gt(0);
-        power = is_fraction.select((x.lt(0) & x.gt(f64::NEG_INFINITY)).select(f64::NAN, power.abs()), power);
-    }
+    let mut power = if c.on_cpu() && dtype == DType::F32 && exact.kind() == ScalarKind::Float {
+        // A fraction that rounds to a whole number, zero included, is a fraction still.
+        let on_host = |scalar: &Scalar| c.build(|builder| builder.scalar(scalar, DType::F64, c.device));
+        let is_fraction = on_host(&Scalar::apply(ScalarOp::Mod, &[exact.clone(), 1.0.into()])).gt(0);
+        let least = f64::from(f32::MIN_POSITIVE);
+        let tiny = on_host(exact).lt(0).select(x.number(-least), least);
+        let power = x.binary(Binary::Pow, (is_fraction & exponent.eq(0)).select(tiny, exponent));
+        is_fraction.select((x.lt(0) & x.gt(f64::NEG_INFINITY)).select(f64::NAN, power.abs()), power)
+    } else {
+        x.binary(Binary::Pow, exponent)
+    };
     for special in [-2.0, -1.0, -0.5, 0.5, 1.0, 2.0, 3.0] {
         if let Some(simpler) = float_power(c, x, special, dtype) {
             power = equals(special.into()).select(simpler, power);
