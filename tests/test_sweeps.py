@@ -47,6 +47,7 @@ def test_opinfo_samples_match_eager_and_show_their_library_calls(name, library):
     assert report.library["forward"] == library
 
 
+@pytest.mark.cpu
 def test_a_compiler_that_ignores_detach_is_caught_and_the_program_shrunk():
     def forgetful(graph, _inputs):
         for node in graph.graph.find_nodes(op="call_method", target="detach"):
@@ -72,9 +73,15 @@ def test_an_error_of_a_few_parts_in_a_million_is_caught():
     assert verdict.detail.startswith("output 0[")
 
 
+def tenfold_or_crash(item):
+    return os._exit(1) if item == 1 or torch.get_default_dtype() != torch.float32 else item * 10
+
+
 @pytest.mark.cpu
-def test_workers_outlive_a_crash():
-    results = run_all(lambda item: os._exit(1) if item == 1 else item * 10, range(4), jobs=2)
+def test_workers_outlive_a_crash_and_inherit_nothing(request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)
+    results = run_all(tenfold_or_crash, range(4), jobs=2)
     assert dict(results) == {0: 0, 1: None, 2: 20, 3: 30}
 
 

@@ -4,30 +4,24 @@ from __future__ import annotations
 
 import argparse
 import collections
-import dataclasses
 import functools
-import gc
-import logging
 import math
 import os
 import pickle
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import torch
-
-from . import convolutions, functions, operators, table
-from .generate import generate, shrink
+from . import convolutions, functions, operators, programs, strides, table
 from .observe import Backward
 from .opinfo import database
-from .program import Program
-from .untraced import WAYS, judge_through
-from .verdict import Kind, Verdict, hurry_dynamo, judge
+from .untraced import WAYS
+from .verdict import Kind, Verdict
 from .workers import run_all
 
+Labelled = tuple[str, Verdict]
 CRASH = Verdict(Kind.CRASHED, "the process died or hung")
 
 
@@ -43,13 +37,13 @@ def parse() -> argparse.Namespace:
     kinds.add_argument("--backward", type=Backward, default="plain", metavar="plain|twice|batched")
     parser = argparse.ArgumentParser(prog="python -m tools.sweep", description=__doc__)
     commands = parser.add_subparsers(required=True)
-    programs = commands.add_parser("programs", parents=[common, kinds], help="random programs")
-    programs.add_argument("--count", type=int, default=20_000)
-    programs.add_argument("--seed", type=int, default=0, help="the first seed")
-    programs.add_argument("--breaks", action="store_true", help="break each program's graph in a few places")
-    programs.add_argument("--no-shrink", action="store_true", help="show failing programs as generated")
-    programs.add_argument("--through", choices=WAYS, help="use firesteel.functorch, and not torch.compile")
-    programs.set_defaults(sweep=sweep_programs)
+    generated = commands.add_parser("programs", parents=[common, kinds], help="random programs")
+    generated.add_argument("--count", type=int, default=20_000)
+    generated.add_argument("--seed", type=int, default=0, help="the first seed")
+    generated.add_argument("--breaks", action="store_true", help="break each program's graph in a few places")
+    generated.add_argument("--no-shrink", action="store_true", help="show failing programs as generated")
+    generated.add_argument("--through", choices=WAYS, help="use firesteel.functorch, and not torch.compile")
+    generated.set_defaults(sweep=sweep_programs)
     opinfo = commands.add_parser("operators", parents=[common, kinds], help="the OpInfo database")
     opinfo.add_argument("-k", default="", metavar="REGEX", help="only the entries whose name matches")
     opinfo.add_argument("--dtypes", nargs="+", default=operators.DTYPES)
@@ -69,6 +63,9 @@ def parse() -> argparse.Namespace:
     routes.add_argument("--route", type=convolutions.Route, metavar="native|widened|channels-last|library")
     routes.add_argument("--threads", type=int, default=1, help="for each process: they decide how kernels cut the work")
     routes.set_defaults(sweep=sweep_convolutions)
+    layouts = commands.add_parser("strides", parents=[common], help="recorded strides against the real kernels'")
+    layouts.add_argument("-k", default="", metavar="REGEX", help="only the entries whose name matches")
+    layouts.set_defaults(sweep=sweep_strides)
     return parser.parse_args()
 
 
@@ -77,50 +74,47 @@ def shard(args: argparse.Namespace) -> slice:
     return slice(index, None, count)
 
 
-def sweep_programs(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
-    def try_out(program: Program) -> Verdict:
-        if args.through:
-            return judge_through(program, args.through, program.details)
-        return judge(program, args.backend, program.details)
-
-    def work(seed: int) -> Verdict:
-        program = dataclasses.replace(generate(seed, args.device), backward=args.backward, breaks=args.breaks)
-        verdict = try_out(program)
-        if verdict.is_fault and not args.no_shrink:
-            kind = verdict.kind
-            program = shrink(program, lambda smaller: try_out(smaller).kind == kind)
-            verdict = try_out(program)
-        return Verdict(verdict.kind, f"{verdict.detail}\n{program}\n")
-
-    hurry_dynamo()
-    # Each case makes many short-lived objects, and a collection would walk all of torch's long-lived ones.
-    gc.freeze()
-    gc.set_threshold(50_000)
+def sweep_programs(args: argparse.Namespace) -> Iterator[Labelled]:
+    work = functools.partial(
+        programs.sweep,
+        backend=args.backend,
+        device=args.device,
+        backward=args.backward,
+        breaks=args.breaks,
+        through=args.through,
+        shrinks=not args.no_shrink,
+    )
     for seed, verdict in run_all(work, range(args.seed, args.seed + args.count)[shard(args)], args.jobs, args.seconds):
         yield f"seed {seed}", verdict or CRASH
 
 
-def sweep_operators(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
-    def work(item: tuple[str, str]) -> operators.Report:
-        return operators.sweep(*item, args.backend, args.device, args.samples, args.direct, args.dynamic)
+def chosen(names: Iterable[str], args: argparse.Namespace) -> list[str]:
+    return [name for name in names if re.search(args.k, name)][shard(args)]
 
-    names = [name for name in database() if re.search(args.k, name)][shard(args)]
+
+def each_entry(work: Callable[[str], list[Labelled]], names: list[str], args: argparse.Namespace) -> Iterator[Labelled]:
+    for name, verdicts in run_all(work, names, args.jobs, args.seconds):
+        yield from [(name, CRASH)] if verdicts is None else verdicts
+
+
+def sweep_strides(args: argparse.Namespace) -> Iterator[Labelled]:
+    return each_entry(functools.partial(strides.sweep, device=args.device), chosen(strides.names(), args), args)
+
+
+def sweep_operators(args: argparse.Namespace) -> Iterator[Labelled]:
+    names = chosen(database(), args)
+    settings = {"backend": args.backend, "device": args.device, "count": args.samples}
     if args.backward is not Backward.PLAIN:
-        passes = functools.partial(
-            operators.sweep_backward,
-            backend=args.backend,
-            device=args.device,
-            count=args.samples,
-            backward=args.backward,
+        yield from each_entry(
+            functools.partial(operators.sweep_backward, **settings, backward=args.backward), names, args
         )
-        for name, verdicts in run_all(passes, names, args.jobs, args.seconds):
-            yield from [(name, CRASH)] if verdicts is None else verdicts
         return
     reports: dict[tuple[str, str], operators.Report] = {}
     if args.resume and args.resume.exists():
         reports = pickle.loads(args.resume.read_bytes())
     passed = {item for item, report in reports.items() if not any(verdict.is_fault for _, verdict in report.verdicts)}
     items = [(name, dtype) for dtype in args.dtypes for name in names if (name, dtype) not in passed]
+    work = functools.partial(operators.sweep_entry, **settings, direct=args.direct, dynamic=args.dynamic)
     for item, report in run_all(work, sorted(items, key=reports.__contains__), args.jobs, args.seconds):
         reports[item] = report or operators.Report([(" ".join(item), CRASH)])
         yield from reports[item].verdicts
@@ -134,18 +128,15 @@ def sweep_operators(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
         args.write.write_text(table.render(reports, command), encoding="utf-8")
 
 
-def sweep_functions(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
-    def work(name: str) -> Verdict:
-        return functions.measure(name, args.backend, args.device, args.stride)
-
-    names = [name for name in functions.FUNCTIONS if re.search(args.k, name)][shard(args)]
-    for name, verdict in run_all(work, names, args.jobs, args.seconds):
+def sweep_functions(args: argparse.Namespace) -> Iterator[Labelled]:
+    work = functools.partial(functions.measure, backend=args.backend, device=args.device, stride=args.stride)
+    for name, verdict in run_all(work, chosen(functions.FUNCTIONS, args), args.jobs, args.seconds):
         if verdict and not verdict.is_fault:
             print(f"{name}: {verdict.detail}", flush=True)
         yield name, verdict or CRASH
 
 
-def sweep_convolutions(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]]:
+def sweep_convolutions(args: argparse.Namespace) -> Iterator[Labelled]:
     seeds = range(args.seed, args.seed + args.count)[shard(args)]
     for route in [args.route] if args.route else convolutions.routes(args.device):
         work = functools.partial(convolutions.sweep, route=route, device=args.device, threads=args.threads)
@@ -159,12 +150,10 @@ def sweep_convolutions(args: argparse.Namespace) -> Iterator[tuple[str, Verdict]
 def main() -> int:
     args = parse()
     os.environ["FIRESTEEL_FALLBACK"] = "error"
-    # Asking whether CUDA is there would otherwise start it, and it does not survive a fork.
+    # Asking whether CUDA is there would otherwise start it, and it does not survive the fork that makes a worker.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    logging.disable(logging.ERROR)
     tally: collections.Counter[Kind] = collections.Counter()
     for label, verdict in args.sweep(args):
         tally[verdict.kind] += 1

@@ -21,7 +21,7 @@ from firesteel._compile.variants import specialize
 
 from .observe import Backward, difference
 from .opinfo import Sample, Source
-from .verdict import Kind, Verdict, hurry_dynamo, judge
+from .verdict import Kind, Verdict, judge
 
 DTYPES = ["float32", "float64", "bfloat16", "int64"]
 STEPS = ("forward", "backward")
@@ -51,7 +51,6 @@ class Report:
 def sweep(
     name: str, dtype: str, backend: str, device: str, count: int, direct: int = 0, dynamic: bool = False
 ) -> Report:
-    hurry_dynamo()
     report, source = Report(), Source(name, dtype, device, dynamic)
     for sample in source.samples(0, count, ["", "with gaps", "permuted"]):
         _add(report, sample, judge(sample, backend))
@@ -62,16 +61,19 @@ def sweep(
     cases = source.samples(count, direct, [*special, "permuted", "", "with gaps"])
     if dtype in ("float32", "int64"):
         cases = itertools.chain(cases, source.references(direct), source.errors() if dtype == "float32" else [])
-    for sample in cases:
+    for sample in filter(Sample.spares_the_gpu, cases):
         verdict = _judge_directly(sample)
         report.direct += verdict is not None and verdict.kind == Kind.OK
         _add(report, sample, verdict or judge(sample, backend))
     return report
 
 
+def sweep_entry(entry: tuple[str, str], **settings: Any) -> Report:
+    return sweep(*entry, **settings)
+
+
 def sweep_backward(name: str, backend: str, device: str, count: int, backward: Backward) -> list[tuple[str, Verdict]]:
     """In float64, where a formula that is only nearly right shows."""
-    hurry_dynamo()
     cases = Source(name, "float64", device).differentiated(count, backward)
     return [(case.label, (backend == "firesteel" and _judge_directly(case)) or judge(case, backend)) for case in cases]
 
