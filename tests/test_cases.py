@@ -13,7 +13,7 @@ from scenarios import IS_OLD_TORCH, OVERLAPPING_RESULTS
 from firesteel import _core
 
 CASES = {case.name: case for case in load_cases()}
-ASSERT_ON_A_GPU = re.compile(r"errors\..*(out_of_range|outside_the_unit)|passes\.a_bad_batch")
+ASSERT_ON_A_GPU = re.compile(r"errors\..*(out_of_range|outside_the_unit|a_bad_batch)")
 # These have complex numbers, or calls that we decline so that the library refuses them in its own words.
 NOT_FOR_KERNELS = {
     "aliasing.lazy_conjugate_and_negation_are_honoured",

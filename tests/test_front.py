@@ -142,7 +142,7 @@ def test_failed_recording_leaves_no_state_behind():
         with torch.no_grad(), torch.autocast("cpu"):
             return torch.func.vmap(lambda row: row.resize_(100))(x)
 
-    with pytest.raises(RuntimeError):
+    with pytest.raises(firesteel.Unsupported, match="resize"):
         specialize(f)(torch.ones(2, 3))
     assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
     assert compile_with_firesteel(doubled)(leaf(2)).requires_grad

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from harness import refuses
 from scenarios import as_in_eager, compile_with_firesteel, leaf, outcome
 from torch import func, nn
 from torch.utils.checkpoint import checkpoint
@@ -251,8 +252,7 @@ def test_checks_on_numbers_read_from_data_run_on_every_call():
 
     run, x = firesteel.compile(f, fullgraph=True), torch.arange(4.0)
     assert [run(x, torch.tensor(n)).tolist() for n in (2, 3)] == [[0, 2], [0, 2, 4]]
-    with pytest.raises(RuntimeError):
-        run(x, torch.tensor(0))
+    assert refuses(run, x, torch.tensor(0))
 
 
 def test_slices_whose_bounds_depend_on_data():

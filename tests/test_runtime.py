@@ -10,10 +10,12 @@ import sys
 
 import pytest
 import torch
+from harness import refuses
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import firesteel
 from firesteel import _core
+from firesteel.functorch import memory_efficient_fusion
 
 POOLED = 1 << 18
 
@@ -214,8 +216,28 @@ def test_running_out_of_memory_is_an_exception():
 
 def test_an_unknown_instruction_set_is_named(monkeypatch):
     monkeypatch.setenv("FIRESTEEL_ISA", "sse9")
-    with pytest.raises(Exception, match=r"FIRESTEEL_ISA.*sse9.*portable"):
+    monkeypatch.setenv("FIRESTEEL_FALLBACK", "warn")
+    for compile in firesteel.compile, memory_efficient_fusion:
+        with pytest.raises(ValueError, match=r"FIRESTEEL_ISA.*sse9.*portable"):
+            compile(lambda x: x + 1)(torch.ones(4))
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=r"ValueError: FIRESTEEL_ISA"):
         compiled(lambda x: x + 1)(torch.ones(4))
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x: x @ x.double(),
+        lambda x: x.bool() @ x.bool(),
+        lambda x: torch.addmm(x[0].double(), x, x),
+        lambda x: torch.addmm(x, x[:1], x),
+    ],
+)
+def test_a_refused_product_prints_nothing_of_libtorchs(product, capfd):
+    x = torch.ones(80, 80)
+    refusal = refuses(product, x)
+    assert refusal and refuses(compiled(product), x) == refusal
+    assert "aoti_torch" not in capfd.readouterr().err
 
 
 @pytest.mark.cpu
