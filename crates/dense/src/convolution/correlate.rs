@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::slice;
 
 use firesteel_cpu::ThreadPool;
+use firesteel_cpu::scratch::reserved;
 
 use super::geometry::{Bundle, Chunk, Chunks, Zone, overlap};
 use super::panels::{CACHED_ELEMENTS, LINE, Lanes, Packing, Weights, with_scratch};
@@ -82,7 +83,8 @@ impl Correlation<'_> {
         let input_room = (widest * own_planes).max(terms * plane);
 
         let size = weights.groups * weights.lanes * weights.depth * weights.taps;
-        let mut partials = vec![0.0; (slices - 1) * size];
+        let mut partials = reserved((slices - 1) * size);
+        partials.resize((slices - 1) * size, 0.0);
         let further = Filters { first: partials.as_mut_ptr(), ..self.gradient };
         let (zones, bundles) = match weights.is_lanewise {
             true => (slides.map(|slide| slide.output_zones()), Default::default()),

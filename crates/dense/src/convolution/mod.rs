@@ -16,6 +16,7 @@ mod sweep;
 #[cfg(test)]
 mod tests;
 
+use firesteel_cpu::scratch::Scratch;
 use firesteel_cpu::{Isa, ThreadPool};
 use gather::Gather;
 pub use geometry::Slide;
@@ -204,8 +205,8 @@ impl Convolution {
         }
         let slides = self.slides.map(|slide| Slide { input: slide.input + 2 * slide.padding, padding: 0, ..slide });
         let ([down, across], channels) = (self.slides, self.groups * self.channels);
-        let mut elements = vec![0.0; self.images * slides[0].input * slides[1].input * channels];
-        let padded = Images::packed(elements.as_mut_ptr(), [slides[0].input, slides[1].input], channels);
+        let mut elements = Scratch::new::<f32>(self.images * slides[0].input * slides[1].input * channels);
+        let padded = Images::packed(elements.first(), [slides[0].input, slides[1].input], channels);
         for (image, row) in (0..self.images).flat_map(|image| (0..down.input).map(move |row| (image, row))) {
             for column in 0..across.input {
                 let to = padded.at([image, row + down.padding, column + across.padding]);

@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::ops::Range;
 
+use firesteel_cpu::scratch::Scratch;
+
 use super::sweep::Sweep;
 use super::{Convolution, Convolver, Filters};
 use crate::Matrix;
@@ -190,14 +192,6 @@ impl Weights {
 
 /// Lends this thread's memory, aligned to a cache line.
 pub(super) fn with_scratch(elements: usize, work: impl FnOnce(*mut f32)) {
-    thread_local!(static KEPT: Cell<Vec<f32>> = const { Cell::new(Vec::new()) });
-    let mut memory = KEPT.take();
-    if memory.len() < elements + LINE {
-        memory = vec![0.0; elements + LINE];
-    }
-    let first = memory.as_mut_ptr();
-    work(first.wrapping_add(first.align_offset(LINE * size_of::<f32>())));
-    if memory.len() <= 16 * CACHED_ELEMENTS {
-        KEPT.set(memory);
-    }
+    thread_local!(static KEPT: Cell<Scratch> = Cell::default());
+    Scratch::lend(&KEPT, elements, work);
 }

@@ -387,3 +387,33 @@ fn a_source_with_gaps_may_lie_between_the_elements_of_its_target_but_not_on_them
     };
     assert_eq!([0, 1, 3, 4, 5].map(columns), [true, true, true, false, true]);
 }
+
+#[test]
+fn only_the_last_write_before_an_operator_that_may_fail_is_committed() {
+    check(
+        "t0: f32[4] = argument
+         t1: i64[2] = argument
+         t2: f32[4] = aten.add.Tensor t0, 1; write t0, t2
+         t3: f32[4] = aten.mul.Tensor t0, 2; write t0, t3
+         t4: f32[2] = aten.index_select.default t0, 0, t1 !checked
+         t5: f32[4] = aten.neg.default t0; write t0, t5
+         return t4",
+        expect![[r#"
+            v0: f32[4] = input
+            v1: i64[2] = input
+            v2: f32[4] = aten.add.Tensor v0, 1
+            v3: f32[4] = aten.mul.Tensor v2, 2
+            () = firesteel.commit 0, v3, 2, false !ordered
+            v4: f32[2] = aten.index_select.default v3, 0, v1 !checked
+            v5: f32[4] = aten.neg.default v3
+            overwrite v0, v5
+            return v4
+            boundary
+            argument v0
+            argument v1
+            write 0 !versions(3)
+            o0 = output 0 !value(v4)
+            return o0
+        "#]],
+    );
+}
