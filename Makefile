@@ -50,6 +50,8 @@ sweep: release
 		$(BIN)/python -m tools.sweep programs --backward $$kind --count 1000 || exit; \
 		$(BIN)/python -m tools.sweep operators --backward $$kind || exit; \
 	done
+	$(BIN)/python -m tools.sweep.passes
+	$(BIN)/python -m tools.sweep strides
 	MALLOC_PERTURB_=129 $(BIN)/python -m tools.sweep convolutions
 	$(BIN)/python -m tools.sweep functions
 	FIRESTEEL_SWEEP=64 cargo test --release -p firesteel-cpu --lib math

@@ -14,6 +14,7 @@ from firesteel._compat.state import without_modes
 
 suggested_memory_format = suggest_memory_format
 negated_view = torch._neg_view
+unique_with_counts = torch.ops.aten._unique2.default
 is_transformed = _functorch.is_functorch_wrapped_tensor
 is_grad_transformed = _functorch.is_gradtrackingtensor
 TensorBase = torch._C.TensorBase

@@ -1,19 +1,21 @@
-"""Runs operators on fakes, and gives a result the type of the real one where the fake kernel is known to differ.
+"""Runs operators on fakes, and gives their results the types of the real ones.
 
-Most layouts differ only when an operand is not contiguous, and differently by device and by version of torch, so the
-real kernel is asked: it runs once on ones, and the order of its result's dimensions is kept.
+A fake kernel is often a decomposition, whose result lies as its last step leaves it. That differs from the real layout
+only if an operand is not plainly contiguous, and differently by device and by version of torch. So for any such call
+the real kernel is probed, and the order of its results' dimensions is kept.
 """
 
 from __future__ import annotations
 
 import functools
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from firesteel import _compat
 from firesteel._record.operators import Operator
+from firesteel._record.probe import Order, real_orders, stand_in
 from firesteel._record.scalars import SYMBOLIC
 from firesteel._record.trace import leaves, tensors_in
 
@@ -22,39 +24,9 @@ _NORMALIZATION = re.compile(r"aten\._?native_(layer_norm|group_norm|batch_norm(_
 # These lay their results out for the library that computes them, even from a contiguous operand.
 _TRANSFORMS = {f"aten._fft_{kind}.default" for kind in ("r2c", "c2c", "c2r")}
 _UNIQUE_SLICES = {"aten.unique_dim.default", "aten.unique_consecutive.default"}
-_SUSPECTS = {
-    "aten.channel_shuffle.default",
-    "aten.copysign.Tensor",
-    "aten.div.Tensor_mode",
-    "aten.floor_divide.default",
-    "aten.gcd.default",
-    "aten.heaviside.default",
-    "aten.index.Tensor",
-    "aten.lcm.default",
-    "aten.ldexp.Tensor",
-    "aten.log_sigmoid_forward.default",
-    "aten.logit_backward.default",
-    "aten._native_batch_norm_legit.default",
-    "aten._native_batch_norm_legit.no_stats",
-    "aten.native_batch_norm.default",
-    "aten.native_dropout_backward.default",
-    "aten.pow.Scalar",
-    "aten.roll.default",
-    "aten.special_xlog1py.default",
-    "aten.xlogy.Tensor",
-    *(f"aten.{name}.default" for name in ("logaddexp", "logaddexp2", "logical_and", "logical_or", "logical_xor")),
-    *_TRANSFORMS,
-    *(f"aten.{kind}_pad{rank}d.default" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
-}
-
-
-class _Typical(NamedTuple):
-    """A tensor at the sizes of the call that is being recorded."""
-
-    dtype: torch.dtype
-    device: torch.device
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
+# The first have fake kernels that were written from the real ones, which are costly and may choose a layout by size.
+# The others take their layout from their arguments.
+_TRUSTED = re.compile(r"mm\b|mm_|conv|attention|rnn|lstm|gru|strided|\.new_")
 
 
 def run_on_fakes(operator: Operator, values: list[Any]) -> Any:
@@ -62,9 +34,13 @@ def run_on_fakes(operator: Operator, values: list[Any]) -> Any:
         # Most of these have no fake kernel that takes symbolic sizes.
         gradient, _, input_sizes, *_ = values
         layout = _compat.suggested_memory_format(gradient)
-        return torch.empty(input_sizes, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
+        result = torch.empty(input_sizes, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
+        return _corrected(operator, values, result)
     if operator.name in _UNIQUE_SLICES and values[operator.names.index("dim")] is not None:
         return _unique_slices(operator, values)
+    if operator.name == "aten._unique.default":
+        # In torch 2.11 it has no fake kernel, and the real one would run on zeros.
+        return _compat.unique_with_counts(*values, False)[:2]
     result = operator.run(values)
     if operator.name == "aten._scaled_dot_product_flash_attention_for_cpu.default" and result[0].dtype is torch.float64:
         # Older fake kernels give the logarithms in single precision.
@@ -91,70 +67,50 @@ def _unique_slices(operator: Operator, values: list[Any]) -> Any:
 
 
 def _corrected(operator: Operator, values: list[Any], result: Any) -> Any:
-    """`result`, or the same with another layout for its first tensor."""
-    is_suspect = operator.name in _SUSPECTS
-    combines = operator.is_pointwise and isinstance(result, torch.Tensor) and len(tensors_in(values)) > 1
-    if not (is_suspect or combines) or not _is_known([values, result]):
+    """`result`, with the real kernel's layouts."""
+    if not _may_differ(operator):
         return result
-    operands = [_typical(tensor) for tensor in tensors_in(values)]
-    is_unusual = is_suspect and (operator.name in _TRANSFORMS or not all(map(_is_sorted, operands)))
-    if not is_unusual and not any(map(_has_ties, operands)):
+    is_unusual = operator.name in _TRANSFORMS or not all(map(_is_plain, tensors_in(values)))
+    if not (is_unusual and _is_known([values, result])):
         return result
-    first, *rest = leaves(result)
-    real = _real_result(operator, _typical(values))
-    if real is None or _order(real) == _order(_typical(first)):
+    fakes = leaves(result)
+    orders = real_orders(operator, stand_in(values), stand_in(fakes))
+    if orders is None or len(orders) != len(fakes):
         return result
-    first = torch.empty_permuted(first.shape, _order(real), dtype=first.dtype, device=first.device)
-    return (first, *rest) if rest else first
+    corrected = [_in_order(fake, order) for fake, order in zip(fakes, orders, strict=True)]
+    return type(result)(corrected) if isinstance(result, (list, tuple)) else corrected[0]
+
+
+@functools.cache
+def _may_differ(operator: Operator) -> bool:
+    """Whether the operator makes tensors of its own in a layout that a probe can tell, and without a trace."""
+    is_fresh = (
+        operator.has_results and all(operator.fresh_results) and not (operator.is_view or operator.changes_metadata)
+    )
+    is_aten = operator.is_aten and not operator.is_ours
+    draws_from_default = operator.is_random and "generator" not in operator.names
+    return is_fresh and is_aten and not draws_from_default and not _TRUSTED.search(operator.name)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its dimensions are in order, with no broadcast, and no two with one stride, as windows may have."""
+    if tensor.dim() < 2 or not _is_known([tensor]):
+        return True
+    typical = stand_in(tensor)
+    strides = [stride for size, stride in zip(typical.sizes, typical.strides, strict=True) if size > 1]
+    return typical.order == tuple(range(tensor.dim())) and len({0, *strides}) > len(strides)
+
+
+def _in_order(fake: Any, order: Order | None) -> Any:
+    if not isinstance(fake, torch.Tensor) or order is None or len(order) != fake.dim() or order == stand_in(fake).order:
+        return fake
+    return torch.empty_permuted(fake.shape, order, dtype=fake.dtype, device=fake.device)
 
 
 def _is_known(values: list[Any]) -> bool:
     """Whether all is dense and no number depends on data."""
     tensors = tensors_in(values)
-    numbers = leaves([values, [tensor.shape for tensor in tensors]])
-    has_hints = all(_compat.hint(number) is not None for number in numbers if isinstance(number, SYMBOLIC))
-    return has_hints and all(tensor.layout is torch.strided for tensor in tensors)
-
-
-def _typical(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return _Typical(value.dtype, value.device, _typical(value.shape), _typical(value.stride()))
-    if isinstance(value, (list, tuple)):
-        return tuple(map(_typical, value))
-    return _compat.hint(value) if isinstance(value, SYMBOLIC) else value
-
-
-def _order(tensor: _Typical) -> list[int]:
-    """The dimensions from outermost to innermost."""
-    return sorted(range(len(tensor.sizes)), key=lambda dim: (-tensor.strides[dim], tensor.sizes[dim] == 1))
-
-
-def _is_sorted(tensor: _Typical) -> bool:
-    order = [dim for dim in _order(tensor) if tensor.sizes[dim] > 1]
-    return order == sorted(order)
-
-
-def _has_ties(tensor: _Typical) -> bool:
-    """Whether two dimensions have one stride, as windows may. Real and fake kernels break such a tie differently."""
-    strides = [stride for size, stride in zip(tensor.sizes, tensor.strides, strict=True) if size > 1 and stride]
-    return len(set(strides)) < len(strides)
-
-
-@functools.lru_cache(maxsize=256)
-def _real_result(operator: Operator, typical: tuple[Any, ...]) -> _Typical | None:
-    def real(value: Any) -> Any:
-        if not isinstance(value, _Typical):
-            return tuple(map(real, value)) if isinstance(value, tuple) else value
-        span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(value.sizes, value.strides, strict=True))
-        # Zero is in range as an index, and one is safe as a divisor.
-        filling = operator.name != "aten.index.Tensor"
-        storage = torch.full((span,), filling, dtype=value.dtype, device=value.device)
-        return storage.as_strided(value.sizes, value.strides)
-
-    with _compat.without_modes():
-        try:
-            result: _Typical = _typical(leaves(operator.run([real(value) for value in typical]))[0])
-        except (RuntimeError, IndexError):
-            # The compiled program makes the same call, and reports the error in its place.
-            return None
-    return result
+    if any(tensor.layout is not torch.strided for tensor in tensors):
+        return False
+    numbers = leaves([values, [(tensor.shape, tensor.stride()) for tensor in tensors]])
+    return all(_compat.hint(number) is not None for number in numbers if isinstance(number, SYMBOLIC))
