@@ -139,7 +139,9 @@ def _differentiate(
 ) -> Sequence[torch.Tensor | None]:
     options = {"allow_unused": True, "retain_graph": True, "create_graph": create_graph}
     try:
-        return recorder.attempt(lambda: torch.autograd.grad(results, operands, tangents, **options))
+        # Fake gradients have no values in which to look for NaN.
+        with torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled(), check_nan=False):
+            return recorder.attempt(lambda: torch.autograd.grad(results, operands, tangents, **options))
     except RuntimeError as error:
         if not _NO_DERIVATIVE.search(str(error)):
             raise NeedsEager(f"a derivative cannot be recorded: {error}") from error
