@@ -16,7 +16,7 @@ from firesteel._compat import FakeTensor, FakeTensorMode, OpOverload, aten
 from firesteel._record.layouts import run_on_fakes
 from firesteel._record.operators import Operator, describe
 from firesteel._record.scalars import Formula, Origins
-from firesteel._record.trace import Compute, GraphLine, NeedsEager, NotCompiled, Slot, Write, tensors_in
+from firesteel._record.trace import Compute, NeedsEager, NotCompiled, Slot, Write, tensors_in
 from firesteel._record.tracker import Origin
 from firesteel._record.writes import WriteRecorder
 
@@ -184,7 +184,7 @@ class Recorder(WriteRecorder, _compat.DispatchMode):
     def _leave_derivative_to_eager(self, operator: Operator) -> None:
         if operator.hides_derivative and (operator.has_results or operator.written):
             raise NeedsEager(f"{operator.name} has no registered derivative, and gradients may pass through it")
-        if operator.reuses_factors and isinstance(self.line, GraphLine) and not self.is_in_transform:
+        if operator.reuses_factors and not self.is_in_transform:
             raise NeedsEager(f"{operator.name} chooses its derivative by the kind of backward pass")
 
     def _is_bookkeeping(self, operator: Operator, values: list[Any]) -> bool:

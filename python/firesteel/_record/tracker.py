@@ -17,7 +17,6 @@ from firesteel._core import Unsupported
 from firesteel._record.operators import Operator
 from firesteel._record.trace import (
     Compute,
-    GraphLine,
     NeedsEager,
     NotCompiled,
     Recording,
@@ -194,8 +193,7 @@ class Tracker:
     def check_returnable(self, tensor: torch.Tensor) -> None:
         """Raises if the view that is rebuilt for the caller, after all writes, could be told from eager's tensor."""
         tracked: _Tracked = tensor.__dict__[self._key]
-        is_disguised = isinstance(tracked.line, GraphLine) and tracked.is_disguised
-        if is_disguised or (tracked.line and _compat.is_spoiled_view(tensor)):
+        if tracked.is_disguised or (tracked.line and _compat.is_spoiled_view(tensor)):
             raise NeedsEager("a returned tensor whose standing as a view has changed is not compiled", tracked.line)
 
     def retrack(self, tensor: torch.Tensor, old: Slot, new: Slot) -> None:
