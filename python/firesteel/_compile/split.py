@@ -10,6 +10,7 @@ Those are known from the graph. Others show when a compile fails on one operator
 as a write whose result depends on the order of eager's loops. Then the graph is cut there.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -145,6 +146,9 @@ def _with_nesting(block: Block) -> Iterator[tuple[Node, bool]]:
 class Split:
     def __init__(self, block: Block, options: Options, cuts: Mapping[Node, Exception | None] | None = None) -> None:
         """A node of `cuts` has the cause to report, if running it in eager is more than a detail."""
+        if block.switches_streams:
+            # A replay writes over its last outputs, which another stream may still be reading.
+            options = dataclasses.replace(options, cuda_graphs=False)
         self._block, self._options, cuts = block, options, cuts or {}
         self._bodies: dict[GraphModule, Callable[..., Any]] = {}
         self._steps: list[_Step] = []
