@@ -1,7 +1,7 @@
 """Random convolutions and their gradients, on each of the routes that may run one.
 
-Values are judged against float64, with eager's own error as the yardstick. The route is not predicted but observed, from
-the calls that reach PyTorch's kernels, and so is the rule that those get eager's layout.
+Values are judged against float64, with eager's own error as the yardstick. The route is not predicted but observed,
+from the calls that reach PyTorch's kernels, and so is the rule that those get eager's layout.
 """
 
 from __future__ import annotations
@@ -193,7 +193,10 @@ def generate(seed: int, route: Route, device: str = "cpu") -> Convolution:
         channels, filters = (rng.randint(1, 3), rng.randint(1, 3)) if is_narrow else (count(300), count(300))
         if groups > 1 and rng.random() < 0.3:
             channels, filters = 1, rng.choice([1, 1, 2, 4])
-        stride, dilation = each(1, 1, 1, 2, 2, 3, 4), each(1) if is_plain else each(1, 1, 2, 2, 3, 4, 6)
+        stride, dilation = each(1, 1, 1, 2, 2, 3, 4, rng.randint(1, 16)), each(1, 1, 2, 2, 3, 4, 6)
+        dilation = (1,) * rank if is_plain else dilation
+        taps = each(1, 1, 2, 3, 3, 3, 4, 5, 7, rng.randint(1, 16))
+        padding = tuple(rng.choice([own // 2, rng.randint(0, own // 2)]) for own in taps)
         room = tuple(rng.randrange(max(pair)) for pair in zip(stride, dilation, strict=True))
         operands = ("input", "weight", "bias")[: rng.choice([2, 3])]
         case = Convolution(
@@ -203,9 +206,9 @@ def generate(seed: int, route: Route, device: str = "cpu") -> Convolution:
             groups,
             channels,
             filters,
-            each(1, 1, 2, 3, 3, 3, 4, 5, 7),
+            taps,
             stride,
-            each(0, 0, 1, 1, 2, 3, 5),
+            padding if is_plain else each(0, 0, 1, 1, 2, 3, 5),
             dilation,
             room if not is_plain and rng.random() < 0.3 else None,
             (sizes(),),
@@ -235,8 +238,10 @@ class _Call(NamedTuple):
     @property
     def may_be_channels_last(self) -> bool:
         """Whether it is in the one class for which we choose the library's layout."""
-        sizes, _, _, _, dilation, transposed, _, groups = self.problem
-        return (self.dtype, len(sizes), set(dilation), transposed, groups) == (torch.bfloat16, 4, {1}, False, 1)
+        _, weight, _, padding, dilation, transposed, _, groups = self.problem
+        pads_little = all(2 * own <= taps for own, taps in zip(padding, weight[2:], strict=False))
+        is_plain = (set(dilation), transposed, groups) == ({1}, False, 1) and pads_little
+        return is_plain and self.dtype is torch.bfloat16 and len(weight) == 4
 
 
 @contextlib.contextmanager
@@ -270,9 +275,9 @@ def _route(case: Convolution, ours: list[_Call], eagers: list[_Call]) -> Route:
 
 def _stray_layout(ours: list[_Call], eagers: list[_Call]) -> str:
     for call in ours:
-        same = [other for other in eagers if (other.problem, other.dtype) == (call.problem, call.dtype)]
-        if same and call not in same and not call.may_be_channels_last:
-            return f"the library got {call.formats} for {call.problem}, and from eager {same[0].formats}"
+        formats = [other.formats for other in eagers if other.problem == call.problem]
+        if formats and call.formats not in formats and not call.may_be_channels_last:
+            return f"the library got {call.formats} for {call.problem}, and from eager {formats[0]}"
     return ""
 
 

@@ -1,15 +1,16 @@
 //! Which code runs a convolution or its backward, and in whose layout.
 //!
-//! A library picks its kernel by the strides of its operands, and some of those kernels are wrong: oneDNN's bfloat16
-//! weight gradient is, for channels-last images that are dilated or narrower than the stride. So a library gets eager's
-//! layout on every route but [`Route::LibraryChannelsLast`]. Send no more calls that way than
-//! `python -m tools.sweep convolutions` has shown to be right.
+//! A library picks its kernel by the strides of its operands, and some of those kernels are wrong. On bfloat16
+//! channels-last images, oneDNN's weight gradient may be garbage or overrun its memory if the convolution is dilated or
+//! strided, and its forward may crash if the padding is wider than the filter. So a library gets eager's layout on every
+//! route but [`Route::LibraryChannelsLast`]. Send no more that way than `python -m tools.sweep convolutions` has proved.
 
 use firesteel_ir::{Call, DType, Device, Outcome, Size, TensorType};
 
 use crate::Machine;
 use crate::args::Args;
 
+pub(crate) const CONVOLUTIONS: [&str; 2] = ["aten.convolution.default", "aten.convolution_backward.default"];
 /// Our CPU kernels spread a group's channels or its filters over a vector's lanes, and with fewer most lanes idle.
 const FEWEST_LANES: i64 = 4;
 /// Below this many multiplications, setting up the library's convolution takes longer than dot products save.
@@ -33,41 +34,41 @@ pub(crate) struct Convolution<'a> {
     weight: &'a TensorType,
     output: &'a TensorType,
     groups: i64,
-    /// Whether it is ungrouped, undilated and not transposed.
+    /// Whether it is ungrouped, undilated, not transposed, and padded by at most half its filter.
     is_plain: bool,
     /// Whether its strides, paddings and dilations are known when compiling.
     is_constant: bool,
-    /// Whether the images may be narrower than the stride, at any of their sizes.
-    may_overstep: bool,
+    is_strided: bool,
     has_one_dtype: bool,
     gives_weight_gradient: bool,
     gives_bias_gradient: bool,
 }
 
 impl<'a> Convolution<'a> {
-    /// `result` is the type of the call's first tensor.
-    pub fn of<T>(call: &Call<T>, result: &'a TensorType, type_of: impl Fn(&T) -> &'a TensorType) -> Option<Self> {
-        let input_at = match &*call.op {
-            "aten.convolution.default" => 0,
-            "aten.convolution_backward.default" => 1,
-            _ => return None,
-        };
+    pub fn of<T>(
+        call: &Call<T>,
+        results: &'a [Outcome<TensorType>],
+        type_of: impl Fn(&T) -> &'a TensorType,
+    ) -> Option<Self> {
+        let input_at = CONVOLUTIONS.iter().position(|&op| op == &*call.op)?;
         let args = Args(call.args.iter().map(|arg| arg.map(&mut |operand| type_of(operand))).collect());
         let [strides, paddings, dilations, transposed, _, groups] = std::array::from_fn(|at| input_at + 3 + at);
         let groups = args.int(groups).filter(|&groups| groups > 0)?;
-        let is_undilated = args.ints(dilations).is_some_and(|dilations| dilations.iter().all(|&by| by == 1));
-        let input = args.tensor(input_at)?;
-        let (width, step) = (input.sizes.last()?, args.sizes(strides)?.pop()?);
-        let gives = |at: usize| matches!(call.results.get(at), Some(Outcome::Tensor(_)));
+        let are_ones = |at| args.ints(at).is_some_and(|steps| steps.iter().all(|&step| step == 1));
+        let (input, weight) = (args.tensor(input_at)?, args.tensor(input_at + 1).filter(|weight| weight.rank() >= 3)?);
+        let mut sides = args.sizes(paddings)?.into_iter().cycle().zip(&weight.sizes[2..]);
+        let pads_little = sides.all(|(padding, taps)| (padding * 2).surely_le(taps));
+        let result = results.iter().find_map(Outcome::tensor)?;
+        let gives = |at: usize| matches!(results.get(at), Some(Outcome::Tensor(_)));
         Some(Self {
             weight_at: input_at + 1,
             input,
-            weight: args.tensor(input_at + 1).filter(|weight| weight.rank() >= 3)?,
+            weight,
             output: if input_at == 0 { result } else { args.tensor(0)? },
             groups,
-            is_plain: groups == 1 && is_undilated && !args.flag(transposed)?,
+            is_plain: groups == 1 && are_ones(dilations) && pads_little && !args.flag(transposed)?,
             is_constant: [strides, paddings, dilations].into_iter().all(|at| args.ints(at).is_some()),
-            may_overstep: step != 1 && !(step - 1).surely_lt(width),
+            is_strided: !are_ones(strides),
             has_one_dtype: call.operands().into_iter().all(|operand| type_of(operand).dtype == result.dtype),
             gives_weight_gradient: gives(1),
             gives_bias_gradient: gives(2),
@@ -91,8 +92,7 @@ impl<'a> Convolution<'a> {
         let sides = self.output.sizes.iter().chain(&self.weight.sizes[1..]);
         let is_small = sides.map(Size::hint).fold(1, i64::saturating_mul) < LEAST_LIBRARY_WORK;
         // The library cannot be trusted with these channels-last, and any other layout costs two transpositions.
-        let is_unproved =
-            self.input.rank() == 4 && (!self.is_plain || (self.gives_weight_gradient && self.may_overstep));
+        let is_unproved = self.input.rank() == 4 && (!self.is_plain || (self.gives_weight_gradient && self.is_strided));
         let gains_little = is_depthwise || is_small || is_unproved;
         let is_cpu_half = self.input.device == Device::Cpu && matches!(self.input.dtype, DType::BF16 | DType::F16);
         is_cpu_half && (machine.slow.contains(&self.input.dtype) || (machine.outruns_library && gains_little))

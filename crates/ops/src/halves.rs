@@ -8,6 +8,7 @@ use firesteel_ir::{Call, DType, Device, Outcome, TensorType};
 
 use crate::Machine;
 use crate::convolution::Convolution;
+use crate::families::images::{image, is_channels_last};
 use crate::table::Slots;
 
 const PRODUCTS: [&str; 4] = ["aten.mm.default", "aten.bmm.default", "aten.addmm.default", "aten.baddbmm.default"];
@@ -26,8 +27,9 @@ pub(crate) fn widened(
 ) -> Option<Slots<Value>> {
     let is_attention = call.op.starts_with(ATTENTION);
     let first = results.iter().find_map(Outcome::tensor).filter(|ty| matches!(ty.dtype, DType::BF16 | DType::F16))?;
-    let convolution = Convolution::of(call, first, |&operand| builder.ty(operand));
-    let is_quicker = match &convolution {
+    let convolution = Convolution::of(call, results, |&operand| builder.ty(operand));
+    let is_convolution = convolution.is_some();
+    let is_quicker = match convolution {
         Some(convolution) => convolution.is_widened(machine),
         None => machine.slow.contains(&first.dtype) || (machine.outruns_library && is_attention),
     };
@@ -44,10 +46,13 @@ pub(crate) fn widened(
         first.dtype == DType::BF16 && first.sizes[side].hint() <= MOST_STREAMED_ROWS && right.strides[side] == 1
     };
     let is_product = is_attention || (PRODUCTS.contains(&&*call.op) && !is_streamed());
-    (is_plain && (convolution.is_some() || (is_product && is_thick))).then_some(())?;
+    (is_plain && (is_convolution || (is_product && is_thick))).then_some(())?;
 
     let wide = call.with_operands(|&operand| {
-        let strides = builder.ty(operand).densified().strides;
+        let ty = builder.ty(operand);
+        // Closing the gaps of an image must not change the memory format that the library reads from its strides.
+        let is_image = is_convolution && ty.rank() > 3 && !ty.is_dense();
+        let strides = if is_image { image(ty, is_channels_last(ty)) } else { ty.densified() }.strides;
         let wide = builder.cast(operand, DType::F32);
         builder.with_strides(wide, &strides)
     });

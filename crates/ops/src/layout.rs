@@ -9,7 +9,7 @@ use firesteel_ir::graph::{Graph, NodeId, Value};
 use firesteel_ir::{Arg, Call, Device, Outcome, SourceLoc, TensorType, dense_strides};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::convolution::{Convolution, Route};
+use crate::convolution::{CONVOLUTIONS, Convolution, Route};
 use crate::gpu_libraries::padded_sides;
 use crate::infer::lowers_natively;
 use crate::{Cost, Machine, cost};
@@ -132,7 +132,8 @@ struct Moved {
 impl Moved {
     fn of(graph: &Graph, node: NodeId, machine: Machine) -> Option<Self> {
         let call = &graph.nodes[node].call;
-        let convolution = Convolution::of(call, graph.ty(*call.tensor_results().next()?), |&value| graph.ty(value))?;
+        let results = CONVOLUTIONS.contains(&&*call.op).then(|| graph.result_types(node))?;
+        let convolution = Convolution::of(call, &results, |&value| graph.ty(value))?;
         match convolution.route(machine) {
             route @ Route::Native => Some(Self { route, images: convolution.weight_at }),
             route @ Route::LibraryChannelsLast => Some(Self { route, images: convolution.weight_at + 1 }),

@@ -8,7 +8,7 @@ mod comparisons;
 mod creation;
 mod foreach;
 mod gamma;
-mod images;
+pub(crate) mod images;
 mod indexing;
 mod library;
 mod losses;
