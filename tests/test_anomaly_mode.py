@@ -74,6 +74,15 @@ def test_a_sound_step_keeps_its_gradients_of_every_kind(compile):
         return batched, slope, grad(slope.square().sum(), w)
 
 
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("parameters", [torch.float32, torch.bfloat16])
+def test_the_library_takes_the_statistics_of_a_norm_in_half_precision(parameters, trains):
+    norm, x = torch.nn.BatchNorm2d(4).to(parameters).train(trains), leaf(2, 4, 3, 3, dtype=torch.bfloat16)
+    with set_detect_anomaly(True):
+        got, want = (grad(run(x).sin().sum(), x) for run in (compile_with_firesteel(norm), norm))
+    torch.testing.assert_close(got, want, atol=0.05, rtol=0.02)
+
+
 @as_in_eager
 def test_a_nan_in_a_second_derivative_is_found_although_the_first_ran_outside_anomaly_mode(compile):
     x = torch.zeros(3, requires_grad=True)

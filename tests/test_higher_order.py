@@ -5,12 +5,13 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from scenarios import as_in_eager, compile_with_firesteel, leaf, outcome
+from scenarios import IS_OLD_TORCH, as_in_eager, compile_with_firesteel, leaf, outcome
 from torch import func, nn
 from torch.autograd import forward_ad, grad, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
 from firesteel import _core
+from firesteel._compile import variants
 
 
 def double(*shape):
@@ -127,7 +128,8 @@ def test_higher_orders_run_on_kernels_and_compile_once():
 SMOOTH = {
     "silu and mish": lambda x, w: F.mish(F.silu(x * w)),
     "logit": lambda x, w: (x * w).sigmoid().logit(0.1) + (x - w).sigmoid().logit(),
-    "glu": lambda x, w: F.hardshrink(F.glu(x * w, 1)),
+    "glu": lambda x, w: F.glu(x * w, 1),
+    "shrink": lambda x, w: F.hardshrink(x * w) * F.softshrink(x),
     "group and RMS norm": lambda x, w: F.rms_norm(F.group_norm(x, 2, w, w * 2), (4,), w),
     "batch norm": lambda x, w: (
         F.batch_norm(x, None, None, w, w, True) * F.batch_norm(x, w.detach(), w.detach().exp(), w, w)
@@ -138,6 +140,8 @@ SMOOTH = {
     "index_fill": lambda x, w: x.index_fill(1, torch.tensor([0, 2, 2]), w.prod()),
     "sizes as numbers": lambda x, w: (x * w).mean(0) / x.shape[0] ** 0.5,
 }
+
+REFUSED_BY_EAGER = {("glu", "dual"), *[("group and RMS norm", "batched")] * IS_OLD_TORCH}
 
 
 def second_derivatives(function, rows, tangents="plain"):
@@ -159,11 +163,24 @@ def second_derivatives(function, rows, tangents="plain"):
 @pytest.mark.parametrize("name", SMOOTH)
 def test_one_differentiable_backward_serves_every_size_and_any_tangent(name):
     function, compiled, programs = SMOOTH[name], compile_with_firesteel(SMOOTH[name], dynamic=True), []
-    # Eager cannot differentiate the dual form of glu's backward.
-    for call in [*((rows,) for rows in range(5, 17)), (5, "batched"), *[(5, "dual")] * (name != "glu")]:
+    calls = [(rows, "plain") for rows in range(5, 17)] + [(5, kind) for kind in ("batched", "dual")]
+    for call in (call for call in calls if (name, call[1]) not in REFUSED_BY_EAGER):
         torch.testing.assert_close(second_derivatives(compiled, *call), second_derivatives(function, *call))
         programs.append(_core._census()[0])
-    assert programs[1] and not any(programs[2:12])
+    # An older torch has no fake kernel for the shrink's backward at symbolic sizes.
+    assert (programs[1] or (IS_OLD_TORCH and name == "shrink")) and not any(programs[2:12])
+
+
+def test_a_formula_whose_recording_fixes_a_size_is_in_the_end_no_longer_compiled(monkeypatch):
+    def f(x, w):
+        return (x * w).cumprod(0)
+
+    monkeypatch.setattr(variants, "_MOST_VARIANTS", 1)
+    compiled = compile_with_firesteel(f, dynamic=True)
+    for rows in range(5, 9):
+        _core._census()
+        torch.testing.assert_close(second_derivatives(compiled, rows), second_derivatives(f, rows))
+    assert _core._census()[0] == 0
 
 
 def test_third_derivative_of_batch_norm_agrees_with_finite_differences():

@@ -95,6 +95,17 @@ def test_a_call_that_is_refused_changes_nothing_and_one_without_gradients_needs_
     assert count == 1
 
 
+def test_of_the_dropout_that_a_gpu_runs_only_the_mask_must_be_saved():
+    def f(x, weight):
+        return (torch.native_dropout(x @ weight, 0.3, True)[0] @ weight).sum()
+
+    x, weight = torch.randn(64, 16), torch.randn(16, 16, requires_grad=True)
+    assert smallest_budget(f, x, weight) == 64 * 16
+    got, saved = step(within(64 * 16, f), x, weight)
+    assert [tensor.dtype for tensor in saved] == [torch.bool]
+    assert_close(got, step(f, x, weight)[0], atol=1e-3, rtol=1e-4)
+
+
 def test_the_product_that_is_quickest_to_repeat_goes_first():
     def f(thin, thick, a, b):
         return (thick @ a).sin().sum() + (thin @ b).sin().sum()

@@ -1,5 +1,6 @@
 """A backward pass checks and frees only what eager's would, and generated programs take passes of every kind."""
 
+import contextlib
 import gc
 import weakref
 
@@ -11,8 +12,11 @@ from tools.sweep.passes import Trial, case
 from tools.sweep.verdict import judge
 from torch import nn
 from torch.autograd import grad
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
 
 from firesteel import _core
+from firesteel.functorch import aot_function, nop
 
 
 def two_branches(x, w):
@@ -102,6 +106,27 @@ def test_a_value_is_never_computed_again_from_a_tensor_that_was_overwritten(size
             gradient(compile_with_firesteel)
     else:
         torch.testing.assert_close(gradient(compile_with_firesteel), gradient(lambda function: function))
+
+
+@pytest.mark.parametrize("around", [None, "hooks", "checkpoint", "functorch", "budget"])
+def test_the_first_pass_leaves_the_large_tensors_of_the_second_alone(around):
+    def f(x, w, matrix):
+        return (x @ matrix).sin().sum() + F.dropout(w @ matrix).tanh().sum()
+
+    def gradients(function):
+        torch.manual_seed(0)
+        x, w, matrix = (leaf(rows, 32, dtype=torch.float64) for rows in (2048, 2048, 32))
+        with saved_tensors_hooks(torch.clone, torch.detach) if around == "hooks" else contextlib.nullcontext():
+            y = (
+                checkpoint(function, x, w, matrix, use_reentrant=False)
+                if around == "checkpoint"
+                else function(x, w, matrix)
+            )
+        return grad(y, x), grad(y, w)
+
+    options = {"memory_budget": "100kB"} if around == "budget" else {}
+    compiled = aot_function(f, nop) if around == "functorch" else compile_with_firesteel(f, options=options)
+    torch.testing.assert_close(gradients(compiled), gradients(f))
 
 
 @as_in_eager

@@ -157,7 +157,7 @@ def case(seed: int, trial: Trial, device: str = "cpu") -> Passes:
         if sum("requires_grad_()" in line.text for line in program.setup) < 1 + (trial is Trial.SUBSETS):
             continue
         fields = {field.name: getattr(program, field.name) for field in dataclasses.fields(program)}
-        passes = Passes(**fields | {"overwritten": (), "trial": trial, "seed": seed})
+        passes = dataclasses.replace(Passes(**fields), overwritten=(), trial=trial, seed=seed)
         if trial is Trial.SIZES:
             calls = tuple(dataclasses.replace(program.calls[0], sizes=(n, 3, 4)) for n in range(5, 17))
             passes = dataclasses.replace(passes, calls=calls, dynamic=True, backward=Backward.TWICE)

@@ -154,7 +154,7 @@ impl Backward {
         self.recall.inputs.iter().map(|&input| self.recall.ty(input))
     }
 
-    /// From the saved tensors that are read to those values that eager saves which are `used` and not [`Recalled::Saved`].
+    /// From the saved tensors that are read to the `used` values that eager saves, unless [`Recalled::Saved`].
     pub fn recall(&self, used: &[bool]) -> Graph {
         let is_computed = |&at: &usize| used[at] && !matches!(self.recalled[at], Recalled::Saved(_));
         let outputs = (0..self.needed.len()).filter(is_computed).map(|at| self.recall.outputs[at]).collect();

@@ -1,7 +1,7 @@
 //! The autograd nodes that eager has in place of one of ours, and what each of them saves.
 //!
-//! A pass runs those that lie between the tangents that arrived and the gradients that it wants. Each checks all that it
-//! has saved, whichever of its gradients are wanted, and then frees it. The others check and free nothing.
+//! A pass runs those that lie between the tangents that arrived and the gradients that it wants. Each checks all that
+//! it has saved, whichever of its gradients are wanted, and then frees it. The others check and free nothing.
 
 use cranelift_entity::{EntitySet, SecondaryMap};
 use firesteel_ir::graph::{NodeId, Value};

@@ -19,6 +19,7 @@ use crate::backward::{Backward, Recalled, Region};
 use crate::budget::{Budget, Footprint, bytes};
 use crate::decision::{Decision, Reason};
 use crate::differentiate::{Formula, Joint, differentiate};
+use crate::dropout::{join_masks, separate_masks};
 use crate::eager::{EagerNode, EagerNodes, Kind, saves_a_number, unguarded_reads};
 use crate::layout::Layout;
 use crate::partition::{Demand, Partitioner, read_by_libraries};
@@ -72,6 +73,7 @@ pub struct Saver<'a> {
     /// `graph` after merging, and what became of each value.
     forward: Graph,
     merged: Copier<'a>,
+    has_separate_masks: bool,
     /// The position among the outputs of each value of `forward` that some node saves.
     further_outputs: FxHashMap<Value, usize>,
 }
@@ -92,11 +94,32 @@ impl<'a> Saver<'a> {
         let final_contents = tracked.chain(untracked).filter(is_its_own).collect();
         let (forward, merged) = merge(graph);
         let (arguments, further_outputs) = (boundary.arguments.len(), FxHashMap::default());
-        Self { graph, roles, arguments, changed, final_contents, forward, merged, further_outputs }
+        Self {
+            graph,
+            roles,
+            arguments,
+            changed,
+            final_contents,
+            forward,
+            merged,
+            has_separate_masks: false,
+            further_outputs,
+        }
+    }
+
+    /// Lets the result of a dropout be computed again, which pays only where memory is short.
+    pub fn separate_masks(&mut self) {
+        let (separated, copies) = separate_masks(&self.forward);
+        for value in self.graph.values.keys() {
+            if let Some(merged) = self.merged.get(value) {
+                self.merged.bind(value, copies.copy_of(merged));
+            }
+        }
+        (self.forward, self.has_separate_masks) = (separated, true);
     }
 
     pub fn into_forward(self) -> Graph {
-        prune(&self.forward)
+        prune(&if self.has_separate_masks { join_masks(&self.forward) } else { self.forward })
     }
 
     /// The backward of each segment and what it saves: within `budget` at these `sizes`, or else as little as can be.

@@ -12,7 +12,7 @@ from torch._C import _autograd
 will_execute = torch._C._will_engine_execute_node
 current_pass = torch._C._current_graph_task_id
 saving_hooks = _autograd._top_saved_tensors_default_hooks
-AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+AccumulateGrad = torch._C._functions.AccumulateGrad
 
 
 def node_type(function: Any) -> type:

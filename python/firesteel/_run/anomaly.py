@@ -31,7 +31,7 @@ def _eager_node(operator: str, operand: int, arguments: Sequence[Any]) -> tuple[
     # Not every operator runs on the meta device.
     with contextlib.suppress(Exception), _compat.isolated(), _compat.without_transforms(), torch.enable_grad():
         values = _on_meta(list(arguments))
-        results = describe(functools.reduce(getattr, operator.split("."), torch.ops)).run(values)  # type: ignore[arg-type]
+        results = describe(functools.reduce(getattr, operator.split("."), torch.ops)).run(values)
         node = next(result.grad_fn for result in tensors_in(results) if result.grad_fn)
         leaves = [getattr(edge, "variable", None) for edge, _ in node.next_functions]
         return node.name(), next(at for at, leaf in enumerate(leaves) if leaf is tensors_in(values)[operand])

@@ -353,7 +353,11 @@ impl BatchNorm {
     fn gradients<'a>(self, d: &Backward<'a>, g: Var<'a>) -> Option<Slots<Var<'a>>> {
         let training = self.is_training(d)?;
         let statistics = match self.running {
-            Some([mean, variance]) if !training => args![d.arg(mean), d.arg(variance), Arg::None, Arg::None],
+            Some([mean, variance]) if !training => {
+                // The library's kernel for a GPU insists on saved statistics, which may be empty.
+                let empty = g.emit("zeros", args![vec![Size::ZERO], d.result(1)?.dtype(), Arg::None, g.device()]);
+                args![d.arg(mean), d.arg(variance), empty, empty]
+            }
             _ => args![Arg::None, Arg::None, d.result(1)?, d.result(2)?],
         };
         let options = args![training, d.arg(self.momentum + 1), d.mask(&[0, 1, 2])];

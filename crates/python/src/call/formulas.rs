@@ -1,5 +1,5 @@
-//! A backward that PyTorch has to see into: under `create_graph`, autocast, anomaly mode or a transform, or with unusual
-//! tangents.
+//! A backward that PyTorch has to see into: under `create_graph`, autocast, anomaly mode or a transform, or with
+//! unusual tangents.
 //!
 //! It first recalls the values that eager saves, which a [`Twin`] gives their history if they need one. It then applies
 //! the formulas to them as an ordinary program, which is recorded and compiled like any other if it can be.

@@ -54,7 +54,7 @@ impl Script {
             if let Some(numbers) = &mut numbers {
                 lift_numbers(&mut call, numbers);
             }
-            let is_identity = matches!(&*call.op, "firesteel.graft" | "firesteel.custom");
+            let is_identity = matches!(&*call.op, "firesteel.graft" | "firesteel.custom" | "firesteel.commit");
             steps.push(Step { operator: (!is_identity).then(|| Operator::load(py, &call)).transpose()?, call });
         }
         graph.outputs.iter().for_each(|&output| last_readers[output] = None);
@@ -136,7 +136,8 @@ fn aten_call(graph: &Graph, call: &Call<Value>) -> Call<Value> {
     Call { op: op.map_or_else(|| call.op.clone(), Into::into), ..call.clone() }
 }
 
-/// The name of a function in `firesteel._run.stand_ins`, where ATen would differentiate or batch `op` wrongly, or not at all.
+/// The name of a function in `firesteel._run.stand_ins`, where ATen lacks `op`, or would differentiate or batch it
+/// wrongly or not at all.
 fn stand_in(op: &str, dtype: Option<DType>) -> Option<String> {
     let (space, name) = op.split_once('.')?;
     let is_needed = match name.split_once('.')? {

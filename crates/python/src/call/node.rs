@@ -1,7 +1,8 @@
 //! Autograd nodes: attaching one to computed tensors, and running its backward.
 //!
 //! Tensors are saved through `save_for_backward`, so hooks, checkpointing, version checks and `retain_graph` work as
-//! they do for any node, and [more finely](saved) where eager's do. A backward is compiled when it first runs, for the tangents that arrived.
+//! they do for any node, and [more finely](saved) where eager's do. A backward is compiled when it first runs,
+//! for the tangents that arrived.
 
 use std::sync::{Arc, OnceLock};
 
@@ -220,7 +221,7 @@ fn take_saved<'py>(
             store.keep_rest(ctx, backward, &opened, &scope.runs)?;
         }
     }
-    let mut saved = store.take(ctx, opened)?;
+    let mut saved = store.take(ctx, opened, backward, &state.bindings)?;
     backwards.expanded.restore(&mut saved)?;
     Ok((saved, limited))
 }

@@ -7,16 +7,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use firesteel_autograd::{Backward, Recalled, Slot, Uses};
-use firesteel_ir::TensorType;
+use firesteel_ir::{Bindings, TensorType};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use super::actions::StandIn;
 use super::cache::lock;
 use super::node::Tensor;
 use super::torch::Torch;
-use super::twin::relay;
 use crate::host::{TensorRef, ambient};
 
 pub struct Store {
@@ -44,7 +44,7 @@ struct Remainder {
 
 /// The saved tensors, during one pass.
 pub struct Opened<'py> {
-    /// With an empty one in the place of each that was freed.
+    /// With `None` in the place of each that was freed.
     pub tensors: Vec<Tensor<'py>>,
     /// Whether all are there, and none was overwritten or detached.
     pub is_intact: bool,
@@ -86,10 +86,10 @@ impl Store {
             let tensors = std::iter::repeat_with(|| None).take(self.count).collect();
             remainder = Some(Arc::new(Remainder { is_freed, tensors, has_lost_history: false }));
         }
-        let kept = remainder.iter().flat_map(|remainder| &remainder.tensors);
+        let (py, kept) = (ctx.py(), remainder.iter().flat_map(|remainder| &remainder.tensors));
         let tensors =
-            kept.map(|kept| kept.as_ref().map_or_else(|| relay(ctx.py()), |it| Ok(it.bind(ctx.py()).clone())));
-        Ok(Opened { tensors: tensors.collect::<PyResult<_>>()?, is_intact: false, remainder })
+            kept.map(|kept| kept.as_ref().map_or_else(|| py.None(), |tensor| tensor.clone_ref(py)).into_bound(py));
+        Ok(Opened { tensors: tensors.collect(), is_intact: false, remainder })
     }
 
     /// `None` if autograd has freed them.
@@ -177,11 +177,23 @@ impl Store {
     }
 
     /// Unless the graph is retained, these are the only references, and a program drops each when it is done with it.
-    pub fn take<'py>(&self, ctx: &Bound<'py, PyAny>, opened: Opened<'py>) -> PyResult<Vec<Tensor<'py>>> {
-        if self.count > 0 {
-            ctx.call_method0(intern!(ctx.py(), "maybe_clear_saved_tensors"))?;
+    pub fn take<'py>(
+        &self,
+        ctx: &Bound<'py, PyAny>,
+        opened: Opened<'py>,
+        backward: &Backward,
+        bindings: &Bindings,
+    ) -> PyResult<Vec<Tensor<'py>>> {
+        let (py, mut tensors) = (ctx.py(), opened.tensors);
+        if opened.remainder.is_some() {
+            // A program has all of them as inputs, also those that it does not read.
+            for (tensor, ty) in tensors.iter_mut().zip(backward.saved_types()).filter(|(tensor, _)| tensor.is_none()) {
+                *tensor = StandIn::new(py, ty.clone())?.make(py, bindings)?;
+            }
+        } else if self.count > 0 {
+            ctx.call_method0(intern!(py, "maybe_clear_saved_tensors"))?;
         }
-        Ok(opened.tensors)
+        Ok(tensors)
     }
 }
 
