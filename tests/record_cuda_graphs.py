@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import firesteel
-from firesteel._observe import watch
+from firesteel._debug.observer import Observer, watching
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = ROOT / "crates/cuda/tests/gpu/graphs"
@@ -22,7 +22,7 @@ sys.path.insert(0, str(ROOT / "bench"))
 from workloads import WORKLOADS, function_step  # noqa: E402
 
 
-class Recorder(watch.Observer):
+class Recorder(Observer):
     def __init__(self):
         super().__init__()
         self.texts = {}
@@ -164,7 +164,7 @@ def main():
     for name, step in programs():
         torch.compiler.reset()
         recorder = Recorder()
-        with watch.watching(recorder):
+        with watching(recorder):
             step()
         assert recorder.texts, f"{name} was not compiled"
         for number, text in enumerate(recorder.texts.values()):

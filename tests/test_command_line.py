@@ -181,8 +181,8 @@ def test_bad_command_is_refused_before_anything_runs(arguments, message, capsys,
 
 
 def test_verify_fails_although_the_script_catches_the_error(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("firesteel._verify.case.Case.difference", lambda *_: True)
-    monkeypatch.setattr("firesteel._verify.diagnose", lambda *_: firesteel.VerificationError())
+    monkeypatch.setattr("firesteel._debug.case.Case.difference", lambda *_: True)
+    monkeypatch.setattr("firesteel._debug.verify.diagnose", lambda *_: firesteel.VerificationError())
     script = "import torch\ntry: torch.compile(torch.sin)(torch.ones(2))\nexcept RuntimeError: pass"
     (tmp_path / "train.py").write_text(script)
     assert main(["verify", "train.py"]) == 1

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from firesteel import Unsupported, _compat, _core
 from firesteel._compile.compilation import Compilation, recording_state
-from firesteel._observe.watch import Observer, watching
+from firesteel._debug.observer import Observer, watching
 from firesteel._run import dropout, replay
 
 pytestmark = pytest.mark.cpu

@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel._observe.watch import Observer, watching
-from firesteel._verify import Verified, blame
+from firesteel._debug.observer import Observer, watching
+from firesteel._debug.verify import Verified, blame
 
 pytestmark = pytest.mark.cpu
 

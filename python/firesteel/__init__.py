@@ -4,8 +4,8 @@ import _firesteel_accelerate
 from firesteel._backend import compile
 from firesteel._compile.fallback import FallbackWarning
 from firesteel._core import InternalError, Unsupported, __version__, empty_cache
-from firesteel._explain import Report, explain
-from firesteel._verify import VerificationError
+from firesteel._debug.explain import Report, explain
+from firesteel._debug.verify import VerificationError
 
 __all__ = [
     "FallbackWarning",

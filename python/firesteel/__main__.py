@@ -12,10 +12,10 @@ from firesteel import __version__
 from firesteel._backend import backend
 from firesteel._command import doctor
 from firesteel._command.launch import launch, say, standard_error
-from firesteel._explain.facts import gather
-from firesteel._explain.report import Report, is_json_name
-from firesteel._explain.session import Session
-from firesteel._verify import Verified
+from firesteel._debug.explain.facts import gather
+from firesteel._debug.explain.report import Report, is_json_name
+from firesteel._debug.explain.session import Session
+from firesteel._debug.verify import Verified
 
 
 def _run(given: argparse.Namespace) -> int:

@@ -14,11 +14,11 @@ from firesteel._compile.fallback import Fallback
 from firesteel._compile.split import Split, needs_split, specialize_block
 from firesteel._compile.variants import Specialized
 from firesteel._core import InternalError, Unsupported, empty_cache
+from firesteel._debug.verify import Verified
 from firesteel._options import Options, check_torch_version
 from firesteel._progress import follow_dynamo
 from firesteel._record.block import Block
 from firesteel._record.masks import drop_vacuous_masks
-from firesteel._verify import Verified
 
 _log = logging.getLogger("firesteel")
 _DYNAMO_SETTINGS = {"allow_rnn": True, "capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}

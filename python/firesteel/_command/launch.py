@@ -67,7 +67,7 @@ def launch(script: str, arguments: Sequence[str], backend: Callable[..., Any], *
 
 def _needs_its_own_backend(caller: str) -> bool:
     """PyTorch compiles some operators itself, such as `cond`, and verify mode compiles the cases that it shrinks."""
-    is_internal = caller.partition(".")[0] == "torch" or caller.startswith("firesteel._verify")
+    is_internal = caller.partition(".")[0] == "torch" or caller.startswith("firesteel._debug.verify")
     return is_internal and caller not in _COMPILING_FOR_THE_USER
 
 

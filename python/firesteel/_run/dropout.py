@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from firesteel import _core
-from firesteel._observe.trial import generators_of, keeping_random_state
+from firesteel._generators import generators_of, keeping_random_state
 from firesteel._run import host
 
 _log = logging.getLogger("firesteel")

@@ -19,11 +19,11 @@ from torch.fx import GraphModule, Node
 
 from firesteel import _compat
 from firesteel._core import __version__
+from firesteel._debug.case import Case
+from firesteel._debug.compare import Difference
 from firesteel._record.ambient import autocast_state
 from firesteel._record.block import FUNCTION, Block, run, source_line
 from firesteel._record.nodes import higher_order_name
-from firesteel._verify.case import Case
-from firesteel._verify.compare import Difference
 
 _NAMESPACES = ("torch", "torch.nn.functional", "torch.linalg", "torch.special", "torch.fft", "operator", "math")
 _TRACED_FUNCTION = """\

@@ -14,12 +14,12 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_aggregate, map_arg
 
 from firesteel import _compat
-from firesteel._observe.copies import copy_arguments
-from firesteel._observe.trial import Outcome, attempt, held_by, unnoticed
+from firesteel._debug.compare import Difference, first_difference
+from firesteel._debug.copies import copy_arguments
+from firesteel._debug.rounding import probes
+from firesteel._debug.trial import Outcome, attempt, held_by, unnoticed
 from firesteel._record.block import Block, run, source_line
 from firesteel._record.nodes import has_hidden_effects, higher_order_name
-from firesteel._verify.compare import Difference, first_difference
-from firesteel._verify.rounding import probes
 
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _STATEFUL = ("ambient", "inference", "enter transform", "exit transform")

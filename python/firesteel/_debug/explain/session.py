@@ -16,9 +16,9 @@ from torch.fx import GraphModule
 
 from firesteel import _backend, _compat, _core
 from firesteel._compile.fallback import FallbackWarning
-from firesteel._explain.memory import EagerMemory, measure_eager
-from firesteel._observe.trial import held_by
-from firesteel._observe.watch import Observer, Tap, watching
+from firesteel._debug.explain.memory import EagerMemory, measure_eager
+from firesteel._debug.observer import Observer, Tap, watching
+from firesteel._debug.trial import held_by
 
 TIMED_STEPS = 12
 """Later steps run unwatched, but for the first few runs of anything new."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from torch.fx import Node
 
 from firesteel import _compat
-from firesteel._verify.case import Case, Parts, copy_module, is_stateful
+from firesteel._debug.case import Case, Parts, copy_module, is_stateful
 
 SECONDS = 120.0
 """After this long, the smallest case so far has to do."""

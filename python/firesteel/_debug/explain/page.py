@@ -7,7 +7,7 @@ from importlib import resources
 from string import Template
 
 from firesteel import _core
-from firesteel._explain.facts import Facts
+from firesteel._debug.explain.facts import Facts
 
 _WIDTH, _HEAD, _ROW, _MOST_ROWS = 176, 36, 15, 6
 _SCRIPTS = ("common.js", "graphs.js", "tables.js", "main.js")

@@ -13,8 +13,8 @@ import torch
 from torch.fx import GraphModule
 
 from firesteel import _compat, _core
-from firesteel._observe.copies import can_copy
-from firesteel._observe.trial import Probe, attempt, held_by, why_not_repeatable
+from firesteel._debug.copies import can_copy
+from firesteel._debug.trial import Probe, attempt, held_by, why_not_repeatable
 from firesteel._record.block import Block
 from firesteel._record.trace import tensors_in
 

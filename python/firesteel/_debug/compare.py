@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from firesteel._observe.trial import Outcome
+from firesteel._debug.trial import Outcome
 
 _NORM_MARGIN, _PEAK_MARGIN = 4.0, 8.0
 """How many times the noise a difference may be: in its L2 norm, and in its largest element."""

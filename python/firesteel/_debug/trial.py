@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from firesteel import _compat
-from firesteel._observe.copies import copy_arguments
+from firesteel._debug.copies import copy_arguments
+from firesteel._generators import generators_of, keeping_random_state
 from firesteel._record.ambient import Ambient
 from firesteel._record.block import higher_order_name, run
 from firesteel._record.trace import leaves, tensors_in
@@ -56,21 +57,6 @@ def held_by(module: GraphModule) -> dict[str, Tensor]:
     """By their names as attributes, the tensors that a graph has without taking them, such as an optimizer's state."""
     values = {str(node.target): run(node, (), {}) for node in module.graph.nodes if node.op == "get_attr"}
     return {name: value for name, value in values.items() if isinstance(value, Tensor)}
-
-
-def generators_of(args: Sequence[Any]) -> list[torch.Generator]:
-    gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return [torch.default_generator, *gpus, *(arg for arg in args if isinstance(arg, torch.Generator))]
-
-
-@contextlib.contextmanager
-def keeping_random_state(args: Sequence[Any] = ()) -> Iterator[None]:
-    states = [(generator, generator.get_state()) for generator in generators_of(args)]
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            generator.set_state(state)
 
 
 @contextlib.contextmanager

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from firesteel._explain.facts import Facts
-from firesteel._explain.page import page
+from firesteel._debug.explain.facts import Facts
+from firesteel._debug.explain.page import page
 
 _MOST_LISTED = 5
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import torch
 
 from firesteel._compile.variants import specialize
-from firesteel._observe.trial import unnoticed
-from firesteel._observe.watch import watching
+from firesteel._debug.observer import watching
+from firesteel._debug.trial import unnoticed
 from firesteel._options import Options
 from firesteel._record.ambient import Ambient
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from firesteel import _compat, _core
-from firesteel._explain import machine
-from firesteel._explain.memory import Curve, compiled_curve, eager_curve
-from firesteel._explain.session import CompiledGraph, Session, Step
-from firesteel._observe.watch import Tap
+from firesteel._debug.explain import machine
+from firesteel._debug.explain.memory import Curve, compiled_curve, eager_curve
+from firesteel._debug.explain.session import CompiledGraph, Session, Step
+from firesteel._debug.observer import Tap
 
 Facts = dict[str, Any]
 

@@ -16,12 +16,13 @@ from torch.fx import GraphModule
 
 from firesteel import _backend, _compat
 from firesteel._compat import pytree
-from firesteel._explain.facts import gather
-from firesteel._explain.report import Report
-from firesteel._explain.session import Session
-from firesteel._explain.undo import Undo, keeping_attributes, within_reach
-from firesteel._observe.copies import can_copy, copy_arguments
-from firesteel._observe.trial import keeping_random_state, random_tangents
+from firesteel._debug.copies import can_copy, copy_arguments
+from firesteel._debug.explain.facts import gather
+from firesteel._debug.explain.report import Report
+from firesteel._debug.explain.session import Session
+from firesteel._debug.explain.undo import Undo, keeping_attributes, within_reach
+from firesteel._debug.trial import random_tangents
+from firesteel._generators import keeping_random_state
 from firesteel._options import check_torch_version
 from firesteel._progress import follow_dynamo
 from firesteel._record.trace import tensors_in

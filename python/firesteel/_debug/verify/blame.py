@@ -13,11 +13,11 @@ import torch
 
 from firesteel import _core
 from firesteel._compile.split import needs_split
-from firesteel._observe.trial import attempt
-from firesteel._observe.watch import Observer, Tap, watching
+from firesteel._debug.case import Case
+from firesteel._debug.observer import Observer, Tap, watching
+from firesteel._debug.trial import attempt
 from firesteel._record.ambient import Ambient
 from firesteel._record.block import Block
-from firesteel._verify.case import Case
 
 MOST_ELEMENTS = 20_000_000
 """The reference interpreters compute a few million elements a second."""

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from firesteel import _compat
 from firesteel._compat import pytree
-from firesteel._observe.trial import Probe
+from firesteel._debug.trial import Probe
 from firesteel._record.operators import Operator, describe
 from firesteel._record.trace import tensors_in
 

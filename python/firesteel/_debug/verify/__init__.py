@@ -16,12 +16,12 @@ from torch.fx import GraphModule
 
 from firesteel import _compat
 from firesteel._core import Unsupported
-from firesteel._observe.copies import can_copy
-from firesteel._observe.trial import Outcome, attempt, held_by, why_not_repeatable
+from firesteel._debug.case import Case, calls_user_code, copy_module, line_of
+from firesteel._debug.compare import first_difference
+from firesteel._debug.copies import can_copy
+from firesteel._debug.trial import Outcome, attempt, held_by, why_not_repeatable
+from firesteel._debug.verify.diagnosis import Compiler, VerificationError, diagnose
 from firesteel._options import Options
-from firesteel._verify.case import Case, calls_user_code, copy_module, line_of
-from firesteel._verify.compare import first_difference
-from firesteel._verify.diagnosis import Compiler, VerificationError, diagnose
 
 __all__ = ["VerificationError", "Verified"]
 

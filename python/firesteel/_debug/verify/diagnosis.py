@@ -14,14 +14,15 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from firesteel._observe.trial import attempt, generators_of, keeping_random_state
+from firesteel._debug.case import Case, copy_module, line_of, operator_name, picks_result
+from firesteel._debug.compare import Difference
+from firesteel._debug.shrink import shrink
+from firesteel._debug.trial import attempt
+from firesteel._debug.verify.blame import DUTIES, blame
+from firesteel._debug.verify.script import drawn, script
+from firesteel._generators import keeping_random_state
 from firesteel._options import Options
 from firesteel._progress import showing_progress
-from firesteel._verify.blame import DUTIES, blame
-from firesteel._verify.case import Case, copy_module, line_of, operator_name, picks_result
-from firesteel._verify.compare import Difference
-from firesteel._verify.script import drawn, script
-from firesteel._verify.shrink import shrink
 
 Compiler = Callable[[GraphModule, Sequence[Any], Options], Callable[..., Any]]
 
@@ -69,9 +70,7 @@ def diagnose(case: Case, found: Difference, compiler: Compiler, options: Options
     error = VerificationError()
     lines = [f"firesteel fails verification: {_with_names(case, found.name)} {_with_names(case, found.detail)}"]
     options = dataclasses.replace(options, verify=0, fallback="error", cuda_graphs=False)
-    with keeping_random_state(case.args), showing_progress("shrinking a difference from eager"):
-        for generator in generators_of(case.args):
-            generator.manual_seed(0)
+    with keeping_random_state(case.args, reseed=True), showing_progress("shrinking a difference from eager"):
         attempts = (_Reproduction(compiler, options, found, dynamic) for dynamic in (False, True))
         reproduction = next((it for it in attempts if it.difference(case)), None)
         is_drawn, count = False, len(case.operators)
