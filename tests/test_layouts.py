@@ -55,6 +55,7 @@ def test_random_convolutions_match_eager(route, device):
         {"dilation": (2, 2), "twice": True},
         {"stride": (4, 4), "calls": ((2, 5, 5), (8, 64, 64), (2, 3, 3))},
         {"taps": (1, 1), "stride": (2, 1), "padding": (0, 0), "channels": 3, "calls": ((8, 160, 160),)},
+        {"taps": (7, 7), "padding": (3, 3), "channels": 221, "calls": ((8, 2, 4),)},
         {"taps": (1, 1), "stride": (2, 4), "padding": (2, 3), "channels": 4, "calls": ((8, 500, 120),)},
         {"dtype": torch.float32, "autocast": False, "output_padding": (0, 0), "calls": ((4, 8, 8), (2, 19, 19))},
     ],
@@ -63,6 +64,7 @@ def test_random_convolutions_match_eager(route, device):
         "dilated, twice",
         "narrower than the stride",
         "strided 1 x 1",
+        "padded beyond the image",
         "padded beyond the filter",
         "symbolic and transposed",
     ],
@@ -136,8 +138,9 @@ def test_a_loss_that_minds_its_layout_follows_a_convolution():
         lambda x: F.pad(x, (2, 2, 2, 2), "reflect"),
         lambda x: torch.fft.irfft2(torch.fft.rfft2(x)),
         lambda x: F.conv2d(x[:, :1].clone(memory_format=torch.channels_last).relu(), x.new_ones(2, 1, 1, 1)),
+        lambda x: F.conv_transpose2d(F.conv2d(x, x[:2]), x.new_ones(2, 3, 2, 2)),
     ],
-    ids=["rrelu", "poisson", "bce", "roll", "pad", "fft", "one channel"],
+    ids=["rrelu", "poisson", "bce", "roll", "pad", "fft", "one channel", "one pixel"],
 )
 def test_what_follows_an_operator_sees_the_real_kernels_strides(function, sizes):
     def f(x):

@@ -197,6 +197,9 @@ def generate(seed: int, route: Route, device: str = "cpu") -> Convolution:
         dilation = (1,) * rank if is_plain else dilation
         taps = each(1, 1, 2, 3, 3, 3, 4, 5, 7, rng.randint(1, 16))
         padding = tuple(rng.choice([own // 2, rng.randint(0, own // 2)]) for own in taps)
+        if route is Route.CHANNELS_LAST and rng.random() < 0.6:
+            # On the CPU, only these leave the weight's gradient to the library too.
+            stride, padding = (1,) * rank, tuple(min(own, 1) for own in padding)
         room = tuple(rng.randrange(max(pair)) for pair in zip(stride, dilation, strict=True))
         operands = ("input", "weight", "bias")[: rng.choice([2, 3])]
         case = Convolution(

@@ -1,9 +1,10 @@
 //! Which code runs a convolution or its backward, and in whose layout.
 //!
 //! A library picks its kernel by the strides of its operands, and some of those kernels are wrong. On bfloat16
-//! channels-last images, oneDNN's weight gradient may be garbage or overrun its memory if the convolution is dilated or
-//! strided, and its forward may crash if the padding is wider than the filter. So a library gets eager's layout on every
-//! route but [`Route::LibraryChannelsLast`]. Send no more that way than `python -m tools.sweep convolutions` has proved.
+//! channels-last images, oneDNN's weight gradient may be garbage or overrun its memory if the convolution is dilated,
+//! strided, or padded by more than the image's height, and its forward may crash if the padding is wider than the filter.
+//! So a library gets eager's layout on every route but [`Route::LibraryChannelsLast`]. Send no more that way than
+//! `python -m tools.sweep convolutions` has proved.
 
 use firesteel_ir::{Call, DType, Device, Outcome, Size, TensorType};
 
@@ -38,7 +39,8 @@ pub(crate) struct Convolution<'a> {
     is_plain: bool,
     /// Whether its strides, paddings and dilations are known when compiling.
     is_constant: bool,
-    is_strided: bool,
+    /// Whether it has a stride or a padding over 1.
+    takes_long_steps: bool,
     has_one_dtype: bool,
     gives_weight_gradient: bool,
     gives_bias_gradient: bool,
@@ -54,7 +56,7 @@ impl<'a> Convolution<'a> {
         let args = Args(call.args.iter().map(|arg| arg.map(&mut |operand| type_of(operand))).collect());
         let [strides, paddings, dilations, transposed, _, groups] = std::array::from_fn(|at| input_at + 3 + at);
         let groups = args.int(groups).filter(|&groups| groups > 0)?;
-        let are_ones = |at| args.ints(at).is_some_and(|steps| steps.iter().all(|&step| step == 1));
+        let are_at_most_one = |at| args.ints(at).is_some_and(|steps| steps.iter().all(|&step| step <= 1));
         let (input, weight) = (args.tensor(input_at)?, args.tensor(input_at + 1).filter(|weight| weight.rank() >= 3)?);
         let mut sides = args.sizes(paddings)?.into_iter().cycle().zip(&weight.sizes[2..]);
         let pads_little = sides.all(|(padding, taps)| (padding * 2).surely_le(taps));
@@ -66,9 +68,9 @@ impl<'a> Convolution<'a> {
             weight,
             output: if input_at == 0 { result } else { args.tensor(0)? },
             groups,
-            is_plain: groups == 1 && are_ones(dilations) && pads_little && !args.flag(transposed)?,
+            is_plain: groups == 1 && are_at_most_one(dilations) && pads_little && !args.flag(transposed)?,
             is_constant: [strides, paddings, dilations].into_iter().all(|at| args.ints(at).is_some()),
-            is_strided: !are_ones(strides),
+            takes_long_steps: !(are_at_most_one(strides) && are_at_most_one(paddings)),
             has_one_dtype: call.operands().into_iter().all(|operand| type_of(operand).dtype == result.dtype),
             gives_weight_gradient: gives(1),
             gives_bias_gradient: gives(2),
@@ -92,7 +94,8 @@ impl<'a> Convolution<'a> {
         let sides = self.output.sizes.iter().chain(&self.weight.sizes[1..]);
         let is_small = sides.map(Size::hint).fold(1, i64::saturating_mul) < LEAST_LIBRARY_WORK;
         // The library cannot be trusted with these channels-last, and any other layout costs two transpositions.
-        let is_unproved = self.input.rank() == 4 && (!self.is_plain || (self.gives_weight_gradient && self.is_strided));
+        let is_unproved =
+            self.input.rank() == 4 && (!self.is_plain || (self.gives_weight_gradient && self.takes_long_steps));
         let gains_little = is_depthwise || is_small || is_unproved;
         let is_cpu_half = self.input.device == Device::Cpu && matches!(self.input.dtype, DType::BF16 | DType::F16);
         is_cpu_half && (machine.slow.contains(&self.input.dtype) || (machine.outruns_library && gains_little))

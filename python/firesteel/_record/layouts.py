@@ -68,7 +68,7 @@ def _unique_slices(operator: Operator, values: list[Any]) -> Any:
 
 def _corrected(operator: Operator, values: list[Any], result: Any) -> Any:
     """`result`, with the real kernel's layouts."""
-    if not _may_differ(operator):
+    if not (_may_differ(operator) or _convolves_to_one_pixel(operator, result)):
         return result
     is_unusual = operator.name in _TRANSFORMS or not all(map(_is_plain, tensors_in(values)))
     if not (is_unusual and _is_known([values, result])):
@@ -90,6 +90,11 @@ def _may_differ(operator: Operator) -> bool:
     is_aten = operator.is_aten and not operator.is_ours
     draws_from_default = operator.is_random and "generator" not in operator.names
     return is_fresh and is_aten and not draws_from_default and not _TRUSTED.search(operator.name)
+
+
+def _convolves_to_one_pixel(operator: Operator, result: Any) -> bool:
+    """There oneDNN gives strides that no longer suggest channels-last to the next convolution."""
+    return operator.name == "aten.convolution.default" and result.is_cpu and set(stand_in(result).sizes[2:]) == {1}
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
