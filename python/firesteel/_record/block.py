@@ -21,6 +21,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from firesteel import _compat
+from firesteel._record.associative_scan import associative_scan
 from firesteel._record.composites import replacement_for
 from firesteel._record.derivatives import apply_function
 from firesteel._record.nodes import has_hidden_effects, higher_order_name, is_opaque, on_stream, refusing_effects
@@ -291,6 +292,7 @@ WITH_BODIES: dict[str, Callable[..., Any]] = {
     **CONTROL_FLOW,
     "tag_activation_checkpoint": _checkpoint,
     "wrap_activation_checkpoint": _checkpoint,
+    "associative_scan": associative_scan,
     "wrap": lambda body, *args: body(*args),
     "invoke_subgraph": lambda body, _name, *args: body(*args),
     "hints_wrapper": lambda body, args, _kwargs, hints: body(*args),
