@@ -152,4 +152,4 @@ def _order(result: Any) -> list[int]:
     if not isinstance(result, Tensor) or not result.numel():
         return []
     moving = [dim for dim in range(result.dim()) if result.shape[dim] > 1]
-    return sorted(moving, key=lambda dim: -result.stride(dim))
+    return sorted(moving, key=lambda dim: -result.stride()[dim])

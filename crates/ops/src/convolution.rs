@@ -2,9 +2,9 @@
 //!
 //! A library picks its kernel by the strides of its operands, and some of those kernels are wrong. On bfloat16
 //! channels-last images, oneDNN's weight gradient may be garbage or overrun its memory if the convolution is dilated,
-//! strided, or padded by more than the image's height, and its forward may crash if the padding is wider than the filter.
-//! So a library gets eager's layout on every route but [`Route::LibraryChannelsLast`]. Send no more that way than
-//! `python -m tools.sweep convolutions` has proved.
+//! strided, or padded by more than the image's height, and its forward may crash if the padding is wider than the
+//! filter. So a library gets eager's layout on every route but [`Route::LibraryChannelsLast`]. Send no more that
+//! way than `python -m tools.sweep convolutions` has proved.
 
 use firesteel_ir::{Call, DType, Device, Outcome, Size, TensorType};
 

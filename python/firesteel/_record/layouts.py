@@ -34,8 +34,8 @@ def run_on_fakes(operator: Operator, values: list[Any]) -> Any:
         # Most of these have no fake kernel that takes symbolic sizes.
         gradient, _, input_sizes, *_ = values
         layout = _compat.suggested_memory_format(gradient)
-        result = torch.empty(input_sizes, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
-        return _corrected(operator, values, result)
+        blank = torch.empty(input_sizes, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
+        return _corrected(operator, values, blank)
     if operator.name in _UNIQUE_SLICES and values[operator.names.index("dim")] is not None:
         return _unique_slices(operator, values)
     if operator.name == "aten._unique.default":
