@@ -491,11 +491,14 @@ def test_aot_autograd_check_finds_what_tracing_gets_wrong():
     def halve(x: torch.Tensor) -> torch.Tensor:
         return x / 2
 
+    def knows_dynamo(x):
+        return x + (hasattr(x, "shape") and torch.compiler.is_dynamo_compiling())
+
     api.aot_autograd_check(F.dropout, (leaf(5),), {"p": 0.5}, dynamic=True, try_check_data_specialization=True)
     api.aot_autograd_check(torch.Tensor.neg_, (torch.randn(3),), {}, False, check_gradients="auto", copy_inputs=True)
     with pytest.raises(firesteel.Unsupported):
         api.aot_autograd_check(halve, (torch.randn(3),), {}, dynamic=False, check_gradients=False)
     with pytest.raises(AssertionError, match="Outputs of the operator are different"):
-        api.aot_autograd_check(lambda x: x + torch.compiler.is_compiling(), (leaf(3),), {}, dynamic=False)
+        api.aot_autograd_check(knows_dynamo, (leaf(3),), {}, dynamic=False)
     with pytest.raises(torch._dynamo.exc.Unsupported):
         api.aot_autograd_check(lambda x: print(end="") or x + 1, (leaf(3),), {}, dynamic=False)

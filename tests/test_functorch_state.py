@@ -22,6 +22,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scenarios import IS_OLD_TORCH
 from torch import nn
 from torch.testing import assert_close
 
@@ -38,7 +39,7 @@ NAMES = {
 
 PLAIN = {
     "global": "k = 2; f = lambda x: x * k; change = lambda: globals().update(k=k + 1)",
-    "attribute": "o = Object(k=2); f = lambda x: x * math.sqrt(o.k); change = lambda: setattr(o, 'k', o.k + 1)",
+    "attribute": "o = Object(k=2); f = lambda x: x * math.pi / np.sqrt(o.k); change = lambda: setattr(o, 'k', 3)",
     "list": "ks = [1]; f = lambda x: x * sum(ks); change = lambda: ks.append(2)",
     "set": "ks = {1}; f = lambda x: x * sum(ks); change = lambda: ks.add(ks.pop() + 1)",
     "dict_order": """
@@ -86,6 +87,11 @@ PLAIN = {
     "patched_functional": """
         f = nn.SiLU(); change = lambda: patch.setattr(F, 'silu', lambda x, inplace: x * 7)""",
     "deleted_child": "f = nn.Sequential(nn.Tanh(), nn.SiLU(), nn.Tanh(), nn.GELU()); change = lambda: f.pop(0)",
+    "attention_backend": """
+        f = lambda x: F.scaled_dot_product_attention(*[x.view(1, 1, 3, 1)] * 3)
+        after = lambda y: len(compiled._entries) if hasattr(compiled, '_entries') else 1 + bool(blocks)
+        blocks = []; math_only = lambda: nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH)
+        change = lambda: blocks.append(undo.enter_context(math_only()))""",
     "local_list": "f = lambda x: (rows := [], rows.append(x), rows.append(x * 2), torch.cat(rows))[-1]",
     "same_value_stored": """
         o = Object(flag=True); seen = lambda: o.flag
@@ -115,6 +121,8 @@ OTHERS = {
     "numpy_contents": "a = np.ones(3, 'f'); f = lambda x: x * torch.from_numpy(a); change = lambda: a.fill(a[0] + 1)",
     "numpy_item": "a = np.ones(3); f = lambda x: x * float(a[0]); change = lambda: a.fill(a[0] + 1)",
     "numpy_generator": "g = np.random.default_rng(0); f = lambda x: x * float(g.random())",
+    "numpy_stream": "np.random.seed(0); f = lambda x: x + torch.from_numpy(np.random.randn(3))",
+    "getenv": "f = lambda x: x * int(os.getenv('PROBE', 1)); change = lambda: patch.setenv('PROBE', '3')",
     "python_generator": "g = random.Random(0); f = lambda x: x * g.random()",
     "iterator": "counter = itertools.count(); f = lambda x: x * next(counter)",
     "local_import": """
@@ -193,8 +201,17 @@ OTHERS = {
             return x * d['k']""",
     "returned_argument": "rest = [[1]]; f = lambda x, ks: (x + 1, ks); after = lambda result: result[1] is rest[0]",
     "mode_switch": "m = nn.Dropout(1.0); f = lambda x: m.train(not m.training)(x) + 1",
+    "text": "f = lambda x: x * len(str(x))",
+    "version": "f = lambda x: x * x._version; change = lambda: x.add_(1)",
+    "leaf": """
+        o = Object(w=torch.ones((), requires_grad=True)); f = lambda x: x * o.w.is_leaf
+        change = lambda: setattr(o, 'w', o.w * 1)""",
+    "cached": """
+        g = functools.cache(lambda: torch.rand(3)); f = lambda x: x * torch.compiler.disable(lambda: g())()
+        change = g.cache_clear""",
     "stream": "s = torch.Stream('cpu'); f = lambda x: (s.synchronize(), x + 1)[1]",
 }
+MISSED_BY_AN_OLD_DYNAMO = {"except", "environment", "getenv", "python_generator", "local_import", "class_count"}
 
 
 @pytest.fixture
@@ -206,7 +223,7 @@ def observe(monkeypatch, capsys):
             names |= {"undo": undo, "patch": undo.enter_context(monkeypatch.context())}
             names |= {"change": tuple, "seen": tuple, "after": lambda result: result}
             exec(textwrap.dedent(source), names)
-            compiled, observed = compile(names["f"]), []
+            compiled, observed = names.setdefault("compiled", compile(names["f"])), []
             for changes in (False, True, True, False):
                 observed.append((names["after"](compiled(names["x"], *names["rest"])), names["seen"]()))
                 if changes:
@@ -218,11 +235,13 @@ def observe(monkeypatch, capsys):
 
 @pytest.mark.parametrize("name", [*PLAIN, *OTHERS])
 def test_python_state(name, observe):
+    if IS_OLD_TORCH and name in MISSED_BY_AN_OLD_DYNAMO:
+        pytest.skip("torch.compile gets this wrong with any backend")
     source = PLAIN.get(name) or OTHERS[name]
     want, _ = observe(source, lambda f: f)
     got, compiled = observe(source, lambda f: aot_function(f, nop) if len(name) % 2 else memory_efficient_fusion(f))
     assert_close(got, want)
-    assert name in OTHERS or getattr(compiled, "_traced", compiled)._captured is None
+    assert name in OTHERS or not getattr(compiled, "_traced", compiled).uses_dynamo
 
 
 class Counting(nn.Module):
@@ -248,6 +267,18 @@ def test_a_users_compiler_gets_each_graph_in_the_usual_order_and_without_a_limit
     assert shapes == [[(3, 2), (3,), (4, 2), (1,)]] * 10
 
 
+def test_a_users_compiler_gets_recurrent_layers_in_aten_through_dynamo():
+    def compiler(module, _):
+        spaces.update(getattr(node.target, "namespace", "aten") for node in module.graph.nodes)
+        return make_boxed_func(module)
+
+    layer, spaces = nn.LSTM(2, 3), set()
+    compiled = aot_function(lambda x: layer(x)[0] * getattr(layer, "scale", 1), compiler, dynamic=True)
+    for x in (torch.randn(2, 2, 2), torch.randn(3, 2, 2)):
+        assert_close(*(torch.autograd.grad(y.sum(), layer.weight_hh_l0) for y in (compiled(x), layer(x)[0])))
+    assert spaces == {"aten"}
+
+
 def test_a_count_becomes_a_symbol_for_our_own_compiler():
     compiled = memory_efficient_fusion(Counting())
     for _ in range(5):
@@ -258,6 +289,11 @@ def test_a_count_becomes_a_symbol_for_our_own_compiler():
 def test_an_integer_that_is_a_symbol_is_still_an_int():
     compiled = memory_efficient_fusion(lambda x, n: x * n if isinstance(n, int) else x, dynamic=True)
     assert [compiled(torch.ones(()), n).item() for n in (2, 3)] == [2, 3]
+
+
+def test_an_integer_is_checked_in_a_trace_that_cannot_keep_it_a_symbol():
+    compiled = memory_efficient_fusion(lambda x, n: x * {2: 5, 3: 7}[n], dynamic=True)
+    assert [compiled(torch.ones(()), n).item() for n in (2, 3)] == [5, 7]
 
 
 def test_a_compilers_exception_reaches_the_caller_through_dynamo():

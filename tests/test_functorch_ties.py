@@ -5,7 +5,7 @@ import collections
 import pytest
 import torch
 from harness import aliases, grads
-from scenarios import WithTail, leaf
+from scenarios import IS_OLD_TORCH, WithTail, leaf
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -153,7 +153,7 @@ def test_what_a_backward_function_names_is_checked(compile, monkeypatch):
         assert torch.autograd.grad(compiled(x), x)[0] == -strength
 
 
-@pytest.mark.parametrize("make", [list, lambda: collections.deque(maxlen=2)])
+@pytest.mark.parametrize("make", [list, lambda: collections.deque(maxlen=None if IS_OLD_TORCH else 2)])
 def test_a_cache_that_starts_empty_is_read(compile, make):
     def stepper(cache):
         return lambda x: cache.append(x * 2) or torch.cat(list(cache))

@@ -451,8 +451,11 @@ def test_threads_share_a_function_while_it_is_traced():
     assert results == {size: [-6] * 6 for size in (2, 3, 4)}
 
 
-def test_nothing_outlives_its_owner(compile):
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_nothing_outlives_its_owner(compile, is_plain):
     model, x = nn.Linear(3, 3), leaf(2, 3)
+    if not is_plain:
+        model.register_forward_hook(lambda module, _args, output: output * getattr(module, "scale", 2))
     compiled = compile(model)
     F.gelu(compiled(x)).sum().backward()
     argument, weight = weakref.ref(x), weakref.ref(model.weight)

@@ -1,4 +1,4 @@
-"""Runs a case through `firesteel.functorch`, which traces without Dynamo."""
+"""Runs a case through `firesteel.functorch`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from .observe import Detail
-from .verdict import Case, Kind, Verdict, compare, judge
+from .verdict import Case, Kind, Verdict, compare
 
 WAYS = ("nop", "min_cut", "memory_efficient_fusion")
 
@@ -24,13 +26,12 @@ def compile_through(way: str, function: Callable[..., Any], dynamic: bool) -> Ca
 
 
 def judge_through(case: Case, way: str, details: Detail = Detail.NONE) -> Verdict:
-    """A case is not captured if one of its operators has to run eager between compiled pieces, which needs Dynamo."""
-    wanted, observed = case.run(case.function()), case.run(compile_through(way, case.function(), case.dynamic))
-    verdict = compare(case, observed, wanted, details)
-    causes = (seen.error.__cause__ for seen in observed if seen.error)
-    if verdict.is_fault and any(hasattr(cause, "firesteel_culprit") for cause in causes):
-        return Verdict(Kind.SKIPPED, verdict.detail)
-    # Fake tensors refuse a few calls that eager accepts.
-    if verdict.kind == Kind.FAILED and judge(case, "eager").kind == Kind.SKIPPED:
-        return Verdict(Kind.SKIPPED, verdict.detail)
+    """A case is not captured if Dynamo alone differs from eager, and it has needed Dynamo or failed on fake tensors."""
+    compiled: Any = compile_through(way, case.function(), case.dynamic)
+    wanted = case.run(case.function())
+    verdict = compare(case, case.run(compiled), wanted, details)
+    if verdict.is_fault and (compiled.uses_dynamo or verdict.kind == Kind.FAILED):
+        traced = case.run(torch.compile(case.function(), backend="eager", dynamic=case.dynamic))
+        if compare(case, traced, wanted, details).is_fault:
+            return Verdict(Kind.SKIPPED, verdict.detail)
     return verdict

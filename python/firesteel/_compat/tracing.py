@@ -114,7 +114,15 @@ def backend_failure() -> type[Any]:
 
 def forget_traces(code: CodeType) -> None:
     with torch._dynamo.convert_frame.compile_lock:
-        torch._dynamo.eval_frame.reset_code(code)  # type: ignore[attr-defined]
+        torch._dynamo.eval_frame.reset_code(code)
+
+
+def guard_globals_of(chosen: Callable[[Any], bool]) -> None:
+    """From now on, Dynamo guards the globals of the `chosen` modules of the standard library, as of any other."""
+    from torch._dynamo import symbolic_convert
+
+    is_skipped = symbolic_convert.is_stdlib
+    symbolic_convert.is_stdlib = lambda mod: is_skipped(mod) and not chosen(mod)
 
 
 def break_at_functions(breaks: Callable[[type], bool]) -> None:

@@ -205,6 +205,14 @@ class _Store:
         return _Item(self._slots[at], [], _fx.is_number(self._results[at]))
 
 
+class _Recall(NamedTuple):
+    function: Callable[..., list[Tensor]]
+    reads: list[int]
+    """Positions among the tensors that the node saves."""
+    gives: list[int]
+    """Positions among the values that eager saves."""
+
+
 class Backward:
     """The backward of one autograd node. Each of its functions takes the tensors in `slots` first."""
 
@@ -233,21 +241,38 @@ class Backward:
         tensors = dict(zip(self.slots, stored, strict=False))
         return [self._items[name].unpack(tensors[self._items[name].slot]) for name in names]
 
-    @functools.cached_property
-    def _recalling(self) -> fx.GraphModule:
+    def _extract(self, read: list[fx.Node], body: Any, needed: Sequence[fx.Node]) -> fx.GraphModule:
         if not self._can_recall:
             raise Unsupported(
                 "this backward pass needs the values that eager saves, and partition_fn has saved others; "
                 "firesteel's two partitioners keep them within reach"
             )
-        return fx.GraphModule(self._joint.root, _fx.extract(self._read, self._recall, self._part.needed))
+        return fx.GraphModule(self._joint.root, _fx.extract(read, body, needed))
 
-    @_untraced
-    def recall(self, *stored: Tensor) -> list[Tensor]:
-        """The values that eager saves."""
-        graph = self._part.needs.formulas.graph
-        values = self._recalling(*self._unpack((node.name for node in self._read), stored))
-        return _own(values, _orders(graph, graph.inputs[: len(values)]), stored)
+    def recalls(self) -> list[_Recall]:
+        """Gives the values that eager saves in groups that share no work, so that a pass reads only what it needs."""
+        needed, positions = self._part.needed, {slot: at for at, slot in enumerate(self.slots)}
+        groups: dict[fx.Node | None, list[int]] = {}
+        components = _fx.components(self._recall)
+        for at, node in enumerate(needed):
+            groups.setdefault(components.get(node, node) if self._can_recall else None, []).append(at)
+        return [self._recall_of(values, positions) for values in groups.values()]
+
+    def _recall_of(self, values: list[int], positions: dict[int, int]) -> _Recall:
+        graph, wanted = self._part.needs.formulas.graph, [self._part.needed[at] for at in values]
+        body, reached = _fx.ancestors(wanted, lambda node: node not in self._recall)
+        read = sorted(reached) if self._can_recall else []
+        items = [self._items[node.name] for node in read]
+        slots = list(dict.fromkeys(item.slot for item in items))
+        module = functools.cache(lambda: self._extract(read, body, wanted))
+
+        @_untraced
+        def recall(*stored: Tensor) -> list[Tensor]:
+            tensors = dict(zip(slots, stored, strict=True))
+            results = module()(*(item.unpack(tensors[item.slot]) for item in items))
+            return _own(results, _orders(graph, (graph.inputs[at] for at in values)), stored)
+
+        return _Recall(recall, [positions[slot] for slot in slots], values)
 
     @_untraced
     def backward(self, formulas: Formulas, present: list[bool], symbols: list[Symbol]) -> Callable[..., list[Tensor]]:
@@ -317,7 +342,7 @@ class Backward:
 
     def _partial(self, formulas: Formulas, symbols: list[Symbol]) -> tuple[fx.GraphModule, list[int | None]]:
         """A backward for other tangents than one for each output, which leaves out the branches that have none."""
-        joint, recalling = self._joint, self._recalling
+        joint, recalling = self._joint, self._extract(self._read, self._recall, self._part.needed)
         places: list[int | None] = []
 
         def body(exporter: Exporter) -> list[Any]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import itertools
+import os
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -22,16 +24,19 @@ from firesteel.functorch._compilers import Compilers, raising_failures, with_ove
 from firesteel.functorch._custom import is_marked_once
 from firesteel.functorch._delegate import Delegate
 from firesteel.functorch._state import NotPlain, State
+from firesteel.functorch._tracer import unrolled
 
 MOST_TRACES = 128
 DECOMPOSITIONS = "firesteel_decompositions"
 """The annotation of the nodes in a block of `pythonkey_decompose`."""
 
+_numbers = itertools.count()
 _SETTINGS = {
     # At its limits Dynamo would run eager from then on. `Captured` bounds the traces instead.
     "recompile_limit": sys.maxsize,
     "accumulated_recompile_limit": sys.maxsize,
     "skip_nnmodule_hook_guards": False,
+    "use_numpy_random_stream": True,
     "allow_unspec_int_on_nn_module": True,
 }
 
@@ -74,6 +79,7 @@ class _Backend:
         compilers = self._compilers()
         if compilers is None:
             return backend(module, examples)
+        _unroll_recurrent_layers(module)
         ranks = {key: rank for rank, key in enumerate(dict.fromkeys(map(id, self.first_inputs())))}
         order = sorted(range(len(examples)), key=lambda at: ranks.get(id(examples[at]), len(ranks)))
         inputs = module.graph.find_nodes(op="placeholder")
@@ -83,6 +89,15 @@ class _Backend:
         finally:
             _lead_with(module.graph, inputs)
         return lambda *args: compiled(*(args[at] for at in order))
+
+
+def _unroll_recurrent_layers(module: fx.GraphModule) -> None:
+    """A user's compiler knows only ATen."""
+    for part in (part for part in module.modules() if isinstance(part, fx.GraphModule)):
+        for node in (node for node in part.graph.nodes if _compat.role(node.target) == "recurrent"):
+            if isinstance(node.args[3], bool):
+                node.target, node.args = unrolled, (node.target.__name__, *node.args)
+                node.meta = {key: note for key, note in node.meta.items() if not key.startswith("firesteel")}
 
 
 def _lead_with(graph: fx.Graph, inputs: list[fx.Node]) -> None:
@@ -100,16 +115,11 @@ class Captured:
         weights: Callable[[], Sequence[Tensor]],
         fullgraph: bool,
     ) -> None:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs)
-
-        # Dynamo keeps traces on code objects, and these should go when the function does.
-        call.__code__ = call.__code__.replace()
-        _break_at_delicate_functions()
+        _adjust_dynamo()
         self._backend, self._weights = _Backend(compilers), weights
         # A number that changes on each call becomes a symbol, unless a user's compiler would see that.
         symbols = dynamic or (None if compilers() is None else False)
-        compiled = torch.compile(call, backend=self._backend, dynamic=symbols, fullgraph=fullgraph)
+        compiled = torch.compile(_as_function(function), backend=self._backend, dynamic=symbols, fullgraph=fullgraph)
         self._compiled = _compat.dynamo_settings(**_SETTINGS)(capturing_more(compiled))
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -125,9 +135,29 @@ class Captured:
         raise error
 
 
+def _as_function(callee: Callable[..., Any]) -> Callable[..., Any]:
+    """Given a module, `torch.compile` would make another, for which global hooks run too."""
+    if isinstance(callee, types.FunctionType):
+        return callee
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return callee(*args, **kwargs)
+
+    # Dynamo keeps traces by code object, and notes the sizes that vary by its name.
+    call.__code__ = call.__code__.replace(co_name=f"call_{next(_numbers)}")
+    return call
+
+
 @functools.cache
-def _break_at_delicate_functions() -> None:
-    _compat.break_at_functions(lambda kind: isinstance(_compat.backend_being_served(), _Backend) and _is_delicate(kind))
+def _adjust_dynamo() -> None:
+    """Nothing changes for any other backend."""
+
+    def is_ours() -> bool:
+        return isinstance(_compat.backend_being_served(), _Backend)
+
+    _compat.break_at_functions(lambda function: is_ours() and _is_delicate(function))
+    # Or `os.getenv` would be a constant.
+    _compat.guard_globals_of(lambda module: module is os and is_ours())
 
 
 def _is_delicate(function: Any) -> bool:

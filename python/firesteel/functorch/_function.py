@@ -81,6 +81,10 @@ class TracedFunction(_core.Dispatcher):
         """What `firesteel.explain` compiles in its place."""
         return self.function
 
+    @property
+    def uses_dynamo(self) -> bool:
+        return self._captured is not None
+
     def prepare(self, *args: Any) -> None:
         """Compiles a plain function for such arguments, which may be fake, and runs nothing."""
         call = _Call(self, tuple(map(_real_like, args)), {})
@@ -128,13 +132,13 @@ class _Call:
     """The attempts to compile for one call, from the most general trace to the most special."""
 
     def __init__(self, owner: TracedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.owner, self.arguments = owner, Arguments(args, kwargs, owner.dynamic)
+        self.owner, self._args, self._kwargs = owner, args, kwargs
         self.failure: Exception | None = None
         self._last: _Trace | None = None
 
     def traces(self) -> Iterator[_Trace]:
         kinds = ["dynamic"] * self.owner.dynamic + ["separate", "exact"]
-        if any(any(signs) for signs in signs_of(self.arguments.leaves)):
+        if any(any(signs) for signs in signs_of(Arguments(self._args, self._kwargs, False).leaves)):
             kinds = ["exact"]
         for kind in kinds:
             if trace := raising_failures(self.trace, kind):
@@ -143,7 +147,7 @@ class _Call:
                 return
 
     def trace(self, kind: str) -> _Trace | None:
-        self._last = trace = _Trace(self.owner, self.arguments, kind)
+        self._last = trace = _Trace(self.owner, Arguments(self._args, self._kwargs, kind == "dynamic"), kind)
         try:
             trace.compile()
         except Exception as error:

@@ -124,6 +124,18 @@ def has_effect(node: fx.Node) -> bool:
     return not described.has_results or (described.reads_data and (described.is_aten or KEPT in node.meta))
 
 
+def components(nodes: Collection[fx.Node]) -> dict[fx.Node, fx.Node]:
+    """For each of `nodes`, one that stands for all that it is connected with through them."""
+    found: dict[fx.Node, fx.Node] = {}
+    for first in nodes:
+        pending = [first]
+        while pending:
+            if (node := pending.pop()) in nodes and node not in found:
+                found[node] = first
+                pending += [*node.all_input_nodes, *node.users]
+    return found
+
+
 def ancestors(roots: Iterable[Any], given: Callable[[fx.Node], bool]) -> tuple[set[fx.Node], set[fx.Node]]:
     """The nodes that must run to compute `roots` from those that are `given`, and the given ones that they use."""
     pending = [root for root in roots if isinstance(root, fx.Node)]

@@ -51,6 +51,9 @@ def is_pure(value: Any) -> bool:
     """Whether nothing that `value` leads to needs a guard."""
     if id(value) in _IDS or isinstance(value, _CLASSES) or _compat.is_tensor_operation(value):
         return True
+    if (type(value).__module__, type(value).__name__) == ("numpy", "ufunc"):
+        # It gets only numbers, because no array is plain.
+        return True
     if isinstance(value, types.BuiltinFunctionType):
         return isinstance(value.__self__, types.ModuleType) and value.__self__.__name__ in _MODULES
     return isinstance(value, type) and issubclass(value, Exception) and value.__module__ == "builtins"

@@ -9,6 +9,7 @@ is neither Python, and so can be read, nor in `_pure`. Containers are also copie
 from __future__ import annotations
 
 import argparse
+import builtins
 import collections
 import contextlib
 import functools
@@ -44,6 +45,8 @@ _CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
 _UNCALLED = {"__del__", "__init_subclass__", "__class_getitem__", "__copy__", "__deepcopy__", "__replace__"}
 _UNCALLED |= {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", *_CONSTRUCTORS}
 _DATACLASS_METHODS = {"__repr__", "__eq__", "__hash__", "__setattr__", "__delattr__"}
+# Of tensors. No mode sees them, so the tracer could not refuse them.
+_UNSEEN_METHODS = {"set_", "as_subclass"}
 _FUNCTION_METHODS = {"forward", "setup_context", "backward", "vjp", "jvp", "vmap", "generate_vmap_rule"}
 
 
@@ -74,6 +77,8 @@ class State:
                 self._enter(self._pending.pop())
             for owner, _ in list(self._owners.values()):
                 self._follow(owner, self.names)
+        if unseen := self.names & _UNSEEN_METHODS:
+            raise NotPlain(f"it may call {min(unseen)}")
         self.check_tensors(self.known.values(), self.names)
         for tensor in (value for value in self.known.values() if self.stored and isinstance(value, Tensor)):
             self._copy(vars(tensor))
@@ -142,7 +147,7 @@ class State:
             if name in cells:
                 self._enter_path(cells[name], "cell_contents", attributes)
             else:
-                scope = function.__globals__ if name in function.__globals__ else function.__builtins__
+                scope = function.__globals__ if name in function.__globals__ else vars(builtins)
                 self._enter_path(scope, name, attributes)
 
     def _enter_layer(self, method: types.FunctionType) -> None:
@@ -157,7 +162,7 @@ class State:
         """Of a Python module, only the very attributes that are taken from it are followed."""
         place: Description = ("item" if isinstance(scope, dict) else "attribute"), scope, name
         # Code that needs a variable which does not exist gives no trace.
-        value = scope.get(name) if isinstance(scope, dict) else _contents(scope)
+        value: Any = scope.get(name) if isinstance(scope, dict) else _contents(scope)
         is_followed = isinstance(value, types.ModuleType) and bool(attributes)
         if (id(scope), name) not in self._scopes and (value is not None or _exists(scope, name)):
             self._scopes.add((id(scope), name))
@@ -238,7 +243,8 @@ class State:
                     special -= {name for name in special & _DATACLASS_METHODS if _is_generated(vars(base)[name])}
                 if issubclass(base, tuple) and "_fields" in vars(base):
                     special -= {"__new__", "__repr__"}
-                implicit |= special - _UNCALLED
+                # Printing a module is no part of a model.
+                implicit |= special - _UNCALLED - ({"__repr__"} if issubclass(base, nn.Module) else set())
                 if is_called and not is_function:
                     implicit |= special & _CONSTRUCTORS
             self._follow(base, implicit)

@@ -50,7 +50,7 @@ _REFUSED = {
 # Torch's own code asks these without depending on the answer.
 _REFUSED_OF_USERS = {
     *("grad_fn", "retains_grad", "output_nr", "is_inference", "is_pinned", "is_shared", "is_set_to", "_is_view"),
-    *("_base", "_version", "untyped_storage", "storage", "as_subclass", "const_data_ptr"),
+    *("_base", "_version", "untyped_storage", "storage", "const_data_ptr"),
 }
 _RECURRENT = {getattr(torch, cell): cell for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor")
@@ -219,15 +219,11 @@ class Tracer(TorchFunctionMode):
         return self._call(recorder, caller, Tensor.requires_grad_, args, {}) if args[0].is_leaf else func(*args)
 
     def _assign_data(self, recorder: Recorder, tensor: Tensor, source: Tensor) -> None:
-        if _compat.is_transformed(tensor) or _compat.is_transformed(source):
-            raise self.refuse("an assignment to .data inside a transform")
-        view = recorder.use(source).data_view
-        if view is not None and view.args[0] is recorder.use(tensor) and view.results[0] is recorder.use(source):
-            # `weight.data -= step` has written in place already.
-            return
-        if tensor.requires_grad or tensor.dtype is not source.dtype:
-            raise self.refuse("an assignment to .data that keeps a history or changes the dtype")
-        tensor.set_(source.detach())  # type: ignore[call-overload]
+        """Accepts the one that ends `weight.data -= step`, which has written in place already."""
+        is_plain = not (_compat.is_transformed(tensor) or _compat.is_transformed(source))
+        view = recorder.use(source).data_view if is_plain else None
+        if view is None or view.args[0] is not recorder.use(tensor) or view.results[0] is not recorder.use(source):
+            raise self.refuse("an assignment to .data")
 
     def _is_argument(self, tensor: Tensor) -> bool:
         if _compat.is_transformed(tensor) or not self.recorder.knows(tensor):
@@ -241,8 +237,7 @@ class Tracer(TorchFunctionMode):
         if self._is_native and is_padded and recurrent.suits(cell, *args):
             return recurrent.stack_of_layers(cell, *args)
         # With symbolic sizes this fails, and the call is traced again with fixed ones.
-        with _compat.without_fused_recurrence():
-            return func(*args, **kwargs)
+        return unrolled(cell, *args, **kwargs)
 
     def _catch_arithmetic(self, stack: contextlib.ExitStack) -> None:
         """Python's arithmetic on symbols has to be kept as it was written, which sympy would change."""
@@ -270,6 +265,12 @@ class Tracer(TorchFunctionMode):
                     if method in vars(kind):
                         noted = noting(vars(kind)[method], getattr(operator, f"__{name}__"), method != f"__{name}__")
                         stack.enter_context(patched(kind, method, noted))
+
+
+def unrolled(cell: str, *args: Any, **kwargs: Any) -> Any:
+    """`torch.lstm` or one of its kin, a step at a time."""
+    with _compat.without_fused_recurrence():
+        return getattr(torch, cell)(*args, **kwargs)
 
 
 class _Interpreter(fx.Interpreter):

@@ -141,7 +141,8 @@ class Results:
             return type(value).__name__, list(map(self.describe, value))
         if opened := _compat.open_container(value):
             return "made", opened[2], list(map(self.describe, opened[0]))
-        if type(value).__new__ is not object.__new__ or not hasattr(value, "__dict__"):
+        allocate: Any = type(value).__new__
+        if allocate is not object.__new__ or not hasattr(value, "__dict__"):
             raise Unsupported(f"a result is a {type(value).__name__}, which a trace cannot make again")
         fields = vars(value)
         return (

@@ -85,8 +85,8 @@ fn divide(
     let shares = each(answer.nodes.iter().zip(needs), |(node, Needs { formulas, needed, .. })| {
         let saved: Vec<Slot> = node.getattr("slots")?.extract::<Vec<usize>>()?.into_iter().map(Slot::new).collect();
         let types: Vec<_> = saved.iter().map(type_of).collect();
-        let recalled = formulas.graph.inputs[..needed.len()].iter().map(|&value| formulas.graph.ty(value));
-        let recall = one_call(&node.getattr("recall")?, types.iter(), &[], recalled);
+        let recalled: Vec<_> = formulas.graph.inputs[..needed.len()].iter().map(|&it| formulas.graph.ty(it)).collect();
+        let recall = recall_graph(node.call_method0("recalls")?.extract()?, &types, &recalled);
         let substitute = Box::new(Backward { node: node.clone().unbind(), saved: types, needed: needed.len() });
         Ok(Share { saved, recall, substitute })
     })?;
@@ -170,6 +170,26 @@ fn one_call<'t>(
     args.extend(symbols.iter().map(|&symbol| Arg::Scalar(symbol.into())));
     let node = graph.push(call(function, args), outputs.map(|ty| Outcome::Tensor(ty.densified())).collect());
     graph.outputs = graph.nodes[node].call.tensor_results().copied().collect();
+    graph
+}
+
+/// Each group is a function, the positions of the `saved` tensors that it takes, and those of the values that it gives.
+fn recall_graph(
+    groups: Vec<(Object<'_>, Vec<usize>, Vec<usize>)>,
+    saved: &[TensorType],
+    recalled: &[&TensorType],
+) -> Graph {
+    let mut graph = Graph::default();
+    let inputs: Vec<_> = saved.iter().map(|ty| graph.add_input(ty.clone(), false)).collect();
+    let mut outputs = Vec::new();
+    for (function, reads, gives) in groups {
+        let args = reads.iter().map(|&at| Arg::Tensor(inputs[at])).collect();
+        let results = gives.iter().map(|&at| Outcome::Tensor(recalled[at].densified())).collect();
+        let node = graph.push(Call { effect: Effect::Pure, ..call(&function, args) }, results);
+        outputs.extend(gives.into_iter().zip(graph.nodes[node].call.tensor_results().copied()));
+    }
+    outputs.sort_by_key(|&(at, _)| at);
+    graph.outputs = outputs.into_iter().map(|(_, value)| value).collect();
     graph
 }
 
