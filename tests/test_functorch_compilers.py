@@ -193,6 +193,8 @@ def test_results_own_their_memory_whatever_a_compiler_returns():
     first, second = aot_function(lambda x: (x + 0, x * 1), aliasing)(x)
     assert first.data_ptr() != x.data_ptr() and second.is_contiguous()
     assert_close((first, second), (x, x))
+    padded = aot_function(torch.neg, lambda module, _: api.make_boxed_func(lambda x: [torch.cat([-x, x])[:2]]))(x)
+    assert padded.untyped_storage().nbytes() == x.nbytes
 
 
 @pytest.mark.cpu

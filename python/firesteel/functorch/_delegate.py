@@ -121,12 +121,16 @@ def _own(results: Sequence[Any], orders: Sequence[Order], others: Sequence[Any])
     for result, order in zip(results, orders, strict=True):
         if not isinstance(result, Tensor):
             raise RuntimeError(f"firesteel: a compiled graph returned {result!r} where its graph gives a tensor")
-        is_plain = order is None or not (result.storage_offset() or result.is_conj() or result.is_neg())
+        is_plain = order is None or not (_has_spare_memory(result) or result.is_conj() or result.is_neg())
         if _storage(result) in taken or not is_plain or not is_dense(result, order):
             result = copy_in_order(result, order)
         taken.add(_storage(result))
         owned.append(result)
     return owned
+
+
+def _has_spare_memory(tensor: Tensor) -> bool:
+    return bool(tensor.storage_offset()) or tensor.untyped_storage().nbytes() > tensor.nbytes
 
 
 def _storage(tensor: Tensor) -> int:

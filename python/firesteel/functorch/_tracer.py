@@ -46,6 +46,7 @@ _READS = {"is_nonzero", "equal", "allclose"} | {
 _REFUSED = {
     *("backward", "grad", "_grad", "retain_grad", "register_hook", "register_post_accumulate_grad_hook"),
     *("numpy", "__array__", "__deepcopy__", "__repr__", "__format__", "data_ptr", "share_memory_", "record_stream"),
+    *("resize_", "resize_as_"),
 }
 # Torch's own code asks these without depending on the answer.
 _REFUSED_OF_USERS = {
