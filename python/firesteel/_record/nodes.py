@@ -61,7 +61,7 @@ def _gives_values(node: Node) -> bool:
 def is_opaque(node: Node) -> bool:
     """Whether it is a function of the user's that Dynamo has left whole. It may hold a whole model."""
     package = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
-    return package not in ("torch", "_operator", "builtins", "math")
+    return package not in ("torch", "firesteel", "_operator", "builtins", "math")
 
 
 @contextlib.contextmanager
