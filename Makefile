@@ -26,7 +26,7 @@ sanitize-cuda: develop
 		FIRESTEEL_TEST_DEVICE=cuda cargo test -p firesteel-cuda --test gpu \
 			--config "target.'cfg(unix)'.runner = '$(SANITIZE) --tool $$tool'" || exit; \
 	done
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZE) $(BIN)/pytest --device cuda tests/test_cuda.py \
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZE) $(BIN)/pytest --device cuda tests/cuda/test_cuda.py \
 		-k "not (bad_index or captured or replayed or 32_bits or launches or shares or waits)"
 
 demo: release
@@ -45,7 +45,7 @@ bench-memory: release
 sweep: release
 	$(BIN)/python -m tools.sweep programs
 	$(BIN)/python -m tools.sweep programs --breaks --count 2000
-	$(BIN)/python -m tools.sweep operators --write docs/operators.md
+	$(BIN)/python -m tools.sweep operators --write docs/reference/operators.md
 	for kind in twice batched; do \
 		$(BIN)/python -m tools.sweep programs --backward $$kind --count 1000 || exit; \
 		$(BIN)/python -m tools.sweep operators --backward $$kind || exit; \
@@ -57,7 +57,7 @@ sweep: release
 	FIRESTEEL_SWEEP=64 cargo test --release -p firesteel-cpu --lib math
 
 zoo: release
-	$(BIN)/python -m tools.zoo --write docs/models.md $(ARGS)
+	$(BIN)/python -m tools.zoo --write docs/reference/models.md $(ARGS)
 
 lint: .venv/.dependencies
 	cargo fmt --all --check
@@ -78,7 +78,7 @@ test-install: .venv/.dependencies
 
 # A rename swaps the extension in, so that running processes keep the old one.
 develop: .venv/.editable
-	cargo build --profile $(PROFILE) -p firesteel-python
+	cargo build --profile $(PROFILE) -p firesteel-bindings
 	@cmp -s $(LIBRARY) $(EXTENSION) || { cp $(LIBRARY) $(EXTENSION).$$$$ && mv $(EXTENSION).$$$$ $(EXTENSION); }
 
 release:

@@ -184,7 +184,7 @@ def main() -> int:
     parser.add_argument("--shares", type=float, nargs="*", default=[0.75, 0.5, 0.35, 0.2, 0.1], help="of saved bytes")
     parser.add_argument("--rival", default="inductor", choices=["inductor", "eager"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--plot", type=Path, default=Path("docs/memory_budget.svg"))
+    parser.add_argument("--plot", type=Path, default=Path("docs/guide/memory_budget.svg"))
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     vocab, batch, length = (50257, 8, 1024) if args.device == "cuda" else (8192, 4, 256)

@@ -1,4 +1,4 @@
-"""Writes the results of the OpInfo sweep as `docs/operators.md`."""
+"""Writes the results of the OpInfo sweep as `docs/reference/operators.md`."""
 
 from __future__ import annotations
 

@@ -8,10 +8,10 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use firesteel_cpu::Isa;
+use firesteel_driver::stage;
 use firesteel_ir::prim::Prim;
 use firesteel_ir::trace::Trace;
 use firesteel_ir::{Arg, Atom, Bindings, BrokenIr, DType, Element, Size, SourceLoc, Symbol};
-use firesteel_pipeline::stage;
 use firesteel_runtime::Executable;
 use rustc_hash::FxHashMap;
 
@@ -196,14 +196,14 @@ impl Code {
         let outputs =
             outputs.map(|output| Arg::Tensor(recorder.contiguous_copy(output, &SourceLoc::default()))).collect();
         let trace = Trace { outputs, ..recorder.trace };
-        let (mut graph, boundary) = firesteel_pipeline::functionalize(&trace).map_err(Error::compiling)?;
+        let (mut graph, boundary) = firesteel_driver::functionalize(&trace).map_err(Error::compiling)?;
         // There is no autograd outside to tell of a write, so every input is simply overwritten.
         let tracked = boundary.writes.iter().filter_map(|write| Some((write.argument, graph.outputs[write.history?])));
         graph.overwrites.extend(tracked.collect::<Vec<_>>());
         graph.outputs.drain(..graph.outputs.len() - trace.outputs.len());
         let written = graph.overwrites.iter().map(|&(at, _)| at).collect();
         let graph = stage("differentiate", || firesteel_autograd::expand_gradients(&graph));
-        let primitives = graph.and_then(|graph| firesteel_pipeline::lower("graph", &graph, Default::default(), false));
+        let primitives = graph.and_then(|graph| firesteel_driver::lower("graph", &graph, Default::default(), false));
         let primitives = primitives.map_err(Error::compiling)?;
         // A derivative may call the library. What runs must not depend on which routines this processor has.
         for node in primitives.nodes.values() {
@@ -213,7 +213,7 @@ impl Code {
                 return Err(Error::needs_pytorch(&call.op, &call.loc));
             }
         }
-        let program = firesteel_pipeline::schedule(&primitives, &[]).map_err(Error::compiling)?;
+        let program = firesteel_driver::schedule(&primitives, &[]).map_err(Error::compiling)?;
         let executable = Executable::load(program, Isa::preferred(), |call, _| {
             Operator::of(call).ok_or_else(|| BrokenIr(format!("scheduling added a call of {}", call.op)).into())
         });

@@ -45,5 +45,5 @@ pub use graph::{Graph, Value};
 pub use tensor::{DType, Element, Input, Tensor};
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/rust.md")]
+#[doc = include_str!("../../../docs/guide/rust.md")]
 struct Manual;

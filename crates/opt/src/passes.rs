@@ -85,7 +85,7 @@ fn apply(pass: Pass, stage: Any, budget: Budget, comment: &mut String) -> Result
                 .map(|(graph, boundary)| Any::Bounded(graph, boundary));
         }
         (Pass::Schedule, Any::Primitives(primitives)) => {
-            return firesteel_pipeline::schedule(&primitives, &[]).map(Any::Program);
+            return firesteel_driver::schedule(&primitives, &[]).map(Any::Program);
         }
         (Pass::Functionalize, _) => return Err(refusal("it takes a trace")),
         (Pass::Schedule, _) => return Err(refusal("it takes primitives, which `lower` makes")),

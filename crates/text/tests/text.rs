@@ -1,13 +1,13 @@
 //! Each sample uses every construct of its stage, and is written as the printer writes it.
 
 use expect_test::expect;
+use firesteel_interpreter::kernel::{Case, Target};
 use firesteel_ir::boundary::Boundary;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::kernel::Kernel;
 use firesteel_ir::prim;
 use firesteel_ir::program::Program;
 use firesteel_ir::trace::Trace;
-use firesteel_reference::kernel::{Case, Target};
 use firesteel_text::{Any, ParseError, Stage, parse, print};
 
 type Reprint = fn(&str) -> Result<String, ParseError>;

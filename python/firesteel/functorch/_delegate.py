@@ -1,6 +1,6 @@
 """Has a user's partitioner and compilers make the forward and the backwards of a program.
 
-The other side is `crates/python/src/functorch/delegate.rs`. It calls the functions made here as library operators, and
+The other side is `crates/bindings/src/functorch/delegate.rs`. It calls the functions made here as library operators, and
 relies on each result having memory of its own and the layout of its type. Whatever the user's code returns is made so.
 """
 

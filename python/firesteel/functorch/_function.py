@@ -1,7 +1,7 @@
 """A function that is traced when it is called, and traced again whenever a call differs in what a trace has read.
 
 A plain function is traced directly, and a call that some trace fits never enters Python: see
-`crates/python/src/functorch/dispatch.rs`. Once a direct trace cannot hold a call, Dynamo takes all that no trace fits.
+`crates/bindings/src/functorch/dispatch.rs`. Once a direct trace cannot hold a call, Dynamo takes all that no trace fits.
 """
 
 from __future__ import annotations

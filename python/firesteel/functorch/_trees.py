@@ -1,4 +1,4 @@
-"""Takes a call's arguments and results apart, and describes them for `crates/python/src/functorch/pattern.rs`."""
+"""Takes a call's arguments and results apart, and describes them for `crates/bindings/src/functorch/pattern.rs`."""
 
 from __future__ import annotations
 

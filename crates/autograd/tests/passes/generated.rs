@@ -3,9 +3,9 @@
 use cranelift_entity::EntityRef;
 use fastrand::Rng;
 use firesteel_autograd::{Action, Budget, Gradient, Layout, Prepared, Request, Want, plain_boundary, prepare_within};
+use firesteel_interpreter::Tensor;
 use firesteel_ir::graph::{Graph, Value};
 use firesteel_ir::{Arg, Bindings, DType, Element, ScalarKind, Size, Symbol};
-use firesteel_reference::Tensor;
 
 use crate::programs::{call, input, prepared, prepared_within};
 
@@ -51,7 +51,7 @@ impl Case {
     fn run(&self, graph: &Graph, inputs: &[Tensor]) -> Vec<Tensor> {
         firesteel_ops::verify(graph).unwrap();
         let primitives = firesteel_ops::lower(graph).unwrap();
-        firesteel_reference::prim::interpret(&primitives, inputs, &mut self.bindings.clone()).unwrap().outputs
+        firesteel_interpreter::prim::interpret(&primitives, inputs, &mut self.bindings.clone()).unwrap().outputs
     }
 
     /// The gradient of each input, given a tangent for some of the outputs.

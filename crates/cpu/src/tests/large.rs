@@ -2,11 +2,11 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use firesteel_interpreter::kernel::Case;
 use firesteel_ir::DType::{F32, F64, I16, I32, I64, U8};
 use firesteel_ir::Reduction::{Max, Sum};
 use firesteel_ir::kernel::{Action, Axis, Effect, Int, Kernel, Op, Write};
 use firesteel_ir::{Binary, ElementOp, Unary};
-use firesteel_reference::kernel::Case;
 
 use super::build::Build;
 use super::launch;

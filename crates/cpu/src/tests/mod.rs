@@ -7,8 +7,8 @@ mod large;
 
 use std::ops::Range;
 
+use firesteel_interpreter::kernel::{Case, Target};
 use firesteel_ir::kernel::Fault;
-use firesteel_reference::kernel::{Case, Target};
 
 use crate::launch::Limits;
 use crate::{CpuKernel, Isa, ThreadPool};

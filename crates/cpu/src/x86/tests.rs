@@ -1,6 +1,6 @@
 //! What only generated code does.
 
-use firesteel_reference::kernel::{self, Case};
+use firesteel_interpreter::kernel::{self, Case};
 
 use super::plan::Plan;
 use super::{Machine, Target, Thresholds, emit, lower};

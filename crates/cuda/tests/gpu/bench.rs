@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use firesteel_cuda::{Backend, Cache, Device, Error, Function, Gpu, Job, Launch, Nvrtc, Source, Stream};
+use firesteel_interpreter::kernel::{Case, interpret};
 use firesteel_ir::kernel::{Action, Fault};
-use firesteel_reference::kernel::{Case, interpret};
 use libloading::Library;
 
 use crate::emulator::Emulator;

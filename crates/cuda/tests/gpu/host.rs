@@ -55,9 +55,13 @@ impl Tensor {
         self
     }
 
-    pub fn values(&self) -> firesteel_reference::Tensor {
+    pub fn values(&self) -> firesteel_interpreter::Tensor {
         let array = &self.array;
-        firesteel_reference::Tensor { dtype: array.dtype(), sizes: array.sizes().to_vec(), elements: array.elements() }
+        firesteel_interpreter::Tensor {
+            dtype: array.dtype(),
+            sizes: array.sizes().to_vec(),
+            elements: array.elements(),
+        }
     }
 }
 
@@ -65,7 +69,7 @@ pub struct Playback {
     /// The results of each library call to come.
     pub results: RefCell<std::vec::IntoIter<Vec<Option<Tensor>>>>,
     /// The operands of all calls so far.
-    pub operands: RefCell<Vec<firesteel_reference::Tensor>>,
+    pub operands: RefCell<Vec<firesteel_interpreter::Tensor>>,
 }
 
 // SAFETY: every tensor is one of the plain host's.

@@ -9,9 +9,9 @@ mod programs;
 mod shapes;
 
 use bench::{Bench, Log, NVRTC};
+use firesteel_interpreter::kernel::{Case, Target};
 use firesteel_ir::DType::{BF16, F16, F32, F64, I8};
 use firesteel_ir::kernel::Action;
-use firesteel_reference::kernel::{Case, Target};
 
 fn sweep(bench: Bench, first_seed: u64, target: Target) -> Log {
     let count = std::env::var("FIRESTEEL_SEEDS").map_or(40, |count| count.parse().unwrap());

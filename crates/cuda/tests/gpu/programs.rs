@@ -1,4 +1,4 @@
-//! The graphs of real programs, from `tests/record_cuda_graphs.py`: lowered and scheduled for a GPU, and run by the
+//! The graphs of real programs, from `tests/cuda/record_graphs.py`: lowered and scheduled for a GPU, and run by the
 //! runtime on the emulator.
 //!
 //! The interpreter runs the same program one step at a time, so it also judges which launches the runtime moves and
@@ -9,11 +9,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use firesteel_cpu::Isa;
 use firesteel_cuda::Backend;
+use firesteel_interpreter::{Tensor as Values, evaluate_sizes};
 use firesteel_ir::graph::Graph;
 use firesteel_ir::program::{Buffer, Param, Program, Step, View};
 use firesteel_ir::{Bindings, Call, CompileError, DType, Element};
 use firesteel_ops::{Hidden, RESERVE_DRAWS};
-use firesteel_reference::{Tensor as Values, evaluate_sizes};
 use firesteel_runtime::{Executable, Resolved, replace_cuda_backend};
 
 use crate::bench::{Log, Watched};
@@ -40,8 +40,8 @@ impl Recorded {
         let text = std::fs::read_to_string(path).unwrap();
         let graph: Graph = firesteel_text::parse(&text).unwrap();
         let donated: Vec<usize> = noted(&text, "donated").into_iter().flatten().map(|at| at as usize).collect();
-        let primitives = firesteel_pipeline::lower("graph", &graph, Hidden::default(), true).unwrap();
-        Self { program: firesteel_pipeline::schedule(&primitives, &donated).unwrap(), text, graph }
+        let primitives = firesteel_driver::lower("graph", &graph, Hidden::default(), true).unwrap();
+        Self { program: firesteel_driver::schedule(&primitives, &donated).unwrap(), text, graph }
     }
 
     fn calls(&self) -> impl Iterator<Item = &Call<View>> {
@@ -107,7 +107,7 @@ impl Recorded {
         let results: Vec<_> = self.calls().map(|call| data.results(call)).collect();
 
         let (mut expected, mut remaining) = (Vec::new(), results.iter());
-        let interpreted = firesteel_reference::program::interpret(
+        let interpreted = firesteel_interpreter::program::interpret(
             &self.program,
             &inputs.iter().map(Tensor::values).collect::<Vec<_>>(),
             &mut data.bindings.clone(),

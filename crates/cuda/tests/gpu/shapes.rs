@@ -1,8 +1,8 @@
 //! Kernels of the shapes that models are made of. They hold small integers, so that every sum is exact.
 
+use firesteel_interpreter::kernel::Case;
 use firesteel_ir::kernel::{Action, Address, Axis, Effect, Inst, Int, Kernel, Op, Reg, Write};
 use firesteel_ir::{Binary, Compare, DType, Element, ElementOp, Reduction};
-use firesteel_reference::kernel::Case;
 
 const ROW: Axis = Axis::Row(0);
 const FIRST: Axis = Axis::Inner { space: 0, axis: 0 };

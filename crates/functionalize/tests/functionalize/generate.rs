@@ -133,7 +133,7 @@ impl Generator {
         let info = &self.trace.tensors[target];
         let address = Size::dot(&Size::indices(&info.ty.sizes), &info.ty.strides);
         let mut places = std::collections::BTreeSet::new();
-        let exclusive = firesteel_reference::indices(&layout.sizes())
+        let exclusive = firesteel_interpreter::indices(&layout.sizes())
             .all(|index| places.insert(address.evaluate_at(&Default::default(), &index).unwrap()));
         let fits = |(_, other): &&(Tensor, Layout)| layout.sizes().ends_with(&other.sizes());
         let other = self.rng.choice(self.live.iter().filter(fits).collect::<Vec<_>>()).unwrap().clone();

@@ -1,11 +1,11 @@
 //! The pure graph computes what the trace does on real memory.
 
 use firesteel_functionalize::functionalize;
+use firesteel_interpreter::{RunError, Tensor, evaluate_sizes, prim, trace};
 use firesteel_ir::boundary::Boundary;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::trace::Trace;
 use firesteel_ir::{Arg, Bindings, Call, Element};
-use firesteel_reference::{RunError, Tensor, evaluate_sizes, prim, trace};
 use firesteel_text::{parse, print};
 
 use crate::generate::Generator;

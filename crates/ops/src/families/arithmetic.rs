@@ -258,7 +258,10 @@ fn pow<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
         (false, Some(_)) => x.powi(c.int(1)?.try_into().ok()?),
         (false, None) => {
             if let Some(exponent) = c.scalar(1) {
-                c.ensure(c.on_host(&exponent, DType::I64).ge(0), "Integers to negative integer powers are not allowed.");
+                c.ensure(
+                    c.on_host(&exponent, DType::I64).ge(0),
+                    "Integers to negative integer powers are not allowed.",
+                );
             }
             integer_power(x, exponent, dtype)
         }

@@ -1,10 +1,10 @@
 //! Each derivative against central differences of the operator's own lowering, with constant and symbolic sizes.
 
+use firesteel_interpreter::prim::interpret;
+use firesteel_interpreter::{Tensor, evaluate_sizes};
 use firesteel_ir::graph::{Graph, Value};
 use firesteel_ir::{Bindings, DType, Element, ScalarKind, Size, SourceLoc, Symbol};
 use firesteel_ops::{emit, has_derivative, lower, verify, vjp};
-use firesteel_reference::prim::interpret;
-use firesteel_reference::{Tensor, evaluate_sizes};
 
 use crate::{Sample, parse};
 

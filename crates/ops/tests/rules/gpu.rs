@@ -1,13 +1,13 @@
 //! The lowerings that only a GPU gets, run by the reference interpreter.
 
+use firesteel_interpreter::prim::{interpret, interpret_with};
+use firesteel_interpreter::{Tensor, indices};
 use firesteel_ir::graph::{Graph, Value};
 use firesteel_ir::prim::{self, Prim};
 use firesteel_ir::{
     Arg, Bindings, Call, DType, Device, Effect, Element, ElementOp, Outcome, ScalarKind, SourceLoc, Symbol, TensorType,
 };
 use firesteel_ops::Machine;
-use firesteel_reference::prim::{interpret, interpret_with};
-use firesteel_reference::{Tensor, indices};
 
 const SEED: i64 = -0x1234_5678_9abc_def0;
 const OFFSET: i64 = (1 << 34) - 8;

@@ -1,4 +1,4 @@
-//! The operators' rules, tested without PyTorch. `tests/test_operators.py` compares their values with eager's.
+//! The operators' rules, tested without PyTorch. `tests/operators/test_operators.py` compares their values with eager's.
 
 mod derivatives;
 mod gpu;

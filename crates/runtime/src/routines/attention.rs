@@ -1,7 +1,7 @@
 //! PyTorch's flash attention for the CPU, and its backward, without dropout.
 
 use firesteel_cpu::{Isa, ThreadPool};
-use firesteel_dense::{Attender, Attention, Form, Gradients, Heads, Real, library_is_tuned};
+use firesteel_cpu_linalg::{Attender, Attention, Form, Gradients, Heads, Real, library_is_tuned};
 use firesteel_ir::program::{View, Window};
 use firesteel_ir::{Arg, Call, DType, Size};
 

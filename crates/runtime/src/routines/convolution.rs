@@ -4,8 +4,8 @@
 //! one that it routes here would hand the library a layout that eager does not give it.
 
 use firesteel_cpu::{Isa, ThreadPool};
-use firesteel_dense::Finish;
-use firesteel_dense::convolution::{Convolution, Convolver, Filters, Images, Slide};
+use firesteel_cpu_linalg::Finish;
+use firesteel_cpu_linalg::convolution::{Convolution, Convolver, Filters, Images, Slide};
 use firesteel_ir::program::{View, Window};
 use firesteel_ir::{Arg, Call, DType};
 

@@ -11,7 +11,7 @@
 use std::ops::Range;
 
 use firesteel_cpu::{CpuKernel, Isa, Serial};
-use firesteel_dense::Rectangle;
+use firesteel_cpu_linalg::Rectangle;
 use firesteel_ir::kernel::{self, Address, Axis, Int, Kernel, Op, Write};
 use firesteel_ir::program::{Buffer, Launch, Param, Program, Step};
 use firesteel_ir::{Bindings, DType, Device, Scalar, Size, dense_strides};

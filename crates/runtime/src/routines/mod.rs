@@ -14,7 +14,7 @@ use std::borrow::Cow;
 use epilogue::Epilogue;
 pub(crate) use epilogue::fuse_epilogues;
 use firesteel_cpu::{Isa, ThreadPool};
-use firesteel_dense::Matrix;
+use firesteel_cpu_linalg::Matrix;
 use firesteel_ir::program::{Buffer, Program, View, Window};
 use firesteel_ir::{Call, DType, Device, Size};
 use product::Multiply;

@@ -1,7 +1,9 @@
 //! `mm`, `bmm` and `mv`, and their forms with an addend, with no scaling.
 
 use firesteel_cpu::{Isa, ThreadPool};
-use firesteel_dense::{Abridged, Finish, HalfMultiplier, Multiplier, Product, Real, library_is_tuned, slow_dtypes};
+use firesteel_cpu_linalg::{
+    Abridged, Finish, HalfMultiplier, Multiplier, Product, Real, library_is_tuned, slow_dtypes,
+};
 use firesteel_ir::program::{View, Window};
 use firesteel_ir::{Arg, Call, DType, Size};
 

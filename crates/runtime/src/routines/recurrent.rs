@@ -4,8 +4,8 @@
 //! three tangents. A result that is absent or unwanted is a tensor with one dimension and no elements.
 
 use firesteel_cpu::{Isa, ThreadPool};
-use firesteel_dense::recurrent::{Cell, Layer, LayerGradients, LayerResults, Recurrence, Tangents};
-use firesteel_dense::{Matrix, Real};
+use firesteel_cpu_linalg::recurrent::{Cell, Layer, LayerGradients, LayerResults, Recurrence, Tangents};
+use firesteel_cpu_linalg::{Matrix, Real};
 use firesteel_ir::program::{View, Window};
 use firesteel_ir::{Arg, Call, DType};
 

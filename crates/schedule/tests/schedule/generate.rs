@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use fastrand::Rng;
+use firesteel_interpreter::{Tensor, evaluate_sizes};
 use firesteel_ir::prim::{Builder, Coord, Failure, Graph, Value};
 use firesteel_ir::*;
-use firesteel_reference::{Tensor, evaluate_sizes};
 
 pub struct Case {
     pub graph: Graph,

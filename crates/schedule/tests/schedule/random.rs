@@ -1,5 +1,5 @@
+use firesteel_interpreter::{RunError, Tensor, prim, program};
 use firesteel_ir::{Binary, Bindings, Call};
-use firesteel_reference::{RunError, Tensor, prim, program};
 
 use crate::generate::{Case, generate};
 

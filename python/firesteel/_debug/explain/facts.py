@@ -1,4 +1,4 @@
-"""Gathers what a session saw into the plain data of a report. `docs/debugging.md` lists its fields."""
+"""Gathers what a session saw into the plain data of a report. `docs/guide/debugging.md` lists its fields."""
 
 from __future__ import annotations
 

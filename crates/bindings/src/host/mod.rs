@@ -1,0 +1,166 @@
+//! Runs programs on torch tensors, inside the libtorch that Python has loaded.
+
+mod allocator;
+pub mod ambient;
+mod cuda;
+mod dropout;
+mod generator;
+mod library;
+mod libtorch;
+mod operator;
+mod philox;
+mod profiler;
+mod replay;
+mod session;
+mod tensor;
+mod threads;
+
+use std::sync::Arc;
+
+pub use dropout::fuses_dropout;
+use firesteel_cpu::Isa;
+use firesteel_ir::Bindings;
+use firesteel_ir::program::Program;
+use firesteel_ops::Machine;
+use firesteel_runtime::{Executable, memory};
+use library::Library;
+pub use operator::Operator;
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use replay::Replayer;
+use session::{Failure, Session};
+pub use tensor::TensorRef;
+
+use crate::convert::{Raise, catch_panic};
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    libtorch::Libtorch::load(module.py())?;
+    cuda::suggest_folders(module.py())?;
+    module.add_function(wrap_pyfunction!(cuda::release_cublas_workspaces, module)?)?;
+    module.add_function(wrap_pyfunction!(dropout::run_dropout, module)?)?;
+    module.add_function(wrap_pyfunction!(empty_cache, module)?)?;
+    module.add_function(wrap_pyfunction!(memory_statistics, module)?)?;
+    module.add_function(wrap_pyfunction!(_spin, module)?)?;
+    module.add_function(wrap_pyfunction!(chosen_isa, module)?)?;
+    module.add_function(wrap_pyfunction!(available_isas, module)?)
+}
+
+/// A loaded program. Any number of threads may run it at once.
+pub struct Runner {
+    loaded: Arc<Loaded>,
+    replayer: Option<Replayer>,
+    tap: Option<crate::watch::Tap>,
+}
+
+struct Loaded(Executable<Library>);
+
+impl Runner {
+    /// With `replay`, a program that suits it runs as a CUDA graph.
+    pub fn load(py: Python<'_>, program: Program, replay: bool) -> PyResult<Self> {
+        let replayer = if replay { Replayer::of(py, &program)? } else { None };
+        let tap = crate::watch::Tap::of(&program)?;
+        Ok(Self { loaded: Arc::new(Loaded::new(py, program)?), replayer, tap })
+    }
+
+    /// Autograd sees nothing of the run, and no version counter moves. An input is freed after its last use if the
+    /// caller keeps no other reference. Sizes that depend on data are added to `bindings`.
+    pub fn run<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Vec<Bound<'py, PyAny>>,
+        bindings: &mut Bindings,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        if let Some(tap) = &self.tap
+            && tap.is_open(py)?
+        {
+            return tap.run(py, inputs, bindings, |inputs, bindings| self.loaded.run(py, inputs, bindings));
+        }
+        match &self.replayer {
+            Some(replayer) => replayer.run(py, &self.loaded, inputs, bindings),
+            None => self.loaded.run(py, inputs, bindings),
+        }
+    }
+}
+
+impl Loaded {
+    fn new(py: Python<'_>, program: Program) -> PyResult<Self> {
+        allocator::install_for(&program);
+        catch_panic(|| {
+            let loaded = Executable::load(program, isa()?, |call, types| Ok(Library::resolve(py, call, types)?));
+            loaded.map(Self).map_err(Failure::raise)
+        })
+    }
+
+    fn run<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Vec<Bound<'py, PyAny>>,
+        bindings: &mut Bindings,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let own = |input: Bound<'py, PyAny>| match TensorRef::of(&input) {
+            Some(tensor) => Ok(tensor.to_owned()),
+            None if input.is_none() => Ok(tensor::Tensor::undefined()),
+            None => Err(PyTypeError::new_err(format!("expected a tensor, got {}", input.get_type()))),
+        };
+        let inputs = inputs.into_iter().map(own).collect::<PyResult<_>>()?;
+        catch_panic(|| {
+            let outputs = self.0.run(&Session::begin(py), inputs, bindings);
+            outputs.map_err(Raise::raise)?.into_iter().map(|output| output.to_py(py)).collect()
+        })
+    }
+}
+
+/// The instruction set that `FIRESTEEL_ISA` names, or else the best one.
+pub fn isa() -> PyResult<Isa> {
+    let Some(name) = std::env::var("FIRESTEEL_ISA").ok().filter(|name| !name.is_empty()) else {
+        return Ok(Isa::preferred());
+    };
+    match name.parse::<Isa>() {
+        Ok(isa) if isa.is_available() => Ok(isa),
+        Ok(isa) => Err(format!("this processor cannot run {isa}, only {}", available_isas().join(" or "))),
+        Err(unknown) => Err(unknown.to_string()),
+    }
+    .map_err(|problem| PyValueError::new_err(format!("FIRESTEEL_ISA: {problem}")))
+}
+
+/// What lowering must know of this processor and this torch.
+pub fn machine(fuses_dropout: bool) -> PyResult<Machine<'static>> {
+    let orders_zeros =
+        Python::attach(|py| py.import("firesteel._compat")?.getattr("GPU_CLAMPS_ORDER_ZEROS")?.extract())?;
+    Ok(Machine { orders_zeros, ..firesteel_driver::machine_with(isa()?, fuses_dropout) })
+}
+
+#[pyfunction]
+fn chosen_isa() -> PyResult<String> {
+    Ok(isa()?.to_string())
+}
+
+/// The values of `FIRESTEEL_ISA` that this processor can run, widest first.
+#[pyfunction]
+fn available_isas() -> Vec<String> {
+    Isa::available().iter().map(Isa::to_string).collect()
+}
+
+/// For benchmarks: multiplies and adds float32 vectors of the widest kind in registers, on each of torch's threads.
+/// Returns the count of operations, which is 0 where we have no vector code.
+#[pyfunction]
+fn _spin(rounds: usize) -> usize {
+    use firesteel_cpu::ThreadPool;
+    let Some(multiplier) = <f32 as firesteel_cpu_linalg::Real>::multiplier(Isa::available()[0]) else { return 0 };
+    let count = threads::TorchThreads.threads();
+    threads::TorchThreads.run(count, &|_| _ = multiplier.spin(rounds));
+    count * rounds * multiplier.spin(1)
+}
+
+/// Returns to the system the CPU memory that firesteel keeps for later calls. Live tensors are not affected.
+#[pyfunction]
+fn empty_cache() {
+    memory::empty_cache();
+}
+
+/// The bytes of pooled CPU memory that are in use, and those that are held in all.
+#[pyfunction]
+fn memory_statistics() -> (usize, usize) {
+    let statistics = memory::statistics();
+    (statistics.in_use, statistics.held)
+}

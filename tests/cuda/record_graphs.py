@@ -1,0 +1,175 @@
+"""Writes the graphs of real programs that the CUDA back end is tested on without a GPU.
+
+Each program runs on the CPU. Its forward and backward graphs are kept as text, with every tensor moved to `cuda:0`,
+below comments that give the inputs which may be overwritten and the values of those that hold indices.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import firesteel
+from firesteel._debug.observer import Observer, watching
+
+ROOT = Path(__file__).resolve().parents[2]
+FOLDER = ROOT / "crates/cuda/tests/gpu/graphs"
+sys.path.insert(0, str(ROOT / "bench"))
+
+from workloads import WORKLOADS, function_step  # noqa: E402
+
+
+class Recorder(Observer):
+    def __init__(self):
+        super().__init__()
+        self.texts = {}
+
+    def is_listening(self, tap):
+        return True
+
+    def stand_in(self, tap):
+        graph, program = tap.stages[tap.role], tap.stages["program"]
+
+        def run(inputs, symbols):
+            self.texts.setdefault(tap, comments(program.text(), inputs) + on_gpu(graph.text()))
+            return graph.stand_in(program, inputs, symbols)
+
+        return run
+
+
+def comments(program, inputs):
+    reused = sorted(int(buffer) for buffer in re.findall(r"= reuse b(\d+)", program))
+    lines = [["donated", *(buffer for buffer in reused if buffer < len(inputs))]]
+    lines += [[f"v{at}", *x.flatten().tolist()] for at, x in enumerate(inputs) if x.dtype == torch.int64]
+    return "".join(f"# {' '.join(map(str, line))}\n" for line in lines if line[1:])
+
+
+def on_gpu(graph):
+    graph = re.sub(r"\bcpu\b", "cuda:0", re.sub(r"  @ .*", "", graph))
+    return re.sub(r": \w+\[[^]]*\](\{[^}]*\})?", r"\g<0>@cuda:0", graph)
+
+
+def leaves(*shapes, dtype=torch.bfloat16):
+    return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+def train(f, *inputs, dynamic=False):
+    return function_step(firesteel.compile(f, dynamic=dynamic, fullgraph=True), *inputs)
+
+
+def function_of(workload, **sizes):
+    """The function that a workload compiles, with other values for the sizes that it closes over."""
+    found = []
+    WORKLOADS[workload].build(found.append, "cpu")
+    for name, cell in zip(found[0].__code__.co_freevars, found[0].__closure__ or (), strict=True):
+        cell.cell_contents = sizes[name]
+    return found[0]
+
+
+def adamw(shapes):
+    parameters = leaves(*shapes, dtype=torch.float32)
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    return firesteel.compile(torch.optim.AdamW(parameters, weight_decay=0.1, foreach=True).step)
+
+
+def transformer_layer():
+    """Under autocast. `native_dropout` is what `F.dropout` calls on a GPU."""
+    qkv, out, up, down = nn.Linear(64, 192), nn.Linear(64, 64), nn.Linear(64, 128), nn.Linear(128, 64)
+    first, second = nn.LayerNorm(64), nn.LayerNorm(64)
+
+    def dropout(x):
+        return torch.native_dropout(x, 0.1, True)[0]
+
+    def f(x, *_):
+        with torch.autocast("cpu", torch.bfloat16):
+            q, k, v = qkv(first(x)).unflatten(-1, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+            future = torch.ones(32, 32, dtype=torch.bool).triu(1)
+            weights = (q @ k.mT * 32**-0.5).masked_fill(future, -torch.inf).float().softmax(-1)
+            x = x + dropout(out((dropout(weights) @ v).transpose(1, 2).flatten(2)))
+            return [x + dropout(down(F.gelu(up(second(x)))))]
+
+    parameters = nn.ModuleList([qkv, out, up, down, first, second]).parameters()
+    return train(f, *leaves((2, 32, 64), dtype=torch.float32), *parameters)
+
+
+def convolution_block():
+    layers = [nn.Conv2d(3, 8, 3, padding=1, bias=False), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    model = nn.Sequential(*layers, nn.Conv2d(8, 8, 1), nn.AdaptiveAvgPool2d(1)).bfloat16()
+    return train(lambda x, *_: [model(x)], *leaves((2, 3, 8, 8)), *model.parameters())
+
+
+def padded_product():
+    """About the smallest that is padded. Only the forward, since the interpreter is slow at this size."""
+    operands = [x.detach() for x in leaves((640, 648), (651, 648), 651)]
+    return lambda: firesteel.compile(F.linear, dynamic=False)(*operands)
+
+
+def batch_norm(x, weight, bias, mean, variance):
+    return [F.silu(F.batch_norm(x, mean, variance, weight, bias, training=True))]
+
+
+def pooling(x):
+    return [F.max_pool2d(x, 2) + F.avg_pool2d(x, 3, 2, 1)]
+
+
+def resampling(x):
+    return [F.interpolate(x, scale_factor=2), F.interpolate(x, (9, 11), mode="bilinear")]
+
+
+def embedding(table, positions, ids):
+    return [F.embedding(ids, table, padding_idx=0) + positions]
+
+
+def residual_norm(x, residual, weight):
+    return [F.layer_norm(torch.native_dropout(x, 0.1, True)[0] + residual, weight.shape, weight)]
+
+
+def programs():
+    """The name and the step of each."""
+    f32, labels = {"dtype": torch.float32}, torch.tensor([3, 1000, -100, 0, 517, 3])
+    norm, loss = function_of("bias_gelu_layernorm", width=768), function_of("cross_entropy")
+    yield "bias_gelu_layernorm", train(norm, *leaves((12, 768), 768, 768, 768))
+    yield "rmsnorm_swiglu", train(function_of("rmsnorm_swiglu"), *leaves((10, 512), 512))
+    yield "cross_entropy", train(loss, *leaves((6, 4096)), labels)
+    yield "cross_entropy_dynamic", train(loss, *leaves((6, 1001)), labels, dynamic=True)
+    angles = torch.randn(2, 6, 128, dtype=torch.bfloat16).unbind()
+    yield "rotary", train(function_of("rotary"), *leaves((2, 6, 4, 128), (2, 6, 2, 128)), *(x + 0 for x in angles))
+    cell = function_of("lstm_cell_loop", batch=16, width=64)
+    yield "lstm_cell_loop", train(cell, *leaves((2, 16, 64), (64, 256), (64, 256), 256, **f32))
+    n = 32
+    yield "adamw", adamw([(3 * n, n), 3 * n, (n, n), n, (4 * n, n), 4 * n, (n, 4 * n), n, n, n])
+    yield "adamw_alike", adamw([4096] * 24)
+    for name, workload in WORKLOADS.items():
+        if workload.group == "small":
+            yield name, workload.build(firesteel.compile, "cpu")
+    yield "transformer_layer", transformer_layer()
+    yield "residual_norm_dynamic", train(residual_norm, *leaves((9, 200), (9, 200), 200), dynamic=True)
+    yield "padded_product", padded_product()
+    yield "convolution_block", convolution_block()
+    statistics = torch.zeros(6), torch.ones(6)
+    yield "batch_norm_dynamic", train(batch_norm, *leaves((4, 6, 35), 6, 6, **f32), *statistics, dynamic=True)
+    yield "pooling", train(pooling, *leaves((2, 3, 8, 10), **f32))
+    yield "resampling", train(resampling, *leaves((2, 3, 6, 8), **f32))
+    yield "embedding", train(embedding, *leaves((20, 64), (12, 64), **f32), torch.randint(20, (3, 12)))
+
+
+def main():
+    torch.manual_seed(0)
+    for stale in FOLDER.glob("*.txt"):
+        stale.unlink()
+    for name, step in programs():
+        torch.compiler.reset()
+        recorder = Recorder()
+        with watching(recorder):
+            step()
+        assert recorder.texts, f"{name} was not compiled"
+        for number, text in enumerate(recorder.texts.values()):
+            (FOLDER / f"{name}.{number}.txt").write_text(text)
+
+
+if __name__ == "__main__":
+    main()
