@@ -16,6 +16,7 @@ from firesteel._core import Unsupported
 from firesteel._progress import showing_progress
 from firesteel._record.ambient import Ambient
 from firesteel._record.derivatives import DISTRUSTED_RULES, record_formula
+from firesteel._record.fakes import ResultCache
 from firesteel._record.recorder import Recorder
 from firesteel._record.scalars import SYMBOLIC, Resolver
 from firesteel._record.trace import Compute, NeedsEager, Slot, slots_in
@@ -61,6 +62,7 @@ class Compilation:
         sizes = (number for fake in fakes for number in _numbers_of(fake))
         self._recorder = Recorder(fake_mode, symbolic=any(isinstance(size, SYMBOLIC) for size in sizes))
         self.recording, self.fake_mode, self.prepended = self._recorder.recording, fake_mode, 0
+        self._results = ResultCache(fake_mode)
         self.recording.arguments = [self._argument(fake) for fake in fakes]
         self._before, self._attention = Ambient.now(), _compat.attention_switches()
         with self._naming_the_line():
@@ -93,7 +95,7 @@ class Compilation:
     @contextlib.contextmanager
     def _naming_the_line(self) -> Iterator[None]:
         try:
-            with _compat.faking(self._recorder.fake_mode):
+            with _compat.faking(self.fake_mode), self._results.installed():
                 yield
         except Exception as error:
             if isinstance(error, NeedsEager):
