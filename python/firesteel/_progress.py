@@ -8,7 +8,7 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -90,13 +90,9 @@ def showing_progress(activity: str | None = None) -> Iterator[None]:
 
 
 def _dynamo_starts(_: Any) -> None:
-    if _is_terminal() and _is_ours(_compat.backend_being_served()):
+    if _is_terminal() and _compat.is_serving_us():
         _state.dynamo = contextlib.ExitStack()
         _state.dynamo.enter_context(showing_progress())
-
-
-def _is_ours(backend: Callable[..., Any] | None) -> bool:
-    return (getattr(backend, "__module__", None) or "").startswith("firesteel.")
 
 
 def _dynamo_ends(_: Any) -> None:

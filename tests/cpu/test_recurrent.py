@@ -198,3 +198,15 @@ def test_an_expanded_state_and_sizes_that_change(only_our_kernels):
     compiled = firesteel.compile(function, fullgraph=True)
     for batch, steps in [(2, 4), (3, 7), (4, 30)]:
         check(function, [torch.randn(batch, steps, 1, requires_grad=True)], layer, compiled)
+
+
+def test_another_backend_gets_dynamos_own_treatment_of_a_layer():
+    marks = []
+
+    def other(module, _examples):
+        marks.extend(key for node in module.graph.nodes for key in node.meta if "firesteel" in key)
+        return module
+
+    with torch._dynamo.config.patch(allow_rnn=True):
+        torch.compile(nn.LSTM(3, 4), backend=other, fullgraph=True)(torch.randn(5, 2, 3))
+    assert marks == []

@@ -64,6 +64,10 @@ def backend_being_served() -> Callable[..., Any] | None:
     return getattr(wrapper, "compiler_fn", wrapper)  # type: ignore[no-any-return]
 
 
+def is_serving_us() -> bool:
+    return (getattr(backend_being_served(), "__module__", None) or "").startswith("firesteel.")
+
+
 def _compile_argument(name: str) -> Any:
     frame: FrameType | None = sys._getframe()
     while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (

@@ -1,8 +1,8 @@
 """Keeps LSTMs, GRUs and plain recurrent layers in the graph, as one operator for each layer and direction.
 
 To learn the types of such a call, Dynamo would run it on fake tensors a step at a time, which is slow and fixes the
-length of the sequence. So we answer in its place where our kernels suit the call, and mark its node. Any other call
-cuts the graph, and keeps eager's autograd nodes.
+length of the sequence. So, for our backend alone, we answer in its place where our kernels suit the call, and mark its
+node. Any other call cuts the graph, and keeps eager's autograd nodes.
 """
 
 import functools
@@ -96,7 +96,7 @@ def _has_kernels() -> bool:
 
 
 def _answer_dynamo(cell: str, node: Node, *args: Any) -> Any:
-    if _compat.role(node.target) != "recurrent" or not suits(cell, *args):
+    if _compat.role(node.target) != "recurrent" or not _compat.is_serving_us() or not suits(cell, *args):
         return NotImplemented
     node.meta[_MARK] = cell
     return stack_of_layers(cell, *args)
