@@ -89,30 +89,6 @@ macro_rules! real {
 real!(f32, F32, F32x8, F32x16);
 real!(f64, F64, F64x4, F64x8);
 
-/// Whether PyTorch's BLAS runs near this processor's peak. MKL does on Intel's, and holds back on others.
-pub fn library_is_tuned() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    {
-        static IS_INTEL: std::sync::LazyLock<bool> =
-            std::sync::LazyLock::new(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu");
-        *IS_INTEL
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    true
-}
-
-/// The half-precision types that this processor has no dot-product instructions for.
-pub fn slow_dtypes() -> &'static [DType] {
-    #[cfg(target_arch = "x86_64")]
-    match (is_x86_feature_detected!("avx512bf16"), is_x86_feature_detected!("avx512fp16")) {
-        (false, _) => &[DType::BF16, DType::F16],
-        (true, false) => &[DType::F16],
-        (true, true) => &[],
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    &[]
-}
-
 impl<T> Matrix<T> {
     /// Contiguous rows that are `pitch` apart.
     fn by_rows(first: *mut T, pitch: usize) -> Self {

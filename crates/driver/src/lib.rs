@@ -5,15 +5,13 @@
 
 use std::time::Instant;
 
-use firesteel_cpu::Isa;
-use firesteel_cpu_linalg::convolution::Convolver;
-use firesteel_cpu_linalg::{library_is_tuned, slow_dtypes};
 use firesteel_ir::boundary::Boundary;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::program::Program;
 use firesteel_ir::trace::Trace;
 use firesteel_ir::{BrokenIr, CompileError, prim};
-use firesteel_ops::{Hidden, Machine};
+use firesteel_rewrite::Hidden;
+use firesteel_target::Target;
 use firesteel_text::Stage;
 
 pub fn stage<T>(name: &str, work: impl FnOnce() -> T) -> T {
@@ -40,28 +38,13 @@ pub fn functionalize(trace: &Trace) -> Result<(Graph, Boundary), CompileError> {
     Ok(pure)
 }
 
-/// This machine, with the instruction set that it prefers.
-pub fn machine(fuses_dropout: bool) -> Machine<'static> {
-    machine_with(Isa::preferred(), fuses_dropout)
-}
-
-pub fn machine_with(isa: Isa, fuses_dropout: bool) -> Machine<'static> {
-    let convolves = Convolver::new(isa).is_some();
-    Machine { slow: slow_dtypes(), outruns_library: !library_is_tuned(), convolves, fuses_dropout, orders_zeros: false }
-}
-
-/// As [`lower_for`], for [`machine`].
-pub fn lower(name: &str, graph: &Graph, hidden: Hidden, fuses_dropout: bool) -> Result<prim::Graph, CompileError> {
-    lower_for(name, graph, hidden, machine(fuses_dropout))
-}
-
 /// Chooses layouts, and lowers the result. `name` is for the log.
-pub fn lower_for(name: &str, graph: &Graph, hidden: Hidden, machine: Machine) -> Result<prim::Graph, CompileError> {
-    let suited = firesteel_ops::assign_layouts(graph, hidden, machine);
+pub fn lower(name: &str, graph: &Graph, hidden: Hidden, target: &Target) -> Result<prim::Graph, CompileError> {
+    let suited = firesteel_rewrite::assign_layouts(graph, hidden, target);
     let graph = suited.as_ref().unwrap_or(graph);
     log(name, graph);
     verify(graph)?;
-    let primitives = stage("lower", || firesteel_ops::lower_for(graph, machine))?;
+    let primitives = stage("lower", || firesteel_rewrite::lower(graph, target))?;
     log("primitives", &primitives);
     if cfg!(debug_assertions) {
         primitives.verify()?;

@@ -7,11 +7,11 @@
 
 use firesteel_ir::graph::Graph;
 use firesteel_ir::prim::{self, Coord, Prim};
-use firesteel_ir::{Arg, Device, Effect, Scalar, Size, SourceLoc, TensorType};
+use firesteel_ir::{Arg, Device, Effect, OpId, Scalar, Size, SourceLoc, TensorType, aten, builtin};
 use firesteel_ops::Cost;
 
 use crate::error::{Error, Result};
-use crate::names::{PRODUCTS, is_known, short};
+use crate::names::{PRODUCTS, is_known};
 
 /// ATen's own limit.
 const MOST_DIMENSIONS: usize = 64;
@@ -44,8 +44,8 @@ pub fn check_type(ty: &TensorType, loc: &SourceLoc) -> Result<()> {
     Err(Error::invalid(format!("{problem} {ty}"), loc))
 }
 
-pub fn check_call(op: &str, args: &[Arg<TensorType>], loc: &SourceLoc) -> Result<Checked> {
-    if !is_known(op) && op != "firesteel.graft" {
+pub fn check_call(op: OpId, args: &[Arg<TensorType>], loc: &SourceLoc) -> Result<Checked> {
+    if !is_known(op) && op != builtin::graft {
         return Err(Error::needs_pytorch(op, loc));
     }
     let refusal = || {
@@ -70,7 +70,7 @@ pub fn check_call(op: &str, args: &[Arg<TensorType>], loc: &SourceLoc) -> Result
     let primitives = firesteel_ops::lower(&graph).map_err(Error::compiling)?;
     for node in primitives.nodes.values() {
         match &node.prim {
-            Prim::Call(call) if !PRODUCTS.contains(&&*call.op) => return Err(Error::needs_pytorch(&call.op, loc)),
+            Prim::Call(call) if !PRODUCTS.contains(&call.op) => return Err(Error::needs_pytorch(call.op, loc)),
             Prim::Call(call) if call.args.iter().skip(3).any(|arg| !matches!(arg, Arg::Scalar(_) | Arg::None)) => {
                 return Err(refusal());
             }
@@ -83,7 +83,8 @@ pub fn check_call(op: &str, args: &[Arg<TensorType>], loc: &SourceLoc) -> Result
     if primitives.outputs.iter().any(|&output| primitives.nodes[output].prim == Prim::Undefined) {
         return Err(Error::invalid(format!("{op} gives memory that was never written: use zeros"), loc));
     }
-    let is_view = firesteel_ops::cost(&graph, node) == Cost::View && op.starts_with("aten.") && !op.contains("_copy.");
+    let is_view =
+        firesteel_ops::cost(&graph, node) == Cost::View && op.is_aten() && firesteel_ops::facts(op).shares_memory();
     let results = results.iter().map(|result| result.map(|value| graph.ty(value).clone())).collect();
     Ok(Checked { results, effect, is_view, primitives })
 }
@@ -146,14 +147,16 @@ fn would_overflow(arg: &Arg<TensorType>) -> bool {
     numbers.fold(1, |product: u64, number| product.saturating_mul(number.unsigned_abs().max(1))) >> 62 != 0
 }
 
-fn has_too_many_pieces(op: &str, args: &[Arg<TensorType>]) -> bool {
+fn has_too_many_pieces(op: OpId, args: &[Arg<TensorType>]) -> bool {
     let number = |at: usize| match args.get(at) {
         Some(Arg::Scalar(scalar)) => scalar.as_const().map(|number| number.to_i64()),
         _ => None,
     };
-    let (length, dim) = match short(op).trim_start_matches("unsafe_").trim_end_matches("_copy") {
-        "unbind" => (1, number(1)),
-        "split" => (number(1).unwrap_or(1).max(1), number(2)),
+    let (length, dim) = match op {
+        aten::unbind::int | aten::unbind_copy::int => (1, number(1)),
+        aten::split::Tensor | aten::unsafe_split::Tensor | aten::split_copy::Tensor => {
+            (number(1).unwrap_or(1).max(1), number(2))
+        }
         _ => return false,
     };
     let Some(Arg::Tensor(ty)) = args.first() else { return false };

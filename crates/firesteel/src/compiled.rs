@@ -7,12 +7,12 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use firesteel_cpu::Isa;
 use firesteel_driver::stage;
 use firesteel_ir::prim::Prim;
 use firesteel_ir::trace::Trace;
 use firesteel_ir::{Arg, Atom, Bindings, BrokenIr, DType, Element, Size, SourceLoc, Symbol};
 use firesteel_runtime::Executable;
+use firesteel_target::Target;
 use rustc_hash::FxHashMap;
 
 use crate::error::{Error, Result, guarded};
@@ -202,19 +202,20 @@ impl Code {
         graph.overwrites.extend(tracked.collect::<Vec<_>>());
         graph.outputs.drain(..graph.outputs.len() - trace.outputs.len());
         let written = graph.overwrites.iter().map(|&(at, _)| at).collect();
+        let target = Target::host();
         let graph = stage("differentiate", || firesteel_autograd::expand_gradients(&graph));
-        let primitives = graph.and_then(|graph| firesteel_driver::lower("graph", &graph, Default::default(), false));
+        let primitives = graph.and_then(|graph| firesteel_driver::lower("graph", &graph, Default::default(), &target));
         let primitives = primitives.map_err(Error::compiling)?;
         // A derivative may call the library. What runs must not depend on which routines this processor has.
         for node in primitives.nodes.values() {
             if let Prim::Call(call) = &node.prim
                 && Operator::of(call).is_none()
             {
-                return Err(Error::needs_pytorch(&call.op, &call.loc));
+                return Err(Error::needs_pytorch(call.op, &call.loc));
             }
         }
         let program = firesteel_driver::schedule(&primitives, &[]).map_err(Error::compiling)?;
-        let executable = Executable::load(program, Isa::preferred(), |call, _| {
+        let executable = Executable::load(program, &target, |call, _| {
             Operator::of(call).ok_or_else(|| BrokenIr(format!("scheduling added a call of {}", call.op)).into())
         });
         let executable = executable.map_err(Error::compiling)?;

@@ -62,8 +62,8 @@ impl Error {
         Self::Invalid(format!("{message}{}", place(loc)))
     }
 
-    pub(crate) fn needs_pytorch(operator: &str, loc: &SourceLoc) -> Self {
-        Self::NeedsPyTorch { operator: operator.into(), place: place(loc) }
+    pub(crate) fn needs_pytorch(operator: impl std::fmt::Display, loc: &SourceLoc) -> Self {
+        Self::NeedsPyTorch { operator: operator.to_string(), place: place(loc) }
     }
 
     pub(crate) fn compiling(error: CompileError) -> Self {

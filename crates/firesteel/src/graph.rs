@@ -134,8 +134,8 @@ impl Graph {
         foreign?;
         let (op, is_in_place) = names::resolve(operator, &args, &loc)?;
         let results = self.recorder.attempt(|recorder| match is_in_place {
-            true => recorder.call_in_place(&op, args, &loc).map(|target| vec![Some(target)]),
-            false => recorder.call(&op, args, true, &loc),
+            true => recorder.call_in_place(op, args, &loc).map(|target| vec![Some(target)]),
+            false => recorder.call(op, args, true, &loc),
         })?;
         Ok(results.into_iter().flatten().map(|tensor| self.value(tensor)).collect())
     }

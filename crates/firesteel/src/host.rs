@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use firesteel_cpu::ThreadPool;
-use firesteel_ir::{Arg, Bindings, Call, DType, Scalar, SourceLoc};
+use firesteel_ir::{Arg, Bindings, Call, DType, Scalar, SourceLoc, aten};
 use firesteel_runtime::plain::{Library, Tensor};
 use firesteel_runtime::{Resolved, RunError};
 
@@ -66,11 +66,11 @@ impl Operator {
     pub fn of<T>(call: &Call<T>) -> Option<Resolved<Self>> {
         let factor =
             |at: usize| if let Some(Arg::Scalar(factor)) = call.args.get(at) { factor.clone() } else { 1.into() };
-        match (&*call.op, &call.args[..]) {
+        match (call.op, &call.args[..]) {
             (op, _) if PRODUCTS.contains(&op) => {
                 Some(Resolved::Fills(Self::Product { alpha: factor(4), beta: factor(3) }))
             }
-            ("aten._assert_scalar.default", [Arg::Scalar(holds), Arg::Str(message)]) => {
+            (aten::_assert_scalar, [Arg::Scalar(holds), Arg::Str(message)]) => {
                 let (holds, message, loc) = (holds.clone(), message.to_string(), call.loc.clone());
                 Some(Resolved::Returns(Self::Assertion { holds, message, loc }))
             }

@@ -4,14 +4,15 @@
 //! and gradients are taken only where they are asked for.
 
 use cranelift_entity::EntitySet;
-use firesteel_autograd::{GRADIENTS, passes_gradient};
 use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
-use firesteel_ir::{Arg, Call, DType, Device, Outcome, Size, SourceLoc, TensorType, contiguous_strides};
+use firesteel_ir::{
+    Arg, Call, DType, Device, OpId, Outcome, Size, SourceLoc, TensorType, aten, builtin, contiguous_strides,
+};
 
 use crate::check::{check_call, check_type};
 use crate::defaults::fill_defaults;
 use crate::error::{Error, Result};
-use crate::names::short;
+use crate::names::reads_storage;
 
 #[derive(Clone, Debug, Default)]
 pub struct Recorder {
@@ -39,22 +40,22 @@ impl Recorder {
     /// Records an operator that writes to no argument. Gradients pass it if it is `tracked`.
     pub fn call(
         &mut self,
-        op: &str,
+        op: OpId,
         mut args: Vec<Arg<Tensor>>,
         tracked: bool,
         loc: &SourceLoc,
     ) -> Result<Vec<Option<Tensor>>> {
         fill_defaults(op, &mut args);
-        let may_copy = op == "aten.reshape.default";
-        let is_reshape = may_copy || matches!(op, "aten._unsafe_view.default" | "aten._reshape_alias.default");
-        let op = if is_reshape { "aten.view.default" } else { op };
+        let may_copy = op == aten::reshape;
+        let is_reshape = may_copy || matches!(op, aten::_unsafe_view | aten::_reshape_alias);
+        let op = if is_reshape { aten::view } else { op };
         let types: Vec<_> = args.iter().map(|arg| arg.map(&mut |&tensor| self.ty(tensor).clone())).collect();
         let checked = check_call(op, &types, loc)?;
         let first = if let Some(&Arg::Tensor(first)) = args.first() { Some(first) } else { None };
-        if short(op).starts_with("as_strided") && first.is_some_and(|base| self.views.contains(base)) {
+        if reads_storage(op) && first.is_some_and(|base| self.views.contains(base)) {
             return Err(Error::invalid(format!("{op} takes no view: clone it first"), loc));
         }
-        let tracked = tracked && passes_gradient(op);
+        let tracked = tracked && !firesteel_ops::facts(op).stops_gradient;
         let mut geometries = Vec::new();
         if checked.is_view {
             let only = Call::new(op, args.clone(), SourceLoc::default()).operands().len() == 1;
@@ -65,7 +66,7 @@ impl Recorder {
                     args[0] = Arg::Tensor(self.contiguous_copy(base, loc));
                     return self.call(op, args, tracked, loc);
                 }
-                None if op == "aten.view.default" => {
+                None if op == aten::view => {
                     let message = format!("no view of {} has these sizes: use reshape, which copies", self.ty(base));
                     return Err(Error::invalid(message, loc));
                 }
@@ -83,7 +84,7 @@ impl Recorder {
         let call = Call { results: outcomes, effect: checked.effect, ..Call::new(op, args, loc.clone()) };
         if checked.is_view {
             self.views.extend(results.iter().flatten().copied());
-            self.trace.statements.push(Statement::View { call, grad_enabled: tracked || short(op) == "detach" });
+            self.trace.statements.push(Statement::View { call, grad_enabled: tracked || op == aten::detach });
         } else {
             self.push(call);
         }
@@ -91,11 +92,11 @@ impl Recorder {
     }
 
     /// Records `op`, and the write of its result to its first argument.
-    pub fn call_in_place(&mut self, op: &str, args: Vec<Arg<Tensor>>, loc: &SourceLoc) -> Result<Tensor> {
+    pub fn call_in_place(&mut self, op: OpId, args: Vec<Arg<Tensor>>, loc: &SourceLoc) -> Result<Tensor> {
         let refuse = |problem: &str| Err(Error::invalid(format!("{op} cannot run in place: {problem}"), loc));
         let Some(&Arg::Tensor(target)) = args.first() else { return refuse("its first argument is no tensor") };
         let reads: Vec<_> = Call::new(op, args.clone(), SourceLoc::default()).operands().into_iter().copied().collect();
-        if let ("copy", &[_, source]) = (short(op), &reads[..]) {
+        if let (aten::copy, &[_, source]) = (op, &reads[..]) {
             return self.write(target, source, vec![source], true, true, loc).map(|()| target);
         }
         let [Some(source)] = self.call(op, args, true, loc)?[..] else { return refuse("it has several results") };
@@ -106,7 +107,7 @@ impl Recorder {
         } else if to.rank() != from.rank() || kind(from.dtype) > kind(to.dtype) {
             return refuse(&format!("its result, {from}, does not fit {to}"));
         }
-        let exclusive = !matches!(short(op), "fill" | "zero");
+        let exclusive = !matches!(op, aten::fill::Scalar | aten::fill::Tensor | aten::zero);
         self.write(target, source, reads, true, exclusive, loc).map(|()| target)
     }
 
@@ -126,7 +127,7 @@ impl Recorder {
         if !reads.contains(&source) && to.rank() == from.rank() && to.sizes.iter().zip(&from.sizes).any(differ) {
             return Err(Error::invalid(format!("a result of {from} cannot be written to {to}"), loc));
         }
-        check_call("aten.copy.default", &[Arg::Tensor(to.clone()), Arg::Tensor(from.clone())], loc)?;
+        check_call(aten::copy, &[Arg::Tensor(to.clone()), Arg::Tensor(from.clone())], loc)?;
         let loc = loc.clone();
         self.trace.statements.push(Statement::Write { target, source, tracked, counted: true, exclusive, reads, loc });
         Ok(())
@@ -146,7 +147,7 @@ impl Recorder {
             gradients.push(self.define(ty, Size::ZERO, true));
         }
         let positions: Vec<Size> = positions.iter().map(|&at| (at as i64).into()).collect();
-        let call = Call::new(GRADIENTS, vec![Arg::Tensor(loss), Arg::sizes(&positions)], loc.clone());
+        let call = Call::new(builtin::gradients, vec![Arg::Tensor(loss), Arg::sizes(&positions)], loc.clone());
         self.push(Call { results: gradients.iter().copied().map(Outcome::Tensor).collect(), ..call });
         Ok(gradients)
     }
@@ -155,7 +156,7 @@ impl Recorder {
         let ty = TensorType::contiguous(self.ty(tensor).dtype, Device::Cpu, self.ty(tensor).sizes.clone());
         let copy = self.define(ty, Size::ZERO, true);
         let args = vec![Arg::Tensor(tensor), Arg::Named("contiguous_format".into())];
-        self.push(Call { results: vec![Outcome::Tensor(copy)], ..Call::new("aten.clone.default", args, loc.clone()) });
+        self.push(Call { results: vec![Outcome::Tensor(copy)], ..Call::new(aten::clone, args, loc.clone()) });
         copy
     }
 

@@ -3,13 +3,14 @@
 //! That is how a text is checked, as the types in it are only claims, and how a graph is checked at the sizes of a run.
 
 use cranelift_entity::{EntityRef, SecondaryMap};
-use firesteel_autograd::GRADIENTS;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::trace::{Statement, Tensor, Trace};
-use firesteel_ir::{Arg, Atom, Call, Outcome, Scalar, ScalarKind, Size, SourceLoc, Symbol, TensorType};
+use firesteel_ir::{
+    Arg, Atom, Call, OpId, Outcome, Scalar, ScalarKind, Size, SourceLoc, Symbol, TensorType, aten, builtin,
+};
 
 use crate::error::{Error, Result};
-use crate::names::short;
+use crate::names::reads_storage;
 use crate::record::Recorder;
 
 pub struct Replay<'a, T: EntityRef> {
@@ -73,13 +74,13 @@ impl<'a, T: EntityRef> Replay<'a, T> {
     }
 
     /// `original` gives a tensor's type, and whether it requires grad.
-    fn call<'t>(&mut self, op: &str, call: &Call<T>, original: impl Fn(T) -> (&'t TensorType, bool)) -> Result<()> {
+    fn call<'t>(&mut self, op: OpId, call: &Call<T>, original: impl Fn(T) -> (&'t TensorType, bool)) -> Result<()> {
         let (args, loc) = (call.args.iter().map(|arg| self.arg(arg)).collect::<Result<Vec<_>>>()?, &call.loc);
         let any_grad = |tensors: Vec<&T>| tensors.into_iter().any(|&tensor| original(tensor).1);
         let tracked = any_grad(call.tensor_results().collect()) || !any_grad(call.operands());
         let results = match (op, &args[..]) {
             _ if !call.writes.is_empty() => return Err(Error::needs_pytorch(op, loc)),
-            (GRADIENTS, [Arg::Tensor(loss), Arg::List(positions)]) => {
+            (builtin::gradients, [Arg::Tensor(loss), Arg::List(positions)]) => {
                 let position = |arg: &Arg<Tensor>| match arg {
                     Arg::Scalar(Scalar::Int(at)) => at.as_const().map_or(usize::MAX, |at| at as usize),
                     _ => usize::MAX,
@@ -128,7 +129,7 @@ impl Replay<'_, Tensor> {
         for statement in &trace.statements {
             match statement {
                 Statement::Compute { call, .. } | Statement::View { call, .. } => {
-                    self.call(&call.op, call, original)?;
+                    self.call(call.op, call, original)?;
                     match (statement, self.recorder.trace.statements.last_mut()) {
                         (Statement::View { grad_enabled, .. }, Some(Statement::View { grad_enabled: own, .. })) => {
                             *own &= *grad_enabled;
@@ -171,11 +172,11 @@ impl Replay<'_, firesteel_ir::graph::Value> {
                 self.done += 1;
                 continue;
             }
-            if let Some(&&storage) = call.operands().first().filter(|_| short(&call.op).starts_with("as_strided")) {
+            if let Some(&&storage) = call.operands().first().filter(|_| reads_storage(call.op)) {
                 self.copies[storage] = Some(self.recorder.contiguous_copy(self.copy_of(storage)?, &call.loc));
             }
-            let is_reshape = matches!(&*call.op, "aten.view.default" | "aten._unsafe_view.default");
-            self.call(if is_reshape { "aten.reshape.default" } else { &call.op }, call, original)?;
+            let is_reshape = matches!(call.op, aten::view | aten::_unsafe_view);
+            self.call(if is_reshape { aten::reshape } else { call.op }, call, original)?;
             self.done += 1;
         }
         let inputs: Vec<_> = self.recorder.inputs().collect();

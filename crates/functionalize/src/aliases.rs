@@ -5,7 +5,8 @@ use std::ops::Index;
 use cranelift_entity::{EntitySet, PrimaryMap, SecondaryMap};
 use firesteel_ir::graph::Value;
 use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
-use firesteel_ir::{Arg, Call, CompileError, TensorType};
+use firesteel_ir::{Arg, Call, CompileError, TensorType, aten};
+use firesteel_ops::{Aliasing, facts};
 
 use crate::inverse::Inverse;
 use crate::{geometry, strided, unsupported};
@@ -89,7 +90,7 @@ pub enum ViewKind {
 impl View<'_> {
     /// Whether its elements are chosen from the storage rather than from the parent.
     pub fn is_strided(&self) -> bool {
-        &*self.call.op == "aten.as_strided.default"
+        self.call.op == aten::as_strided
     }
 
     pub fn passes_gradient(&self) -> bool {
@@ -99,7 +100,7 @@ impl View<'_> {
     /// Its call as the pure graph spells it, where there are no version counters.
     pub fn pure_call(&self, operand: Value) -> Call<Value> {
         let call = self.call.with_operands(|_| operand);
-        if self.kind == ViewKind::Data { Call { op: "aten.detach.default".into(), ..call } } else { call }
+        if self.kind == ViewKind::Data { Call { op: aten::detach, ..call } } else { call }
     }
 }
 
@@ -201,13 +202,13 @@ impl<'t> Aliases<'t> {
             return Err(unsupported(&format!("{}, a view that depends on a second tensor", call.op), &call.loc));
         };
         let from = self[parent].clone();
-        let kind = match &*call.op {
-            "aten.detach.default" | "aten.view.dtype" => ViewKind::Detached,
-            "aten.data.default" => ViewKind::Data,
-            op if op.contains("unsafe_") => ViewKind::Unsafe,
-            _ => ViewKind::Ordinary,
+        let kind = match facts(call.op).aliasing {
+            Aliasing::Detached => ViewKind::Detached,
+            Aliasing::Data => ViewKind::Data,
+            Aliasing::Unsafe => ViewKind::Unsafe,
+            Aliasing::View | Aliasing::Fresh => ViewKind::Ordinary,
         };
-        let is_sign = matches!(&*call.op, "aten._conj.default" | "aten._neg_view.default");
+        let is_sign = matches!(call.op, aten::_conj | aten::_neg_view);
         let mut inverses = Inverse::of_results(trace, call, &from.info.ty).unwrap_or_default().into_iter();
         let first_piece = call.tensor_results().next().copied().filter(|_| call.results.len() > 1 && !from.overlaps);
         for (result, &tensor) in call.results.iter().enumerate().filter_map(|(at, r)| Some((at, r.tensor()?))) {

@@ -5,7 +5,7 @@ use cranelift_entity::{EntitySet, SecondaryMap};
 use firesteel_ir::boundary::{Argument, ArgumentWrite, Boundary, Source, Visible, VisibleTensor};
 use firesteel_ir::graph::Value;
 use firesteel_ir::trace::{Tensor, Trace};
-use firesteel_ir::{Arg, Call, CompileError};
+use firesteel_ir::{Arg, Call, CompileError, aten};
 
 use crate::aliases::{Aliases, ViewKind};
 use crate::memory::Memory;
@@ -145,7 +145,7 @@ impl Exit<'_, '_> {
         let mut made = self.boundary.visible.push(VisibleTensor { source, value: None });
         let (ty, offset) = (&place.info.ty, Arg::Scalar(place.info.offset.clone().into()));
         let cut = [Arg::sizes(&ty.sizes), Arg::sizes(&ty.strides), offset];
-        for (op, args) in [("aten.as_strided.default", &cut[..]), ("aten._unsafe_view.default", &cut[..1])] {
+        for (op, args) in [(aten::as_strided, &cut[..]), (aten::_unsafe_view, &cut[..1])] {
             let call = Call::new(op, [&[Arg::Tensor(made)], args].concat(), self.memory.emit.loc.clone());
             let source = Source::View { call, result: 0, grad_enabled: true };
             made = self.boundary.visible.push(VisibleTensor { source, value: None });

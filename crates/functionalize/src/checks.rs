@@ -4,7 +4,8 @@
 //! result depends on the order of its own loops, so such a write is not compiled.
 
 use firesteel_ir::trace::{Tensor, TensorInfo};
-use firesteel_ir::{Arg, Call, Compare, CompileError, Effect, ErrorKind, Scalar, ScalarOp, Size};
+use firesteel_ir::{Arg, Call, Compare, CompileError, Effect, ErrorKind, Scalar, ScalarOp, Size, aten};
+use firesteel_ops::{Placement, facts};
 
 use crate::aliases::Aliases;
 use crate::emit::Emitter;
@@ -21,14 +22,6 @@ fn refuse(emit: &Emitter, message: String) -> CompileError {
     CompileError::Refused { kind: ErrorKind::Runtime, message, loc: emit.loc.clone() }
 }
 
-/// Operators whose result has one value everywhere.
-const FILLS: &[&str] = &["fill", "zero", "full", "full_like", "zeros", "zeros_like"];
-/// Operators that move elements about, and so refuse even an operand that coincides with what they write. The first
-/// operand of an update is what it writes.
-const UPDATES: &[&str] =
-    &["index_put", "index_add", "index_copy", "index_reduce", "put", "scatter", "scatter_add", "scatter_reduce"];
-const LOOKUPS: &[&str] = &["index", "index_select", "gather", "take", "masked_select", "cat"];
-
 pub fn check_write(
     emit: &mut Emitter,
     aliases: &Aliases,
@@ -38,11 +31,7 @@ pub fn check_write(
     reads: &[Tensor],
 ) -> Result<(), CompileError> {
     let (to, from) = (&aliases[target], &aliases[source]);
-    let is_made_by = |names: &[&str]| {
-        from.producer
-            .and_then(|call| call.op.strip_prefix("aten.")?.split('.').next())
-            .is_some_and(|op| names.contains(&op))
-    };
+    let placement = from.producer.map_or(Placement::Unknown, |call| facts(call.op).placement);
     if exclusive {
         check_target(emit, &to.info)?;
     }
@@ -50,14 +39,16 @@ pub fn check_write(
     for &read in reads.iter().filter(|&read| *read != target && sharing(read)) {
         check_read(emit, &to.info, &aliases[read].info, true)?;
     }
-    if let Some(call) =
-        from.producer.filter(|_| !reads.contains(&source) && (is_made_by(UPDATES) || is_made_by(LOOKUPS)))
-    {
-        for &read in call.operands().into_iter().skip(is_made_by(UPDATES).into()).filter(|read| sharing(read)) {
+    // What moves elements about refuses even an operand that coincides with what it writes, but for a scatter's first.
+    let moves = matches!(placement, Placement::Gather | Placement::Scatter);
+    if let Some(call) = from.producer.filter(|_| moves && !reads.contains(&source)) {
+        for &read in
+            call.operands().into_iter().skip(usize::from(placement == Placement::Scatter)).filter(|read| sharing(read))
+        {
             check_read(emit, &to.info, &aliases[read].info, false)?;
         }
     }
-    if to.overlaps && from.info.ty.numel() != 1 && !(is_made_by(FILLS) && aliases.is_temporary(source)) {
+    if to.overlaps && from.info.ty.numel() != 1 && !(placement == Placement::Fill && aliases.is_temporary(source)) {
         return Err(unsupported("a write of different values to elements that share memory", &emit.loc));
     }
     Ok(())
@@ -74,7 +65,7 @@ pub fn check_history(emit: &Emitter, aliases: &Aliases, target: Tensor, tracked:
 
 /// A custom operator writes to private copies, so it would not see one of its writes through another operand.
 pub fn check_private_copies(aliases: &Aliases, call: &Call<Tensor>) -> Result<(), CompileError> {
-    if call.writes.is_empty() || call.op.starts_with("aten.") {
+    if call.writes.is_empty() || call.op.is_aten() {
         return Ok(());
     }
     let places: Vec<_> = call.operands().into_iter().map(|&operand| &aliases[operand]).collect();
@@ -130,7 +121,7 @@ pub fn require(emit: &mut Emitter, allowed: Scalar, message: String) -> Result<(
         Scalar::Bool(false) => return Err(refuse(emit, message)),
         _ => {
             let args = vec![Arg::Scalar(allowed), Arg::Str(message.into())];
-            let check = Call::new("aten._assert_scalar.default", args, emit.loc.clone());
+            let check = Call::new(aten::_assert_scalar, args, emit.loc.clone());
             emit.push(Call { effect: Effect::Checked, ..check }, Vec::new());
         }
     }

@@ -7,18 +7,7 @@ use std::collections::BTreeMap;
 
 use firesteel_ir::graph::Value;
 use firesteel_ir::{Arg, Call, Commit, Effect, ScalarKind};
-
-/// These are ordered because they bind a symbol, and accept any tensor that they were recorded with.
-const READS: [&str; 2] = ["aten._local_scalar_dense.default", "aten.item.default"];
-/// These are ordered because they draw. They fail only for a rate that is no probability.
-const DRAWS: [&str; 6] = [
-    "aten.rand.default",
-    "aten.randn.default",
-    "aten.rand_like.default",
-    "aten.randn_like.default",
-    "aten.bernoulli_.float",
-    "aten.native_dropout.default",
-];
+use firesteel_ops::{Refusal, facts};
 
 /// The latest write to each input that is not yet committed, by its position.
 #[derive(Default)]
@@ -45,7 +34,10 @@ fn may_fail(call: &Call<Value>) -> bool {
     match call.effect {
         Effect::Pure => false,
         Effect::Checked => true,
-        Effect::Ordered if DRAWS.contains(&&*call.op) => !call.args.iter().all(is_sound),
-        Effect::Ordered => !READS.contains(&&*call.op),
+        Effect::Ordered => match facts(call.op).refusal {
+            Refusal::Anything => true,
+            Refusal::BadRate => !call.args.iter().all(is_sound),
+            Refusal::Nothing => false,
+        },
     }
 }

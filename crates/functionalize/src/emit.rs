@@ -1,7 +1,7 @@
 //! Appends nodes whose types are already known. `flows` says whether gradients pass through the new node.
 
 use firesteel_ir::graph::{Graph, Node, NodeId, Value};
-use firesteel_ir::{Arg, Call, Outcome, Size, SourceLoc, TensorType};
+use firesteel_ir::{Arg, Call, OpId, Outcome, Size, SourceLoc, TensorType, aten, builtin};
 
 use crate::commits::Pending;
 
@@ -42,34 +42,34 @@ impl Emitter {
     }
 
     /// `op(operand, *args)`.
-    pub fn unary(&mut self, op: &str, operand: Value, mut args: Vec<Arg<Value>>, ty: TensorType, flows: bool) -> Value {
+    pub fn unary(&mut self, op: OpId, operand: Value, mut args: Vec<Arg<Value>>, ty: TensorType, flows: bool) -> Value {
         args.insert(0, Arg::Tensor(operand));
         self.call(Call::new(op, args, self.loc.clone()), ty, flows)
     }
 
     /// `op(base, source, *args)`, which is shaped like `base`.
-    pub fn update(&mut self, op: &str, base: Value, source: Value, mut args: Vec<Arg<Value>>, flows: bool) -> Value {
+    pub fn update(&mut self, op: OpId, base: Value, source: Value, mut args: Vec<Arg<Value>>, flows: bool) -> Value {
         args.insert(0, Arg::Tensor(source));
         self.unary(op, base, args, self.graph.ty(base).densified(), flows)
     }
 
     pub fn zeros(&mut self, ty: TensorType) -> Value {
         let args = vec![Arg::sizes(&ty.sizes), Arg::DType(ty.dtype), Arg::None, Arg::Device(ty.device)];
-        self.call(Call::new("aten.zeros.default", args, self.loc.clone()), ty, false)
+        self.call(Call::new(aten::zeros, args, self.loc.clone()), ty, false)
     }
 
     pub fn detach(&mut self, value: Value) -> Value {
         if !self.requires_grad(value) {
             return value;
         }
-        self.unary("aten.detach.default", value, Vec::new(), self.graph.ty(value).clone(), false)
+        self.unary(aten::detach, value, Vec::new(), self.graph.ty(value).clone(), false)
     }
 
     /// `value`, which passes no gradient, with the history of `path` if that has one.
     pub fn graft(&mut self, value: Value, path: Option<Value>) -> Value {
         match path.filter(|&path| self.requires_grad(path)) {
             Some(path) => {
-                self.unary("firesteel.graft", value, vec![Arg::Tensor(path)], self.graph.ty(value).clone(), true)
+                self.unary(builtin::graft, value, vec![Arg::Tensor(path)], self.graph.ty(value).clone(), true)
             }
             None => value,
         }
@@ -80,6 +80,6 @@ impl Emitter {
         if self.graph.ty(value) == ty || !crate::geometry::is_dense(ty) {
             return value;
         }
-        self.unary("aten.clone.default", value, Vec::new(), ty.clone(), self.requires_grad(value))
+        self.unary(aten::clone, value, Vec::new(), ty.clone(), self.requires_grad(value))
     }
 }

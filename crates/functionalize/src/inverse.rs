@@ -2,7 +2,7 @@
 
 use firesteel_ir::graph::Value;
 use firesteel_ir::trace::{Tensor, Trace};
-use firesteel_ir::{Arg, Call, Scalar, Size, TensorType};
+use firesteel_ir::{Arg, Call, OpId, Scalar, Size, TensorType, aten};
 
 use crate::emit::{Emitter, int, size};
 
@@ -10,9 +10,9 @@ use crate::emit::{Emitter, int, size};
 #[derive(Clone, Debug)]
 pub enum Inverse {
     /// The view has all the parent's elements, and this call on it gives the parent.
-    Whole { op: &'static str, args: Vec<Arg<Value>> },
+    Whole { op: OpId, args: Vec<Arg<Value>> },
     /// The view has some of them: `read` takes it out and `scatter` puts it back, both with `args`.
-    Part { read: &'static str, scatter: &'static str, args: Vec<Arg<Value>> },
+    Part { read: OpId, scatter: OpId, args: Vec<Arg<Value>> },
 }
 
 impl Inverse {
@@ -25,18 +25,18 @@ impl Inverse {
         let args = || call.with_operands(|_| Value::from_u32(0)).args.split_off(1);
         let dim_at = |at: usize| call.args.get(at).map_or(Some(0), |arg| dimension(arg, parent.rank()));
         let whole = |op, args| Some(vec![Self::Whole { op, args }]);
-        let reshape = || whole("aten.view.default", vec![Arg::sizes(&parent.sizes)]);
-        match &*call.op {
-            "aten.slice.Tensor" => Some(vec![Self::slice(args())]),
-            "aten.select.int" => Some(vec![Self::select(args())]),
-            "aten.diagonal.default" => {
-                let (read, scatter) = ("aten.diagonal.default", "aten.diagonal_scatter.default");
+        let reshape = || whole(aten::view, vec![Arg::sizes(&parent.sizes)]);
+        match call.op {
+            aten::slice::Tensor => Some(vec![Self::slice(args())]),
+            aten::select::int => Some(vec![Self::select(args())]),
+            aten::diagonal => {
+                let (read, scatter) = (aten::diagonal, aten::diagonal_scatter);
                 Some(vec![Self::Part { read, scatter, args: args() }])
             }
-            "aten.split.Tensor"
-            | "aten.split_with_sizes.default"
-            | "aten.unsafe_split.Tensor"
-            | "aten.unsafe_split_with_sizes.default" => {
+            aten::split::Tensor
+            | aten::split_with_sizes
+            | aten::unsafe_split::Tensor
+            | aten::unsafe_split_with_sizes => {
                 let (dim, mut end) = (dim_at(2)?, Size::ZERO);
                 let piece = |ty: &&TensorType| {
                     let start = end.clone();
@@ -45,44 +45,44 @@ impl Inverse {
                 };
                 results.iter().map(piece).collect()
             }
-            "aten.unbind.int" => {
+            aten::unbind::int => {
                 let dim = dim_at(1)?;
                 Some((0..results.len()).map(|at| Self::select(vec![int(dim), int(at)])).collect())
             }
-            "aten.permute.default" => {
+            aten::permute => {
                 let Some(Arg::List(dims)) = call.args.get(1) else { return None };
                 let dims = dims.iter().map(|dim| dimension(dim, parent.rank())).collect::<Option<Vec<_>>>()?;
-                whole("aten.permute.default", vec![inverse_permutation(&dims)])
+                whole(aten::permute, vec![inverse_permutation(&dims)])
             }
-            "aten.t.default" => whole("aten.t.default", args()),
-            "aten.transpose.int" => whole("aten.transpose.int", args()),
-            "aten._conj.default" => whole("aten._conj.default", args()),
-            "aten._neg_view.default" => whole("aten._neg_view.default", args()),
-            "aten.view_as_real.default" => whole("aten.view_as_complex.default", args()),
-            "aten.view_as_complex.default" => whole("aten.view_as_real.default", args()),
-            "aten.view.dtype" => whole("aten.view.dtype", vec![Arg::DType(parent.dtype)]),
-            "aten.view.default"
-            | "aten._unsafe_view.default"
-            | "aten._reshape_alias.default"
-            | "aten.unsqueeze.default"
-            | "aten.squeeze.default"
-            | "aten.squeeze.dim"
-            | "aten.squeeze.dims"
-            | "aten.alias.default"
-            | "aten.detach.default"
-            | "aten.data.default"
-            | "aten.lift_fresh.default" => reshape(),
-            "aten.expand.default" if results.first()?.numel() == parent.numel() => reshape(),
+            aten::t => whole(aten::t, args()),
+            aten::transpose::int => whole(aten::transpose::int, args()),
+            aten::_conj => whole(aten::_conj, args()),
+            aten::_neg_view => whole(aten::_neg_view, args()),
+            aten::view_as_real => whole(aten::view_as_complex, args()),
+            aten::view_as_complex => whole(aten::view_as_real, args()),
+            aten::view::dtype => whole(aten::view::dtype, vec![Arg::DType(parent.dtype)]),
+            aten::view
+            | aten::_unsafe_view
+            | aten::_reshape_alias
+            | aten::unsqueeze
+            | aten::squeeze
+            | aten::squeeze::dim
+            | aten::squeeze::dims
+            | aten::alias
+            | aten::detach
+            | aten::data
+            | aten::lift_fresh => reshape(),
+            aten::expand if results.first()?.numel() == parent.numel() => reshape(),
             _ => None,
         }
     }
 
     fn slice(args: Vec<Arg<Value>>) -> Self {
-        Self::Part { read: "aten.slice.Tensor", scatter: "aten.slice_scatter.default", args }
+        Self::Part { read: aten::slice::Tensor, scatter: aten::slice_scatter, args }
     }
 
     fn select(args: Vec<Arg<Value>>) -> Self {
-        Self::Part { read: "aten.select.int", scatter: "aten.select_scatter.default", args }
+        Self::Part { read: aten::select::int, scatter: aten::select_scatter, args }
     }
 }
 
@@ -91,7 +91,7 @@ impl Emitter {
     pub fn flatten(&mut self, mut value: Value, ty: &TensorType, flows: bool) -> Value {
         if !ty.is_contiguous() {
             let dims = Arg::List(ty.order().into_iter().map(int).collect());
-            value = self.unary("aten.permute.default", value, vec![dims], in_memory_order(ty), flows);
+            value = self.unary(aten::permute, value, vec![dims], in_memory_order(ty), flows);
         }
         self.reshape(value, TensorType::contiguous(ty.dtype, ty.device, vec![ty.numel()]), flows)
     }
@@ -102,14 +102,14 @@ impl Emitter {
             return self.reshape(flat, ty.clone(), flows);
         }
         let ordered = self.reshape(flat, in_memory_order(ty), flows);
-        self.unary("aten.permute.default", ordered, vec![inverse_permutation(&ty.order())], ty.clone(), flows)
+        self.unary(aten::permute, ordered, vec![inverse_permutation(&ty.order())], ty.clone(), flows)
     }
 
     fn reshape(&mut self, value: Value, ty: TensorType, flows: bool) -> Value {
         if *self.graph.ty(value) == ty && self.requires_grad(value) == flows {
             return value;
         }
-        self.unary("aten.view.default", value, vec![Arg::sizes(&ty.sizes)], ty, flows)
+        self.unary(aten::view, value, vec![Arg::sizes(&ty.sizes)], ty, flows)
     }
 }
 

@@ -6,7 +6,7 @@ use cranelift_entity::SecondaryMap;
 use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, NodeId, Value};
 use firesteel_ir::program::Window;
 use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
-use firesteel_ir::{Arg, Call, Commit, CompileError, SourceLoc, Stamp, WriteThrough};
+use firesteel_ir::{Arg, Call, Commit, CompileError, SourceLoc, Stamp, WriteThrough, aten};
 
 use crate::aliases::{Aliases, ViewKind};
 use crate::memory::Memory;
@@ -88,7 +88,7 @@ impl Pass<'_> {
             Some((result, window)) => {
                 let TensorInfo { ty, requires_grad, .. } = &aliases[result].info;
                 let value = strided::compute(&mut self.memory, call, window, *requires_grad, derivative)?;
-                let value = self.memory.emit.unary("aten.clone.default", value, Vec::new(), ty.clone(), *requires_grad);
+                let value = self.memory.emit.unary(aten::clone, value, Vec::new(), ty.clone(), *requires_grad);
                 self.memory.hold(result, value);
             }
             None => {
@@ -163,7 +163,7 @@ impl Pass<'_> {
     /// A custom operator may fail after it has written, and eager has moved the versions before it runs.
     fn begin_writes(&mut self, call: &Call<Tensor>) -> Vec<WriteThrough> {
         let (aliases, operands, mut through) = (self.aliases, call.operands(), Vec::new());
-        for &operand in call.writes.iter().filter(|_| !call.op.starts_with("aten.")) {
+        for &operand in call.writes.iter().filter(|_| !call.op.is_aten()) {
             let target = &aliases[*operands[operand]];
             let (TensorInfo { ty, offset, .. }, root) = (&target.info, &aliases[target.root].info);
             self.commit(*operands[operand], 1);
@@ -205,7 +205,7 @@ impl Pass<'_> {
             if ty.numel() != self.aliases[to.base].info.ty.numel() {
                 old = self.memory.emit.detach(old);
             }
-            new = self.memory.emit.update("aten.copy.default", old, new, Vec::new(), flows);
+            new = self.memory.emit.update(aten::copy, old, new, Vec::new(), flows);
         }
         self.memory.write(target, new)
     }

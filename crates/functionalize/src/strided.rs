@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, Value};
 use firesteel_ir::trace::{Tensor, TensorInfo};
-use firesteel_ir::{Arg, Call, CompileError, Scalar, Size, TensorType};
+use firesteel_ir::{Arg, Call, CompileError, Scalar, Size, TensorType, aten, builtin};
 
 use crate::aliases::Aliases;
 use crate::memory::Memory;
@@ -12,9 +12,9 @@ use crate::{checks, geometry, unsupported};
 
 /// If `call` is one of the pure forms: its first operand, and the part of that one's storage that the call names.
 pub fn window_of(call: &Call<Tensor>, aliases: &Aliases) -> Option<(Tensor, TensorInfo)> {
-    let (operand, sizes, strides, offset) = match (&*call.op, &call.args[..]) {
-        ("aten.as_strided_copy.default", [Arg::Tensor(operand), sizes, strides, offset])
-        | ("aten.as_strided_scatter.default", [Arg::Tensor(operand), Arg::Tensor(_), sizes, strides, offset]) => {
+    let (operand, sizes, strides, offset) = match (call.op, &call.args[..]) {
+        (aten::as_strided_copy, [Arg::Tensor(operand), sizes, strides, offset])
+        | (aten::as_strided_scatter, [Arg::Tensor(operand), Arg::Tensor(_), sizes, strides, offset]) => {
             (*operand, sizes, strides, offset)
         }
         _ => return None,
@@ -70,7 +70,7 @@ pub fn compute(
         }
     }
     let lists = [vec![value], operands].map(|values| Arg::List(values.into_iter().map(Arg::Tensor).collect()));
-    let (emit, custom) = (&mut memory.emit, Call::new("firesteel.custom", lists.into(), call.loc.clone()));
+    let (emit, custom) = (&mut memory.emit, Call::new(builtin::custom, lists.into(), call.loc.clone()));
     let (node, ty) = (emit.graph.nodes.next_key(), emit.graph.ty(value).clone());
     let value = emit.call(custom, ty, flows);
     emit.graph.nodes[node].derivative = Some(Arc::new(derivative));

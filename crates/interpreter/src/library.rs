@@ -1,6 +1,6 @@
 //! The library calls that the interpreters make without a host: products of matrices.
 
-use firesteel_ir::{Arg, Bindings, BrokenIr, Call, Element, ensure};
+use firesteel_ir::{Arg, Bindings, BrokenIr, Call, Element, aten, ensure};
 
 use crate::{RunError, Tensor};
 
@@ -13,10 +13,10 @@ pub fn matrix_products(call: &Call<&Tensor>, bindings: &mut Bindings) -> Result<
         Some(Arg::Scalar(scalar)) => scalar.evaluate(bindings),
         _ => Ok(Element::bool(true)),
     };
-    let (addend, a, b) = match (&*call.op, &call.operands()[..]) {
-        ("aten.mm.default" | "aten.bmm.default", &[a, b]) => (None, *a, *b),
-        ("aten.addmm.default" | "aten.baddbmm.default", &[addend, a, b]) => (Some(*addend), *a, *b),
-        (op, _) => return Err(RunError::UnknownOperator(op.into())),
+    let (addend, a, b) = match (call.op, &call.operands()[..]) {
+        (aten::mm | aten::bmm, &[a, b]) => (None, *a, *b),
+        (aten::addmm | aten::baddbmm, &[addend, a, b]) => (Some(*addend), *a, *b),
+        (op, _) => return Err(RunError::UnknownOperator(op.to_string())),
     };
     let (beta, alpha) = (factor(3)?, factor(4)?);
     let mismatch = || BrokenIr(format!("{} does not take sizes {:?} and {:?}", call.op, a.sizes, b.sizes));

@@ -214,7 +214,8 @@ mod tests {
         let mut b = Builder::default();
         let x = b.input(ty(DType::F32, &[2, 3]));
         let transposed = b.permute(x, &[1, 0]);
-        let call = Call::new("aten.mm.default", vec![Arg::Tensor(x), Arg::Tensor(transposed)], SourceLoc::default());
+        let call =
+            Call::new(firesteel_ir::aten::mm, vec![Arg::Tensor(x), Arg::Tensor(transposed)], SourceLoc::default());
         let product = *b.call(call, &[Outcome::Tensor(ty(DType::F32, &[2, 2]))])[0].tensor().unwrap();
         let joined = b.concat(1, &[product, x]);
         let sums = b.reduce(Reduction::Sum, joined, &[0]);

@@ -5,12 +5,11 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use crate::{DType, Device, Scalar, Size, SourceLoc, Symbol, WriteThrough};
+use crate::{DType, Device, OpId, Scalar, Size, SourceLoc, Symbol, WriteThrough};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Call<T> {
-    /// The overload as PyTorch spells it, such as `aten.add.Tensor`. Our own few are `firesteel.*`.
-    pub op: Arc<str>,
+    pub op: OpId,
     /// In the schema's order, keyword-only ones included. The recorder fills in every default, and turns a single
     /// integer given for `int[N]` into a list. A call made by the compiler may leave out trailing defaults.
     pub args: Vec<Arg<T>>,
@@ -121,9 +120,9 @@ impl<T> Outcome<T> {
 
 impl<T> Call<T> {
     /// A pure call that has no results yet.
-    pub fn new(op: impl Into<Arc<str>>, args: Vec<Arg<T>>, loc: SourceLoc) -> Self {
+    pub fn new(op: OpId, args: Vec<Arg<T>>, loc: SourceLoc) -> Self {
         let (results, writes, through) = Default::default();
-        Self { op: op.into(), args, results, writes, through, effect: Effect::Pure, grad_enabled: false, loc }
+        Self { op, args, results, writes, through, effect: Effect::Pure, grad_enabled: false, loc }
     }
 
     /// The tensors among the arguments, with lists flattened.
@@ -138,7 +137,7 @@ impl<T> Call<T> {
     /// The same call on other tensors, with no results yet.
     pub fn with_operands<U>(&self, mut convert: impl FnMut(&T) -> U) -> Call<U> {
         let args = self.args.iter().map(|arg| arg.map(&mut convert)).collect();
-        let plain = Call::new(self.op.clone(), args, self.loc.clone());
+        let plain = Call::new(self.op, args, self.loc.clone());
         let (writes, through) = (self.writes.clone(), self.through.clone());
         Call { writes, through, effect: self.effect, grad_enabled: self.grad_enabled, ..plain }
     }

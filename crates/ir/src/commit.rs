@@ -7,9 +7,7 @@
 //! A commit changes no value of the graph, not even that of its input, and a run that succeeds may skip it.
 
 use crate::program::Window;
-use crate::{Arg, Call, Effect, Scalar, SourceLoc};
-
-const OP: &str = "firesteel.commit";
+use crate::{Arg, Call, Effect, Scalar, SourceLoc, builtin};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Commit<T> {
@@ -43,8 +41,10 @@ pub struct WriteThrough {
 impl<T: Copy> Commit<T> {
     /// The commit that a node of a pure graph stands for: `firesteel.commit input, contents, versions, tracked`.
     pub fn of(call: &Call<T>) -> Option<Self> {
-        let (OP, [Arg::Scalar(input), contents, Arg::Scalar(versions), Arg::Scalar(Scalar::Bool(tracked))]) =
-            (&*call.op, &call.args[..])
+        let (
+            builtin::commit,
+            [Arg::Scalar(input), contents, Arg::Scalar(versions), Arg::Scalar(Scalar::Bool(tracked))],
+        ) = (call.op, &call.args[..])
         else {
             return None;
         };
@@ -58,7 +58,7 @@ impl<T: Copy> Commit<T> {
         let Self { input, contents, stamp: Stamp { versions, tracked } } = self;
         let [input, versions] = [input as i64, versions.into()].map(|number| Arg::Scalar(number.into()));
         let args = vec![input, contents.map_or(Arg::None, Arg::Tensor), versions, Arg::Scalar(tracked.into())];
-        Call { effect: Effect::Ordered, ..Call::new(OP, args, loc) }
+        Call { effect: Effect::Ordered, ..Call::new(builtin::commit, args, loc) }
     }
 
     pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Commit<U> {

@@ -5,10 +5,10 @@
 
 use firesteel_ir::{Arg, DType, Device, Scalar, Size, TensorType};
 
-pub(crate) struct Args<T>(pub Vec<Arg<T>>);
+pub struct Args<T>(pub Vec<Arg<T>>);
 
 /// Declines unless `condition` holds.
-pub(crate) fn require(condition: bool) -> Option<()> {
+pub fn require(condition: bool) -> Option<()> {
     condition.then_some(())
 }
 
@@ -22,12 +22,12 @@ pub(crate) fn may_match(a: &[Size], b: &[Size]) -> bool {
     a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.may_equal(b))
 }
 
-pub(crate) fn may_broadcast(from: &[Size], to: &[Size]) -> bool {
+pub fn may_broadcast(from: &[Size], to: &[Size]) -> bool {
     from.len() <= to.len() && from.iter().rev().zip(to.iter().rev()).all(|(a, b)| *a == 1 || a.may_equal(b))
 }
 
 /// `items` with the one at `at` replaced.
-pub(crate) fn replaced<T: Clone>(items: &[T], at: usize, item: impl Into<T>) -> Vec<T> {
+pub fn replaced<T: Clone>(items: &[T], at: usize, item: impl Into<T>) -> Vec<T> {
     let mut items = items.to_vec();
     items[at] = item.into();
     items
@@ -160,7 +160,7 @@ impl<T: Copy> Args<T> {
 }
 
 /// A handle to a tensor in a graph under construction.
-pub(crate) trait Typed: Copy {
+pub trait Typed: Copy {
     fn inspect<R>(self, read: impl FnOnce(&TensorType) -> R) -> R;
 
     fn ty(self) -> TensorType {

@@ -6,7 +6,7 @@
 use std::ops::Deref;
 
 use firesteel_ir::graph::{Graph, NodeId, Value};
-use firesteel_ir::{Arg, Call, CompileError, ErrorKind, Outcome, SourceLoc, TensorType};
+use firesteel_ir::{Arg, Call, CompileError, ErrorKind, OpId, Outcome, SourceLoc, TensorType};
 
 use crate::args::{Args, Typed};
 use crate::infer::{infer, outcomes, types_of};
@@ -98,7 +98,7 @@ pub fn vjp(
         return Ok(vec![None; call.operands().len()]);
     }
     let gradients = Emitter::run(graph, &call.loc, |emitter| {
-        find(&call.op).and_then(|operator| backward(emitter, &call, tangents, wanted).gradients(operator))
+        find(call.op).and_then(|operator| backward(emitter, &call, tangents, wanted).gradients(operator))
     })?;
     let message = || format!("firesteel has no derivative for this call of {}", call.op);
     gradients.ok_or_else(|| CompileError::Unsupported { message: message(), loc: call.loc.clone() })
@@ -145,7 +145,7 @@ fn backward<'a>(
 }
 
 /// Whether [`vjp`] gives eager's gradients for such a call, whichever gradients arrive and whichever are wanted.
-pub fn has_derivative<T>(op: &str, args: &[Arg<T>], type_of: impl Fn(&T) -> TensorType) -> bool {
+pub fn has_derivative<T>(op: OpId, args: &[Arg<T>], type_of: impl Fn(&T) -> TensorType) -> bool {
     let Some(operator) = find(op).filter(|operator| !operator.gradients.is_empty() && !operator.differs_from_eager)
     else {
         return false;

@@ -4,15 +4,14 @@
 
 use std::cell::RefCell;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Rem, Sub};
-use std::sync::Arc;
 
 use firesteel_ir::prim::{Builder, Coord, Prim, Value};
-use firesteel_ir::{Binary, Compare, DType, Element, ElementOp, Reduction, Scalar, Size, TensorType, Unary};
+use firesteel_ir::{Binary, Compare, DType, Element, ElementOp, OpId, Reduction, Scalar, Size, TensorType, Unary};
 
 use crate::args::{Typed, replaced, without};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Expr<'a> {
+pub struct Expr<'a> {
     pub builder: &'a RefCell<Builder>,
     pub value: Value,
 }
@@ -24,7 +23,7 @@ impl Typed for Expr<'_> {
 }
 
 /// An expression, or a number that can stand beside one.
-pub(crate) trait Operand<'a> {
+pub trait Operand<'a> {
     fn beside(self, other: Expr<'a>) -> Expr<'a>;
 
     fn as_expr(&self) -> Option<Expr<'a>> {
@@ -82,8 +81,8 @@ impl<'a> Expr<'a> {
     }
 
     /// The ATen operator that made it.
-    pub fn origin(self) -> Arc<str> {
-        self.builder.borrow().graph().nodes[self.value].op.clone()
+    pub fn origin(self) -> OpId {
+        self.builder.borrow().graph().nodes[self.value].op
     }
 
     pub fn as_const(self) -> Option<Element> {

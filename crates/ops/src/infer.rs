@@ -3,7 +3,7 @@
 use firesteel_ir::graph::{Graph, NodeId, Value};
 use firesteel_ir::prim::{self, Builder, Prim};
 use firesteel_ir::{
-    Arg, BrokenIr, Call, CompileError, DType, Effect, Outcome, SourceLoc, TensorType, contiguous_strides, ensure,
+    Arg, BrokenIr, Call, CompileError, DType, Effect, OpId, Outcome, SourceLoc, TensorType, contiguous_strides, ensure,
 };
 
 use crate::args::{Args, may_match, require};
@@ -31,7 +31,7 @@ struct Trial {
 }
 
 impl Trial {
-    fn run(op: &str, args: &[Arg<TensorType>], known: Known) -> Option<Self> {
+    fn run(op: OpId, args: &[Arg<TensorType>], known: Known) -> Option<Self> {
         let mut builder = Builder::default();
         let args: Vec<_> = args.iter().map(|arg| arg.map(&mut |ty| builder.input(ty.clone()))).collect();
         let results = lower_natively(&mut builder, op, &args, known)?;
@@ -44,7 +44,7 @@ impl Trial {
 
     fn of_call(graph: &Graph, call: &Call<Value>, results: &[Outcome<TensorType>]) -> Option<Self> {
         let known = Known { results: Some(results), writes: !call.writes.is_empty(), ..Known::default() };
-        Self::run(&call.op, &types_of(&call.args, |&value| graph.ty(value).clone()), known)
+        Self::run(call.op, &types_of(&call.args, |&value| graph.ty(value).clone()), known)
     }
 
     /// The types of its operands and its results.
@@ -85,14 +85,14 @@ pub(crate) fn types_of<T>(args: &[Arg<T>], mut type_of: impl FnMut(&T) -> Tensor
 }
 
 /// The types that the operator states for its results, if it does.
-fn stated_types(op: &str, args: &[Arg<TensorType>]) -> Option<Slots<TensorType>> {
+fn stated_types(op: OpId, args: &[Arg<TensorType>]) -> Option<Slots<TensorType>> {
     let rule = find(op)?.types.as_ref()?;
     let mut types = Arg::tensors(args).into_iter();
     rule(&Args(args.iter().map(|arg| arg.map(&mut |_| types.next().expect("one for each operand"))).collect()))
 }
 
 /// The types of a call's results, with the strides that eager gives them.
-pub(crate) fn infer(op: &str, args: &[Arg<TensorType>]) -> Option<Slots<TensorType>> {
+pub(crate) fn infer(op: OpId, args: &[Arg<TensorType>]) -> Option<Slots<TensorType>> {
     let operator = find(op)?;
     if let Some(types) = stated_types(op, args) {
         return Some(types);
@@ -150,7 +150,7 @@ impl StandIn {
 /// Appends a pure call of `op`, and returns its results. Trailing default arguments may be left out.
 pub fn emit(
     graph: &mut Graph,
-    op: &str,
+    op: OpId,
     args: Vec<Arg<Value>>,
     loc: SourceLoc,
 ) -> Result<Vec<Option<Value>>, CompileError> {
@@ -170,36 +170,31 @@ pub(crate) fn outcomes(types: Slots<TensorType>) -> Vec<Outcome<TensorType>> {
 
 /// Whether a recorded call may raise: [`Effect::Pure`] or [`Effect::Checked`]. Ordering is the recorder's to decide.
 pub fn effect<T>(call: &Call<T>, type_of: impl Fn(&T) -> TensorType) -> Effect {
-    let Some(operator) = find(&call.op) else { return Effect::Checked };
+    let Some(operator) = find(call.op) else { return Effect::Checked };
     let args = types_of(&call.args, &type_of);
     let results: Vec<_> = call.results.iter().map(|result| result.map(&type_of)).collect();
     let recorded = Some(&results[..]).filter(|results| !results.is_empty());
     let known = Known { results: recorded, writes: !call.writes.is_empty(), checked: true, ..Known::default() };
-    let safe = match Trial::run(&call.op, &args, known) {
+    let safe = match Trial::run(call.op, &args, known) {
         Some(trial) => !trial.prims().any(|prim| matches!(prim, Prim::Check { .. })),
-        None => matches!(operator.kind, Kind::View | Kind::Library) || stated_types(&call.op, &args).is_some(),
+        None => matches!(operator.kind, Kind::View | Kind::Library) || stated_types(call.op, &args).is_some(),
     };
     if safe { Effect::Pure } else { Effect::Checked }
 }
 
-/// Whether our own kernels run the node.
+/// Whether the table lowers the node.
 pub fn is_native(graph: &Graph, node: NodeId) -> bool {
-    Trial::of_node(graph, node).is_some() || crate::gpu_dropout::kept_share(graph, node).is_some()
+    Trial::of_node(graph, node).is_some()
 }
 
 /// Whether a call on values of `graph` would become primitives, if it were added with these results.
-pub(crate) fn lowers_natively(graph: &Graph, call: &Call<Value>, results: &[Outcome<TensorType>]) -> bool {
+pub fn lowers_natively(graph: &Graph, call: &Call<Value>, results: &[Outcome<TensorType>]) -> bool {
     Trial::of_call(graph, call, results).is_some()
-}
-
-/// Whether the results of `op` share the memory of its first operand in eager, be it native or not.
-pub fn is_view(op: &str) -> bool {
-    find(op).is_some_and(|operator| matches!(operator.kind, Kind::View | Kind::Identity))
 }
 
 pub fn cost(graph: &Graph, node: NodeId) -> Cost {
     let Some(trial) = Trial::of_node(graph, node) else { return Cost::Library };
-    if is_view(&graph.nodes[node].call.op) {
+    if find(graph.nodes[node].call.op).is_some_and(|operator| matches!(operator.kind, Kind::View | Kind::Identity)) {
         return Cost::View;
     }
     let instructions = trial.instructions();
@@ -221,7 +216,7 @@ pub fn verify(graph: &Graph) -> Result<(), BrokenIr> {
             verify(&derivative.body)?;
         }
         let args = types_of(&node.call.args, |&value| graph.ty(value).clone());
-        let inferred = infer(&node.call.op, &args).and_then(|types| types.into_iter().next().flatten());
+        let inferred = infer(node.call.op, &args).and_then(|types| types.into_iter().next().flatten());
         let Some((inferred, &result)) = inferred.zip(node.call.results.first().and_then(Outcome::tensor)) else {
             continue;
         };

@@ -2,47 +2,47 @@
 
 use std::cell::RefCell;
 
-use firesteel_ir::graph::Graph;
+use firesteel_ir::graph::{self, Graph, NodeId};
 use firesteel_ir::prim::{self, Builder, Value};
-use firesteel_ir::{Arg, BrokenIr, Call, Commit, CompileError, DType, Device, Effect, Outcome, SourceLoc, TensorType};
+use firesteel_ir::{
+    Arg, BrokenIr, Call, Commit, CompileError, Device, Effect, OpId, Outcome, SourceLoc, TensorType, aten,
+};
+use firesteel_target::Target;
 
 use crate::args::{Args, Typed, may_match, require};
 use crate::expr::Expr;
-use crate::gpu_dropout::dropout;
-use crate::gpu_products::tiny_product;
-use crate::halves::widened;
-use crate::scaled_products::scaled_product;
 use crate::site::{Known, Site};
-use crate::table::{Kind, Slots, copying_name, find};
+use crate::table::{Kind, Slots, copying_form, find};
 
-/// What a lowering depends on besides its graph.
-#[derive(Clone, Copy, Default)]
-pub struct Machine<'a> {
-    /// The dtypes whose products and convolutions the CPU does in float32.
-    pub slow: &'a [DType],
-    /// Whether our float32 kernels beat the library's half-precision ones wherever those gain little from dot products.
-    pub outruns_library: bool,
-    /// Whether we have convolution kernels for the CPU's instruction set.
-    pub convolves: bool,
-    /// Whether [`crate::fusable_dropouts`] become primitives, and not library calls.
-    pub fuses_dropout: bool,
-    /// Whether eager's clamps on a GPU take -0.0 as less than 0.0, as they do before torch 2.14.
-    pub orders_zeros: bool,
+/// A node that no rule of the table has lowered.
+pub struct Declined<'a> {
+    pub node: NodeId,
+    /// Its call, on primitives.
+    pub call: &'a Call<Value>,
+    pub results: &'a [Outcome<TensorType>],
+    /// The primitive of each earlier value of the graph.
+    pub lowered: &'a dyn Fn(graph::Value) -> Option<Value>,
 }
 
-/// Every result has the strides of its node's type. Data is checked only for calls that are not [`Effect::Pure`].
+/// By the table alone, which is right on any target.
 pub fn lower(graph: &Graph) -> Result<prim::Graph, CompileError> {
-    lower_for(graph, Machine { fuses_dropout: true, ..Machine::default() })
+    lower_with(graph, &Target::PORTABLE, |_, _| None)
 }
 
-/// As [`lower`], for a particular machine.
-pub fn lower_for(graph: &Graph, machine: Machine) -> Result<prim::Graph, CompileError> {
+/// What the table declines goes to `rewrite`, and what that declines becomes a library call.
+///
+/// Every result has the strides of its node's type. Data is checked only for calls that are not [`Effect::Pure`].
+pub fn lower_with(
+    graph: &Graph,
+    target: &Target,
+    rewrite: impl Fn(&mut Builder, &Declined) -> Option<Slots<Value>>,
+) -> Result<prim::Graph, CompileError> {
     let mut builder = Builder::default();
     let mut lowered: Vec<Option<Value>> = vec![None; graph.values.len()];
     for &input in &graph.inputs {
         lowered[input.as_u32() as usize] = Some(builder.input(graph.ty(input).clone()));
     }
-    let get = |lowered: &[Option<Value>], value: firesteel_ir::graph::Value| {
+    let get = |lowered: &[Option<Value>], value: graph::Value| {
         let found = lowered.get(value.as_u32() as usize).copied().flatten();
         found.ok_or_else(|| BrokenIr(format!("{value} is used before it is defined")))
     };
@@ -56,10 +56,15 @@ pub fn lower_for(graph: &Graph, machine: Machine) -> Result<prim::Graph, Compile
             commits.push((builder.graph().nodes.next_key(), commit));
             continue;
         }
-        let fused = machine.fuses_dropout.then(|| dropout(&mut builder, graph, id, |value| get(&lowered, value).ok()));
-        let results =
-            fused.flatten().unwrap_or_else(|| lower_call(&mut builder, call, &graph.result_types(id), machine));
-        for (result, value) in node.call.results.iter().zip(results) {
+        builder.begin(call.op, call.loc.clone());
+        let results = &graph.result_types(id);
+        let (writes, checked) = (!call.writes.is_empty(), call.effect != Effect::Pure);
+        let known = Known { results: Some(results), writes, checked, orders_zeros: target.gpu.clamps_order_zeros };
+        let declined = Declined { node: id, call: &call, results, lowered: &|value| get(&lowered, value).ok() };
+        let values = builder.attempt(|builder| lower_natively(builder, call.op, &call.args, known).ok_or(())).ok();
+        let values = values.or_else(|| rewrite(&mut builder, &declined));
+        let values = values.unwrap_or_else(|| library_call(&mut builder, call, results));
+        for (result, value) in node.call.results.iter().zip(values) {
             if let Outcome::Tensor(result) = result {
                 lowered[result.as_u32() as usize] = value;
             }
@@ -70,26 +75,9 @@ pub fn lower_for(graph: &Graph, machine: Machine) -> Result<prim::Graph, Compile
     Ok(prim::Graph { commits, ..builder.finish(outputs, overwrites.collect::<Result<_, BrokenIr>>()?) })
 }
 
-fn lower_call(
-    builder: &mut Builder,
-    mut call: Call<Value>,
-    results: &[Outcome<TensorType>],
-    machine: Machine,
-) -> Slots<Value> {
-    builder.begin(call.op.clone(), call.loc.clone());
-    let (writes, checked) = (!call.writes.is_empty(), call.effect != Effect::Pure);
-    let known = Known { results: Some(results), writes, checked, orders_zeros: machine.orders_zeros };
-    if let Ok(values) = builder.attempt(|builder| lower_natively(builder, &call.op, &call.args, known).ok_or(())) {
-        return values;
-    }
-    if let Some(product) = tiny_product(builder, &call, results).or_else(|| scaled_product(builder, &call, results)) {
-        return vec![Some(product)];
-    }
-    if let Some(values) = widened(builder, &call, results, machine) {
-        return values;
-    }
-    let copying = copying_name(&call.op);
-    call.op = copying.map_or(call.op, Into::into);
+fn library_call(builder: &mut Builder, mut call: Call<Value>, results: &[Outcome<TensorType>]) -> Slots<Value> {
+    let copying = copying_form(call.op);
+    call.op = copying.unwrap_or(call.op);
     let loc = call.loc.clone();
     let values = builder.call(call, results).into_iter().map(|result| result.tensor().copied());
     values.map(|value| if copying.is_some() { in_view_order(builder, value?, &loc) } else { value }).collect()
@@ -103,22 +91,22 @@ fn in_view_order(builder: &mut Builder, copy: Value, loc: &SourceLoc) -> Option<
         return Some(copy);
     }
     let layout = vec![Arg::Tensor(copy), Arg::sizes(&ty.sizes), Arg::sizes(&ty.strides)];
-    let mut call = |op: &str, args| {
+    let mut call = |op: OpId, args| {
         builder.call(Call::new(op, args, loc.clone()), &[Outcome::Tensor(ty.clone())])[0].tensor().copied()
     };
-    let blank = call("aten.new_empty_strided.default", layout)?;
-    call("aten.copy.default", vec![Arg::Tensor(blank), Arg::Tensor(copy)])
+    let blank = call(aten::new_empty_strided, layout)?;
+    call(aten::copy, vec![Arg::Tensor(blank), Arg::Tensor(copy)])
 }
 
 /// Runs the rule of `op`. It also declines if its results disagree with the recorded ones.
 pub(crate) fn lower_natively(
     builder: &mut Builder,
-    op: &str,
+    op: OpId,
     args: &[Arg<Value>],
     known: Known,
 ) -> Option<Slots<Value>> {
     let operator = find(op)?;
-    let values = match &operator.kind {
+    let values = match operator.kind {
         Kind::ForEach(op) => return lower_each(builder, op, args, known),
         Kind::Identity => Args(args.to_vec()).tensors(0)?.into_iter().map(Some).collect(),
         Kind::Plain | Kind::View | Kind::Library => {
@@ -186,7 +174,7 @@ fn conform(builder: &mut Builder, value: Value, recorded: &TensorType) -> Option
     Some(builder.with_strides(value, &recorded.strides))
 }
 
-fn lower_each(builder: &mut Builder, op: &str, args: &[Arg<Value>], known: Known) -> Option<Slots<Value>> {
+fn lower_each(builder: &mut Builder, op: OpId, args: &[Arg<Value>], known: Known) -> Option<Slots<Value>> {
     let length = |arg: &Arg<Value>| if let Arg::List(items) = arg { Some(items.len()) } else { None };
     let count = args.iter().find_map(length)?;
     require(args.iter().filter_map(length).chain(known.results.map(<[_]>::len)).all(|length| length == count))?;

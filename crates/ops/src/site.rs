@@ -28,7 +28,7 @@ pub(crate) struct Known<'a> {
     pub writes: bool,
     /// Whether its data needs checking.
     pub checked: bool,
-    /// As in [`crate::Machine`].
+    /// As in [`firesteel_target::Gpu::clamps_order_zeros`].
     pub orders_zeros: bool,
 }
 

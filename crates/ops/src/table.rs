@@ -1,19 +1,20 @@
-//! The table of operators, by overload name.
+//! The table of operators, by id.
 
 use std::sync::LazyLock;
 
-use firesteel_ir::TensorType;
+use firesteel_ir::{OpId, TensorType};
 use rustc_hash::FxHashMap;
 
 use crate::args::Args;
 use crate::derive::Backward;
 use crate::expr::Expr;
+use crate::facts::{Aliasing, Facts};
 use crate::families;
 use crate::site::Site;
 use crate::var::Var;
 
 /// One entry for each result of an operator, or for each tensor that a rule differentiates. `None` is an absent one.
-pub(crate) type Slots<T> = Vec<Option<T>>;
+pub type Slots<T> = Vec<Option<T>>;
 
 type Lowering = dyn for<'a> Fn(&Site<'a>) -> Option<Slots<Expr<'a>>> + Send + Sync;
 type TypeRule = dyn Fn(&Args<&TensorType>) -> Option<Slots<TensorType>> + Send + Sync;
@@ -27,6 +28,11 @@ pub(crate) struct Operator {
     /// Each rule with the positions of the arguments that it differentiates.
     pub gradients: Vec<(Vec<usize>, Box<GradientRule>)>,
     pub kind: Kind,
+    pub facts: Facts,
+    /// Those of its names that do not have the aliasing of `facts`.
+    pub exceptions: Vec<(OpId, Aliasing)>,
+    /// For a view, the operator that gives the same values in fresh memory.
+    pub copying: Option<OpId>,
     /// Its types and derivative are the same for any dtype, foreign ones included.
     pub any_dtype: bool,
     /// Eager's results are contiguous, however its operands are laid out.
@@ -46,74 +52,65 @@ pub(crate) enum Kind {
     /// A library call that cannot fail once recorded, and whose result types only the recording knows.
     Library,
     /// The named operator, applied to each position of the lists among the arguments.
-    ForEach(String),
+    ForEach(OpId),
 }
 
 #[derive(Default)]
 pub(crate) struct Table {
     operators: Vec<Operator>,
-    by_name: FxHashMap<String, usize>,
-    /// For a view, the operator that gives the same values in fresh memory.
-    copying: FxHashMap<String, String>,
+    by_id: FxHashMap<OpId, usize>,
 }
 
 static TABLE: LazyLock<Table> = LazyLock::new(families::all);
 
-pub(crate) fn find(op: &str) -> Option<&'static Operator> {
-    TABLE.by_name.get(op).map(|&at| &TABLE.operators[at])
+pub(crate) fn find(op: OpId) -> Option<&'static Operator> {
+    TABLE.by_id.get(&op).map(|&at| &TABLE.operators[at])
 }
 
-/// The name under which the library returns the results of `op` in fresh memory, if that is not its own.
-pub(crate) fn copying_name(op: &str) -> Option<&'static str> {
-    TABLE.copying.get(op).map(String::as_str)
+/// The operator by which the library returns the results of `op` in fresh memory, if that is another.
+pub(crate) fn copying_form(op: OpId) -> Option<OpId> {
+    find(op)?.copying.filter(|&copying| copying != op)
 }
 
-/// The overloads that have a lowering, sorted. Views, and the `_copy` forms of views, are left out.
-pub fn native_operators() -> Vec<&'static str> {
-    let computes = |name: &str, operator: &Operator| match operator.kind {
-        Kind::Plain => operator.lowering.is_some() && name.starts_with("aten."),
+/// Whether `op` computes by a lowering of ours, for some arguments. Views and their `_copy` forms do not compute.
+pub fn has_kernel(op: OpId) -> bool {
+    find(op).is_some_and(|operator| match operator.kind {
+        Kind::Plain => operator.lowering.is_some(),
         Kind::ForEach(_) => true,
         Kind::View | Kind::Identity | Kind::Library => false,
-    };
-    let entries = TABLE.by_name.iter().filter(|(name, at)| computes(name, &TABLE.operators[**at]));
-    let mut names: Vec<&str> = entries.map(|(name, _)| name.as_str()).collect();
-    names.sort_unstable();
-    names
+    })
 }
 
 /// Every overload of ATen's that a rule may lower, views included, in no order.
-pub fn lowered_operators() -> impl Iterator<Item = &'static str> {
+pub fn lowered_operators() -> impl Iterator<Item = OpId> {
     let lowers = |op: &Operator| op.lowering.is_some() || matches!(op.kind, Kind::Identity | Kind::ForEach(_));
-    let entries = TABLE.by_name.iter().filter(move |(_, at)| lowers(&TABLE.operators[**at]));
-    entries.map(|(name, _)| name.as_str()).filter(|name| name.starts_with("aten."))
+    let entries = TABLE.by_id.iter().filter(move |&(op, &at)| op.is_aten() && lowers(&TABLE.operators[at]));
+    entries.map(|(&op, _)| op)
 }
 
-/// Spells out the short names that rules use: `relu` is `aten.relu.default`, and `prims::fma` is `prims.fma.default`.
-pub(crate) fn full_name(short: &str) -> String {
-    match short.split_once("::").unwrap_or(("aten", short)) {
-        ("firesteel", name) => format!("firesteel.{name}"),
-        (space, name) if name.contains('.') => format!("{space}.{name}"),
-        (space, name) => format!("{space}.{name}.default"),
-    }
+/// Several overloads of one operator of ATen's: `overloads!(add: Tensor, Scalar)`.
+macro_rules! overloads {
+    ($name:ident: $($overload:ident),*) => {
+        [$(firesteel_ir::aten::$name::$overload),*]
+    };
 }
+pub(crate) use overloads;
 
 impl Table {
-    /// Adds one operator under each of the short `names`, which spaces separate.
-    pub fn op(&mut self, names: &str) -> &mut Operator {
-        for name in names.split_whitespace() {
-            let earlier = self.by_name.insert(full_name(name), self.operators.len());
-            debug_assert!(earlier.is_none(), "{name} is defined twice");
+    /// Adds one entry, for one operator or for several that have the same rules.
+    pub fn op(&mut self, ops: impl AsRef<[OpId]>) -> &mut Operator {
+        for &op in ops.as_ref() {
+            let earlier = self.by_id.insert(op, self.operators.len());
+            debug_assert!(earlier.is_none(), "{op} is defined twice");
         }
         self.operators.push_mut(Operator::default())
     }
 
-    /// Adds a view and its `_copy` form. Further names are synonyms, which have no such form of their own.
-    pub fn view(&mut self, names: &str) -> &mut Operator {
-        let first = names.split_whitespace().next().unwrap_or(names);
-        let (base, overload) = first.split_once('.').unwrap_or((first, "default"));
-        let copying = format!("{base}_copy.{overload}");
-        self.copying.extend(names.split_whitespace().map(|name| (full_name(name), full_name(&copying))));
-        self.op(&format!("{names} {copying}")).kind(Kind::View).any_dtype()
+    /// Adds a view, or several that are synonyms, with the `_copy` form.
+    pub fn view(&mut self, views: impl AsRef<[OpId]>, copying: OpId) -> &mut Operator {
+        let operator = self.op([views.as_ref(), &[copying]].concat());
+        operator.copying = Some(copying);
+        operator.kind(Kind::View).any_dtype().aliasing(Aliasing::View).except(copying, Aliasing::Fresh)
     }
 }
 

@@ -7,11 +7,11 @@ use std::cell::RefCell;
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Sub};
 
 use firesteel_ir::graph::{Graph, Value};
-use firesteel_ir::{Arg, Call, CompileError, DType, Device, Scalar, Size, SourceLoc, TensorType};
+use firesteel_ir::{Arg, Call, CompileError, DType, Device, OpId, Scalar, Size, SourceLoc, TensorType, aten};
 
 use crate::args::Typed;
 use crate::infer::emit;
-use crate::table::{Slots, full_name};
+use crate::table::{Slots, overloads};
 
 pub(crate) struct Emitter {
     graph: RefCell<Graph>,
@@ -97,10 +97,10 @@ fn values(args: &[Arg<Var>]) -> Vec<Arg<Value>> {
 }
 
 impl<'a> Var<'a> {
-    /// Calls the operator with the short name `op`. This value is not among the arguments: it only names the graph.
-    pub fn emit_all(self, op: &str, args: Arguments<'a>) -> Slots<Self> {
+    /// Calls `op`. This value is not among the arguments: it only names the graph.
+    pub fn emit_all(self, op: OpId, args: Arguments<'a>) -> Slots<Self> {
         let Emitter { graph, loc, failure } = self.emitter;
-        match emit(&mut graph.borrow_mut(), &full_name(op), values(&args), loc.clone()) {
+        match emit(&mut graph.borrow_mut(), op, values(&args), loc.clone()) {
             Ok(results) => results.into_iter().map(|result| Some(Self { value: result?, ..self })).collect(),
             Err(error) => {
                 failure.borrow_mut().get_or_insert(error);
@@ -109,7 +109,7 @@ impl<'a> Var<'a> {
         }
     }
 
-    pub fn emit(self, op: &str, args: Arguments<'a>) -> Self {
+    pub fn emit(self, op: OpId, args: Arguments<'a>) -> Self {
         self.emit_all(op, args).first().copied().flatten().unwrap_or(self)
     }
 
@@ -119,47 +119,46 @@ impl<'a> Var<'a> {
     }
 
     /// Calls `op` with this value first, and `args` after it.
-    pub fn call_all(self, op: &str, args: Arguments<'a>) -> Slots<Self> {
+    pub fn call_all(self, op: OpId, args: Arguments<'a>) -> Slots<Self> {
         self.emit_all(op, [args![self], args].concat())
     }
 
-    pub fn call(self, op: &str, args: Arguments<'a>) -> Self {
+    pub fn call(self, op: OpId, args: Arguments<'a>) -> Self {
         self.emit(op, [args![self], args].concat())
     }
 
-    pub fn apply(self, op: &str) -> Self {
+    pub fn apply(self, op: OpId) -> Self {
         self.call(op, Vec::new())
     }
 
     /// As [`Self::apply`], for an operator whose result type only the caller knows.
-    pub fn apply_as(self, op: &str, ty: TensorType) -> Self {
+    pub fn apply_as(self, op: OpId, ty: TensorType) -> Self {
         self.call_as(op, Vec::new(), ty)
     }
 
-    pub fn call_as(self, op: &str, args: Arguments<'a>, ty: TensorType) -> Self {
-        let call = Call::new(full_name(op), values(&[args![self], args].concat()), self.emitter.loc.clone());
+    pub fn call_as(self, op: OpId, args: Arguments<'a>, ty: TensorType) -> Self {
+        let call = Call::new(op, values(&[args![self], args].concat()), self.emitter.loc.clone());
         Self { value: self.emitter.graph.borrow_mut().push_one(call, ty), ..self }
     }
 
-    /// Calls the overload of `op` that suits `other`: `Tensor` or `Scalar`.
-    pub fn with(self, op: &str, other: impl IntoArg<'a>) -> Self {
+    /// Calls the one of two overloads that suits `other`.
+    fn with(self, [by_tensor, by_scalar]: [OpId; 2], other: impl IntoArg<'a>) -> Self {
         let other = other.into_arg();
-        let overload = if matches!(other, Arg::Tensor(_)) { "Tensor" } else { "Scalar" };
-        self.call(&format!("{op}.{overload}"), vec![other])
+        self.call(if matches!(other, Arg::Tensor(_)) { by_tensor } else { by_scalar }, vec![other])
     }
 
     pub fn pow(self, exponent: impl IntoArg<'a>) -> Self {
-        self.call("pow.Tensor_Scalar", args![exponent])
+        self.call(aten::pow::Tensor_Scalar, args![exponent])
     }
 
     /// `number - self`.
     pub fn subtracted_from(self, number: impl IntoArg<'a>) -> Self {
-        self.with("rsub", number)
+        self.with(overloads!(rsub: Tensor, Scalar), number)
     }
 
     /// `yes` where this holds, and `no` elsewhere.
     pub fn select(self, yes: Self, no: Self) -> Self {
-        self.call("where.self", args![yes, no])
+        self.call(aten::r#where::self_, args![yes, no])
     }
 
     /// This where `mask` holds, and 0 elsewhere.
@@ -174,7 +173,7 @@ impl<'a> Var<'a> {
 
     /// Zeros of this value's dtype and device, which do not depend on the value.
     pub fn new_zeros(self, sizes: Vec<Size>) -> Self {
-        self.emit("zeros", args![sizes, self.dtype(), Arg::None, self.device()])
+        self.emit(aten::zeros, args![sizes, self.dtype(), Arg::None, self.device()])
     }
 
     pub fn zeros(self) -> Self {
@@ -182,24 +181,24 @@ impl<'a> Var<'a> {
     }
 
     pub fn to(self, dtype: DType) -> Self {
-        if self.dtype() == dtype { self } else { self.call("_to_copy", args![dtype]) }
+        if self.dtype() == dtype { self } else { self.call(aten::_to_copy, args![dtype]) }
     }
 
     pub fn reshape(self, sizes: Vec<Size>) -> Self {
-        if self.sizes() == sizes { self } else { self.call("view", args![sizes]) }
+        if self.sizes() == sizes { self } else { self.call(aten::view, args![sizes]) }
     }
 
     pub fn expand(self, sizes: Vec<Size>) -> Self {
-        if self.sizes() == sizes { self } else { self.call("expand", args![sizes]) }
+        if self.sizes() == sizes { self } else { self.call(aten::expand, args![sizes]) }
     }
 
     pub fn t(self) -> Self {
-        self.apply("t")
+        self.apply(aten::t)
     }
 
     /// Keeps `dims`, with size 1.
     pub fn sum(self, dims: &[usize]) -> Self {
-        if dims.is_empty() { self } else { self.call("sum.dim_IntList", args![dims.to_vec(), true]) }
+        if dims.is_empty() { self } else { self.call(aten::sum::dim_IntList, args![dims.to_vec(), true]) }
     }
 
     /// This gradient for an operand of type `ty`: summed over what broadcast, and converted.
@@ -213,27 +212,38 @@ impl<'a> Var<'a> {
         if sized.device() == ty.device {
             sized.to(ty.dtype)
         } else {
-            sized.call("_to_copy", args![ty.dtype, Arg::None, ty.device])
+            sized.call(aten::_to_copy, args![ty.dtype, Arg::None, ty.device])
         }
     }
 }
 
 macro_rules! operators {
-    ($($Trait:ident $method:ident => $op:literal),*) => {
+    ($($Trait:ident $method:ident => $op:ident),*) => {
         $(impl<'a, T: IntoArg<'a>> $Trait<T> for Var<'a> {
             type Output = Self;
             fn $method(self, other: T) -> Self {
-                self.with($op, other)
+                self.with(overloads!($op: Tensor, Scalar), other)
             }
         })*
     };
 }
-operators!(Add add => "add", Sub sub => "sub", Mul mul => "mul", Div div => "div");
-operators!(BitAnd bitand => "bitwise_and", BitOr bitor => "bitwise_or");
+operators!(Add add => add, Sub sub => sub, Mul mul => mul, Div div => div);
+operators!(BitAnd bitand => bitwise_and, BitOr bitor => bitwise_or);
+
+macro_rules! comparisons {
+    ($($op:ident),*) => {
+        impl<'a> Var<'a> {
+            $(pub fn $op(self, other: impl IntoArg<'a>) -> Self {
+                self.with(overloads!($op: Tensor, Scalar), other)
+            })*
+        }
+    };
+}
+comparisons!(eq, lt, le, gt, ge);
 
 impl Neg for Var<'_> {
     type Output = Self;
     fn neg(self) -> Self {
-        self.apply("neg")
+        self.apply(aten::neg)
     }
 }

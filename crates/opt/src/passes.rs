@@ -6,7 +6,11 @@ use firesteel_autograd::{Action, Budget, Layout, Prepared, Request, Want};
 use firesteel_ir::boundary::Boundary;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::{Bindings, BrokenIr, CompileError};
+use firesteel_target::Target;
 use firesteel_text::Any;
+
+/// The same on every host, so that a file test or a bug report gives the same text anywhere.
+const TARGET: Target = Target::PORTABLE.with_fused_dropout(true);
 
 pub const PASSES: [(&str, &str); 7] = [
     ("functionalize", "a trace to a pure graph with its boundary"),
@@ -102,15 +106,15 @@ fn apply(pass: Pass, stage: Any, budget: Budget, comment: &mut String) -> Result
         }
         Pass::Backward(node) => Any::Graph(backward(&prepare(graph, boundary, budget)?, node)?),
         // With no regard to this processor, so that the output is the same everywhere.
-        Pass::Lower => Any::Primitives(firesteel_ops::lower(&graph)?),
-        _ => Any::Graph(firesteel_autograd::simplify(&graph)),
+        Pass::Lower => Any::Primitives(firesteel_rewrite::lower(&graph, &TARGET)?),
+        _ => Any::Graph(firesteel_rewrite::simplify(&graph)),
     })
 }
 
 fn prepare(graph: Graph, boundary: Option<Boundary>, budget: Budget) -> Result<Prepared, CompileError> {
     let (boundary, hints) =
         (boundary.unwrap_or_else(|| firesteel_autograd::plain_boundary(&graph)), Bindings::default());
-    let prepared = firesteel_autograd::prepare_within(graph, &boundary, budget, &hints)?;
+    let prepared = firesteel_autograd::prepare_within(graph, &boundary, budget, &hints, &TARGET)?;
     budget.check(prepared.footprint.bytes(&hints)).map(|()| prepared).map_err(|message| refusal(&message))
 }
 

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use cranelift_entity::PrimaryMap;
-use firesteel_cpu::Isa;
 use firesteel_ir::kernel::{Int, Kernel};
 use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View};
 use firesteel_ir::{
     Bindings, Call, CompileError, DType, Device, Outcome, Size, SourceLoc, Symbol, TensorType, WriteThrough,
 };
+use firesteel_target::Target;
 
 use crate::cuda::CudaCall;
 use crate::frame::{Frame, Stamps};
@@ -89,12 +89,13 @@ impl<O> Executable<O> {
     /// Compiles the kernels of a checked program. `resolve` gets each library call, and the types of all buffers.
     pub fn load<E: From<CompileError>>(
         program: Program,
-        isa: Isa,
+        target: &Target,
         mut resolve: impl FnMut(&Call<View>, &PrimaryMap<Buffer, TensorType>) -> Result<Resolved<O>, E>,
     ) -> Result<Self, E> {
         let stamps = Stamps::of(&program);
         let program = crate::cuda::gather(program);
-        let routine = |step: &Step| if let Step::Call(call) = step { Routine::of(call, &program, isa) } else { None };
+        let routine =
+            |step: &Step| if let Step::Call(call) = step { Routine::of(call, &program, target) } else { None };
         let routines: Vec<_> = program.steps.iter().map(routine).collect();
         let usage = usage::analyze(&program, &routines);
         let declare = |(buffer, ty): (Buffer, &TensorType)| Declared {
@@ -123,8 +124,8 @@ impl<O> Executable<O> {
         };
         let steps = program.steps.iter().zip(CudaCall::load_all(&program)?).zip(routines);
         Ok(Self {
-            actions: fuse_epilogues(steps.map(load_step).collect::<Result<_, E>>()?, &program, isa),
-            kernels: Kernels::compile(&program, isa)?,
+            actions: fuse_epilogues(steps.map(load_step).collect::<Result<_, E>>()?, &program, target.cpu.isa),
+            kernels: Kernels::compile(&program, target.cpu.isa)?,
             buffers: program.buffers.iter().map(declare).collect(),
             outputs: program.outputs.iter().map(Place::new).collect(),
             inputs: program.inputs,
@@ -188,7 +189,7 @@ impl<O> LibraryCall<O> {
             through: call.through.clone(),
             operands,
             results: call.results.iter().map(|result| result.map(|view| view.buffer)).collect(),
-            name: call.op.clone(),
+            name: call.op.name().into(),
             loc: call.loc.clone(),
         }
     }

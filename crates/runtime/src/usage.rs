@@ -2,7 +2,7 @@
 
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::program::{Buffer, Param, Program, Step, View};
-use firesteel_ir::{Call, Device};
+use firesteel_ir::{Call, Device, aten};
 
 use crate::routines::Routine;
 
@@ -67,7 +67,7 @@ pub(crate) fn analyze(program: &Program, routines: &[Option<Routine>]) -> Second
 
 /// The operand of a call of `item` that the runtime can answer by reading memory.
 pub(crate) fn read_by_item<'c>(call: &'c Call<View>, program: &Program) -> Option<&'c View> {
-    if !matches!(&*call.op, "aten._local_scalar_dense.default" | "aten.item.default") {
+    if !matches!(call.op, aten::_local_scalar_dense | aten::item) {
         return None;
     }
     let view = *call.operands().first()?;

@@ -1,12 +1,13 @@
 //! Small hand-written programs on the plain host.
 
-use firesteel_cpu::Isa;
+use firesteel_ir::OpId;
 use firesteel_ir::kernel::{Action, Address, Axis, Effect, Inst, Int, Kernel, Op, Write};
 use firesteel_ir::prim::Failure;
 use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View, Window};
 use firesteel_ir::*;
 use firesteel_runtime::plain::{Operator, PlainHost, Tensor};
 use firesteel_runtime::{Executable, Resolved, RunError};
+use firesteel_target::Target;
 
 const N: Symbol = Symbol { id: 0, kind: ScalarKind::Int, least: None, hint: 4 };
 
@@ -75,7 +76,7 @@ impl Sketch {
     }
 
     fn call(&mut self, op: &str, operand: View, result: Outcome<View>) {
-        let call = Call::new(op, vec![Arg::Tensor(operand)], SourceLoc::default());
+        let call = Call::new(OpId::named(op), vec![Arg::Tensor(operand)], SourceLoc::default());
         self.0.steps.push(Step::Call(Call { results: vec![result], ..call }));
     }
 
@@ -87,8 +88,8 @@ impl Sketch {
 
     fn run(mut self, inputs: &[&Tensor], outputs: &[Buffer]) -> Result<Vec<Tensor>, RunError> {
         self.0.outputs.extend(outputs.iter().copied().map(whole));
-        let resolve = |call: &Call<View>, _: &_| Ok::<_, CompileError>(library(&call.op));
-        let executable = Executable::load(self.0, Isa::preferred(), resolve).unwrap();
+        let resolve = |call: &Call<View>, _: &_| Ok::<_, CompileError>(library(call.op.name()));
+        let executable = Executable::load(self.0, &Target::host(), resolve).unwrap();
         executable.run(&PlainHost, inputs.iter().copied().cloned().collect(), &mut Bindings::default())
     }
 }

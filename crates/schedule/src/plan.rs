@@ -4,7 +4,7 @@
 use cranelift_entity::{EntitySet, SecondaryMap};
 use firesteel_ir::kernel::{self, Action, Address, Axis, Inst, Int, Kernel, Op, Write};
 use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View};
-use firesteel_ir::{Arg, Call, Commit, DType, Effect, SourceLoc, TensorType};
+use firesteel_ir::{Arg, Call, Commit, DType, Effect, SourceLoc, TensorType, aten};
 use rustc_hash::FxHashMap;
 
 use crate::{Origin, Schedule, Task, Work};
@@ -277,7 +277,7 @@ impl Planner<'_> {
         let purpose = Purpose::Copy { from, to };
         if !ty.is_native() {
             let args = [to, from].map(|buffer| Arg::Tensor(View { buffer, window: None }));
-            let call = Call::new("aten.copy_.default", args.into(), SourceLoc::default());
+            let call = Call::new(aten::copy_, args.into(), SourceLoc::default());
             return self.push(Step::Call(Call { writes: vec![0], ..call }), purpose);
         }
         let (name, params) = ("copy".to_owned(), vec![Param::Scalar(ty.numel().into())]);

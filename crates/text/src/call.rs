@@ -9,7 +9,7 @@
 use std::sync::Arc;
 
 use firesteel_ir::graph::{Derivative, DerivativeInput};
-use firesteel_ir::{Arg, Call, Effect, HostObject, SourceLoc, WriteThrough};
+use firesteel_ir::{Arg, Call, Effect, HostObject, OpId, SourceLoc, WriteThrough};
 
 use crate::lexer::{Kind, is_in_word};
 use crate::parser::Parser;
@@ -47,14 +47,15 @@ entity_operand!(firesteel_ir::kernel::Reg, "r");
 entity_operand!(firesteel_ir::program::Buffer, "b");
 
 /// An operator's name, in quotes unless it is one word with a dot.
-pub fn print_op(op: &str) -> String {
+pub fn print_op(op: OpId) -> String {
+    let op = op.name();
     let is_plain = op.chars().all(is_in_word) && op.contains('.') && !op.starts_with(|c: char| c.is_ascii_digit());
     if is_plain { op.into() } else { quote(op) }
 }
 
 impl Printer {
     pub fn call<T: Operand>(&mut self, call: &Call<T>) -> String {
-        let head = format!("{} {}", print_op(&call.op), self.args(&call.args));
+        let head = format!("{} {}", print_op(call.op), self.args(&call.args));
         let effect = tag("checked", call.effect == Effect::Checked) + &tag("ordered", call.effect == Effect::Ordered);
         let (grad_mode, writes) = (tag("grad_enabled", call.grad_enabled), tag_list("writes", &call.writes));
         let mut through = |it: &WriteThrough| format!("{} into {}{}", it.operand, it.input, self.window(&it.window));
@@ -98,10 +99,10 @@ impl Parser<'_> {
         T::parse(self)
     }
 
-    pub fn op(&mut self) -> Parsed<Arc<str>> {
+    pub fn op(&mut self) -> Parsed<OpId> {
         match self.next.kind {
-            Kind::Quoted => self.string().map(Arc::from),
-            Kind::Word if self.next.text.contains('.') => self.advance().map(|word| word.text.into()),
+            Kind::Quoted => self.string().map(|name| OpId::named(&name)),
+            Kind::Word if self.next.text.contains('.') => self.advance().map(|word| OpId::named(word.text)),
             _ => self.expected("an operator such as `aten.add.Tensor`"),
         }
     }

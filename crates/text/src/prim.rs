@@ -11,7 +11,7 @@
 //! A library call and its results share a line, on which only the results have names.
 
 use firesteel_ir::prim::{Coord, Failure, Graph, Node, Prim, Value};
-use firesteel_ir::{Commit, DType, Device, Size, TensorType};
+use firesteel_ir::{Commit, DType, Device, OpId, Size, TensorType};
 
 use crate::call::print_op;
 use crate::graph::print_stamp;
@@ -35,10 +35,10 @@ impl Text for Graph {
             print_commits(printer, value);
             let (results, own_op) = match prim {
                 Prim::Result(_) => continue,
-                Prim::Call(call) => (printer.results(&call.results, define), &*call.op),
-                _ => (define(printer, &value) + " =", ""),
+                Prim::Call(call) => (printer.results(&call.results, define), call.op),
+                _ => (define(printer, &value) + " =", OpId::default()),
             };
-            let origin = tag_list("of", nonzero(&**op).filter(|&op| op != own_op).map(print_op));
+            let origin = tag_list("of", nonzero(*op).filter(|&op| op != own_op).map(print_op));
             let line = format!("{results} {}{origin}", print_prim(printer, prim));
             printer.line_at(line, loc);
         }
@@ -60,9 +60,9 @@ impl Text for Graph {
             let (results, value) = (p.results("p", |_| Ok(()))?, graph.nodes.next_key());
             if p.eat("call")? {
                 let mut call = p.call()?;
-                let op = p.tagged("!of", Parser::op)?.unwrap_or(call.op.clone());
+                let op = p.tagged("!of", Parser::op)?.unwrap_or(call.op);
                 let loc = p.end_with_location()?;
-                let mut add = |prim, ty| graph.nodes.push(Node { prim, ty, op: op.clone(), loc: loc.clone() });
+                let mut add = |prim, ty| graph.nodes.push(Node { prim, ty, op, loc: loc.clone() });
                 add(Prim::Undefined, TensorType::contiguous(DType::Bool, Device::Cpu, Vec::new()));
                 (call.results, call.loc) = (p.define_results(results, |ty, ()| add(Prim::Result(value), ty))?, loc);
                 graph.nodes[value].prim = Prim::Call(Box::new(call));

@@ -29,7 +29,8 @@ from firesteel._record.trace import (
 )
 
 # Our rules follow the newest torch. Older ones pass a gradient at the very bound of a clamp.
-DISTRUSTED_RULES = ["aten.clamp"] if torch_version() < (2, 16) else []
+_CLAMPS = ["aten.clamp.default", "aten.clamp_min.default", "aten.clamp_max.default"]
+DISTRUSTED_RULES = _CLAMPS if torch_version() < (2, 16) else []
 _NO_DERIVATIVE = re.compile("derivative for .* is not implemented|no autograd formula was registered")
 
 

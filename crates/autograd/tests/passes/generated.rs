@@ -5,7 +5,8 @@ use fastrand::Rng;
 use firesteel_autograd::{Action, Budget, Gradient, Layout, Prepared, Request, Want, plain_boundary, prepare_within};
 use firesteel_interpreter::Tensor;
 use firesteel_ir::graph::{Graph, Value};
-use firesteel_ir::{Arg, Bindings, DType, Element, ScalarKind, Size, Symbol};
+use firesteel_ir::{Arg, Bindings, DType, Element, ScalarKind, Size, Symbol, aten};
+use firesteel_target::Target;
 
 use crate::programs::{call, input, prepared, prepared_within};
 
@@ -172,7 +173,7 @@ fn gradients_through_all_nodes_agree_with_finite_differences() {
 fn simplifying_changes_no_bit() {
     for seed in 0..300 {
         let case = Case::generate(&mut Rng::with_seed(seed));
-        let simplified = firesteel_autograd::simplify(&case.graph);
+        let simplified = firesteel_rewrite::simplify(&case.graph);
         assert_eq!(case.run(&simplified, &case.inputs), case.run(&case.graph, &case.inputs), "seed {seed}");
     }
 }
@@ -184,7 +185,8 @@ fn a_budget_is_met_unless_it_is_below_the_least() {
         let graph = Case::generate(rng).graph;
         let [least, usual] = [0.0, 1.0].map(|fraction| prepared_within(&graph, fraction).footprint.bytes(hints));
         let budget = Budget { bytes: Some(rng.u64(..=usual)), fraction: 1.0 };
-        let prepared = prepare_within(graph.clone(), &plain_boundary(&graph), budget, hints).unwrap();
+        let prepared =
+            prepare_within(graph.clone(), &plain_boundary(&graph), budget, hints, &Target::PORTABLE).unwrap();
         let further = prepared.forward.outputs[graph.outputs.len()..].iter();
         let made: i64 = further.map(|&value| prepared.forward.ty(value).bytes_hint()).sum();
         let counted = prepared.footprint.bytes(hints);
@@ -211,6 +213,6 @@ fn a_long_stretch_is_computed_by_way_of_waypoints_with_the_same_bits() {
     let request =
         Request { tangents: vec![Some(Layout::contiguous(2))], wants: vec![Want::Gradient; 2], had_hooks: false };
     let backward = tight.backwards[0].gradients(&request).unwrap().graph;
-    let products = backward.nodes.values().filter(|node| &*node.call.op == "aten.mm.default").count();
+    let products = backward.nodes.values().filter(|node| node.call.op == aten::mm).count();
     assert!((3 * 25 + 1..4 * 25).contains(&products), "{products} products");
 }

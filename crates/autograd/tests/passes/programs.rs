@@ -2,13 +2,14 @@
 
 use firesteel_autograd::{Budget, Prepared, plain_boundary, prepare_within};
 use firesteel_ir::graph::{Graph, Value};
-use firesteel_ir::{Arg, DType, Device, Size, SourceLoc, TensorType};
+use firesteel_ir::{Arg, DType, Device, OpId, Size, SourceLoc, TensorType};
+use firesteel_target::Target;
 
 pub fn input(graph: &mut Graph, sizes: &[Size], requires_grad: bool) -> Value {
     graph.add_input(TensorType::contiguous(DType::F64, Device::Cpu, sizes.to_vec()), requires_grad)
 }
 
-pub fn call(graph: &mut Graph, op: &str, operands: &[Value], rest: Vec<Arg<Value>>) -> Value {
+pub fn call(graph: &mut Graph, op: OpId, operands: &[Value], rest: Vec<Arg<Value>>) -> Value {
     let args = operands.iter().copied().map(Arg::Tensor).chain(rest).collect();
     let result = firesteel_ops::emit(graph, &format!("aten.{op}"), args, SourceLoc::default()).unwrap()[0].unwrap();
     graph.values[result].requires_grad = operands.iter().any(|&operand| graph.values[operand].requires_grad);
@@ -21,5 +22,12 @@ pub fn prepared(graph: &Graph) -> Prepared {
 }
 
 pub fn prepared_within(graph: &Graph, fraction: f64) -> Prepared {
-    prepare_within(graph.clone(), &plain_boundary(graph), Budget { bytes: None, fraction }, &<_>::default()).unwrap()
+    prepare_within(
+        graph.clone(),
+        &plain_boundary(graph),
+        Budget { bytes: None, fraction },
+        &<_>::default(),
+        &Target::PORTABLE,
+    )
+    .unwrap()
 }

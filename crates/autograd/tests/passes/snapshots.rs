@@ -272,5 +272,5 @@ fn a_custom_operator_is_no_view_whatever_its_name() {
         v1: f32[2, 3] = aten._log_softmax.default v0, 1, false
         return v1";
     let graph: Graph = parse(text).unwrap();
-    assert_eq!(print(&firesteel_autograd::simplify(&graph)), print(&graph));
+    assert_eq!(print(&firesteel_rewrite::simplify(&graph)), print(&graph));
 }

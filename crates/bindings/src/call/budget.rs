@@ -69,7 +69,8 @@ impl Budgeted {
         if self.symbols.is_empty() {
             return Ok(known[0].clone());
         }
-        let prepare = || prepare_within(self.graph.clone(), &self.boundary, self.budget, &sizes);
+        let target = crate::host::target()?;
+        let prepare = || prepare_within(self.graph.clone(), &self.boundary, self.budget, &sizes, &target);
         let prepared: Prepared = stage("differentiate", prepare).map_err(Raise::raise)?;
         if let Some(program) = known.iter().find(|program| program.footprint == prepared.footprint) {
             return Ok(program.clone());

@@ -113,7 +113,7 @@ fn recall<'py>(state: &Bound<'py, State>, saved: Vec<Tensor<'py>>, used: &[bool]
     let (py, State { backwards, bindings, .. }) = (state.py(), state.get());
     let backward = &backwards.backward;
     let key = (used.to_vec(), channels_last(backward, &saved));
-    let hidden = firesteel_ops::Hidden { outputs: 0, channels_last: &key.1 };
+    let hidden = firesteel_rewrite::Hidden { outputs: 0, channels_last: &key.1 };
     let runner = backwards
         .formulas
         .recalls

@@ -1,9 +1,8 @@
 //! Runs a pure graph operator by operator through ATen, where autograd, transforms and the recorder can see it.
 
 use cranelift_entity::SecondaryMap;
-use firesteel_autograd::CHECK_GRADIENT;
 use firesteel_ir::graph::{Graph, NodeId, Value};
-use firesteel_ir::{Arg, Atom, Bindings, BrokenIr, Call, DType, Element, Outcome, Scalar};
+use firesteel_ir::{Arg, Atom, Bindings, BrokenIr, Call, DType, Element, OpId, Outcome, Scalar, aten, builtin};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -54,7 +53,7 @@ impl Script {
             if let Some(numbers) = &mut numbers {
                 lift_numbers(&mut call, numbers);
             }
-            let is_identity = matches!(&*call.op, "firesteel.graft" | "firesteel.custom" | "firesteel.commit");
+            let is_identity = matches!(call.op, builtin::graft | builtin::custom | builtin::commit);
             steps.push(Step { operator: (!is_identity).then(|| Operator::load(py, &call)).transpose()?, call });
         }
         graph.outputs.iter().for_each(|&output| last_readers[output] = None);
@@ -123,33 +122,29 @@ impl Script {
 
 /// The call that does, through ATen, what `call` means in a pure graph.
 fn aten_call(graph: &Graph, call: &Call<Value>) -> Call<Value> {
-    if let "aten.view.default" | "aten._unsafe_view.default" = &*call.op {
+    if let aten::view | aten::_unsafe_view = call.op {
         // In a pure graph these hold for any strides.
         let sizes = call.tensor_results().map(|&result| Arg::sizes(&graph.ty(result).sizes));
-        return Call::new(
-            "aten.reshape.default",
-            call.args.iter().take(1).cloned().chain(sizes).collect(),
-            call.loc.clone(),
-        );
+        return Call::new(aten::reshape, call.args.iter().take(1).cloned().chain(sizes).collect(), call.loc.clone());
     }
-    let op = stand_in(&call.op, call.operands().first().map(|&&base| graph.ty(base).dtype));
-    Call { op: op.map_or_else(|| call.op.clone(), Into::into), ..call.clone() }
+    let op = stand_in(call.op, call.operands().first().map(|&&base| graph.ty(base).dtype));
+    Call { op: op.unwrap_or(call.op), ..call.clone() }
 }
 
-/// The name of a function in `firesteel._run.stand_ins`, where ATen lacks `op`, or would differentiate or batch it
+/// A function in `firesteel._run.stand_ins`, where ATen lacks `op`, or would differentiate or batch it
 /// wrongly or not at all.
-fn stand_in(op: &str, dtype: Option<DType>) -> Option<String> {
-    let (space, name) = op.split_once('.')?;
-    let is_needed = match name.split_once('.')? {
-        _ if space != "aten" => op == CHECK_GRADIENT,
-        ("as_strided" | "as_strided_scatter" | "copy", overload) => overload == "default",
-        ("_assert_async" | "_linalg_check_errors", _) => true,
-        ("silu_backward" | "mish_backward" | "logit_backward", _) => true,
-        ("native_group_norm_backward" | "_fused_rms_norm_backward", _) => true,
-        ("select_scatter" | "slice_scatter" | "diagonal_scatter", _) => dtype?.is_foreign(),
+fn stand_in(op: OpId, dtype: Option<DType>) -> Option<OpId> {
+    let is_needed = match op {
+        builtin::check_gradient => true,
+        aten::as_strided | aten::as_strided_scatter | aten::copy => true,
+        aten::_assert_async | aten::_assert_async::msg | aten::_linalg_check_errors => true,
+        aten::silu_backward | aten::mish_backward | aten::logit_backward => true,
+        aten::native_group_norm_backward | aten::_fused_rms_norm_backward => true,
+        aten::select_scatter | aten::slice_scatter | aten::diagonal_scatter => dtype?.is_foreign(),
         _ => false,
     };
-    is_needed.then(|| format!("firesteel.stand_in.{name}"))
+    let (_, name) = op.name().split_once('.').filter(|_| is_needed)?;
+    Some(OpId::named(&format!("firesteel.stand_in.{name}")))
 }
 
 /// Makes an operand of each scalar that is not a constant, and adds it to `numbers` if it is new.
@@ -180,8 +175,14 @@ pub fn apply<'py, T>(
     mut operands: Vec<Tensor<'py>>,
     bindings: &Bindings,
 ) -> PyResult<Vec<Tensor<'py>>> {
-    let name = call.op.trim_start_matches("aten.").trim_start_matches("firesteel.stand_in.");
-    if matches!(name, "as_strided.default" | "as_strided_scatter.default" | "view.dtype") {
+    if matches!(
+        call.op,
+        aten::as_strided
+            | aten::as_strided_scatter
+            | aten::view::dtype
+            | builtin::as_strided
+            | builtin::as_strided_scatter
+    ) {
         let packed = operands[0].call_method0("contiguous")?;
         // One that was contiguous already may still start at an offset.
         operands[0] = if packed.is(&operands[0]) { packed.call_method0("clone")? } else { packed };

@@ -96,7 +96,7 @@ impl Compiled {
         let (seen, kept) = (graph.outputs.len(), budget.bytes.map(|_| graph.clone()));
         let prepared = stage("differentiate", || match delegate {
             Some(delegate) => crate::functorch::prepare(graph, &boundary, delegate),
-            None => Ok(prepare_within(graph, &boundary, budget, &<_>::default())),
+            None => Ok(prepare_within(graph, &boundary, budget, &<_>::default(), &crate::host::target()?)),
         })?;
         let loaded = Arc::new(Loaded::new(py, prepared.map_err(|error| blame(py, trace, error))?, seen, replay)?);
         let budgeted = kept.map(|graph| Budgeted::new(graph, boundary, budget, replay, loaded.clone()));
@@ -109,7 +109,7 @@ impl Loaded {
     fn new(py: Python<'_>, prepared: Prepared, seen: usize, replay: bool) -> PyResult<Self> {
         tracing::debug!("call plan:\n{}", prepared.plan);
         watch::decided(&prepared.backwards)?;
-        let hidden = firesteel_ops::Hidden { outputs: prepared.forward.outputs.len() - seen, channels_last: &[] };
+        let hidden = firesteel_rewrite::Hidden { outputs: prepared.forward.outputs.len() - seen, channels_last: &[] };
         let forward = stages::load(py, "forward", &prepared.forward, hidden, &[], replay)?;
         let backwards = prepared.backwards.into_iter().map(|backward| Arc::new(node::Backwards::new(backward, replay)));
         let plan = Plan::load(py, prepared.plan, &backwards.collect::<Vec<_>>())?;

@@ -255,7 +255,7 @@ impl Backwards {
             crate::watch::derived(&self.backward, request)?;
             let Gradients { graph, results } =
                 stage("differentiate", || self.backward.gradients(request)).map_err(Raise::raise)?;
-            let hidden = firesteel_ops::Hidden { outputs: 0, channels_last: &key.2 };
+            let hidden = firesteel_rewrite::Hidden { outputs: 0, channels_last: &key.2 };
             Ok(Program { runner: stages::load(py, "backward", &graph, hidden, &key.1, self.replay)?, results })
         })
     }

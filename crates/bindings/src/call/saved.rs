@@ -202,7 +202,7 @@ pub fn channels_last(backward: &Backward, saved: &[Tensor<'_>]) -> Vec<usize> {
     let has_moved = |ty: &TensorType, tensor| {
         let real = TensorRef::of(tensor).filter(|_| ty.rank() > 2).and_then(TensorRef::layout);
         real.is_some_and(|real| {
-            real.strides.get(1) == Some(&1) && firesteel_ops::became_channels_last(ty, real.strides)
+            real.strides.get(1) == Some(&1) && firesteel_rewrite::became_channels_last(ty, real.strides)
         })
     };
     backward.saved_types().zip(saved).enumerate().filter(|&(_, (ty, it))| has_moved(ty, it)).map(|(at, _)| at).collect()

@@ -1,11 +1,12 @@
 //! Drives the later stages, from a pure graph to a loaded program, and counts what they make.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
+use firesteel_ir::OpId;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::program::{Program, Step};
-use firesteel_ops::Hidden;
+use firesteel_rewrite::Hidden;
 use pyo3::prelude::*;
 
 use crate::convert::Raise;
@@ -28,8 +29,8 @@ pub fn load(
     let replaced = watch::show(name, graph)?;
     let graph = replaced.as_ref().unwrap_or(graph);
     watch::laid_out(graph, hidden)?;
-    let machine = crate::host::machine(crate::host::fuses_dropout(py, graph)?)?;
-    let primitives = watch::timed("lower", || firesteel_driver::lower_for(name, graph, hidden, machine));
+    let target = crate::host::target()?.with_fused_dropout(crate::host::fuses_dropout(py, graph)?);
+    let primitives = watch::timed("lower", || firesteel_driver::lower(name, graph, hidden, &target));
     let primitives = watch::pass("primitives", primitives.map_err(Raise::raise)?)?;
     let program = watch::timed("schedule", || firesteel_driver::schedule(&primitives, donated));
     let program = watch::pass("program", program.map_err(Raise::raise)?)?;
@@ -41,7 +42,7 @@ pub fn load(
 struct Census {
     programs: usize,
     launches: usize,
-    library_calls: BTreeMap<Arc<str>, usize>,
+    library_calls: BTreeMap<OpId, usize>,
 }
 
 static CENSUS: Mutex<Census> = Mutex::new(Census { programs: 0, launches: 0, library_calls: BTreeMap::new() });
@@ -52,7 +53,7 @@ impl Census {
         for step in &program.steps {
             match step {
                 Step::Launch(_) => self.launches += 1,
-                Step::Call(call) => *self.library_calls.entry(call.op.clone()).or_default() += 1,
+                Step::Call(call) => *self.library_calls.entry(call.op).or_default() += 1,
                 Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) => {}
             }
         }

@@ -7,7 +7,9 @@ use cranelift_entity::EntityRef;
 use firesteel_autograd::{Division, Gradients, Needs, Prepared, Request, Share, Slot, Substitute, prepare_divided};
 use firesteel_ir::boundary::{Argument, Boundary};
 use firesteel_ir::graph::{Graph, Value};
-use firesteel_ir::{Arg, BrokenIr, Call, CompileError, Device, Effect, Outcome, SourceLoc, Symbol, TensorType};
+use firesteel_ir::{
+    Arg, BrokenIr, Call, CompileError, Device, Effect, Outcome, SourceLoc, Symbol, TensorType, builtin,
+};
 use pyo3::prelude::*;
 
 use super::export::{Exporter, Object, each};
@@ -40,7 +42,9 @@ impl From<CompileError> for Failure {
 pub fn prepare(graph: Graph, boundary: &Boundary, delegate: &Object<'_>) -> PyResult<Result<Prepared, CompileError>> {
     let seen = graph.outputs.len();
     let ask = |forward: &Graph, needs: &[Needs]| divide(forward, seen, boundary, needs, delegate);
-    match prepare_divided(graph, boundary, |forward, needs| ask(forward, needs).map_err(Failure::Python)) {
+    match prepare_divided(graph, boundary, &crate::host::target()?, |forward, needs| {
+        ask(forward, needs).map_err(Failure::Python)
+    }) {
         Ok(prepared) => Ok(Ok(prepared)),
         Err(Failure::Compile(error)) => Ok(Err(error)),
         Err(Failure::Python(error)) => Err(error),
@@ -155,7 +159,7 @@ fn whole_forward(
 
 fn call<T>(function: &Object<'_>, mut args: Vec<Arg<T>>) -> Call<T> {
     args.insert(0, Arg::Host(host_object_from_py(function)));
-    Call { effect: Effect::Ordered, ..Call::new("firesteel.call", args, SourceLoc::default()) }
+    Call { effect: Effect::Ordered, ..Call::new(builtin::call, args, SourceLoc::default()) }
 }
 
 /// The graph of `function(*inputs, *symbols)`.

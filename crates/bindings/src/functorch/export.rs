@@ -60,7 +60,7 @@ impl<'py> Exporter<'py> {
         })?;
         let line = call.loc.0.as_deref().map(|line| (&line.file, line.line, &line.function, &line.code));
         let effects = (call.effect == Effect::Ordered, call.effect == Effect::Checked);
-        self.make("Node", (&*call.op, args, results, &call.writes, effects.0, effects.1, checkpointed, line))
+        self.make("Node", (call.op.name(), args, results, &call.writes, effects.0, effects.1, checkpointed, line))
     }
 
     pub fn arg(&self, arg: &Arg<Value>) -> PyResult<Object<'py>> {

@@ -1,8 +1,8 @@
 //! Fused dropout imitates a kernel that torch may change at any time, so `firesteel._run.dropout` first compares the two.
 
 use firesteel_ir::graph::Graph;
-use firesteel_ir::{Arg, Bindings, Call, DType, Effect, Outcome, Size, SourceLoc, TensorType};
-use firesteel_ops::{Hidden, fusable_dropouts};
+use firesteel_ir::{Arg, Bindings, Call, DType, Effect, Outcome, Size, SourceLoc, TensorType, aten};
+use firesteel_rewrite::{Hidden, fusable_dropouts};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
@@ -28,11 +28,13 @@ pub fn run_dropout<'py>(x: Bound<'py, PyAny>, probability: f64) -> PyResult<Vec<
     let loaded = catch_panic(|| {
         let mut graph = Graph::default();
         let args = vec![Arg::Tensor(graph.add_input(ty.clone(), false)), Arg::Scalar(probability.into()), Arg::None];
-        let call = Call::new("aten.native_dropout.default", args, SourceLoc::default());
+        let call = Call::new(aten::native_dropout, args, SourceLoc::default());
         let results = vec![Outcome::Tensor(ty.clone()), Outcome::Tensor(ty.with_dtype(DType::Bool))];
         let node = graph.push(Call { effect: Effect::Ordered, ..call }, results);
         graph.outputs = graph.nodes[node].call.tensor_results().copied().collect();
-        let primitives = firesteel_driver::lower("dropout", &graph, Hidden::default(), true).map_err(Raise::raise)?;
+        let target = super::target()?.with_fused_dropout(true);
+        let primitives =
+            firesteel_driver::lower("dropout", &graph, Hidden::default(), &target).map_err(Raise::raise)?;
         Loaded::new(py, firesteel_driver::schedule(&primitives, &[]).map_err(Raise::raise)?)
     })?;
     loaded.run(py, vec![x], &mut Bindings::default())

@@ -2,8 +2,7 @@
 
 use cranelift_entity::PrimaryMap;
 use firesteel_ir::program::{Buffer, View};
-use firesteel_ir::{Arg, Bindings, Call, DType, Device, Outcome, Scalar, Size, SourceLoc, TensorType};
-use firesteel_ops::RESERVE_DRAWS;
+use firesteel_ir::{Arg, Bindings, Call, DType, Device, Outcome, Scalar, Size, SourceLoc, TensorType, aten, builtin};
 use firesteel_runtime::{Resolved, Returned, Returns};
 use pyo3::prelude::*;
 use smallvec::SmallVec;
@@ -47,7 +46,9 @@ impl Library {
         let native = |view: &View| types[view.buffer].is_native();
         let all_native = call.operands().into_iter().chain(call.tensor_results()).all(native);
         let library = Self {
-            operator: (&*call.op != RESERVE_DRAWS).then(|| Operator::load_beneath_autograd(py, call)).transpose()?,
+            operator: (call.op != builtin::reserve_draws)
+                .then(|| Operator::load_beneath_autograd(py, call))
+                .transpose()?,
             results: call.results.iter().map(|result| result.map(|_| ())).collect(),
             shortcut: if all_native { Shortcut::of(py, call, types)? } else { None },
             loc: call.loc.clone(),
@@ -87,14 +88,14 @@ impl Library {
 
 impl Shortcut {
     fn of(py: Python<'_>, call: &Call<View>, types: &PrimaryMap<Buffer, TensorType>) -> PyResult<Option<Self>> {
-        Ok(match (&*call.op, &call.args[..]) {
-            ("aten.bernoulli_.float", [Arg::Tensor(view), Arg::Scalar(probability), generator @ ..])
+        Ok(match (call.op, &call.args[..]) {
+            (aten::bernoulli_::float, [Arg::Tensor(view), Arg::Scalar(probability), generator @ ..])
                 if matches!(generator, [] | [Arg::None]) && types[view.buffer].device == Device::Cpu =>
             {
                 Generator::default_cpu(py)?
                     .map(|generator| Self::Bernoulli { generator, probability: probability.clone() })
             }
-            (RESERVE_DRAWS, _) => Some(Self::Reservation(Reservation::load(py, call)?)),
+            (builtin::reserve_draws, _) => Some(Self::Reservation(Reservation::load(py, call)?)),
             _ => Product::of(call, types).map(Self::Product),
         })
     }
@@ -106,10 +107,10 @@ impl Product {
             Arg::Scalar(scalar) => scalar.as_const().is_some_and(|value| value.cast(DType::F64).to_f64() == 1.0),
             _ => false,
         };
-        let (product, operands) = match &*call.op {
-            "aten.mm.default" => (Self::Mm, 2),
-            "aten.bmm.default" => (Self::Bmm, 2),
-            "aten.addmm.default" => (Self::Addmm, 3),
+        let (product, operands) = match call.op {
+            aten::mm => (Self::Mm, 2),
+            aten::bmm => (Self::Bmm, 2),
+            aten::addmm => (Self::Addmm, 3),
             _ => return None,
         };
         let unscaled = call.args.iter().skip(operands).all(is_one);

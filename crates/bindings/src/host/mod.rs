@@ -21,8 +21,8 @@ pub use dropout::fuses_dropout;
 use firesteel_cpu::Isa;
 use firesteel_ir::Bindings;
 use firesteel_ir::program::Program;
-use firesteel_ops::Machine;
 use firesteel_runtime::{Executable, memory};
+use firesteel_target::Target;
 use library::Library;
 pub use operator::Operator;
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -86,7 +86,7 @@ impl Loaded {
     fn new(py: Python<'_>, program: Program) -> PyResult<Self> {
         allocator::install_for(&program);
         catch_panic(|| {
-            let loaded = Executable::load(program, isa()?, |call, types| Ok(Library::resolve(py, call, types)?));
+            let loaded = Executable::load(program, &target()?, |call, types| Ok(Library::resolve(py, call, types)?));
             loaded.map(Self).map_err(Failure::raise)
         })
     }
@@ -111,7 +111,7 @@ impl Loaded {
 }
 
 /// The instruction set that `FIRESTEEL_ISA` names, or else the best one.
-pub fn isa() -> PyResult<Isa> {
+fn isa() -> PyResult<Isa> {
     let Some(name) = std::env::var("FIRESTEEL_ISA").ok().filter(|name| !name.is_empty()) else {
         return Ok(Isa::preferred());
     };
@@ -123,11 +123,12 @@ pub fn isa() -> PyResult<Isa> {
     .map_err(|problem| PyValueError::new_err(format!("FIRESTEEL_ISA: {problem}")))
 }
 
-/// What lowering must know of this processor and this torch.
-pub fn machine(fuses_dropout: bool) -> PyResult<Machine<'static>> {
-    let orders_zeros =
+/// This processor and this torch. Whether dropout may be fused is known only for a graph: see [`fuses_dropout`].
+pub fn target() -> PyResult<Target> {
+    let mut target = Target::host().with_isa(isa()?);
+    target.gpu.clamps_order_zeros =
         Python::attach(|py| py.import("firesteel._compat")?.getattr("GPU_CLAMPS_ORDER_ZEROS")?.extract())?;
-    Ok(Machine { orders_zeros, ..firesteel_driver::machine_with(isa()?, fuses_dropout) })
+    Ok(target)
 }
 
 #[pyfunction]

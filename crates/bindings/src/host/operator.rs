@@ -36,7 +36,7 @@ impl Operator {
     pub fn load<T>(py: Python<'_>, call: &Call<T>) -> PyResult<Self> {
         let numbers: Vec<bool> = call.args.iter().map(|arg| matches!(arg, Arg::Scalar(_) | Arg::Host(_))).collect();
         let schema: Schema =
-            py.import("firesteel._run.host")?.call_method1("resolve", (&*call.op, numbers))?.extract()?;
+            py.import("firesteel._run.host")?.call_method1("resolve", (call.op.name(), numbers))?.extract()?;
         if call.args.len() > schema.keywords.len() {
             return Err(BrokenIr(format!("{} is given too many arguments", call.op)).raise());
         }
@@ -53,7 +53,7 @@ impl Operator {
     /// For a call that a program makes beneath autograd. A custom operator's body still runs as it does in eager.
     pub fn load_beneath_autograd<T>(py: Python<'_>, call: &Call<T>) -> PyResult<Self> {
         let plain = Self::load(py, call)?;
-        let args = (&*call.op, &plain.function, call.grad_enabled);
+        let args = (call.op.name(), &plain.function, call.grad_enabled);
         let function = py.import("firesteel._run.host")?.call_method1("beneath_autograd", args)?.unbind();
         Ok(Self { function, ..plain })
     }

@@ -1,5 +1,5 @@
 //! Moves torch's default CUDA generator on as a launch of its dropout kernel would, for a kernel of ours that draws
-//! the same numbers. [`firesteel_ops::RESERVE_DRAWS`] describes the call.
+//! the same numbers. [`firesteel_ops::builtin::reserve_draws`] describes the call.
 
 use std::ffi::c_void;
 use std::sync::OnceLock;

@@ -5,54 +5,23 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use firesteel_ir::program::{Program, Step, View};
-use firesteel_ir::{Arg, Bindings, Call, Device};
-use firesteel_ops::RESERVE_DRAWS;
+use firesteel_ir::{Arg, Bindings, Call, Device, aten, builtin};
+use firesteel_ops::{Capture, facts};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCFunction, PyDict, PyTuple};
 
 use super::{Loaded, TensorRef, cuda};
 use crate::convert::Raise;
 
-/// The beginnings of the names of operators that are known to do nothing but queue work on the current stream.
-const CAPTURABLE: [&str; 22] = [
-    "mm.",
-    "bmm.",
-    "addmm.",
-    "baddbmm.",
-    "mv.",
-    "addmv.",
-    "dot.",
-    "convolution",
-    "_scaled_dot_product_",
-    "max_pool",
-    "avg_pool",
-    "_adaptive_avg_pool",
-    "upsample_",
-    "native_dropout.",
-    "bernoulli_.float",
-    "rand.",
-    "randn.",
-    "rand_like.",
-    "randn_like.",
-    "uniform_.",
-    "normal_.",
-    "cumsum.",
-];
-
-/// These operators, if the rate of dropout at this position is not 0, keep their seed on the GPU under capture and on
-/// the CPU otherwise. A backward that is captured when its forward was not, or the reverse, would follow a wild pointer.
-const SEED_FOLLOWS_CAPTURE: [(&str, usize); 2] = [
-    ("aten._scaled_dot_product_efficient_attention.default", 5),
-    ("aten._scaled_dot_product_efficient_attention_backward.default", 9),
-];
-
 fn is_capturable(call: &Call<View>) -> bool {
-    let known = |name: &str| CAPTURABLE.iter().any(|start| name.starts_with(start));
     let mut hosted = false;
     call.args.iter().for_each(|arg| arg.for_each_leaf(&mut |leaf| hosted |= matches!(leaf, Arg::Host(_))));
     let is_zero = |arg: &Arg<View>| matches!(arg, Arg::Scalar(it) if it.as_const().is_some_and(|it| !it.is_true()));
-    let moves_seed = |&(op, rate): &(&str, usize)| op == &*call.op && !call.args.get(rate).is_none_or(is_zero);
-    !hosted && call.op.strip_prefix("aten.").is_some_and(known) && !SEED_FOLLOWS_CAPTURE.iter().any(moves_seed)
+    match facts(call.op).capture {
+        Capture::Unknown => false,
+        Capture::Safe => !hosted,
+        Capture::WithoutDropout { rate_at } => !hosted && call.args.get(rate_at).is_none_or(is_zero),
+    }
 }
 
 pub(super) struct Replayer {
@@ -66,7 +35,9 @@ impl Replayer {
     /// `None` for a program that touches the CPU or a second GPU, or may wait for the GPU or run the user's code.
     pub fn of(py: Python<'_>, program: &Program) -> PyResult<Option<Self>> {
         let reserved = program.steps.iter().flat_map(|step| match step {
-            Step::Call(call) if &*call.op == RESERVE_DRAWS => call.tensor_results().map(|view| view.buffer).collect(),
+            Step::Call(call) if call.op == builtin::reserve_draws => {
+                call.tensor_results().map(|view| view.buffer).collect()
+            }
             _ => Vec::new(),
         });
         // What a reservation leaves on the CPU holds for every replay.
@@ -78,7 +49,7 @@ impl Replayer {
         let mut family = DefaultHasher::new();
         for step in &program.steps {
             match step {
-                Step::Call(call) if &*call.op == RESERVE_DRAWS => continue,
+                Step::Call(call) if call.op == builtin::reserve_draws => continue,
                 Step::Call(call) => {
                     capturable &= is_capturable(call);
                     call.op.hash(&mut family);
@@ -99,7 +70,7 @@ impl Replayer {
         let written: Vec<usize> =
             (0..program.inputs.len()).filter(|&at| written.binary_search(&program.inputs[at]).is_ok()).collect();
         let drops = program.steps.iter().any(
-            |step| matches!(step, Step::Call(call) if matches!(&*call.op, RESERVE_DRAWS | "aten.native_dropout.default")),
+            |step| matches!(step, Step::Call(call) if matches!(call.op, builtin::reserve_draws | aten::native_dropout)),
         );
         let arguments = (ordinal, written, drops, family.finish());
         let graphs = py.import("firesteel._run.replay")?.call_method1("Replayer", arguments)?.unbind();

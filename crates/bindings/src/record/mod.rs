@@ -40,7 +40,7 @@ impl RecordedTrace {
     }
 
     /// The positions of the statements that gradients must pass and that have no derivative, ours or recorded.
-    /// Our rules do not count for the overloads whose names start with one of `distrusted`.
+    /// Our rules do not count for the overloads that `distrusted` names.
     fn underived(&self, distrusted: Vec<String>) -> PyResult<Vec<usize>> {
         let held = self.lock();
         let trace = held.as_ref().ok_or_else(already_taken)?;
@@ -48,8 +48,8 @@ impl RecordedTrace {
         let lacks_derivative = |statement: &Statement| match statement {
             Statement::Compute { call, derivative: None, .. } => {
                 call.tensor_results().any(|&result| trace.tensors[result].requires_grad)
-                    && (distrusted.iter().any(|prefix| call.op.starts_with(prefix))
-                        || !firesteel_ops::has_derivative(&call.op, &call.args, type_of))
+                    && (distrusted.iter().any(|name| name == call.op.name())
+                        || !firesteel_ops::has_derivative(call.op, &call.args, type_of))
             }
             _ => false,
         };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use firesteel_ir::graph::{Derivative, DerivativeInput};
 use firesteel_ir::trace::{SharedStorage, Statement, Tensor, TensorInfo, Trace};
-use firesteel_ir::{Arg, Atom, BrokenIr, Call, Effect, Outcome, Scalar, Size, SourceLine, SourceLoc, TensorType};
+use firesteel_ir::{Arg, Atom, BrokenIr, Call, Effect, OpId, Outcome, Scalar, Size, SourceLine, SourceLoc, TensorType};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString, PyTuple};
@@ -88,7 +88,7 @@ impl<'py> Reader<'_, 'py> {
         let args = self.each(&field!(statement, "args"), Self::arg)?;
         let results = self.each(&field!(statement, "results"), Self::outcome)?;
         let (op, loc) = (field!(statement, "op"), source_loc(&field!(statement, "line"))?);
-        Ok(Call { results, ..Call::new(op.extract::<&str>()?, args, loc) })
+        Ok(Call { results, ..Call::new(OpId::named(op.extract()?), args, loc) })
     }
 
     fn compute(&mut self, statement: &Object<'py>) -> PyResult<Call<Tensor>> {
@@ -96,7 +96,7 @@ impl<'py> Reader<'_, 'py> {
         call.grad_enabled = field!(statement, "grad_enabled").extract()?;
         call.effect = if field!(statement, "ordered").extract()? {
             Effect::Ordered
-        } else if call.op.starts_with("firesteel.") {
+        } else if call.op.is_builtin() {
             Effect::Pure
         } else {
             firesteel_ops::effect(&call, |tensor| self.trace.tensors[*tensor].ty.clone())

@@ -21,7 +21,7 @@ pub fn kernel_code(py: Python<'_>, program: &Stage, index: usize) -> PyResult<(S
             program.steps.iter().filter_map(|step| if let Step::Launch(it) = step { Some(it) } else { None });
         let launch = { launches }.find(|launch| launch.kernel == index);
         let launch = launch.ok_or_else(|| PyIndexError::new_err(format!("no step launches kernel {index}")))?;
-        let (kernel, isa) = (&program.kernels[index], crate::host::isa()?);
+        let (kernel, isa) = (&program.kernels[index], crate::host::target()?.cpu.isa);
         let (target, code) = match launch.device {
             Device::Cpu => (isa.to_string(), firesteel_cpu::listing(kernel, isa)),
             Device::Cuda(ordinal) => {

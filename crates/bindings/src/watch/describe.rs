@@ -7,8 +7,8 @@ use cranelift_entity::SecondaryMap;
 use firesteel_autograd::{Decision, Reason};
 use firesteel_ir::graph::{Graph, NodeId};
 use firesteel_ir::program::{Buffer, Program, Step, View};
-use firesteel_ir::{Bindings, Call, Device, Effect, Outcome, SourceLine, SourceLoc, TensorType};
-use firesteel_ops::RESERVE_DRAWS;
+use firesteel_ir::{Bindings, Call, Device, Effect, OpId, Outcome, SourceLine, SourceLoc, TensorType, aten, builtin};
+use firesteel_ops::Workload;
 use firesteel_runtime::Performer;
 use pyo3::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -156,9 +156,10 @@ fn members(graph: &Graph, program: &Program) -> PyResult<VecDeque<(String, Vec<N
         nodes.insert(Arc::as_ptr(&tag), id);
         node.call.loc = SourceLoc(Some(tag));
     }
-    let fuses_dropout = program.steps.iter().any(|step| matches!(step, Step::Call(call) if &*call.op == RESERVE_DRAWS));
-    let machine = crate::host::machine(fuses_dropout)?;
-    let primitives = firesteel_ops::lower_for(&tagged, machine).map_err(Raise::raise)?;
+    let fuses_dropout =
+        program.steps.iter().any(|step| matches!(step, Step::Call(call) if call.op == builtin::reserve_draws));
+    let target = crate::host::target()?.with_fused_dropout(fuses_dropout);
+    let primitives = firesteel_rewrite::lower(&tagged, &target).map_err(Raise::raise)?;
     let identify = |(name, locs): (String, Vec<SourceLoc>)| {
         let mut found: Vec<_> =
             locs.iter().filter_map(|loc| nodes.get(&Arc::as_ptr(loc.0.as_ref()?))).copied().collect();
@@ -176,29 +177,34 @@ fn operator_facts(graph: &Graph, node: NodeId) -> OperatorFacts {
 }
 
 fn why_library(program: &Program, call: &Call<View>) -> String {
-    const WHOLE: [&str; 5] = ["mm.", "convolution", "attention", "rnn", "lstm"];
     let types = || call.operands().into_iter().chain(call.tensor_results()).map(|view| &program.buffers[view.buffer]);
-    let has_rule = || firesteel_ops::native_operators().contains(&&*call.op);
+    let facts = firesteel_ops::facts(call.op);
+    let stays_whole = !matches!(facts.workload, Workload::Unknown | Workload::Pooling | Workload::Streaming);
     let reads_data = call.results.iter().any(|result| matches!(result, Outcome::Symbol(_)));
-    let draws =
-        || ["rand", "bernoulli", "normal_", "uniform", "dropout", "multinomial"].iter().any(|n| call.op.contains(n));
+
     match types().next().map(|ty| ty.device) {
-        _ if !call.op.starts_with("aten.") => {
-            "it is a custom operator or a collective, which only PyTorch can run".into()
-        }
+        _ if !call.op.is_aten() => "it is a custom operator or a collective, which only PyTorch can run".into(),
         _ if types().any(|ty| ty.opaque) => "kernels cannot read sparse tensors".into(),
         _ if types().any(|ty| ty.dtype.is_foreign()) => {
             "kernels have no arithmetic for complex numbers and rare dtypes".into()
         }
-        Some(device) if WHOLE.iter().any(|name| call.op.contains(name)) => {
+        Some(device) if stays_whole => {
             format!("it stays whole, and PyTorch's kernel is preferred for this dtype and layout on {device}")
         }
-        _ if call.op.starts_with("aten._assert") => "it checks a condition on the host".into(),
+        _ if matches!(
+            call.op,
+            aten::_assert_async | aten::_assert_async::msg | aten::_assert_scalar | aten::_assert_tensor_metadata
+        ) =>
+        {
+            "it checks a condition on the host".into()
+        }
         _ if reads_data => "it hands a number to the host".into(),
-        _ if call.effect == Effect::Ordered && draws() => "it draws from eager's random stream".into(),
+        _ if call.effect == Effect::Ordered && facts.is_random => "it draws from eager's random stream".into(),
         _ if call.effect == Effect::Ordered => "its sizes depend on data, or it must run in program order".into(),
         Some(device) if types().any(|ty| ty.device != device) => "it moves data between devices".into(),
-        _ if has_rule() => "firesteel's rule for this operator does not cover these arguments".into(),
+        _ if firesteel_ops::has_kernel(call.op) => {
+            "firesteel's rule for this operator does not cover these arguments".into()
+        }
         _ => "firesteel has no kernel for this operator".into(),
     }
 }
@@ -254,7 +260,7 @@ pub fn describe_decisions(decisions: &Decisions, run: &Run) -> Vec<DecisionFacts
     let listed = decisions.0.iter().filter(|decision| decision.reason != Reason::View);
     let distinct = listed.filter(|decision| decision.slot.is_none_or(|slot| slots.insert(slot)));
     let facts = |Decision { op, ty, loc, reason, .. }: &Decision| DecisionFacts {
-        op: op.as_deref().map(str::to_owned),
+        op: op.map(OpId::name).map(str::to_owned),
         tensor: spell(ty, &run.bindings),
         bytes: bytes(ty, &run.bindings),
         line: line_of(loc),

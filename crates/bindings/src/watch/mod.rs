@@ -18,7 +18,7 @@ use std::time::Instant;
 
 use firesteel_autograd::{Backward, Request};
 use firesteel_ir::graph::Graph;
-use firesteel_ops::Hidden;
+use firesteel_rewrite::Hidden;
 use pyo3::prelude::*;
 
 use self::stage::{Shown, Stage};
@@ -99,8 +99,8 @@ pub fn timed<T>(stage: &str, work: impl FnOnce() -> T) -> T {
 
 /// Shows a graph as lowering will see it.
 pub fn laid_out(graph: &Graph, hidden: Hidden) -> PyResult<()> {
-    let machine = crate::host::machine(false)?;
-    let stage = || firesteel_ops::assign_layouts(graph, hidden, machine).as_ref().unwrap_or(graph).to_stage();
+    let target = crate::host::target()?;
+    let stage = || firesteel_rewrite::assign_layouts(graph, hidden, &target).as_ref().unwrap_or(graph).to_stage();
     notify(|observer| observer.call_method1("made", ("layouts", stage())).map(drop)).map(drop)
 }
 

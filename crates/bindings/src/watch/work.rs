@@ -2,7 +2,7 @@
 
 use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Int, Kernel, Op, Variation, Write};
 use firesteel_ir::program::{Launch, Param, Program, View};
-use firesteel_ir::{Arg, Bindings, Call, ElementOp, Size, TensorType};
+use firesteel_ir::{Bindings, Call, ElementOp, Size, TensorType};
 
 use super::stand_in::type_of;
 
@@ -81,33 +81,6 @@ fn axes(kernel: &Kernel) -> impl Iterator<Item = Axis> {
 pub fn of_call(program: &Program, call: &Call<View>, bindings: &Bindings) -> Work {
     let views = call.operands().into_iter().chain(call.tensor_results());
     let bytes = views.map(|view| bytes(&type_of(program, view), bindings)).sum();
-    let multiplications = multiplications(call, |view| numbers(&type_of(program, view).sizes, bindings));
+    let multiplications = firesteel_ops::multiplications(call, |view| numbers(&type_of(program, view).sizes, bindings));
     Work { bytes, flops: multiplications.map(|count| count.saturating_mul(2)) }
-}
-
-/// Attention counts in full even if it is causal, as is usual.
-fn multiplications(call: &Call<View>, sizes_of: impl Fn(&View) -> Vec<i64>) -> Option<i64> {
-    let operands: Vec<Vec<i64>> = call.operands().into_iter().map(&sizes_of).collect();
-    let result = || call.tensor_results().next().map(&sizes_of);
-    let is_set = |at: usize| matches!(call.args.get(at), Some(Arg::Scalar(flag)) if *flag == true.into());
-    let convolution = |images: &[i64], weight: &[i64]| Some(product(images.iter().chain(weight.get(1..)?).copied()));
-    let attention = |tensors: &[Vec<i64>]| {
-        let [query, key, ..] = tensors else { return None };
-        Some(product(query.iter().chain([key.iter().nth_back(1)?]).copied()))
-    };
-    match call.op.split('.').nth(1)? {
-        "mm" | "bmm" | "addmm" | "baddbmm" | "mv" | "addmv" | "dot" => {
-            Some(product(result()?.into_iter().chain([*operands.iter().nth_back(1)?.last()?])))
-        }
-        "convolution" => convolution(&if is_set(6) { operands.first()?.clone() } else { result()? }, operands.get(1)?),
-        "convolution_backward" => {
-            let gradients = call.results.iter().take(2).filter(|result| result.tensor().is_some()).count() as i64;
-            Some(gradients * convolution(operands.get(usize::from(is_set(7)))?, operands.get(2)?)?)
-        }
-        name if name.starts_with("_scaled_dot_product") && name.ends_with("backward") => {
-            Some(5 * attention(operands.get(1..)?)?)
-        }
-        name if name.starts_with("_scaled_dot_product") => Some(2 * attention(&operands)?),
-        _ => None,
-    }
 }

@@ -7,14 +7,14 @@
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use firesteel_cpu::Isa;
 use firesteel_cuda::Backend;
 use firesteel_interpreter::{Tensor as Values, evaluate_sizes};
 use firesteel_ir::graph::Graph;
 use firesteel_ir::program::{Buffer, Param, Program, Step, View};
-use firesteel_ir::{Bindings, Call, CompileError, DType, Element};
-use firesteel_ops::{Hidden, RESERVE_DRAWS};
+use firesteel_ir::{Bindings, Call, CompileError, DType, Element, builtin};
+use firesteel_ops::Hidden;
 use firesteel_runtime::{Executable, Resolved, replace_cuda_backend};
+use firesteel_target::Target;
 
 use crate::bench::{Log, Watched};
 use crate::compile_with_nvrtc;
@@ -40,7 +40,9 @@ impl Recorded {
         let text = std::fs::read_to_string(path).unwrap();
         let graph: Graph = firesteel_text::parse(&text).unwrap();
         let donated: Vec<usize> = noted(&text, "donated").into_iter().flatten().map(|at| at as usize).collect();
-        let primitives = firesteel_driver::lower("graph", &graph, Hidden::default(), true).unwrap();
+        let primitives =
+            firesteel_driver::lower("graph", &graph, Hidden::default(), &Target::PORTABLE.with_fused_dropout(true))
+                .unwrap();
         Self { program: firesteel_driver::schedule(&primitives, &donated).unwrap(), text, graph }
     }
 
@@ -85,7 +87,7 @@ impl Recorded {
             let device = Watched { device: Box::new(emulator), multiprocessors, log: log.clone() };
             replace_cuda_backend(0, Backend::new(device));
             let resolve = |_: &_, _: &_| Ok::<_, CompileError>(Resolved::Returns(()));
-            Executable::load(self.program.clone(), Isa::Portable, resolve).unwrap()
+            Executable::load(self.program.clone(), &Target::PORTABLE, resolve).unwrap()
         };
         for positive in [false, true] {
             log.lock().unwrap().launched.clear();
@@ -156,7 +158,7 @@ impl Data<'_> {
     fn results(&mut self, call: &Call<View>) -> Vec<Option<Tensor>> {
         // The threads of eager's dropout, its shift, and whether it is being captured. Offsets are multiples of four.
         let draws = [None, Some(vec![256, 2, self.positive.into()]), Some(vec![5]), Some(vec![12])];
-        let integers = |at: usize| if &*call.op == RESERVE_DRAWS { draws[at].clone() } else { None };
+        let integers = |at: usize| if call.op == builtin::reserve_draws { draws[at].clone() } else { None };
         let results = call.results.iter().enumerate();
         results.map(|(at, result)| Some(self.tensor(result.tensor()?.buffer, integers(at)))).collect()
     }

@@ -4,7 +4,7 @@
 
 use firesteel_ir::graph::Value;
 use firesteel_ir::trace::Tensor;
-use firesteel_ir::{Arg, CompileError, DType, Size, TensorType};
+use firesteel_ir::{Arg, CompileError, DType, Size, TensorType, aten};
 
 use super::Memory;
 use crate::emit::{int, size};
@@ -43,7 +43,7 @@ impl Memory<'_> {
             return self.scatter(around, owner, value, true);
         }
         // The copies of an element get equal shares of its gradient.
-        let share = self.emit.unary("aten.div.Scalar", value, vec![size(&copies)], ty.densified(), true);
+        let share = self.emit.unary(aten::div::Scalar, value, vec![size(&copies)], ty.densified(), true);
         let path = self.scatter(around, owner, share, true)?;
         Ok(self.emit.graft(around, Some(path)))
     }
@@ -60,7 +60,7 @@ impl Memory<'_> {
         if self.aliases.fills_storage(tensor) {
             return Ok(self.emit.unflatten(storage, ty, flows));
         }
-        Ok(self.emit.unary("aten.as_strided.default", storage, self.geometry(tensor)?, ty.clone(), flows))
+        Ok(self.emit.unary(aten::as_strided, storage, self.geometry(tensor)?, ty.clone(), flows))
     }
 
     /// The root's value, given the flat storage in any dtype.
@@ -73,7 +73,7 @@ impl Memory<'_> {
         let length = self.emit.graph.ty(storage).numel();
         if storage != flat && length != geometry::span(ty) {
             let (old, args) = (self.storage(root, ty.dtype)?, vec![int(0), int(0), size(&length), int(1)]);
-            storage = self.emit.update("aten.slice_scatter.default", old, storage, args, false);
+            storage = self.emit.update(aten::slice_scatter, old, storage, args, false);
         }
         self.window(storage, root, flows)
     }
@@ -97,14 +97,14 @@ impl Memory<'_> {
         if used != from.numel() {
             let (args, ty) =
                 (vec![int(0), int(0), size(&used), int(1)], TensorType { sizes: vec![used], ..from.clone() });
-            flat = self.emit.unary("aten.slice.Tensor", flat, args, ty, false);
+            flat = self.emit.unary(aten::slice::Tensor, flat, args, ty, false);
         }
         let ty = TensorType::contiguous(dtype, from.device, vec![length]);
-        self.emit.unary("aten.view.dtype", flat, vec![Arg::DType(dtype)], ty, false)
+        self.emit.unary(aten::view::dtype, flat, vec![Arg::DType(dtype)], ty, false)
     }
 
     pub fn scatter(&mut self, storage: Value, tensor: Tensor, new: Value, flows: bool) -> Result<Value, CompileError> {
-        Ok(self.emit.update("aten.as_strided_scatter.default", storage, new, self.geometry(tensor)?, flows))
+        Ok(self.emit.update(aten::as_strided_scatter, storage, new, self.geometry(tensor)?, flows))
     }
 
     /// The arguments of `as_strided` that give `tensor`.

@@ -74,7 +74,7 @@ impl<'a> Memory<'a> {
             Some(view) => {
                 let parent = self.read(view.parent)?;
                 match &view.inverse {
-                    Some(Inverse::Part { read, args, .. }) => self.emit.unary(read, parent, args.clone(), ty, flows),
+                    Some(Inverse::Part { read, args, .. }) => self.emit.unary(*read, parent, args.clone(), ty, flows),
                     _ if view.call.results.len() > 1 => self.read_by_geometry(tensor, flows.then_some(place.base))?,
                     _ => self.emit.call(view.pure_call(parent), ty, flows),
                 }
@@ -112,11 +112,11 @@ impl<'a> Memory<'a> {
             }
             (tensor, new) = match place.step_back() {
                 Some((parent, Inverse::Whole { op, args })) => {
-                    (parent, self.emit.unary(op, new, args.clone(), aliases[parent].info.ty.densified(), flows))
+                    (parent, self.emit.unary(*op, new, args.clone(), aliases[parent].info.ty.densified(), flows))
                 }
                 Some((parent, Inverse::Part { scatter, args, .. })) => {
                     let old = self.read(parent)?;
-                    (parent, self.emit.update(scatter, old, new, args.clone(), flows))
+                    (parent, self.emit.update(*scatter, old, new, args.clone(), flows))
                 }
                 None => {
                     let storage = self.write_by_geometry(tensor, new, flows)?;

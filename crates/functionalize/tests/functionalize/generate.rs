@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use firesteel_ir::trace::{SharedStorage, Statement, Tensor, TensorInfo, Trace};
-use firesteel_ir::{Arg, Call, DType, Device, Outcome, Size, SourceLoc, TensorType};
+use firesteel_ir::{Arg, Call, DType, Device, OpId, Outcome, Size, SourceLoc, TensorType, aten};
 
 /// A tensor's size and stride along each dimension, and its offset.
 #[derive(Clone)]
@@ -39,7 +39,7 @@ impl Layout {
 }
 
 /// An operator, its arguments after the first, and its results.
-type ViewCall = (&'static str, Vec<Arg<Tensor>>, Vec<Layout>);
+type ViewCall = (OpId, Vec<Arg<Tensor>>, Vec<Layout>);
 
 pub struct Generator {
     rng: Rng,
@@ -66,7 +66,7 @@ impl Generator {
                 generator.live[recent.unwrap_or(generator.rng.usize(..generator.live.len()))].clone();
             match generator.rng.usize(..12) {
                 0 => {
-                    let copy = generator.compute("aten.clone.default", vec![Arg::Tensor(tensor)], &layout);
+                    let copy = generator.compute(aten::clone, vec![Arg::Tensor(tensor)], &layout);
                     generator.live.push(copy);
                 }
                 1..4 => generator.write(tensor, &layout),
@@ -74,7 +74,7 @@ impl Generator {
             }
         }
         for (tensor, layout) in generator.live.clone() {
-            let (copy, _) = generator.compute("aten.clone.default", vec![Arg::Tensor(tensor)], &layout);
+            let (copy, _) = generator.compute(aten::clone, vec![Arg::Tensor(tensor)], &layout);
             generator.trace.outputs.push(Arg::Tensor(copy));
         }
         generator.trace
@@ -117,7 +117,7 @@ impl Generator {
         self.trace.tensors.push(TensorInfo { ty, offset: layout.offset.into(), requires_grad: false })
     }
 
-    fn compute(&mut self, op: &str, args: Vec<Arg<Tensor>>, like: &Layout) -> (Tensor, Layout) {
+    fn compute(&mut self, op: OpId, args: Vec<Arg<Tensor>>, like: &Layout) -> (Tensor, Layout) {
         let mut layout = Layout::contiguous(like.dtype, &like.sizes());
         if self.rng.usize(..8) == 0 {
             layout.dims.iter_mut().for_each(|(_, stride)| *stride *= 2);
@@ -139,12 +139,12 @@ impl Generator {
         let other = self.rng.choice(self.live.iter().filter(fits).collect::<Vec<_>>()).unwrap().clone();
         let (args, mut reads) = (vec![Arg::Tensor(target), int(self.rng.i64(1..100))], vec![target]);
         let source = match self.rng.usize(..3) {
-            _ if !exclusive => self.compute("aten.fill.Scalar", args, layout).0,
+            _ if !exclusive => self.compute(aten::fill::Scalar, args, layout).0,
             0 => {
-                reads = vec![self.compute("aten.clone.default", vec![Arg::Tensor(other.0)], &other.1).0];
+                reads = vec![self.compute(aten::clone, vec![Arg::Tensor(other.0)], &other.1).0];
                 reads[0]
             }
-            _ => self.compute("aten.add.Scalar", args, layout).0,
+            _ => self.compute(aten::add::Scalar, args, layout).0,
         };
         let (tracked, loc) = (false, SourceLoc::default());
         self.trace.statements.push(Statement::Write { target, source, tracked, counted: true, exclusive, reads, loc });
@@ -170,19 +170,19 @@ impl Generator {
         let (start, step) = (rng.i64(0..size.max(1)), rng.i64(1..3));
         let is_contiguous = from.dims == Layout::contiguous(from.dtype, &from.sizes()).dims;
         let (op, args) = match choice {
-            0 => ("aten.detach.default", vec![]),
+            0 => (aten::detach, vec![]),
             1 if rank < 4 => {
                 to.dims.insert(dim, (1, size * stride));
-                ("aten.unsqueeze.default", vec![int(dim)])
+                (aten::unsqueeze, vec![int(dim)])
             }
             2 if rank < 4 && numel < 50 => {
                 to.dims.insert(0, (step, 0));
-                ("aten.expand.default", vec![ints(to.sizes())])
+                (aten::expand, vec![ints(to.sizes())])
             }
             3 if is_contiguous && numel > 0 => {
                 let rows = rng.choice((1..=numel).filter(|rows| numel % rows == 0).collect::<Vec<_>>())?;
                 to.dims = vec![(rows, numel / rows), (numel / rows, 1)];
-                (["aten.view.default", "aten._unsafe_view.default"][rng.usize(..2)], vec![ints(to.sizes())])
+                ([aten::view, aten::_unsafe_view][rng.usize(..2)], vec![ints(to.sizes())])
             }
             4 => {
                 to.dims = (0..2).map(|_| (rng.i64(1..4), rng.i64(0..5))).collect();
@@ -190,52 +190,52 @@ impl Generator {
                 let room = from.storage? / from.dtype.bytes() as i64 - span;
                 to.offset = (room >= 0).then(|| rng.i64(0..=room))?;
                 let strides = ints(to.dims.iter().map(|&(_, stride)| stride));
-                ("aten.as_strided.default", vec![ints(to.sizes()), strides, int(to.offset)])
+                (aten::as_strided, vec![ints(to.sizes()), strides, int(to.offset)])
             }
             5 if from.dtype == DType::I32 && from.dims.last()?.1 == 1 => {
                 to.dims.iter_mut().for_each(|(_, stride)| *stride *= 2);
                 (to.dtype, to.offset, to.dims[rank - 1]) =
                     (DType::I16, 2 * from.offset, (2 * from.dims[rank - 1].0, 1));
-                ("aten.view.dtype", vec![Arg::DType(to.dtype)])
+                (aten::view::dtype, vec![Arg::DType(to.dtype)])
             }
             _ if size == 0 => return None,
             6 | 7 => {
                 let end = rng.i64(start..=size + 1);
                 to = from.narrowed(dim, start, (end.min(size) - start + step - 1) / step, step);
-                ("aten.slice.Tensor", vec![int(dim), int(start), int(end), int(step)])
+                (aten::slice::Tensor, vec![int(dim), int(start), int(end), int(step)])
             }
             8 => {
                 to = from.selected(dim, start);
-                ("aten.select.int", vec![int(dim as i64 - rank as i64), int(start - size)])
+                (aten::select::int, vec![int(dim as i64 - rank as i64), int(start - size)])
             }
             9 => {
                 let mut order: Vec<i64> = (0..rank as i64).collect();
                 rng.shuffle(&mut order);
                 to.dims = order.iter().map(|&dim| from.dims[dim as usize]).collect();
-                ("aten.permute.default", vec![ints(order)])
+                (aten::permute, vec![ints(order)])
             }
             10 if dim != other && from.dims[other].0 > 0 => {
                 to = from.narrowed(dim, start, (size - start).min(from.dims[other].0), 1);
                 to.dims.push((to.dims[dim].0, stride + from.dims[other].1));
                 [dim.max(other), dim.min(other)].into_iter().for_each(|dim| _ = to.dims.remove(dim));
-                ("aten.diagonal.default", vec![int(start), int(other), int(dim)])
+                (aten::diagonal, vec![int(start), int(other), int(dim)])
             }
             11 if rank < 4 && numel < 50 => {
                 to.dims[dim] = ((size - start - 1) / step + 1, stride * step);
                 to.dims.push((start + 1, stride));
-                ("aten.unfold.default", vec![int(dim), int(start + 1), int(step)])
+                (aten::unfold, vec![int(dim), int(start + 1), int(step)])
             }
             12 if size < 7 => {
                 let pieces = (0..size).step_by(step as usize).map(|at| from.narrowed(dim, at, step.min(size - at), 1));
-                let op = ["aten.split.Tensor", "aten.unsafe_split.Tensor"][rng.usize(..2)];
+                let op = [aten::split::Tensor, aten::unsafe_split::Tensor][rng.usize(..2)];
                 return Some((op, vec![int(step), int(dim)], pieces.collect()));
             }
             13 if size < 7 => {
-                return Some(("aten.unbind.int", vec![int(dim)], (0..size).map(|at| from.selected(dim, at)).collect()));
+                return Some((aten::unbind::int, vec![int(dim)], (0..size).map(|at| from.selected(dim, at)).collect()));
             }
             _ => {
                 to.dims.swap(dim, other);
-                ("aten.transpose.int", vec![int(dim), int(other)])
+                (aten::transpose::int, vec![int(dim), int(other)])
             }
         };
         Some((op, args, vec![to]))

@@ -5,7 +5,7 @@ use firesteel_interpreter::{RunError, Tensor, evaluate_sizes, prim, trace};
 use firesteel_ir::boundary::Boundary;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::trace::Trace;
-use firesteel_ir::{Arg, Bindings, Call, Element};
+use firesteel_ir::{Arg, Bindings, Call, Element, aten};
 use firesteel_text::{parse, print};
 
 use crate::generate::Generator;
@@ -13,12 +13,10 @@ use crate::generate::Generator;
 /// `view(dtype)` between widths, which lowering leaves to the library.
 fn reinterpret(call: &Call<&Tensor>, _: &mut Bindings) -> Result<Vec<Tensor>, RunError> {
     // These put the result in the view's order, which means nothing to tensors without strides.
-    if let ("aten.new_empty_strided.default", [tensor]) | ("aten.copy.default", [_, tensor]) =
-        (&*call.op, &call.operands()[..])
-    {
+    if let (aten::new_empty_strided, [tensor]) | (aten::copy, [_, tensor]) = (call.op, &call.operands()[..]) {
         return Ok(vec![(**tensor).clone()]);
     }
-    let ("aten.view_copy.dtype", &[Arg::Tensor(from), Arg::DType(dtype)]) = (&*call.op, &call.args[..]) else {
+    let (aten::view_copy::dtype, &[Arg::Tensor(from), Arg::DType(dtype)]) = (call.op, &call.args[..]) else {
         return Err(RunError::UnknownOperator(call.op.to_string()));
     };
     let bytes =
@@ -35,7 +33,7 @@ fn library(call: &Call<&Tensor>, bindings: &mut Bindings) -> Result<Vec<Tensor>,
     let number = if let Some(Arg::Scalar(number)) = call.args.get(1) { number.evaluate(bindings)?.to_i64() } else { 0 };
     let mut result = (*call.operands()[0]).clone();
     for element in &mut result.elements {
-        let old = if &*call.op == "aten.fill.Scalar" { 0 } else { element.to_i64() };
+        let old = if call.op == aten::fill::Scalar { 0 } else { element.to_i64() };
         *element = Element::int(element.dtype, old + number);
     }
     Ok(vec![result])
@@ -61,7 +59,7 @@ fn assert_same_values(program: &Trace) {
         inputs = trace::interpret(&idle, &inputs, bindings, &mut library).unwrap().inputs;
     }
     // A copy with gaps is returned inside its storage, so ask for the copy itself.
-    let copies = graph.nodes.values().filter(|node| &*node.call.op == "aten.clone.default");
+    let copies = graph.nodes.values().filter(|node| node.call.op == aten::clone);
     let copies: Vec<_> = copies.flat_map(|node| node.call.tensor_results().copied()).collect();
     graph.outputs = copies[copies.len() - want.outputs.len()..].to_vec();
     let lowered = firesteel_ops::lower(graph).unwrap_or_else(|error| panic!("{error}\n{text}"));

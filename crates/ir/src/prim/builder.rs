@@ -2,13 +2,11 @@
 //!
 //! Nothing here validates the user's arguments: an operator's lowering does that first, or declines.
 
-use std::sync::Arc;
-
 use rustc_hash::FxHashMap;
 
 use super::{Coord, Failure, Graph, Node, Prim, Value, broadcast_index, broadcast_sizes};
 use crate::{
-    Call, DType, Device, Element, ElementOp, Outcome, Reduction, Scalar, Size, SourceLoc, TensorType,
+    Call, DType, Device, Element, ElementOp, OpId, Outcome, Reduction, Scalar, Size, SourceLoc, TensorType,
     contiguous_strides, dense_strides,
 };
 
@@ -16,13 +14,13 @@ use crate::{
 pub struct Builder {
     graph: Graph,
     known: FxHashMap<(Prim, TensorType), Value>,
-    op: Arc<str>,
+    op: OpId,
     loc: SourceLoc,
 }
 
 impl Builder {
     /// Names the operator and the line that the next nodes belong to.
-    pub fn begin(&mut self, op: Arc<str>, loc: SourceLoc) {
+    pub fn begin(&mut self, op: OpId, loc: SourceLoc) {
         (self.op, self.loc) = (op, loc);
     }
 
@@ -266,7 +264,7 @@ impl Builder {
     }
 
     fn append(&mut self, prim: Prim, ty: TensorType) -> Value {
-        self.graph.nodes.push(Node { prim, ty, op: self.op.clone(), loc: self.loc.clone() })
+        self.graph.nodes.push(Node { prim, ty, op: self.op, loc: self.loc.clone() })
     }
 }
 

@@ -11,7 +11,7 @@ pub use builder::Builder;
 use cranelift_entity::{PrimaryMap, entity_impl};
 use smallvec::SmallVec;
 
-use crate::{Call, Commit, Element, ElementOp, ErrorKind, Reduction, Scalar, Size, SourceLoc, TensorType};
+use crate::{Call, Commit, Element, ElementOp, ErrorKind, OpId, Reduction, Scalar, Size, SourceLoc, TensorType};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Value(u32);
@@ -35,7 +35,7 @@ pub struct Node {
     pub prim: Prim,
     pub ty: TensorType,
     /// The ATen operator that it is part of, which names kernels.
-    pub op: std::sync::Arc<str>,
+    pub op: OpId,
     pub loc: SourceLoc,
 }
 

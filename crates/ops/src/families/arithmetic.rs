@@ -16,19 +16,27 @@ pub(super) fn define(t: &mut Table) {
 }
 
 fn sums(t: &mut Table) {
-    t.op("add.Tensor add.Scalar")
+    t.op([aten::add::Tensor, aten::add::Scalar])
+        .linear(Linearity::Additive)
         .any_dtype()
         .lower(|c| add(c, [0, 1], false))
         .passes(0)
         .grad(1, |d, g| Some(d.scaled(g, 2)));
-    t.op("sub.Tensor sub.Scalar").lower(|c| add(c, [0, 1], true)).passes(0).grad(1, |d, g| Some(d.scaled(-g, 2)));
-    t.op("rsub.Tensor rsub.Scalar").lower(|c| add(c, [1, 0], true)).grad(0, |d, g| Some(d.scaled(-g, 2))).passes(1);
-    t.op("neg").lower(|c| c.map(Numbers, [0], |[x]| Some(-x))).grad(0, |_, g| Some(-g));
-    t.op("abs")
+    t.op([aten::sub::Tensor, aten::sub::Scalar])
+        .linear(Linearity::Additive)
+        .lower(|c| add(c, [0, 1], true))
+        .passes(0)
+        .grad(1, |d, g| Some(d.scaled(-g, 2)));
+    t.op([aten::rsub::Tensor, aten::rsub::Scalar])
+        .lower(|c| add(c, [1, 0], true))
+        .grad(0, |d, g| Some(d.scaled(-g, 2)))
+        .passes(1);
+    t.op(aten::neg).linear(Linearity::InFirst).lower(|c| c.map(Numbers, [0], |[x]| Some(-x))).grad(0, |_, g| Some(-g));
+    t.op(aten::abs)
         .lower(|c| c.map(if c.on_cpu() { Numbers } else { Any }, [0], |[x]| Some(x.abs())))
-        .grad(0, |d, g| Some(g * d.tensor(0)?.apply("sgn")));
-    t.op("sign sgn").lower(|c| c.map(Any, [0], |[x]| Some(x.sign()))).flat(0);
-    t.op("lerp.Scalar lerp.Tensor")
+        .grad(0, |d, g| Some(g * d.tensor(0)?.apply(aten::sgn)));
+    t.op([aten::sign, aten::sgn]).lower(|c| c.map(Any, [0], |[x]| Some(x.sign()))).flat(0);
+    t.op([aten::lerp::Scalar, aten::lerp::Tensor])
         .lower(lerp)
         .grad(0, |d, g| match d.tensor(2) {
             Some(weight) => Some(g * weight.subtracted_from(1)),
@@ -99,11 +107,12 @@ fn keeps_precision(c: &Site, at: usize) -> bool {
 }
 
 fn products(t: &mut Table) {
-    t.op("mul.Tensor mul.Scalar")
+    t.op([aten::mul::Tensor, aten::mul::Scalar])
+        .linear(Linearity::Multilinear)
         .lower(|c| factors(c, Any).map(|(dtype, a, b)| (a * b).cast(dtype)))
         .grad(0, |d, g| Some(g * d.arg(1)))
         .grad(1, |d, g| Some(g * d.arg(0)));
-    t.op("addcmul")
+    t.op(aten::addcmul)
         .lower(|c| {
             let (dtype, [x, a, b]) = c.promote(Numbers, [0, 1, 2])?;
             let value = c.coefficient(3, dtype)?;
@@ -117,7 +126,7 @@ fn products(t: &mut Table) {
         .passes(0)
         .grad(1, |d, g| Some(g * d.scaled(d.tensor(2)?, 3)))
         .grad(2, |d, g| Some(g * d.scaled(d.tensor(1)?, 3)));
-    t.op("addcdiv")
+    t.op(aten::addcdiv)
         .lower(|c| {
             c.promoted(Floats, &[1, 2])?;
             let (dtype, [x, a, b]) = c.promote(Floats, [0, 1, 2])?;
@@ -125,10 +134,10 @@ fn products(t: &mut Table) {
             Some((if c.on_cpu() { x + a * value / b } else { (a / b).mul_add(value, x) }).cast(dtype))
         })
         .passes(0)
-        .grad(1, |d, g| Some(g * d.scaled(d.tensor(2)?.apply("reciprocal"), 3)))
+        .grad(1, |d, g| Some(g * d.scaled(d.tensor(2)?.apply(aten::reciprocal), 3)))
         .grad(2, |d, g| Some(-g * (d.scaled(d.tensor(1)?, 3) / (d.tensor(2)? * d.tensor(2)?))));
     // Dynamo writes `add_` and `addcmul_` with this when their coefficient is a tensor.
-    t.op("prims::fma")
+    t.op(prims::fma)
         .lower(|c| c.map(Numbers, [0, 1, 2], |[a, b, x]| Some(a.mul_add(b, x))))
         .grad(0, |d, g| Some(g * d.arg(1)))
         .grad(1, |d, g| Some(g * d.arg(0)))
@@ -136,7 +145,8 @@ fn products(t: &mut Table) {
 }
 
 fn quotients(t: &mut Table) {
-    t.op("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode")
+    t.op([aten::div::Tensor, aten::div::Scalar, aten::div::Tensor_mode, aten::div::Scalar_mode])
+        .linear(Linearity::InFirst)
         .lower(|c| match c.text(2) {
             None => divide(c),
             Some("trunc") => divide_whole(c, false),
@@ -148,13 +158,14 @@ fn quotients(t: &mut Table) {
             let (a, b) = (d.tensor(0)?, d.tensor(1)?);
             Some(if d.given(2) { g.zeros() } else { -g * (a / b / b) })
         });
-    t.op("floor_divide floor_divide.Scalar").lower(|c| divide_whole(c, true));
-    t.op("reciprocal")
+    t.op([aten::floor_divide, aten::floor_divide::Scalar]).lower(|c| divide_whole(c, true));
+    t.op(aten::reciprocal)
         .lower(|c| c.map(ToFloat, [0], |[x]| Some(1.0 / x)))
         .grad(0, |d, g| Some(-g * (d.result(0)? * d.result(0)?)));
-    for (names, mode) in
-        [("fmod.Tensor fmod.Scalar", "trunc"), ("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", "floor")]
-    {
+    for (names, mode) in [
+        (&overloads!(fmod: Tensor, Scalar)[..], "trunc"),
+        (&overloads!(remainder: Tensor, Scalar, Scalar_Tensor), "floor"),
+    ] {
         t.op(names)
             .lower(move |c| {
                 c.map(Numbers, [0, 1], |[a, b]| {
@@ -164,7 +175,7 @@ fn quotients(t: &mut Table) {
                 })
             })
             .passes(0)
-            .grad(1, move |d, g| Some(-g * d.tensor(0)?.call("div.Tensor_mode", args![d.arg(1), mode])));
+            .grad(1, move |d, g| Some(-g * d.tensor(0)?.call(aten::div::Tensor_mode, args![d.arg(1), mode])));
     }
 }
 
@@ -174,8 +185,8 @@ fn divisors(t: &mut Table) {
         let (dtype, [a, b]) = c.promote(Integers, [0, 1])?;
         Some((dtype, [a, b, a.abs().through(dtype).binary(Binary::Gcd, b.abs().through(dtype))]))
     }
-    t.op("gcd").lower(|c| greatest(c).map(|(dtype, [.., divisor])| divisor.cast(dtype)));
-    t.op("lcm").lower(|c| greatest(c).map(|(dtype, [a, b, divisor])| (a / divisor * b).abs().cast(dtype)));
+    t.op(aten::gcd).lower(|c| greatest(c).map(|(dtype, [.., divisor])| divisor.cast(dtype)));
+    t.op(aten::lcm).lower(|c| greatest(c).map(|(dtype, [a, b, divisor])| (a / divisor * b).abs().cast(dtype)));
 }
 
 fn divide<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
@@ -225,15 +236,18 @@ fn check_divisor<'a>(c: &Site<'a>, dividend: Expr<'a>, divisor: Expr<'a>) {
 }
 
 fn powers(t: &mut Table) {
-    t.op("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar").lower(pow).grad(0, pow_base_gradient).grad(1, |d, g| {
-        let (exponent, result) = (d.tensor(1)?, d.result(0)?);
-        let Some(base) = d.tensor(0) else {
-            let base = d.number(0).filter(|&base| base != 0.0)?;
-            return Some(g * (result * base.ln()));
-        };
-        let slope = result * base.to(result.dtype()).apply("log");
-        Some(g * slope.except_where(base.with("eq", 0) & exponent.with("ge", 0)))
-    });
+    t.op([aten::pow::Tensor_Scalar, aten::pow::Tensor_Tensor, aten::pow::Scalar])
+        .lower(pow)
+        .grad(0, pow_base_gradient)
+        .grad(1, |d, g| {
+            let (exponent, result) = (d.tensor(1)?, d.result(0)?);
+            let Some(base) = d.tensor(0) else {
+                let base = d.number(0).filter(|&base| base != 0.0)?;
+                return Some(g * (result * base.ln()));
+            };
+            let slope = result * base.to(result.dtype()).apply(aten::log);
+            Some(g * slope.except_where(base.eq(0) & exponent.ge(0)))
+        });
 }
 
 fn pow<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
@@ -323,8 +337,8 @@ fn integer_power<'a>(x: Expr<'a>, exponent: Expr<'a>, dtype: DType) -> Expr<'a> 
 fn pow_base_gradient<'a>(d: &Backward<'a>, g: Var<'a>) -> Option<Var<'a>> {
     let x = d.tensor(0)?;
     if let Some(exponent) = d.tensor(1) {
-        let gradient = g * (exponent * x.call("pow.Tensor_Tensor", args![exponent - 1]));
-        return Some(gradient.except_where(exponent.with("eq", 0.0)));
+        let gradient = g * (exponent * x.call(aten::pow::Tensor_Tensor, args![exponent - 1]));
+        return Some(gradient.except_where(exponent.eq(0.0)));
     }
     let exponent = Scalar::apply(ScalarOp::Float, &[d.scalar(1)?]);
     let gradient = || g * (x.pow(Scalar::apply(ScalarOp::Sub, &[exponent.clone(), 1.0.into()])) * exponent.clone());
@@ -332,33 +346,46 @@ fn pow_base_gradient<'a>(d: &Backward<'a>, g: Var<'a>) -> Option<Var<'a>> {
         Some(0.0) => x.zeros(),
         Some(_) => gradient(),
         None => {
-            let exponent = g.emit("scalar_tensor", args![exponent.clone(), DType::F64, Arg::None, g.device()]);
-            gradient().except_where(exponent.with("eq", 0))
+            let exponent = g.emit(aten::scalar_tensor, args![exponent.clone(), DType::F64, Arg::None, g.device()]);
+            gradient().except_where(exponent.eq(0))
         }
     })
 }
 
 fn bits(t: &mut Table) {
-    let overloads = |name: &str| format!("{name}.Tensor {name}.Scalar {name}.Scalar_Tensor");
-    for (name, op) in [("and", Binary::And), ("or", Binary::Or), ("xor", Binary::Xor)] {
-        t.op(&overloads(&format!("bitwise_{name}"))).lower(move |c| {
+    for (bitwise, logical, op) in [
+        (overloads!(bitwise_and: Tensor, Scalar, Scalar_Tensor), aten::logical_and, Binary::And),
+        (overloads!(bitwise_or: Tensor, Scalar, Scalar_Tensor), aten::logical_or, Binary::Or),
+        (overloads!(bitwise_xor: Tensor, Scalar, Scalar_Tensor), aten::logical_xor, Binary::Xor),
+    ] {
+        t.op(bitwise).lower(move |c| {
             let dtype = c.promoted(Bits, &[0, 1])?;
             let [a, b] = [0, 1].map(|at| Some(c.converted(at, dtype)?.cast(dtype.widened())));
             c.broadcast(&[0, 1]).and(Some(a?.binary(op, b?).cast(dtype)))
         });
-        t.op(&format!("logical_{name}")).lower(move |c| {
+        t.op(logical).lower(move |c| {
             c.broadcast(&[0, 1])?;
             Some(c.converted(0, DType::Bool)?.binary(op, c.converted(1, DType::Bool)?))
         });
     }
-    t.op("bitwise_not").lower(|c| {
+    t.op(aten::bitwise_not).lower(|c| {
         let dtype = c.promoted(Bits, &[0])?;
         Some((!c.converted(0, dtype.widened())?).cast(dtype))
     });
-    t.op("logical_not").lower(|c| Some(!c.converted(0, DType::Bool)?));
-    for (side, op) in [("left", Binary::Shl), ("right", Binary::Shr)] {
-        let (name, short) = (format!("bitwise_{side}_shift"), format!("__{}shift__", &side[..1]));
-        t.op(&format!("{name}.Tensor {name}.Tensor_Scalar {name}.Scalar_Tensor {short}.Tensor {short}.Scalar"))
+    t.op(aten::logical_not).lower(|c| Some(!c.converted(0, DType::Bool)?));
+    for (named, dunder, op) in [
+        (
+            overloads!(bitwise_left_shift: Tensor, Tensor_Scalar, Scalar_Tensor),
+            overloads!(__lshift__: Tensor, Scalar),
+            Binary::Shl,
+        ),
+        (
+            overloads!(bitwise_right_shift: Tensor, Tensor_Scalar, Scalar_Tensor),
+            overloads!(__rshift__: Tensor, Scalar),
+            Binary::Shr,
+        ),
+    ] {
+        t.op([&named[..], &dunder].concat())
             .lower(move |c| c.map(Integers, [0, 1], |[x, count]| Some(x.binary(op, count))));
     }
 }

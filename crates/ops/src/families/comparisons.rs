@@ -11,29 +11,28 @@ pub(super) fn define(t: &mut Table) {
 }
 
 fn predicates(t: &mut Table) {
-    let mut comparison = |name: &str, compare: for<'a> fn(Expr<'a>, Expr<'a>) -> Expr<'a>| {
-        t.op(&format!("{name}.Tensor {name}.Scalar"))
-            .lower(move |c| c.promote(Any, [0, 1]).map(|(_, [a, b])| compare(a, b)));
+    let mut comparison = |ops: [OpId; 2], compare: for<'a> fn(Expr<'a>, Expr<'a>) -> Expr<'a>| {
+        t.op(ops).lower(move |c| c.promote(Any, [0, 1]).map(|(_, [a, b])| compare(a, b)));
     };
-    comparison("eq", |a, b| a.eq(b));
-    comparison("ne", |a, b| a.ne(b));
-    comparison("lt", |a, b| a.lt(b));
-    comparison("le", |a, b| a.le(b));
-    comparison("gt", |a, b| a.gt(b));
-    comparison("ge", |a, b| a.ge(b));
-    let mut float_test = |name: &str, test: fn(Expr) -> Expr| {
+    comparison(overloads!(eq: Tensor, Scalar), |a, b| a.eq(b));
+    comparison(overloads!(ne: Tensor, Scalar), |a, b| a.ne(b));
+    comparison(overloads!(lt: Tensor, Scalar), |a, b| a.lt(b));
+    comparison(overloads!(le: Tensor, Scalar), |a, b| a.le(b));
+    comparison(overloads!(gt: Tensor, Scalar), |a, b| a.gt(b));
+    comparison(overloads!(ge: Tensor, Scalar), |a, b| a.ge(b));
+    let mut float_test = |name: OpId, test: fn(Expr) -> Expr| {
         t.op(name).lower(move |c| {
             let x = c.tensor(0)?;
             Some(if x.dtype().is_float() { test(x.widen()) } else { x.cast(DType::Bool).filled(&x.sizes(), false) })
         });
     };
-    float_test("isnan", |x| x.is_nan());
-    float_test("isinf", |x| x.is_infinite());
-    float_test("isposinf", |x| x.eq(f64::INFINITY));
-    float_test("isneginf", |x| x.eq(f64::NEG_INFINITY));
-    t.op("signbit")
+    float_test(aten::isnan, |x| x.is_nan());
+    float_test(aten::isinf, |x| x.is_infinite());
+    float_test(aten::isposinf, |x| x.eq(f64::INFINITY));
+    float_test(aten::isneginf, |x| x.eq(f64::NEG_INFINITY));
+    t.op(aten::signbit)
         .lower(|c| c.tensor(0).map(Expr::widen).map(|x| if x.dtype().is_float() { x.bits() } else { x }.lt(0)));
-    t.op("_assert_async _assert_async.msg").lower_all(|c| {
+    t.op([aten::_assert_async, aten::_assert_async::msg]).lower_all(|c| {
         let holds = c.tensor(0).filter(|x| x.numel() == 1)?.cast(DType::Bool);
         let message = c.text(1).unwrap_or("Expected Tensor with single nonzero value, but got zero");
         c.ensure(holds, if message.is_empty() { "Assertion is failed" } else { message });
@@ -42,7 +41,7 @@ fn predicates(t: &mut Table) {
 }
 
 fn choices(t: &mut Table) {
-    t.op("where.self")
+    t.op(aten::r#where::self_)
         .lower(|c| {
             c.broadcast(&[0, 1, 2])?;
             let dtype = c.promoted(Any, &[1, 2])?;
@@ -50,7 +49,7 @@ fn choices(t: &mut Table) {
         })
         .grad(1, |d, g| Some(g.only_where(d.tensor(0)?)))
         .grad(2, |d, g| Some(g.except_where(d.tensor(0)?)));
-    t.op("masked_fill.Scalar masked_fill.Tensor")
+    t.op([aten::masked_fill::Scalar, aten::masked_fill::Tensor])
         .contiguous()
         .lower(|c| {
             c.broadcast(&[0, 1])?;
@@ -62,16 +61,17 @@ fn choices(t: &mut Table) {
 }
 
 fn extremes(t: &mut Table) {
-    for (name, op, loses, wins) in [("maximum", Binary::Max, "lt", "gt"), ("minimum", Binary::Min, "gt", "lt")] {
+    for (name, op) in [(aten::maximum, Binary::Max), (aten::minimum, Binary::Min)] {
         let operator = t.op(name).lower(move |c| c.map(Any, [0, 1], |[a, b]| Some(a.binary(op, b))));
-        for (arg, unused) in [(0, loses), (1, wins)] {
+        for arg in [0, 1] {
             operator.grad(arg, move |d, g| {
                 let (a, b) = (d.tensor(0)?, d.tensor(1)?);
-                Some(a.with("eq", b).select(g / 2, g).except_where(a.with(unused, b)))
+                let loses_if_less = (arg == 0) == (op == Binary::Max);
+                Some(a.eq(b).select(g / 2, g).except_where(if loses_if_less { a.lt(b) } else { a.gt(b) }))
             });
         }
     }
-    for (name, op) in [("fmax", Binary::Max), ("fmin", Binary::Min)] {
+    for (name, op) in [(aten::fmax, Binary::Max), (aten::fmin, Binary::Min)] {
         t.op(name).lower(move |c| {
             c.map(Any, [0, 1], |[a, b]| Some(a.is_nan().select(b, b.is_nan().select(a, a.binary(op, b)))))
         });
@@ -80,12 +80,16 @@ fn extremes(t: &mut Table) {
 
 fn clamps(t: &mut Table) {
     // The positions of the lower and the upper bound. No call has an argument 3.
-    for (name, low, high) in [("clamp", 1, 2), ("clamp_min", 1, 3), ("clamp_max", 3, 1)] {
-        t.op(&format!("{name}.Tensor")).lower(move |c| clamp(c, low, high));
+    for (name, by_tensors, low, high) in [
+        (aten::clamp, aten::clamp::Tensor, 1, 2),
+        (aten::clamp_min, aten::clamp_min::Tensor, 1, 3),
+        (aten::clamp_max, aten::clamp_max::Tensor, 3, 1),
+    ] {
+        t.op(by_tensors).lower(move |c| clamp(c, low, high));
         t.op(name).lower(move |c| clamp(c, low, high)).grad(0, move |d, g| {
             let x = d.tensor(0)?;
-            let inside = [("gt", low), ("lt", high)].into_iter().filter(|&(_, at)| d.given(at));
-            Some(g.only_where(inside.map(|(test, at)| x.with(test, d.arg(at))).reduce(|a, b| a & b)?))
+            let inside = [d.given(low).then(|| x.gt(d.arg(low))), d.given(high).then(|| x.lt(d.arg(high)))];
+            Some(g.only_where(inside.into_iter().flatten().reduce(|a, b| a & b)?))
         });
     }
 }

@@ -58,26 +58,32 @@ fn full<'a>(c: &Site<'a>, ty: &TensorType, value: Option<Scalar>) -> Option<Expr
 }
 
 fn filled(t: &mut Table) {
-    for (name, constant) in [("empty", None), ("zeros", Some(0)), ("ones", Some(1)), ("full", None)] {
+    for (name, like, new, constant) in [
+        (aten::empty::memory_format, aten::empty_like, aten::new_empty, None),
+        (aten::zeros, aten::zeros_like, aten::new_zeros, Some(0)),
+        (aten::ones, aten::ones_like, aten::new_ones, Some(1)),
+        (aten::full, aten::full_like, aten::new_full, None),
+    ] {
         // Only `full` takes its value as an argument, which comes just before the options.
-        let extra = usize::from(name == "full");
+        let extra = usize::from(name == aten::full);
+        let placement = if extra == 1 || constant.is_some() { Placement::Fill } else { Placement::Unknown };
         let value = move |c: &Site, at: usize| if extra == 1 { c.scalar(at) } else { constant.map(Scalar::from) };
-        t.op(if name == "empty" { "empty.memory_format" } else { name }).any_dtype().lower(move |c| {
+        t.op(name).placement(placement).any_dtype().lower(move |c| {
             let dtype = if extra == 1 { c.dtype_of(c.scalar(1)?.kind()) } else { c.default_float() };
             let ty = with_options(c, 1 + extra, TensorType::contiguous(dtype, Device::Cpu, c.sizes(0)?))?;
             full(c, &formatted(ty, c.text(5 + extra))?, value(c, 1))
         });
-        t.op(&format!("{name}_like")).any_dtype().lower(move |c| {
+        t.op(like).placement(placement).takes_template().stops_gradient().any_dtype().lower(move |c| {
             let ty = with_options(c, 1 + extra, c.tensor(0)?.ty())?;
             full(c, &formatted(ty, c.text(5 + extra))?, value(c, 1))
         });
-        t.op(&format!("new_{name}")).any_dtype().lower(move |c| {
+        t.op(new).takes_template().stops_gradient().any_dtype().lower(move |c| {
             let like = TensorType::contiguous(c.tensor(0)?.dtype(), c.device, c.sizes(1)?);
             full(c, &with_options(c, 2 + extra, like)?, value(c, 2))
         });
     }
-    for (name, first) in [("empty_strided", 0), ("new_empty_strided", 1)] {
-        t.op(name).any_dtype().lower(move |c| {
+    for (name, first) in [(aten::empty_strided, 0), (aten::new_empty_strided, 1)] {
+        t.op(name).stops_gradient().any_dtype().lower(move |c| {
             let dtype = c.tensor(0).map_or(c.default_float(), Typed::dtype);
             let like =
                 TensorType { strides: c.sizes(first + 1)?, ..TensorType::contiguous(dtype, c.device, c.sizes(first)?) };
@@ -85,13 +91,24 @@ fn filled(t: &mut Table) {
             full(c, &with_options(c, first + 2, like)?, None)
         });
     }
-    t.op("scalar_tensor").lower(|c| {
+    t.op(aten::scalar_tensor).lower(|c| {
         let like = TensorType::contiguous(c.default_float(), Device::Cpu, Vec::new());
         full(c, &with_options(c, 1, like)?, Some(c.scalar(0)?))
     });
-    t.op("zero").any_dtype().lower(|c| full(c, &c.tensor(0)?.ty().densified(), Some(0.into()))).flat(0);
-    t.op("fill.Scalar").lower(|c| full(c, &c.tensor(0)?.ty().densified(), Some(c.scalar(1)?))).flat(0);
-    t.op("fill.Tensor")
+    t.op(aten::zero)
+        .placement(Placement::Fill)
+        .takes_template()
+        .any_dtype()
+        .lower(|c| full(c, &c.tensor(0)?.ty().densified(), Some(0.into())))
+        .flat(0);
+    t.op(aten::fill::Scalar)
+        .placement(Placement::Fill)
+        .takes_template()
+        .lower(|c| full(c, &c.tensor(0)?.ty().densified(), Some(c.scalar(1)?)))
+        .flat(0);
+    t.op(aten::fill::Tensor)
+        .placement(Placement::Fill)
+        .takes_template()
         .lower(|c| {
             let (x, value) = (c.tensor(0)?, c.tensor(1).filter(|value| value.rank() == 0)?);
             Some(value.cast(x.dtype()).expand(&x.sizes()))
@@ -101,10 +118,10 @@ fn filled(t: &mut Table) {
 }
 
 fn counted(t: &mut Table) {
-    for (name, given) in [("arange", 1), ("arange.start", 2), ("arange.start_step", 3)] {
+    for (name, given) in [(aten::arange, 1), (aten::arange::start, 2), (aten::arange::start_step, 3)] {
         t.op(name).lower(move |c| arange(c, given));
     }
-    for (name, given) in [("eye", 1), ("eye.m", 2)] {
+    for (name, given) in [(aten::eye, 1), (aten::eye::m, 2)] {
         t.op(name).lower(move |c| {
             let like = TensorType::contiguous(c.default_float(), Device::Cpu, vec![c.size(0)?, c.size(given - 1)?]);
             let ty = with_options(c, given, like)?;
@@ -134,18 +151,21 @@ fn arange<'a>(c: &Site<'a>, given: usize) -> Option<Expr<'a>> {
 }
 
 fn copies(t: &mut Table) {
-    t.op("clone")
+    t.op(aten::clone)
+        .linear(Linearity::InFirst)
         .typed(|a| formatted(a.tensor(0).filter(|ty| !ty.opaque)?.clone(), a.text(1)))
         .lower(|c| c.tensor(0))
         .passes(0);
-    t.op("_to_copy")
+    t.op(aten::_to_copy)
+        .linear(Linearity::InFirst)
         .typed(|a| formatted(with_options(a, 1, a.tensor(0)?.clone())?, a.text(6)))
         .lower(|c| {
             let ty = with_options(c, 1, c.tensor(0)?.ty())?;
             (ty.device == c.device).then_some(c.tensor(0)?.cast(ty.dtype))
         })
         .passes(0);
-    t.op("copy")
+    t.op(aten::copy)
+        .takes_template()
         .typed(|a| {
             let (target, source) = (a.tensor(0)?, a.tensor(1)?);
             may_broadcast(&source.sizes, &target.sizes).then(|| target.densified())
@@ -157,6 +177,6 @@ fn copies(t: &mut Table) {
         .flat(0)
         // Unlike other operators, it converts before the engine sums over what broadcast.
         .grad(1, |d, g| Some(if d.tensor(1)?.device() == g.device() { g.to(d.tensor(1)?.dtype()) } else { g }));
-    t.op("firesteel::graft").kind(Kind::Identity).constant(&[0]).passes(1);
-    t.op("firesteel::custom").kind(Kind::Identity);
+    t.op(builtin::graft).aliasing(Aliasing::View).kind(Kind::Identity).constant(&[0]).passes(1);
+    t.op(builtin::custom).aliasing(Aliasing::View).kind(Kind::Identity);
 }

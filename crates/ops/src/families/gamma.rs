@@ -15,19 +15,19 @@ const HIGHEST_ORDER: i64 = 8;
 const MOST_VARIATES: i64 = 64;
 
 pub(super) fn define(t: &mut Table) {
-    t.op("lgamma")
+    t.op(aten::lgamma)
         .lower(|c| c.map(ToFloat, [0], |[x]| Some(log_gamma(x))))
-        .grad(0, |d, g| Some(g * d.tensor(0)?.apply("digamma")));
-    t.op("digamma")
+        .grad(0, |d, g| Some(g * d.tensor(0)?.apply(aten::digamma)));
+    t.op(aten::digamma)
         .lower(|c| c.map(ToFloat, [0], |[x]| Some(polygamma(0, x))))
-        .grad(0, |d, g| Some(g * g.emit("polygamma", args![1, d.arg(0)])));
-    t.op("polygamma")
+        .grad(0, |d, g| Some(g * g.emit(aten::polygamma, args![1, d.arg(0)])));
+    t.op(aten::polygamma)
         .lower(|c| {
             let order = c.int(0).filter(|order| (0..=HIGHEST_ORDER).contains(order))?;
             c.map(ToFloat, [1], |[x]| Some(if order == 1 { trigamma(x) } else { polygamma(order, x) }))
         })
-        .grad(1, |d, g| Some(g * g.emit("polygamma", args![d.int(0)? + 1, d.arg(1)])));
-    t.op("mvlgamma")
+        .grad(1, |d, g| Some(g * g.emit(aten::polygamma, args![d.int(0)? + 1, d.arg(1)])));
+    t.op(aten::mvlgamma)
         .lower(|c| {
             let (dtype, [x]) = c.promote(ToFloat, [0]).filter(|_| c.promoted(Numbers, &[0]).is_some())?;
             let (count, last) = (c.int(1).filter(|count| (1..=MOST_VARIATES).contains(count))?, [x.rank()]);
@@ -37,9 +37,9 @@ pub(super) fn define(t: &mut Table) {
             Some((sum + x.number((count * (count - 1)) as f64 * PI.ln() / 4.0).through(dtype)).cast(dtype))
         })
         .grad(0, |d, g| {
-            let steps = g.emit("arange", args![d.arg(1), g.dtype(), Arg::None, g.device()]) * 0.5;
-            let terms = (d.tensor(0)?.call("unsqueeze", args![-1]) + steps.subtracted_from(0)).apply("digamma");
-            Some(g * terms.call("sum.dim_IntList", args![vec![-1]]))
+            let steps = g.emit(aten::arange, args![d.arg(1), g.dtype(), Arg::None, g.device()]) * 0.5;
+            let terms = (d.tensor(0)?.call(aten::unsqueeze, args![-1]) + steps.subtracted_from(0)).apply(aten::digamma);
+            Some(g * terms.call(aten::sum::dim_IntList, args![vec![-1]]))
         });
 }
 

@@ -4,7 +4,7 @@ use super::creation::channels_last_strides;
 use super::prelude::*;
 
 /// Whether eager takes an image's strides to suggest channels-last: they grow in that order, with or without gaps.
-pub(crate) fn is_channels_last(ty: &TensorType) -> bool {
+pub fn is_channels_last(ty: &TensorType) -> bool {
     let reach = |least: i64, dim: usize| {
         let (size, stride) = (ty.sizes[dim].hint(), ty.strides[dim].hint());
         // With one element to an image, the strides say nothing.
@@ -15,7 +15,7 @@ pub(crate) fn is_channels_last(ty: &TensorType) -> bool {
 }
 
 /// A fresh image with the sizes of `ty`.
-pub(crate) fn image(ty: &TensorType, channels_last: bool) -> TensorType {
+pub fn image(ty: &TensorType, channels_last: bool) -> TensorType {
     let fresh = TensorType::contiguous(ty.dtype, ty.device, ty.sizes.clone());
     if channels_last { TensorType { strides: channels_last_strides(&ty.sizes), ..fresh } } else { fresh }
 }

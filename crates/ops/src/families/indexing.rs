@@ -99,13 +99,16 @@ impl Picked {
 }
 
 fn advanced(t: &mut Table) {
-    t.op("index.Tensor _unsafe_index.Tensor")
+    t.op([aten::index::Tensor, aten::_unsafe_index::Tensor])
+        .placement(Placement::Gather)
         .lower(|c| {
             Picked::of(c, c.tensor(0)?)
                 .and_then(|picked| Some(c.tensor(0)?.gather(&picked.sizes, |index| picked.locate(index))))
         })
-        .grad(0, |d, g| Some(d.tensor(0)?.zeros().call("index_put", args![d.arg(1), g, true])));
-    t.op("index_put _unsafe_index_put _index_put_impl")
+        .grad(0, |d, g| Some(d.tensor(0)?.zeros().call(aten::index_put, args![d.arg(1), g, true])));
+    t.op([aten::index_put, aten::_unsafe_index_put, aten::_index_put_impl])
+        .workload(Workload::Streaming)
+        .placement(Placement::Scatter)
         .any_dtype()
         .lower(|c| {
             let (x, add) = (c.tensor(0)?, c.flag(3)?);
@@ -121,14 +124,14 @@ fn advanced(t: &mut Table) {
             Some(x.update(values.expand(&picked.sizes), add, |index| picked.locate(index)))
         })
         .grad(0, |d, g| {
-            Some(if d.flag(3)? { g } else { g.call("index_put", args![d.arg(1), g.new_zeros(Vec::new()), false]) })
+            Some(if d.flag(3)? { g } else { g.call(aten::index_put, args![d.arg(1), g.new_zeros(Vec::new()), false]) })
         })
-        .grad(2, |d, g| Some(g.call("index.Tensor", args![d.arg(1)])));
-    t.op("take").lower(|c| {
+        .grad(2, |d, g| Some(g.call(aten::index::Tensor, args![d.arg(1)])));
+    t.op(aten::take).placement(Placement::Gather).lower(|c| {
         let (flat, at) = flattened(c)?;
         Some(flat.gather(&at.sizes(), |_| vec![Coord::Data(at.value)]))
     });
-    t.op("put").lower(|c| {
+    t.op(aten::put).placement(Placement::Scatter).lower(|c| {
         let (flat, at) = flattened(c)?;
         let source = c.tensor_of(2, flat.dtype()).filter(|source| source.numel().may_equal(&at.numel()))?;
         let written = flat.update(source.reshape(&at.sizes()), c.flag(3)?, |_| vec![Coord::Data(at.value)]);
@@ -175,12 +178,14 @@ impl<'a> Slices<'a> {
 
 fn along_a_dimension(t: &mut Table) {
     fn selected<'a>(d: &Backward<'a>, g: Var<'a>) -> Var<'a> {
-        g.call("index_select", args![d.arg(1), d.arg(2)])
+        g.call(aten::index_select, args![d.arg(1), d.arg(2)])
     }
     fn cleared<'a>(d: &Backward<'a>, g: Var<'a>) -> Option<Var<'a>> {
-        Some(g.call("index_fill.int_Scalar", args![d.arg(1), d.arg(2), 0]))
+        Some(g.call(aten::index_fill::int_Scalar, args![d.arg(1), d.arg(2), 0]))
     }
-    t.op("index_select")
+    t.op(aten::index_select)
+        .workload(Workload::Streaming)
+        .placement(Placement::Gather)
         .lower(|c| {
             let slices = Slices::of(c, Negative::Refused, |dim| match dim {
                 1 => {
@@ -190,8 +195,10 @@ fn along_a_dimension(t: &mut Table) {
             })?;
             Some(slices.x.gather(&slices.sizes, |index| redirected(index, slices.dim, slices.at)))
         })
-        .grad(0, |d, g| Some(d.tensor(0)?.zeros().call("index_add", args![d.arg(1), d.arg(2), g])));
-    t.op("index_add")
+        .grad(0, |d, g| Some(d.tensor(0)?.zeros().call(aten::index_add, args![d.arg(1), d.arg(2), g])));
+    t.op(aten::index_add)
+        .workload(Workload::Streaming)
+        .placement(Placement::Scatter)
         .lower(|c| {
             let source = c.tensor(3)?;
             let slices = Slices::of(c, Negative::Refused, |dim| match source.rank() {
@@ -204,7 +211,9 @@ fn along_a_dimension(t: &mut Table) {
         })
         .passes(0)
         .grad(3, |d, g| Some(d.scaled(selected(d, g), 4)));
-    t.op("index_copy")
+    t.op(aten::index_copy)
+        .workload(Workload::Streaming)
+        .placement(Placement::Scatter)
         .lower(|c| {
             c.tensor_of(2, DType::I64)?;
             let error = |dim| (ErrorKind::Index, format!("index_copy_(): {}", out_of_bounds(dim)));
@@ -212,7 +221,8 @@ fn along_a_dimension(t: &mut Table) {
         })
         .grad(0, cleared)
         .grad(3, |d, g| Some(selected(d, g)));
-    t.op("index_fill.int_Scalar index_fill.int_Tensor")
+    t.op([aten::index_fill::int_Scalar, aten::index_fill::int_Tensor])
+        .workload(Workload::Streaming)
         .lower(|c| {
             c.tensor_of(2, DType::I64)?;
             let slices = Slices::of(c, Negative::FromTheEnd, |dim| (ErrorKind::Index, out_of_bounds(dim)))?;
@@ -222,8 +232,8 @@ fn along_a_dimension(t: &mut Table) {
         // Eager selects the unique positions, whose number depends on the data.
         .grad(3, |d, g| {
             let dim = wrap_dim(d.int_or(1, 0)?, g.rank())?;
-            let along = g.emit("zeros", args![vec![g.size(dim)], DType::Bool, Arg::None, g.device()]);
-            let filled = along.call("index_fill.int_Scalar", args![0, d.arg(2), true]);
+            let along = g.emit(aten::zeros, args![vec![g.size(dim)], DType::Bool, Arg::None, g.device()]);
+            let filled = along.call(aten::index_fill::int_Scalar, args![0, d.arg(2), true]);
             Some(g.only_where(filled.reshape(replaced(&vec![Size::ONE; g.rank()], dim, g.size(dim)))))
         });
 }
@@ -255,27 +265,38 @@ fn scatter<'a>(c: &Site<'a>, add: bool) -> Option<Expr<'a>> {
 fn elementwise(t: &mut Table) {
     /// Eager's formula fails for a source larger than the index.
     fn source_gradient<'a>(d: &Backward<'a>, g: Var<'a>) -> Option<Var<'a>> {
-        (d.tensor(2)?.sizes() == d.tensor(3)?.sizes()).then(|| g.call("gather", args![d.arg(1), d.arg(2)]))
+        (d.tensor(2)?.sizes() == d.tensor(3)?.sizes()).then(|| g.call(aten::gather, args![d.arg(1), d.arg(2)]))
     }
-    t.op("gather")
+    t.op(aten::gather)
+        .placement(Placement::Gather)
         .lower(|c| elements(c).map(|(x, dim, at)| x.gather(&at.sizes(), |index| redirected(index, dim, at))))
         .grad(0, |d, g| {
             require(!d.flag(3)?)?;
-            Some(d.tensor(0)?.zeros().call("scatter_add", args![d.arg(1), d.arg(2), g]))
+            Some(d.tensor(0)?.zeros().call(aten::scatter_add, args![d.arg(1), d.arg(2), g]))
         });
-    t.op("scatter.src scatter.value")
+    t.op([aten::scatter::src, aten::scatter::value])
+        .workload(Workload::Streaming)
+        .placement(Placement::Scatter)
         .lower(|c| scatter(c, false))
-        .grad(0, |d, g| Some(g.call("scatter.value", args![d.arg(1), d.arg(2), 0])))
+        .grad(0, |d, g| Some(g.call(aten::scatter::value, args![d.arg(1), d.arg(2), 0])))
         .grad(3, source_gradient);
-    t.op("scatter_add").lower(|c| scatter(c, true)).passes(0).grad(3, source_gradient);
-    t.op("scatter.reduce scatter.value_reduce").lower(|c| require(c.text(4)? == "add").and_then(|()| scatter(c, true)));
+    t.op(aten::scatter_add)
+        .workload(Workload::Streaming)
+        .placement(Placement::Scatter)
+        .lower(|c| scatter(c, true))
+        .passes(0)
+        .grad(3, source_gradient);
+    t.op([aten::scatter::reduce, aten::scatter::value_reduce])
+        .workload(Workload::Streaming)
+        .placement(Placement::Scatter)
+        .lower(|c| require(c.text(4)? == "add").and_then(|()| scatter(c, true)));
 }
 
 fn embeddings(t: &mut Table) {
     fn row_of(index: &[Size], rows: Expr) -> Vec<Coord> {
         vec![Coord::Data(rows.value), Coord::Index(index[index.len() - 1].clone())]
     }
-    t.op("embedding")
+    t.op(aten::embedding)
         .lower(|c| {
             let (table, index) = (c.tensor(0).filter(|table| table.rank() == 2)?, c.tensor(1)?);
             let rows = positions(c, index, table.size(0), Negative::Refused, (ErrorKind::Index, OUT_OF_RANGE))?
@@ -284,14 +305,12 @@ fn embeddings(t: &mut Table) {
         })
         .grad(0, |d, g| {
             require(!d.flag(4)?)?;
-            Some(
-                g.call(
-                    "embedding_dense_backward",
-                    args![d.arg(1), d.tensor(0)?.size(0), d.size_or(2, -1)?, d.flag(3)?],
-                ),
-            )
+            Some(g.call(
+                aten::embedding_dense_backward,
+                args![d.arg(1), d.tensor(0)?.size(0), d.size_or(2, -1)?, d.flag(3)?],
+            ))
         });
-    t.op("embedding_dense_backward")
+    t.op(aten::embedding_dense_backward)
         .lower(|c| {
             let (g, index, count, padding) = (c.float(0)?, c.tensor(1)?, c.size(2)?, c.size(3)?);
             require(g.rank() == index.rank() + 1 && count != 0)?;
@@ -307,15 +326,15 @@ fn embeddings(t: &mut Table) {
         })
         .grad(0, |d, g| {
             require(!d.flag(4)?)?;
-            let padding = d.tensor(1)?.with("eq", d.arg(3)).call("unsqueeze", args![-1]);
-            Some(g.call("embedding", args![d.arg(1)]).except_where(padding))
+            let padding = d.tensor(1)?.eq(d.arg(3)).call(aten::unsqueeze, args![-1]);
+            Some(g.call(aten::embedding, args![d.arg(1)]).except_where(padding))
         });
 }
 
 /// `sum + table`, if `table` is the gradient of an embedding. Its few rows are then added in place, which spares a
 /// tied weight's gradient a table of zeros and a pass over it.
 pub(super) fn add_embedding_gradient<'a>(sum: Expr<'a>, table: Expr<'a>) -> Option<Expr<'a>> {
-    require(&*table.origin() == "aten.embedding_dense_backward.default" && sum.sizes() == table.sizes())?;
+    require(table.origin() == aten::embedding_dense_backward && sum.sizes() == table.sizes())?;
     let Prim::Update { base, source, at, add: true } = table.prim() else { return None };
     require(!Expr { value: base, ..table }.as_const()?.is_true())?;
     Some(sum.update(Expr { value: source, ..table }, true, |_| at))

@@ -3,7 +3,7 @@
 //! Those that a derivative calls state their types. The strides are the ones that the real kernels return, since a
 //! result that arrives in another layout is copied.
 
-use firesteel_ir::{Device, dense_strides};
+use firesteel_ir::{Device, cpu_linalg, dense_strides};
 
 use super::images::{image, is_channels_last};
 use super::prelude::*;
@@ -13,8 +13,8 @@ pub(super) fn define(t: &mut Table) {
     convolution(t);
     attention(t);
     // Ours, and defined with their derivatives in `python/firesteel/_record/recurrent_operators.py`.
-    t.op("firesteel_dense::recurrent firesteel_dense::recurrent_backward").kind(Kind::Library);
-    draws(t);
+    t.op([cpu_linalg::recurrent, cpu_linalg::recurrent_backward]).kind(Kind::Library);
+    others(t);
 }
 
 /// The type of a product of two matrices of `rank` 2, or of two batches of them.
@@ -35,16 +35,16 @@ fn biased_product(args: &Args<&TensorType>, rank: usize) -> Option<TensorType> {
 /// `left` times `right`, as the gradient of `operand` and in its layout: a transposed weight then needs no copy.
 fn product_like<'a>(operand: Var<'a>, left: Var<'a>, right: Var<'a>) -> Var<'a> {
     if operand.rank() == 3 {
-        return left.call("bmm", args![right]);
+        return left.call(aten::bmm, args![right]);
     }
     let by_columns = operand.inspect(|ty| ty.rank() == 2 && ty.strides[0] == 1 && ty.strides[1] == ty.sizes[0]);
-    if by_columns { right.t().call("mm", args![left.t()]).t() } else { left.call("mm", args![right]) }
+    if by_columns { right.t().call(aten::mm, args![left.t()]).t() } else { left.call(aten::mm, args![right]) }
 }
 
 /// Adds the gradients of the two factors at `first`. If there is a bias before them, `alpha` is argument 4.
 fn factors(operator: &mut Operator, first: usize) -> &mut Operator {
     fn transposed(x: Var) -> Var {
-        if x.rank() == 3 { x.call("transpose.int", args![1, 2]) } else { x.t() }
+        if x.rank() == 3 { x.call(aten::transpose::int, args![1, 2]) } else { x.t() }
     }
     operator
         .grad(first, move |d, g| Some(d.scaled(product_like(d.tensor(first)?, g, transposed(d.tensor(first + 1)?)), 4)))
@@ -54,10 +54,24 @@ fn factors(operator: &mut Operator, first: usize) -> &mut Operator {
 }
 
 fn matrix_products(t: &mut Table) {
-    for (plain, biased, rank) in [("mm", "addmm", 2), ("bmm", "baddbmm", 3)] {
-        factors(t.op(plain), 0).typed(move |a| product(a.tensor(0)?, a.tensor(1)?, rank));
-        factors(t.op(biased), 1).typed(move |a| biased_product(a, rank)).grad(0, |d, g| Some(d.scaled(g, 3)));
+    for (plain, biased, rank) in [(aten::mm, aten::addmm, 2), (aten::bmm, aten::baddbmm, 3)] {
+        factors(t.op(plain), 0)
+            .workload(Workload::Matmul)
+            .capturable()
+            .linear(Linearity::Multilinear)
+            .typed(move |a| product(a.tensor(0)?, a.tensor(1)?, rank));
+        factors(t.op(biased), 1)
+            .workload(Workload::Matmul)
+            .capturable()
+            .typed(move |a| biased_product(a, rank))
+            .grad(0, |d, g| Some(d.scaled(g, 3)));
     }
+    t.op([aten::mv, aten::mm::dtype, aten::bmm::dtype])
+        .workload(Workload::Matmul)
+        .capturable()
+        .linear(Linearity::Multilinear);
+    t.op([aten::addmv, aten::addmm::dtype, aten::baddbmm::dtype]).workload(Workload::Matmul).capturable();
+    t.op(aten::_int_mm).workload(Workload::Matmul);
 }
 
 /// A signal as the image of one row that eager convolves.
@@ -69,52 +83,60 @@ fn as_one_row(ty: &TensorType) -> TensorType {
 }
 
 fn convolution(t: &mut Table) {
-    t.op("convolution").kind(Kind::Library).grads(&[0, 1, 2], |d, g| {
-        let bias_sizes = d.tensor(2).map_or(vec![Size::ZERO], Typed::sizes);
-        // On the CPU the gradient of the bias is a sum of ours, which fuses with whatever computes `g`.
-        let sums = d.wants(2) && g.device() == Device::Cpu && g.inspect(TensorType::is_native);
-        let mask = vec![d.wants(0), d.wants(1), d.wants(2) && !sums];
-        let mut gradients = vec![None; 3];
-        if mask.contains(&true) {
-            let args = [args![d.arg(0), d.arg(1), bias_sizes], d.rest(3), args![mask]].concat();
-            gradients = g.call_all("convolution_backward", args);
-        }
-        // Some of the library's kernels know only one layout, and the recorded forward tells whether it chose those.
-        if d.result(0)?.inspect(|ty| ty.rank() > 3 && !is_channels_last(ty) && is_channels_last(&image(ty, true))) {
-            gradients.iter().flatten().for_each(|gradient| gradient.declare(image(&gradient.ty(), false)));
-        }
-        if sums {
-            *gradients.get_mut(2)? = Some(g.sum(&without(&g.all_dims(), &[1])).reshape(vec![g.size(1)]));
-        }
-        Some(gradients)
-    });
-    t.op("convolution_backward").grads_from_all(&[0, 1, 2], super::second_order::convolution).typed_all(|a| {
-        let (g, x, weight, mask) = (a.tensor(0)?, a.tensor(1)?, a.tensor(2)?, a.flags(10)?);
-        let channels_last = match weight.rank() {
-            3 => weight.device == Device::Cpu && is_channels_last(&as_one_row(weight)),
-            _ => is_channels_last(x) || is_channels_last(weight),
-        };
-        let bias = TensorType::contiguous(g.dtype, g.device, vec![g.sizes.get(1)?.clone()]);
-        Some(
-            mask.into_iter()
-                .zip([image(x, channels_last), image(weight, channels_last), bias])
-                .map(|(wanted, ty)| wanted.then_some(ty))
-                .collect(),
-        )
-    });
+    t.op(aten::convolution).workload(Workload::Convolution).capturable().kind(Kind::Library).grads(
+        &[0, 1, 2],
+        |d, g| {
+            let bias_sizes = d.tensor(2).map_or(vec![Size::ZERO], Typed::sizes);
+            // On the CPU the gradient of the bias is a sum of ours, which fuses with whatever computes `g`.
+            let sums = d.wants(2) && g.device() == Device::Cpu && g.inspect(TensorType::is_native);
+            let mask = vec![d.wants(0), d.wants(1), d.wants(2) && !sums];
+            let mut gradients = vec![None; 3];
+            if mask.contains(&true) {
+                let args = [args![d.arg(0), d.arg(1), bias_sizes], d.rest(3), args![mask]].concat();
+                gradients = g.call_all(aten::convolution_backward, args);
+            }
+            // Some of the library's kernels know only one layout, and the recorded forward tells whether it chose those.
+            if d.result(0)?.inspect(|ty| ty.rank() > 3 && !is_channels_last(ty) && is_channels_last(&image(ty, true))) {
+                gradients.iter().flatten().for_each(|gradient| gradient.declare(image(&gradient.ty(), false)));
+            }
+            if sums {
+                *gradients.get_mut(2)? = Some(g.sum(&without(&g.all_dims(), &[1])).reshape(vec![g.size(1)]));
+            }
+            Some(gradients)
+        },
+    );
+    t.op(aten::convolution_backward)
+        .workload(Workload::ConvolutionBackward)
+        .capturable()
+        .grads_from_all(&[0, 1, 2], super::second_order::convolution)
+        .typed_all(|a| {
+            let (g, x, weight, mask) = (a.tensor(0)?, a.tensor(1)?, a.tensor(2)?, a.flags(10)?);
+            let channels_last = match weight.rank() {
+                3 => weight.device == Device::Cpu && is_channels_last(&as_one_row(weight)),
+                _ => is_channels_last(x) || is_channels_last(weight),
+            };
+            let bias = TensorType::contiguous(g.dtype, g.device, vec![g.sizes.get(1)?.clone()]);
+            Some(
+                mask.into_iter()
+                    .zip([image(x, channels_last), image(weight, channels_last), bias])
+                    .map(|(wanted, ty)| wanted.then_some(ty))
+                    .collect(),
+            )
+        });
 }
 
 /// Adds an attention operator. `inputs` gives its backward's arguments after the gradient, query, key and value.
 fn attention_kernel(
     t: &mut Table,
-    name: &str,
+    [name, backward]: [OpId; 2],
     differentiated: &[usize],
     layout: fn(&TensorType) -> TensorType,
     inputs: for<'a> fn(&Backward<'a>) -> Vec<Arg<Var<'a>>>,
 ) {
-    let (name, backward) = (format!("_scaled_dot_product_{name}"), format!("_scaled_dot_product_{name}_backward"));
     let with_bias = differentiated.len() == 4;
-    t.op(&backward).typed_all(move |a| {
+    // The one that differentiates its bias also keeps its seed where it is captured.
+    let capture = |rate_at| if with_bias { Capture::WithoutDropout { rate_at } } else { Capture::Safe };
+    t.op(backward).workload(Workload::AttentionBackward).capture(capture(9)).typed_all(move |a| {
         let mut types: Slots<TensorType> =
             (1..=3).map(|at| a.tensor(at).filter(|ty| ty.rank() == 4).map(layout).map(Some)).collect::<Option<_>>()?;
         if with_bias {
@@ -123,9 +145,11 @@ fn attention_kernel(
         }
         Some(types)
     });
-    t.op(&name)
+    t.op(name)
+        .workload(Workload::Attention)
+        .capture(capture(5))
         .kind(Kind::Library)
-        .grads(differentiated, move |d, g| Some(g.call_all(&backward, [d.rest(0)[..3].to_vec(), inputs(d)].concat())))
+        .grads(differentiated, move |d, g| Some(g.call_all(backward, [d.rest(0)[..3].to_vec(), inputs(d)].concat())))
         .constant(&without(&[0, 1, 2, 3, 4, 5], differentiated));
 }
 
@@ -142,14 +166,16 @@ fn attention(t: &mut Table) {
     fn results<'a>(d: &Backward<'a>, positions: &[usize]) -> Vec<Arg<Var<'a>>> {
         positions.iter().map(|&at| d.result(at).map_or(Arg::None, Arg::Tensor)).collect()
     }
-    attention_kernel(t, "flash_attention_for_cpu", &[0, 1, 2], heads_inside, |d| {
-        [results(d, &[0, 1]), d.rest(3)].concat()
-    });
-    attention_kernel(t, "flash_attention", &[0, 1, 2], TensorType::densified, |d| {
+    let names =
+        [aten::_scaled_dot_product_flash_attention_for_cpu, aten::_scaled_dot_product_flash_attention_for_cpu_backward];
+    attention_kernel(t, names, &[0, 1, 2], heads_inside, |d| [results(d, &[0, 1]), d.rest(3)].concat());
+    let names = [aten::_scaled_dot_product_flash_attention, aten::_scaled_dot_product_flash_attention_backward];
+    attention_kernel(t, names, &[0, 1, 2], TensorType::densified, |d| {
         [results(d, &[0, 1, 2, 3]), lengths(d), args![d.arg(3), d.arg(4)], results(d, &[6, 7]), args![d.arg(6)]]
             .concat()
     });
-    attention_kernel(t, "efficient_attention", &[0, 1, 2, 3], heads_inside, |d| {
+    let names = [aten::_scaled_dot_product_efficient_attention, aten::_scaled_dot_product_efficient_attention_backward];
+    attention_kernel(t, names, &[0, 1, 2, 3], heads_inside, |d| {
         [
             args![d.arg(3)],
             results(d, &[0, 1, 2, 3]),
@@ -157,7 +183,8 @@ fn attention(t: &mut Table) {
         ]
         .concat()
     });
-    attention_kernel(t, "cudnn_attention", &[0, 1, 2], TensorType::densified, |d| {
+    let names = [aten::_scaled_dot_product_cudnn_attention, aten::_scaled_dot_product_cudnn_attention_backward];
+    attention_kernel(t, names, &[0, 1, 2], TensorType::densified, |d| {
         [
             results(d, &[0, 1, 6, 7]),
             args![d.arg(3)],
@@ -169,10 +196,65 @@ fn attention(t: &mut Table) {
     });
 }
 
-fn draws(t: &mut Table) {
-    t.op("bernoulli_.float")
-        .typed(|a| {
-            a.tensor(0).filter(|_| a.number(1).is_some_and(|p| (0.0..=1.0).contains(&p))).map(TensorType::densified)
-        })
-        .flat(0);
+/// Those that have facts and no rules.
+fn others(t: &mut Table) {
+    t.op([aten::_local_scalar_dense, aten::item]).refuses(Refusal::Nothing);
+    t.op(aten::data).aliasing(Aliasing::Data);
+    t.op([
+        aten::_scaled_dot_product_flash_attention::quantized,
+        aten::_scaled_dot_product_fused_attention_overrideable,
+    ])
+    .workload(Workload::Attention);
+    t.op(aten::_scaled_dot_product_fused_attention_overrideable_backward).workload(Workload::AttentionBackward);
+    t.op([
+        aten::addbmm,
+        aten::_grouped_mm,
+        aten::_scaled_mm,
+        aten::_scaled_grouped_mm,
+        aten::_weight_int4pack_mm,
+        aten::_weight_int8pack_mm,
+        aten::_convolution,
+        aten::cudnn_convolution,
+        aten::mkldnn_convolution,
+        aten::_cudnn_attention_forward,
+        aten::_cudnn_attention_backward,
+        aten::_efficient_attention_forward,
+        aten::_efficient_attention_backward,
+        aten::_flash_attention_forward,
+        aten::_flash_attention_backward,
+        aten::_native_multi_head_attention,
+        aten::_cudnn_rnn,
+        aten::_cudnn_rnn_backward,
+        aten::mkldnn_rnn_layer,
+        aten::mkldnn_rnn_layer_backward,
+        aten::_thnn_fused_lstm_cell,
+        aten::_thnn_fused_lstm_cell_backward_impl,
+    ])
+    .workload(Workload::Opaque);
+    t.op([
+        aten::max_pool2d_backward,
+        aten::max_pool3d_with_indices,
+        aten::max_pool3d_with_indices_backward,
+        aten::avg_pool3d,
+        aten::avg_pool3d_backward,
+        aten::_adaptive_avg_pool3d,
+        aten::_adaptive_avg_pool3d_backward,
+    ])
+    .workload(Workload::Pooling)
+    .capturable();
+    t.op([
+        aten::adaptive_max_pool3d,
+        aten::adaptive_max_pool3d_backward,
+        aten::fractional_max_pool2d,
+        aten::fractional_max_pool2d_backward,
+        aten::fractional_max_pool3d,
+        aten::fractional_max_pool3d_backward,
+        aten::max_unpool2d,
+        aten::max_unpool3d,
+    ])
+    .workload(Workload::Pooling);
+    t.op([aten::masked_scatter, aten::logcumsumexp, aten::_upsample_bilinear2d_aa, aten::_upsample_bicubic2d_aa])
+        .workload(Workload::Streaming);
+    t.op([aten::index_reduce, aten::scatter_reduce::two]).workload(Workload::Streaming).placement(Placement::Scatter);
+    t.op(aten::masked_select).placement(Placement::Gather);
 }

@@ -108,7 +108,7 @@ impl<'a> Targets<'a> {
 
 fn classification(t: &mut Table) {
     for (forward, backward) in
-        [("nll_loss_forward", "nll_loss_backward"), ("nll_loss2d_forward", "nll_loss2d_backward")]
+        [(aten::nll_loss_forward, aten::nll_loss_backward), (aten::nll_loss2d_forward, aten::nll_loss2d_backward)]
     {
         t.op(forward)
             .contiguous()
@@ -125,11 +125,7 @@ fn classification(t: &mut Table) {
 }
 
 /// Adds a loss of the difference between its first two arguments. The third is the reduction.
-fn distance(
-    t: &mut Table,
-    (name, backward): (&str, &'static str),
-    loss: for<'a> fn(&Site<'a>, Expr<'a>) -> Option<Expr<'a>>,
-) {
+fn distance(t: &mut Table, (name, backward): (OpId, OpId), loss: for<'a> fn(&Site<'a>, Expr<'a>) -> Option<Expr<'a>>) {
     t.op(name)
         .lower(move |c| {
             let (dtype, [x, target]) = c.promote(Floats, [0, 1])?;
@@ -150,26 +146,26 @@ fn distance_backward<'a>(
 }
 
 fn regression(t: &mut Table) {
-    distance(t, ("mse_loss", "mse_loss_backward"), |_, error| Some(error.square()));
-    t.op("mse_loss_backward").lower(|c| distance_backward(c, 2.0, Some)).grads(&[0, 1, 2], |d, g| {
+    distance(t, (aten::mse_loss, aten::mse_loss_backward), |_, error| Some(error.square()));
+    t.op(aten::mse_loss_backward).lower(|c| distance_backward(c, 2.0, Some)).grads(&[0, 1, 2], |d, g| {
         let curvature = if d.int(3)? == 1 { g * d.tensor(0)? * 2 / g.numel() } else { g * d.tensor(0)? * 2 };
-        Some(vec![Some(g.call("mse_loss_backward", d.rest(1))), Some(curvature), Some(-curvature)])
+        Some(vec![Some(g.call(aten::mse_loss_backward, d.rest(1))), Some(curvature), Some(-curvature)])
     });
-    distance(t, ("smooth_l1_loss", "smooth_l1_loss_backward"), |c, error| {
+    distance(t, (aten::smooth_l1_loss, aten::smooth_l1_loss_backward), |c, error| {
         let beta = c.number(3).filter(|&beta| beta > 0.0)?;
         Some(error.abs().lt(beta).select(error * 0.5 * error / beta, error.abs() - 0.5 * beta))
     });
-    t.op("smooth_l1_loss_backward").lower(|c| {
+    t.op(aten::smooth_l1_loss_backward).lower(|c| {
         let beta = c.number(4).filter(|&beta| beta > 0.0)?;
         distance_backward(c, 1.0, |error| Some(error.abs().ge(beta).select(error.sign(), error / beta)))
     });
-    distance(t, ("huber_loss", "huber_loss_backward"), |c, error| {
+    distance(t, (aten::huber_loss, aten::huber_loss_backward), |c, error| {
         // Unlike the other two, it gives the dtype of its input whatever the target's.
         c.tensor_of(0, c.promoted(Floats, &[0, 1])?)?;
         let delta = c.number(3).filter(|&delta| delta > 0.0)?;
         Some(error.abs().lt(delta).select(error * 0.5 * error, (error.abs() - 0.5 * delta) * delta))
     });
-    t.op("huber_loss_backward")
+    t.op(aten::huber_loss_backward)
         .lower(|c| distance_backward(c, 1.0, |error| Some(error.max(-c.number(4)?).min(c.number(4)?))));
 }
 
@@ -183,7 +179,7 @@ fn weighted<'a>(c: &Site<'a>, first: usize) -> Option<(DType, [Expr<'a>; 3])> {
 }
 
 fn binary(t: &mut Table) {
-    t.op("binary_cross_entropy").lower(|c| {
+    t.op(aten::binary_cross_entropy).lower(|c| {
         let (dtype, [x, target, weight]) = weighted(c, 0)?;
         for (name, value) in [("input", x), ("target", target)] {
             c.ensure(value.ge(0) & value.le(1), format!("all elements of {name} should be between 0 and 1"));
@@ -191,13 +187,13 @@ fn binary(t: &mut Table) {
         let losses = (target - 1) * (-x).log1p().max(-100) - target * x.log().max(-100);
         Some(Total::at(c, 3)?.apply((losses.through(dtype) * weight).cast(dtype)))
     });
-    t.op("binary_cross_entropy_backward").lower(|c| {
+    t.op(aten::binary_cross_entropy_backward).lower(|c| {
         let (dtype, [x, target, weight]) = weighted(c, 1)?;
         let g = c.tensor_of(0, dtype).filter(|g| may_broadcast(&g.sizes(), &x.sizes()))?.widen();
         let gradient = g * (x - target) / ((1.0 - x) * x).max(f64::from(1e-12f32)) * weight;
         Some((if Total::at(c, 4)? == Total::Mean { gradient / x.numel() } else { gradient }).cast(dtype))
     });
-    t.op("binary_cross_entropy_with_logits").lower(|c| {
+    t.op(aten::binary_cross_entropy_with_logits).lower(|c| {
         let (dtype, [x, target, weight]) = weighted(c, 0)?;
         let mut log_sigmoid = x.min(0) - (-x.abs()).exp().log1p();
         if let Some(positive) = c.tensor(3) {
@@ -209,15 +205,15 @@ fn binary(t: &mut Table) {
 }
 
 fn margins(t: &mut Table) {
-    t.op("soft_margin_loss")
+    t.op(aten::soft_margin_loss)
         .lower(|c| {
             let (dtype, x) = (c.float(0)?.dtype(), c.tensor(0)?.widen());
             let target = c.tensor_of(1, dtype).filter(|target| may_broadcast(&target.sizes(), &x.sizes()))?.widen();
             Some(Total::at(c, 2)?.apply((-x * target).through(dtype).exp().through(dtype).log1p().cast(dtype)))
         })
-        .grad(0, |d, g| Some(g.call("soft_margin_loss_backward", args![d.arg(0), d.arg(1), d.int_or(2, 1)?])))
+        .grad(0, |d, g| Some(g.call(aten::soft_margin_loss_backward, args![d.arg(0), d.arg(1), d.int_or(2, 1)?])))
         .constant(&[1]);
-    t.op("soft_margin_loss_backward").lower(|c| {
+    t.op(aten::soft_margin_loss_backward).lower(|c| {
         let total = Total::at(c, 3)?;
         c.map(Floats, [0, 1, 2], |[g, x, target]| {
             let odds = (-target * x).exp();

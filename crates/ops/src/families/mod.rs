@@ -17,6 +17,7 @@ mod movement;
 mod normalization;
 mod patches;
 mod pooling;
+mod random;
 mod reductions;
 mod resampling;
 mod scans;
@@ -33,15 +34,17 @@ use crate::table::Table;
 /// What every family's rules are written with.
 mod prelude {
     pub(super) use firesteel_ir::{
-        Arg, Binary, DType, Reduction, Scalar, ScalarKind, ScalarOp, Size, TensorType, Unary,
+        Arg, Binary, DType, OpId, Reduction, Scalar, ScalarKind, ScalarOp, Size, TensorType, Unary, aten, builtin,
+        prims,
     };
 
     pub(super) use crate::args::{Args, Typed, may_broadcast, may_match, replaced, require, without, wrap_dim};
     pub(super) use crate::derive::Backward;
     pub(super) use crate::expr::Expr;
+    pub(super) use crate::facts::{Aliasing, Capture, Linearity, Placement, Refusal, Workload};
     pub(super) use crate::site::Domain::{self, Any, Bits, Floats, Integers, Numbers, ToFloat};
     pub(super) use crate::site::Site;
-    pub(super) use crate::table::{Kind, Operator, Slots, Table};
+    pub(super) use crate::table::{Kind, Operator, Slots, Table, overloads};
     pub(super) use crate::var::{Var, args};
 }
 
@@ -61,6 +64,7 @@ pub(crate) fn all() -> Table {
     normalization::define(&mut table);
     patches::define(&mut table);
     pooling::define(&mut table);
+    random::define(&mut table);
     reductions::define(&mut table);
     resampling::define(&mut table);
     scans::define(&mut table);

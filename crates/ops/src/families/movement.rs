@@ -26,7 +26,8 @@ fn join<'a>(dim: usize, dtype: DType, pieces: impl Iterator<Item = Expr<'a>>) ->
 }
 
 fn joins(t: &mut Table) {
-    t.op("cat")
+    t.op(aten::cat)
+        .placement(Placement::Gather)
         .any_dtype()
         .lower(|c| {
             let pieces = c.tensors(0)?;
@@ -43,11 +44,11 @@ fn joins(t: &mut Table) {
                     return Some(g.new_zeros(piece.sizes()));
                 }
                 let end = &start + piece.size(dim);
-                Some(g.call("slice.Tensor", args![dim, std::mem::replace(&mut start, end.clone()), end]))
+                Some(g.call(aten::slice::Tensor, args![dim, std::mem::replace(&mut start, end.clone()), end]))
             };
             Some(d.tensors(0)?.into_iter().map(gradient).collect())
         });
-    t.op("stack")
+    t.op(aten::stack)
         .any_dtype()
         .contiguous()
         .lower(|c| {
@@ -59,9 +60,9 @@ fn joins(t: &mut Table) {
         })
         .grads(&[0], |d, g| {
             let dim = d.dim(1, g.rank())?;
-            Some((0..d.list(0)?.len()).map(|at| Some(g.call("select.int", args![dim, at]))).collect())
+            Some((0..d.list(0)?.len()).map(|at| Some(g.call(aten::select::int, args![dim, at]))).collect())
         });
-    t.op("block_diag")
+    t.op(aten::block_diag)
         .contiguous()
         .lower(|c| {
             let blocks = c.tensors(0).filter(|_| c.hosted.is_empty())?;
@@ -77,8 +78,8 @@ fn joins(t: &mut Table) {
         .grads(&[0], |d, g| {
             let (blocks, mut gradients) = (d.tensors(0)?, Vec::new());
             for (block, [(top, bottom), (left, right)]) in blocks.iter().zip(diagonal_blocks(&blocks)?) {
-                let band = g.call("slice.Tensor", args![0, top, bottom]);
-                gradients.push(Some(band.call("slice.Tensor", args![1, left, right]).reshape(block.sizes())));
+                let band = g.call(aten::slice::Tensor, args![0, top, bottom]);
+                gradients.push(Some(band.call(aten::slice::Tensor, args![1, left, right]).reshape(block.sizes())));
             }
             Some(gradients)
         });
@@ -100,18 +101,18 @@ fn diagonal_blocks(blocks: &[impl Typed]) -> Option<Vec<Block>> {
 }
 
 fn rearrangements(t: &mut Table) {
-    t.op("flip")
+    t.op(aten::flip)
         .lower(|c| Some(flipped(c.tensor(0)?, &c.dims(1, c.tensor(0)?.rank())?)))
-        .grad(0, |d, g| Some(g.call("flip", d.rest(1))));
-    t.op("rot90")
+        .grad(0, |d, g| Some(g.call(aten::flip, d.rest(1))));
+    t.op(aten::rot90)
         .lower(|c| {
             let x = c.tensor(0)?;
             let [a, b] = c.dims(2, x.rank())?[..] else { return None };
             let swapped = replaced(&replaced(&x.all_dims(), a, b), b, a);
             Some((0..c.int(1)?.rem_euclid(4)).fold(x, |x, _| flipped(x, &[b]).permute(&swapped)))
         })
-        .grad(0, |d, g| Some(g.call("rot90", args![-d.int(1)?.rem_euclid(4), d.arg(2)])));
-    t.op("channel_shuffle")
+        .grad(0, |d, g| Some(g.call(aten::rot90, args![-d.int(1)?.rem_euclid(4), d.arg(2)])));
+    t.op(aten::channel_shuffle)
         .lower(|c| {
             let (x, groups) =
                 (c.tensor(0).filter(|x| x.rank() > 2)?, c.size(1).filter(|groups| !groups.surely_le(&Size::ZERO))?);
@@ -121,12 +122,12 @@ fn rearrangements(t: &mut Table) {
             let place = |index: &[Size]| [&[index[0].clone(), &index[2] * each + &index[1]], &index[3..]].concat();
             Some(x.view(&split, place).reshape(&sizes))
         })
-        .grad(0, |d, g| Some(g.call("channel_shuffle", args![g.size(1).floor_div(&d.size(1)?)])));
-    t.op("roll").lower(roll).grad(0, |d, g| {
+        .grad(0, |d, g| Some(g.call(aten::channel_shuffle, args![g.size(1).floor_div(&d.size(1)?)])));
+    t.op(aten::roll).lower(roll).grad(0, |d, g| {
         let back: Vec<Size> = d.sizes(1)?.into_iter().map(|shift| -shift).collect();
-        Some(g.call("roll", [args![back], d.rest(2)].concat()))
+        Some(g.call(aten::roll, [args![back], d.rest(2)].concat()))
     });
-    t.op("repeat")
+    t.op(aten::repeat)
         .contiguous()
         .lower(|c| {
             let (tiled, untiled, sizes) = tiling(c.tensor(0)?.sizes(), &c.sizes(1)?)?;
@@ -137,13 +138,15 @@ fn rearrangements(t: &mut Table) {
             let copies: Vec<usize> = (0..tiled.len()).step_by(2).filter(|&dim| tiled[dim] != 1).collect();
             Some(g.reshape(tiled).sum(&copies).reshape(d.tensor(0)?.sizes()))
         });
-    for (name, inverse) in [("pixel_shuffle", "pixel_unshuffle"), ("pixel_unshuffle", "pixel_shuffle")] {
+    for (name, inverse) in [(aten::pixel_shuffle, aten::pixel_unshuffle), (aten::pixel_unshuffle, aten::pixel_shuffle)]
+    {
         t.op(name)
-            .lower(move |c| shuffle_pixels(c, name == "pixel_shuffle"))
+            .lower(move |c| shuffle_pixels(c, name == aten::pixel_shuffle))
             .grad(0, move |d, g| Some(g.call(inverse, d.rest(1))));
     }
-    for (name, lower) in [("tril", true), ("triu", false)] {
+    for (name, lower) in [(aten::tril, true), (aten::triu, false)] {
         t.op(name)
+            .linear(Linearity::InFirst)
             .contiguous()
             .lower(move |c| {
                 let x = c.tensor(0)?;
@@ -218,7 +221,7 @@ fn widths(pad: &[Size], rank: usize) -> Option<Vec<(usize, Size, Size)>> {
 }
 
 fn constant_padding(t: &mut Table) {
-    t.op("constant_pad_nd")
+    t.op(aten::constant_pad_nd)
         .lower(|c| {
             let mut x = c.tensor(0)?;
             let value = c.fitted(&c.scalar_or(2, 0)?, x.dtype())?;
@@ -233,7 +236,12 @@ fn constant_padding(t: &mut Table) {
             Some(x)
         })
         .grad(0, |d, g| {
-            Some(g.call("constant_pad_nd", args![d.sizes(1)?.into_iter().map(|width| -width).collect::<Vec<_>>(), 0]))
+            Some(
+                g.call(
+                    aten::constant_pad_nd,
+                    args![d.sizes(1)?.into_iter().map(|width| -width).collect::<Vec<_>>(), 0],
+                ),
+            )
         });
 }
 
@@ -313,18 +321,22 @@ impl Border {
 }
 
 fn border_padding(t: &mut Table) {
-    for (kind, reflect) in [("reflection", true), ("replication", false)] {
-        for dims in 1..=3 {
-            let (name, backward) = (format!("{kind}_pad{dims}d"), format!("{kind}_pad{dims}d_backward"));
-            t.op(&backward).lower(move |c| {
-                let (g, border) = (c.float(0)?, Border::of(c, 1, reflect, dims)?);
-                require(may_match(&g.sizes(), &border.padded_sizes()))?;
-                let like = c.tensor(1)?.inspect(|x| image(x, dims > 1 && x.rank() == dims + 2 && is_channels_last(x)));
-                Some(border.fold(g.widen()).cast(g.dtype()).with_strides(&like.strides))
-            });
-            t.op(&name)
-                .lower(move |c| Some(Border::of(c, 0, reflect, dims)?.pad(c.tensor(0)?, c.on_cpu())))
-                .grad(0, move |d, g| Some(g.call(&backward, d.rest(0))));
-        }
+    for (name, backward, reflect, dims) in [
+        (aten::reflection_pad1d, aten::reflection_pad1d_backward, true, 1),
+        (aten::reflection_pad2d, aten::reflection_pad2d_backward, true, 2),
+        (aten::reflection_pad3d, aten::reflection_pad3d_backward, true, 3),
+        (aten::replication_pad1d, aten::replication_pad1d_backward, false, 1),
+        (aten::replication_pad2d, aten::replication_pad2d_backward, false, 2),
+        (aten::replication_pad3d, aten::replication_pad3d_backward, false, 3),
+    ] {
+        t.op(backward).lower(move |c| {
+            let (g, border) = (c.float(0)?, Border::of(c, 1, reflect, dims)?);
+            require(may_match(&g.sizes(), &border.padded_sizes()))?;
+            let like = c.tensor(1)?.inspect(|x| image(x, dims > 1 && x.rank() == dims + 2 && is_channels_last(x)));
+            Some(border.fold(g.widen()).cast(g.dtype()).with_strides(&like.strides))
+        });
+        t.op(name)
+            .lower(move |c| Some(Border::of(c, 0, reflect, dims)?.pad(c.tensor(0)?, c.on_cpu())))
+            .grad(0, move |d, g| Some(g.call(backward, d.rest(0))));
     }
 }

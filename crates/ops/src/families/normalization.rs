@@ -121,7 +121,7 @@ fn split_dims(c: &Site, x: Expr, at: usize) -> Option<(Vec<usize>, Vec<usize>, V
 }
 
 fn layer(t: &mut Table) {
-    t.op("native_layer_norm")
+    t.op(aten::native_layer_norm)
         .contiguous()
         .lower_all(|c| {
             let x = c.float(0)?;
@@ -135,9 +135,9 @@ fn layer(t: &mut Table) {
         })
         .grads(&[0, 2, 3], |d, g| {
             let args = args![d.arg(0), d.arg(1), d.result(1)?, d.result(2)?, d.arg(2), d.arg(3), d.mask(&[0, 2, 3])];
-            Some(g.call_all("native_layer_norm_backward", args))
+            Some(g.call_all(aten::native_layer_norm_backward, args))
         });
-    t.op("native_layer_norm_backward").contiguous().lower_all(|c| {
+    t.op(aten::native_layer_norm_backward).contiguous().lower_all(|c| {
         let (g, x) = gradient_and_input(c, [0, 1])?;
         let (rows, dims, shape) = split_dims(c, x, 2)?;
         let Parameters { values: [weight, _], dtype } = parameters(c, x, [5, 6], &shape)?;
@@ -151,7 +151,7 @@ fn layer(t: &mut Table) {
 }
 
 fn rms(t: &mut Table) {
-    t.op("_fused_rms_norm")
+    t.op(aten::_fused_rms_norm)
         .contiguous()
         .lower_all(|c| {
             let x = c.float(0)?;
@@ -165,13 +165,13 @@ fn rms(t: &mut Table) {
         .grads_from_all(&[0, 2], |d| {
             let (x, rstd) = (d.tensor(0)?, d.result(1)?);
             let args = args![x, d.arg(1), rstd, d.arg(2), d.mask(&[0, 2])];
-            let mut gradients = d.tangent(0).map_or(vec![None], |g| g.call_all("_fused_rms_norm_backward", args));
+            let mut gradients = d.tangent(0).map_or(vec![None], |g| g.call_all(aten::_fused_rms_norm_backward, args));
             if let Some(g) = d.tangent(1) {
                 add_to(gradients.first_mut()?, -g * rstd.pow(3) * x / Size::product(&d.sizes(1)?));
             }
             Some(gradients)
         });
-    t.op("_fused_rms_norm_backward")
+    t.op(aten::_fused_rms_norm_backward)
         .contiguous()
         .grads_from_all(&[0, 1, 3, 4], |d| {
             let x = d.tensor(1)?;
@@ -213,7 +213,7 @@ fn for_each_channel<'a>(statistic: Expr<'a>, grouped: Expr<'a>) -> Expr<'a> {
 
 fn group(t: &mut Table) {
     const WITHIN: [usize; 2] = [2, 3];
-    t.op("native_group_norm")
+    t.op(aten::native_group_norm)
         .lower_all(|c| {
             let (x, sizes) = (c.float(0).filter(|x| x.numel() != 0)?, grouped_sizes(c, 3)?);
             let Parameters { values: [weight, bias], dtype } = parameters(c, x, [1, 2], &replaced(&sizes[1..], 2, 1))?;
@@ -236,7 +236,7 @@ fn group(t: &mut Table) {
             let (x, mean, rstd, sizes) = (d.tensor(0)?, d.result(1)?, d.result(2)?, grouped_sizes(d, 3)?);
             require(x.numel() != 0)?;
             let args = [args![x, mean, rstd, d.arg(1)], d.rest(3)[..4].to_vec(), args![d.mask(&[0, 1, 2])]].concat();
-            let mut gradients = d.tangent(0).map_or(vec![None], |g| g.call_all("native_group_norm_backward", args));
+            let mut gradients = d.tangent(0).map_or(vec![None], |g| g.call_all(aten::native_group_norm_backward, args));
             // Unlike those of the other normalizations, these statistics are differentiable.
             let spread =
                 |statistic| Var::reshape(statistic, vec![sizes[0].clone(), sizes[1].clone(), Size::ONE, Size::ONE]);
@@ -248,7 +248,7 @@ fn group(t: &mut Table) {
             }
             Some(gradients)
         });
-    t.op("native_group_norm_backward")
+    t.op(aten::native_group_norm_backward)
         .grads_from_all(&[0, 1, 2, 3, 4], |d| {
             let whole = grouped_sizes(d, 5)?.to_vec();
             let (of_group, of_channel) = ([&whole[..2], &[Size::ONE, Size::ONE]].concat(), replaced(&whole[1..], 2, 1));
@@ -355,35 +355,41 @@ impl BatchNorm {
         let statistics = match self.running {
             Some([mean, variance]) if !training => {
                 // The library's kernel for a GPU insists on saved statistics, which may be empty.
-                let empty = g.emit("zeros", args![vec![Size::ZERO], d.result(1)?.dtype(), Arg::None, g.device()]);
+                let empty = g.emit(aten::zeros, args![vec![Size::ZERO], d.result(1)?.dtype(), Arg::None, g.device()]);
                 args![d.arg(mean), d.arg(variance), empty, empty]
             }
             _ => args![Arg::None, Arg::None, d.result(1)?, d.result(2)?],
         };
         let options = args![training, d.arg(self.momentum + 1), d.mask(&[0, 1, 2])];
-        Some(g.call_all("native_batch_norm_backward", [args![d.arg(0), d.arg(1)], statistics, options].concat()))
+        Some(g.call_all(aten::native_batch_norm_backward, [args![d.arg(0), d.arg(1)], statistics, options].concat()))
     }
 }
 
 fn batch(t: &mut Table) {
     let usual = BatchNorm { running: Some([3, 4]), training: Some(5), momentum: 6, results: Extra::Nothing };
-    for (names, overload) in [
-        ("native_batch_norm _native_batch_norm_legit", usual),
-        ("_native_batch_norm_legit_functional", BatchNorm { results: Extra::Running, ..usual }),
-        ("_native_batch_norm_legit_no_training", BatchNorm { training: None, momentum: 5, ..usual }),
-        ("_native_batch_norm_legit.no_stats", BatchNorm { running: None, training: Some(3), momentum: 4, ..usual }),
-        ("cudnn_batch_norm", BatchNorm { results: Extra::Reserve, ..usual }),
+    for (name, overload) in [
+        (aten::native_batch_norm, usual),
+        (aten::_native_batch_norm_legit, usual),
+        (aten::_native_batch_norm_legit_functional, BatchNorm { results: Extra::Running, ..usual }),
+        (aten::_native_batch_norm_legit_no_training, BatchNorm { training: None, momentum: 5, ..usual }),
+        (
+            aten::_native_batch_norm_legit::no_stats,
+            BatchNorm { running: None, training: Some(3), momentum: 4, ..usual },
+        ),
+        (aten::cudnn_batch_norm, BatchNorm { results: Extra::Reserve, ..usual }),
     ] {
-        t.op(names)
+        t.op(name)
             .lower_all(move |c| overload.lower(c))
             .grads(&[0, 1, 2], move |d, g| overload.gradients(d, g))
             .constant(&[3, 4]);
     }
-    t.op("native_batch_norm_backward").grads_from_all(&[0, 1, 2], batch_norm).constant(&[3, 4, 5, 6]).lower_all(|c| {
-        let [by_input, by_weight, by_bias] = batch_backward(c, [0, 1], c.flag(7)?)?;
-        masked(c, 9, [&|| by_input, &|| by_weight, &|| by_bias])
-    });
-    t.op("cudnn_batch_norm_backward").lower_all(|c| Some(batch_backward(c, [1, 0], true)?.map(Some).to_vec()));
+    t.op(aten::native_batch_norm_backward).grads_from_all(&[0, 1, 2], batch_norm).constant(&[3, 4, 5, 6]).lower_all(
+        |c| {
+            let [by_input, by_weight, by_bias] = batch_backward(c, [0, 1], c.flag(7)?)?;
+            masked(c, 9, [&|| by_input, &|| by_weight, &|| by_bias])
+        },
+    );
+    t.op(aten::cudnn_batch_norm_backward).lower_all(|c| Some(batch_backward(c, [1, 0], true)?.map(Some).to_vec()));
 }
 
 fn batch_backward<'a>(c: &Site<'a>, args: [usize; 2], training: bool) -> Option<[Expr<'a>; 3]> {

@@ -3,7 +3,7 @@
 use super::prelude::*;
 
 pub(super) fn define(t: &mut Table) {
-    t.op("im2col")
+    t.op(aten::im2col)
         .contiguous()
         .lower(|c| {
             let x = c.tensor(0).filter(|x| !x.dtype().is_integer())?;
@@ -14,9 +14,9 @@ pub(super) fn define(t: &mut Table) {
         })
         .grad(0, |d, g| {
             let plane = d.tensor(0)?.sizes().split_off(d.tensor(0)?.rank().checked_sub(2)?);
-            Some(g.call("col2im", [args![plane], d.rest(1)].concat()))
+            Some(g.call(aten::col2im, [args![plane], d.rest(1)].concat()))
         });
-    t.op("col2im")
+    t.op(aten::col2im)
         .contiguous()
         .lower(|c| {
             let (columns, area) = (c.tensor(0).filter(|x| !x.dtype().is_integer())?, Size::product(&c.sizes(2)?));
@@ -30,7 +30,7 @@ pub(super) fn define(t: &mut Table) {
             let trim = |sum, side: &Side| Expr::narrow(sum, side.dim, &side.padding, &patches.image[side.dim]);
             Some(patches.sides.iter().fold(sum, trim).cast(columns.dtype()))
         })
-        .grad(0, |d, g| Some(g.call("im2col", d.rest(2))));
+        .grad(0, |d, g| Some(g.call(aten::im2col, d.rest(2))));
 }
 
 struct Patches {

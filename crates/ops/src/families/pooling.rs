@@ -14,16 +14,19 @@ use crate::expr::coords;
 pub(super) fn define(t: &mut Table) {
     type Read = fn(&Site, Expr, usize) -> Option<Pool>;
     let like_input = |a: &Args<&TensorType>| a.tensor(1).map(|x| image(x, is_channels_last(x)));
-    let maxima: [(&str, Read, usize); 2] =
-        [("max_pool2d_with_indices", Pool::of_maximum, 7), ("adaptive_max_pool2d", Pool::adaptive, 2)];
-    for (name, read, indices_at) in maxima {
-        let backward = format!("{name}_backward");
-        t.op(&backward).typed(like_input).lower(move |c| {
+    let maxima: [(OpId, OpId, Read, usize, Capture); 2] = [
+        (aten::max_pool2d_with_indices, aten::max_pool2d_with_indices_backward, Pool::of_maximum, 7, Capture::Safe),
+        (aten::adaptive_max_pool2d, aten::adaptive_max_pool2d_backward, Pool::adaptive, 2, Capture::Unknown),
+    ];
+    for (name, backward, read, indices_at, capture) in maxima {
+        t.op(backward).workload(Workload::Pooling).capture(capture).typed(like_input).lower(move |c| {
             let (g, x, pool) = backward_operands(c, read)?;
             let indices = c.tensor_of(indices_at, DType::I64).filter(|it| may_match(&it.sizes(), &g.sizes()))?;
             Some(pool.route(g.widen(), indices, x, c.on_cpu()).cast(x.dtype()))
         });
         t.op(name)
+            .workload(Workload::Pooling)
+            .capture(capture)
             .lower_all(move |c| {
                 let x = images(c, 0)?;
                 let (values, indices) = read(c, x, 1)?.maximum(x.widen());
@@ -33,24 +36,28 @@ pub(super) fn define(t: &mut Table) {
                 let x = d.tensor(0)?;
                 // The narrow form is the cheaper one to save.
                 let indices = d.result(1)?.to(index_dtype(x)).to(DType::I64);
-                Some(g.call(&backward, (0..indices_at - 1).map(|at| d.arg(at)).chain(args![indices]).collect()))
+                Some(g.call(backward, (0..indices_at - 1).map(|at| d.arg(at)).chain(args![indices]).collect()))
             });
     }
-    let averages: [(&str, Read); 2] = [("avg_pool2d", Pool::of_average), ("_adaptive_avg_pool2d", Pool::adaptive)];
-    for (name, read) in averages {
-        let backward = format!("{name}_backward");
-        t.op(&backward).typed(like_input).lower(move |c| {
+    let averages: [(OpId, OpId, Read); 2] = [
+        (aten::avg_pool2d, aten::avg_pool2d_backward, Pool::of_average),
+        (aten::_adaptive_avg_pool2d, aten::_adaptive_avg_pool2d_backward, Pool::adaptive),
+    ];
+    for (name, backward, read) in averages {
+        t.op(backward).workload(Workload::Pooling).capturable().typed(like_input).lower(move |c| {
             let (g, x, pool) = backward_operands(c, read)?;
             Some(pool.summed(pool.divided(g.widen()), Side::covers, [1, 0]).cast(x.dtype()))
         });
         t.op(name)
+            .workload(Workload::Pooling)
+            .capturable()
             .lower(move |c| {
                 let x = images(c, 0)?;
                 let pool = read(c, x, 1)?;
                 Some(pool.divided(pool.summed(x.widen(), Side::windows, [0, 1])).cast(x.dtype()))
             })
             .grad(0, move |d, g| {
-                Some(g.call(&backward, if name == "avg_pool2d" { d.rest(0) } else { args![d.arg(0)] }))
+                Some(g.call(backward, if name == aten::avg_pool2d { d.rest(0) } else { args![d.arg(0)] }))
             });
     }
 }

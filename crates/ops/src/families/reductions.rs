@@ -65,8 +65,9 @@ fn total<'a>(x: Expr<'a>, dims: &[usize]) -> Expr<'a> {
 }
 
 fn sums(t: &mut Table) {
-    for (name, places, dtype_at) in [("sum", WHOLE, 1), ("sum.dim_IntList", USUAL, 3)] {
+    for (name, places, dtype_at) in [(aten::sum, WHOLE, 1), (aten::sum::dim_IntList, USUAL, 3)] {
         t.op(name)
+            .linear(Linearity::InFirst)
             .any_dtype()
             .contiguous()
             .lower(move |c| {
@@ -75,7 +76,7 @@ fn sums(t: &mut Table) {
             })
             .grad(0, move |d, g| Some(Axes::of(d, places)?.restore(g, d.tensor(0)?)));
     }
-    for (name, places, dtype_at) in [("mean", WHOLE, 1), ("mean.dim", USUAL, 3)] {
+    for (name, places, dtype_at) in [(aten::mean, WHOLE, 1), (aten::mean::dim, USUAL, 3)] {
         t.op(name)
             .contiguous()
             .lower(move |c| {
@@ -87,7 +88,7 @@ fn sums(t: &mut Table) {
                 Some(axes.restore(g, x) / x.count(&axes.dims))
             });
     }
-    for (name, places, dtype_at) in [("prod", WHOLE, 1), ("prod.dim_int", USUAL, 3)] {
+    for (name, places, dtype_at) in [(aten::prod, WHOLE, 1), (aten::prod::dim_int, USUAL, 3)] {
         t.op(name)
             .contiguous()
             .lower(move |c| {
@@ -99,7 +100,7 @@ fn sums(t: &mut Table) {
                 Some(axes.restore(g, x) * product_of_others(x, axes.restore(d.result(0)?, x), &axes.dims))
             });
     }
-    t.op("nansum")
+    t.op(aten::nansum)
         .contiguous()
         .lower(|c| {
             let (axes, (x, dtype)) = (Axes::of(c, USUAL)?, accumulated(c, 3)?);
@@ -108,13 +109,16 @@ fn sums(t: &mut Table) {
         })
         .grad(0, |d, g| {
             let (axes, x) = (Axes::of(d, USUAL)?, d.tensor(0)?);
-            Some(axes.restore(g.to(x.dtype()), x) * x.with("eq", x))
+            Some(axes.restore(g.to(x.dtype()), x) * x.eq(x))
         });
-    t.op("count_nonzero count_nonzero.dim_IntList").contiguous().lower(|c| {
+    t.op([aten::count_nonzero, aten::count_nonzero::dim_IntList]).contiguous().lower(|c| {
         let (axes, x) = (Axes::of(c, USUAL)?, c.converted(0, DType::Bool)?);
         Some(axes.finish(x.cast(DType::I64).sum(&axes.dims), DType::I64))
     });
-    t.op("dot vdot")
+    t.op([aten::dot, aten::vdot])
+        .linear(Linearity::Multilinear)
+        .workload(Workload::Matmul)
+        .capturable()
         .lower(|c| {
             let a = c
                 .tensor(0)
@@ -124,7 +128,7 @@ fn sums(t: &mut Table) {
         })
         .grad(0, |d, g| Some(g * d.arg(1)))
         .grad(1, |d, g| Some(g * d.arg(0)));
-    t.op("trace")
+    t.op(aten::trace)
         .lower(|c| {
             let (x, dtype) = accumulated(c, 1).filter(|(x, _)| x.rank() == 2)?;
             require(c.tensor(0)?.dtype() != DType::Bool)?;
@@ -133,9 +137,9 @@ fn sums(t: &mut Table) {
         })
         .grad(0, |d, g| {
             let x = d.tensor(0)?;
-            Some(g.expand(vec![x.size(0).minimum(&x.size(1))]).call("diagonal_backward", args![x.sizes(), 0, 0, 1]))
+            Some(g.expand(vec![x.size(0).minimum(&x.size(1))]).call(aten::diagonal_backward, args![x.sizes(), 0, 0, 1]))
         });
-    t.op("logsumexp")
+    t.op(aten::logsumexp)
         .contiguous()
         .lower(|c| {
             require(!c.list(1)?.is_empty() || c.tensor(0)?.rank() == 0)?;
@@ -146,30 +150,30 @@ fn sums(t: &mut Table) {
         })
         .grad(0, |d, g| {
             let (axes, x) = (Axes::of(d, USUAL)?, d.tensor(0)?);
-            Some(axes.restore(g, x) * (x - axes.restore(d.result(0)?, x)).apply("exp"))
+            Some(axes.restore(g, x) * (x - axes.restore(d.result(0)?, x)).apply(aten::exp))
         });
 }
 
 /// For each factor of `product`, the product of the other ones. The zeros are kept as factors, not replaced by a
 /// constant, so that this can be differentiated twice more.
 fn product_of_others<'a>(x: Var<'a>, product: Var<'a>, dims: &[usize]) -> Var<'a> {
-    let is_zero = x.with("eq", 0);
+    let is_zero = x.eq(0);
     let (nonzero, zeros, count) =
-        (x.call("masked_fill.Scalar", args![is_zero, 1]), x.only_where(is_zero), is_zero.sum(dims));
+        (x.call(aten::masked_fill::Scalar, args![is_zero, 1]), x.only_where(is_zero), is_zero.sum(dims));
     let multiply =
-        |factors: Var<'a>| dims.iter().fold(factors, |part, &dim| part.call("prod.dim_int", args![dim, true]));
+        |factors: Var<'a>| dims.iter().fold(factors, |part, &dim| part.call(aten::prod::dim_int, args![dim, true]));
     let rest = multiply(nonzero);
     let (sum, squares) = (zeros.sum(dims) - zeros, (zeros * zeros).sum(dims) - zeros * zeros);
-    let other_zeros = count.with("eq", 2).select(sum, ((sum * sum - squares) * 0.5).only_where(count.with("eq", 3)));
+    let other_zeros = count.eq(2).select(sum, ((sum * sum - squares) * 0.5).only_where(count.eq(3)));
     // Eager divides only if there is no zero anywhere. Otherwise a NaN or an infinity stays out of its own gradient.
-    let (is_nan, is_infinite) = (x.apply("isnan"), x.apply("isinf"));
-    let tame = is_infinite.select(x.apply("sign"), x).call("masked_fill.Scalar", args![is_nan, 1]);
-    let elsewhere = |mask: Var<'a>| mask.sum(dims).with("gt", mask);
-    let wild = (x.zeros() + 1).call("masked_fill.Scalar", args![elsewhere(is_infinite), f64::INFINITY]);
-    let wild = wild.call("masked_fill.Scalar", args![elsewhere(is_nan), f64::NAN]);
-    let is_spared = (is_nan | is_infinite) & is_zero.apply("any");
-    let of_nonzero = is_spared.select(multiply(tame) * tame.apply("sign") * wild, product / nonzero);
-    is_zero.select(count.with("eq", 1).select(rest, rest * other_zeros), of_nonzero)
+    let (is_nan, is_infinite) = (x.apply(aten::isnan), x.apply(aten::isinf));
+    let tame = is_infinite.select(x.apply(aten::sign), x).call(aten::masked_fill::Scalar, args![is_nan, 1]);
+    let elsewhere = |mask: Var<'a>| mask.sum(dims).gt(mask);
+    let wild = (x.zeros() + 1).call(aten::masked_fill::Scalar, args![elsewhere(is_infinite), f64::INFINITY]);
+    let wild = wild.call(aten::masked_fill::Scalar, args![elsewhere(is_nan), f64::NAN]);
+    let is_spared = (is_nan | is_infinite) & is_zero.apply(aten::any);
+    let of_nonzero = is_spared.select(multiply(tame) * tame.apply(aten::sign) * wild, product / nonzero);
+    is_zero.select(count.eq(1).select(rest, rest * other_zeros), of_nonzero)
 }
 
 fn extreme<'a>(c: &Site<'a>, op: Reduction, places: Places) -> Option<Expr<'a>> {
@@ -179,23 +183,23 @@ fn extreme<'a>(c: &Site<'a>, op: Reduction, places: Places) -> Option<Expr<'a>> 
 }
 
 fn extremes(t: &mut Table) {
-    for (name, op) in [("max", Reduction::Max), ("min", Reduction::Min)] {
+    for (name, along, op) in [(aten::max, aten::amax, Reduction::Max), (aten::min, aten::amin, Reduction::Min)] {
         t.op(name).lower(move |c| extreme(c, op, WHOLE)).grad(0, |d, g| {
             let (x, result) = (d.tensor(0)?, d.result(0)?);
-            let chosen = x.with("eq", result) | (x.apply("isnan") & result.apply("isnan"));
-            let share = g / chosen.apply("sum");
+            let chosen = x.eq(result) | (x.apply(aten::isnan) & result.apply(aten::isnan));
+            let share = g / chosen.apply(aten::sum);
             if x.device() != firesteel_ir::Device::Cpu {
                 return Some(chosen * share);
             }
-            Some(share.only_where(chosen).call("clone", vec![Arg::Named("contiguous_format".into())]))
+            Some(share.only_where(chosen).call(aten::clone, vec![Arg::Named("contiguous_format".into())]))
         });
-        t.op(&format!("a{name}")).contiguous().lower(move |c| extreme(c, op, USUAL)).grad(0, |d, g| {
+        t.op(along).contiguous().lower(move |c| extreme(c, op, USUAL)).grad(0, |d, g| {
             let (axes, x) = (Axes::of(d, USUAL)?, d.tensor(0)?);
-            let chosen = axes.restore(d.result(0)?, x).with("eq", x);
+            let chosen = axes.restore(d.result(0)?, x).eq(x);
             Some(axes.restore(g, x) / chosen.sum(&axes.dims) * chosen)
         });
     }
-    t.op("aminmax")
+    t.op(aten::aminmax)
         .contiguous()
         .lower_all(|c| Some(vec![Some(extreme(c, Reduction::Min, USUAL)?), Some(extreme(c, Reduction::Max, USUAL)?)]));
 }
@@ -217,27 +221,28 @@ fn first_extreme<'a>(c: &Site<'a>, op: Reduction) -> Option<[Expr<'a>; 2]> {
 }
 
 fn positions(t: &mut Table) {
-    for (name, op) in [("max", Reduction::Max), ("min", Reduction::Min)] {
-        t.op(&format!("arg{name}"))
+    for (position, both, op) in
+        [(aten::argmax, aten::max::dim, Reduction::Max), (aten::argmin, aten::min::dim, Reduction::Min)]
+    {
+        t.op(position)
             .contiguous()
             .lower(move |c| c.promoted(Numbers, &[0]).and_then(|_| Some(first_extreme(c, op)?[1])));
-        t.op(&format!("{name}.dim"))
-            .contiguous()
-            .lower_all(move |c| Some(first_extreme(c, op)?.map(Some).to_vec()))
-            .grad(0, |d, g| {
-                let (axes, x) = (Axes::of(d, USUAL)?, d.tensor(0)?);
-                let &[dim] = &axes.dims[..] else { return Some(g) };
-                // A comparison fuses, where eager's scatter into zeros would not.
-                let places = g.emit("arange", args![x.size(dim), DType::I64, Arg::None, g.device()]);
-                let places = places.reshape(x.kept_sizes(&without(&x.all_dims(), &[dim])));
-                Some(axes.restore(g, x).only_where(places.with("eq", axes.restore(d.result(1)?, x))))
-            });
+        t.op(both).contiguous().lower_all(move |c| Some(first_extreme(c, op)?.map(Some).to_vec())).grad(0, |d, g| {
+            let (axes, x) = (Axes::of(d, USUAL)?, d.tensor(0)?);
+            let &[dim] = &axes.dims[..] else { return Some(g) };
+            // A comparison fuses, where eager's scatter into zeros would not.
+            let places = g.emit(aten::arange, args![x.size(dim), DType::I64, Arg::None, g.device()]);
+            let places = places.reshape(x.kept_sizes(&without(&x.all_dims(), &[dim])));
+            Some(axes.restore(g, x).only_where(places.eq(axes.restore(d.result(1)?, x))))
+        });
     }
 }
 
 fn truths(t: &mut Table) {
-    for (name, wanted) in [("any", true), ("all", false)] {
-        t.op(&format!("{name} {name}.dim {name}.dims")).contiguous().lower(move |c| {
+    for (names, wanted) in
+        [([aten::any, aten::any::dim, aten::any::dims], true), ([aten::all, aten::all::dim, aten::all::dims], false)]
+    {
+        t.op(names).contiguous().lower(move |c| {
             let (mut axes, x) = (Axes::of(c, USUAL)?, c.tensor(0)?);
             if c.list(1).is_some_and(<[_]>::is_empty) {
                 axes.dims.clear();
@@ -256,10 +261,13 @@ fn freedom(count: Size, correction: Scalar) -> Scalar {
 
 fn moments(t: &mut Table) {
     const PLACES: Places = Some((1, 3));
-    for (name, root, with_mean) in
-        [("var", false, false), ("std", true, false), ("var_mean", false, true), ("std_mean", true, true)]
-    {
-        t.op(&format!("{name}.correction"))
+    for (name, root, with_mean) in [
+        (aten::var::correction, false, false),
+        (aten::std::correction, true, false),
+        (aten::var_mean::correction, false, true),
+        (aten::std_mean::correction, true, true),
+    ] {
+        t.op(name)
             .contiguous()
             .lower_all(move |c| {
                 let (axes, (dtype, [x])) = (Axes::of(c, PLACES)?, c.promote(Floats, [0])?);
@@ -284,8 +292,8 @@ fn moments(t: &mut Table) {
                 let freedom = freedom(count.clone(), correction);
                 let (result, factor) = (d.result(0)?, Scalar::apply(ScalarOp::TrueDiv, &[2.0.into(), freedom]));
                 let by_spread = d.tangent(0).map(|g| {
-                    let g = if root { (g / (result * 2)).except_where(result.with("eq", 0)) } else { g };
-                    axes.restore(g, x) * factor * (x - x.call("mean.dim", args![axes.dims.clone(), true]))
+                    let g = if root { (g / (result * 2)).except_where(result.eq(0)) } else { g };
+                    axes.restore(g, x) * factor * (x - x.call(aten::mean::dim, args![axes.dims.clone(), true]))
                 });
                 let by_mean = d.tangent(1).map(|g| axes.restore(g, x) / count);
                 Some(vec![by_spread.into_iter().chain(by_mean).reduce(|a, b| a + b)])

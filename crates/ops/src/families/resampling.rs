@@ -27,18 +27,23 @@ enum Filter {
 }
 
 pub(super) fn define(t: &mut Table) {
-    for (rank, linear) in [(1, "linear"), (2, "bilinear"), (3, "trilinear")] {
-        resampler(t, format!("upsample_nearest{rank}d"), Filter::Nearest, rank);
-        resampler(t, format!("_upsample_nearest_exact{rank}d"), Filter::Centred, rank);
-        resampler(t, format!("upsample_{linear}{rank}d"), Filter::Linear, rank);
-    }
-    resampler(t, "upsample_bicubic2d".into(), Filter::Cubic, 2);
+    resampler(t, aten::upsample_nearest1d, aten::upsample_nearest1d_backward, Filter::Nearest, 1);
+    resampler(t, aten::upsample_nearest2d, aten::upsample_nearest2d_backward, Filter::Nearest, 2);
+    resampler(t, aten::upsample_nearest3d, aten::upsample_nearest3d_backward, Filter::Nearest, 3);
+    resampler(t, aten::_upsample_nearest_exact1d, aten::_upsample_nearest_exact1d_backward, Filter::Centred, 1);
+    resampler(t, aten::_upsample_nearest_exact2d, aten::_upsample_nearest_exact2d_backward, Filter::Centred, 2);
+    resampler(t, aten::_upsample_nearest_exact3d, aten::_upsample_nearest_exact3d_backward, Filter::Centred, 3);
+    resampler(t, aten::upsample_linear1d, aten::upsample_linear1d_backward, Filter::Linear, 1);
+    resampler(t, aten::upsample_bilinear2d, aten::upsample_bilinear2d_backward, Filter::Linear, 2);
+    resampler(t, aten::upsample_trilinear3d, aten::upsample_trilinear3d_backward, Filter::Linear, 3);
+    resampler(t, aten::upsample_bicubic2d, aten::upsample_bicubic2d_backward, Filter::Cubic, 2);
 }
 
-fn resampler(t: &mut Table, name: String, filter: Filter, rank: usize) {
-    let backward = format!("{name}_backward");
-    let forward = name.clone();
-    t.op(&backward)
+fn resampler(t: &mut Table, forward: OpId, backward: OpId, filter: Filter, rank: usize) {
+    let capture = if matches!(filter, Filter::Centred) { Capture::Unknown } else { Capture::Safe };
+    t.op(backward)
+        .workload(Workload::Streaming)
+        .capture(capture)
         .typed(|a| {
             let g = a.tensor(0).filter(|g| g.dtype.is_float() && g.is_native())?;
             let sizes = a.sizes(2).filter(|sizes| sizes.len() == g.rank())?;
@@ -50,15 +55,17 @@ fn resampler(t: &mut Table, name: String, filter: Filter, rank: usize) {
             require(may_match(&g.sizes(), &[&sizes[..2], &c.sizes(1)?].concat()))?;
             Some(axes.iter().try_fold(g.widen(), |g, axis| axis.backward(g))?.cast(g.dtype()))
         })
-        .grad(0, move |d, g| Some(g.call(&forward, [args![d.arg(1)], d.rest(3)].concat())));
-    t.op(&name)
+        .grad(0, move |d, g| Some(g.call(forward, [args![d.arg(1)], d.rest(3)].concat())));
+    t.op(forward)
+        .workload(Workload::Streaming)
+        .capture(capture)
         .lower(move |c| {
             let x = c.float(0)?;
             let axes = Axis::all(c, filter, &x.sizes(), 2).filter(|axes| axes.len() == rank)?;
             let wide = if filter.blends() { x.widen() } else { x };
             Some(axes.iter().rev().fold(wide, |x, axis| axis.forward(x)).cast(x.dtype()))
         })
-        .grad(0, move |d, g| Some(g.call(&backward, [args![d.arg(1), d.tensor(0)?.sizes()], d.rest(2)].concat())));
+        .grad(0, move |d, g| Some(g.call(backward, [args![d.arg(1), d.tensor(0)?.sizes()], d.rest(2)].concat())));
 }
 
 impl Filter {

@@ -52,15 +52,21 @@ fn accumulate<'a>(c: &Site<'a>, op: Reduction) -> Option<Expr<'a>> {
 }
 
 pub(super) fn define(t: &mut Table) {
-    t.op("cumsum")
+    t.op(aten::cumsum)
+        .workload(Workload::Streaming)
+        .capturable()
         .typed(|a| accumulation(a.tensor(0).filter(|x| a.dim(1, x.rank()).is_some())?, a.dtype(2)))
         .lower(|c| accumulate(c, Reduction::Sum))
         .grad(0, |d, g| {
             let (g, dims) = (g.to(d.tensor(0)?.dtype()), vec![d.int(1)?]);
-            Some(g.call("flip", args![dims.clone()]).call("cumsum", args![d.arg(1)]).call("flip", args![dims]))
+            Some(
+                g.call(aten::flip, args![dims.clone()])
+                    .call(aten::cumsum, args![d.arg(1)])
+                    .call(aten::flip, args![dims]),
+            )
         });
-    t.op("cumprod").contiguous().lower(|c| accumulate(c, Reduction::Prod));
-    for (name, op) in [("cummax", Reduction::Max), ("cummin", Reduction::Min)] {
+    t.op(aten::cumprod).contiguous().lower(|c| accumulate(c, Reduction::Prod));
+    for (name, op) in [(aten::cummax, Reduction::Max), (aten::cummin, Reduction::Min)] {
         t.op(name)
             .contiguous()
             .lower_all(move |c| {
@@ -74,6 +80,8 @@ pub(super) fn define(t: &mut Table) {
                     Some(finish(prefixes.fold(Reduction::Max, places), DType::I64)),
                 ])
             })
-            .grad(0, |d, g| (g.rank() > 0).then_some(g.zeros().call("scatter_add", args![d.arg(1), d.result(1)?, g])));
+            .grad(0, |d, g| {
+                (g.rank() > 0).then_some(g.zeros().call(aten::scatter_add, args![d.arg(1), d.result(1)?, g]))
+            });
     }
 }

@@ -9,11 +9,11 @@ use crate::expr::coords;
 const LARGEST_SET: i64 = 32;
 
 pub(super) fn define(t: &mut Table) {
-    t.op("bucketize.Tensor bucketize.Scalar").contiguous().lower(|c| {
+    t.op([aten::bucketize::Tensor, aten::bucketize::Scalar]).contiguous().lower(|c| {
         require(c.tensor(1)?.rank() == 1)?;
         search(c, [1, 0], c.flag(3)?)
     });
-    t.op("searchsorted.Tensor searchsorted.Scalar").contiguous().lower(|c| {
+    t.op([aten::searchsorted::Tensor, aten::searchsorted::Scalar]).contiguous().lower(|c| {
         require(!c.given(5))?;
         match (c.text(4), c.flag(3)?) {
             (None, right) => search(c, [0, 1], right),
@@ -22,7 +22,7 @@ pub(super) fn define(t: &mut Table) {
             _ => None,
         }
     });
-    t.op("isin.Tensor_Tensor isin.Tensor_Scalar isin.Scalar_Tensor").contiguous().lower(|c| {
+    t.op([aten::isin::Tensor_Tensor, aten::isin::Tensor_Scalar, aten::isin::Scalar_Tensor]).contiguous().lower(|c| {
         // A false promise that elements are unique changes what eager's sorting finds.
         require(c.hosted.is_empty() && !c.flag(2)?)?;
         c.promoted(Numbers, &[0]).and(c.promoted(Numbers, &[1]))?;

@@ -65,7 +65,7 @@ pub(super) fn batch_norm<'a>(d: &Backward<'a>) -> Option<Slots<Var<'a>>> {
     let mean = if is_training { average(x.to(wide)) } else { by_channel(d.tensor(3)?) };
     let centred = x.to(wide) - mean;
     let variance = if is_training { average(centred * centred) } else { by_channel(d.tensor(4)?) };
-    let (rstd, weight) = ((variance + d.arg(8)).apply("rsqrt"), d.tensor(2).map(by_channel));
+    let (rstd, weight) = ((variance + d.arg(8)).apply(aten::rsqrt), d.tensor(2).map(by_channel));
     let tangents = [d.tangent(0), d.tangent(1).map(by_channel), d.tangent(2).map(by_channel)];
     let [by_g, by_x, by_weight] = if is_training {
         let [by_g, by_x, _, by_rstd, by_weight] =
@@ -86,14 +86,14 @@ pub(super) fn batch_norm<'a>(d: &Backward<'a>) -> Option<Slots<Var<'a>>> {
 pub(super) fn convolution<'a>(d: &Backward<'a>) -> Option<Slots<Var<'a>>> {
     let (g, x, weight, options) = (d.tensor(0)?, d.tensor(1)?, d.tensor(2)?, d.rest(4).get(..6)?.to_vec());
     // The library then takes the route that the first derivative took.
-    let like = |tangent: Var<'a>, operand: Var<'a>| tangent.apply_as("clone", operand.ty().densified());
+    let like = |tangent: Var<'a>, operand: Var<'a>| tangent.apply_as(aten::clone, operand.ty().densified());
     let (of_input, of_weight) = (d.tangent(0).map(|it| like(it, x)), d.tangent(1).map(|it| like(it, weight)));
     let mut by_g = None;
     if d.wants(0) {
         let pairs = [of_input.zip(Some(weight)), Some(x).zip(of_weight)];
         for (input, weight) in pairs.into_iter().flatten() {
             let args = [args![weight, Arg::None], options.clone()].concat();
-            add_to(&mut by_g, input.call_as("convolution", args, g.ty().densified()));
+            add_to(&mut by_g, input.call_as(aten::convolution, args, g.ty().densified()));
         }
         if let Some(of_bias) = d.tangent(2) {
             add_to(&mut by_g, of_bias.reshape(replaced(&vec![Size::ONE; g.rank()], 1, g.size(1))));
@@ -101,7 +101,7 @@ pub(super) fn convolution<'a>(d: &Backward<'a>) -> Option<Slots<Var<'a>>> {
     }
     let backward = |input: Var<'a>, weight: Var<'a>, at: usize| {
         let args = [args![input, weight, d.arg(3)], options.clone(), args![vec![at == 0, at == 1, false]]];
-        *g.call_all("convolution_backward", args.concat()).get(at)?
+        *g.call_all(aten::convolution_backward, args.concat()).get(at)?
     };
     let by_x = of_weight.filter(|_| d.wants(1)).and_then(|of_weight| backward(x, of_weight, 0));
     Some(vec![by_g, by_x, of_input.filter(|_| d.wants(2)).and_then(|of_input| backward(of_input, weight, 1))])
@@ -112,13 +112,13 @@ pub(super) fn glu<'a>(d: &Backward<'a>, tangent: Var<'a>) -> Option<Slots<Var<'a
     let (g, x) = (d.tensor(0)?, d.tensor(1)?);
     let dim = wrap_dim(d.int_or(2, -1)?, x.rank())?;
     let halves = |whole: Var<'a>| {
-        let part = |start: Size, end: Size| whole.call("slice.Tensor", args![dim, start, end]).reshape(g.sizes());
+        let part = |start: Size, end: Size| whole.call(aten::slice::Tensor, args![dim, start, end]).reshape(g.sizes());
         (part(Size::ZERO, g.size(dim)), part(g.size(dim), x.size(dim)))
     };
     let ((value, logit), (of_value, of_logit)) = (halves(x), halves(tangent));
-    let gate = logit.apply("sigmoid");
-    let sloped = |terms: Var<'a>| terms.call("sigmoid_backward", args![gate]);
+    let gate = logit.apply(aten::sigmoid);
+    let sloped = |terms: Var<'a>| terms.call(aten::sigmoid_backward, args![gate]);
     let by_logit = sloped(g * (of_value + of_logit * value * (gate * -2 + 1)));
-    let by_x = g.emit("cat", args![vec![sloped(g * of_logit), by_logit], dim]);
+    let by_x = g.emit(aten::cat, args![vec![sloped(g * of_logit), by_logit], dim]);
     Some(vec![Some(of_value * gate + sloped(of_logit * value)), Some(by_x)])
 }

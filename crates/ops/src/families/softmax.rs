@@ -6,9 +6,10 @@ use firesteel_ir::{Compare, ElementOp};
 use super::prelude::*;
 
 pub(super) fn define(t: &mut Table) {
-    for (name, backward, log) in
-        [("_softmax", "_softmax_backward_data", false), ("_log_softmax", "_log_softmax_backward_data", true)]
-    {
+    for (name, backward, log) in [
+        (aten::_softmax, aten::_softmax_backward_data, false),
+        (aten::_log_softmax, aten::_log_softmax_backward_data, true),
+    ] {
         t.op(name)
             .contiguous()
             .lower(move |c| {
@@ -22,7 +23,7 @@ pub(super) fn define(t: &mut Table) {
             })
             .grad(0, move |d, g| Some(g.call(backward, args![d.result(0)?, d.arg(1), d.tensor(0)?.dtype()])));
     }
-    t.op("_safe_softmax")
+    t.op(aten::_safe_softmax)
         .contiguous()
         .lower(|c| {
             let dtype = c.dtype(2).unwrap_or(c.float(0)?.dtype());
@@ -34,27 +35,27 @@ pub(super) fn define(t: &mut Table) {
             let exps = (x - masked.select(0, peak)).exp();
             Some((exps * masked.select(0, 1.0 / exps.sum(&dims))).cast(dtype))
         })
-        .grad(0, |d, g| Some(g.call("_softmax_backward_data", args![d.result(0)?, d.arg(1), g.dtype()])));
-    t.op("_softmax_backward_data")
+        .grad(0, |d, g| Some(g.call(aten::_softmax_backward_data, args![d.result(0)?, d.arg(1), g.dtype()])));
+    t.op(aten::_softmax_backward_data)
         .contiguous()
         .lower(|c| lower_backward(c, |g, y, dims| y * (g - (g * y).sum(dims))))
         .grad(0, |d, g| {
             Some(
                 g.to(d.tensor(1)?.dtype())
-                    .call("_softmax_backward_data", args![d.arg(1), d.arg(2), d.tensor(1)?.dtype()]),
+                    .call(aten::_softmax_backward_data, args![d.arg(1), d.arg(2), d.tensor(1)?.dtype()]),
             )
         })
         .grad(1, |d, g| {
             let (tangent, y, dims) = (d.tensor(0)?, d.tensor(1)?, d.dims(2, g.rank())?);
             Some(g * (tangent - (tangent * y).sum(&dims)) - tangent * (g * y).sum(&dims))
         });
-    t.op("_log_softmax_backward_data")
+    t.op(aten::_log_softmax_backward_data)
         .contiguous()
         .lower(|c| {
             lower_backward(c, |g, y, dims| y.exp().mul_add(-one_hot_sum(g, dims[0]).unwrap_or_else(|| g.sum(dims)), g))
         })
-        .grad(0, |d, g| Some(g - (g * d.tensor(1)?.apply("exp")).sum(&d.dims(2, g.rank())?)))
-        .grad(1, |d, g| Some(-d.tensor(0)?.sum(&d.dims(2, g.rank())?) * d.tensor(1)?.apply("exp") * g));
+        .grad(0, |d, g| Some(g - (g * d.tensor(1)?.apply(aten::exp)).sum(&d.dims(2, g.rank())?)))
+        .grad(1, |d, g| Some(-d.tensor(0)?.sum(&d.dims(2, g.rank())?) * d.tensor(1)?.apply(aten::exp) * g));
 }
 
 fn lower_backward<'a>(c: &Site<'a>, gradient: fn(Expr<'a>, Expr<'a>, &[usize]) -> Expr<'a>) -> Option<Expr<'a>> {

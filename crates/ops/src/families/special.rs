@@ -32,7 +32,7 @@ fn series(dtype: DType, reach: f64, ratio: impl Fn(f64) -> f64) -> Vec<f64> {
 }
 
 fn error_functions(t: &mut Table) {
-    t.op("special_erfcx")
+    t.op(aten::special_erfcx)
         .lower(|c| {
             unhalved(c, |x| {
                 let x = x.cast(DType::F64);
@@ -40,20 +40,20 @@ fn error_functions(t: &mut Table) {
             })
         })
         .grad(0, |d, g| Some((d.tensor(0)? * 2.0 * d.result(0)? - FRAC_2_SQRT_PI) * g));
-    t.op("special_log_ndtr")
+    t.op(aten::special_log_ndtr)
         .lower(|c| {
             unhalved(c, |x| {
                 let t = x * FRAC_1_SQRT_2;
                 x.lt(-1).select((scaled_erfc(-t) / 2).log() - t.square(), (-t.unary(Unary::Erfc) / 2).log1p())
             })
         })
-        .grad(0, |d, g| Some(g * (1.0 / TAU.sqrt()) * (-(d.result(0)? + d.tensor(0)?.pow(2) * 0.5)).apply("exp")));
-    t.op("erfinv")
+        .grad(0, |d, g| Some(g * (1.0 / TAU.sqrt()) * (-(d.result(0)? + d.tensor(0)?.pow(2) * 0.5)).apply(aten::exp)));
+    t.op(aten::erfinv)
         .lower(|c| c.map(ToFloat, [0], |[y]| Some(inverse_erf(y, 1.0 - y.abs()))))
-        .grad(0, |d, g| Some(d.tensor(0)?.apply("erfinv").pow(2).apply("exp") * (PI.sqrt() / 2.0) * g));
-    t.op("special_ndtri")
+        .grad(0, |d, g| Some(d.tensor(0)?.apply(aten::erfinv).pow(2).apply(aten::exp) * (PI.sqrt() / 2.0) * g));
+    t.op(aten::special_ndtri)
         .lower(|c| unhalved(c, |p| inverse_erf(p.mul_add(2, -1), p.min(1.0 - p) * 2) * SQRT_2))
-        .grad(0, |d, g| Some(g * TAU.sqrt() * (d.result(0)?.pow(2) * 0.5).apply("exp")));
+        .grad(0, |d, g| Some(g * TAU.sqrt() * (d.result(0)?.pow(2) * 0.5).apply(aten::exp)));
 }
 
 /// `exp(x²)·erfc(x)` for `x ≥ 0`. An asymptotic series takes over before either factor leaves the range.
@@ -83,13 +83,13 @@ fn inverse_erf<'a>(y: Expr<'a>, rest: Expr<'a>) -> Expr<'a> {
 }
 
 fn bessel_functions(t: &mut Table) {
-    t.op("i0")
+    t.op(aten::i0)
         .lower(|c| c.map(ToFloat, [0], |[x]| Some(bessel_i(0, x, false))))
-        .grad(0, |d, g| Some(g * d.tensor(0)?.apply("special_i1")));
-    t.op("special_i0e")
-        .lower(|c| c.map(ToFloat, [0], |[x]| Some(bessel_i(0, x, true))))
-        .grad(0, |d, g| Some(g * (d.tensor(0)?.apply("special_i1e") - d.tensor(0)?.apply("sgn") * d.result(0)?)));
-    for (name, scaled) in [("special_i1", false), ("special_i1e", true)] {
+        .grad(0, |d, g| Some(g * d.tensor(0)?.apply(aten::special_i1)));
+    t.op(aten::special_i0e).lower(|c| c.map(ToFloat, [0], |[x]| Some(bessel_i(0, x, true)))).grad(0, |d, g| {
+        Some(g * (d.tensor(0)?.apply(aten::special_i1e) - d.tensor(0)?.apply(aten::sgn) * d.result(0)?))
+    });
+    for (name, scaled) in [(aten::special_i1, false), (aten::special_i1e, true)] {
         t.op(name).lower(move |c| c.map(ToFloat, [0], |[x]| Some(bessel_i(1, x, scaled)))).grad(0, move |d, g| {
             let (x, y) = (d.tensor(0)?, d.result(0)?);
             let epsilon = match x.dtype() {
@@ -97,19 +97,19 @@ fn bessel_functions(t: &mut Table) {
                 DType::F32 => f32::EPSILON.into(),
                 _ => return None,
             };
-            let tiny = x.apply("abs").with("le", epsilon);
-            let x = x.call("masked_fill.Scalar", args![tiny, epsilon]);
+            let tiny = x.apply(aten::abs).le(epsilon);
+            let x = x.call(aten::masked_fill::Scalar, args![tiny, epsilon]);
             let (zeroth, factor) = match scaled {
-                true => (x.apply("special_i0e"), x.apply("sgn") + x.apply("reciprocal")),
-                false => (x.apply("i0"), x.apply("reciprocal")),
+                true => (x.apply(aten::special_i0e), x.apply(aten::sgn) + x.apply(aten::reciprocal)),
+                false => (x.apply(aten::i0), x.apply(aten::reciprocal)),
             };
-            Some(g * (zeroth - y * factor).call("masked_fill.Scalar", args![tiny, 0.5]))
+            Some(g * (zeroth - y * factor).call(aten::masked_fill::Scalar, args![tiny, 0.5]))
         });
     }
-    for order in 0..2 {
-        t.op(&format!("special_modified_bessel_i{order}")).lower(move |c| unhalved(c, |x| bessel_i(order, x, false)));
+    for (name, order) in [(aten::special_modified_bessel_i0, 0), (aten::special_modified_bessel_i1, 1)] {
+        t.op(name).lower(move |c| unhalved(c, |x| bessel_i(order, x, false)));
     }
-    t.op("special_spherical_bessel_j0")
+    t.op(aten::special_spherical_bessel_j0)
         .lower(|c| unhalved(c, |x| x.is_infinite().select(0, x.eq(0).select(1, x.unary(Unary::Sin) / x))));
 }
 

@@ -42,7 +42,7 @@ fn order<T: Copy>(args: &Args<T>, at: usize) -> Option<f64> {
 
 /// The gradient of `x`, from that of its Euclidean `norm`. It is 0 at the origin.
 fn toward<'a>(g: Var<'a>, x: Var<'a>, norm: Var<'a>) -> Var<'a> {
-    g * (x / norm).except_where(norm.with("eq", 0))
+    g * (x / norm).except_where(norm.eq(0))
 }
 
 fn norms(t: &mut Table) {
@@ -51,7 +51,7 @@ fn norms(t: &mut Table) {
     fn operand<'a>(c: &Site<'a>) -> Option<(Expr<'a>, DType)> {
         accumulated(c, 4).filter(|&(_, dtype)| c.float(0).is_some_and(|x| promote(x.dtype(), dtype) == dtype))
     }
-    t.op("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype norm.Scalar")
+    t.op([aten::linalg_vector_norm, aten::norm::ScalarOpt_dim, aten::norm::ScalarOpt_dim_dtype, aten::norm::Scalar])
         .contiguous()
         .lower(|c| {
             let (order, (x, dtype)) = (order(c, 1)?, operand(c)?);
@@ -63,11 +63,11 @@ fn norms(t: &mut Table) {
             let (axes, x) = (Axes::of(d, PLACES)?, d.tensor(0)?);
             (order(d, 1)? == 2.0).then_some(toward(axes.restore(g, x), x, axes.restore(d.result(0)?, x)))
         });
-    t.op("linalg__powsum").contiguous().lower(|c| {
+    t.op(aten::linalg__powsum).contiguous().lower(|c| {
         let (axes, order, (x, dtype)) = (Axes::of(c, PLACES)?, order(c, 1)?, operand(c)?);
         (order > 0.0 && order.is_finite()).then(|| axes.finish(power_sum(x, order, &axes.dims), dtype))
     });
-    t.op("dist")
+    t.op(aten::dist)
         .lower(|c| {
             let (dtype, [a, b]) = c.promote(Floats, [0, 1])?;
             let (apart, order) = ((a - b).through(dtype), order(c, 2)?);
@@ -87,13 +87,13 @@ fn others<T: Typed>(args: &Args<T>) -> Option<Vec<usize>> {
 }
 
 fn rescalings(t: &mut Table) {
-    t.op("renorm").lower(|c| {
+    t.op(aten::renorm).lower(|c| {
         let (x, order, limit) = (c.float(0).filter(|x| x.rank() > 1 && x.numel() != 0)?, order(c, 1)?, c.number(3)?);
         require(order > 0.0 && limit >= 0.0)?;
         let norms = norm(x.widen(), order, &others(c)?);
         Some((x.widen() * norms.gt(limit).select(limit / (norms + 1e-7), 1).through(x.dtype())).cast(x.dtype()))
     });
-    t.op("_weight_norm_interface")
+    t.op(aten::_weight_norm_interface)
         .contiguous()
         .lower_all(|c| {
             let (v, dims) = (c.float(0).filter(|v| v.rank() > 0 && v.numel() != 0)?, others(c)?);
@@ -106,14 +106,14 @@ fn rescalings(t: &mut Table) {
             let (wide, dims) = (g.dtype().widened(), others(d)?);
             let (g, v, length) = (g.to(wide), d.tensor(0)?.to(wide), d.tensor(1)?.to(wide));
             // As in eager, a second derivative takes the norms to be constant.
-            let scale = d.result(1)?.apply("reciprocal");
+            let scale = d.result(1)?.apply(aten::reciprocal);
             let by_length = (g * v).sum(&dims) * scale;
             Some(vec![Some((g - v * (by_length * scale)) * (length * scale)), Some(by_length)])
         });
 }
 
 fn products(t: &mut Table) {
-    t.op("addr")
+    t.op(aten::addr)
         .lower(|c| {
             let (dtype, [x, a, b]) = (c.tensor(0)?.dtype(), [0, 1, 2].map(|at| c.tensor(at)));
             let [x, a, b] = [x?, a?, b?];
@@ -127,9 +127,9 @@ fn products(t: &mut Table) {
             Some(beta?.eq(0).select(outer, (beta? * x.widen()).through(dtype) + outer.through(dtype)).cast(dtype))
         })
         .grad(0, |d, g| Some(d.scaled(g, 3)))
-        .grad(1, |d, g| Some(d.scaled((g * d.tensor(2)?).call("sum.dim_IntList", args![vec![1]]), 4)))
-        .grad(2, |d, g| Some(d.scaled((g.t() * d.tensor(1)?).call("sum.dim_IntList", args![vec![1]]), 4)));
-    t.op("linalg_cross")
+        .grad(1, |d, g| Some(d.scaled((g * d.tensor(2)?).call(aten::sum::dim_IntList, args![vec![1]]), 4)))
+        .grad(2, |d, g| Some(d.scaled((g.t() * d.tensor(1)?).call(aten::sum::dim_IntList, args![vec![1]]), 4)));
+    t.op(aten::linalg_cross)
         .contiguous()
         .lower(|c| {
             let (dtype, [a, b]) = c.promote(Numbers, [0, 1])?;
@@ -143,6 +143,6 @@ fn products(t: &mut Table) {
                 &[0, 1, 2].map(|at| (product(at + 1, at + 2) - product(at + 2, at + 1)).cast(dtype)),
             ))
         })
-        .grad(0, |d, g| Some(d.tensor(1)?.call("linalg_cross", args![g, d.arg(2)])))
-        .grad(1, |d, g| Some(g.call("linalg_cross", args![d.arg(0), d.arg(2)])));
+        .grad(0, |d, g| Some(d.tensor(1)?.call(aten::linalg_cross, args![g, d.arg(2)])))
+        .grad(1, |d, g| Some(g.call(aten::linalg_cross, args![d.arg(0), d.arg(2)])));
 }

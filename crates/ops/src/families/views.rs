@@ -17,22 +17,33 @@ pub(super) fn define(t: &mut Table) {
 fn reshapes(t: &mut Table) {
     fn reshaping<'t>(
         t: &'t mut Table,
-        names: &str,
+        names: impl AsRef<[OpId]>,
+        copying: OpId,
         sizes: fn(&Site, Vec<Size>) -> Option<Vec<Size>>,
     ) -> &'t mut Operator {
-        t.view(names)
+        t.view(names, copying)
             .lower(move |c| Some(c.tensor(0)?.reshape(&sizes(c, c.tensor(0)?.sizes())?)))
             .grad(0, |d, g| Some(g.reshape(d.tensor(0)?.sizes())))
     }
-    t.op("alias alias_copy detach detach_copy lift_fresh lift_fresh_copy").kind(Kind::Identity).passes(0);
-    reshaping(t, "view _unsafe_view reshape", reshaped_sizes);
-    reshaping(t, "_reshape_alias", reshaped_sizes);
-    reshaping(t, "unsqueeze", |c, mut sizes| {
+    fn identity(t: &mut Table, view: OpId, copying: OpId) -> &mut Operator {
+        t.op([view, copying]).kind(Kind::Identity).aliasing(Aliasing::View).except(copying, Aliasing::Fresh).passes(0)
+    }
+    identity(t, aten::alias, aten::alias_copy);
+    identity(t, aten::detach, aten::detach_copy).aliasing(Aliasing::Detached).stops_gradient();
+    identity(t, aten::lift_fresh, aten::lift_fresh_copy);
+    reshaping(t, [aten::view, aten::_unsafe_view, aten::reshape], aten::view_copy, reshaped_sizes)
+        .except(aten::_unsafe_view, Aliasing::Unsafe);
+    reshaping(t, aten::_reshape_alias, aten::_reshape_alias_copy, reshaped_sizes);
+    reshaping(t, aten::unsqueeze, aten::unsqueeze_copy, |c, mut sizes| {
         sizes.insert(c.dim(1, sizes.len() + 1)?, Size::ONE);
         Some(sizes)
     });
-    for name in ["squeeze", "squeeze.dim", "squeeze.dims"] {
-        reshaping(t, name, |c, sizes| {
+    for (name, copying) in [
+        (aten::squeeze, aten::squeeze_copy),
+        (aten::squeeze::dim, aten::squeeze_copy::dim),
+        (aten::squeeze::dims, aten::squeeze_copy::dims),
+    ] {
+        reshaping(t, name, copying, |c, sizes| {
             if let Some(recorded) = c.recorded(0) {
                 return Some(recorded.sizes.clone());
             }
@@ -41,7 +52,7 @@ fn reshapes(t: &mut Table) {
             Some(without(&sizes, &dims))
         });
     }
-    t.view("expand")
+    t.view(aten::expand, aten::expand_copy)
         .lower(|c| {
             let (x, mut sizes) = (c.tensor(0)?, c.sizes(1)?);
             for (size, own) in sizes.iter_mut().rev().zip(x.sizes().into_iter().rev()).filter(|(size, _)| **size == -1)
@@ -76,13 +87,13 @@ fn permutations(t: &mut Table) {
         };
         x.permute(&(0..x.rank()).map(swap).collect::<Vec<_>>())
     }
-    t.view("t")
+    t.view(aten::t, aten::t_copy)
         .lower(|c| c.tensor(0).filter(|x| x.rank() <= 2).map(|x| swapped(x, 0, x.rank().saturating_sub(1))))
         .grad(0, |_, g| Some(g.t()));
-    t.view("transpose.int")
+    t.view(aten::transpose::int, aten::transpose_copy::int)
         .lower(|c| c.tensor(0).and_then(|x| Some(swapped(x, c.dim(1, x.rank())?, c.dim(2, x.rank())?))))
-        .grad(0, |d, g| Some(g.call("transpose.int", d.rest(1))));
-    t.view("permute")
+        .grad(0, |d, g| Some(g.call(aten::transpose::int, d.rest(1))));
+    t.view(aten::permute, aten::permute_copy)
         .lower(|c| {
             c.tensor(0).and_then(|x| Some(x.permute(&c.dims(1, x.rank()).filter(|dims| dims.len() == x.rank())?)))
         })
@@ -90,7 +101,7 @@ fn permutations(t: &mut Table) {
             let dims = d.dims(1, g.rank())?;
             let mut inverse = g.all_dims();
             inverse.sort_by_key(|&dim| dims[dim]);
-            Some(g.call("permute", args![inverse]))
+            Some(g.call(aten::permute, args![inverse]))
         });
 }
 
@@ -160,15 +171,16 @@ impl Range {
 }
 
 /// Adds the operator that replaces what `view` shows of its first argument by its second.
-fn scatter<'t>(t: &'t mut Table, name: &'static str, view: &'static str) -> &'t mut Operator {
+fn scatter<'t>(t: &'t mut Table, name: OpId, view: OpId) -> &'t mut Operator {
     t.op(name)
+        .workload(Workload::Streaming)
         .any_dtype()
         .grad(0, move |d, g| Some(g.call(name, [args![d.tensor(1)?.zeros()], d.rest(2)].concat())))
         .grad(1, move |d, g| Some(g.call(view, d.rest(2))))
 }
 
 /// Adds the gradient of `view`, which takes the sizes of the viewed tensor and then the view's own arguments.
-fn backward<'t>(t: &'t mut Table, name: &str, view: &'static str) -> &'t mut Operator {
+fn backward<'t>(t: &'t mut Table, name: OpId, view: OpId) -> &'t mut Operator {
     t.op(name).any_dtype().contiguous().grad(0, move |d, g| Some(g.call(view, d.rest(2))))
 }
 
@@ -178,7 +190,7 @@ fn blank<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
 }
 
 fn slices(t: &mut Table) {
-    t.view("slice.Tensor")
+    t.view(aten::slice::Tensor, aten::slice_copy::Tensor)
         .lower(|c| {
             let mut range = Range::of_slice(c, 1, &c.tensor(0)?.sizes())?;
             if let Some(length) = c.recorded(0).and_then(|ty| ty.sizes.get(range.dim)) {
@@ -190,11 +202,12 @@ fn slices(t: &mut Table) {
             let sizes = d.tensor(0)?.sizes();
             let (start, end, step) = (d.size_or(2, 0)?, d.size_or(3, i64::MAX)?, d.size_or(4, 1)?);
             let whole = g.sizes() == sizes;
-            Some(if whole { g } else { g.call("slice_backward", args![sizes, d.int_or(1, 0)?, start, end, step]) })
+            Some(if whole { g } else { g.call(aten::slice_backward, args![sizes, d.int_or(1, 0)?, start, end, step]) })
         });
-    scatter(t, "slice_scatter", "slice.Tensor")
+    scatter(t, aten::slice_scatter, aten::slice::Tensor)
+        .linear(Linearity::Additive)
         .lower(|c| Range::of_slice(c, 2, &c.tensor(0)?.sizes())?.write(c.tensor(0)?, c.tensor(1)?));
-    backward(t, "slice_backward", "slice.Tensor")
+    backward(t, aten::slice_backward, aten::slice::Tensor)
         .lower(|c| Range::of_slice(c, 2, &c.sizes(1)?)?.write(blank(c)?, c.tensor(0)?));
 
     fn write_selection<'a>(c: &Site<'a>, base: Expr<'a>, source: Expr<'a>) -> Option<Expr<'a>> {
@@ -202,14 +215,16 @@ fn slices(t: &mut Table) {
         require(source.rank() + 1 == base.rank())?;
         range.write(base, source.unsqueeze(range.dim))
     }
-    t.view("select.int")
+    t.view(aten::select::int, aten::select_copy::int)
         .lower(|c| {
             let range = Range::of_selection(c, 1, &c.tensor(0)?.sizes())?;
             Some(selected(c.tensor(0)?, range.dim, &range.start))
         })
-        .grad(0, |d, g| Some(g.call("select_backward", args![d.tensor(0)?.sizes(), d.arg(1), d.arg(2)])));
-    scatter(t, "select_scatter", "select.int").lower(|c| write_selection(c, c.tensor(0)?, c.tensor(1)?));
-    backward(t, "select_backward", "select.int").lower(|c| write_selection(c, blank(c)?, c.tensor(0)?));
+        .grad(0, |d, g| Some(g.call(aten::select_backward, args![d.tensor(0)?.sizes(), d.arg(1), d.arg(2)])));
+    scatter(t, aten::select_scatter, aten::select::int)
+        .linear(Linearity::Additive)
+        .lower(|c| write_selection(c, c.tensor(0)?, c.tensor(1)?));
+    backward(t, aten::select_backward, aten::select::int).lower(|c| write_selection(c, blank(c)?, c.tensor(0)?));
 }
 
 fn selected<'a>(x: Expr<'a>, dim: usize, at: &Size) -> Expr<'a> {
@@ -217,8 +232,13 @@ fn selected<'a>(x: Expr<'a>, dim: usize, at: &Size) -> Expr<'a> {
 }
 
 fn splits(t: &mut Table) {
-    fn splitting(t: &mut Table, names: &str, lengths: fn(&Site, &Size) -> Option<Vec<Size>>) {
-        t.view(names)
+    fn splitting(
+        t: &mut Table,
+        [name, unsafe_form, copying]: [OpId; 3],
+        lengths: fn(&Site, &Size) -> Option<Vec<Size>>,
+    ) {
+        t.view([name, unsafe_form], copying)
+            .except(unsafe_form, Aliasing::Unsafe)
             .lower_all(move |c| {
                 let x = c.tensor(0).filter(|x| x.rank() > 0)?;
                 let dim = c.dim(2, x.rank())?;
@@ -241,16 +261,18 @@ fn splits(t: &mut Table) {
                 start.may_equal(&x.size(dim)).then_some(pieces)
             })
             .grads_from_all(&[0], |d| {
-                Some(vec![Some(d.tensor(0)?.emit("cat", args![d.tangents_or_zeros()?, d.int_or(2, 0)?]))])
+                Some(vec![Some(d.tensor(0)?.emit(aten::cat, args![d.tangents_or_zeros()?, d.int_or(2, 0)?]))])
             });
     }
-    splitting(t, "split_with_sizes unsafe_split_with_sizes", |c, _| c.sizes(1));
-    splitting(t, "split.Tensor unsafe_split.Tensor", |c, size| {
+    splitting(t, [aten::split_with_sizes, aten::unsafe_split_with_sizes, aten::split_with_sizes_copy], |c, _| {
+        c.sizes(1)
+    });
+    splitting(t, [aten::split::Tensor, aten::unsafe_split::Tensor, aten::split_copy::Tensor], |c, size| {
         let length = c.size(1)?;
         let count = size.ceil_div(&length).as_const()?.max(1);
         Some((0..count).map(|piece| (size - &length * piece).minimum(&length)).collect())
     });
-    t.view("unbind.int")
+    t.view(aten::unbind::int, aten::unbind_copy::int)
         .lower_all(|c| {
             let x = c.tensor(0).filter(|x| x.rank() > 0)?;
             let dim = c.dim(1, x.rank())?;
@@ -258,7 +280,7 @@ fn splits(t: &mut Table) {
             Some((0..count).map(|at| Some(selected(x, dim, &at.into()))).collect())
         })
         .grads_from_all(&[0], |d| {
-            Some(vec![Some(d.tensor(0)?.emit("stack", args![d.tangents_or_zeros()?, d.int_or(1, 0)?]))])
+            Some(vec![Some(d.tensor(0)?.emit(aten::stack, args![d.tangents_or_zeros()?, d.int_or(1, 0)?]))])
         });
 }
 
@@ -299,18 +321,21 @@ impl Diagonal {
 }
 
 fn diagonals(t: &mut Table) {
-    t.view("diagonal")
+    t.view(aten::diagonal, aten::diagonal_copy)
         .lower(|c| {
             let diagonal = Diagonal::of(c, 1, &c.tensor(0)?.sizes())?;
             Some(c.tensor(0)?.view(&diagonal.sizes, |index| diagonal.locate(index)))
         })
         .grad(0, |d, g| {
             let (offset, first, second) = (d.size_or(1, 0)?, d.int_or(2, 0)?, d.int_or(3, 1)?);
-            Some(g.call("diagonal_backward", args![d.tensor(0)?.sizes(), offset, first, second]))
+            Some(g.call(aten::diagonal_backward, args![d.tensor(0)?.sizes(), offset, first, second]))
         });
-    scatter(t, "diagonal_scatter", "diagonal").lower(|c| Diagonal::write(c, 2, c.tensor(0)?, c.tensor(1)?));
-    backward(t, "diagonal_backward", "diagonal").lower(|c| Diagonal::write(c, 2, blank(c)?, c.tensor(0)?));
-    t.op("diag_embed")
+    scatter(t, aten::diagonal_scatter, aten::diagonal)
+        .linear(Linearity::Additive)
+        .lower(|c| Diagonal::write(c, 2, c.tensor(0)?, c.tensor(1)?));
+    backward(t, aten::diagonal_backward, aten::diagonal).lower(|c| Diagonal::write(c, 2, blank(c)?, c.tensor(0)?));
+    t.op(aten::diag_embed)
+        .linear(Linearity::InFirst)
         .contiguous()
         .lower(|c| {
             let (x, mut sizes) = (c.tensor(0)?, c.tensor(0)?.sizes());
@@ -321,7 +346,7 @@ fn diagonals(t: &mut Table) {
             sizes.insert(a.max(b), side);
             Diagonal::write(c, 1, x.filled(&sizes, 0), x)
         })
-        .grad(0, |d, g| Some(g.call("diagonal", d.rest(1))));
+        .grad(0, |d, g| Some(g.call(aten::diagonal, d.rest(1))));
 }
 
 /// The elements that `as_strided` takes from a storage, as a type, and the offset of the first.
@@ -332,7 +357,7 @@ fn layout<T: Copy + Typed>(args: &Args<T>, first: usize) -> Option<(TensorType, 
 }
 
 fn strided(t: &mut Table) {
-    t.view("as_strided")
+    t.view(aten::as_strided, aten::as_strided_copy)
         .lower(|c| {
             let (ty, offset) = layout(c, 1)?;
             Some(c.tensor(0)?.view(&ty.sizes, |index| vec![Size::dot(index, &ty.strides) + offset]))
@@ -340,15 +365,15 @@ fn strided(t: &mut Table) {
         .grad(0, |d, g| {
             let (storage, (ty, _)) = (d.tensor(0)?, layout(d, 1)?);
             if ty.is_disjoint() {
-                return Some(storage.zeros().call("as_strided_scatter", [args![g], d.rest(1)].concat()));
+                return Some(storage.zeros().call(aten::as_strided_scatter, [args![g], d.rest(1)].concat()));
             }
             let places = g
-                .emit("arange", args![storage.numel(), DType::I64, Arg::None, g.device()])
-                .call("as_strided", d.rest(1));
-            Some(storage.zeros().call("index_put", args![vec![places], g, true]))
+                .emit(aten::arange, args![storage.numel(), DType::I64, Arg::None, g.device()])
+                .call(aten::as_strided, d.rest(1));
+            Some(storage.zeros().call(aten::index_put, args![vec![places], g, true]))
         });
     // Eager passes the first argument the gradient of the overwritten part, and not that of the rest.
-    scatter(t, "as_strided_scatter", "as_strided").differs_from_eager().lower(|c| {
+    scatter(t, aten::as_strided_scatter, aten::as_strided).differs_from_eager().lower(|c| {
         let (storage, (ty, offset)) = (c.tensor(0)?, layout(c, 2)?);
         let source = c.tensor(1).filter(|source| may_match(&source.sizes(), &ty.sizes))?.cast(storage.dtype());
         if offset == 0 && ty.is_dense() && ty.numel() == storage.numel() {
@@ -362,7 +387,7 @@ fn strided(t: &mut Table) {
         let (along, index) = index.split_last().expect("windows add a dimension");
         if index.is_empty() { Vec::new() } else { replaced(index, dim, &index[dim] * step + along) }
     }
-    t.view("unfold")
+    t.view(aten::unfold, aten::unfold_copy)
         .lower(|c| {
             let x = c.tensor(0)?;
             let (dim, width, step, mut sizes) = (c.dim(1, x.rank())?, c.size(2)?, c.size(3)?, x.sizes());
@@ -372,8 +397,8 @@ fn strided(t: &mut Table) {
             sizes.push(width);
             Some(x.view(&sizes, |index| in_window(index, dim, &step)))
         })
-        .grad(0, |d, g| Some(g.call("unfold_backward", [args![d.tensor(0)?.sizes()], d.rest(1)].concat())));
-    backward(t, "unfold_backward", "unfold").lower(|c| {
+        .grad(0, |d, g| Some(g.call(aten::unfold_backward, [args![d.tensor(0)?.sizes()], d.rest(1)].concat())));
+    backward(t, aten::unfold_backward, aten::unfold).lower(|c| {
         let (g, base) = (c.tensor(0)?, blank(c)?);
         let (dim, step) = (c.dim(2, base.rank())?, c.size(4)?);
         require(g.rank() == base.rank() + 1)?;
@@ -386,7 +411,8 @@ fn strided(t: &mut Table) {
 }
 
 fn reinterpretations(t: &mut Table) {
-    t.view("view.dtype")
+    t.view(aten::view::dtype, aten::view_copy::dtype)
+        .aliasing(Aliasing::Detached)
         .typed(|a| {
             let (x, dtype) = (a.tensor(0)?, a.dtype(1)?);
             if x.dtype.bytes() == dtype.bytes() {
@@ -401,19 +427,27 @@ fn reinterpretations(t: &mut Table) {
             Some(if [x.dtype(), dtype].contains(&DType::Bool) { x.cast(dtype) } else { x.bitcast(dtype) })
         })
         .constant(&[0]);
-    t.view("_neg_view")
+    t.view(aten::_neg_view, aten::_neg_view_copy)
         .lower(|c| c.map(Numbers, [0], |[x]| Some(-x)))
-        .grad(0, |_, g| Some(g.apply_as("neg", g.ty().densified())));
-    t.view("_conj").grad(0, |_, g| Some(g.apply_as("_conj_physical", g.ty().densified())));
-    for (name, inverse) in [("view_as_real", "view_as_complex"), ("view_as_complex", "view_as_real")] {
-        t.view(name).grad(0, move |d, g| {
+        .grad(0, |_, g| Some(g.apply_as(aten::neg, g.ty().densified())));
+    t.view(aten::_conj, aten::_conj_copy)
+        .linear(Linearity::InFirst)
+        .grad(0, |_, g| Some(g.apply_as(aten::_conj_physical, g.ty().densified())));
+    for (name, copying, inverse) in [
+        (aten::view_as_real, aten::view_as_real_copy, aten::view_as_complex),
+        (aten::view_as_complex, aten::view_as_complex_copy, aten::view_as_real),
+    ] {
+        t.view(name, copying).grad(0, move |d, g| {
             let ty = TensorType { strides: contiguous_strides(&d.tensor(0)?.sizes()), ..d.tensor(0)?.ty() };
-            Some(g.call("clone", vec![Arg::Named("contiguous_format".into())]).apply_as(inverse, ty))
+            Some(g.call(aten::clone, vec![Arg::Named("contiguous_format".into())]).apply_as(inverse, ty))
         });
     }
-    for name in
-        ["_indices", "_values", "indices", "values", "crow_indices", "col_indices", "ccol_indices", "row_indices"]
-    {
-        t.view(name);
-    }
+    t.view(aten::_indices, aten::_indices_copy);
+    t.view(aten::_values, aten::_values_copy);
+    t.view(aten::indices, aten::indices_copy);
+    t.view(aten::values, aten::values_copy);
+    t.view(aten::crow_indices, aten::crow_indices_copy);
+    t.view(aten::col_indices, aten::col_indices_copy);
+    t.view(aten::ccol_indices, aten::ccol_indices_copy);
+    t.view(aten::row_indices, aten::row_indices_copy);
 }

@@ -3,7 +3,7 @@
 use firesteel_interpreter::prim::interpret;
 use firesteel_interpreter::{Tensor, evaluate_sizes};
 use firesteel_ir::graph::{Graph, Value};
-use firesteel_ir::{Bindings, DType, Element, ScalarKind, Size, SourceLoc, Symbol};
+use firesteel_ir::{Bindings, DType, Element, ScalarKind, Size, SourceLoc, Symbol, aten};
 use firesteel_ops::{emit, has_derivative, lower, verify, vjp};
 
 use crate::{Sample, parse};
@@ -45,7 +45,7 @@ fn dot(a: &[Tensor], b: &[Tensor]) -> f64 {
 /// Checks the gradient of each float operand but those in `fixed`, given gradients for the first `results` results.
 fn check_call(text: &str, results: usize, fixed: &[usize], size: fn(i64) -> Size) {
     let ((op, args), mut rng) = (parse(text), fastrand::Rng::with_seed(7));
-    assert_eq!(has_derivative(&op, &args, |sample| sample.ty(size)), !op.contains("as_strided_scatter"), "{text}");
+    assert_eq!(has_derivative(op, &args, |sample| sample.ty(size)), op != aten::as_strided_scatter, "{text}");
     let (mut graph, mut inputs) = (Graph::default(), Vec::new());
     let mut add_input = |sample: &Sample| {
         inputs.push(draw(sample, &mut rng));
@@ -54,7 +54,7 @@ fn check_call(text: &str, results: usize, fixed: &[usize], size: fn(i64) -> Size
     let args = args.iter().map(|arg| arg.map(&mut add_input)).collect();
     let wanted: Vec<bool> = (0..inputs.len()).map(|at| inputs[at].dtype.is_float() && !fixed.contains(&at)).collect();
     let outputs: Vec<Value> =
-        emit(&mut graph, &op, args, SourceLoc::default()).unwrap().into_iter().flatten().take(results).collect();
+        emit(&mut graph, op, args, SourceLoc::default()).unwrap().into_iter().flatten().take(results).collect();
     let node = graph.values[outputs[0]].node.unwrap();
 
     let mut tangents = Vec::new();

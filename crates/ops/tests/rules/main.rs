@@ -1,20 +1,21 @@
 //! The operators' rules, tested without PyTorch. `tests/operators/test_operators.py` compares their values with eager's.
 
 mod derivatives;
-mod gpu;
+
 mod queries;
 
-use firesteel_ir::{Arg, DType, Device, Scalar, Size, TensorType};
+use firesteel_ir::{Arg, DType, Device, OpId, Scalar, Size, TensorType};
 
 /// Reads a call such as `roll [2,3]~ (1) (0)`, in which each tensor is its type and the range of its elements.
 ///
 /// - `[2,3]` is a float64 tensor in 0.2..0.9, and `~` after it gives each element a random sign.
 /// - `[2,3]<4` is an int64 tensor below 4, and `[2,3]?` a bool one.
 /// - `(a;b)` is a list, `_` is `None`, `f64` is the dtype, and any other word is a number, a bool or a string.
-fn parse(text: &str) -> (String, Vec<Arg<Sample>>) {
+fn parse(text: &str) -> (OpId, Vec<Arg<Sample>>) {
     let mut words = text.split_whitespace();
     let name = words.next().unwrap();
-    (format!("aten.{name}{}", if name.contains('.') { "" } else { ".default" }), words.map(parse_arg).collect())
+    let op = OpId::named(&format!("aten.{name}{}", if name.contains('.') { "" } else { ".default" }));
+    (op, words.map(parse_arg).collect())
 }
 
 #[derive(Clone)]

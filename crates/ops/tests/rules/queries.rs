@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 
 use firesteel_ir::graph::{Graph, NodeId};
 use firesteel_ir::prim::Prim;
-use firesteel_ir::{Arg, Call, DType, Device, Effect, Size, SourceLoc, TensorType};
-use firesteel_ops::{Cost, cost, effect, emit, has_derivative, is_native, lower, native_operators, verify, vjp};
+use firesteel_ir::{Arg, Call, DType, Device, Effect, OpId, Size, SourceLoc, TensorType, aten};
+use firesteel_ops::{
+    Cost, cost, effect, emit, has_derivative, has_kernel, is_native, lower, lowered_operators, verify, vjp,
+};
 
 use crate::parse;
 
@@ -19,15 +21,15 @@ fn call_of(text: &str) -> Call<TensorType> {
 fn graph_of(call: &Call<TensorType>) -> (Graph, NodeId) {
     let mut graph = Graph::default();
     let call = call.with_operands(|ty| graph.add_input(ty.clone(), false));
-    graph.outputs = emit(&mut graph, &call.op, call.args, call.loc).unwrap().into_iter().flatten().collect();
+    graph.outputs = emit(&mut graph, call.op, call.args, call.loc).unwrap().into_iter().flatten().collect();
     let node = graph.nodes.keys().next().unwrap();
     (graph, node)
 }
 
-fn library_calls(graph: &Graph) -> Vec<String> {
+fn library_calls(graph: &Graph) -> Vec<OpId> {
     let lowered = lower(graph).unwrap();
     lowered.verify().unwrap();
-    let name = |prim: &Prim| if let Prim::Call(call) = prim { Some(call.op.to_string()) } else { None };
+    let name = |prim: &Prim| if let Prim::Call(call) = prim { Some(call.op) } else { None };
     lowered.nodes.values().filter_map(|node| name(&node.prim)).collect()
 }
 
@@ -80,21 +82,21 @@ fn a_view_of_a_foreign_dtype_is_a_copying_library_call() {
     let call = call_of("slice.Tensor [5] 0 1 3").with_operands(|ty| ty.with_dtype(COMPLEX));
     let (graph, _) = graph_of(&call);
     assert_eq!(graph.ty(graph.outputs[0]).dtype, COMPLEX);
-    assert_eq!(library_calls(&graph), ["aten.slice_copy.Tensor"]);
-    assert!(has_derivative(&call.op, &call.args, TensorType::clone));
+    assert_eq!(library_calls(&graph), [aten::slice_copy::Tensor]);
+    assert!(has_derivative(call.op, &call.args, TensorType::clone));
 }
 
 #[test]
 fn complex_arithmetic_has_no_rule_of_ours() {
     let call = call_of("add.Tensor [3] [3]").with_operands(|ty| ty.with_dtype(COMPLEX));
-    assert!(!has_derivative(&call.op, &call.args, TensorType::clone));
+    assert!(!has_derivative(call.op, &call.args, TensorType::clone));
 }
 
 #[test]
 fn a_result_that_disagrees_with_the_rule_goes_to_the_library_and_fails_verification() {
     let (mut graph, _) = graph_of(&call_of("exp [3]"));
     graph.values[graph.outputs[0]].ty.sizes[0] = 4.into();
-    assert_eq!(library_calls(&graph), ["aten.exp.default"]);
+    assert_eq!(library_calls(&graph), [aten::exp]);
     assert!(verify(&graph).is_err());
 }
 
@@ -126,13 +128,13 @@ fn the_backward_of_cross_entropy_has_no_reduction() {
     let (mut graph, _) = graph_of(&call_of("nll_loss_backward [] [6,3] [6]<3 _ 1 -100 []"));
     let [g, y] = [graph.outputs[0], graph.inputs[1]].map(Arg::Tensor);
     let args = vec![g, y, Arg::Scalar(1.into()), Arg::DType(DType::F64)];
-    emit(&mut graph, "aten._log_softmax_backward_data.default", args, SourceLoc::default()).unwrap();
+    emit(&mut graph, aten::_log_softmax_backward_data, args, SourceLoc::default()).unwrap();
     assert!(!lower(&graph).unwrap().nodes.values().any(|node| matches!(node.prim, Prim::Reduce { .. })));
 }
 
 #[test]
 fn at_least_200_operators_are_native() {
-    let names = native_operators().into_iter().filter_map(|name| name.split('.').nth(1));
+    let names = lowered_operators().filter(|&op| has_kernel(op)).filter_map(OpId::short_name);
     let distinct: BTreeSet<&str> = names.filter(|name| !name.starts_with("_foreach")).collect();
     assert!(distinct.len() >= 200, "{}", distinct.len());
 }

@@ -1,9 +1,10 @@
 //! PyTorch's flash attention for the CPU, and its backward, without dropout.
 
-use firesteel_cpu::{Isa, ThreadPool};
-use firesteel_cpu_linalg::{Attender, Attention, Form, Gradients, Heads, Real, library_is_tuned};
+use firesteel_cpu::ThreadPool;
+use firesteel_cpu_linalg::{Attender, Attention, Form, Gradients, Heads, Real};
 use firesteel_ir::program::{View, Window};
-use firesteel_ir::{Arg, Call, DType, Size};
+use firesteel_ir::{Arg, Call, DType, Size, aten};
+use firesteel_target::Target;
 
 use super::{Body, Operand, broadcast, check_sizes, has_contiguous_rows};
 use crate::RunError;
@@ -40,8 +41,14 @@ impl<X> Named<X> {
     }
 }
 
-pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType, isa: Isa) -> Option<Box<dyn Body>> {
-    let backward = call.op.contains("backward");
+pub(super) fn recognize(
+    call: &Call<View>,
+    windows: &mut [Window],
+    dtype: DType,
+    target: &Target,
+) -> Option<Box<dyn Body>> {
+    let isa = target.cpu.isa;
+    let backward = call.op == aten::_scaled_dot_product_flash_attention_for_cpu_backward;
     let option = |at: usize| call.args.get(at + if backward { 6 } else { 3 }).filter(|arg| !matches!(arg, Arg::None));
     let number = |at: usize| match option(at) {
         Some(Arg::Scalar(scalar)) => scalar.as_const().map(|value| Some(value.to_f64())),
@@ -57,7 +64,7 @@ pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType,
     (ranked && written && normalizer.sizes.len() == 3 && dropout == 0.0 && scale.is_none_or(|scale| scale > 0.0))
         .then_some(())?;
     let filled = query.sizes.iter().chain(&key.sizes).all(|size| Size::ZERO.surely_lt(size));
-    (filled && query.sizes[0] == key.sizes[0] && !library_is_tuned()).then_some(())?;
+    (filled && query.sizes[0] == key.sizes[0] && !target.cpu.library_is_tuned).then_some(())?;
     if let Some(mask) = mask {
         let sizes = [&query.sizes[..3], &key.sizes[2..3]].concat();
         (matches!(mask.sizes.len(), 2 | 4) && broadcast(mask, &sizes).is_some() && has_contiguous_rows(mask))

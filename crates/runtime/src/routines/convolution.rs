@@ -3,11 +3,12 @@
 //! The layout pass decides which convolutions are worth making channels-last. Those that arrive so are ours: to decline
 //! one that it routes here would hand the library a layout that eager does not give it.
 
-use firesteel_cpu::{Isa, ThreadPool};
+use firesteel_cpu::ThreadPool;
 use firesteel_cpu_linalg::Finish;
 use firesteel_cpu_linalg::convolution::{Convolution, Convolver, Filters, Images, Slide};
 use firesteel_ir::program::{View, Window};
-use firesteel_ir::{Arg, Call, DType};
+use firesteel_ir::{Arg, Call, DType, aten};
+use firesteel_target::Target;
 
 use super::product::Multiply;
 use super::{Body, Operand, check_sizes};
@@ -32,8 +33,14 @@ struct Convolve {
 /// A convolution that takes an epilogue, as a product with a row for each pixel does.
 struct Forward(Convolve);
 
-pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType, isa: Isa) -> Option<Box<dyn Body>> {
-    let backward = call.op.contains("backward");
+pub(super) fn recognize(
+    call: &Call<View>,
+    windows: &mut [Window],
+    dtype: DType,
+    target: &Target,
+) -> Option<Box<dyn Body>> {
+    let isa = target.cpu.isa;
+    let backward = call.op == aten::convolution_backward;
     let [stride, padding, dilation, transposed, _, groups, ..] = call.args.get(3 + usize::from(backward)..)? else {
         return None;
     };

@@ -14,7 +14,7 @@ use firesteel_cpu::{CpuKernel, Isa, Serial};
 use firesteel_cpu_linalg::Rectangle;
 use firesteel_ir::kernel::{self, Address, Axis, Int, Kernel, Op, Write};
 use firesteel_ir::program::{Buffer, Launch, Param, Program, Step};
-use firesteel_ir::{Bindings, DType, Device, Scalar, Size, dense_strides};
+use firesteel_ir::{Bindings, DType, Device, Scalar, Size, aten, dense_strides};
 use smallvec::SmallVec;
 
 use super::Routine;
@@ -157,7 +157,7 @@ impl Tiled {
         let (ty, right) = (&program.buffers[call.tensor_results().next()?.buffer], *call.operands().last()?);
         let factor = right.window.as_ref().map_or(&program.buffers[right.buffer].sizes, |window| &window.sizes);
         // A convolution's result is channels-last: a matrix with a row for each pixel.
-        let convolves = call.op.contains("convolution");
+        let convolves = matches!(call.op, aten::convolution | aten::convolution_backward);
         let (sides, depth) = match (&ty.sizes[..], &factor[..]) {
             ([images, filters, plane @ ..], _) if convolves => {
                 ([Size::ONE, images * Size::product(plane), filters.clone()], filters)

@@ -1,6 +1,6 @@
 //! The library calls that our own dense kernels run in place of the library.
 //!
-//! The choice depends on types and on the processor alone, never on a timing, so results repeat from run to run. A
+//! The choice depends on types and on the target alone, never on a timing, so results repeat from run to run. A
 //! large product also looks at its operands, for zeros to skip.
 
 mod attention;
@@ -13,10 +13,11 @@ use std::borrow::Cow;
 
 use epilogue::Epilogue;
 pub(crate) use epilogue::fuse_epilogues;
-use firesteel_cpu::{Isa, ThreadPool};
+use firesteel_cpu::ThreadPool;
 use firesteel_cpu_linalg::Matrix;
 use firesteel_ir::program::{Buffer, Program, View, Window};
-use firesteel_ir::{Call, DType, Device, Size};
+use firesteel_ir::{Call, DType, Device, Size, aten, cpu_linalg};
+use firesteel_target::Target;
 use product::Multiply;
 
 use crate::RunError;
@@ -50,17 +51,18 @@ pub(crate) trait Body: Send + Sync {
 }
 
 impl Routine {
-    pub fn of(call: &Call<View>, program: &Program, isa: Isa) -> Option<Self> {
-        type Recognize = fn(&Call<View>, &mut [Window], DType, Isa) -> Option<Box<dyn Body>>;
-        let op = call.op.strip_prefix("aten.").unwrap_or(&call.op);
-        let (name, recognize): (_, Recognize) = match op.strip_suffix(".default")? {
-            "mm" | "bmm" | "addmm" | "baddbmm" | "mv" | "addmv" => ("matrix_product", product::recognize),
-            "_scaled_dot_product_flash_attention_for_cpu" => ("attention", attention::recognize),
-            "_scaled_dot_product_flash_attention_for_cpu_backward" => ("attention_backward", attention::recognize),
-            "convolution" => ("convolution", convolution::recognize),
-            "convolution_backward" => ("convolution_backward", convolution::recognize),
-            "firesteel_dense.recurrent" => ("recurrent", recurrent::recognize),
-            "firesteel_dense.recurrent_backward" => ("recurrent_backward", recurrent::recognize),
+    pub fn of(call: &Call<View>, program: &Program, target: &Target) -> Option<Self> {
+        type Recognize = fn(&Call<View>, &mut [Window], DType, &Target) -> Option<Box<dyn Body>>;
+        let (name, recognize): (_, Recognize) = match call.op {
+            aten::mm | aten::bmm | aten::addmm | aten::baddbmm | aten::mv | aten::addmv => {
+                ("matrix_product", product::recognize)
+            }
+            aten::_scaled_dot_product_flash_attention_for_cpu => ("attention", attention::recognize),
+            aten::_scaled_dot_product_flash_attention_for_cpu_backward => ("attention_backward", attention::recognize),
+            aten::convolution => ("convolution", convolution::recognize),
+            aten::convolution_backward => ("convolution_backward", convolution::recognize),
+            cpu_linalg::recurrent => ("recurrent", recurrent::recognize),
+            cpu_linalg::recurrent_backward => ("recurrent_backward", recurrent::recognize),
             _ => return None,
         };
         let views: Vec<&View> = call.operands().into_iter().chain(call.tensor_results()).collect();
@@ -70,7 +72,7 @@ impl Routine {
         let plain = types().all(|ty| (ty.dtype, ty.device, ty.opaque) == (dtype, Device::Cpu, false));
         (plain && results.iter().all(|&result| program.buffers[result].is_dense())).then_some(())?;
         let mut windows: Vec<Window> = views.iter().zip(types()).map(|(view, ty)| view.window_in(ty)).collect();
-        let body = recognize(call, &mut windows, dtype, isa)?;
+        let body = recognize(call, &mut windows, dtype, target)?;
         let shapes = windows.iter().map(|window| Shape::new(&window.offset, &window.sizes, &window.strides));
         Some(Self {
             name,

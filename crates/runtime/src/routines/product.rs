@@ -1,11 +1,10 @@
 //! `mm`, `bmm` and `mv`, and their forms with an addend, with no scaling.
 
-use firesteel_cpu::{Isa, ThreadPool};
-use firesteel_cpu_linalg::{
-    Abridged, Finish, HalfMultiplier, Multiplier, Product, Real, library_is_tuned, slow_dtypes,
-};
+use firesteel_cpu::ThreadPool;
+use firesteel_cpu_linalg::{Abridged, Finish, HalfMultiplier, Multiplier, Product, Real};
 use firesteel_ir::program::{View, Window};
-use firesteel_ir::{Arg, Call, DType, Size};
+use firesteel_ir::{Arg, Call, DType, Size, aten};
+use firesteel_target::Target;
 
 use super::{Body, Operand, broadcast, check_sizes, has_contiguous_rows, workspace};
 use crate::RunError;
@@ -20,12 +19,18 @@ pub(crate) trait Multiply: Send + Sync {
     unsafe fn multiply(&self, operands: &[Operand], pool: &dyn ThreadPool, finish: &Finish) -> Result<(), RunError>;
 }
 
-pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType, isa: Isa) -> Option<Box<dyn Body>> {
-    let rank = if call.op.contains("bmm") { 3 } else { 2 };
+pub(super) fn recognize(
+    call: &Call<View>,
+    windows: &mut [Window],
+    dtype: DType,
+    target: &Target,
+) -> Option<Box<dyn Body>> {
+    let isa = target.cpu.isa;
+    let rank = if matches!(call.op, aten::bmm | aten::baddbmm) { 3 } else { 2 };
     let is_one = |arg: &Arg<View>| matches!(arg, Arg::Scalar(s) if s.as_const().is_some_and(|c| c.to_f64() == 1.0));
     call.args.iter().skip(windows.len() - 1).all(is_one).then_some(())?;
     let [addend @ .., left, right, result] = windows else { return None };
-    if call.op.contains("mv") {
+    if matches!(call.op, aten::mv | aten::addmv) {
         for vector in addend.iter_mut().chain([&mut *right, &mut *result]) {
             vector.sizes.push(Size::ONE);
             vector.strides.push(Size::ONE);
@@ -38,11 +43,11 @@ pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType,
     }
     let sides = [&left.sizes[rank - 2], &left.sizes[rank - 1], &right.sizes[rank - 1]].map(Size::hint);
     // On such a processor, the lowering has widened all products but the thin ones.
-    if dtype == DType::BF16 && slow_dtypes().contains(&dtype) {
+    if dtype == DType::BF16 && target.cpu.is_slow(dtype) {
         let is_read_in_place = right.strides[rank - 2] == 1 && (left.strides[rank - 1] == 1 || sides[0] < sides[2]);
         return Some(Box::new(HalfMultiplier::emulated(isa).filter(|_| is_read_in_place)?));
     }
-    (sides.into_iter().fold(1, i64::saturating_mul) <= SMALL_WORK || !library_is_tuned()).then_some(())?;
+    (sides.into_iter().fold(1, i64::saturating_mul) <= SMALL_WORK || !target.cpu.library_is_tuned).then_some(())?;
     match dtype {
         DType::F32 => Some(Box::new(f32::multiplier(isa)?)),
         DType::F64 => Some(Box::new(f64::multiplier(isa)?)),

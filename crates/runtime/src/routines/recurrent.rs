@@ -7,7 +7,8 @@ use firesteel_cpu::{Isa, ThreadPool};
 use firesteel_cpu_linalg::recurrent::{Cell, Layer, LayerGradients, LayerResults, Recurrence, Tangents};
 use firesteel_cpu_linalg::{Matrix, Real};
 use firesteel_ir::program::{View, Window};
-use firesteel_ir::{Arg, Call, DType};
+use firesteel_ir::{Arg, Call, DType, cpu_linalg};
+use firesteel_target::Target;
 
 use super::{Body, Operand, check_sizes, has_contiguous_rows, workspace};
 use crate::RunError;
@@ -25,8 +26,14 @@ struct Recur<T> {
     places: Vec<Option<usize>>,
 }
 
-pub(super) fn recognize(call: &Call<View>, windows: &mut [Window], dtype: DType, isa: Isa) -> Option<Box<dyn Body>> {
-    let backward = call.op.contains("backward");
+pub(super) fn recognize(
+    call: &Call<View>,
+    windows: &mut [Window],
+    dtype: DType,
+    target: &Target,
+) -> Option<Box<dyn Body>> {
+    let isa = target.cpu.isa;
+    let backward = call.op == cpu_linalg::recurrent_backward;
     let (tensors, options) = call.args.split_at_checked(OPTIONS[usize::from(backward)])?;
     let [Arg::Str(name), Arg::Scalar(reverse), ..] = options else { return None };
     let cell = match &**name {

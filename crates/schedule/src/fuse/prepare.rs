@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 
 use cranelift_entity::{EntityRef, EntitySet, SecondaryMap};
 use firesteel_ir::prim::{Coord, Graph, Node, Prim, Value};
-use firesteel_ir::{Arg, Call, Commit, Device, Effect, Outcome, Size, TensorType};
+use firesteel_ir::{Arg, Call, Commit, Device, Effect, Outcome, Size, TensorType, aten};
 use rustc_hash::FxHashMap;
 
 /// Past these, choosing among a concatenation's pieces at each element costs more than writing them one by one.
@@ -119,12 +119,12 @@ impl Rewriter<'_> {
     }
 
     fn push(&mut self, prim: Prim, ty: TensorType, like: &Node) -> Value {
-        self.graph.nodes.push(Node { prim, ty, op: like.op.clone(), loc: like.loc.clone() })
+        self.graph.nodes.push(Node { prim, ty, op: like.op, loc: like.loc.clone() })
     }
 
     fn copy(&mut self, value: Value, ty: TensorType) -> Value {
         let like = &self.graph.nodes[value];
-        self.graph.nodes.push(Node { prim: Prim::Copy(value), ty, op: like.op.clone(), loc: like.loc.clone() })
+        self.graph.nodes.push(Node { prim: Prim::Copy(value), ty, op: like.op, loc: like.loc.clone() })
     }
 
     fn dense_copy(&mut self, value: Value) -> Value {
@@ -258,7 +258,7 @@ impl Rewriter<'_> {
         }
         let node = self.push(Prim::Undefined, like.ty.clone(), &like);
         let result = self.push(Prim::Result(node), like.ty.densified(), &like);
-        let call = Call::new("aten.clone.default", vec![Arg::Tensor(value)], like.loc);
+        let call = Call::new(aten::clone, vec![Arg::Tensor(value)], like.loc);
         self.graph.nodes[node].prim = Prim::Call(Box::new(Call { results: vec![Outcome::Tensor(result)], ..call }));
         result
     }

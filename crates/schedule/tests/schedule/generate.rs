@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use fastrand::Rng;
 use firesteel_interpreter::{Tensor, evaluate_sizes};
+use firesteel_ir::OpId;
 use firesteel_ir::prim::{Builder, Coord, Failure, Graph, Value};
 use firesteel_ir::*;
 
@@ -263,7 +264,8 @@ impl Generator {
     fn library(&mut self, x: Value) -> Option<Value> {
         let ty = self.b.ty(x).densified();
         let other = self.shaped(&ty.sizes);
-        let mut call = Call::new("test.subtract", vec![Arg::Tensor(x), Arg::Tensor(other)], SourceLoc::default());
+        let mut call =
+            Call::new(OpId::named("test.subtract"), vec![Arg::Tensor(x), Arg::Tensor(other)], SourceLoc::default());
         call.writes.extend(self.rng.bool().then_some(0));
         call.effect = self.rng.choice([Effect::Pure, Effect::Pure, Effect::Ordered]).unwrap();
         self.b.call(call, &[Outcome::Tensor(ty)])[0].tensor().copied()

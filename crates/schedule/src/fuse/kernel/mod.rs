@@ -50,8 +50,7 @@ pub fn write(
 fn name(stages: &Stages, domain: &Domain) -> String {
     let mut names: Vec<&str> = Vec::new();
     for stage in domain.stages() {
-        let op = &stages.graph.nodes[stage].op;
-        let name = op.split('.').nth(1).unwrap_or("copy").trim_matches('_');
+        let name = stages.graph.nodes[stage].op.short_name().unwrap_or("copy").trim_matches('_');
         if !names.contains(&name) && names.len() < MOST_NAMED_OPERATORS {
             names.push(name);
         }

@@ -1,0 +1,297 @@
+//! The backward of one autograd node, from which a graph is made for each set of tangents that arrives.
+//!
+//! It has two halves. The *recall* computes, from the saved tensors, the values that eager saves. The *formulas*
+//! compute gradients from those values and the tangents. A plain backward runs the two as one graph. One that is to
+//! be differentiated again runs them apart, so that the recalled values can be given their place in the history:
+//! gradients that later reach them come back as further tangents.
+
+use firesteel_ir::graph::{Graph, NodeId, Value};
+use firesteel_ir::{BrokenIr, CompileError, Effect, TensorType};
+use firesteel_rewrite::{Copier, join_products, simplify, with_type};
+use rustc_hash::FxHashMap;
+
+use crate::differentiate::anomaly::check_gradient;
+use crate::partition::decision::Decision;
+
+use crate::differentiate::eager::EagerNodes;
+use crate::differentiate::layout::Layout;
+use crate::differentiate::{Formula, Joint, differentiate};
+
+#[derive(Debug)]
+pub struct Backward {
+    pub(crate) region: Region,
+    /// The values of the region that eager saves, sorted.
+    pub(crate) needed: Vec<Value>,
+    /// From the first few of the saved tensors to `needed`.
+    pub(crate) recall: Graph,
+    /// The values of `recall` that a pass of their own computes first, sorted.
+    pub(crate) waypoints: Vec<Value>,
+    pub(crate) recalled: Vec<Recalled>,
+    pub(crate) eager: EagerNodes,
+    pub(crate) feels_autocast: bool,
+    /// Whether a formula does more than give gradients, such as writing to a buffer, or raising.
+    pub has_effects: bool,
+    /// The positions of the saved tensors that the forward made for the backward alone.
+    pub private: Vec<usize>,
+    /// Those of them that are copies of arguments.
+    pub copies: Vec<usize>,
+    /// Each value that it saves or computes again, and why.
+    pub decisions: Vec<Decision>,
+    /// Makes its graphs, if compilers from outside run them.
+    pub(crate) substitute: Option<Box<dyn Substitute>>,
+}
+
+/// A segment as a graph of its own, whose outputs are the segment's.
+#[derive(Debug)]
+pub(crate) struct Region {
+    pub graph: Graph,
+    /// The inputs of the autograd node. The graph's others get no gradient.
+    pub inputs: Vec<Value>,
+}
+
+/// Where a differentiable backward finds a value that eager saves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recalled {
+    /// It is the saved tensor at this position, history and all.
+    Saved(usize),
+    /// It is computed, and has no history.
+    Constant,
+    /// It is computed, and its gradient is one of the node's further tangents.
+    Exposed,
+}
+
+/// What a graph of gradients is specialized for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Request {
+    /// One for each output of the node, and then perhaps for each [`Recalled::Exposed`] value.
+    pub tangents: Vec<Option<Layout>>,
+    /// One for each input of the node.
+    pub wants: Vec<Want>,
+    /// Whether the forward ran under saved-tensor hooks. Eager then lets a program overwrite what it has saved.
+    pub had_hooks: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Want {
+    Nothing,
+    /// A gradient with the strides that eager's formulas give.
+    Gradient,
+    /// A gradient laid out like the input, which a parameter can keep without copying it.
+    GradientLikeInput,
+}
+
+#[derive(Debug)]
+pub struct Gradients {
+    /// Its last inputs are the tangents that are present, and then the node's buffers.
+    pub graph: Graph,
+    pub results: Results,
+}
+
+/// What the outputs of a graph of gradients are for.
+#[derive(Debug)]
+pub struct Results {
+    /// One for each input of the node.
+    pub gradients: Vec<Gradient>,
+    /// For each buffer, the output that it is to hold afterwards, unless it stays as it is.
+    pub writes: Vec<Option<usize>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gradient {
+    Absent,
+    /// The tangent at this position among those that are present, itself.
+    Tangent(usize),
+    /// The graph's output at this position, which several inputs may share, as they do in eager.
+    Output(usize),
+}
+
+#[derive(Clone, Copy)]
+enum Checks {
+    None,
+    EachGradient,
+}
+
+/// Makes the backward graphs of one node, in our place.
+pub trait Substitute: std::fmt::Debug + Send + Sync {
+    /// A graph like that of `formulas`, which reads the saved tensors in place of the values that eager saves.
+    fn graph(&self, request: &Request, formulas: &Gradients) -> Result<Graph, CompileError>;
+}
+
+impl Backward {
+    /// The types of the node's outputs, followed by those of the exposed values.
+    pub fn tangent_types(&self) -> impl Iterator<Item = &TensorType> {
+        self.seeds().map(|value| self.region.graph.ty(value))
+    }
+
+    pub(crate) fn seeds(&self) -> impl Iterator<Item = Value> {
+        let exposed = self.needed.iter().zip(&self.recalled).filter(|&(_, &how)| how == Recalled::Exposed);
+        self.region.graph.outputs.iter().chain(exposed.map(|(value, _)| value)).copied()
+    }
+
+    /// One for each value that eager saves.
+    pub fn recalled(&self) -> &[Recalled] {
+        &self.recalled
+    }
+
+    /// The types of the values that eager saves.
+    pub fn recalled_types(&self) -> impl Iterator<Item = &TensorType> {
+        self.needed.iter().map(|&value| self.region.graph.ty(value))
+    }
+
+    /// Whether compilers from outside make its graphs, which may then read any saved tensor.
+    pub fn is_delegated(&self) -> bool {
+        self.substitute.is_some()
+    }
+
+    /// Whether autocast, if it were in force during the backward pass, would lower the precision of a formula.
+    pub fn feels_autocast(&self) -> bool {
+        self.feels_autocast
+    }
+
+    /// How many of the saved tensors are read. The rest are held so that eager's version checks happen.
+    pub fn reads(&self) -> usize {
+        self.recall.inputs.len()
+    }
+
+    /// The types of the saved tensors that are read.
+    pub fn saved_types(&self) -> impl Iterator<Item = &TensorType> {
+        self.recall.inputs.iter().map(|&input| self.recall.ty(input))
+    }
+
+    /// From the saved tensors that are read to the `used` values that eager saves, unless [`Recalled::Saved`].
+    pub fn recall(&self, used: &[bool]) -> Graph {
+        let is_computed = |&at: &usize| used[at] && !matches!(self.recalled[at], Recalled::Saved(_));
+        let outputs = (0..self.needed.len()).filter(is_computed).map(|at| self.recall.outputs[at]).collect();
+        simplify(&Graph { outputs, ..self.recall.clone() })
+    }
+
+    /// From the values that eager saves and the tangents, to gradients. It keeps every `detach` of the user's.
+    pub fn formulas(&self, request: &Request) -> Result<Gradients, CompileError> {
+        self.formulas_with(request, Checks::None)
+    }
+
+    pub(crate) fn simplified_formulas(&self, request: &Request) -> Result<Gradients, CompileError> {
+        let formulas = self.formulas(request)?;
+        Ok(Gradients { graph: simplify(&formulas.graph), ..formulas })
+    }
+
+    /// As [`Self::formulas`], with a `builtin::check_gradient` for every gradient that one of eager's nodes returns.
+    pub fn checked_formulas(&self, request: &Request) -> Result<Gradients, CompileError> {
+        self.formulas_with(request, Checks::EachGradient)
+    }
+
+    fn formulas_with(&self, request: &Request, checks: Checks) -> Result<Gradients, CompileError> {
+        let mut graph = Graph::default();
+        let ty = |&value: &Value| self.region.graph.ty(value).clone();
+        let inputs: Vec<_> = self.needed.iter().map(|value| graph.add_input(ty(value), false)).collect();
+        self.assemble(request, checks, graph, |_, at| inputs[at])
+    }
+
+    /// From the saved tensors that are read and the tangents, to gradients.
+    pub fn gradients(&self, request: &Request) -> Result<Gradients, CompileError> {
+        let whole = self.unsimplified(request)?;
+        Ok(Gradients { graph: join_products(simplify(&whole.graph))?, ..whole })
+    }
+
+    /// As [`Self::gradients`], just as the derivative rules give it.
+    pub fn unsimplified(&self, request: &Request) -> Result<Gradients, CompileError> {
+        if let Some(substitute) = &self.substitute {
+            let formulas = self.simplified_formulas(request)?;
+            return Ok(Gradients { graph: substitute.graph(request, &formulas)?, ..formulas });
+        }
+        let (mut recall, graph) = Copier::with_inputs(&self.recall);
+        let mut first_pass = recall.clone();
+        let mut waypoint = |graph: &mut Graph, value: Value| {
+            self.waypoints.binary_search(&value).ok()?;
+            let (first, copy) = (graph.nodes.len(), first_pass.demand(graph, value));
+            // Calls that differ in their effect are not merged, so the second pass stays one of its own.
+            graph.nodes.values_mut().skip(first).for_each(|node| node.call.effect = Effect::Checked);
+            Some(copy)
+        };
+        // Each value is computed just before its first use, so that few are alive at once.
+        let fetch = |graph: &mut Graph, at: usize| recall.demand_or(graph, self.recall.outputs[at], &mut waypoint);
+        self.assemble(request, Checks::None, graph, fetch)
+    }
+
+    /// Appends the tangents and the formulas to `graph`, in which `fetch` gives each of the needed values.
+    fn assemble(
+        &self,
+        request: &Request,
+        checks: Checks,
+        mut graph: Graph,
+        mut fetch: impl FnMut(&mut Graph, usize) -> Value,
+    ) -> Result<Gradients, CompileError> {
+        let joint = self.joint(request)?;
+        let mut copier = Copier::new(&joint.graph);
+        for &input in joint.tangents.iter().chain(joint.buffers.iter().map(|buffer| &buffer.before)) {
+            copier.input(&mut graph, input, joint.graph.ty(input).clone());
+        }
+        let mut resolve = |copier: &mut Copier, graph: &mut Graph, value: Value| -> Result<Value, BrokenIr> {
+            if copier.get(value).is_none() {
+                let at = self.needed.binary_search(&value).map_err(|_| BrokenIr(format!("{value} was not saved")))?;
+                copier.bind(value, fetch(graph, at));
+            }
+            Ok(copier.copy_of(value))
+        };
+        let stretches: Vec<(&[NodeId], Option<&Formula>)> = match checks {
+            Checks::None => vec![(&joint.backward, None)],
+            Checks::EachGradient => joint.formulas.iter().map(|formula| (&formula.body[..], Some(formula))).collect(),
+        };
+        for (nodes, checked) in stretches {
+            for &node in nodes {
+                for &operand in joint.graph.nodes[node].call.operands() {
+                    resolve(&mut copier, &mut graph, operand)?;
+                }
+                copier.node(&mut graph, node);
+            }
+            let Some(formula) = checked else { continue };
+            for &(operand, gradient) in &formula.gradients {
+                let gradient = resolve(&mut copier, &mut graph, gradient)?;
+                check_gradient(&mut graph, gradient, &joint.graph, formula.node, operand);
+            }
+        }
+
+        let mut known: FxHashMap<Value, Gradient> = FxHashMap::default();
+        known.extend(
+            joint.tangents.iter().enumerate().map(|(at, &value)| (copier.copy_of(value), Gradient::Tangent(at))),
+        );
+        let mut gradients = joint.gradients.iter();
+        let mut sources = Vec::new();
+        for (&input, &want) in self.region.inputs.iter().zip(&request.wants) {
+            let Some(&Some(gradient)) = (want != Want::Nothing).then(|| gradients.next()).flatten() else {
+                sources.push(Gradient::Absent);
+                continue;
+            };
+            let mut gradient = resolve(&mut copier, &mut graph, gradient)?;
+            if want == Want::GradientLikeInput {
+                let loc = graph.values[gradient].node.map(|node| graph.nodes[node].call.loc.clone());
+                let ty = self.region.graph.ty(input).densified();
+                gradient = with_type(&mut graph, gradient, &ty, &loc.unwrap_or_default());
+            }
+            sources.push(*known.entry(gradient).or_insert_with(|| {
+                graph.outputs.push(gradient);
+                Gradient::Output(graph.outputs.len() - 1)
+            }));
+        }
+        let mut writes = Vec::new();
+        for buffer in &joint.buffers {
+            let written = buffer.after != buffer.before;
+            writes.push(written.then_some(graph.outputs.len()));
+            if written {
+                let after = resolve(&mut copier, &mut graph, buffer.after)?;
+                graph.outputs.push(after);
+            }
+        }
+        Ok(Gradients { graph, results: Results { gradients: sources, writes } })
+    }
+
+    fn joint(&self, request: &Request) -> Result<Joint, CompileError> {
+        let Region { graph, inputs } = &self.region;
+        let seeds = self.seeds().zip(&request.tangents);
+        let seeds: Vec<_> =
+            seeds.filter_map(|(value, at)| Some((value, at.as_ref()?.apply(graph.ty(value))))).collect();
+        let wanted = inputs.iter().zip(&request.wants).filter(|&(_, &want)| want != Want::Nothing);
+        let mut joint = differentiate(graph, &seeds, &wanted.map(|(&input, _)| input).collect::<Vec<_>>())?;
+        joint.refusal.take().filter(|_| !request.had_hooks).map_or(Ok(joint), Err)
+    }
+}

@@ -1,0 +1,172 @@
+//! What passes need to know about an operator besides its rules. They ask here, and never look at its name.
+//!
+//! The defaults assume the least, and hold for any operator that has no entry.
+
+use firesteel_ir::OpId;
+
+use crate::table::{Operator, find};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Facts {
+    pub aliasing: Aliasing,
+    pub linearity: Linearity,
+    pub workload: Workload,
+    pub placement: Placement,
+    pub capture: Capture,
+    pub refusal: Refusal,
+    /// It draws random numbers from eager's generator.
+    pub is_random: bool,
+    /// It reads the type of its first argument, and none of its elements.
+    pub takes_template: bool,
+    /// Autograd gives its results no history.
+    pub stops_gradient: bool,
+}
+
+/// Whether eager's results share the memory of the first operand, and what autograd makes of that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Aliasing {
+    #[default]
+    Fresh,
+    View,
+    /// It shares the version counter, and has no history.
+    Detached,
+    /// `.data`, which shares neither.
+    Data,
+    /// Autograd does not know that it is a view.
+    Unsafe,
+}
+
+/// Which operands must be zero for the results to be.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Linearity {
+    #[default]
+    Unknown,
+    /// Any one, as in a product.
+    Multilinear,
+    /// Both, as in a sum.
+    Additive,
+    InFirst,
+}
+
+/// What sets the time that a library takes for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Workload {
+    #[default]
+    Unknown,
+    /// A contraction of its last two operands.
+    Matmul,
+    Convolution,
+    ConvolutionBackward,
+    Attention,
+    AttentionBackward,
+    /// A large kernel of linear algebra, whose multiplications we do not count.
+    Opaque,
+    Pooling,
+    /// A few instructions for each element, as in a scatter, a scan or a resampling.
+    Streaming,
+}
+
+/// How the places of its result depend on those of its operands. Eager's checks for overlap go by this.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Placement {
+    #[default]
+    Unknown,
+    /// It has one value everywhere.
+    Fill,
+    /// It moves elements of its operands about.
+    Gather,
+    /// It moves elements of its other operands into the first.
+    Scatter,
+}
+
+/// Whether a CUDA graph can hold a call, which must do nothing but queue work on the current stream.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Capture {
+    #[default]
+    Unknown,
+    Safe,
+    /// Only if the rate of dropout, at this position, is 0. With another, it keeps its seed on the GPU under capture and
+    /// on the CPU otherwise. A backward that is captured when its forward was not would follow a wild pointer.
+    WithoutDropout {
+        rate_at: usize,
+    },
+}
+
+/// What an ordered call may still raise for, once it has been recorded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Refusal {
+    #[default]
+    Anything,
+    /// A rate that is no probability.
+    BadRate,
+    Nothing,
+}
+
+pub fn facts(op: OpId) -> Facts {
+    let Some(operator) = find(op) else { return Facts::default() };
+    let exception = operator.exceptions.iter().find(|(other, _)| *other == op);
+    exception.map_or(operator.facts, |&(_, aliasing)| Facts { aliasing, ..operator.facts })
+}
+
+impl Facts {
+    pub fn shares_memory(&self) -> bool {
+        self.aliasing != Aliasing::Fresh
+    }
+}
+
+impl Operator {
+    pub fn aliasing(&mut self, aliasing: Aliasing) -> &mut Self {
+        self.facts.aliasing = aliasing;
+        self
+    }
+
+    /// One of the entry's names gives the same values as the others, but shares memory in another way.
+    pub fn except(&mut self, op: OpId, aliasing: Aliasing) -> &mut Self {
+        self.exceptions.push((op, aliasing));
+        self
+    }
+
+    pub fn linear(&mut self, linearity: Linearity) -> &mut Self {
+        self.facts.linearity = linearity;
+        self
+    }
+
+    pub fn workload(&mut self, workload: Workload) -> &mut Self {
+        self.facts.workload = workload;
+        self
+    }
+
+    pub fn placement(&mut self, placement: Placement) -> &mut Self {
+        self.facts.placement = placement;
+        self
+    }
+
+    pub fn capture(&mut self, capture: Capture) -> &mut Self {
+        self.facts.capture = capture;
+        self
+    }
+
+    pub fn capturable(&mut self) -> &mut Self {
+        self.capture(Capture::Safe)
+    }
+
+    pub fn refuses(&mut self, refusal: Refusal) -> &mut Self {
+        self.facts.refusal = refusal;
+        self
+    }
+
+    pub fn random(&mut self) -> &mut Self {
+        self.facts.is_random = true;
+        self
+    }
+
+    pub fn takes_template(&mut self) -> &mut Self {
+        self.facts.takes_template = true;
+        self
+    }
+
+    pub fn stops_gradient(&mut self) -> &mut Self {
+        self.facts.stops_gradient = true;
+        self
+    }
+}

@@ -1,0 +1,118 @@
+//! Which code runs a convolution or its backward, and in whose layout.
+//!
+//! A library picks its kernel by the strides of its operands, and some of those kernels are wrong. On bfloat16
+//! channels-last images, oneDNN's weight gradient may be garbage or overrun its memory if the convolution is dilated,
+//! strided, or padded by more than the image's height, and its forward may crash if the padding is wider than the
+//! filter. So a library gets eager's layout on every route but [`Route::LibraryChannelsLast`]. Send no more that
+//! way than `python -m tools.sweep convolutions` has proved.
+
+use firesteel_ir::{Call, DType, Device, OpId, Outcome, Size, TensorType, aten};
+use firesteel_ops::rules::Args;
+use firesteel_target::Target;
+
+pub(crate) const CONVOLUTIONS: [OpId; 2] = [aten::convolution, aten::convolution_backward];
+/// Our CPU kernels spread a group's channels or its filters over a vector's lanes, and with fewer most lanes idle.
+const FEWEST_LANES: i64 = 4;
+/// Below this many multiplications, setting up the library's convolution takes longer than dot products save.
+const LEAST_LIBRARY_WORK: i64 = 1 << 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    /// Our float32 kernels, on channels-last images. The runtime must take every such call, or a library would get it.
+    Native,
+    /// The library, with images and weight channels-last.
+    LibraryChannelsLast,
+    /// The library, with eager's strides.
+    Library,
+}
+
+/// A call of `convolution` or `convolution_backward`.
+pub(crate) struct Convolution<'a> {
+    /// The position of the weight among the operands. Those before it are images.
+    pub weight_at: usize,
+    input: &'a TensorType,
+    weight: &'a TensorType,
+    output: &'a TensorType,
+    groups: i64,
+    /// Whether it is ungrouped, undilated, not transposed, and padded by at most half its filter.
+    is_plain: bool,
+    /// Whether its strides, paddings and dilations are known when compiling.
+    is_constant: bool,
+    /// Whether it has a stride or a padding over 1.
+    takes_long_steps: bool,
+    has_one_dtype: bool,
+    gives_weight_gradient: bool,
+    gives_bias_gradient: bool,
+}
+
+impl<'a> Convolution<'a> {
+    pub fn of<T>(
+        call: &Call<T>,
+        results: &'a [Outcome<TensorType>],
+        type_of: impl Fn(&T) -> &'a TensorType,
+    ) -> Option<Self> {
+        let input_at = CONVOLUTIONS.iter().position(|&op| op == call.op)?;
+        let args = Args(call.args.iter().map(|arg| arg.map(&mut |operand| type_of(operand))).collect());
+        let [strides, paddings, dilations, transposed, _, groups] = std::array::from_fn(|at| input_at + 3 + at);
+        let groups = args.int(groups).filter(|&groups| groups > 0)?;
+        let are_at_most_one = |at| args.ints(at).is_some_and(|steps| steps.iter().all(|&step| step <= 1));
+        let (input, weight) = (args.tensor(input_at)?, args.tensor(input_at + 1).filter(|weight| weight.rank() >= 3)?);
+        let mut sides = args.sizes(paddings)?.into_iter().cycle().zip(&weight.sizes[2..]);
+        let pads_little = sides.all(|(padding, taps)| (padding * 2).surely_le(taps));
+        let result = results.iter().find_map(Outcome::tensor)?;
+        let gives = |at: usize| matches!(results.get(at), Some(Outcome::Tensor(_)));
+        Some(Self {
+            weight_at: input_at + 1,
+            input,
+            weight,
+            output: if input_at == 0 { result } else { args.tensor(0)? },
+            groups,
+            is_plain: groups == 1 && are_at_most_one(dilations) && pads_little && !args.flag(transposed)?,
+            is_constant: [strides, paddings, dilations].into_iter().all(|at| args.ints(at).is_some()),
+            takes_long_steps: !(are_at_most_one(strides) && are_at_most_one(paddings)),
+            has_one_dtype: call.operands().into_iter().all(|operand| type_of(operand).dtype == result.dtype),
+            gives_weight_gradient: gives(1),
+            gives_bias_gradient: gives(2),
+        })
+    }
+
+    pub fn route(&self, target: &Target) -> Route {
+        let dtype = self.input.dtype;
+        if self.fits_our_kernels() && (dtype == DType::F32 || self.is_widened(target)) {
+            return if target.cpu.has_linalg_kernels() { Route::Native } else { Route::Library };
+        }
+        // oneDNN has other kernels for the processors that it is tuned for, and no sweep has run on those.
+        let is_known_library =
+            self.input.device != Device::Cpu || (!target.cpu.library_is_tuned && self.fits_our_kernels());
+        let is_known_case = self.is_plain && self.is_dense_batch() && self.input.rank() == 4 && dtype == DType::BF16;
+        if is_known_library && is_known_case { Route::LibraryChannelsLast } else { Route::Library }
+    }
+
+    /// Whether it is in half precision, and computed in float32.
+    pub fn is_widened(&self, target: &Target) -> bool {
+        let is_depthwise = self.groups > 1 && self.weight.sizes[1] == 1;
+        let sides = self.output.sizes.iter().chain(&self.weight.sizes[1..]);
+        let is_small = sides.map(Size::hint).fold(1, i64::saturating_mul) < LEAST_LIBRARY_WORK;
+        // The library cannot be trusted with these channels-last, and any other layout costs two transpositions.
+        let is_unproved =
+            self.input.rank() == 4 && (!self.is_plain || (self.gives_weight_gradient && self.takes_long_steps));
+        let gains_little = is_depthwise || is_small || is_unproved;
+        let is_cpu_half = self.input.device == Device::Cpu && matches!(self.input.dtype, DType::BF16 | DType::F16);
+        is_cpu_half && (target.cpu.is_slow(self.input.dtype) || (!target.cpu.library_is_tuned && gains_little))
+    }
+
+    fn is_dense_batch(&self) -> bool {
+        let is_alike = |ty: &TensorType| {
+            ty.is_native() && (ty.device, ty.rank()) == (self.input.device, self.input.rank()) && ty.bytes_hint() > 0
+        };
+        self.has_one_dtype && [self.input, self.weight, self.output].into_iter().all(is_alike)
+    }
+
+    /// But for its dtype and its strides.
+    fn fits_our_kernels(&self) -> bool {
+        let widest = (self.weight.sizes[0].hint() / self.groups).max(self.weight.sizes[1].hint());
+        let lanes = if widest == 1 { self.groups } else { widest };
+        let is_cpu_image = self.input.device == Device::Cpu && self.input.rank() <= 4 && self.is_dense_batch();
+        is_cpu_image && lanes >= FEWEST_LANES && self.is_constant && !self.gives_bias_gradient
+    }
+}

@@ -1,0 +1,42 @@
+//! Rewrites of a pure graph that keep its meaning and make it quicker.
+//!
+//! Some hold for any machine: [`simplify`] and [`join_products`]. The others go by the [`Target`]. [`assign_layouts`]
+//! gives convolutions and products the strides and the padding that their fast kernels need, and [`lower`] then turns
+//! into primitives some calls that the table of operators would leave to a library.
+
+mod convolution;
+mod copier;
+mod gpu_dropout;
+mod joined_products;
+mod layout;
+mod scaled_products;
+mod simplify;
+mod tiny_products;
+mod widening;
+
+pub use copier::{Copier, emit};
+use firesteel_ir::graph::Graph;
+use firesteel_ir::{CompileError, prim};
+use firesteel_ops::Declined;
+use firesteel_target::Target;
+pub use gpu_dropout::fusable_dropouts;
+pub use joined_products::join_products;
+pub use layout::{Hidden, assign_layouts, became_channels_last};
+pub use simplify::{live_nodes, merge, prune, push_copy, push_zeros, simplify, with_type};
+
+/// Lowers each node by its rule in the table, or else in a way that suits `target`, or else as a library call.
+pub fn lower(graph: &Graph, target: &Target) -> Result<prim::Graph, CompileError> {
+    firesteel_ops::lower_with(graph, target, |builder, &Declined { node, call, results, lowered }| {
+        if target.gpu.fuses_dropout
+            && let Some(values) = gpu_dropout::dropout(builder, graph, node, lowered)
+        {
+            return Some(values);
+        }
+        let product = tiny_products::tiny_product(builder, call, results)
+            .or_else(|| scaled_products::scaled_product(builder, call, results));
+        match product {
+            Some(product) => Some(vec![Some(product)]),
+            None => widening::widened(builder, call, results, target),
+        }
+    })
+}

@@ -1,0 +1,61 @@
+//! Tiny matrix products on a GPU, as a multiplication and a sum.
+//!
+//! Calling cuBLAS takes the host several times as long as a launch, and longer than such a product runs. As
+//! primitives, it also shares a kernel with its bias and its activation. On the CPU only an outer product gains by it.
+
+use std::cell::RefCell;
+
+use firesteel_ir::prim::{Builder, Value};
+use firesteel_ir::{Call, Device, Outcome, Size, TensorType, aten};
+use firesteel_ops::rules::{Args, Expr, Typed, may_broadcast, replaced, require};
+
+/// From here on, cuBLAS makes up for its call by reading each operand less often.
+const MANY_MULTIPLICATIONS: i64 = 1 << 18;
+
+/// The result of `call`, if it is such a product.
+pub(crate) fn tiny_product(
+    builder: &mut Builder,
+    call: &Call<Value>,
+    results: &[Outcome<TensorType>],
+) -> Option<Value> {
+    let (first, rank) = match call.op {
+        aten::mm => (0, 2),
+        aten::bmm => (0, 3),
+        aten::addmm => (1, 2),
+        aten::baddbmm => (1, 3),
+        _ => return None,
+    };
+    let ty = results.first()?.tensor().filter(|ty| ty.is_native() && ty.dtype.is_float())?;
+    let args = Args(call.args.clone());
+    let (a, b, bias) = (args.tensor(first)?, args.tensor(first + 1)?, args.tensor(0).filter(|_| first == 1));
+    let is_alike = |operand: &Value| {
+        let own = builder.ty(*operand);
+        (own.dtype, own.device, own.opaque) == (ty.dtype, ty.device, false)
+    };
+    require([a, b].iter().chain(&bias).all(is_alike) && ty.rank() == rank)?;
+    let depth = builder.ty(a).sizes.last()?.clone();
+    let [a_sizes, b_sizes] = [1, 2].map(|from_end| replaced(&ty.sizes, rank - from_end, &depth));
+    require(builder.ty(a).sizes == a_sizes && builder.ty(b).sizes == b_sizes)?;
+    let is_tiny = (ty.numel() * &depth).as_const().is_some_and(|count| (1..MANY_MULTIPLICATIONS).contains(&count));
+    require(if ty.device == Device::Cpu { depth == 1 } else { is_tiny })?;
+    require(
+        bias.is_none_or(|bias| may_broadcast(&builder.ty(bias).sizes, &ty.sizes) && args.is_one(3) && args.is_one(4)),
+    )?;
+
+    let shared = RefCell::new(std::mem::take(builder));
+    let wide = |value| Expr { builder: &shared, value }.widen();
+    // The depth goes last, where a reduction's operands and its consumers agree on the rows.
+    let sizes = [&ty.sizes[..], &[depth]].concat();
+    let batch = |index: &[Size]| index[..rank - 2].to_vec();
+    let left =
+        wide(a).view(&sizes, |index| [batch(index), vec![index[rank - 2].clone(), index[rank].clone()]].concat());
+    let right =
+        wide(b).view(&sizes, |index| [batch(index), vec![index[rank].clone(), index[rank - 1].clone()]].concat());
+    let sum = (left * right).sum(&[rank]).squeeze(&[rank]);
+    // A sum starts from plus zero, even if it has one term.
+    let sum = sum + bias.map_or_else(|| sum.number(0), wide);
+    let product = sum.cast(ty.dtype).with_strides(&ty.strides).value;
+    debug_assert_eq!(sum.sizes(), ty.sizes);
+    *builder = shared.take();
+    Some(product)
+}

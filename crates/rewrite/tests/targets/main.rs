@@ -1,0 +1,4 @@
+//! The rewrites for each kind of machine, whatever this one is.
+
+mod cpu;
+mod gpu;

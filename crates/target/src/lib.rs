@@ -1,0 +1,81 @@
+//! What the compiler knows of the machine that a program is for.
+//!
+//! A front end finds its [`Target`] once, by [`Target::host`], and passes it down. No pass asks the processor or the
+//! environment, so any target can be planned and tested on any host. Only loading a program needs the real thing.
+
+mod host;
+mod isa;
+
+use firesteel_ir::{DType, Device};
+pub use isa::{Isa, UnknownIsa};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Target {
+    pub cpu: Cpu,
+    pub gpu: Gpu,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Cpu {
+    /// What our kernels are written in, which may be less than the processor has.
+    pub isa: Isa,
+    /// The half-precision types that the processor has no dot-product instructions for.
+    pub slow_dtypes: &'static [DType],
+    /// Whether PyTorch's BLAS and oneDNN run near the processor's peak. They do on Intel's, and hold back on AMD's.
+    pub library_is_tuned: bool,
+    pub costs: CostModel,
+}
+
+/// How the installed PyTorch behaves on a GPU, where our kernels must do the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Gpu {
+    /// Whether our kernels are known to draw the numbers that eager's dropout does, and so may take its place.
+    pub fuses_dropout: bool,
+    /// Whether eager's clamps take -0.0 as less than 0.0, as they do before torch 2.14.
+    pub clamps_order_zeros: bool,
+    pub costs: CostModel,
+}
+
+/// Prices for choosing between saving a value and computing it again. Their unit is the time to move one byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CostModel {
+    /// Instructions on one element that take as long as moving one byte.
+    pub instructions_per_byte: u64,
+    /// What it costs to make a tensor of any size and hand it to autograd.
+    pub tensor_overhead: u64,
+}
+
+/// Vector CPUs and GPUs have about the same ratio of arithmetic to bandwidth.
+const USUAL_COSTS: CostModel = CostModel { instructions_per_byte: 8, tensor_overhead: 1 << 10 };
+
+impl Target {
+    /// Runs on any machine: it has no generated code, and leaves products and convolutions to the library.
+    pub const PORTABLE: Self = Self {
+        cpu: Cpu { isa: Isa::Portable, slow_dtypes: &[], library_is_tuned: true, costs: USUAL_COSTS },
+        gpu: Gpu { fuses_dropout: false, clamps_order_zeros: false, costs: USUAL_COSTS },
+    };
+
+    pub const fn with_isa(self, isa: Isa) -> Self {
+        Self { cpu: Cpu { isa, ..self.cpu }, ..self }
+    }
+
+    pub const fn with_fused_dropout(self, fuses_dropout: bool) -> Self {
+        Self { gpu: Gpu { fuses_dropout, ..self.gpu }, ..self }
+    }
+
+    pub fn costs(&self, device: Device) -> CostModel {
+        if device == Device::Cpu { self.cpu.costs } else { self.gpu.costs }
+    }
+}
+
+impl Cpu {
+    /// Whether we have kernels for products, attention and convolution in its instruction set.
+    pub fn has_linalg_kernels(&self) -> bool {
+        self.isa != Isa::Portable
+    }
+
+    /// Whether products and convolutions of `dtype` are quicker in float32.
+    pub fn is_slow(&self, dtype: DType) -> bool {
+        self.slow_dtypes.contains(&dtype)
+    }
+}
