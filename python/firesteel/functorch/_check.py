@@ -13,6 +13,7 @@ from torch import Tensor
 
 from firesteel._compat import pytree
 from firesteel._compile.fallback import FallbackWarning
+from firesteel._generators import keeping_random_state
 from firesteel.functorch._api import aot_function
 from firesteel.functorch._compilers import nop
 from firesteel.functorch._function import TracedFunction
@@ -71,7 +72,7 @@ def aot_autograd_check(
 
     def run(callee: Callable[..., Any], tensors: list[Tensor]) -> tuple[Any, list[Tensor]]:
         tensors = [tensor.clone() for tensor in tensors] if copy_inputs else tensors
-        with _seeded(tensors), _without_fallback():
+        with keeping_random_state(reseed=True), _without_fallback():
             return callee(*tensors), [tensor for tensor in tensors if tensor.requires_grad]
 
     def compare(got: Any, wanted: Any, message: str) -> None:
@@ -113,16 +114,6 @@ def _random_like(tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         return tensor
     return tensor.detach().clone().uniform_(0, 1).requires_grad_(tensor.requires_grad)
-
-
-@contextlib.contextmanager
-def _seeded(tensors: list[Tensor]) -> Iterator[None]:
-    devices = sorted({tensor.device.index for tensor in tensors if tensor.is_cuda})
-    with torch.random.fork_rng(devices):
-        torch.default_generator.manual_seed(0)
-        for device in devices:
-            torch.cuda.default_generators[device].manual_seed(0)
-        yield
 
 
 @contextlib.contextmanager

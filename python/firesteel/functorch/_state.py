@@ -12,8 +12,6 @@ import argparse
 import builtins
 import collections
 import contextlib
-import functools
-import itertools
 import types
 import typing
 from collections.abc import Collection, Iterable, Iterator
@@ -24,9 +22,10 @@ from torch import Tensor, fx, nn
 
 from firesteel import _compat
 from firesteel._core import Unsupported
+from firesteel._objects import Snapshot, fixed_parts
 from firesteel.functorch._bytecode import reach_of
 from firesteel.functorch._pure import has_layers, is_pure, is_trusted
-from firesteel.functorch._trees import Description, are_same, constant_pattern, is_atom
+from firesteel.functorch._trees import Description, constant_pattern, is_atom
 
 Guard = tuple[Description, Description]
 """A place, and the pattern of what must be there."""
@@ -68,7 +67,7 @@ class State:
         self._tensors: list[tuple[Description, Tensor]] = []
         self._owners: dict[int, tuple[Any, set[str]]] = {}
         """The objects that have attributes, each with the names that are not followed yet."""
-        self._copies: dict[int, tuple[Any, list[Any]]] = {}
+        self._before = Snapshot()
         self._scopes: set[tuple[int, str]] = set()
         for kind in (Tensor, *classes):
             self._enter_class(kind)
@@ -81,7 +80,7 @@ class State:
             raise NotPlain(f"it may call {min(unseen)}")
         self.check_tensors(self.known.values(), self.names)
         for tensor in (value for value in self.known.values() if self.stored and isinstance(value, Tensor)):
-            self._copy(vars(tensor))
+            self._before.add(vars(tensor))
         if any(isinstance(value, nn.Module) for value in self.known.values()):
             for table in _compat.global_hook_tables():
                 self._expect_no_hooks(("constant", table), table)
@@ -99,18 +98,10 @@ class State:
             return
         if isinstance(value, types.FunctionType):
             self._enter_function(value)
-        elif isinstance(value, types.MethodType):
-            self._fix([value.__func__, value.__self__])
+        elif (parts := fixed_parts(value)) is not None:
+            self._fix(parts)
         elif function := _compat.function_applied_by(value):
             self._fix([function])
-        elif type(value) in (staticmethod, classmethod):
-            self._fix([value.__func__])
-        elif type(value) is property or isinstance(value, types.DynamicClassAttribute):
-            self._fix([value.fget, value.fset, value.fdel])
-        elif type(value) is functools.partial:
-            self._fix([value.func, value.args, value.keywords])
-        elif type(value) in (tuple, frozenset):
-            self._fix(value)
         elif type(value) in (list, dict, set, collections.deque, collections.OrderedDict):
             self._enter_container(("constant", value), value)
         elif isinstance(value, type) and value.__module__ != "builtins":
@@ -178,7 +169,7 @@ class State:
     def _enter_container(self, place: Description, container: Any) -> None:
         if len(container) > _LARGEST:
             raise NotPlain("it may read a large container")
-        self._copy(container)
+        self._before.add(container)
         if isinstance(container, (dict, set)):
             self._guards.append((place, ("keys", list(container))))
             self._fix(container)
@@ -251,7 +242,7 @@ class State:
 
     def _own(self, owner: Any) -> None:
         self._owners[id(owner)] = owner, set(vars(owner))
-        self._copy(owner if isinstance(owner, type) else vars(owner))
+        self._before.add(owner if isinstance(owner, type) else vars(owner))
 
     def _follow(self, owner: Any, names: set[str]) -> None:
         fields, unseen = vars(owner), self._owners[id(owner)][1]
@@ -272,9 +263,6 @@ class State:
             self._tensors += [(("constant", value), value)] if isinstance(value, Tensor) else []
             self._pending.append(value)
 
-    def _copy(self, container: Any) -> None:
-        self._copies.setdefault(id(container), (container, _items(container)))
-
     # The trace
 
     @contextlib.contextmanager
@@ -283,10 +271,7 @@ class State:
         try:
             yield
         finally:
-            changed = [(it, before) for it, before in self._copies.values() if not are_same(_items(it), before)]
-            for container, before in changed:
-                _restore(container, before)
-            if changed:
+            if self._before.restore():
                 raise NotPlain("it changes an object that outlives the call")
 
     @staticmethod
@@ -333,27 +318,3 @@ def _is_wrapped(value: Any) -> bool:
 def _is_generated(method: Any) -> bool:
     code = getattr(getattr(method, "__wrapped__", method), "__code__", None)
     return code is not None and code.co_filename == "<string>"
-
-
-def _items(container: Any) -> list[Any]:
-    """Keys and values take turns. A class stands for its attributes."""
-    if isinstance(container, (dict, type)):
-        pairs = (vars(container) if isinstance(container, type) else container).items()
-        return list(itertools.chain.from_iterable(pairs))
-    return list(container)
-
-
-def _restore(container: Any, items: list[Any]) -> None:
-    pairs = zip(items[::2], items[1::2], strict=False)
-    if isinstance(container, type):
-        before, now = dict(pairs), dict(vars(container))
-        for name in now.keys() - before.keys():
-            delattr(container, name)
-        for name in (name for name in before if name not in now or now[name] is not before[name]):
-            setattr(container, name, before[name])
-        return
-    container.clear()
-    if isinstance(container, (dict, set)):
-        container.update(pairs if isinstance(container, dict) else items)
-    else:
-        container.extend(items)

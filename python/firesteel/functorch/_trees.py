@@ -6,7 +6,6 @@ import collections
 import enum
 import functools
 import numbers
-import operator
 import types
 from collections.abc import Callable, Collection
 from typing import Any
@@ -17,6 +16,7 @@ from torch import Tensor
 from firesteel import _compat
 from firesteel._compile.compilation import NUMBERS
 from firesteel._core import Unsupported
+from firesteel._objects import are_same
 from firesteel._record.scalars import SYMBOLIC
 from firesteel.functorch._pure import is_pure
 
@@ -35,10 +35,6 @@ def is_atom(value: Any) -> bool:
 def is_value(value: Any) -> bool:
     """Whether any equal object of its type can stand for it."""
     return is_atom(value) or isinstance(value, enum.Enum)
-
-
-def are_same(these: list[Any], those: list[Any]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def constant_pattern(value: Any) -> Description:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import random
 import sys
@@ -19,6 +18,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from firesteel import _compat
+from firesteel._objects import Snapshot, fixed_parts
 
 _OWNERS = (Module, Optimizer, LRScheduler, GradScaler, torch.Generator)
 _DEPTH = 4
@@ -45,15 +45,13 @@ def within_reach(function: Any, args: Sequence[Any]) -> list[Any]:
 def _references(value: Any) -> Iterable[Any]:
     # A closure's cell may be empty, and a weak proxy dead.
     with contextlib.suppress(ValueError, ReferenceError):
-        if inspect.ismethod(value):
-            return value.__self__, *_references(value.__func__)
         if inspect.isfunction(value):
             named = inspect.getclosurevars(value)
             return *named.nonlocals.values(), *named.globals.values()
-        if isinstance(value, functools.partial):
-            return value.func, *value.args, *value.keywords.values()
         if isinstance(value, (list, tuple, dict)):
             return () if len(value) > _LONGEST else value.values() if isinstance(value, dict) else value
+        if parts := fixed_parts(value):
+            return [inner for part in parts for inner in (part, *_references(part))]
         if not (inspect.ismodule(value) or inspect.isclass(value)):
             return list(getattr(value, "__dict__", {}).values())
     return ()
@@ -69,7 +67,10 @@ def keeping_attributes(reach: Sequence[Any]) -> Iterator[None]:
     tables += [
         it for owner in owners if isinstance(owner, Optimizer) for it in (*owner.state.values(), *owner.param_groups)
     ]
-    before = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+    before = Snapshot()
+    for table in tables:
+        if isinstance(table, dict):
+            before.add(table)
     numpy = sys.modules.get("numpy.random")
     states = [(random.setstate, random.getstate()), *([(numpy.set_state, numpy.get_state())] if numpy else [])]
     try:
@@ -77,10 +78,7 @@ def keeping_attributes(reach: Sequence[Any]) -> Iterator[None]:
     finally:
         for restore, state in states:
             restore(state)
-        for table, entries in before:
-            if len(table) != len(entries) or any(table.get(key) is not entry for key, entry in entries.items()):
-                table.clear()
-                table.update(entries)
+        before.restore()
 
 
 class _Before(NamedTuple):
