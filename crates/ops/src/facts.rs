@@ -6,7 +6,7 @@ use firesteel_ir::OpId;
 
 use crate::table::{Operator, find};
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Facts {
     pub aliasing: Aliasing,
     pub linearity: Linearity,

@@ -93,21 +93,22 @@ impl Case {
 fn random_step(graph: &mut Graph, rng: &mut Rng, a: Value, b: Value, weights: [Value; 2]) -> Value {
     let weight = weights[rng.usize(..2)];
     match rng.u8(..11) {
-        0 => call(graph, "add.Tensor", &[a, b], vec![]),
-        1 | 2 => call(graph, "mul.Tensor", &[a, b], vec![]),
-        3 => call(graph, "sin.default", &[a], vec![]),
-        4 => call(graph, "tanh.default", &[a], vec![]),
-        5 => call(graph, "clone.default", &[a], vec![]),
-        6 => call(graph, "mul.Tensor", &[a], vec![Arg::Scalar(rng.i64(1..3).into())]),
-        7 => call(graph, "mm.default", &[a, weight], vec![]),
+        0 => call(graph, aten::add::Tensor, &[a, b], vec![]),
+        1 | 2 => call(graph, aten::mul::Tensor, &[a, b], vec![]),
+        3 => call(graph, aten::sin, &[a], vec![]),
+        4 => call(graph, aten::tanh, &[a], vec![]),
+        5 => call(graph, aten::clone, &[a], vec![]),
+        6 => call(graph, aten::mul::Tensor, &[a], vec![Arg::Scalar(rng.i64(1..3).into())]),
+        7 => call(graph, aten::mm, &[a, weight], vec![]),
         8 => {
-            let transposed = call(graph, "t.default", &[weight], vec![]);
-            call(graph, "mm.default", &[a, transposed], vec![])
+            let transposed = call(graph, aten::t, &[weight], vec![]);
+            call(graph, aten::mm, &[a, transposed], vec![])
         }
-        9 => call(graph, "_softmax.default", &[a], vec![Arg::Scalar(1.into()), Arg::Scalar(false.into())]),
+        9 => call(graph, aten::_softmax, &[a], vec![Arg::Scalar(1.into()), Arg::Scalar(false.into())]),
         _ => {
-            let sums = call(graph, "sum.dim_IntList", &[a], vec![Arg::sizes(&[Size::ONE]), Arg::Scalar(true.into())]);
-            call(graph, "mul.Tensor", &[b, sums], vec![])
+            let sums =
+                call(graph, aten::sum::dim_IntList, &[a], vec![Arg::sizes(&[Size::ONE]), Arg::Scalar(true.into())]);
+            call(graph, aten::mul::Tensor, &[b, sums], vec![])
         }
     }
 }
@@ -202,8 +203,8 @@ fn a_long_stretch_is_computed_by_way_of_waypoints_with_the_same_bits() {
     let (rng, mut graph, sizes) = (&mut Rng::with_seed(0), Graph::default(), [SIDE; 2].map(Size::from));
     let [mut x, weight] = [(); 2].map(|()| input(&mut graph, &sizes, true));
     for _ in 0..25 {
-        x = call(&mut graph, "mm.default", &[x, weight], vec![]);
-        x = call(&mut graph, "sin.default", &[x], vec![]);
+        x = call(&mut graph, aten::mm, &[x, weight], vec![]);
+        x = call(&mut graph, aten::sin, &[x], vec![]);
     }
     graph.outputs.push(x);
     let [a, b, tangent] = [(); 3].map(|()| random_tensor(rng, &[SIDE; 2]));

@@ -3,12 +3,13 @@
 use std::fmt::Write;
 
 use expect_test::{Expect, expect};
-use firesteel_autograd::{Action, Attachment, Layout, Prepared, Request, Want, prepare};
+use firesteel_autograd::{Action, Attachment, Budget, Layout, Prepared, Request, Want, plain_boundary};
 use firesteel_ir::boundary::Boundary;
 use firesteel_ir::graph::Graph;
+use firesteel_target::Target;
 use firesteel_text::{parse, print};
 
-use crate::programs::prepared;
+use crate::programs::{prepared, prepared_for};
 
 fn request(prepared: &Prepared, node: &Attachment) -> Request {
     let types = prepared.backwards[node.backward].tangent_types().take(node.outputs.len());
@@ -32,7 +33,7 @@ fn check(graph: &str, expected: Expect) {
 
 fn check_plan(program: &str, expected: Expect) {
     let (graph, boundary): (Graph, Boundary) = parse(program).unwrap();
-    expected.assert_eq(&prepare(graph, &boundary).unwrap().plan.to_string());
+    expected.assert_eq(&prepared_for(&graph, &boundary, Budget::default(), &Target::PORTABLE).plan.to_string());
 }
 
 #[test]
@@ -273,4 +274,21 @@ fn a_custom_operator_is_no_view_whatever_its_name() {
         return v1";
     let graph: Graph = parse(text).unwrap();
     assert_eq!(print(&firesteel_rewrite::simplify(&graph)), print(&graph));
+}
+
+#[test]
+fn each_device_saves_by_its_own_costs() {
+    let text = "v0: f32[4096] grad = input
+                v1: f32[4096] grad = aten.sin.default v0
+                v2: f32[4096] grad = aten.sin.default v1
+                return v2";
+    let graph: Graph = parse(text).unwrap();
+    let saved = |target: Target| {
+        let prepared = prepared_for(&graph, &plain_boundary(&graph), Budget::default(), &target);
+        prepared.forward.outputs.len() - graph.outputs.len()
+    };
+    let (mut slow_cpu, mut slow_gpu) = (Target::PORTABLE, Target::PORTABLE);
+    slow_cpu.cpu.costs.instructions_per_byte = 1;
+    slow_gpu.gpu.costs.instructions_per_byte = 1;
+    assert_eq!([Target::PORTABLE, slow_cpu, slow_gpu].map(saved), [0, 1, 0]);
 }

@@ -12,7 +12,7 @@ use firesteel_interpreter::{Tensor as Values, evaluate_sizes};
 use firesteel_ir::graph::Graph;
 use firesteel_ir::program::{Buffer, Param, Program, Step, View};
 use firesteel_ir::{Bindings, Call, CompileError, DType, Element, builtin};
-use firesteel_ops::Hidden;
+use firesteel_rewrite::Hidden;
 use firesteel_runtime::{Executable, Resolved, replace_cuda_backend};
 use firesteel_target::Target;
 

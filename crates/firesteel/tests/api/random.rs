@@ -120,7 +120,7 @@ fn any_operator_on_any_arguments_is_refused_or_runs() -> Result {
             let values = g.inputs();
             let mut args: Vec<Arg> = (0..rng.usize(1..7)).map(|_| nonsense(rng, &values)).collect();
             args.splice(..0, (rng.u8(..8) > 0).then(|| values[0].into()));
-            let outcome = g.call_all(operator, &args).and_then(|results| {
+            let outcome = g.call_all(operator.name(), &args).and_then(|results| {
                 let is_small = |value| g.sizes(value).unwrap().iter().all(|size| size.as_constant() < Some(50));
                 (accepted, runs) = (accepted + 1, runs + 1);
                 if runs <= tries / 60 && results.iter().all(|&result| is_small(result)) {

@@ -6,7 +6,8 @@ use firesteel_ir::graph::{Graph, NodeId};
 use firesteel_ir::prim::Prim;
 use firesteel_ir::{Arg, Call, DType, Device, Effect, OpId, Size, SourceLoc, TensorType, aten};
 use firesteel_ops::{
-    Cost, cost, effect, emit, has_derivative, has_kernel, is_native, lower, lowered_operators, verify, vjp,
+    Aliasing, Cost, Facts, cost, effect, emit, facts, has_derivative, has_kernel, is_native, lower, lowered_operators,
+    verify, vjp,
 };
 
 use crate::parse;
@@ -130,6 +131,23 @@ fn the_backward_of_cross_entropy_has_no_reduction() {
     let args = vec![g, y, Arg::Scalar(1.into()), Arg::DType(DType::F64)];
     emit(&mut graph, aten::_log_softmax_backward_data, args, SourceLoc::default()).unwrap();
     assert!(!lower(&graph).unwrap().nodes.values().any(|node| matches!(node.prim, Prim::Reduce { .. })));
+}
+
+#[test]
+fn the_forms_of_a_view_share_memory_in_their_own_ways() {
+    let aliasing = [aten::view, aten::_unsafe_view, aten::view_copy, aten::detach, aten::detach_copy, aten::index_copy];
+    let expected =
+        [Aliasing::View, Aliasing::Unsafe, Aliasing::Fresh, Aliasing::Detached, Aliasing::Fresh, Aliasing::Fresh];
+    assert_eq!(aliasing.map(|op| facts(op).aliasing), expected);
+}
+
+#[test]
+fn a_name_says_nothing_of_an_operator() {
+    for name in
+        ["user.mm.default", "user.unsafe_max_pool.default", "user.rand_like.default", "aten.convolution_new.default"]
+    {
+        assert_eq!(facts(OpId::named(name)), Facts::default(), "{name}");
+    }
 }
 
 #[test]
