@@ -12,8 +12,7 @@ from firesteel import __version__
 from firesteel._backend import backend
 from firesteel._command import doctor
 from firesteel._command.launch import launch, say, standard_error
-from firesteel._debug.explain.facts import gather
-from firesteel._debug.explain.report import Report, is_json_name
+from firesteel._debug.explain.report import is_json_name
 from firesteel._debug.explain.session import Session
 from firesteel._debug.verify import Verified
 
@@ -37,11 +36,11 @@ def _explain(given: argparse.Namespace) -> int:
     session, output = Session(), given.output.absolute()
     with session.listening():
         status = launch(given.script, given.arguments, session)
-    if not session.graphs:
+    if not session.profile.graph_count():
         say("no graph was compiled, so there is no report")
     # Under `torchrun`, every process has the same file to write.
     elif os.environ.get("RANK", "0") == "0":
-        report = Report(gather(session, os.path.basename(given.script)))
+        report = session.report(os.path.basename(given.script))
         print(report, file=standard_error())
         say(f"wrote {report.save(output)}")
     return status

@@ -2,6 +2,7 @@
 
 mod call;
 pub mod convert;
+mod debug;
 mod functorch;
 pub mod host;
 mod record;
@@ -21,6 +22,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     record::register(module)?;
     functorch::register(module)?;
     watch::register(module)?;
+    debug::register(module)?;
     call::register(module)
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +54,12 @@ def is_stateful(node: Node) -> bool:
 
 def picks_result(node: Node) -> bool:
     source = node.args[0] if node.target is operator.getitem else None
-    return isinstance(source, Node) and isinstance(source.meta.get("example_value"), (list, tuple))
+    return isinstance(source, Node) and isinstance(_example(source), (list, tuple))
+
+
+def _example(node: Node) -> Any:
+    """What it gave when Dynamo or `make_fx` traced it."""
+    return node.meta.get("example_value", node.meta.get("val"))
 
 
 def calls_user_code(module: GraphModule) -> bool:
@@ -97,19 +102,14 @@ def copy_module(module: GraphModule, inline: bool = False) -> GraphModule:
             elif picks_result(node) and not isinstance(results := copies[node.all_input_nodes[0]], Node):
                 copies[node] = results[node.args[1]]
             else:
-                copies[node] = _copy_node(graph, attributes, node, copies.__getitem__)
+                copies[node] = copy = graph.node_copy(node, copies.__getitem__)
+                if node.op in ("get_attr", "call_module"):
+                    copy.target = f"held_{copy.name}"
+                    attributes[copy.target] = operator.attrgetter(str(node.target))(source)
         return map_arg(block.outputs, copies.__getitem__)
 
     graph.output(append(module, arguments))
     return GraphModule(attributes, graph)
-
-
-def _copy_node(graph: Graph, attributes: dict[str, Any], node: Node, operand: Callable[[Node], Any]) -> Node:
-    copy = graph.node_copy(node, operand)
-    if node.op in ("get_attr", "call_module"):
-        copy.target = f"held_{copy.name}"
-        attributes[copy.target] = operator.attrgetter(str(node.target))(node.graph.owning_module)
-    return copy
 
 
 class _Unavailable(Exception):
@@ -120,10 +120,10 @@ class Parts:
     """Makes cases from some of a case's nodes. What the others computed in eager becomes arguments and constants."""
 
     def __init__(self, case: Case) -> None:
-        self._block = Block.of(case.module)
-        self._values: dict[Node, Any] = dict(zip(self._block.inputs, case.args, strict=True))
+        self._module, self._block = case.module, Block.of(case.module)
+        self._values: dict[Node, Any] = dict(zip(self._block.inputs, case.args, strict=False))
         with unnoticed(case.args):
-            live = dict(zip(self._block.inputs, copy_arguments(case.args)[0], strict=True))
+            live = dict(zip(self._block.inputs, copy_arguments(case.args)[0], strict=False))
             for node in self._block.body:
                 try:
                     live[node] = run(node, *map_arg((node.args, node.kwargs), live.__getitem__))
@@ -131,8 +131,25 @@ class Parts:
                     break
                 self._values[node] = map_aggregate(live[node], _snapshot)
 
-    def case(self, kept: Collection[Node]) -> Case | None:
-        graph, attributes, args = Graph(), dict[str, Any](), list[Any]()
+    def _with_picks(self, kept: Collection[Node]) -> dict[Node, None]:
+        """In the order of the graph, and with the nodes that pick their results."""
+        wanted, nodes = set(kept), dict[Node, None]()
+        for node in (*self._block.inputs, *self._block.body):
+            if node.all_input_nodes[0] in nodes if picks_result(node) else node in wanted:
+                nodes[node] = None
+        return nodes
+
+    def results(self, kept: Collection[Node], settings: Collection[Node]) -> list[Node]:
+        """What a case of these nodes returns: the whole graph's results, and then others that are not used up."""
+        nodes = self._with_picks(kept)
+        returned = [node for node in self._module.graph.output_node().all_input_nodes if node in nodes]
+        escapes = (node for node in nodes if not node.users or any(user not in nodes for user in node.users))
+        values = {node: self._values.get(node, node.meta.get("val")) for node in escapes if node not in settings}
+        others = (node for node in reversed(values) if isinstance(values[node], (Tensor, int, float)))
+        return list(dict.fromkeys([*returned, *others]))
+
+    def case(self, kept: Collection[Node], results: Sequence[Node]) -> Case | None:
+        graph, args = Graph(), list[Any]()
         copies: dict[Node, Any] = {}
         start = graph.call_function(tuple)
 
@@ -151,28 +168,19 @@ class Parts:
             if node not in copies and node not in self._values:
                 raise _Unavailable
             if node not in copies and isinstance(self._values[node], torch.nn.Module):
-                copies[node] = _copy_node(graph, attributes, node, operand)
+                copies[node] = graph.node_copy(node)
             elif node not in copies:
                 copies[node] = map_aggregate(self._values[node], lambda value: argument(node, value))
             return copies[node]
 
-        body: dict[Node, None] = {}
-        for node in self._block.body:
-            if node.all_input_nodes[0] in body if picks_result(node) else node in kept:
-                body[node] = None
         try:
-            for node in body:
-                copies[node] = _copy_node(graph, attributes, node, operand)
+            for node in self._with_picks(kept):
+                copies[node] = operand(node) if node.op == "placeholder" else graph.node_copy(node, operand)
         except _Unavailable:
             return None
         graph.erase_node(start)
-        escapes = (node for node in body if not node.users or any(user not in body for user in node.users))
-        graph.output(tuple(copies[node] for node in escapes if self._is_result(node)))
-        return Case(GraphModule(attributes, graph), args)
-
-    def _is_result(self, node: Node) -> bool:
-        value = self._values.get(node)
-        return not is_stateful(node) and isinstance(value, (Tensor, int, float))
+        graph.output(tuple(copies[node] for node in results))
+        return Case(GraphModule(self._module, graph), args)
 
 
 _WRAPPED = object()

@@ -1,31 +1,28 @@
-"""Decides whether two outcomes differ by more than rounding explains."""
+"""Finds the first way in which an outcome differs from eager's. `_core.Gap` tells a fault from rounding."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from firesteel._core import Gap
 from firesteel._debug.trial import Outcome
 
 _NORM_MARGIN, _PEAK_MARGIN = 4.0, 8.0
 """How many times the noise a difference may be: in its L2 norm, and in its largest element."""
-_MASK_RATIO = 1e6
-"""Elements this much larger than any that differs, as those of an attention mask are, do not count as noise."""
 
 
-@dataclass(frozen=True)
-class Difference:
+class Difference(NamedTuple):
     kind: Literal["error", "form", "aliasing", "values"]
     name: str
     """As in `Outcome`."""
     detail: str
     """Completes a sentence that begins with the name."""
     size: float = 0.0
-    """For values: the largest difference between finite elements."""
+    """For values: the largest difference, if all are finite."""
 
 
 def first_difference(actual: Outcome, expected: Outcome, samples: Iterable[Outcome] = ()) -> Difference | None:
@@ -37,23 +34,39 @@ def first_difference(actual: Outcome, expected: Outcome, samples: Iterable[Outco
         # Eager may have run out of memory, and the caller may never ask for the gradient that it refuses.
         if theirs and not ours and phase == "forward" and not isinstance(theirs, torch.OutOfMemoryError):
             return Difference("error", "the forward", f"succeeds, and eager's raises {theirs!r}")
-    suspects = []
-    for name, value in expected.values.items():
-        if name in actual.values and _form(actual.values[name]) != _form(value):
-            detail = f"is {_form(actual.values[name])}, and eager's is {_form(value)}"
-            suspects.append(_Suspect(Difference("form", name, detail), value))
-        elif name in actual.values and (gap := _Gap.between(actual.values[name], value)):
-            suspects.append(_Suspect(Difference("values", name, ""), value, gap))
+    compared = (name for name in expected.values if name in actual.values)
+    suspects = {name: how for name in compared if (how := _mismatch(name, actual.values[name], expected.values[name]))}
     remaining = iter(samples)
     while suspects and (sample := next(remaining, None)):
-        suspects = [suspect for suspect in suspects if not suspect.is_explained_by(sample)]
-    if suspects:
-        return suspects[0].difference()
+        suspects = {name: how for name, how in suspects.items() if not _is_noise(name, how, sample, expected)}
+    for name, how in suspects.items():
+        return Difference("values", name, str(how), how.size) if isinstance(how, Gap) else how
     for name, owner in expected.aliases.items():
         if actual.aliases.get(name, owner) != owner:
             ours_is, theirs_is = (_sharing(name, first) for first in (actual.aliases[name], owner))
             return Difference("aliasing", name, f"{ours_is}, and eager's {theirs_is}")
     return None
+
+
+def _mismatch(name: str, actual: Any, expected: Any) -> Difference | Gap | None:
+    if _form(actual) != _form(expected):
+        return Difference("form", name, f"is {_form(actual)}, and eager's is {_form(expected)}")
+    ours, theirs = _numbers(actual), _numbers(expected)
+    if ours is None or theirs is None or torch.equal(ours, theirs):
+        return None
+    last_places = 2 * torch.finfo(theirs.dtype).eps if theirs.is_floating_point() else 0
+    gap = Gap(
+        ours, theirs, negligible=last_places, peak_margin=_PEAK_MARGIN, norm_margin=_NORM_MARGIN, filters_noise=True
+    )
+    return None if gap.is_explained() else gap
+
+
+def _is_noise(name: str, mismatch: Difference | Gap, sample: Outcome, expected: Outcome) -> bool:
+    moved, unmoved = _numbers(sample.values.get(name)), _numbers(expected.values[name])
+    if moved is None or unmoved is None or name == "random state":
+        return False
+    # A size that depends on data may depend on its rounding.
+    return moved.shape != unmoved.shape or (isinstance(mismatch, Gap) and mismatch.is_explained([moved]))
 
 
 def _sharing(name: str, first: str) -> str:
@@ -75,77 +88,3 @@ def _numbers(value: Any) -> Tensor | None:
     if dense.is_floating_point() and dense.element_size() == 1:
         return dense.to(torch.bfloat16)
     return torch.view_as_real(dense) if dense.is_complex() else dense
-
-
-def _distances(a: Tensor, b: Tensor) -> Tensor:
-    """Infinite where only one is finite. Integers are 0 or 1 apart."""
-    if not b.is_floating_point():
-        return (a != b).float()
-    wide = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
-    distances = (a.to(wide) - b.to(wide)).abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
-    return distances.masked_fill((a == b) | (a.isnan() & b.isnan()), 0)
-
-
-def _norm_and_peak(distances: Tensor) -> tuple[float, float]:
-    return float(torch.linalg.vector_norm(distances, dtype=torch.float64)), float(distances.max())
-
-
-class _Gap:
-    """The distances between a result and eager's, and the largest noise seen so far."""
-
-    def __init__(self, distances: Tensor, expected: Tensor) -> None:
-        self.distances, self._expected = distances, expected
-        self._noise = 0.0, 0.0
-
-    @staticmethod
-    def between(actual: Any, expected: Any) -> _Gap | None:
-        ours, theirs = _numbers(actual), _numbers(expected)
-        if ours is None or theirs is None or torch.equal(ours, theirs):
-            return None
-        distances = _distances(ours, theirs)
-        if theirs.is_floating_point():
-            last_place = (2 * torch.finfo(theirs.dtype).eps * theirs.abs()).nan_to_num(0, 0)
-            distances = distances.masked_fill(distances <= last_place, 0)
-        return _Gap(distances, theirs) if distances.any() else None
-
-    def is_explained_by(self, sample: Tensor) -> bool:
-        noise = _distances(sample, self._expected)
-        # An element that rounding can make infinite, or that was never written, may be anything.
-        self.distances = self.distances.masked_fill(noise.isinf(), 0)
-        if not self.distances.any():
-            return True
-        ignored = noise.isinf()
-        if self._expected.is_floating_point():
-            scale = (self._expected.abs() + self.distances)[self.distances > 0].max()
-            ignored |= self._expected.abs() / _MASK_RATIO > scale
-        norm, peak = _norm_and_peak(noise.masked_fill(ignored, 0))
-        self._noise = max(self._noise[0], norm), max(self._noise[1], peak)
-        norm, peak = _norm_and_peak(self.distances)
-        return norm <= _NORM_MARGIN * self._noise[0] and peak <= _PEAK_MARGIN * self._noise[1]
-
-    def describe(self, name: str) -> Difference:
-        count = f"in {int(self.distances.count_nonzero())} of {self.distances.numel()} elements"
-        size = float(self.distances.nan_to_num(posinf=0).max())
-        if not self._expected.is_floating_point():
-            return Difference("values", name, f"differs from eager's {count}")
-        if self.distances.isinf().any():
-            return Difference("values", name, f"differs from eager's {count}, and is not finite in the same places")
-        detail = f"differs from eager's {count}, by up to {size:.3g}; rounding accounts for {self._noise[1]:.2g}"
-        return Difference("values", name, detail, size)
-
-
-@dataclass
-class _Suspect:
-    found: Difference
-    expected: Any
-    gap: _Gap | None = None
-
-    def is_explained_by(self, sample: Outcome) -> bool:
-        numbers, expected = _numbers(sample.values.get(self.found.name)), _numbers(self.expected)
-        if numbers is None or expected is None or self.found.name == "random state":
-            return False
-        # A size that depends on data may depend on its rounding.
-        return numbers.shape != expected.shape or (self.gap is not None and self.gap.is_explained_by(numbers))
-
-    def difference(self) -> Difference:
-        return self.gap.describe(self.found.name) if self.gap else self.found

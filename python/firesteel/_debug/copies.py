@@ -37,7 +37,7 @@ class _History(torch.autograd.Function):
 
 
 def copy_arguments(args: Sequence[Any]) -> tuple[list[Any], dict[int, Tensor]]:
-    """Copies that are laid out, share memory and require grad as `args` do.
+    """Copies that are laid out, share memory and require grad as `args` do, as far as one `can_copy`.
 
     Also, by position, the leaf that each copy's gradient arrives at.
     """
@@ -71,7 +71,9 @@ def copy_arguments(args: Sequence[Any]) -> tuple[list[Any], dict[int, Tensor]]:
 
     copies, roots = list(args), {}
     for at, arg in enumerate(args):
-        if isinstance(arg, Tensor):
+        if isinstance(arg, Tensor) and not can_copy([arg]):
+            copies[at] = arg.detach().clone().requires_grad_(arg.requires_grad)
+        elif isinstance(arg, Tensor):
             with torch.inference_mode(arg.is_inference()), torch.enable_grad():
                 copies[at], root = copy(arg)
             if root is not None:

@@ -6,8 +6,8 @@ Nothing is kept or measured for code that is compiled outside `watching`.
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from firesteel import _core
@@ -15,22 +15,13 @@ from firesteel import _core
 _PROGRAMS = ("forward", "backward", "recall")
 
 
+@dataclass(eq=False)
 class Tap:
-    """One loaded program. While it is open, its runs are timed or left to `stand_in`."""
+    """One program, and the stages that led to it."""
 
-    def __init__(self, observer: Observer, role: str, stages: dict[str, _core.Stage], decisions: Any) -> None:
-        self.observer, self.role, self.stages, self.decisions = observer, role, stages, decisions
-
-    @property
-    def is_open(self) -> bool:
-        return self.observer.is_listening(self)
-
-    @property
-    def stand_in(self) -> Callable[..., Any] | None:
-        return self.observer.stand_in(self)
-
-    def ran(self, run: _core.Run) -> None:
-        self.observer.ran(self, run)
+    role: str = "forward"
+    stages: dict[str, _core.Stage] = field(default_factory=dict)
+    decisions: Any = None
 
 
 class Observer:
@@ -38,29 +29,28 @@ class Observer:
 
     def __init__(self) -> None:
         self.taps: list[Tap] = []
-        self.seconds: dict[str, float] = defaultdict(float)
-        self._stages: dict[str, _core.Stage] = {}
-        self._role, self._decisions = "forward", None
+        self._next = Tap()
 
     def made(self, name: str, stage: _core.Stage) -> _core.Stage:
         """The compile goes on with what this returns."""
-        self._stages[name] = stage
+        self._next.stages[name] = stage
         if name in _PROGRAMS:
-            self._role = name
+            self._next.role = name
         return stage
 
     def took(self, stage: str, seconds: float) -> None:
-        self.seconds[stage] += seconds
+        pass
 
     def decided(self, decisions: Any) -> None:
-        self._decisions = decisions
+        self._next.decisions = decisions
 
     def loaded(self) -> Tap:
-        self.taps.append(Tap(self, self._role, self._stages, self._decisions))
-        self._stages, self._decisions = {}, None
+        self.taps.append(self._next)
+        self._next = Tap()
         return self.taps[-1]
 
     def is_listening(self, tap: Tap) -> bool:
+        """Whether its next run is to be timed, or left to `stand_in`."""
         return False
 
     def stand_in(self, tap: Tap) -> Callable[..., Any] | None:

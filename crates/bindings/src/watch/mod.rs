@@ -1,39 +1,32 @@
 //! Shows a compile and its runs to an observer, for `explain` and for verify mode.
 //!
-//! An observer is a `firesteel._observe.watch.Observer`. It belongs to a thread, and sees only what is compiled while it is
+//! An observer is a `firesteel._debug.observer.Observer`. It belongs to a thread, and sees only what is compiled while it is
 //! set: each stage's time and result, and later the backwards and the runs of those programs. Nothing else is kept or
 //! measured, so a compile without one pays for reading a thread-local variable.
 
-mod code;
-mod describe;
-mod layout;
 mod reference;
 mod stage;
 mod stand_in;
 mod tap;
-mod work;
 
 use std::cell::RefCell;
 use std::time::Instant;
 
-use firesteel_autograd::{Backward, Request};
+use firesteel_autograd::{Backward, Decision, Request};
 use firesteel_ir::graph::Graph;
 use firesteel_rewrite::Hidden;
 use pyo3::prelude::*;
 
-use self::stage::{Shown, Stage};
-pub use self::tap::{Tap, time_step, timed_device};
+use self::stage::Shown;
+pub use self::stage::Stage;
+pub use self::tap::{Run, Tap, time_step, timed_device};
 use crate::convert::Raise;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Stage>()?;
-    module.add_class::<tap::Run>()?;
+    module.add_class::<Run>()?;
     module.add_class::<tap::Symbols>()?;
-    module.add_function(wrap_pyfunction!(swap_observer, module)?)?;
-    module.add_function(wrap_pyfunction!(describe::describe_steps, module)?)?;
-    module.add_function(wrap_pyfunction!(describe::describe_decisions, module)?)?;
-    module.add_function(wrap_pyfunction!(code::kernel_code, module)?)?;
-    module.add_function(wrap_pyfunction!(layout::lay_out, module)?)
+    module.add_function(wrap_pyfunction!(swap_observer, module)?)
 }
 
 thread_local! {
@@ -104,10 +97,13 @@ pub fn laid_out(graph: &Graph, hidden: Hidden) -> PyResult<()> {
     notify(|observer| observer.call_method1("made", ("layouts", stage())).map(drop)).map(drop)
 }
 
+#[pyclass(frozen, module = "firesteel._core")]
+pub struct Decisions(pub Vec<Decision>);
+
 /// Shows what the autograd nodes of a compile save and what they compute again.
 pub fn decided<'a>(backwards: impl IntoIterator<Item = &'a Backward>) -> PyResult<()> {
     let decisions = backwards.into_iter().flat_map(|backward| backward.decisions.iter().cloned());
-    notify(|observer| observer.call_method1("decided", (describe::Decisions(decisions.collect()),)).map(drop)).map(drop)
+    notify(|observer| observer.call_method1("decided", (Decisions(decisions.collect()),)).map(drop)).map(drop)
 }
 
 /// Shows a backward as the derivative rules gave it, with the inputs and outputs of the graph that is compiled.

@@ -1,6 +1,7 @@
 //! Runs the early stages on PyTorch's own operators, and hands any stage's results over as a program would.
 
 use cranelift_entity::SecondaryMap;
+use firesteel_debug::report::type_of;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::program::{Program, View};
 use firesteel_ir::trace::{Statement, Tensor, Trace};
@@ -49,13 +50,6 @@ impl<'py> Results<'py> {
         }
         Ok(outputs)
     }
-}
-
-/// The type of the tensor that a view shows.
-pub fn type_of(program: &Program, view: &View) -> TensorType {
-    let ty = program.buffers[view.buffer].clone();
-    let Some(window) = view.window.clone() else { return ty };
-    TensorType { sizes: window.sizes, strides: window.strides, ..ty }
 }
 
 pub fn empty<'py>(py: Python<'py>, ty: &TensorType, bindings: &Bindings) -> PyResult<Object<'py>> {

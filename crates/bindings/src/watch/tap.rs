@@ -1,21 +1,22 @@
 //! The runs of a program that was compiled under an observer: they may be timed, or left to an interpreter.
 
 use std::cell::{Cell, RefCell};
-use std::hash::BuildHasher;
+use std::sync::Arc;
 use std::time::Instant;
 
-use firesteel_ir::program::{Buffer, Program};
+use firesteel_debug::report::{self, TimedStep};
+use firesteel_ir::program::Program;
 use firesteel_ir::{Bindings, Device};
-use firesteel_runtime::{Performer, Watched};
+use firesteel_runtime::Watched;
 use pyo3::prelude::*;
-use rustc_hash::FxBuildHasher;
 
 use super::stand_in::Object;
 use crate::host::TensorRef;
 
 pub struct Tap {
-    /// A `firesteel._observe.watch.Tap`.
-    listener: Py<PyAny>,
+    observer: Py<PyAny>,
+    /// What the observer knows the program by.
+    handle: Py<PyAny>,
     device: Device,
 }
 
@@ -25,35 +26,7 @@ pub struct Symbols(pub Bindings);
 
 /// What one run did.
 #[pyclass(frozen, module = "firesteel._core")]
-pub struct Run {
-    pub bindings: Bindings,
-    pub steps: Vec<TimedStep>,
-    /// Numbers that are equal for tensors in the same memory.
-    #[pyo3(get)]
-    inputs: Vec<usize>,
-    #[pyo3(get)]
-    outputs: Vec<usize>,
-}
-
-pub struct TimedStep {
-    pub performer: Performer,
-    pub buffers: Vec<Buffer>,
-    seconds: f64,
-}
-
-#[pymethods]
-impl Run {
-    /// One for each kernel and library call, in the order that they ran.
-    #[getter]
-    fn seconds(&self) -> Vec<f64> {
-        self.steps.iter().map(|step| step.seconds).collect()
-    }
-
-    fn has_sizes_of(&self, other: &Self) -> bool {
-        let hash = |run: &Self| FxBuildHasher.hash_one(&run.bindings);
-        hash(self) == hash(other) && self.steps.len() == other.steps.len()
-    }
-}
+pub struct Run(pub Arc<report::Run>);
 
 thread_local! {
     static TIMED_DEVICE: Cell<Option<Device>> = const { Cell::new(None) };
@@ -82,12 +55,13 @@ impl Tap {
     pub fn of(program: &Program) -> PyResult<Option<Self>> {
         super::notify(|observer| {
             let device = program.buffers.values().map(|ty| ty.device).find(|&device| device != Device::Cpu);
-            Ok(Self { listener: observer.call_method0("loaded")?.unbind(), device: device.unwrap_or(Device::Cpu) })
+            let handle = observer.call_method0("loaded")?.unbind();
+            Ok(Self { observer: observer.unbind(), handle, device: device.unwrap_or(Device::Cpu) })
         })
     }
 
     pub fn is_open(&self, py: Python<'_>) -> PyResult<bool> {
-        self.listener.bind(py).getattr("is_open")?.is_truthy()
+        self.observer.bind(py).call_method1("is_listening", (&self.handle,))?.is_truthy()
     }
 
     /// `run` runs the program itself.
@@ -98,8 +72,8 @@ impl Tap {
         bindings: &mut Bindings,
         run: impl FnOnce(Vec<Object<'py>>, &mut Bindings) -> PyResult<Vec<Object<'py>>>,
     ) -> PyResult<Vec<Object<'py>>> {
-        let tap = self.listener.bind(py);
-        let stand_in = tap.getattr("stand_in")?;
+        let observer = self.observer.bind(py);
+        let stand_in = observer.call_method1("stand_in", (&self.handle,))?;
         if !stand_in.is_none() {
             let symbols = Bound::new(py, Symbols(bindings.clone()))?;
             let outputs = stand_in.call1((inputs, &symbols))?.extract();
@@ -111,10 +85,8 @@ impl Tap {
         let outputs = run(inputs, bindings);
         TIMED_DEVICE.set(outer_device);
         let (steps, outputs) = (STEPS.replace(outer_steps), outputs?);
-        tap.call_method1(
-            "ran",
-            (Run { bindings: bindings.clone(), steps, inputs: read, outputs: storages(&outputs) },),
-        )?;
+        let run = report::Run { bindings: bindings.clone(), steps, inputs: read, outputs: storages(&outputs) };
+        observer.call_method1("ran", (&self.handle, Run(Arc::new(run))))?;
         Ok(outputs)
     }
 }

@@ -1,6 +1,6 @@
 """`firesteel.explain`: what was compiled, and where the time and the memory of a step go.
 
-A `session` watches compiles and runs, `facts` turns what it saw into plain data, and `report` and `page` present that.
+A `session` tells the extension of compiles and runs, and of the `memory` that eager takes. That makes the `report`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ from torch.fx import GraphModule
 from firesteel import _backend, _compat
 from firesteel._compat import pytree
 from firesteel._debug.copies import can_copy, copy_arguments
-from firesteel._debug.explain.facts import gather
 from firesteel._debug.explain.report import Report
 from firesteel._debug.explain.session import Session
 from firesteel._debug.explain.undo import Undo, keeping_attributes, within_reach
@@ -46,7 +45,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     follow_dynamo()
     original, settings, captures_more = _unwrapped(function)
     undo = Undo()
-    session = Session(undo.note, finds_steps=False)
+    session = Session(undo.note, finds_iterations=False)
     flat, structure = pytree.tree_flatten((args, kwargs))
     reach = within_reach(original, flat)
     dynamic = settings.pop("dynamic", None)
@@ -65,7 +64,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
         compiled = _backend.capturing_more(compiled) if captures_more else compiled
         deadline = None
         for _ in range(1 + _TIMED_STEPS):
-            session.begin_step()
+            session.profile.begin_iteration()
             try:
                 undo.note(reach)
                 with keeping_random_state(reach):
@@ -75,7 +74,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
             if deadline and time.monotonic() > deadline:
                 break
             deadline = deadline or time.monotonic() + _TIMING_SECONDS
-        return Report(gather(session, getattr(original, "__name__", type(original).__name__)))
+        return session.report(str(getattr(original, "__name__", type(original).__name__)))
 
 
 def _unwrapped(function: Any) -> tuple[Any, dict[str, Any], bool]:
@@ -108,7 +107,7 @@ def _step(session: Session, compiled: Callable[..., Any], args: Any, kwargs: Any
     ]
     ends = [end for end in tensors_in(pytree.tree_leaves(leaves)) if end.grad_fn is not None]
     # The function may be a whole step of training, which has had its backward.
-    if not session.steps[-1].has_backward and (roots := _roots(ends, first_node)):
+    if not session.profile.has_backward() and (roots := _roots(ends, first_node)):
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             torch.autograd.grad(ends, roots, random_tangents(ends), allow_unused=True)
 

@@ -1,54 +1,39 @@
-"""A backend that compiles as firesteel does, and keeps what a report needs of each graph and each run."""
+"""A backend that compiles as firesteel does, and tells a profile of each graph and each run."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import pkgutil
+import re
 import time
 import warnings
-from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from firesteel import _backend, _compat, _core
 from firesteel._compile.fallback import FallbackWarning
-from firesteel._debug.explain.memory import EagerMemory, measure_eager
+from firesteel._debug.explain.memory import measure_eager
+from firesteel._debug.explain.report import Report
 from firesteel._debug.observer import Observer, Tap, watching
 from firesteel._debug.trial import held_by
 
-TIMED_STEPS = 12
-"""Later steps run unwatched, but for the first few runs of anything new."""
-_RUNS_OF_NEWCOMERS = 3
-_RUNS_KEPT = 32
+_TERSE_REASONS = {
+    "step_unsupported": "Something in this statement cannot be traced, and Dynamo cannot resume after it",
+    "generic_jump": "Python branches on a tensor's value; torch.where or torch.cond would stay in the graph",
+}
 
 
-@dataclass
-class Step:
-    """The calls of graphs in one step of training or inference, and the runs of their programs."""
+class _ProfiledGraph(Observer):
+    """One of Dynamo's graphs. `facts` are the fields of its report that Dynamo knows."""
 
-    calls: list[CompiledGraph] = field(default_factory=list)
-    runs: list[tuple[Tap, _core.Run]] = field(default_factory=list)
-    has_backward: bool = False
-
-
-class CompiledGraph(Observer):
-    """One of Dynamo's graphs."""
-
-    def __init__(self, session: Session, module: GraphModule) -> None:
+    def __init__(self, profile: _core.Profile, module: GraphModule, facts: dict[str, Any]) -> None:
         super().__init__()
-        self._session, self._module = session, module
-        self._held = list(held_by(module).values())
-        self.code = _compat.code_being_compiled()
-        self.operators = sum(node.op.startswith("call") for node in module.graph.nodes)
-        self.ending = _compat.graph_break_of(module)
-        self.recompiles = session.new_guard_failures(self.code)
-        self.fallback: str | None = None
-        self.eager: EagerMemory | None = None
-        self.runs: dict[Tap, deque[_core.Run]] = defaultdict(lambda: deque(maxlen=_RUNS_KEPT))
+        self._profile, self._module, self._number = profile, module, profile.add_graph(facts)
+        self._programs: dict[Tap, int] = {}
         self._is_new, self._since = True, time.perf_counter()
 
     def made(self, name: str, stage: _core.Stage) -> _core.Stage:
@@ -56,19 +41,28 @@ class CompiledGraph(Observer):
             self.took("record", time.perf_counter() - self._since)
         return super().made(name, stage)
 
+    def took(self, stage: str, seconds: float) -> None:
+        self._profile.took(self._number, stage, seconds)
+
+    def loaded(self) -> Tap:
+        tap = super().loaded()
+        layouts, program = tap.stages["layouts"], tap.stages["program"]
+        self._programs[tap] = self._profile.add_program(self._number, tap.role, layouts, program, tap.decisions)
+        return tap
+
     def is_listening(self, tap: Tap) -> bool:
-        return self._session.is_timing or len(self.runs[tap]) < _RUNS_OF_NEWCOMERS
+        return self._profile.wants_run(self._programs[tap])
 
     def ran(self, tap: Tap, run: _core.Run) -> None:
-        self.runs[tap].append(run)
-        self._session.ran(tap, run)
+        self._profile.ran(self._programs[tap], run)
         self._since = time.perf_counter()
 
-    def call(self, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
-        self._session.calling(self, [*args, *self._held])
-        with self._noting_fallbacks() if self._is_new else contextlib.nullcontext():
-            if self._is_new:
-                self._is_new, self.eager = False, measure_eager(self._module, args)
+    def call(self, compiled: Callable[..., Any], args: Sequence[Any], may_begin_iteration: bool) -> Any:
+        self._profile.calling(self._number, may_begin_iteration)
+        is_new, self._is_new = self._is_new, False
+        with self._noting_fallbacks() if is_new else contextlib.nullcontext():
+            if is_new and (memory := measure_eager(self._module, args)):
+                self._profile.measured_eager(self._number, *memory)
             self._since = time.perf_counter()
             with watching(self):
                 return compiled(*args)
@@ -83,20 +77,19 @@ class CompiledGraph(Observer):
         finally:
             for warning in caught:
                 if warning.category is FallbackWarning:
-                    self.fallback = str(warning.message)
+                    self._profile.fell_back(self._number, str(warning.message))
                 warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
 class Session:
     """The backend itself. A copy of a compiled module shares it, and a saved one gets the ordinary backend."""
 
-    def __init__(self, on_arguments: Callable[[Sequence[Any]], None] | None = None, finds_steps: bool = True) -> None:
-        """`on_arguments` sees those of every call of a graph. Unless it `finds_steps`, call `begin_step`."""
-        self.graphs: list[CompiledGraph] = []
-        self.steps = [Step()]
-        self.dynamo_seconds = 0.0
-        self.is_timing = True
-        self._on_arguments, self._finds_steps = on_arguments, finds_steps
+    def __init__(
+        self, on_arguments: Callable[[Sequence[Any]], None] | None = None, finds_iterations: bool = True
+    ) -> None:
+        """`on_arguments` sees those of every call of a graph. Unless it `finds_iterations`, the caller begins each."""
+        self.profile = _core.Profile()
+        self._on_arguments, self._finds_iterations = on_arguments, finds_iterations
         self._failures_seen: dict[Any, int] = {}
         self._breaks_before = _compat.graph_break_counts()
         self._dynamo_start = time.perf_counter()
@@ -116,7 +109,7 @@ class Session:
         self._dynamo_start = time.perf_counter()
 
     def _dynamo_ends(self, _: Any) -> None:
-        self.dynamo_seconds += time.perf_counter() - self._dynamo_start
+        self.profile.took(None, "dynamo", time.perf_counter() - self._dynamo_start)
 
     def __call__(
         self,
@@ -127,12 +120,19 @@ class Session:
         options: Mapping[str, object] | None = None,
         name: str | None = None,
     ) -> Callable[..., Any]:
-        graph, start = CompiledGraph(self, module), time.perf_counter()
-        self.graphs.append(graph)
+        held = list(held_by(module).values())
+        graph, start = _ProfiledGraph(self.profile, module, self._facts(module)), time.perf_counter()
         with watching(graph):
             compiled = _backend.compile_graph(module, examples, _backend.settings_for(module, mode, options))
         self._dynamo_start += time.perf_counter() - start
-        return lambda *args: graph.call(compiled, args)
+
+        def call(*args: Any) -> Any:
+            if self._on_arguments:
+                self._on_arguments([*args, *held])
+            # A call during a backward is a recomputation.
+            return graph.call(compiled, args, self._finds_iterations and _compat.current_pass() < 0)
+
+        return call
 
     def __deepcopy__(self, memo: object) -> Session:
         return self
@@ -140,42 +140,33 @@ class Session:
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"{_backend.__name__}:backend",)
 
-    def new_guard_failures(self, code: Any) -> list[str]:
+    def _facts(self, module: GraphModule) -> dict[str, Any]:
+        code, ending = _compat.code_being_compiled(), _compat.graph_break_of(module)
         failures = _compat.guard_failures(code)
         seen, self._failures_seen[code] = self._failures_seen.get(code, 0), len(failures)
-        return list(dict.fromkeys(failures[seen:]))
+        return {
+            "function": _function_name(code.co_name) if code else "?",
+            "line": (code.co_filename, code.co_firstlineno) if code else None,
+            "operators": sum(node.op.startswith("call") for node in module.graph.nodes),
+            "graph_break": ending and _graph_break(ending),
+            "recompile_reasons": list(dict.fromkeys(failures[seen:])),
+        }
 
-    def graph_breaks(self) -> list[_compat.GraphBreak]:
-        return _compat.graph_breaks_since(self._breaks_before)
+    def report(self, title: str) -> Report:
+        facts = {
+            "title": title,
+            "versions": {"firesteel": _core.__version__, "torch": str(torch.__version__)},
+            "threads": torch.get_num_threads(),
+            "graph_breaks": list(map(_graph_break, _compat.graph_breaks_since(self._breaks_before))),
+        }
+        return Report(self.profile.report(facts))
 
-    def begin_step(self) -> None:
-        self.is_timing = len(self.steps) < TIMED_STEPS
-        if self.is_timing and self.steps[-1].calls:
-            self.steps.append(Step())
 
-    def calling(self, graph: CompiledGraph, args: Sequence[Any]) -> None:
-        if self._on_arguments:
-            self._on_arguments(args)
-        if self._finds_steps and self.is_timing and self._begins_step(graph):
-            self.begin_step()
-        if self.is_timing:
-            self.steps[-1].calls.append(graph)
+def _graph_break(found: _compat.GraphBreak) -> dict[str, Any]:
+    reason = found.reason.strip()
+    return {"reason": _TERSE_REASONS.get(reason.partition(" ")[0], reason), "line": found.line}
 
-    def _begins_step(self, graph: CompiledGraph) -> bool:
-        """A graph that comes again does, unless it may be a layer that a step of training uses twice or recomputes."""
-        step, trains = self.steps[-1], any(step.has_backward for step in self.steps)
-        return graph in step.calls and (step.has_backward or not trains) and _compat.current_pass() < 0
 
-    def ran(self, tap: Tap, run: _core.Run) -> None:
-        if self.is_timing:
-            self.steps[-1].runs.append((tap, run))
-            self.steps[-1].has_backward |= tap.role == "backward"
-
-    def typical_step(self) -> Step:
-        """The last of those with the commonest calls, and one with a backward if there is any.
-
-        A step that was found may have taken in what followed it, such as an evaluation.
-        """
-        steps = [step for step in self.steps if step.has_backward] or self.steps
-        counts = Counter(tuple(step.calls) for step in steps)
-        return max(reversed(steps), key=lambda step: counts[tuple(step.calls)])
+def _function_name(name: str) -> str:
+    """Dynamo makes a function of its own from what follows a graph break."""
+    return re.sub(r"^(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)*_at_(\d+)$", r"\1 from line \2", name)

@@ -1,15 +1,15 @@
-"""Finds the first stage of the compiler whose output disagrees with eager.
+"""Runs a case with the output of one stage interpreted in place of every program, for `_core.blame` to judge.
 
-The case is compiled once more and called again and again. Each time, the output of a later stage is interpreted in
-place of every program: graphs on PyTorch's operators, and primitives and kernels on the reference interpreters.
+Traces and graphs run on PyTorch's operators, and primitives and kernels on the reference interpreters.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
+from torch import Tensor
 
 from firesteel import _core
 from firesteel._compile.split import needs_split
@@ -22,107 +22,61 @@ from firesteel._record.block import Block
 MOST_ELEMENTS = 20_000_000
 """The reference interpreters compute a few million elements a second."""
 
-DUTIES = {
-    "record": "records the ATen operators",
-    "functionalize": "removes views and writes",
-    "simplify": "merges equal work",
-    "differentiate": "applies the derivative rules and chooses what to save",
-    "layout": "chooses memory layouts",
-    "lower": "turns operators into primitives",
-    "fuse": "forms kernels",
-    "plan": "lets results share buffers",
-    "emit": "generates machine code and runs it, beside the matrix routines",
-}
-
-
-class _Level(NamedTuple):
-    stage: str
-    forward: str
-    backward: str | None
-    """`None` where gradients are not compared yet."""
-
-
-_LEVELS = [
-    _Level("functionalize", "pure graph", None),
-    _Level("simplify", "forward", None),
-    _Level("differentiate", "forward", "derivatives"),
-    _Level("simplify", "forward", "backward"),
-    _Level("layout", "layouts", "layouts"),
-    _Level("lower", "primitives", "primitives"),
-    _Level("fuse", "fused", "fused"),
-    _Level("plan", "program", "program"),
-]
-
 
 class _Interpreter(Observer):
     def __init__(self) -> None:
         super().__init__()
-        self.level: _Level | None = None
+        self.forward: str | None = None
+        self.backward: str | None = None
+        """The names of the stages that stand in for programs."""
         self.failure: Exception | None = None
 
     def is_listening(self, tap: Tap) -> bool:
-        return self.level is not None
+        return self.forward is not None
 
     def stand_in(self, tap: Tap) -> Callable[..., Any]:
-        def interpret(inputs: list[torch.Tensor], symbols: _core.Symbols) -> list[torch.Tensor]:
-            before = Ambient.now()
-            try:
-                before._replace(grad_enabled=False).without_autocast().install()
-                plain = [tensor.detach() if tensor is not None else None for tensor in inputs]
-                return self._stage(tap).stand_in(tap.stages["program"], plain, symbols)
-            except Exception as error:
-                self.failure = error
-                raise
-            finally:
-                before.install()
+        return functools.partial(self.run, self._interpret, tap)
 
-        return interpret
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls `function` without autograd and autocast, and notes what it raises."""
+        before = Ambient.now()
+        try:
+            before._replace(grad_enabled=False).without_autocast().install()
+            return function(*args)
+        except Exception as error:
+            self.failure = error
+            raise
+        finally:
+            before.install()
 
-    def _stage(self, tap: Tap) -> _core.Stage:
-        assert self.level is not None
-        name = self.level.forward if tap.role == "forward" else self.level.backward
-        primitives = tap.stages["primitives"]
+    def _interpret(self, tap: Tap, inputs: list[Tensor | None], symbols: _core.Symbols) -> list[Tensor]:
+        name, primitives = self.forward if tap.role == "forward" else self.backward, tap.stages["primitives"]
         if name in ("primitives", "fused", "program") and primitives.elements() > MOST_ELEMENTS:
             raise NotImplementedError("the tensors are too large to interpret")
-        return primitives.fused() if name == "fused" else tap.stages.get(name or "") or tap.stages[tap.role]
+        stage = primitives.fused() if name == "fused" else tap.stages.get(name or "") or tap.stages[tap.role]
+        plain = [tensor.detach() if tensor is not None else None for tensor in inputs]
+        return stage.stand_in(tap.stages["program"], plain, symbols)
 
 
-def blame(case: Case, compile: Callable[[Case], Callable[..., Any]], raises: bool) -> list[str]:
-    """The guilty stage, after those just before it whose output could not be interpreted.
-
-    With `raises`, the difference is an exception, so a stage that raises is guilty.
-    """
-    interpreter, suspects = _Interpreter(), ["record"]
+def blame(case: Case, compile: Callable[[Case], Callable[..., Any]], raises: bool) -> tuple[str, str]:
+    """The guilty stage, or all that may be, and a clause on it. With `raises`, the difference is an exception."""
+    interpreter = _Interpreter()
     expected = {backward: case.eager(backward) for backward in (False, True)}
 
-    def disagrees(function: Callable[..., Any], backward: bool) -> bool | None:
-        interpreter.failure = None
-        actual = attempt(function, case.args, backward=backward)
-        # Only its memory differs from the level before, so a plan has no excuse for failing where that one ran.
-        may_fail = raises or (interpreter.level is _LEVELS[-1] and not suspects)
-        if isinstance(interpreter.failure, NotImplementedError) or (interpreter.failure and not may_fail):
-            return None
-        return case.difference(actual, expected[backward], backward) is not None
+    def run_trace(*args: Any) -> Any:
+        return interpreter.run(interpreter.taps[0].stages["trace"].call, args)
 
-    def replay(*args: Any) -> Any:
-        try:
-            if len(interpreter.taps) == 0 or needs_split(Block.of(case.module)):
-                raise NotImplementedError("the graph has no one trace")
-            Ambient.now()._replace(grad_enabled=False).without_autocast().install()
-            return interpreter.taps[0].stages["trace"].call(list(args))
-        except Exception as error:
-            interpreter.failure = error
-            raise
+    def differs(forward: str, backward: str | None, must_run: bool) -> bool | None:
+        forwards = sum(tap.role == "forward" for tap in interpreter.taps)
+        if forward == "trace" and (forwards != 1 or needs_split(Block.of(case.module))):
+            return None
+        interpreter.forward, interpreter.backward, interpreter.failure = forward, backward, None
+        actual = attempt(run_trace if forward == "trace" else compiled, case.args, backward=bool(backward))
+        if isinstance(interpreter.failure, NotImplementedError) or (interpreter.failure and not must_run):
+            return None
+        return case.difference(actual, expected[bool(backward)], bool(backward)) is not None
 
     with watching(interpreter):
         compiled = compile(case)
         attempt(compiled, case.args)
-        verdict = disagrees(replay, False) if sum(tap.role == "forward" for tap in interpreter.taps) == 1 else None
-        suspects = [] if verdict is False else suspects
-        for level in _LEVELS:
-            if verdict:
-                break
-            interpreter.level = level
-            verdict = disagrees(compiled, level.backward is not None)
-            suspects = [] if verdict is False else [*suspects, level.stage]
-    return list(dict.fromkeys(suspects if verdict else [*suspects, "emit"]))
+        return _core.blame(differs, raises)

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from firesteel._debug.case import Case, copy_module, line_of, operator_name, picks_result
+from firesteel._debug.case import Case, copy_module, is_stateful, line_of, operator_name, picks_result
 from firesteel._debug.compare import Difference
 from firesteel._debug.shrink import shrink
 from firesteel._debug.trial import attempt
-from firesteel._debug.verify.blame import DUTIES, blame
+from firesteel._debug.verify.blame import blame
 from firesteel._debug.verify.script import drawn, script
 from firesteel._generators import keeping_random_state
 from firesteel._options import Options
@@ -27,6 +27,7 @@ from firesteel._progress import showing_progress
 Compiler = Callable[[GraphModule, Sequence[Any], Options], Callable[..., Any]]
 
 _MOST_LISTED = 10
+_SHRINKING_SECONDS = 120.0
 
 
 class VerificationError(RuntimeError):
@@ -65,6 +66,13 @@ class _Reproduction:
         found = case.difference(attempt(compiled, case.args), expected, pairs=1)
         return found if found and found.kind == self._found.kind else None
 
+    def shrunk(self, case: Case) -> Case:
+        inlined = Case(copy_module(case.module, inline=True), case.args)
+        if len(inlined.operators) != len(case.operators) and self.difference(inlined):
+            case = inlined
+        settings = list(filter(is_stateful, case.module.graph.nodes))
+        return shrink(case, self.difference, case.operators, settings, seconds=_SHRINKING_SECONDS)
+
 
 def diagnose(case: Case, found: Difference, compiler: Compiler, options: Options) -> VerificationError:
     error = VerificationError()
@@ -77,12 +85,12 @@ def diagnose(case: Case, found: Difference, compiler: Compiler, options: Options
         if reproduction is None:
             lines.append("  A fresh compile of the graph agrees with eager, so it could not be shrunk or blamed.")
         else:
-            case = shrink(case, lambda candidate: reproduction.difference(candidate) is not None)
+            case = reproduction.shrunk(case)
             random = Case(case.module, drawn(case.args))
             if is_drawn := reproduction.difference(random) is not None:
                 case = random
             found = reproduction.difference(case) or found
-            lines += _accuse(error, case, found, blame(case, reproduction.compile, found.kind == "error"))
+            lines += _accuse(error, case, found, *blame(case, reproduction.compile, found.kind == "error"))
     error.operators = len(case.operators)
     settings: dict[str, Any] = {"dynamic": reproduction is None or reproduction.dynamic}
     settings["options"] = {
@@ -99,10 +107,9 @@ def diagnose(case: Case, found: Difference, compiler: Compiler, options: Options
     return error
 
 
-def _accuse(error: VerificationError, case: Case, found: Difference, stages: list[str]) -> list[str]:
-    error.stage = " or ".join(stages)
-    reason = f"which {DUTIES[stages[0]]}" if len(stages) == 1 else "whose outputs could not all be interpreted"
-    lines = [f"  stage:    {error.stage}, {reason}"]
+def _accuse(error: VerificationError, case: Case, found: Difference, stage: str, duty: str) -> list[str]:
+    error.stage = stage
+    lines = [f"  stage:    {stage}, {duty}"]
     if culprit := _culprit(case, found):
         error.operator, error.line = operator_name(culprit), line_of(culprit)
         lines += [f"  operator: {error.operator}", f"  line:     {error.line}"]

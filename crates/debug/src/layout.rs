@@ -1,4 +1,4 @@
-//! Places the boxes of a report's graph in a narrow column, in about the order that they run.
+//! Places the boxes of a graph in a narrow column, in about the order that they run.
 //!
 //! Dagre puts the boxes in rows, and orders each row and the edges that pass it so that few edges cross. Its picture
 //! of a deep network drifts sideways, so each row is then closed up and centred.
@@ -8,13 +8,9 @@ use std::ops::Range;
 
 use dagre::graph::{Graph, GraphOptions};
 use dagre::{EdgeLabel, NodeLabel};
-use pyo3::exceptions::PyValueError;
-use pyo3::prelude::*;
 
-use crate::convert::catch_panic;
-
-type Point = (f64, f64);
-type Route = Option<Vec<Point>>;
+pub type Point = (f64, f64);
+pub type Route = Option<Vec<Point>>;
 
 /// Dagre's time grows faster than the graph, so it gets this many consecutive boxes at once.
 const BAND: usize = 96;
@@ -32,11 +28,8 @@ enum Item {
 
 /// Takes the width and height of each box, and edges that lead to later boxes. Gives the top left corner of each box,
 /// and for each edge the points where it enters and leaves the rows that it passes, or `None` if it has no route.
-#[pyfunction]
-pub fn lay_out(boxes: Vec<Point>, edges: Vec<(usize, usize)>) -> PyResult<(Vec<Point>, Vec<Route>)> {
-    if edges.iter().any(|&(from, to)| from >= to || to >= boxes.len()) {
-        return Err(PyValueError::new_err("every edge must lead from a box to a later one"));
-    }
+pub fn lay_out(boxes: &[Point], edges: &[(usize, usize)]) -> (Vec<Point>, Vec<Route>) {
+    assert!(edges.iter().all(|&(from, to)| from < to && to < boxes.len()), "an edge leads to no later box");
     let (mut routed, mut routes) = (vec![Vec::new(); boxes.len().div_ceil(BAND)], vec![None; edges.len()]);
     for (at, &(from, to)) in edges.iter().enumerate() {
         if from / BAND == to / BAND && to - from <= LONGEST_ROUTE {
@@ -44,26 +37,23 @@ pub fn lay_out(boxes: Vec<Point>, edges: Vec<(usize, usize)>) -> PyResult<(Vec<P
             routes[at] = Some(Vec::new());
         }
     }
-    catch_panic(|| {
-        let size = |item: &Item| if let Item::Box(at) = *item { boxes[at] } else { (0.0, 0.0) };
-        let band = |(band, routed): (usize, &Vec<usize>)| {
-            rows(band * BAND..boxes.len().min((band + 1) * BAND), &edges, routed)
-        };
-        let (mut corners, mut top) = (vec![(0.0, 0.0); boxes.len()], 0.0);
-        for row in routed.iter().enumerate().flat_map(band) {
-            let height = row.iter().map(|item| size(item).1).fold(0.0, f64::max);
-            let mut left = -(row.iter().map(|item| size(item).0 + GAP).sum::<f64>() - GAP) / 2.0;
-            for item in &row {
-                match *item {
-                    Item::Box(at) => corners[at] = (left, top),
-                    Item::Edge(at) => routes[at].get_or_insert_default().extend([(left, top), (left, top + height)]),
-                }
-                left += size(item).0 + GAP;
+    let size = |item: &Item| if let Item::Box(at) = *item { boxes[at] } else { (0.0, 0.0) };
+    let band =
+        |(band, routed): (usize, &Vec<usize>)| rows(band * BAND..boxes.len().min((band + 1) * BAND), edges, routed);
+    let (mut corners, mut top) = (vec![(0.0, 0.0); boxes.len()], 0.0);
+    for row in routed.iter().enumerate().flat_map(band) {
+        let height = row.iter().map(|item| size(item).1).fold(0.0, f64::max);
+        let mut left = -(row.iter().map(|item| size(item).0 + GAP).sum::<f64>() - GAP) / 2.0;
+        for item in &row {
+            match *item {
+                Item::Box(at) => corners[at] = (left, top),
+                Item::Edge(at) => routes[at].get_or_insert_default().extend([(left, top), (left, top + height)]),
             }
-            top += height + ROW_GAP;
+            left += size(item).0 + GAP;
         }
-        Ok((corners, routes))
-    })
+        top += height + ROW_GAP;
+    }
+    (corners, routes)
 }
 
 /// The rows of some boxes from the top down, each from left to right.

@@ -3,13 +3,20 @@
 use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Int, Kernel, Op, Variation, Write};
 use firesteel_ir::program::{Launch, Param, Program, View};
 use firesteel_ir::{Bindings, Call, ElementOp, Size, TensorType};
-
-use super::stand_in::type_of;
+use firesteel_ops::{Workload, facts};
 
 pub struct Work {
     pub bytes: i64,
     /// `None` for a library call that we have no formula for.
     pub flops: Option<i64>,
+    pub is_matmul: bool,
+}
+
+/// The type of the tensor that a view shows.
+pub fn type_of(program: &Program, view: &View) -> TensorType {
+    let ty = program.buffers[view.buffer].clone();
+    let Some(window) = view.window.clone() else { return ty };
+    TensorType { sizes: window.sizes, strides: window.strides, ..ty }
 }
 
 pub fn number(size: &Size, bindings: &Bindings) -> i64 {
@@ -69,6 +76,7 @@ pub fn of_kernel(program: &Program, launch: &Launch, bindings: &Bindings) -> Wor
     Work {
         bytes: traffic(kernel.loads().collect()) + traffic(kernel.stores().map(|(address, _)| address).collect()),
         flops: Some(operations.chain(folds).sum()),
+        is_matmul: false,
     }
 }
 
@@ -82,5 +90,9 @@ pub fn of_call(program: &Program, call: &Call<View>, bindings: &Bindings) -> Wor
     let views = call.operands().into_iter().chain(call.tensor_results());
     let bytes = views.map(|view| bytes(&type_of(program, view), bindings)).sum();
     let multiplications = firesteel_ops::multiplications(call, |view| numbers(&type_of(program, view).sizes, bindings));
-    Work { bytes, flops: multiplications.map(|count| count.saturating_mul(2)) }
+    Work {
+        bytes,
+        flops: multiplications.map(|count| count.saturating_mul(2)),
+        is_matmul: facts(call.op).workload == Workload::Matmul,
+    }
 }
