@@ -5,6 +5,9 @@
 
 use firesteel_ir::{Arg, DType, Device, Scalar, Size, TensorType};
 
+/// One entry for each result of an operator, or for each tensor that a rule differentiates. `None` is an absent one.
+pub type Slots<T> = Vec<Option<T>>;
+
 pub struct Args<T>(pub Vec<Arg<T>>);
 
 /// Declines unless `condition` holds.

@@ -2,10 +2,6 @@
 //!
 //! The defaults assume the least, and hold for any operator that has no entry.
 
-use firesteel_ir::OpId;
-
-use crate::table::{Operator, find};
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Facts {
     pub aliasing: Aliasing,
@@ -102,71 +98,8 @@ pub enum Refusal {
     Nothing,
 }
 
-pub fn facts(op: OpId) -> Facts {
-    let Some(operator) = find(op) else { return Facts::default() };
-    let exception = operator.exceptions.iter().find(|(other, _)| *other == op);
-    exception.map_or(operator.facts, |&(_, aliasing)| Facts { aliasing, ..operator.facts })
-}
-
 impl Facts {
     pub fn shares_memory(&self) -> bool {
         self.aliasing != Aliasing::Fresh
-    }
-}
-
-impl Operator {
-    pub fn aliasing(&mut self, aliasing: Aliasing) -> &mut Self {
-        self.facts.aliasing = aliasing;
-        self
-    }
-
-    /// One of the entry's names gives the same values as the others, but shares memory in another way.
-    pub fn except(&mut self, op: OpId, aliasing: Aliasing) -> &mut Self {
-        self.exceptions.push((op, aliasing));
-        self
-    }
-
-    pub fn linear(&mut self, linearity: Linearity) -> &mut Self {
-        self.facts.linearity = linearity;
-        self
-    }
-
-    pub fn workload(&mut self, workload: Workload) -> &mut Self {
-        self.facts.workload = workload;
-        self
-    }
-
-    pub fn placement(&mut self, placement: Placement) -> &mut Self {
-        self.facts.placement = placement;
-        self
-    }
-
-    pub fn capture(&mut self, capture: Capture) -> &mut Self {
-        self.facts.capture = capture;
-        self
-    }
-
-    pub fn capturable(&mut self) -> &mut Self {
-        self.capture(Capture::Safe)
-    }
-
-    pub fn refuses(&mut self, refusal: Refusal) -> &mut Self {
-        self.facts.refusal = refusal;
-        self
-    }
-
-    pub fn random(&mut self) -> &mut Self {
-        self.facts.is_random = true;
-        self
-    }
-
-    pub fn takes_template(&mut self) -> &mut Self {
-        self.facts.takes_template = true;
-        self
-    }
-
-    pub fn stops_gradient(&mut self) -> &mut Self {
-        self.facts.stops_gradient = true;
-        self
     }
 }

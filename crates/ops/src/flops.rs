@@ -2,7 +2,8 @@
 
 use firesteel_ir::{Arg, Call};
 
-use crate::facts::{Workload, facts};
+use crate::facts::Workload;
+use crate::table::facts;
 
 /// `None` for any other operator. Attention counts in full even if it is causal, as is usual.
 pub fn multiplications<T>(call: &Call<T>, sizes_of: impl Fn(&T) -> Vec<i64>) -> Option<i64> {

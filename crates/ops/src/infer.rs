@@ -6,10 +6,11 @@ use firesteel_ir::{
     Arg, BrokenIr, Call, CompileError, DType, Effect, OpId, Outcome, SourceLoc, TensorType, contiguous_strides, ensure,
 };
 
-use crate::args::{Args, may_match, require};
+use crate::args::{Args, Slots, may_match, require};
+use crate::entry::Kind;
 use crate::lower::lower_natively;
 use crate::site::Known;
-use crate::table::{Kind, Slots, find};
+use crate::table::find;
 
 /// What running a node takes. Instructions are counted for each element, in the unit of `ElementOp::cost`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

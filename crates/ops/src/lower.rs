@@ -9,10 +9,11 @@ use firesteel_ir::{
 };
 use firesteel_target::Target;
 
-use crate::args::{Args, Typed, may_match, require};
+use crate::args::{Args, Slots, Typed, may_match, require};
+use crate::entry::Kind;
 use crate::expr::Expr;
 use crate::site::{Known, Site};
-use crate::table::{Kind, Slots, copying_form, find};
+use crate::table::{copying_form, find};
 
 /// A node that no rule of the table has lowered.
 pub struct Declined<'a> {

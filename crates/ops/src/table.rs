@@ -2,69 +2,22 @@
 
 use std::sync::LazyLock;
 
-use firesteel_ir::{OpId, TensorType};
-use rustc_hash::FxHashMap;
+use firesteel_ir::OpId;
 
-use crate::args::Args;
-use crate::derive::Backward;
-use crate::expr::Expr;
-use crate::facts::{Aliasing, Facts};
+use crate::entry::{Kind, Operator, Table};
+use crate::facts::Facts;
 use crate::families;
-use crate::site::Site;
-use crate::var::Var;
-
-/// One entry for each result of an operator, or for each tensor that a rule differentiates. `None` is an absent one.
-pub type Slots<T> = Vec<Option<T>>;
-
-type Lowering = dyn for<'a> Fn(&Site<'a>) -> Option<Slots<Expr<'a>>> + Send + Sync;
-type TypeRule = dyn Fn(&Args<&TensorType>) -> Option<Slots<TensorType>> + Send + Sync;
-type GradientRule = dyn for<'a> Fn(&Backward<'a>) -> Option<Slots<Var<'a>>> + Send + Sync;
-
-#[derive(Default)]
-pub(crate) struct Operator {
-    pub lowering: Option<Box<Lowering>>,
-    /// Asked before the lowering is. If it answers, the call cannot fail.
-    pub types: Option<Box<TypeRule>>,
-    /// Each rule with the positions of the arguments that it differentiates.
-    pub gradients: Vec<(Vec<usize>, Box<GradientRule>)>,
-    pub kind: Kind,
-    pub facts: Facts,
-    /// Those of its names that do not have the aliasing of `facts`.
-    pub exceptions: Vec<(OpId, Aliasing)>,
-    /// For a view, the operator that gives the same values in fresh memory.
-    pub copying: Option<OpId>,
-    /// Its types and derivative are the same for any dtype, foreign ones included.
-    pub any_dtype: bool,
-    /// Eager's results are contiguous, however its operands are laid out.
-    pub contiguous: bool,
-    /// Its rule serves only the calls that the compiler makes. For the user's own, eager's formula gives something else.
-    pub differs_from_eager: bool,
-}
-
-#[derive(Default, PartialEq)]
-pub(crate) enum Kind {
-    #[default]
-    Plain,
-    /// Eager's results share the memory of the first operand.
-    View,
-    /// The results are the leading operands themselves, of whatever type.
-    Identity,
-    /// A library call that cannot fail once recorded, and whose result types only the recording knows.
-    Library,
-    /// The named operator, applied to each position of the lists among the arguments.
-    ForEach(OpId),
-}
-
-#[derive(Default)]
-pub(crate) struct Table {
-    operators: Vec<Operator>,
-    by_id: FxHashMap<OpId, usize>,
-}
 
 static TABLE: LazyLock<Table> = LazyLock::new(families::all);
 
 pub(crate) fn find(op: OpId) -> Option<&'static Operator> {
     TABLE.by_id.get(&op).map(|&at| &TABLE.operators[at])
+}
+
+pub fn facts(op: OpId) -> Facts {
+    let Some(operator) = find(op) else { return Facts::default() };
+    let exception = operator.exceptions.iter().find(|(other, _)| *other == op);
+    exception.map_or(operator.facts, |&(_, aliasing)| Facts { aliasing, ..operator.facts })
 }
 
 /// The operator by which the library returns the results of `op` in fresh memory, if that is another.
@@ -86,123 +39,4 @@ pub fn lowered_operators() -> impl Iterator<Item = OpId> {
     let lowers = |op: &Operator| op.lowering.is_some() || matches!(op.kind, Kind::Identity | Kind::ForEach(_));
     let entries = TABLE.by_id.iter().filter(move |&(op, &at)| op.is_aten() && lowers(&TABLE.operators[at]));
     entries.map(|(&op, _)| op)
-}
-
-/// Several overloads of one operator of ATen's: `overloads!(add: Tensor, Scalar)`.
-macro_rules! overloads {
-    ($name:ident: $($overload:ident),*) => {
-        [$(firesteel_ir::aten::$name::$overload),*]
-    };
-}
-pub(crate) use overloads;
-
-impl Table {
-    /// Adds one entry, for one operator or for several that have the same rules.
-    pub fn op(&mut self, ops: impl AsRef<[OpId]>) -> &mut Operator {
-        for &op in ops.as_ref() {
-            let earlier = self.by_id.insert(op, self.operators.len());
-            debug_assert!(earlier.is_none(), "{op} is defined twice");
-        }
-        self.operators.push_mut(Operator::default())
-    }
-
-    /// Adds a view, or several that are synonyms, with the `_copy` form.
-    pub fn view(&mut self, views: impl AsRef<[OpId]>, copying: OpId) -> &mut Operator {
-        let operator = self.op([views.as_ref(), &[copying]].concat());
-        operator.copying = Some(copying);
-        operator.kind(Kind::View).any_dtype().aliasing(Aliasing::View).except(copying, Aliasing::Fresh)
-    }
-}
-
-impl Operator {
-    pub fn kind(&mut self, kind: Kind) -> &mut Self {
-        self.kind = kind;
-        self
-    }
-
-    pub fn any_dtype(&mut self) -> &mut Self {
-        self.any_dtype = true;
-        self
-    }
-
-    pub fn differs_from_eager(&mut self) -> &mut Self {
-        self.differs_from_eager = true;
-        self
-    }
-
-    pub fn contiguous(&mut self) -> &mut Self {
-        self.contiguous = true;
-        self
-    }
-
-    pub fn lower(&mut self, rule: impl for<'a> Fn(&Site<'a>) -> Option<Expr<'a>> + Send + Sync + 'static) -> &mut Self {
-        self.lower_all(move |c| Some(vec![Some(rule(c)?)]))
-    }
-
-    pub fn lower_all(
-        &mut self,
-        rule: impl for<'a> Fn(&Site<'a>) -> Option<Slots<Expr<'a>>> + Send + Sync + 'static,
-    ) -> &mut Self {
-        self.lowering = Some(Box::new(rule));
-        self
-    }
-
-    pub fn typed(
-        &mut self,
-        rule: impl Fn(&Args<&TensorType>) -> Option<TensorType> + Send + Sync + 'static,
-    ) -> &mut Self {
-        self.typed_all(move |args| Some(vec![Some(rule(args)?)]))
-    }
-
-    pub fn typed_all(
-        &mut self,
-        rule: impl Fn(&Args<&TensorType>) -> Option<Slots<TensorType>> + Send + Sync + 'static,
-    ) -> &mut Self {
-        self.types = Some(Box::new(rule));
-        self
-    }
-
-    /// The gradient of argument `arg`, given that of the first result. It is then summed, expanded and converted to
-    /// the argument's type, as eager's engine does.
-    pub fn grad(
-        &mut self,
-        arg: usize,
-        rule: impl for<'a> Fn(&Backward<'a>, Var<'a>) -> Option<Var<'a>> + Send + Sync + 'static,
-    ) -> &mut Self {
-        self.grads(&[arg], move |d, g| Some(vec![Some(rule(d, g)?)]))
-    }
-
-    /// The gradients of several arguments at once: one slot for each, or for each item of one that is a list.
-    pub fn grads(
-        &mut self,
-        args: &[usize],
-        rule: impl for<'a> Fn(&Backward<'a>, Var<'a>) -> Option<Slots<Var<'a>>> + Send + Sync + 'static,
-    ) -> &mut Self {
-        self.grads_from_all(args, move |d| d.tangent(0).map_or(Some(Vec::new()), |g| rule(d, g)))
-    }
-
-    /// As [`Self::grads`], for an operator with more than one differentiable result.
-    pub fn grads_from_all(
-        &mut self,
-        args: &[usize],
-        rule: impl for<'a> Fn(&Backward<'a>) -> Option<Slots<Var<'a>>> + Send + Sync + 'static,
-    ) -> &mut Self {
-        self.gradients.push((args.to_vec(), Box::new(rule)));
-        self
-    }
-
-    /// The gradient of `arg` is that of the result.
-    pub fn passes(&mut self, arg: usize) -> &mut Self {
-        self.grad(arg, |_, g| Some(g))
-    }
-
-    /// The gradient of `arg` is zeros, which is not the same as none.
-    pub fn flat(&mut self, arg: usize) -> &mut Self {
-        self.grad(arg, move |d, _| Some(d.tensor(arg)?.zeros()))
-    }
-
-    /// These arguments get no gradient.
-    pub fn constant(&mut self, args: &[usize]) -> &mut Self {
-        self.grads_from_all(args, |_| Some(Vec::new()))
-    }
 }

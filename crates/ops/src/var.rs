@@ -9,11 +9,13 @@ use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Sub};
 use firesteel_ir::graph::{Graph, Value};
 use firesteel_ir::{Arg, Call, CompileError, DType, Device, OpId, Scalar, Size, SourceLoc, TensorType, aten};
 
-use crate::args::Typed;
-use crate::infer::emit;
-use crate::table::{Slots, overloads};
+use crate::args::{Slots, Typed};
+
+/// Appends a call and gives its results. It asks the table for their types, so the table's own rules are handed it.
+type Emit = fn(&mut Graph, OpId, Vec<Arg<Value>>, SourceLoc) -> Result<Slots<Value>, CompileError>;
 
 pub(crate) struct Emitter {
+    emit: Emit,
     graph: RefCell<Graph>,
     loc: SourceLoc,
     failure: RefCell<Option<CompileError>>,
@@ -21,9 +23,14 @@ pub(crate) struct Emitter {
 
 impl Emitter {
     /// Lets `formula` append to `graph`, and gives its first failure if it had one.
-    pub fn run<T>(graph: &mut Graph, loc: &SourceLoc, formula: impl FnOnce(&Self) -> T) -> Result<T, CompileError> {
+    pub fn run<T>(
+        graph: &mut Graph,
+        emit: Emit,
+        loc: &SourceLoc,
+        formula: impl FnOnce(&Self) -> T,
+    ) -> Result<T, CompileError> {
         let emitter =
-            Self { graph: RefCell::new(std::mem::take(graph)), loc: loc.clone(), failure: RefCell::default() };
+            Self { emit, graph: RefCell::new(std::mem::take(graph)), loc: loc.clone(), failure: RefCell::default() };
         let result = formula(&emitter);
         *graph = emitter.graph.into_inner();
         emitter.failure.into_inner().map_or(Ok(result), Err)
@@ -55,6 +62,14 @@ macro_rules! args {
     };
 }
 pub(crate) use args;
+
+/// Several overloads of one operator of ATen's: `overloads!(add: Tensor, Scalar)`.
+macro_rules! overloads {
+    ($name:ident: $($overload:ident),*) => {
+        [$(firesteel_ir::aten::$name::$overload),*]
+    };
+}
+pub(crate) use overloads;
 
 macro_rules! into_arg {
     ($($Type:ty => $convert:expr),* $(,)?) => {
@@ -99,7 +114,7 @@ fn values(args: &[Arg<Var>]) -> Vec<Arg<Value>> {
 impl<'a> Var<'a> {
     /// Calls `op`. This value is not among the arguments: it only names the graph.
     pub fn emit_all(self, op: OpId, args: Arguments<'a>) -> Slots<Self> {
-        let Emitter { graph, loc, failure } = self.emitter;
+        let Emitter { emit, graph, loc, failure } = self.emitter;
         match emit(&mut graph.borrow_mut(), op, values(&args), loc.clone()) {
             Ok(results) => results.into_iter().map(|result| Some(Self { value: result?, ..self })).collect(),
             Err(error) => {

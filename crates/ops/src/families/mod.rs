@@ -29,7 +29,7 @@ mod vectors;
 mod views;
 mod windows;
 
-use crate::table::Table;
+use crate::entry::Table;
 
 /// What every family's rules are written with.
 mod prelude {
@@ -38,14 +38,14 @@ mod prelude {
         prims,
     };
 
-    pub(super) use crate::args::{Args, Typed, may_broadcast, may_match, replaced, require, without, wrap_dim};
-    pub(super) use crate::derive::Backward;
+    pub(super) use crate::args::{Args, Slots, Typed, may_broadcast, may_match, replaced, require, without, wrap_dim};
+    pub(super) use crate::backward::Backward;
+    pub(super) use crate::entry::{Kind, Operator, Table};
     pub(super) use crate::expr::Expr;
     pub(super) use crate::facts::{Aliasing, Capture, Linearity, Placement, Refusal, Workload};
     pub(super) use crate::site::Domain::{self, Any, Bits, Floats, Integers, Numbers, ToFloat};
     pub(super) use crate::site::Site;
-    pub(super) use crate::table::{Kind, Operator, Slots, Table, overloads};
-    pub(super) use crate::var::{Var, args};
+    pub(super) use crate::var::{Var, args, overloads};
 }
 
 pub(crate) fn all() -> Table {
