@@ -34,7 +34,7 @@ fn may_fail(call: &Call<Value>) -> bool {
     match call.effect {
         Effect::Pure => false,
         Effect::Checked => true,
-        Effect::Ordered => match facts(call.op).refusal {
+        Effect::Ordered | Effect::Async => match facts(call.op).refusal {
             Refusal::Anything => true,
             Refusal::BadRate => !call.args.iter().all(is_sound),
             Refusal::Nothing => false,

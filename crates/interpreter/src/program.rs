@@ -1,8 +1,9 @@
 //! Runs a [`Program`] on real bytes, with fresh memory poisoned and every access checked.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View};
+use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, Stream, View};
 use firesteel_ir::{Bindings, BrokenIr, Call, DType, Element, ensure};
 
 use crate::prim::Results;
@@ -28,7 +29,8 @@ pub fn interpret_in_place(
     bindings: &mut Bindings,
     library: &mut Library,
 ) -> Result<Vec<Tensor>, RunError> {
-    let mut machine = Machine { program, bindings, memory: BTreeMap::new() };
+    let mut machine =
+        Machine { program, bindings, memory: BTreeMap::new(), places: BTreeMap::new(), started: Vec::new() };
     for (&buffer, tensor) in program.inputs.iter().zip(&*inputs) {
         machine.allocate(buffer)?;
         machine.write(&whole(buffer), tensor)?;
@@ -51,19 +53,39 @@ struct Machine<'a> {
     program: &'a Program,
     bindings: &'a mut Bindings,
     memory: BTreeMap<Buffer, Vec<u8>>,
+    /// The bytes of the arena that live buffers have.
+    places: BTreeMap<Buffer, Range<i64>>,
+    /// What started calls will have written by their waits, and no sooner.
+    started: Vec<(Stream, &'a View, Tensor)>,
 }
 
-impl Machine<'_> {
-    fn step(&mut self, step: &Step, library: &mut Library) -> Result<(), RunError> {
+impl<'a> Machine<'a> {
+    fn step(&mut self, step: &'a Step, library: &mut Library) -> Result<(), RunError> {
         match step {
             Step::Allocate(buffer) => self.allocate(*buffer)?,
             Step::Reuse { from, to } => {
                 let bytes = self.take(*from)?;
                 self.memory.insert(*to, bytes);
+                let place = self.places.remove(from);
+                self.places.extend(place.map(|place| (*to, place)));
             }
-            Step::Release(buffer) => drop(self.take(*buffer)?),
+            Step::Release(buffer) => {
+                self.take(*buffer)?;
+                self.places.remove(buffer);
+            }
             Step::Launch(launch) => self.launch(launch)?,
-            Step::Call(call) => self.call(call, library)?,
+            Step::Call(call) => {
+                self.call(call, library)?.iter().try_for_each(|(view, tensor)| self.write(view, tensor))?;
+            }
+            Step::Start { stream, call } => {
+                let writes = self.call(call, library)?;
+                self.started.extend(writes.into_iter().map(|(view, tensor)| (*stream, view, tensor)));
+            }
+            Step::Wait(stream) => {
+                let writes: Vec<_> = self.started.extract_if(.., |(own, ..)| own == stream).collect();
+                writes.iter().try_for_each(|(_, view, tensor)| self.write(view, tensor))?;
+            }
+            Step::Batch(_) => {}
         }
         Ok(())
     }
@@ -85,7 +107,16 @@ impl Machine<'_> {
 
     fn allocate(&mut self, buffer: Buffer) -> Result<(), RunError> {
         let span = self.offsets(&whole(buffer))?.1.into_iter().max().map_or(0, |last| last + 1);
-        self.memory.insert(buffer, vec![POISON; span * self.dtype(buffer).bytes()]);
+        let (bytes, arena) = (span * self.dtype(buffer).bytes(), &self.program.arena);
+        self.memory.insert(buffer, vec![POISON; bytes]);
+        if let Some(offset) = arena.offsets.get(&buffer) {
+            let start = offset.evaluate(self.bindings)?;
+            let end = start + bytes as i64;
+            ensure!(0 <= start && end <= arena.bytes.evaluate(self.bindings)?, "{buffer} leaves the arena");
+            let is_clear = |other: &Range<i64>| other.end.min(end) <= other.start.max(start);
+            ensure!(self.places.values().all(is_clear), "{buffer} overlaps a live buffer in the arena");
+            self.places.insert(buffer, start..end);
+        }
         Ok(())
     }
 
@@ -136,7 +167,8 @@ impl Machine<'_> {
         Err(RunError::Raised { kind: failure.kind, message })
     }
 
-    fn call(&mut self, call: &Call<View>, library: &mut Library) -> Result<(), RunError> {
+    /// Gives what the call writes, and where.
+    fn call(&mut self, call: &'a Call<View>, library: &mut Library) -> Result<Vec<(&'a View, Tensor)>, RunError> {
         let views = call.operands();
         let operands = views.iter().map(|view| self.read(view)).collect::<Result<Vec<_>, _>>()?;
         let mut operands = operands.iter();
@@ -148,6 +180,6 @@ impl Machine<'_> {
             self.allocate(result.buffer)?;
         }
         let targets = call.tensor_results().chain(call.writes.iter().map(|&at| views[at]));
-        targets.zip(&results).try_for_each(|(view, tensor)| self.write(view, tensor))
+        Ok(targets.zip(results).collect())
     }
 }

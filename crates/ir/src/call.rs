@@ -61,6 +61,9 @@ pub enum Effect {
     /// Runs exactly once, in program order with others of its kind: draws, collectives, custom operators, and
     /// whatever binds a symbol.
     Ordered,
+    /// `Ordered`, and it returns before its results are complete, as a collective does. Lowering marks these, and a
+    /// program starts them and waits for them.
+    Async,
 }
 
 /// A value that only the host understands, such as a generator or a complex number. Equal only to itself.

@@ -1,10 +1,10 @@
-//! Loading: everything about a program that does not depend on the call is worked out here, once.
+//! Loading: a program is verified and linked, and all that does not depend on the call is worked out, once.
 
 use std::sync::Arc;
 
 use cranelift_entity::PrimaryMap;
 use firesteel_ir::kernel::{Int, Kernel};
-use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View};
+use firesteel_ir::program::{Batch, Buffer, Launch, Param, Program, Step, Stream, View};
 use firesteel_ir::{
     Bindings, Call, CompileError, DType, Device, Outcome, Size, SourceLoc, Symbol, TensorType, WriteThrough,
 };
@@ -26,6 +26,8 @@ pub struct Executable<O> {
     pub(crate) actions: Vec<Action<O>>,
     pub(crate) outputs: Vec<Place>,
     pub(crate) stamps: Stamps,
+    /// The bytes of the arena, if any buffer is in it.
+    pub(crate) arena: Option<Size>,
 }
 
 pub(crate) struct Declared {
@@ -33,6 +35,8 @@ pub(crate) struct Declared {
     pub device: Device,
     pub shape: Shape,
     pub usage: Usage,
+    /// In the arena.
+    pub offset: Option<Size>,
 }
 
 /// A [`View`], loaded.
@@ -53,6 +57,9 @@ pub(crate) enum Action<O> {
     Launch(Box<KernelCall>),
     Routine(Box<Routine>),
     Call(Box<LibraryCall<O>>),
+    Start(Stream, Box<LibraryCall<O>>),
+    Wait(Stream),
+    Batch(Batch),
     Item {
         buffer: Buffer,
         offset: Size,
@@ -86,14 +93,13 @@ pub(crate) struct LibraryCall<O> {
 }
 
 impl<O> Executable<O> {
-    /// Compiles the kernels of a checked program. `resolve` gets each library call, and the types of all buffers.
+    /// Compiles the kernels of a program. `resolve` gets each library call, and the types of all buffers.
     pub fn load<E: From<CompileError>>(
         program: Program,
         target: &Target,
         mut resolve: impl FnMut(&Call<View>, &PrimaryMap<Buffer, TensorType>) -> Result<Resolved<O>, E>,
     ) -> Result<Self, E> {
-        let stamps = Stamps::of(&program);
-        let program = crate::cuda::gather(program);
+        program.verify().map_err(CompileError::from)?;
         let routine =
             |step: &Step| if let Step::Call(call) = step { Routine::of(call, &program, target) } else { None };
         let routines: Vec<_> = program.steps.iter().map(routine).collect();
@@ -103,11 +109,17 @@ impl<O> Executable<O> {
             device: ty.device,
             shape: Shape::new(&Size::ZERO, &ty.sizes, &ty.strides),
             usage: usage[buffer],
+            offset: program.arena.offsets.get(&buffer).cloned(),
         };
         let load_step = |((step, cuda), routine): ((&Step, Option<CudaCall>), Option<Routine>)| -> Result<_, E> {
             Ok(match *step {
                 Step::Allocate(buffer) => Action::Allocate(buffer),
                 Step::Release(buffer) => Action::Release(buffer),
+                Step::Batch(batch) => Action::Batch(batch),
+                Step::Wait(stream) => Action::Wait(stream),
+                Step::Start { stream, ref call } => {
+                    Action::Start(stream, Box::new(LibraryCall::new(call, resolve(call, &program.buffers)?)))
+                }
                 Step::Reuse { from, to } => {
                     let reshape = usage[from].escapes && program.buffers[from] != program.buffers[to];
                     Action::Reuse { from, to, reshape }
@@ -123,13 +135,17 @@ impl<O> Executable<O> {
             })
         };
         let steps = program.steps.iter().zip(CudaCall::load_all(&program)?).zip(routines);
+        let actions = fuse_epilogues(steps.map(load_step).collect::<Result<_, E>>()?, &program, target.cpu.isa);
+        // An epilogue moves allocations, which the arena's proof knows nothing of.
+        let is_moved = actions.iter().any(|action| matches!(action, Action::Routine(it) if it.epilogue.is_some()));
         Ok(Self {
-            actions: fuse_epilogues(steps.map(load_step).collect::<Result<_, E>>()?, &program, target.cpu.isa),
+            actions,
+            arena: (!program.arena.offsets.is_empty() && !is_moved).then(|| program.arena.bytes.clone()),
+            stamps: Stamps::of(&program),
             kernels: Kernels::compile(&program, target.cpu.isa)?,
             buffers: program.buffers.iter().map(declare).collect(),
             outputs: program.outputs.iter().map(Place::new).collect(),
             inputs: program.inputs,
-            stamps,
         })
     }
 

@@ -52,6 +52,12 @@ pub unsafe trait Host {
         bindings: &Bindings,
     ) -> Result<Returns<Self::Tensor>, Self::Error>;
 
+    /// Completes a tensor that a started call has returned or writes to, for all later work of this thread's. A host whose
+    /// calls are complete when they return has nothing to do.
+    fn wait(&self, _tensor: &Self::Tensor) -> Result<(), Self::Error> {
+        Ok(())
+    }
+
     fn threads(&self) -> &dyn ThreadPool;
 
     /// The threads for a kernel or a routine whose largest tensor has about this many elements.

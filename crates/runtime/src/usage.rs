@@ -1,7 +1,7 @@
 //! What a program does with each buffer, which decides how much checking and wrapping the buffer needs.
 
 use cranelift_entity::SecondaryMap;
-use firesteel_ir::program::{Buffer, Param, Program, Step, View};
+use firesteel_ir::program::{Access, Buffer, Program, Step, View};
 use firesteel_ir::{Call, Device, aten};
 
 use crate::routines::Routine;
@@ -31,7 +31,7 @@ pub(crate) fn analyze(program: &Program, routines: &[Option<Routine>]) -> Second
     }
     for (step, routine) in program.steps.iter().zip(routines).rev() {
         match step {
-            Step::Allocate(_) | Step::Release(_) => {}
+            Step::Allocate(_) | Step::Release(_) | Step::Batch(_) | Step::Wait(_) => {}
             Step::Reuse { from, to } => {
                 let heir = usage[*to];
                 let from = &mut usage[*from];
@@ -39,27 +39,21 @@ pub(crate) fn analyze(program: &Program, routines: &[Option<Routine>]) -> Second
                 from.written |= heir.written;
                 from.escapes |= heir.escapes;
             }
-            Step::Launch(launch) => {
-                let elements = launch.params.iter().filter_map(|param| match param {
-                    Param::Element { buffer, .. } => Some(buffer),
-                    Param::Scalar(_) => None,
-                });
-                launch.buffers.iter().chain(elements).for_each(|&buffer| usage[buffer].addressed = true);
-                for (address, _) in program.kernels[launch.kernel].stores() {
-                    usage[launch.buffers[address.buffer]].written = true;
+            Step::Launch(_) => {
+                for (buffer, access) in program.accesses(step) {
+                    usage[buffer].addressed = true;
+                    usage[buffer].written |= access == Access::Write;
                 }
             }
             Step::Call(_) if let Some(routine) = routine => {
                 routine.tensors.iter().for_each(|&(buffer, _)| usage[buffer].addressed = true);
             }
-            Step::Call(call) => match read_by_item(call, program) {
-                Some(view) => usage[view.buffer].addressed = true,
-                None => {
-                    let operands = call.operands();
-                    operands.iter().for_each(|operand| escape(&mut usage, operand));
-                    call.writes.iter().for_each(|&position| usage[operands[position].buffer].written = true);
-                }
-            },
+            Step::Call(call) if let Some(view) = read_by_item(call, program) => usage[view.buffer].addressed = true,
+            Step::Call(call) | Step::Start { call, .. } => {
+                let operands = call.operands();
+                operands.iter().for_each(|operand| escape(&mut usage, operand));
+                call.writes.iter().for_each(|&position| usage[operands[position].buffer].written = true);
+            }
         }
     }
     usage

@@ -3,7 +3,7 @@
 use cranelift_entity::{EntitySet, PrimaryMap};
 use firesteel_ir::kernel::Kernel;
 use firesteel_ir::program::{Buffer, Launch, Param, View};
-use firesteel_ir::{BrokenIr, Call, Commit, Effect, TensorType, ensure};
+use firesteel_ir::{BrokenIr, Call, Commit, Device, Effect, TensorType, ensure};
 
 #[derive(Clone, Debug, Default)]
 pub struct Schedule {
@@ -83,6 +83,11 @@ impl Task {
             Work::Call(call) => call.effect != Effect::Pure,
             Work::Commit(_) | Work::Nothing => false,
         }
+    }
+
+    /// Whether it may fail in a way that the caller can catch. A check that fails on a GPU ends the device's context.
+    pub fn may_raise(&self) -> bool {
+        self.may_fail() && !matches!(&self.work, Work::Launch(_, launch) if launch.device != Device::Cpu)
     }
 }
 

@@ -57,6 +57,7 @@ impl Printer {
     pub fn call<T: Operand>(&mut self, call: &Call<T>) -> String {
         let head = format!("{} {}", print_op(call.op), self.args(&call.args));
         let effect = tag("checked", call.effect == Effect::Checked) + &tag("ordered", call.effect == Effect::Ordered);
+        let effect = effect + &tag("async", call.effect == Effect::Async);
         let (grad_mode, writes) = (tag("grad_enabled", call.grad_enabled), tag_list("writes", &call.writes));
         let mut through = |it: &WriteThrough| format!("{} into {}{}", it.operand, it.input, self.window(&it.window));
         let writes = writes + &tag_list("through", call.through.iter().map(&mut through));
@@ -114,6 +115,8 @@ impl Parser<'_> {
             call.effect = Effect::Checked;
         } else if self.eat("!ordered")? {
             call.effect = Effect::Ordered;
+        } else if self.eat("!async")? {
+            call.effect = Effect::Async;
         }
         call.grad_enabled = self.eat("!grad_enabled")?;
         let operands = call.operands().len();

@@ -3,24 +3,29 @@
 //! kernel k0 {
 //!     ...
 //! }
+//! arena 64                                         # its bytes
 //! b0: f32[8] = input
 //! b1: f32[8] = allocate
+//! b2: f32[4] = allocate !arena(32)                 # its offset
 //! stamp b0 !versions(1)                            # if a later step fails
 //! launch k0 "exp" cpu (b0, b1) (s0, b2[3])         # buffers, then parameters
 //! fails index "{witness} is out of range" 8        # one line for each code of a fault
 //! b3: f32[2, 4] = reuse b1
 //! b4: f32[2, 2] = call aten.mm.default b3, b0(0, [4, 2], [2, 1])
+//! b5: f32[2, 2] = start stream0 _c10d_functional.all_reduce.default b4, "sum", "0" !async
+//! batch 3 !unordered                               # the next three launches on a GPU
+//! wait stream0
 //! release b0
 //! return b4
 //! ```
 
 use firesteel_ir::kernel::Kernel;
-use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View, Window};
+use firesteel_ir::program::{Batch, Buffer, Launch, Param, Program, Step, Stream, View, Window};
 
 use crate::call::Operand;
 use crate::graph::print_stamp;
 use crate::parser::Parser;
-use crate::printer::{Printer, commas, quote};
+use crate::printer::{Printer, commas, quote, tag};
 use crate::{Parsed, Text};
 
 impl Operand for View {
@@ -59,6 +64,10 @@ impl Text for Program {
         for (index, kernel) in self.kernels.iter().enumerate() {
             printer.block(format!("kernel k{index}"), |printer| kernel.print(printer));
         }
+        if !self.arena.offsets.is_empty() {
+            let line = format!("arena {}", printer.size(&self.arena.bytes));
+            printer.line(line);
+        }
         let define = |printer: &mut Printer, buffer: Buffer| printer.definition(buffer, &self.buffers[buffer]);
         let define_as = |printer: &mut Printer, buffer, how: &str| {
             let line = format!("{} = {how}", define(printer, buffer));
@@ -74,13 +83,19 @@ impl Text for Program {
         for (at, step) in self.steps.iter().enumerate() {
             print_stamps(printer, at);
             match step {
-                &Step::Allocate(buffer) => define_as(printer, buffer, "allocate"),
+                &Step::Allocate(buffer) => {
+                    let offset = self.arena.offsets.get(&buffer).map(|at| format!(" !arena({})", printer.size(at)));
+                    define_as(printer, buffer, &format!("allocate{}", offset.unwrap_or_default()));
+                }
+                Step::Wait(stream) => printer.line(format!("wait {stream}")),
+                Step::Batch(it) => printer.line(format!("batch {}{}", it.launches, tag("unordered", it.unordered))),
                 &Step::Reuse { from, to } => define_as(printer, to, &format!("reuse {from}")),
                 Step::Release(buffer) => printer.line(format!("release {buffer}")),
                 Step::Launch(launch) => print_launch(printer, launch),
-                Step::Call(call) => {
+                Step::Call(call) | Step::Start { call, .. } => {
+                    let how = if let Step::Start { stream, .. } = step { &format!("start {stream}") } else { "call" };
                     let results = printer.results(&call.results, |printer, view| define(printer, view.buffer));
-                    let line = format!("{results} call {}", printer.call(call));
+                    let line = format!("{results} {how} {}", printer.call(call));
                     printer.line_at(line, &call.loc);
                 }
             }
@@ -98,7 +113,16 @@ impl Text for Program {
                 p.define(name, program.kernels.len())?;
                 program.kernels.push(p.block(Kernel::parse)?);
             } else if p.eat("launch")? {
-                program.steps.push(Step::Launch(launch(p, &program)?));
+                program.steps.push(Step::Launch(launch(p)?));
+            } else if p.eat("arena")? {
+                program.arena.bytes = p.size()?;
+                p.end_of_line()?;
+            } else if p.eat("batch")? {
+                program.steps.push(Step::Batch(Batch { launches: p.number()?, unordered: p.eat("!unordered")? }));
+                p.end_of_line()?;
+            } else if p.eat("wait")? {
+                program.steps.push(Step::Wait(stream(p)?));
+                p.end_of_line()?;
             } else if p.eat("stamp")? {
                 program.stamps.push((program.steps.len(), p.operand()?, p.stamp()?));
             } else if p.eat("release")? {
@@ -108,8 +132,9 @@ impl Text for Program {
                 definition(p, &mut program)?;
             }
         }
-        program.outputs = p.returned(Parser::operand)?.1;
-        Ok(program)
+        let last;
+        (last, program.outputs) = p.returned(Parser::operand)?;
+        p.verified(last, program.verify()).map(|()| program)
     }
 }
 
@@ -127,12 +152,16 @@ fn print_launch(printer: &mut Printer, Launch { kernel, device, name, buffers, p
 
 fn definition(p: &mut Parser, program: &mut Program) -> Parsed<()> {
     let results = p.results("b", |_| Ok(()))?;
-    if p.eat("call")? {
+    let stream = p.given("start", stream)?;
+    if stream.is_some() || p.eat("call")? {
         let mut call = p.call()?;
         let buffers = p.define_results(results, |ty, ()| program.buffers.push(ty))?;
         call.results = buffers.iter().map(|result| result.map(|&buffer| View { buffer, window: None })).collect();
         call.loc = p.end_with_location()?;
-        program.steps.push(Step::Call(call));
+        program.steps.push(match stream {
+            Some(stream) => Step::Start { stream, call },
+            None => Step::Call(call),
+        });
         return Ok(());
     }
     let (only, buffer) = (p.only(results)?, program.buffers.next_key());
@@ -140,31 +169,30 @@ fn definition(p: &mut Parser, program: &mut Program) -> Parsed<()> {
         program.inputs.push(buffer);
     } else if p.eat("allocate")? {
         program.steps.push(Step::Allocate(buffer));
+        program.arena.offsets.extend(p.tagged("!arena", Parser::size)?.map(|offset| (buffer, offset)));
     } else if p.eat("reuse")? {
         program.steps.push(Step::Reuse { from: p.undefine("b")?, to: buffer });
     } else {
-        return p.expected("`input`, `allocate`, `reuse` or `call`");
+        return p.expected("`input`, `allocate`, `reuse`, `call` or `start`");
     }
     p.define(only.name, program.buffers.len())?;
     program.buffers.push(only.ty);
     p.end_of_line()
 }
 
-fn launch(p: &mut Parser, program: &Program) -> Parsed<Launch> {
+fn stream(p: &mut Parser) -> Parsed<Stream> {
+    p.convert("a stream", |text| text.strip_prefix("stream")?.parse().ok().map(Stream))
+}
+
+fn launch(p: &mut Parser) -> Parsed<Launch> {
     let param = |p: &mut Parser| {
         if p.is_at_name("b") {
             return Ok(Param::Element { buffer: p.operand()?, offset: p.within("[]", Parser::size)? });
         }
         p.scalar().map(Param::Scalar)
     };
-    let (start, kernel, name, device) = (p.next, p.index("k")?, p.string()?, p.device()?);
-    let (buffers, params): (Vec<Buffer>, _) = (p.list("()", Parser::operand)?, p.list("()", param)?);
-    let takes = &program.kernels[kernel];
-    let dtypes: Vec<_> = buffers.iter().map(|&buffer| program.buffers[buffer].dtype).collect();
-    if dtypes != takes.buffers || params.len() != takes.params.len() {
-        let (buffers, params) = (commas(&takes.buffers), commas(&takes.params));
-        return Err(p.error(start, format!("`{}` takes buffers [{buffers}] and parameters [{params}]", start.text)));
-    }
+    let (kernel, name, device) = (p.index("k")?, p.string()?, p.device()?);
+    let (buffers, params) = (p.list("()", Parser::operand)?, p.list("()", param)?);
     p.end_of_line()?;
     let mut failures = Vec::new();
     while p.eat("fails")? {

@@ -53,8 +53,8 @@ impl Census {
         for step in &program.steps {
             match step {
                 Step::Launch(_) => self.launches += 1,
-                Step::Call(call) => *self.library_calls.entry(call.op).or_default() += 1,
-                Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) => {}
+                Step::Call(call) | Step::Start { call, .. } => *self.library_calls.entry(call.op).or_default() += 1,
+                Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) | Step::Batch(_) | Step::Wait(_) => {}
             }
         }
     }

@@ -50,7 +50,7 @@ impl Replayer {
         for step in &program.steps {
             match step {
                 Step::Call(call) if call.op == builtin::reserve_draws => continue,
-                Step::Call(call) => {
+                Step::Call(call) | Step::Start { call, .. } => {
                     capturable &= is_capturable(call);
                     call.op.hash(&mut family);
                     written.extend(call.writes.iter().map(|&at| call.operands()[at].buffer));
@@ -59,7 +59,7 @@ impl Replayer {
                     launch.name.hash(&mut family);
                     written.extend(program.kernels[launch.kernel].stores().map(|(to, _)| launch.buffers[to.buffer]));
                 }
-                Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) => continue,
+                Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) | Step::Batch(_) | Step::Wait(_) => continue,
             }
             works = true;
         }

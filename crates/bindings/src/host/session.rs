@@ -199,6 +199,12 @@ unsafe impl Host for Session<'_> {
         Ok(library.call(self.python(), operands, bindings)?)
     }
 
+    fn wait(&self, tensor: &Tensor) -> Result<(), Failure> {
+        let py = self.python();
+        py.import("firesteel._compat")?.call_method1("wait_for_collective", (tensor.to_py(py)?,))?;
+        Ok(())
+    }
+
     fn is_watched(&self) -> bool {
         profiler::is_on() || watch::timed_device().is_some()
     }

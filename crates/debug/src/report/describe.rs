@@ -49,7 +49,7 @@ pub fn plan(graph: &Graph, program: &Program, run: &Run, host: &dyn Host) -> Res
                 let work = work::of_kernel(program, launch, bindings);
                 (launch.name.clone(), Some(launch.kernel), launch.buffers.clone(), reads, writes, work)
             }
-            Step::Call(call) => {
+            Step::Call(call) | Step::Start { call, .. } => {
                 let reads: Vec<View> = call.operands().into_iter().cloned().collect();
                 let key: Vec<Buffer> = call.tensor_results().map(|view| view.buffer).collect();
                 let writes = key.iter().map(whole).chain(call.writes.iter().map(|&at| reads[at].clone())).collect();
@@ -59,13 +59,13 @@ pub fn plan(graph: &Graph, program: &Program, run: &Run, host: &dyn Host) -> Res
                 writers[to] = writers[from];
                 continue;
             }
-            Step::Allocate(_) | Step::Release(_) => continue,
+            Step::Allocate(_) | Step::Release(_) | Step::Batch(_) | Step::Wait(_) => continue,
         };
         let timed = times.get_mut(&key[..]).and_then(VecDeque::pop_front);
         // A call that has no time of its own is an `item` that the runtime read from memory.
         let performer = timed.map_or(Performer::Library, |at| run.steps[at].performer);
         let (kind, why) = match step {
-            Step::Call(call) if performer == Performer::Library => {
+            Step::Call(call) | Step::Start { call, .. } if performer == Performer::Library => {
                 (StepKind::Library, Some(why_library(program, call)))
             }
             Step::Call(_) => {
@@ -77,7 +77,7 @@ pub fn plan(graph: &Graph, program: &Program, run: &Run, host: &dyn Host) -> Res
         after.sort_unstable();
         after.dedup();
         writes.iter().for_each(|view| writers[view.buffer] = Some(steps.len()));
-        let nodes = members.pop_front_if(|(own, _)| *own == name).map(|(_, nodes)| nodes).unwrap_or_default();
+        let nodes = members.get_mut(&name).and_then(VecDeque::pop_front).unwrap_or_default();
         let types = |views: &[View]| views.iter().map(|view| spell(&type_of(program, view), bindings)).collect();
         let main = writes.first().or(reads.first()).map(|view| &program.buffers[view.buffer]);
         let device = match step {
@@ -111,11 +111,15 @@ pub fn plan(graph: &Graph, program: &Program, run: &Run, host: &dyn Host) -> Res
     Ok(Plan { steps, outputs: program.outputs.iter().map(output).collect() })
 }
 
-/// The name of each kernel and call that `graph` is scheduled as, and the nodes that it computes.
+/// The nodes that each kernel and call of `graph` computes, by its name: launches on a GPU may run in another order.
 ///
 /// The graph is scheduled again with a source line of its own for each node. Lines are told apart by their addresses
 /// and still compare as before, so the schedule comes out the same.
-fn members(graph: &Graph, program: &Program, host: &dyn Host) -> Result<VecDeque<(String, Vec<NodeId>)>, Error> {
+fn members(
+    graph: &Graph,
+    program: &Program,
+    host: &dyn Host,
+) -> Result<FxHashMap<String, VecDeque<Vec<NodeId>>>, Error> {
     let (mut tagged, mut nodes) = (graph.clone(), FxHashMap::default());
     for (id, node) in &mut tagged.nodes {
         let (file, line) = line_of(&node.call.loc).unwrap_or_default();
@@ -127,14 +131,15 @@ fn members(graph: &Graph, program: &Program, host: &dyn Host) -> Result<VecDeque
         program.steps.iter().any(|step| matches!(step, Step::Call(call) if call.op == builtin::reserve_draws));
     let target = host.target()?.with_fused_dropout(fuses_dropout);
     let primitives = firesteel_rewrite::lower(&tagged, &target)?;
-    let identify = |(name, locs): (String, Vec<SourceLoc>)| {
+    let mut members = FxHashMap::<String, VecDeque<_>>::default();
+    for (name, locs) in firesteel_schedule::sources(&primitives) {
         let mut found: Vec<_> =
             locs.iter().filter_map(|loc| nodes.get(&Arc::as_ptr(loc.0.as_ref()?))).copied().collect();
         found.sort();
         found.dedup();
-        (name, found)
-    };
-    Ok(firesteel_schedule::sources(&primitives).into_iter().map(identify).collect())
+        members.entry(name).or_default().push_back(found);
+    }
+    Ok(members)
 }
 
 fn operator_report(graph: &Graph, node: NodeId) -> OperatorReport {
@@ -195,11 +200,13 @@ impl Memory {
         let size = |buffer: Buffer| bytes(&program.buffers[buffer], bindings);
         match step {
             Step::Allocate(buffer) => self.held += size(*buffer),
-            Step::Call(call) => self.held += call.tensor_results().map(|view| size(view.buffer)).sum::<i64>(),
+            Step::Call(call) | Step::Start { call, .. } => {
+                self.held += call.tensor_results().map(|view| size(view.buffer)).sum::<i64>()
+            }
             Step::Reuse { from, to } => self.inputs[*to] = self.inputs[*from],
             Step::Release(buffer) if self.inputs[*buffer].is_some() => return self.inputs[*buffer],
             Step::Release(buffer) => self.held -= size(*buffer),
-            Step::Launch(_) => {}
+            Step::Launch(_) | Step::Batch(_) | Step::Wait(_) => {}
         }
         None
     }

@@ -37,6 +37,11 @@ pub mod prims {
     defaults!("prims": fma);
 }
 
+/// The functional collectives.
+pub mod c10d {
+    defaults!("_c10d_functional": wait_tensor wait_tensors);
+}
+
 /// Our recurrent layers, which are registered with PyTorch as custom operators.
 pub mod cpu_linalg {
     defaults!("firesteel_dense": recurrent recurrent_backward);
@@ -114,6 +119,11 @@ impl OpId {
     /// Whether it is in ATen's namespace, unlike a custom operator or a collective.
     pub fn is_aten(self) -> bool {
         self.0.starts_with("aten.")
+    }
+
+    /// Whether it is in the namespace of [`c10d`].
+    pub fn is_collective(self) -> bool {
+        self.0.starts_with("_c10d_functional.")
     }
 
     /// Whether it is in the namespace of [`builtin`].

@@ -1,19 +1,14 @@
 //! A program's kernels on NVIDIA GPUs: queued on the host's current stream, with scratch memory from its allocator.
 
-mod gather;
-mod waves;
-
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use firesteel_cuda::{Backend, Cache, Compiled, Error, Gpu, Job, Nvrtc, Stream};
-use firesteel_ir::program::{Launch, Program, Step};
+use firesteel_ir::program::{Batch, Launch, Program, Step};
 use firesteel_ir::{CompileError, DType, Device, SourceLoc};
 use rustc_hash::FxHashMap;
 
 use crate::{Host, RunError};
-pub(crate) use gather::gather;
-use waves::Wave;
 
 static LIBRARY_FOLDERS: OnceLock<Vec<PathBuf>> = OnceLock::new();
 static BACKENDS: Mutex<Vec<(u8, Arc<Backend>)>> = Mutex::new(Vec::new());
@@ -46,12 +41,14 @@ pub(crate) struct CudaCall {
     kernel: Arc<Compiled>,
     ordinal: u8,
     scatters: bool,
-    wave: Option<Wave>,
 }
 
-/// The launches that wait for the rest of their stretch, each with its wave.
+/// The batch that is under way, and its launches so far.
 #[derive(Default)]
-pub(crate) struct Queue<'r>(Vec<(Option<u32>, firesteel_cuda::Launch<'r>)>);
+pub(crate) struct Queue<'r> {
+    pub batch: Option<Batch>,
+    launches: Vec<firesteel_cuda::Launch<'r>>,
+}
 
 /// What a failed check prints before it stops the GPU, as a device-side assertion does in eager.
 fn messages(launch: &Launch) -> Vec<Option<String>> {
@@ -88,13 +85,16 @@ impl CudaCall {
         if jobs.is_empty() {
             return Ok(program.steps.iter().map(|_| None).collect());
         }
-        let waves = waves::assign(program);
-        let (mut series, mut open) = (FxHashMap::<u8, Vec<Vec<usize>>>::default(), Vec::new());
-        for (launch, wave) in launches.iter().zip(&waves) {
+        let (mut series, mut open, mut length) = (FxHashMap::<u8, Vec<Vec<usize>>>::default(), Vec::new(), 1);
+        for (step, launch) in program.steps.iter().zip(&launches) {
+            if let Step::Batch(Batch { launches, unordered: false }) = *step {
+                length = launches;
+            }
             let Some((ordinal, number, _)) = *launch else { continue };
             open.push(number);
-            if !matches!(wave, Some(Wave { number: None, last: false })) {
+            if open.len() == length {
                 series.entry(ordinal).or_default().push(std::mem::take(&mut open));
+                length = 1;
             }
         }
         let mut compiled = FxHashMap::<u8, Vec<Arc<Compiled>>>::default();
@@ -104,20 +104,20 @@ impl CudaCall {
                 |error: Error| CompileError::Unsupported { message: error.to_string(), loc: SourceLoc::default() };
             compiled.insert(ordinal, kernels.map_err(unsupported)?.into_iter().map(Arc::new).collect());
         }
-        let calls = launches.into_iter().zip(waves).map(|(launch, wave)| {
+        let calls = launches.into_iter().map(|launch| {
             let (ordinal, number, kernel) = launch?;
             let scatters =
                 kernel.stores().any(|(_, write)| matches!(write, firesteel_ir::kernel::Write::Scatter { .. }));
-            Some(Self { kernel: compiled[&ordinal][number].clone(), ordinal, scatters, wave })
+            Some(Self { kernel: compiled[&ordinal][number].clone(), ordinal, scatters })
         });
         Ok(calls.collect())
     }
 
-    /// Launches the kernel, or leaves it in `queue` for a later call to launch.
+    /// Launches the kernel, or leaves it in `queue` until the last of its batch.
     ///
     /// # Safety
     /// The buffers are memory on this GPU that keeps the kernel's contract. They are freed in the order of the host's
-    /// stream, and not while `queue` has launches.
+    /// stream, and not while `queue` has launches. Those of an unordered batch are independent.
     pub unsafe fn launch<'r, H: Host>(
         &'r self,
         host: &H,
@@ -128,29 +128,27 @@ impl CudaCall {
         let addresses: smallvec::SmallVec<[u64; 16]> = buffers.iter().map(|address| address.addr() as u64).collect();
         let deterministic = self.scatters && host.deterministic()?;
         let launch = self.kernel.bind(&addresses, params, deterministic).map_err(RunError::from)?;
-        let Some(Wave { number, last }) = self.wave else {
+        let Some(batch) = queue.batch else {
             // SAFETY: the caller's promise.
             return unsafe { self.run(host, &[launch]) };
         };
-        queue.0.push((number, launch));
-        if !last {
+        queue.launches.push(launch);
+        if queue.launches.len() < batch.launches {
             return Ok(());
         }
-        queue.0.sort_by_key(|(wave, _)| *wave);
-        let mut waiting = queue.0.drain(..).peekable();
-        while let Some(&(number, _)) = waiting.peek() {
-            let wave = std::iter::from_fn(|| waiting.next_if(|(wave, _)| *wave == number)).map(|(_, launch)| launch);
-            let (simple, others): (Vec<_>, Vec<_>) = wave.partition(|launch| number.is_some() && launch.is_simple());
-            let stream = Stream(host.cuda_stream(self.ordinal)?);
-            // SAFETY: the caller's promise, and the launches of a wave are independent.
-            unsafe {
-                firesteel_cuda::Launch::run_together(&simple, stream).map_err(RunError::from)?;
-                // In a wave, the scratch memory of one launch serves the next.
-                let together = if number.is_some() { 1 } else { others.len() };
-                others.chunks(together).try_for_each(|launches| self.run(host, launches))?;
-            }
+        let Queue { launches, .. } = std::mem::take(queue);
+        if !batch.unordered {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run(host, &launches) };
         }
-        Ok(())
+        let (simple, others): (Vec<_>, Vec<_>) = launches.into_iter().partition(firesteel_cuda::Launch::is_simple);
+        let stream = Stream(host.cuda_stream(self.ordinal)?);
+        // SAFETY: the caller's promise.
+        unsafe {
+            firesteel_cuda::Launch::run_together(&simple, stream).map_err(RunError::from)?;
+            // One by one, so that the scratch memory of each serves the next.
+            others.chunks(1).try_for_each(|launch| self.run(host, launch))
+        }
     }
 
     /// # Safety
@@ -165,11 +163,5 @@ impl CudaCall {
         // SAFETY: the caller's promise, and the scratch memory is as large as the launches ask.
         Ok(unsafe { firesteel_cuda::Launch::run_in_turn(launches, address.addr() as u64, stream) }
             .map_err(RunError::from)?)
-    }
-}
-
-impl Queue<'_> {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
     }
 }

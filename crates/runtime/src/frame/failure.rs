@@ -16,9 +16,9 @@ pub(crate) struct Stamps(Vec<(usize, Buffer, Stamp)>);
 impl Stamps {
     pub fn of(program: &Program) -> Self {
         let counts = |step: &&Step| match step {
-            Step::Call(_) => true,
+            Step::Call(_) | Step::Start { .. } => true,
             Step::Launch(launch) => !launch.failures.is_empty(),
-            Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) => false,
+            Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) | Step::Batch(_) | Step::Wait(_) => false,
         };
         let (mut stamps, mut from, mut count) = (Vec::new(), 0, 0);
         for &(step, input, stamp) in &program.stamps {
@@ -31,9 +31,11 @@ impl Stamps {
 
     fn after<O>(&self, done: &[Action<O>]) -> impl Iterator<Item = (Buffer, Stamp)> {
         let counts = |action: &&Action<O>| match action {
-            Action::Call(_) | Action::Routine(_) | Action::Item { .. } => true,
+            Action::Call(_) | Action::Start(..) | Action::Routine(_) | Action::Item { .. } => true,
             Action::Launch(call) => !call.launch.failures.is_empty(),
-            Action::Allocate(_) | Action::Reuse { .. } | Action::Release(_) => false,
+            Action::Allocate(_) | Action::Reuse { .. } | Action::Release(_) | Action::Batch(_) | Action::Wait(_) => {
+                false
+            }
         };
         let passed = done.iter().filter(counts).count();
         self.0.iter().take_while(move |&&(count, ..)| count <= passed).map(|&(_, input, stamp)| (input, stamp))
@@ -45,7 +47,8 @@ impl<H: Host> Frame<'_, H> {
     #[cold]
     pub(super) fn abandon(&self, done: &[Action<H::Operator>], failed: &Action<H::Operator>) {
         // The first error is the one to report.
-        if let Action::Call(call) = failed {
+        self.drain_streams();
+        if let Action::Call(call) | Action::Start(_, call) = failed {
             call.through.iter().for_each(|through| _ = self.write_through(&call.operands[through.operand], through));
         }
         _ = self.write_back();
@@ -74,7 +77,8 @@ impl<O> Action<O> {
         match self {
             Self::Launch(call) => &call.written,
             Self::Routine(routine) => routine.epilogue.as_ref().map_or(&[], |epilogue| &epilogue.call.written),
-            Self::Call(call) => &call.written,
+            Self::Call(call) | Self::Start(_, call) => &call.written,
+            Self::Batch(_) | Self::Wait(_) => &[],
             Self::Allocate(_) | Self::Reuse { .. } | Self::Item { .. } | Self::Release(_) => &[],
         }
     }

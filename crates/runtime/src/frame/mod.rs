@@ -2,6 +2,7 @@
 
 mod admit;
 mod failure;
+mod streams;
 pub mod watched;
 
 use admit::Origin;
@@ -9,9 +10,10 @@ use cranelift_entity::PrimaryMap;
 pub(crate) use failure::Stamps;
 use firesteel_cpu::ThreadPool;
 use firesteel_cpu::scratch::catch_out_of_memory;
-use firesteel_ir::program::{Buffer, Param};
+use firesteel_ir::program::{Arena, Buffer, Param};
 use firesteel_ir::{Bindings, BrokenIr, DType, Device, Element, Outcome, Size};
 use smallvec::SmallVec;
+use streams::Started;
 
 use crate::cuda::Queue;
 use crate::executable::{Action, Executable, KernelCall, LibraryCall, Place};
@@ -34,9 +36,9 @@ pub(crate) struct Frame<'r, H: Host> {
     write_backs: Vec<(Buffer, H::Tensor, H::Tensor)>,
     /// Outputs as their library gave them, where kernels needed a copy.
     originals: Vec<(Buffer, H::Tensor)>,
-    /// GPU launches that are held back, and the released memory that they may still use.
     queue: Queue<'r>,
-    parked: Vec<Slot<H::Tensor>>,
+    started: Vec<Started<'r, H>>,
+    arena: Option<Block>,
 }
 
 struct Slot<T> {
@@ -49,7 +51,8 @@ enum Memory<T> {
     Tensor(T),
     /// Only kernels see it.
     Private {
-        _block: Block,
+        /// `None` if it is in the arena.
+        _block: Option<Block>,
     },
 }
 
@@ -64,7 +67,8 @@ impl<'r, H: Host> Frame<'r, H> {
             write_backs: Vec::new(),
             originals: Vec::new(),
             queue: Queue::default(),
-            parked: Vec::new(),
+            started: Vec::new(),
+            arena: None,
         }
     }
 
@@ -79,6 +83,7 @@ impl<'r, H: Host> Frame<'r, H> {
         for (position, (&buffer, tensor)) in executable.inputs.iter().zip(inputs).enumerate() {
             self.admit(buffer, tensor, Origin::Input(position), false)?;
         }
+        self.arena = self.allocate_arena();
         let (is_watched, mut done) = (self.host.is_watched() || tracing::enabled!(tracing::Level::TRACE), 0);
         let outcome = catch_out_of_memory(|| {
             for action in &executable.actions {
@@ -111,8 +116,7 @@ impl<'r, H: Host> Frame<'r, H> {
     fn step(&mut self, action: &'r Action<H::Operator>) -> Result<(), H::Error> {
         match *action {
             Action::Allocate(buffer) => self.slots[buffer] = Some(self.allocate(buffer)?),
-            Action::Release(buffer) if self.queue.is_empty() => self.slots[buffer] = None,
-            Action::Release(buffer) => self.parked.extend(self.slots[buffer].take()),
+            Action::Release(buffer) => self.slots[buffer] = None,
             Action::Reuse { from, to, reshape } => {
                 let mut slot = self.slots[from].take().ok_or_else(|| dead(from))?;
                 if let (true, Memory::Tensor(tensor)) = (reshape, &slot.memory) {
@@ -122,7 +126,10 @@ impl<'r, H: Host> Frame<'r, H> {
             }
             Action::Launch(ref call) => self.launch(call)?,
             Action::Routine(ref routine) => self.routine(routine)?,
-            Action::Call(ref call) => self.call(call)?,
+            Action::Call(ref call) => self.admit_results(call, self.call(call)?)?,
+            Action::Start(stream, ref call) => self.start(stream, call)?,
+            Action::Wait(stream) => self.wait(stream)?,
+            Action::Batch(batch) => self.queue.batch = Some(batch),
             Action::Item { buffer, ref offset, symbol } => {
                 let value = self.element(buffer, offset)?;
                 symbol.into_iter().for_each(|symbol| self.bindings.set(symbol, value));
@@ -131,15 +138,26 @@ impl<'r, H: Host> Frame<'r, H> {
         Ok(())
     }
 
+    /// Without it, each buffer is allocated by itself, and any error comes from there.
+    fn allocate_arena(&self) -> Option<Block> {
+        let bytes = self.executable.arena.as_ref()?.evaluate(self.bindings).ok()?;
+        if (0..=Arena::MOST_BYTES).contains(&bytes) { Block::new(bytes as usize) } else { None }
+    }
+
     fn allocate(&self, buffer: Buffer) -> Result<Slot<H::Tensor>, H::Error> {
         let declared = &self.executable.buffers[buffer];
+        if let (Some(arena), Some(offset)) = (&self.arena, &declared.offset) {
+            let offset = offset.evaluate(self.bindings).map_err(RunError::from)?;
+            let address = arena.address().wrapping_offset(offset as isize);
+            return Ok(Slot { address, memory: Memory::Private { _block: None } });
+        }
         let extents = declared.shape.evaluate(self.bindings).map_err(RunError::from)?;
         if declared.usage.escapes || declared.device != Device::Cpu {
             return self.slot_of(buffer, self.allocate_tensor(buffer, &extents)?, true);
         }
         let bytes = extents.span.and_then(|span| (span as usize).checked_mul(declared.dtype.bytes()));
         let block = bytes.and_then(Block::new).ok_or_else(|| RunError::Allocation(extents.sizes.to_vec()))?;
-        Ok(Slot { address: block.address(), memory: Memory::Private { _block: block } })
+        Ok(Slot { address: block.address(), memory: Memory::Private { _block: Some(block) } })
     }
 
     fn allocate_tensor(&self, buffer: Buffer, extents: &Extents) -> Result<H::Tensor, H::Error> {
@@ -178,12 +196,8 @@ impl<'r, H: Host> Frame<'r, H> {
         let (launch, mut buffers, mut params) = (&call.launch, Words::new(), Words::new());
         self.arguments(call, &mut buffers, &mut params)?;
         if let Some(cuda) = &call.cuda {
-            // SAFETY: as below, and memory that is released while launches wait is parked.
-            unsafe { cuda.launch(self.host, &buffers, &params, &mut self.queue) }?;
-            if self.queue.is_empty() {
-                self.parked.clear();
-            }
-            return Ok(());
+            // SAFETY: as below, and a verified program releases nothing within a batch, and has no race in one.
+            return unsafe { cuda.launch(self.host, &buffers, &params, &mut self.queue) };
         }
         let points = call.extents.iter().fold(1i64, |points, extent| points.saturating_mul(extent.value(&params)));
         let threads = self.begin_work(points)?;
@@ -238,20 +252,17 @@ impl<'r, H: Host> Frame<'r, H> {
         Ok(Element::from_bits(declared.dtype, u64::from_le_bytes(bytes)))
     }
 
-    fn call(&mut self, call: &LibraryCall<H::Operator>) -> Result<(), H::Error> {
+    fn call(&self, call: &LibraryCall<H::Operator>) -> Result<Returns<H::Tensor>, H::Error> {
         self.host.check_interrupt()?;
-        let returns = match (&call.operator, &call.results[..]) {
+        match (&call.operator, &call.results[..]) {
             (Resolved::Fills(operator), &[Outcome::Tensor(buffer)]) => {
                 let extents = self.executable.buffers[buffer].shape.evaluate(self.bindings).map_err(RunError::from)?;
                 let tensor = self.allocate_tensor(buffer, &extents)?;
                 self.invoke(operator, &call.operands, Some(&tensor))?;
-                SmallVec::from_iter([Returned::Tensor { tensor, shared: false }])
+                Ok(SmallVec::from_iter([Returned::Tensor { tensor, shared: false }]))
             }
-            (Resolved::Fills(operator) | Resolved::Returns(operator), _) => {
-                self.invoke(operator, &call.operands, None)?
-            }
-        };
-        self.admit_results(call, returns)
+            (Resolved::Fills(operator) | Resolved::Returns(operator), _) => self.invoke(operator, &call.operands, None),
+        }
     }
 
     /// The tensor that a place stands for, if it is not the buffer's own.

@@ -33,7 +33,7 @@ impl<'r, H: Host> Frame<'r, H> {
         let (performer, name, buffers): (_, &str, &[Buffer]) = match action {
             Action::Launch(call) => (Performer::Kernel, &call.launch.name, &call.launch.buffers),
             Action::Routine(routine) => (Performer::Routine, routine.name, &routine.results),
-            Action::Call(call) => {
+            Action::Call(call) | Action::Start(_, call) => {
                 results = call.results.iter().filter_map(|result| result.tensor().copied()).collect();
                 (Performer::Library, &call.name, &results)
             }

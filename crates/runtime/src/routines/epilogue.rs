@@ -97,18 +97,9 @@ impl Routine {
 
 /// The buffers that a step uses in any way, and those of them that it defines, changes or gives up.
 fn footprint(program: &Program, step: &Step) -> (Vec<Buffer>, Vec<Buffer>) {
-    match step {
-        &(Step::Allocate(buffer) | Step::Release(buffer)) => (vec![buffer], vec![buffer]),
-        &Step::Reuse { from, to } => (vec![from, to], vec![from, to]),
-        Step::Launch(launch) => {
-            let stored = program.kernels[launch.kernel].stores().map(|(address, _)| launch.buffers[address.buffer]);
-            (launch.buffers.clone(), stored.collect())
-        }
-        Step::Call(call) => {
-            let results: Vec<Buffer> = call.tensor_results().map(|view| view.buffer).collect();
-            (call.operands().iter().map(|view| view.buffer).chain(results.iter().copied()).collect(), results)
-        }
-    }
+    let accesses = program.accesses(step);
+    let changed = accesses.iter().filter(|pair| pair.1 != firesteel_ir::program::Access::Read);
+    (accesses.iter().map(|pair| pair.0).collect(), changed.map(|pair| pair.0).collect())
 }
 
 /// The routine that the `moved` steps can run along with, because they need its result and nothing after it but
@@ -131,6 +122,7 @@ fn producer<O>(
             Step::Call(_) => is_routine(at),
             Step::Launch(launch) => launch.device == Device::Cpu && launch.failures.is_empty(),
             Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) => true,
+            Step::Start { .. } | Step::Wait(_) | Step::Batch(_) => false,
         };
         let (uses, writes) = footprint(program, step);
         let is_disturbed = uses.iter().any(|buffer| written.contains(buffer) && !writes.contains(buffer));

@@ -104,7 +104,7 @@ impl<'a> Groups<'a> {
         if call.effect != Effect::Pure {
             self.after_failures = self.list.len();
         }
-        if call.effect == Effect::Ordered {
+        if call.effect >= Effect::Ordered {
             self.after_ordered = self.list.len();
             self.after_symbols = if may_bind { self.list.len() } else { self.after_symbols };
         }

@@ -1,9 +1,12 @@
 //! Gives a schedule's buffers memory: a result takes over that of an operand that dies with it where that is safe,
 //! and everything is released after its last use. Nothing here is trusted: [`crate::check`] proves each plan.
 
+mod arena;
+
+pub use arena::place_in_arena;
 use cranelift_entity::{EntitySet, SecondaryMap};
 use firesteel_ir::kernel::{self, Action, Address, Axis, Inst, Int, Kernel, Op, Write};
-use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View};
+use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, Stream, View};
 use firesteel_ir::{Arg, Call, Commit, DType, Effect, SourceLoc, TensorType, aten};
 use rustc_hash::FxHashMap;
 
@@ -24,6 +27,8 @@ pub enum Purpose {
         to: Buffer,
     },
     Memory,
+    /// It computes nothing, and only says when other steps run.
+    Order,
 }
 
 pub fn plan(schedule: &Schedule) -> Plan {
@@ -36,6 +41,7 @@ pub fn plan(schedule: &Schedule) -> Plan {
         home: SecondaryMap::new(),
         owned: EntitySet::new(),
         held: EntitySet::new(),
+        streams: 0,
     };
     planner.held.extend(schedule.inputs.iter().copied());
     planner.owned.extend(schedule.donated.iter().copied());
@@ -98,6 +104,7 @@ struct Planner<'a> {
     owned: EntitySet<Buffer>,
     /// Buffers that the program holds at this point.
     held: EntitySet<Buffer>,
+    streams: u32,
 }
 
 impl Planner<'_> {
@@ -193,7 +200,10 @@ impl Planner<'_> {
             }
             Work::Call(call) => {
                 let call = Call { results: call.results.clone(), ..call.with_operands(|view| self.view(view)) };
-                self.push(Step::Call(call), Purpose::Task(index));
+                match call.effect {
+                    Effect::Async => self.start(index, task, call),
+                    _ => self.push(Step::Call(call), Purpose::Task(index)),
+                }
             }
             &Work::Commit(Commit { input, contents, stamp }) => {
                 let input = self.schedule.inputs[input];
@@ -205,6 +215,16 @@ impl Planner<'_> {
         for buffer in task.needs().into_iter().chain(task.defines.iter().map(|&(buffer, _)| buffer)) {
             self.release_if_dead(buffer, Some(index));
         }
+    }
+
+    /// Each call gets a stream of its own, so that it can be waited for alone. [`crate::order`] sinks that wait.
+    fn start(&mut self, index: usize, task: &Task, call: Call<View>) {
+        let stream = Stream(self.streams);
+        self.streams += 1;
+        self.push(Step::Start { stream, call }, Purpose::Task(index));
+        self.push(Step::Wait(stream), Purpose::Order);
+        // Whoever took an operand's memory would have to wait first.
+        task.reads().into_iter().for_each(|operand| _ = self.owned.remove(operand));
     }
 
     /// Finds memory for a buffer that `task` defines, and returns the buffer that it was taken from, if any.

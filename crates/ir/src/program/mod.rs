@@ -2,7 +2,18 @@
 //!
 //! A buffer is defined once, by the caller, an `Allocate`, a `Reuse` or a `Call`, and is dead after its `Release`
 //! or `Reuse`. Of the caller's tensors, only those that the graph overwrites or the caller donated are ever written.
+//!
+//! Steps run on the caller's stream, but for a `Start`. Their order is final: a loader links a program and moves
+//! nothing, so what is printed is what runs. [`Program::verify`] lists what it may rely on.
 
+mod access;
+mod arena;
+mod verify;
+
+use std::fmt;
+
+pub use access::{Access, Accesses};
+pub use arena::Arena;
 use cranelift_entity::{PrimaryMap, entity_impl};
 
 use crate::kernel::Kernel;
@@ -21,6 +32,7 @@ pub struct Program {
     /// No two are equal.
     pub kernels: Vec<Kernel>,
     pub steps: Vec<Step>,
+    pub arena: Arena,
     /// Each covers a buffer of its own exactly once, and must reach the caller as an ordinary tensor, not a view.
     pub outputs: Vec<View>,
     /// What is left of the graph's commits once steps do their writing: the stamp that an input gets if the step at this
@@ -40,8 +52,30 @@ pub enum Step {
     /// Defines the buffers of its results, which are whole views. It changes the operands in [`Call::writes`] in
     /// place, and at this stage has no results for them.
     Call(Call<View>),
+    /// A call that goes on beside the later steps. Until the wait for its stream, those may only read what it reads, and
+    /// must leave its results alone.
+    Start {
+        stream: Stream,
+        call: Call<View>,
+    },
+    /// Later steps come after all that was started on the stream.
+    Wait(Stream),
+    Batch(Batch),
     /// Drops our reference. Inputs are released too, so that backward frees saved tensors as it passes them.
     Release(Buffer),
+}
+
+/// A line of work beside the caller's stream. Streams finish in any order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stream(pub u32);
+
+/// The next launches on a GPU are issued together, at the last of them, so that they may share launches of the driver's.
+/// Each reads its parameters where it stands. Between them nothing is released, and nothing may raise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Batch {
+    pub launches: usize,
+    /// None depends on another, so they may run in any order or at once. No step stands between them.
+    pub unordered: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -82,6 +116,18 @@ pub struct Window {
     pub sizes: Vec<Size>,
     /// Never negative.
     pub strides: Vec<Size>,
+}
+
+impl fmt::Display for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "stream{}", self.0)
+    }
+}
+
+impl Param {
+    pub fn is_constant(&self) -> bool {
+        matches!(self, Self::Scalar(scalar) if scalar.as_const().is_some())
+    }
 }
 
 impl View {

@@ -1,60 +1,44 @@
 //! Proves that a plan means what its schedule does. It shares no code with the planner.
 //!
 //! It runs the program on names instead of numbers: each piece of memory holds one of the schedule's buffers, or
-//! nothing. Every read must find the buffer that the schedule's task reads there. Wherever a step may fail, and in the
+//! nothing. Every read must find the buffer that the schedule's task reads there. Wherever a step may raise, and in the
 //! end, every input that is written must hold what the schedule has committed to it by then.
+//!
+//! The steps may be in any order that passes that and [`turns`]. The program's own verifier shows that batches, streams
+//! and the arena change nothing of what they do one by one, each buffer in memory of its own.
 
-use std::ops::RangeInclusive;
+mod turns;
 
 use cranelift_entity::{EntitySet, SecondaryMap};
 use firesteel_ir::kernel::{Action, Address, Kernel, Op};
 use firesteel_ir::program::{Buffer, Launch, Param, Step, View};
-use firesteel_ir::{BrokenIr, Call, Commit, Size, TensorType, ensure};
+use firesteel_ir::{BrokenIr, Call, Size, TensorType, ensure};
 
+use self::turns::Turns;
 use crate::{Origin, Plan, Purpose, Schedule, Task, Work};
 
 pub fn check(schedule: &Schedule, plan: &Plan) -> Result<(), BrokenIr> {
     let program = &plan.program;
     ensure!(program.inputs == schedule.inputs && program.buffers == schedule.buffers, "the plan has other buffers");
     ensure!(program.steps.len() == plan.purposes.len(), "a step has no purpose");
-    let mut machine = Machine::new(schedule);
-    let (mut due, mut stamps) = (schedule.tasks.iter().enumerate(), program.stamps.iter());
-    // Passes the tasks that have no step, at the given positions among the steps, and gives the one after them.
-    let mut advance = |machine: &mut Machine, between: RangeInclusive<usize>| {
-        for (index, task) in due.by_ref() {
-            match task.work {
-                Work::Launch(..) | Work::Call(_) => return Ok(Some(index)),
-                Work::Commit(Commit { input, contents, stamp }) => {
-                    let input = schedule.inputs[input];
-                    let is_it = |&(at, buffer, given)| between.contains(&at) && (buffer, given) == (input, stamp);
-                    ensure!(stamps.next().is_some_and(is_it), "the stamp of task {index} is missing or misplaced");
-                    ensure!(machine.memory[input] != Memory::Absent, "{input} is stamped after its release");
-                    contents.into_iter().for_each(|contents| machine.commit(input, contents));
-                }
-                Work::Nothing => {}
-            }
-        }
-        ensure!(stamps.next().is_none(), "a stamp has no commit");
-        Ok::<_, BrokenIr>(None)
-    };
-    let mut after_task = 0;
+    program.verify()?;
+    let (mut machine, mut turns) = (Machine::new(schedule), Turns::new(schedule, program));
     for (at, (step, &purpose)) in program.steps.iter().zip(&plan.purposes).enumerate() {
         match purpose {
             Purpose::Memory => machine.manage(step)?,
+            Purpose::Order => ensure!(matches!(step, Step::Wait(_) | Step::Batch(_)), "a step works with no task"),
             Purpose::Copy { from, to } => machine.copy(step, from, to)?,
             Purpose::Task(index) => {
-                ensure!(advance(&mut machine, after_task..=at)? == Some(index), "task {index} runs out of turn");
+                turns.run(index, at)?.into_iter().for_each(|(input, contents)| machine.commit(input, contents));
                 machine.run(&schedule.tasks[index], step, &program.kernels)?;
-                after_task = at + 1;
             }
         }
     }
-    ensure!(advance(&mut machine, after_task..=program.steps.len())?.is_none(), "a task never runs");
+    turns.finish(program.steps.len())?.into_iter().for_each(|(input, contents)| machine.commit(input, contents));
     ensure!(program.outputs.len() == schedule.outputs.len(), "an output is missing");
-    let mut returned = EntitySet::new();
     for (meant, given) in schedule.outputs.iter().zip(&program.outputs) {
         machine.read_view(meant, given)?;
-        ensure!(returned.insert(given.buffer) && !schedule.inputs.contains(&given.buffer), "an output shares memory");
+        ensure!(!schedule.inputs.contains(&given.buffer), "an output is the caller's {}", given.buffer);
     }
     schedule.overwrites.iter().for_each(|&(input, contents)| machine.commit(input, contents));
     machine.show_inputs()
@@ -195,7 +179,7 @@ impl<'a> Machine<'a> {
             (Work::Launch(kernel, meant), Step::Launch(given)) => {
                 self.launch((kernel, meant), (&kernels[given.kernel], given))?
             }
-            (Work::Call(meant), Step::Call(given)) => self.call(meant, given)?,
+            (Work::Call(meant), Step::Call(given) | Step::Start { call: given, .. }) => self.call(meant, given)?,
             _ => return Err(BrokenIr("a step does not do its task".into())),
         };
         for &(buffer, memory) in &written {
@@ -204,7 +188,7 @@ impl<'a> Machine<'a> {
         }
         written.into_iter().for_each(|(buffer, memory)| self.store(memory, Memory::Holds(buffer)));
         // A step that fails may have made any of its stores.
-        if task.may_fail() { self.show_inputs() } else { Ok(()) }
+        if task.may_raise() { self.show_inputs() } else { Ok(()) }
     }
 
     /// Checks the reads, and returns the writes as (buffer, memory).
@@ -212,8 +196,6 @@ impl<'a> Machine<'a> {
         ensure!(without_buffers(meant.0) == without_buffers(given.0), "a kernel was changed");
         let distinct = given.1.buffers.iter().enumerate().all(|(at, buffer)| !given.1.buffers[..at].contains(buffer));
         ensure!(distinct, "a kernel is not told that two of its buffers are one");
-        // The kernel's own verifier knows when one buffer may be both loaded and stored.
-        given.0.verify()?;
         let pair = |(a, b): (&Address, &Address)| (meant.1.buffers[a.buffer], given.1.buffers[b.buffer]);
         meant.0.loads().zip(given.0.loads()).map(pair).try_for_each(|(buffer, memory)| self.read(buffer, memory))?;
         for params in meant.1.params.iter().zip(&given.1.params) {
