@@ -69,6 +69,64 @@ def collectives_keep_their_order(mesh):
     torch.testing.assert_close(torch.compile(f, backend="firesteel")(x, mesh.get_rank()), f(x, mesh.get_rank()))
 
 
+def a_collective_overlaps_with_the_work_before_its_first_use(mesh):
+    def f(x):
+        total = collectives.all_reduce(x + 1, "sum", mesh)
+        return total * meet(x)
+
+    compiled, x = torch.compile(f, backend="firesteel", fullgraph=True), torch.full((4, 5), float(mesh.get_rank()))
+    compiled(x)
+    # Rank 1 starts its collective only once rank 0 has got past the start of its own.
+    MEETING.append(dist.new_group(timeout=datetime.timedelta(seconds=20)))
+    if mesh.get_rank() == 1:
+        dist.barrier(MEETING.pop())
+    torch.testing.assert_close(compiled(x), 3 * x)
+
+
+MEETING = []
+
+
+@torch.library.custom_op("firesteel_test::meet", mutates_args=())
+def meet(x: torch.Tensor) -> torch.Tensor:
+    if MEETING:
+        dist.barrier(MEETING.pop())
+    return x.clone()
+
+
+meet.register_fake(torch.empty_like)
+
+
+def collectives_of_every_kind_are_complete_when_they_are_used(mesh):
+    def f(x):
+        gathered = collectives.all_gather_tensor(x.sin(), 0, mesh)
+        scattered = collectives.reduce_scatter_tensor(x.t().cos(), "sum", 0, mesh)
+        first, second = collectives.all_reduce_coalesced([x * 2, x[0].exp()], "sum", mesh)
+        exchanged = collectives.all_to_all_single(x, None, None, mesh)
+        x.mul_(3)
+        dist.all_reduce(x)
+        return gathered, scattered.t() + 1, first * second, exchanged, x + 1
+
+    compiled = torch.compile(f, backend="firesteel", fullgraph=True)
+    for rows in 64, 128:
+        x = torch.randn(rows, 64) + mesh.get_rank()
+        ours, theirs = x.clone(), x.clone()
+        # Eager must not overwrite an operand that is still in flight either.
+        torch.testing.assert_close((compiled(ours), ours), (torch.compile(f, backend="eager")(theirs), theirs))
+
+
+def a_failure_leaves_no_collective_in_flight(mesh):
+    def f(x, index):
+        total = collectives.all_reduce(x + 1, "sum", mesh)
+        return x[index], total
+
+    compiled, x = torch.compile(f, backend="firesteel", fullgraph=True), torch.zeros(4, 5)
+    pending = torch._C._distributed_c10d._get_work_registry_size()
+    with pytest.raises(IndexError):
+        compiled(x, torch.tensor([7]))
+    assert torch._C._distributed_c10d._get_work_registry_size() == pending
+    torch.testing.assert_close(compiled(x, torch.tensor([1]))[1], x + 2)
+
+
 def distributed_gradients(function, mesh, placements, backward):
     """The outputs, then what `backward` returns, then the gradients, with the placement of each."""
     torch.manual_seed(0)
@@ -145,6 +203,9 @@ SCENARIOS = {how: trains_as_one_process_does(how) for how in ("ddp", "fsdp", "te
         ddp_no_sync,
         ddp_unused_parameters,
         collectives_keep_their_order,
+        a_collective_overlaps_with_the_work_before_its_first_use,
+        collectives_of_every_kind_are_complete_when_they_are_used,
+        a_failure_leaves_no_collective_in_flight,
         tangents_may_be_absent_or_placed_otherwise,
         returned_activations_and_views_keep_their_ties,
         checkpoints_and_autocast_hold,

@@ -3,9 +3,9 @@
 use std::cell::RefCell;
 
 use firesteel_ir::graph::{self, Graph, NodeId};
-use firesteel_ir::prim::{self, Builder, Value};
+use firesteel_ir::prim::{self, Builder, Prim, Value};
 use firesteel_ir::{
-    Arg, BrokenIr, Call, Commit, CompileError, Device, Effect, OpId, Outcome, SourceLoc, TensorType, aten,
+    Arg, BrokenIr, Call, Commit, CompileError, Device, Effect, OpId, Outcome, SourceLoc, TensorType, aten, c10d,
 };
 use firesteel_target::Target;
 
@@ -64,6 +64,7 @@ pub fn lower_with(
         let declined = Declined { node: id, call: &call, results, lowered: &|value| get(&lowered, value).ok() };
         let values = builder.attempt(|builder| lower_natively(builder, call.op, &call.args, known).ok_or(())).ok();
         let values = values.or_else(|| rewrite(&mut builder, &declined));
+        let values = values.or_else(|| elided_wait(&mut builder, &call, results));
         let values = values.unwrap_or_else(|| library_call(&mut builder, call, results));
         for (result, value) in node.call.results.iter().zip(values) {
             if let Outcome::Tensor(result) = result {
@@ -76,7 +77,29 @@ pub fn lower_with(
     Ok(prim::Graph { commits, ..builder.finish(outputs, overwrites.collect::<Result<_, BrokenIr>>()?) })
 }
 
+fn is_wait(op: OpId) -> bool {
+    matches!(op, c10d::wait_tensor | c10d::wait_tensors)
+}
+
+/// A program waits for its own collectives where it first needs them, so the user's wait only passes its operands on.
+/// One for a collective that was started elsewhere stays a library call.
+fn elided_wait(builder: &mut Builder, call: &Call<Value>, results: &[Outcome<TensorType>]) -> Option<Slots<Value>> {
+    require(is_wait(call.op))?;
+    let nodes = &builder.graph().nodes;
+    let is_started_here = |&&operand: &&Value| match nodes[operand].prim {
+        Prim::Result(node) => matches!(&nodes[node].prim, Prim::Call(call) if call.effect == Effect::Async),
+        _ => false,
+    };
+    let operands = call.operands();
+    require(operands.len() == results.len() && operands.iter().all(is_started_here))?;
+    let passed = operands.into_iter().zip(results);
+    passed.map(|(&operand, result)| conform(builder, operand, result.tensor()?).map(Some)).collect()
+}
+
 fn library_call(builder: &mut Builder, mut call: Call<Value>, results: &[Outcome<TensorType>]) -> Slots<Value> {
+    if call.op.is_collective() && !is_wait(call.op) {
+        call.effect = Effect::Async;
+    }
     let copying = copying_form(call.op);
     call.op = copying.unwrap_or(call.op);
     let loc = call.loc.clone();

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 
 def is_distributed(value: object) -> bool:
@@ -15,5 +13,5 @@ def is_distributed(value: object) -> bool:
     return any(type(value) is getattr(sys.modules.get(f"torch.distributed.{at}"), name, None) for at, name in kinds)
 
 
-def wait_for_collective(result: Any) -> Any:
-    return pytree.tree_map_only(torch.Tensor, torch.ops._c10d_functional.wait_tensor.default, result)
+def wait_for_collective(result: torch.Tensor) -> None:
+    torch.ops._c10d_functional.wait_tensor.default(result)

@@ -114,8 +114,10 @@ def resolve(name: str, is_number: list[bool]) -> Schema:
     function = _compat.binding(overload)
     if name in _TENSOR_METHODS:
         function = getattr(torch.Tensor, name.split(".")[1])
-    if overload.namespace == "_c10d_functional":
-        function = _to_completion(name, function)
+    if overload.namespace == "_c10d_functional" and name.split(".")[1] in ("isend", "irecv", "batch_p2p_ops"):
+        from firesteel import _core
+
+        raise _core.Unsupported(f"{name} is not compiled, because waiting for it within its graph could deadlock")
     arguments = zip(schema.arguments, is_number, strict=False)
     wrapped = {at for at, (argument, number) in enumerate(arguments) if number and argument.type == _TENSOR}
     if wrapped and not _compat.takes_numbers_as_tensors(schema.name.partition("::")[2]):
@@ -151,15 +153,6 @@ def _without_history(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_without_history, value))
     return value.data if isinstance(value, torch.Tensor) else value
-
-
-def _to_completion(name: str, collective: Callable[..., Any]) -> Callable[..., Any]:
-    """A program may reuse an operand's memory, or copy a result, as soon as a call returns."""
-    from firesteel import _core
-
-    if name.split(".")[1] in ("isend", "irecv", "batch_p2p_ops"):
-        raise _core.Unsupported(f"{name} is not compiled, because waiting for it at once could deadlock")
-    return lambda *args, **kwargs: _compat.wait_for_collective(collective(*args, **kwargs))
 
 
 def _call_with_tensors(function: Callable[..., Any], wrapped: set[int], *args: Any, **kwargs: Any) -> Any:

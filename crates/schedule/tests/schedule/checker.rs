@@ -93,3 +93,24 @@ fn a_commit_that_lands_after_the_next_failure_is_refused() {
 fn a_lost_stamp_is_refused() {
     assert_all_refused(|plan| plan.program.stamps.pop().map(drop));
 }
+
+#[test]
+fn a_task_that_runs_twice_is_refused() {
+    assert_all_refused(|plan| {
+        let at = plan.program.steps.iter().rposition(|step| matches!(step, Step::Launch(_)))?;
+        matches!(plan.purposes[at], Purpose::Task(_)).then_some(())?;
+        plan.program.steps.insert(at, plan.program.steps[at].clone());
+        plan.purposes.insert(at, plan.purposes[at]);
+        Some(())
+    });
+}
+
+#[test]
+fn steps_that_may_raise_are_refused_in_another_order() {
+    assert_all_refused(|plan| {
+        let at = plan.program.steps.windows(2).position(|pair| pair.iter().all(Step::may_raise))?;
+        plan.program.steps.swap(at, at + 1);
+        plan.purposes.swap(at, at + 1);
+        Some(())
+    });
+}
