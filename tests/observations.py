@@ -20,10 +20,8 @@ def observe(*trees):
 
 
 def gradients(outputs, *inputs):
-    """Under uneven tangents, so that a permuted or dropped element shows."""
-    live = [tensor for tensor in pytree.tree_leaves(outputs) if tensor.requires_grad]
-    tangents = [torch.linspace(0.5, 1.5, tensor.numel()).view(tensor.shape).to(tensor) for tensor in live]
-    return torch.autograd.grad(live, inputs, tangents, allow_unused=True, retain_graph=True)
+    """Leaves the graph for another pass."""
+    return harness.grads(outputs, *inputs, retain_graph=True)
 
 
 def refuses(words, function, *args):

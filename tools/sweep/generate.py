@@ -9,8 +9,11 @@ from __future__ import annotations
 
 import random
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
+
+from firesteel._core import minimize
 
 from . import numbers
 from .program import Call, Program, Replay, Statement
@@ -114,6 +117,11 @@ METADATA = _table("""
     {a}.untyped_storage().resize_({a}.untyped_storage().size() * 2); {a}.set_({b}.detach().clone())
 """)
 EFFECTS = _table("waiting({a}); setting_a_flag({a}); in_float64({a}); freeing({a}); refilling({a})")
+# Each `BODY` becomes a function of `h` and `w`.
+CONTROL = _table("""
+    branch({c}, BODY, BODY, {a}, {b}); repeat({c}, BODY, {a}, {b})
+    fold(BODY, {a}, {b}, False); fold(BODY, {a}, {b}, True); each(BODY, {a}, {b})
+""")
 NUMBERS = [
     *_table("""
         {a} + {n}; {a} * {n}; {a} * {r}; {a} - {r}; {a} / {r}; {r} - {a}; {a}[:{n}]; {a}[{n}:]; {a}[..., :{n} % 5]
@@ -141,6 +149,7 @@ class _Generator:
     def __init__(self, seed: int, device: str) -> None:
         self.rng = random.Random(seed)
         self.device = device
+        self.has_control = seed % 8 == 7
 
     def program(self) -> Program:
         while True:
@@ -151,6 +160,8 @@ class _Generator:
             weights += [self.rng.choice([0, 0, weight]) for weight in (6, 1.5)]
             weights.append(self.rng.choice([0, 12]) * program.dynamic)
             tables = [VIEWS, POINTWISE, MOVES, REDUCTIONS, WRITES, METADATA, EFFECTS, NUMBERS]
+            if self.has_control:
+                tables, weights = [CONTROL, *tables], [5, *weights]
             for _ in range(self.rng.choice([2, 3, 4, 6, 8, 12])):
                 [table] = self.rng.choices(tables, weights)
                 program = self._extend(program, table, raises=False)
@@ -202,13 +213,35 @@ class _Generator:
     def _extend(self, program: Program, table: list[Statement], raises: bool) -> Program:
         assert program.replays is not None
         for _ in range(12):
-            statement = self._fill(self.rng.choice(table), program, program.replays[0])
+            template = self._with_bodies(self.rng.choice(table)) if table is CONTROL else self.rng.choice(table)
+            statement = self._fill(template, program, program.replays[0])
             if not any(table is in_place for in_place in (WRITES, METADATA, OVERLAPPING_WRITES)):
                 statement = replace(statement, text=f"v{len(program.body)} = {statement.text}")
             longer = replace(program, body=(*program.body, statement))
             if longer.replays is not None and any(replay.raised for replay in longer.replays) == raises:
                 return longer
         return program
+
+    def _with_bodies(self, template: Statement) -> Statement:
+        """What one turn rounds, the next reads. So a body may round or jump, and never both."""
+        rng, rounds = self.rng, self.rng.random() < 0.7
+        leaves = [it for it in (*POINTWISE, *MOVES, *REDUCTIONS) if not (it.jumps if rounds else it.rounds)]
+
+        def expression(depth: int) -> str:
+            if depth == 0:
+                return rng.choice("hhw")
+            # An inner branch or loop goes by signs.
+            nested = [it for it in CONTROL if not (rounds and "{c}" in it.text)]
+            text = rng.choice(nested if depth > 1 and rng.random() < 0.25 else leaves).text
+            operands = {name: f"({expression(rng.randrange(depth))})" for name in "abc"}
+            return with_bodies(re.sub(r"\{([abc])\}", lambda match: operands[match[1]], text), depth - 1)
+
+        def with_bodies(text: str, depth: int) -> str:
+            return re.sub("BODY", lambda _: f"lambda h, w: {expression(depth)}", text)
+
+        return Statement(
+            with_bodies(template.text, rng.choice([1, 2, 2])), rounds, not rounds or "{c}" in template.text
+        )
 
     def _fill(self, template: Statement, program: Program, replay: Replay) -> Statement:
         rng, names = self.rng, _variables(program)
@@ -253,39 +286,60 @@ def generate(seed: int, device: str = "cpu") -> Program:
 
 def shrink(program: Program, fails: Callable[[Program], bool]) -> Program:
     """A program that `fails` too, and stops failing if any one thing is taken from it."""
-    while smaller := next((p for p in _simpler(program) if p.replays is not None and fails(p)), None):
-        program = smaller
+
+    def adopts(candidate: Program) -> bool:
+        nonlocal program
+        if not candidate.calls or candidate.replays is None or not fails(candidate):
+            return False
+        program = candidate
+        return True
+
+    def drop_from(field: str) -> None:
+        whole = program
+        minimize(getattr(whole, field), lambda kept: adopts(_with_only(whole, field, kept)))
+
+    before = None
+    while program is not before:
+        before = program
+        for field in ("calls", "outputs", "returned", "differentiated", "overwritten", "body", "setup"):
+            drop_from(field)
+        while any(map(adopts, _simpler(program))):
+            pass
     return program
 
 
+def _with_only(program: Program, field: str, kept: Sequence[Any]) -> Program:
+    if field not in ("setup", "body"):
+        changes: dict[str, Any] = {field: tuple(kept)}
+        return replace(program, **changes)
+    staying = set(map(id, kept))
+    return _without(program, [statement for statement in getattr(program, field) if id(statement) not in staying])
+
+
 def _simpler(program: Program) -> Iterator[Program]:
+    """The changes that are not just the dropping of something."""
     if program.dynamic:
         yield replace(program, dynamic=False)
-    for field in ("calls", "outputs", "returned", "differentiated", "overwritten"):
-        items = getattr(program, field)
-        if len(items) > (field == "calls"):
-            yield from (replace(program, **{field: items[:i] + items[i + 1 :]}) for i in range(len(items)))
-    for statement in reversed(program.setup + program.body):
-        yield _without(program, statement, stand_in=None)
-        if statement in program.body and statement.target and statement.operands:
-            yield _without(program, statement, stand_in=statement.operands[0])
+    for statement in reversed(program.body):
+        if statement.target and statement.operands:
+            yield _without(program, [statement], stand_in=statement.operands[0])
         if statement.no_grad:
             plain = replace(statement, no_grad=False)
             yield replace(program, body=tuple(plain if line is statement else line for line in program.body))
 
 
-def _without(program: Program, removed: Statement, stand_in: str | None) -> Program:
-    """Drops a statement. What used its result uses `stand_in`, or else is dropped too."""
-    gone = set() if stand_in else {removed.target}
+def _without(program: Program, removed: Sequence[Statement], stand_in: str | None = None) -> Program:
+    """Drops statements. What used their results is dropped too, or else uses `stand_in` for that of the only one."""
+    gone = set() if stand_in else {statement.target for statement in removed}
 
     def rename(text: str) -> str:
-        return re.sub(rf"\b{removed.target}\b", stand_in, text) if stand_in else text
+        return re.sub(rf"\b{removed[0].target}\b", stand_in, text) if stand_in else text
 
     def keep(statements: tuple[Statement, ...]) -> Iterator[Statement]:
         for statement in statements:
             if gone.intersection(statement.operands):
                 gone.add(statement.target)
-            elif statement is not removed:
+            elif not any(statement is other for other in removed):
                 yield replace(statement, text=rename(statement.text))
 
     setup, body = tuple(keep(program.setup)), tuple(keep(program.body))

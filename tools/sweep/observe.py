@@ -14,7 +14,11 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from firesteel._core import Gap
+
 Region = Callable[[str], contextlib.AbstractContextManager[Any]]
+
+_ULPS, _PEAK_MARGIN = 4, 4.0
 
 
 class Detail(enum.Flag):
@@ -196,35 +200,26 @@ def difference(
         others = functools.cache(alternatives)
         for name, expected in want.values.items():
             actual = got.values[name]
-            rounded = (expected.is_floating_point() or expected.is_complex()) and not is_exact(name)
-            wrong = _far(actual, expected, name, others) if rounded else _differ(actual, expected)
-            if Detail.ZERO_SIGNS in details and not rounded and expected.is_floating_point():
-                wrong |= (actual.signbit() != expected.signbit()) & (expected == 0)
-            if wrong.any():
-                at = tuple(wrong.nonzero()[0].tolist())
-                return f"{name}{list(at)} is {actual[at].item()}, not {expected[at].item()} ({int(wrong.sum())} differ)"
+            if (expected.is_floating_point() or expected.is_complex()) and not is_exact(name):
+                gap = Gap(actual, expected, relative=_ULPS * torch.finfo(expected.dtype).eps, peak_margin=_PEAK_MARGIN)
+                samples = _samples(name, expected, others)
+            else:
+                gap, samples = Gap(actual, expected, zero_signs=Detail.ZERO_SIGNS in details), None
+            if not gap.is_explained(samples):
+                at = [int(index) for index in torch.unravel_index(torch.tensor(gap.worst), expected.shape)]
+                ours, theirs = (tensor.flatten()[gap.worst].item() for tensor in (actual, expected))
+                return f"{name}{at} is {ours}, not {theirs}" + (f": it {gap}" if samples else "")
         for name, strides in want.gradient_strides.items() if Detail.GRADIENT_STRIDES in details else ():
             if got.gradient_strides.get(name, strides) != strides:
                 return f"strides of {name} is {got.gradient_strides[name]}, not {strides}"
     return next((f"{fact} is {got.facts.get(fact)}, not {want.facts.get(fact)}" for fact in structure + facts), None)
 
 
-def _far(actual: Tensor, expected: Tensor, name: str, alternatives: Callable[[], list[Observation]]) -> Tensor:
-    relative = 4 * torch.finfo(expected.dtype).eps
-    far = ~torch.isclose(actual, expected, rtol=relative, atol=0, equal_nan=True)
-    if not far.any():
-        return far
-    moved = [other.values[name] for other in alternatives() if name in other.values]
-    spread = max((_distance(value, expected) for value in moved if value.shape == expected.shape), default=0.0)
-    return ~torch.isclose(actual, expected, rtol=relative, atol=4 * spread, equal_nan=True)
-
-
-def _differ(a: Tensor, b: Tensor) -> Tensor:
-    return (a != b) & ~(a.isnan() & b.isnan())
-
-
-def _distance(a: Tensor, b: Tensor) -> float:
-    return float((a.to(torch.complex128) - b.to(torch.complex128)).abs().nan_to_num(0, 0, 0).max())
+def _samples(name: str, expected: Tensor, alternatives: Callable[[], list[Observation]]) -> Iterator[Tensor]:
+    """The alternatives are made only when the first is asked for."""
+    for other in alternatives():
+        if name in other.values and other.values[name].shape == expected.shape:
+            yield other.values[name]
 
 
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div"}

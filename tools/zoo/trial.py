@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from firesteel._core import Gap
 from tools.zoo.architectures import Subject
 
 # The first is compiled for its sizes, the second makes them symbolic, and the third is served by that.
@@ -116,10 +117,13 @@ def _differences(got: Results, want: Results, nearby: Results, tolerance: float)
             if (expected is None) != (actual is None):
                 yield name, "is missing or extra"
             continue
-        expected = expected.double()
-        allowed = NOISE_FACTOR * float((other - expected).norm()) + tolerance * float(expected.norm())
-        if not (error := float((actual - expected).norm())) <= allowed:
-            yield name, f"is off by {error:.2g}, of which {allowed:.2g} may be rounding"
+        gap = Gap(
+            actual.double(), expected.double(), peak_margin=None, norm_margin=NOISE_FACTOR, relative_norm=tolerance
+        )
+        if not expected.isfinite().all():
+            yield name, "is not finite in eager"
+        elif not gap.is_explained([other.double()]):
+            yield name, str(gap)
 
 
 def _time(eager: Runner, ours: Runner, outcome: Outcome) -> None:

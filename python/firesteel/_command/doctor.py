@@ -89,7 +89,9 @@ def _trial(device: str) -> str:
     start = time.perf_counter()
     got = run(compiled)
     seconds, (_, kernels, _) = time.perf_counter() - start, _core._census()
-    torch.testing.assert_close(got, run(_step), rtol=1e-3, atol=1e-4)
+    for ours, eager in zip(got, run(_step), strict=True):
+        if not (gap := _core.Gap(ours, eager, relative=1e-3, absolute=1e-4)).is_explained():
+            raise RuntimeError(f"a result {gap}")
     if not kernels:
         raise RuntimeError("nothing was compiled: is TORCHDYNAMO_DISABLE or TORCH_COMPILE_DISABLE set?")
     return f"ok: the loss and gradients are eager's ({kernels} kernels, {seconds:.1f} s)"
