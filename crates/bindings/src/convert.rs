@@ -6,6 +6,8 @@ use std::sync::Arc;
 use firesteel_ir::{
     Bindings, BrokenIr, CompileError, DType, Device, Element, ErrorKind, HostObject, Scalar, ScalarError,
 };
+pub use firesteel_libtorch::dtype_code;
+use firesteel_libtorch::native_dtype;
 use firesteel_runtime::RunError;
 use pyo3::exceptions::{PyIndexError, PyOverflowError, PyRuntimeError, PyTypeError, PyValueError, PyZeroDivisionError};
 use pyo3::prelude::*;
@@ -25,17 +27,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("InternalError", module.py().get_type::<InternalError>())
 }
 
-/// The numbers that `c10::ScalarType` gives the types of [`DType::NATIVE`].
-const NATIVE_CODES: [u8; 10] = [11, 0, 1, 2, 3, 4, 5, 15, 6, 7];
-
-/// The number of a dtype in `c10::ScalarType`.
-pub fn dtype_code(dtype: DType) -> u8 {
-    match dtype {
-        DType::Foreign { code, .. } => code,
-        native => DType::NATIVE.iter().position(|&other| other == native).map_or(u8::MAX, |at| NATIVE_CODES[at]),
-    }
-}
-
 /// Every `torch.dtype`, with what we call it.
 pub(crate) fn dtypes(py: Python<'_>) -> PyResult<&[(Py<PyAny>, DType)]> {
     static DTYPES: PyOnceLock<Vec<(Py<PyAny>, DType)>> = PyOnceLock::new();
@@ -46,8 +37,8 @@ pub(crate) fn dtypes(py: Python<'_>) -> PyResult<&[(Py<PyAny>, DType)]> {
         for object in torch.dict().values().iter().filter(|object| object.get_type().is(&class)) {
             // SAFETY: a `THPDtype` is an object header followed by its one-byte `ScalarType`.
             let code = unsafe { *object.as_ptr().cast::<u8>().add(size_of::<ffi::PyObject>()) };
-            let dtype = match NATIVE_CODES.iter().position(|&native| native == code) {
-                Some(at) => DType::NATIVE[at],
+            let dtype = match native_dtype(code) {
+                Some(native) => native,
                 None => DType::Foreign { code, bytes: object.getattr("itemsize")?.extract()? },
             };
             dtypes.push((object.unbind(), dtype));

@@ -13,41 +13,10 @@ from firesteel._record.operators import is_custom
 from firesteel._run.stand_ins import stand_in
 
 
-class Probe(NamedTuple):
-    """A tensor, with the facts that the extension must be able to read from its memory."""
-
-    tensor: torch.Tensor
-    implementation: int
-    keys: int
-    storage: int
-    storage_bytes: int
-    data: int
-    version: int
-
-
-class DispatchKeys(NamedTuple):
-    dense: int
-    ordinary: int
-    conjugate: int
-    negative: int
-    zero: int
-    autograd: int
-    autocast: int
-    transforms: list[int]
-
-
 class Schema(NamedTuple):
     function: Callable[..., Any]
     keywords: list[str | None]
     returns_operand: list[bool]
-
-
-class BernoulliTrial(NamedTuple):
-    seed: int
-    probability: float
-    fresh: torch.Generator
-    used: torch.Generator
-    flips: list[bool]
 
 
 @contextlib.contextmanager
@@ -62,24 +31,25 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
-def probe() -> Probe:
+def probe() -> tuple[torch.Tensor, int, int, int, int, int, int]:
+    """A tensor, with the facts that the extension must be able to read from its memory: a `Probe`."""
     with plain_torch():
         tensor = torch.empty(7, dtype=torch.float64, device="cpu")
         torch.autograd.graph.increment_version([tensor] * 3)
         keys, version = _compat.keys_and_version(tensor)
         # `untyped_storage()` would leave a second owner of the storage behind.
         storage = _compat.storage_address(tensor)
-        return Probe(tensor, _compat.address_of(tensor), keys, storage, tensor.nbytes, tensor.data_ptr(), version)
+        return tensor, _compat.address_of(tensor), keys, storage, tensor.nbytes, tensor.data_ptr(), version
 
 
-def bernoulli_trial() -> BernoulliTrial:
+def bernoulli_trial() -> tuple[int, float, torch.Generator, torch.Generator, list[bool]]:
     """Flips coins with a private generator, and lists them in the order of memory."""
     seed, probability = 0x1234_5678_9ABC, 0.3
     with plain_torch():
         fresh, used = (torch.Generator("cpu").manual_seed(seed) for _ in range(2))
         flips = torch.empty(60, 50, dtype=torch.float32, device="cpu")
         flips.t().bernoulli_(probability, generator=used)
-        return BernoulliTrial(seed, probability, fresh, used, flips.flatten().bool().tolist())
+        return seed, probability, fresh, used, flips.flatten().bool().tolist()
 
 
 def cuda_generator(device: int) -> tuple[int, int]:
@@ -89,7 +59,7 @@ def cuda_generator(device: int) -> tuple[int, int]:
     return _compat.address_of(torch.cuda.default_generators[device]), threads
 
 
-def dispatch_keys() -> DispatchKeys:
+def dispatch_keys() -> tuple[int, int, int, int, int, int, int, list[int]]:
     def bits(*names: str) -> int:
         return functools.reduce(operator.or_, map(_compat.dispatch_bits, names))
 
@@ -99,7 +69,14 @@ def dispatch_keys() -> DispatchKeys:
     autocast = bits("AutocastCPU", "AutocastCUDA")
     ordinary = cpu | cuda | conjugate | negative | zero | autograd | autocast
     transforms = [_compat.dispatch_key(f"FuncTorchDynamicLayer{end}Mode") for end in ("Front", "Back")]
-    return DispatchKeys(cpu & cuda, ordinary, conjugate, negative, zero, autograd, autocast, transforms)
+    return cpu & cuda, ordinary, conjugate, negative, zero, autograd, autocast, transforms
+
+
+@functools.cache
+def parameters(name: str) -> tuple[str, str, list[tuple[Any, int | None, Any]]]:
+    """The dispatcher's two names for an overload, and each parameter's type, fixed length and default."""
+    schema = _compat.schema(operator.attrgetter(name)(torch.ops))
+    return schema.name, schema.overload_name, [(arg.real_type, arg.N, arg.default_value) for arg in schema.arguments]
 
 
 def resolve(name: str, is_number: list[bool]) -> Schema:

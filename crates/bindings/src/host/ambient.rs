@@ -1,38 +1,23 @@
-//! The settings that torch keeps for each thread, read without Python because every call asks for them.
+//! [`firesteel_libtorch::ambient`], for callers that hold Python objects.
 
-pub mod engine;
+pub use firesteel_libtorch::ambient::*;
 
-use super::libtorch::libtorch;
+pub mod engine {
+    use firesteel_libtorch::ambient::engine;
+    use pyo3::prelude::*;
 
-pub fn is_grad_enabled() -> bool {
-    // SAFETY: it only reads this thread's state.
-    unsafe { (libtorch().functions.grad_enabled)() }
-}
-
-pub fn with_grad_mode<T>(enabled: bool, work: impl FnOnce() -> T) -> T {
-    struct Restore(bool);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            set_grad_enabled(self.0);
-        }
+    pub fn has_targets(_: Python<'_>) -> PyResult<bool> {
+        Ok(engine::has_targets())
     }
-    let _restore = Restore(is_grad_enabled());
-    set_grad_enabled(enabled);
-    work()
-}
 
-fn set_grad_enabled(enabled: bool) {
-    // SAFETY: it only sets a flag of this thread.
-    unsafe { (libtorch().functions.set_grad_enabled)(enabled) }
-}
+    pub fn keeps_graph(_: Python<'_>) -> PyResult<bool> {
+        Ok(engine::keeps_graph())
+    }
 
-pub fn is_inference_mode_enabled() -> bool {
-    // SAFETY: it only reads this thread's state.
-    unsafe { (libtorch().functions.inference_enabled)() }
-}
-
-/// Whether a `torch.func` transform is running.
-pub fn is_under_transform() -> bool {
-    // SAFETY: it only reads this thread's state, and the keys came from torch.
-    libtorch().keys.transforms.iter().any(|&key| unsafe { (libtorch().functions.is_key_included)(key) })
+    /// # Safety
+    /// `node` is a `THPCppFunction`.
+    pub unsafe fn will_run(node: &Bound<'_, PyAny>) -> PyResult<bool> {
+        // SAFETY: such an object has a pointer to its node right after its header.
+        Ok(engine::will_run(unsafe { node.as_ptr().add(1).cast::<usize>().read() }))
+    }
 }

@@ -1,69 +1,12 @@
-//! What CUDA kernels need from torch: its current stream, its deterministic flag, and the NVRTC that came with it.
+//! What Python adds to [`firesteel_libtorch::cuda`]: the NVRTC that came with torch, and a function for CUDA graphs.
 
-use std::ffi::{CStr, c_void};
 use std::path::PathBuf;
-use std::sync::OnceLock;
 
-use firesteel_runtime::RunError;
 use pyo3::prelude::*;
 
-use super::libtorch::{Status, symbol};
-
-/// Looked up at the first launch, since a torch without CUDA lacks some of them.
-struct Functions {
-    current_stream: unsafe extern "C" fn(i32, *mut usize) -> Status,
-    context: unsafe extern "C" fn() -> *const c_void,
-    deterministic: unsafe extern "C" fn(*const c_void) -> bool,
-}
-
-/// # Safety
-/// `F` is the type of the function that libtorch exports as `name`.
-pub(super) unsafe fn function<F>(name: &CStr) -> Option<F> {
-    // SAFETY: the caller's promise.
-    symbol(name).ok().map(|address| unsafe { std::mem::transmute_copy(&address) })
-}
-
-fn functions() -> Result<&'static Functions, RunError> {
-    static FUNCTIONS: OnceLock<Option<Functions>> = OnceLock::new();
-    // SAFETY: these are the signatures that libtorch's headers give the symbols.
-    let find = || unsafe {
-        Some(Functions {
-            current_stream: function(c"aoti_torch_get_current_cuda_stream")?,
-            context: function(c"_ZN2at13globalContextEv")?,
-            deterministic: function(c"_ZNK2at7Context23deterministicAlgorithmsEv")?,
-        })
-    };
-    FUNCTIONS.get_or_init(find).as_ref().ok_or_else(|| RunError::Mismatch("this torch was built without CUDA".into()))
-}
-
-pub(super) fn current_stream(ordinal: u8) -> Result<usize, RunError> {
-    let (current_stream, mut stream) = (functions()?.current_stream, 0);
-    // SAFETY: the function only writes its result.
-    match unsafe { current_stream(ordinal.into(), &mut stream) } {
-        0 => Ok(stream),
-        _ => Err(RunError::Mismatch(format!("torch has no current stream on cuda:{ordinal}"))),
-    }
-}
-
-pub(super) fn is_in_green_context(ordinal: u8) -> Result<bool, RunError> {
-    let stream = firesteel_cuda::Stream(current_stream(ordinal)?);
-    // SAFETY: torch's current stream is alive.
-    Ok(unsafe { firesteel_cuda::is_in_green_context(stream) })
-}
-
-pub(super) fn deterministic() -> Result<bool, RunError> {
-    let functions = functions()?;
-    // SAFETY: the context is a static, and this only reads a flag of it.
-    Ok(unsafe { (functions.deterministic)((functions.context)()) })
-}
-
-/// Frees the workspaces that cuBLAS has on `stream`, in the versions of torch that also do so when a graph that was
-/// captured there is destroyed. The others keep them for ever, so any graph may use them.
 #[pyfunction]
 pub fn release_cublas_workspaces(stream: usize) {
-    let name = c"_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st";
-    // SAFETY: this is the signature that libtorch's header gives the symbol, and the stream is only a key to it.
-    unsafe { function::<unsafe extern "C" fn(usize)>(name).into_iter().for_each(|release| release(stream)) }
+    firesteel_libtorch::cuda::release_cublas_workspaces(stream);
 }
 
 /// Points the back end at the NVRTC of torch's own CUDA version, which the driver is then known to suit.

@@ -1,19 +1,14 @@
-//! Runs programs on torch tensors, inside the libtorch that Python has loaded.
+//! Runs programs on Python's tensors, through [`firesteel_libtorch`].
 
-mod allocator;
 pub mod ambient;
+mod boxing;
 mod cuda;
 mod dropout;
-mod generator;
-mod library;
-mod libtorch;
 mod operator;
-mod philox;
-mod profiler;
+mod probes;
+mod python;
 mod replay;
-mod session;
 mod tensor;
-mod threads;
 
 use std::sync::Arc;
 
@@ -21,20 +16,21 @@ pub use dropout::fuses_dropout;
 use firesteel_cpu::Isa;
 use firesteel_ir::Bindings;
 use firesteel_ir::program::Program;
+use firesteel_libtorch::{Library, Session, Tensor, allocator, threads};
+pub use firesteel_libtorch::TensorRef;
 use firesteel_runtime::{Executable, memory};
 use firesteel_target::Target;
-use library::Library;
 pub use operator::Operator;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use python::{Binding, Failure, Interpreter};
 use replay::Replayer;
-use session::{Failure, Session};
-pub use tensor::TensorRef;
+use tensor::tensor_to_py;
 
 use crate::convert::{Raise, catch_panic};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    libtorch::Libtorch::load(module.py())?;
+    probes::load_libtorch(module.py())?;
     cuda::suggest_folders(module.py())?;
     module.add_function(wrap_pyfunction!(cuda::release_cublas_workspaces, module)?)?;
     module.add_function(wrap_pyfunction!(dropout::run_dropout, module)?)?;
@@ -52,7 +48,7 @@ pub struct Runner {
     tap: Option<crate::watch::Tap>,
 }
 
-struct Loaded(Executable<Library>);
+struct Loaded(Executable<Library<Binding>>);
 
 impl Runner {
     /// With `replay`, a program that suits it runs as a CUDA graph.
@@ -86,7 +82,8 @@ impl Loaded {
     fn new(py: Python<'_>, program: Program) -> PyResult<Self> {
         allocator::install_for(&program);
         catch_panic(|| {
-            let loaded = Executable::load(program, &target()?, |call, types| Ok(Library::resolve(py, call, types)?));
+            let python = Interpreter::new(py);
+            let loaded = Executable::load(program, &target()?, |call, types| Library::resolve(&python, call, types));
             loaded.map(Self).map_err(Failure::raise)
         })
     }
@@ -99,13 +96,13 @@ impl Loaded {
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let own = |input: Bound<'py, PyAny>| match TensorRef::of(&input) {
             Some(tensor) => Ok(tensor.to_owned()),
-            None if input.is_none() => Ok(tensor::Tensor::undefined()),
+            None if input.is_none() => Ok(Tensor::undefined()),
             None => Err(PyTypeError::new_err(format!("expected a tensor, got {}", input.get_type()))),
         };
         let inputs = inputs.into_iter().map(own).collect::<PyResult<_>>()?;
         catch_panic(|| {
-            let outputs = self.0.run(&Session::begin(py), inputs, bindings);
-            outputs.map_err(Raise::raise)?.into_iter().map(|output| output.to_py(py)).collect()
+            let outputs = self.0.run(&Session::begin(Interpreter::new(py)), inputs, bindings);
+            outputs.map_err(Raise::raise)?.into_iter().map(|output| tensor_to_py(py, &output)).collect()
         })
     }
 }

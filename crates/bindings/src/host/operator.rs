@@ -1,6 +1,6 @@
 //! A call of an ATen or custom operator through Python, with all that is constant built once.
 
-use firesteel_ir::{Arg, Bindings, BrokenIr, Call, Scalar};
+use firesteel_ir::{Arg, Bindings, BrokenIr, Call, Element, Scalar};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
@@ -12,7 +12,7 @@ pub struct Operator {
     positional: Vec<Argument>,
     keywords: Vec<(Py<PyString>, Argument)>,
     /// For each result in the schema, whether it is an operand that was written to.
-    returns_operand: Vec<bool>,
+    pub(super) returns_operand: Vec<bool>,
 }
 
 enum Argument {
@@ -77,6 +77,12 @@ impl Operator {
         self.function.bind(py).call(PyTuple::new(py, positional)?, keywords.as_ref())
     }
 
+    /// Arguments of the right types, in the schema's order, with `tensor` for each operand.
+    pub(super) fn samples<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let arguments = self.positional.iter().chain(self.keywords.iter().map(|(_, argument)| argument));
+        arguments.map(|argument| argument.sample(tensor)).collect()
+    }
+
     /// The results in what [`Self::call`] returned, with lists flattened and without the operands that it wrote to.
     pub fn flatten<'py>(&self, returned: Bound<'py, PyAny>) -> PyResult<SmallVec<[Bound<'py, PyAny>; 4]>> {
         let declared: SmallVec<[_; 4]> = match self.returns_operand.len() {
@@ -115,8 +121,22 @@ impl Argument {
             Arg::Str(text) => PyString::new(py, text).into_any(),
             Arg::Named(name) => py.import("torch")?.getattr(&**name)?,
             Arg::Host(object) => host_object_to_py(py, object)?,
+            Arg::Region(_) => return Err(pyo3::exceptions::PyNotImplementedError::new_err("PyTorch cannot run a region")),
         };
         Ok(Self::Constant(constant.unbind()))
+    }
+
+    fn sample<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let py = tensor.py();
+        match self {
+            Self::Constant(object) => Ok(object.bind(py).clone()),
+            Self::Operand => Ok(tensor.clone()),
+            Self::Number(scalar) => element_to_py(py, Element::bool(true).cast(scalar.kind().dtype())),
+            Self::List(items) => {
+                let items = items.iter().map(|item| item.sample(tensor));
+                Ok(PyList::new(py, items.collect::<PyResult<Vec<_>>>()?)?.into_any())
+            }
+        }
     }
 
     fn build<'py>(

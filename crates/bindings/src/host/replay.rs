@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use firesteel_ir::program::{Program, Step, View};
 use firesteel_ir::{Arg, Bindings, Call, Device, aten, builtin};
+use firesteel_libtorch::cuda;
 use firesteel_ops::{Capture, facts};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyCFunction, PyDict, PyTuple};
 
-use super::{Loaded, TensorRef, cuda};
+use super::{Loaded, TensorRef};
 use crate::convert::Raise;
 
 fn is_capturable(call: &Call<View>) -> bool {

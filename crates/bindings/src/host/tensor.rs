@@ -1,305 +1,44 @@
-//! Torch tensors, read without calling Python.
-//!
-//! The C interface gives sizes, strides and data. The rest is read from the `TensorImpl` itself, and
-//! [`Internals::check`] compares every such reading with Python's own answer when the module is imported.
+//! Tensors, between their Python objects and libtorch's handles.
 
-use std::marker::PhantomData;
-use std::ptr;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::OnceLock;
 
-use firesteel_ir::{DType, Device};
-use firesteel_runtime::Layout;
+use firesteel_libtorch::{Handle, Incompatible, Object, Tensor, function};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use super::libtorch::{Handle, Status, incompatible, libtorch};
+use super::python::Interpreter;
+use crate::convert::Raise;
 
-/// Byte offsets in `TensorImpl`, `StorageImpl` and `VersionCounter`, each of which begins with a vtable.
-const REFERENCES: usize = 8;
-const STORAGE: usize = 16;
-const VERSION_COUNTER: usize = 40;
-const STORAGE_DATA: usize = 16;
-const STORAGE_BYTES: usize = 48;
-const VERSION: usize = 16;
-/// The least size of a `TensorImpl`. The dispatch keys are its last word, here or a little later.
-const LEAST_IMPL_BYTES: usize = 176;
-
-/// `c10::DeviceType`.
-pub(super) const CPU: i32 = 0;
-pub(super) const CUDA: i32 = 1;
-
-/// A borrowed tensor. Python code that changes its sizes must not run while one of their slices is in use.
-#[derive(Clone, Copy)]
-pub struct TensorRef<'t> {
-    handle: Handle,
-    owner: PhantomData<&'t ()>,
+struct Variables {
+    class: Py<PyAny>,
+    wrap: unsafe extern "C" fn(Handle) -> *mut ffi::PyObject,
 }
 
-/// A strong reference to a tensor, perhaps an undefined one. It may be used and dropped without the GIL.
-pub struct Tensor(Handle);
+static VARIABLES: OnceLock<Variables> = OnceLock::new();
 
-/// # Safety
-/// `object` points to a live C++ object with a `T` at `offset`.
-unsafe fn field<T: Copy>(object: *mut u8, offset: usize) -> T {
-    // SAFETY: the caller's promise.
-    unsafe { object.add(offset).cast::<T>().read() }
+pub(super) fn load(py: Python<'_>) -> PyResult<()> {
+    let class = py.import("firesteel._compat")?.getattr("TensorBase")?.unbind();
+    // SAFETY: this is the signature that `python_variable.h` gives the symbol.
+    let wrap = unsafe { function(c"_Z16THPVariable_WrapRKN2at10TensorBaseE") }.map_err(Incompatible::raise)?;
+    VARIABLES.get_or_init(|| Variables { class, wrap });
+    Ok(())
 }
 
-/// Where the `at::Tensor` of a `THPVariable` is: right after the object's header.
-fn handle_in(variable: &Bound<'_, PyAny>) -> Handle {
-    variable.as_ptr().wrapping_add(1).cast()
+fn variables() -> &'static Variables {
+    VARIABLES.get().expect("they are found when the module is imported")
 }
 
-impl<'t> TensorRef<'t> {
-    /// `None` unless `object` is a `torch.Tensor` or of a subclass.
-    pub fn of(object: &'t Bound<'_, PyAny>) -> Option<Self> {
-        // SAFETY: both are live objects, and `object` proves that we hold the GIL.
-        let is_tensor = unsafe { ffi::PyObject_TypeCheck(object.as_ptr(), libtorch().tensor_class()) } != 0;
-        is_tensor.then(|| Self { handle: handle_in(object), owner: PhantomData })
-    }
-
-    /// Whether it is an array in CPU or CUDA memory: not sparse, nested, quantized, fake, batched or otherwise wrapped.
-    pub fn is_ordinary(self) -> bool {
-        let (own, keys) = (self.keys(), &libtorch().keys);
-        own & keys.dense != 0 && own & !keys.ordinary == 0
-    }
-
-    /// Empty unless the tensor [is ordinary](Self::is_ordinary), as are the strides.
-    pub fn sizes(self) -> &'t [i64] {
-        self.per_dimension(libtorch().functions.sizes)
-    }
-
-    pub fn strides(self) -> &'t [i64] {
-        self.per_dimension(libtorch().functions.strides)
-    }
-
-    pub fn storage_offset(self) -> i64 {
-        if self.is_ordinary() { self.get(libtorch().functions.storage_offset, 0) } else { 0 }
-    }
-
-    pub fn dtype_code(self) -> u8 {
-        self.get(libtorch().functions.dtype, -1) as u8
-    }
-
-    pub fn dtype(self) -> DType {
-        libtorch().dtypes[usize::from(self.dtype_code())]
-    }
-
-    /// `None` for a device that we do not compile for.
-    pub fn device(self) -> Option<Device> {
-        let functions = &libtorch().functions;
-        match self.get(functions.device_type, -1) {
-            CPU => Some(Device::Cpu),
-            CUDA => self.get(functions.device_index, -1).try_into().ok().map(Device::Cuda),
-            _ => None,
-        }
-    }
-
-    /// The address of the first element, for comparisons.
-    pub fn data_ptr(self) -> usize {
-        // SAFETY: a `StorageImpl` has this field.
-        let start = self.storage().map_or(0, |storage| unsafe { field::<usize>(storage, STORAGE_DATA) });
-        start + self.storage_offset() as usize * self.dtype().bytes()
-    }
-
-    /// Equal for tensors that share a storage, and 0 for those that have none.
-    pub fn storage_id(self) -> usize {
-        self.storage().map_or(0, |storage| storage.addr())
-    }
-
-    pub fn storage_bytes(self) -> usize {
-        // SAFETY: a `StorageImpl` has this field.
-        self.storage().map_or(0, |storage| unsafe { field::<i64>(storage, STORAGE_BYTES) }.max(0) as usize)
-    }
-
-    /// 0 for an inference tensor, which has no counter.
-    pub fn version(self) -> u32 {
-        self.version_counter().map_or(0, |version| version.load(Ordering::Relaxed))
-    }
-
-    pub fn bump_version(self, times: u32) {
-        if let Some(version) = self.version_counter() {
-            version.fetch_add(times, Ordering::SeqCst);
-        }
-    }
-
-    pub fn is_conj(self) -> bool {
-        self.keys() & libtorch().keys.conjugate != 0
-    }
-
-    pub fn is_neg(self) -> bool {
-        self.keys() & libtorch().keys.negative != 0
-    }
-
-    pub fn is_inference(self) -> bool {
-        self.keys() & libtorch().keys.autograd == 0
-    }
-
-    pub fn requires_grad(self) -> bool {
-        // SAFETY: the `TensorImpl` is alive.
-        unsafe { (libtorch().functions.requires_grad)(self.implementation()) }
-    }
-
-    /// `None` unless the tensor [is ordinary](Self::is_ordinary).
-    pub fn layout(self) -> Option<Layout<'t>> {
-        if !self.is_ordinary() {
-            return None;
-        }
-        let (dtype, keys) = (self.dtype(), &libtorch().keys);
-        let (width, offset) = (dtype.bytes(), self.storage_offset());
-        Some(Layout {
-            dtype,
-            device: self.device()?,
-            sizes: self.sizes(),
-            strides: self.strides(),
-            storage: self.storage_id(),
-            capacity: (self.storage_bytes() >> width.trailing_zeros()) as i64 - offset,
-            lazy: self.keys() & (keys.conjugate | keys.negative | keys.zero) != 0 || self.data_ptr() & (width - 1) != 0,
-        })
-    }
-
-    /// Writing first gives a copy-on-write tensor memory of its own.
-    pub(super) fn address(self, for_writing: bool) -> Option<*mut u8> {
-        let functions = &libtorch().functions;
-        let (getter, mut address) =
-            (if for_writing { functions.mutable_data } else { functions.const_data }, ptr::null_mut());
-        // SAFETY: the handle is alive.
-        (unsafe { getter(self.handle, &mut address) } == 0).then_some(address)
-    }
-
-    /// Whether C++ holds another reference to the tensor or to its storage.
-    pub fn has_other_owners(self) -> bool {
-        let owners = |object: *mut u8| {
-            // SAFETY: both classes begin with a count of references, whose lower half counts the strong ones.
-            unsafe { AtomicU64::from_ptr(object.add(REFERENCES).cast()) }.load(Ordering::Acquire) as u32
-        };
-        owners(self.implementation()) > 1 || self.storage().is_some_and(|storage| owners(storage) > 1)
-    }
-
-    pub(super) fn to_owned(self) -> Tensor {
-        // SAFETY: the handle is alive, and the function gives a new one.
-        unsafe { Tensor::create(|new| (libtorch().functions.new_handle)(self.handle, new)) }.expect("out of memory")
-    }
-
-    fn implementation(self) -> *mut u8 {
-        // SAFETY: the handle is alive.
-        unsafe { *self.handle }
-    }
-
-    fn keys(self) -> u64 {
-        // SAFETY: the offset was found in a real tensor.
-        unsafe { field(self.implementation(), libtorch().internals.keys) }
-    }
-
-    fn storage(self) -> Option<*mut u8> {
-        // SAFETY: a `TensorImpl` has this field.
-        Some(unsafe { field::<*mut u8>(self.implementation(), STORAGE) }).filter(|storage| !storage.is_null())
-    }
-
-    fn version_counter(self) -> Option<&'t AtomicU32> {
-        // SAFETY: the field is null or points to a `VersionCounter`, which the tensor keeps alive.
-        unsafe {
-            let counter = field::<*mut u8>(self.implementation(), VERSION_COUNTER);
-            (!counter.is_null()).then(|| AtomicU32::from_ptr(counter.add(VERSION).cast()))
-        }
-    }
-
-    /// What `getter` gives, or `value` if it fails.
-    fn get<T>(self, getter: unsafe extern "C" fn(Handle, *mut T) -> Status, mut value: T) -> T {
-        // SAFETY: the handle is alive, and a getter only writes its result.
-        unsafe { getter(self.handle, &mut value) };
-        value
-    }
-
-    fn per_dimension(self, getter: unsafe extern "C" fn(Handle, *mut *const i64) -> Status) -> &'t [i64] {
-        let first = if self.is_ordinary() { self.get(getter, ptr::null()) } else { ptr::null() };
-        if first.is_null() {
-            return &[];
-        }
-        // SAFETY: the tensor owns an array with an entry for each dimension.
-        unsafe { std::slice::from_raw_parts(first, self.get(libtorch().functions.dim, 0) as usize) }
+// SAFETY: a `THPVariable` has its `at::Tensor` right after the object's header, as the import checks.
+unsafe impl Object<Interpreter<'_>> for Bound<'_, PyAny> {
+    fn handle(&self) -> Option<Handle> {
+        // SAFETY: both are live objects, and `self` proves that we hold the GIL.
+        let is_tensor = unsafe { ffi::PyObject_TypeCheck(self.as_ptr(), variables().class.as_ptr().cast()) } != 0;
+        is_tensor.then(|| self.as_ptr().wrapping_add(1).cast())
     }
 }
 
-impl Tensor {
-    /// # Safety
-    /// `make` stores a new handle in its argument if it returns 0.
-    pub(super) unsafe fn create(make: impl FnOnce(*mut Handle) -> Status) -> Option<Self> {
-        let mut handle = ptr::null_mut();
-        (make(&mut handle) == 0).then(|| Self(handle))
-    }
-
-    /// What Python sees as `None`.
-    pub(super) fn undefined() -> Self {
-        // SAFETY: the function gives a new handle.
-        unsafe { Self::create(|new| (libtorch().functions.new_undefined)(new)) }.expect("out of memory")
-    }
-
-    pub(super) fn handle(&self) -> Handle {
-        self.0
-    }
-
-    pub(super) fn borrow(&self) -> TensorRef<'_> {
-        TensorRef { handle: self.0, owner: PhantomData }
-    }
-
-    /// The tensor's one Python object.
-    pub(super) fn to_py<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        // SAFETY: we hold the GIL, and the function gives a new reference, or null with an exception set.
-        unsafe { Bound::from_owned_ptr_or_err(py, (libtorch().functions.wrap)(self.0)) }
-    }
-}
-
-impl Drop for Tensor {
-    fn drop(&mut self) {
-        // SAFETY: we own the handle. Libtorch takes the GIL if a Python object dies with it.
-        unsafe { (libtorch().functions.delete_handle)(self.0) };
-    }
-}
-
-/// The offsets that differ between versions of torch.
-pub struct Internals {
-    keys: usize,
-}
-
-/// A tensor, and what Python says about it.
-#[derive(FromPyObject)]
-pub struct Probe<'py> {
-    tensor: Bound<'py, PyAny>,
-    implementation: usize,
-    keys: u64,
-    storage: usize,
-    storage_bytes: usize,
-    data: usize,
-    version: u32,
-}
-
-impl Internals {
-    pub(super) fn locate(probe: &Probe<'_>) -> PyResult<Self> {
-        // SAFETY: a tensor object has at least a pointer after its header.
-        let implementation = unsafe { *handle_in(&probe.tensor) };
-        if implementation.addr() != probe.implementation {
-            return Err(incompatible("its tensor objects have an unknown layout"));
-        }
-        // SAFETY: the search ends at the last word of the `TensorImpl` of any version that we know.
-        let holds_keys = |&offset: &usize| unsafe { field::<u64>(implementation, offset) } == probe.keys;
-        let keys = [LEAST_IMPL_BYTES - 8, LEAST_IMPL_BYTES, LEAST_IMPL_BYTES + 8].into_iter().find(holds_keys);
-        keys.map(|keys| Self { keys }).ok_or_else(|| incompatible("its dispatch keys are in an unknown place"))
-    }
-
-    pub(super) fn check(probe: &Probe<'_>) -> PyResult<()> {
-        let agrees = |tensor: TensorRef<'_>| {
-            tensor.storage_id() == probe.storage
-                && (tensor.storage_bytes(), tensor.data_ptr()) == (probe.storage_bytes, probe.data)
-                && tensor.version() == probe.version
-                && (tensor.dtype(), tensor.device()) == (DType::F64, Some(Device::Cpu))
-                && tensor.is_ordinary()
-                && !(tensor.is_inference() || tensor.has_other_owners())
-                && tensor.to_owned().borrow().has_other_owners()
-        };
-        match TensorRef::of(&probe.tensor).is_some_and(agrees) {
-            true => Ok(()),
-            false => Err(incompatible("its tensors have an unknown layout")),
-        }
-    }
+/// The tensor's one Python object.
+pub(super) fn tensor_to_py<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
+    // SAFETY: we hold the GIL, and the function gives a new reference, or null with an exception set.
+    unsafe { Bound::from_owned_ptr_or_err(py, (variables().wrap)(tensor.handle())) }
 }

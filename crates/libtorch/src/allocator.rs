@@ -14,7 +14,7 @@ use firesteel_ir::{Device, TensorType};
 use firesteel_runtime::memory;
 use rustc_hash::FxHashSet;
 
-use super::libtorch::libtorch;
+use crate::symbols::libtorch;
 
 type Deleter = unsafe extern "C" fn(*mut u8);
 

@@ -1,4 +1,4 @@
-//! The functions of the libtorch that Python has loaded, found by name so that one build serves every torch version.
+//! The functions of the libtorch that the process has loaded, found by name so that one build serves every torch version.
 //!
 //! Most belong to its stable C interface, which reports a failure by status. The rest are exported C++ functions
 //! that do not throw.
@@ -7,12 +7,8 @@ use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
 
 use firesteel_ir::DType;
-use pyo3::exceptions::PyImportError;
-use pyo3::ffi::{PyObject, PyTypeObject};
-use pyo3::prelude::*;
 
-use super::tensor::Internals;
-use crate::convert::{dtype_code, dtypes};
+use crate::tensor::{Internals, Probe, dtype_code};
 
 /// Points to an `at::Tensor`, which is itself a pointer to a `TensorImpl`.
 pub type Handle = *mut *mut u8;
@@ -20,32 +16,32 @@ pub type Handle = *mut *mut u8;
 pub type Status = i32;
 pub type ParallelTask = unsafe extern "C" fn(begin: i64, end: i64, context: *mut c_void);
 
+/// Why this torch cannot be used.
+#[derive(Debug)]
+pub struct Incompatible(pub String);
+
+/// Declares a table of functions, which `find` fills.
 macro_rules! functions {
-    ($($field:ident = $symbol:literal: fn($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        pub struct Functions {
-            $(pub $field: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+    ($visibility:vis struct $table:ident; $($field:ident = $symbol:literal: fn($($argument:tt)*) $(-> $result:ty)?;)*) => {
+        $visibility struct $table {
+            $($visibility $field: unsafe extern "C" fn($($argument)*) $(-> $result)?,)*
         }
 
-        impl Functions {
-            fn find() -> PyResult<Self> {
-                Ok(Self {
-                    // SAFETY: this is the signature that libtorch's headers give the symbol.
-                    $($field: unsafe {
-                        std::mem::transmute::<*mut c_void, unsafe extern "C" fn($($argument),*) $(-> $result)?>(
-                            symbol($symbol)?,
-                        )
-                    },)*
-                })
+        impl $table {
+            fn find() -> Result<Self, Incompatible> {
+                // SAFETY: these are the signatures that libtorch's headers give the symbols.
+                Ok(unsafe { Self { $($field: $crate::symbols::function($symbol)?,)* } })
             }
         }
     };
 }
+pub(crate) use functions;
 
 functions! {
+    pub(crate) struct Functions;
     new_handle = c"aoti_torch_new_tensor_handle": fn(Handle, *mut Handle) -> Status;
     new_undefined = c"aoti_torch_new_uninitialized_tensor": fn(*mut Handle) -> Status;
     delete_handle = c"aoti_torch_delete_tensor_object": fn(Handle) -> Status;
-    wrap = c"_Z16THPVariable_WrapRKN2at10TensorBaseE": fn(Handle) -> *mut PyObject;
 
     dim = c"aoti_torch_get_dim": fn(Handle, *mut i64) -> Status;
     sizes = c"aoti_torch_get_sizes": fn(Handle, *mut *const i64) -> Status;
@@ -79,6 +75,9 @@ functions! {
     set_function_state =
         c"_ZN2at4impl22PythonTorchFunctionTLS18set_disabled_stateENS0_26TorchFunctionDisabledStateE": fn(u32);
 
+    exec_infos = c"_ZN5torch8autograd32get_current_graph_task_exec_infoEv": fn() -> *const c_void;
+    keeps_graph = c"_ZN5torch8autograd33get_current_graph_task_keep_graphEv": fn() -> bool;
+
     cpu_allocator = c"_ZN3c1015GetCPUAllocatorEv": fn() -> *mut c_void;
     default_cpu_allocator = c"_ZN3c1022GetDefaultCPUAllocatorEv": fn() -> *mut c_void;
     set_cpu_allocator = c"_ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh": fn(*mut c_void, u8);
@@ -86,7 +85,6 @@ functions! {
 }
 
 /// Bits of a `c10::DispatchKeySet`, which move from version to version.
-#[derive(FromPyObject)]
 pub struct Keys {
     pub dense: u64,
     /// All that an ordinary CPU or CUDA tensor may have.
@@ -100,55 +98,44 @@ pub struct Keys {
     pub transforms: [u16; 2],
 }
 
-pub struct Libtorch {
+pub(crate) struct Libtorch {
     pub functions: Functions,
     pub keys: Keys,
     pub internals: Internals,
     /// By `c10::ScalarType`.
     pub dtypes: Box<[DType; 256]>,
-    tensor_class: Py<PyAny>,
 }
 
 static LIBTORCH: OnceLock<Libtorch> = OnceLock::new();
 
-/// The module's import has loaded it, so no code of ours runs without it.
-pub fn libtorch() -> &'static Libtorch {
-    LIBTORCH.get().expect("libtorch is loaded when the module is imported")
+pub(crate) fn libtorch() -> &'static Libtorch {
+    LIBTORCH.get().expect("libtorch is loaded before it is used")
 }
 
-impl Libtorch {
-    pub fn load(py: Python<'_>) -> PyResult<()> {
-        let helpers = py.import("firesteel._run.host")?;
-        let probe = helpers.call_method0("probe")?.extract()?;
-        let mut by_code = Box::new(std::array::from_fn(|code| DType::Foreign { code: code as u8, bytes: 1 }));
-        dtypes(py)?.iter().for_each(|&(_, dtype)| by_code[usize::from(dtype_code(dtype))] = dtype);
-        let loaded = Self {
-            functions: Functions::find()?,
-            keys: helpers.call_method0("dispatch_keys")?.extract()?,
-            internals: Internals::locate(&probe)?,
-            dtypes: by_code,
-            tensor_class: py.import("firesteel._compat")?.getattr("TensorBase")?.unbind(),
-        };
-        LIBTORCH.get_or_init(|| loaded);
-        Internals::check(&probe)?;
-        super::threads::watch_forks(py)
-    }
-
-    pub fn tensor_class(&self) -> *mut PyTypeObject {
-        self.tensor_class.as_ptr().cast()
-    }
+/// Nothing else in this crate may be used unless this has succeeded. `dtypes` are all that this torch has.
+pub fn load(probe: &Probe<'_>, keys: Keys, dtypes: impl Iterator<Item = DType>) -> Result<(), Incompatible> {
+    let mut by_code = Box::new(std::array::from_fn(|code| DType::Foreign { code: code as u8, bytes: 1 }));
+    dtypes.for_each(|dtype| by_code[usize::from(dtype_code(dtype))] = dtype);
+    let loaded =
+        Libtorch { functions: Functions::find()?, keys, internals: Internals::locate(probe)?, dtypes: by_code };
+    LIBTORCH.get_or_init(|| loaded);
+    crate::threads::note_ancestry();
+    Internals::check(probe)
 }
 
-/// Looks in torch's Python library and in all that it depends on.
-pub fn symbol(name: &CStr) -> PyResult<*mut c_void> {
+/// Looks in the outermost of torch's libraries and in all that it depends on.
+///
+/// # Safety
+/// `F` is the type of the function that is exported as `name`.
+pub unsafe fn function<F>(name: &CStr) -> Result<F, Incompatible> {
     // SAFETY: with `RTLD_NOLOAD` nothing is loaded or run, and both names are C strings.
     let address = unsafe {
         let library = libc::dlopen(c"libtorch_python.so".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
         if library.is_null() { library } else { libc::dlsym(library, name.as_ptr()) }
     };
-    if address.is_null() { Err(incompatible(&format!("it has no symbol {name:?}"))) } else { Ok(address) }
-}
-
-pub fn incompatible(reason: &str) -> PyErr {
-    PyImportError::new_err(format!("firesteel needs torch 2.11 to 2.16 on Linux, and cannot use this torch: {reason}"))
+    if address.is_null() {
+        return Err(Incompatible(format!("it has no symbol {name:?}")));
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { std::mem::transmute_copy(&address) })
 }

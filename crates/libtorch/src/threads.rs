@@ -11,10 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use firesteel_cpu::{Serial, ThreadPool};
-use pyo3::prelude::*;
-use pyo3::types::IntoPyDict;
 
-use super::libtorch::{libtorch, symbol};
+use crate::symbols::{function, libtorch};
 
 /// `at::internal::GRAIN_SIZE`: eager stays on one thread up to this many elements.
 const GRAIN_SIZE: i64 = 1 << 15;
@@ -36,10 +34,8 @@ struct Wary {
     is_large: bool,
 }
 
-pub fn watch_forks(py: Python<'_>) -> PyResult<()> {
+pub(crate) fn note_ancestry() {
     MAY_HANG.store(was_forked().unwrap_or(false), Ordering::Relaxed);
-    let hooks = [("before", wrap_pyfunction!(before_fork, py)?), ("after_in_child", wrap_pyfunction!(in_child, py)?)];
-    py.import("os")?.call_method("register_at_fork", (), Some(&hooks.into_py_dict(py)?)).map(drop)
 }
 
 fn was_forked() -> Option<bool> {
@@ -53,24 +49,24 @@ fn may_hang() -> bool {
     MAY_HANG.load(Ordering::Relaxed) && unsafe { libc::syscall(libc::SYS_gettid) == libc::c_long::from(libc::getpid()) }
 }
 
-#[pyfunction]
-fn before_fork() {
-    // Ending a team waits for its threads too.
-    let pause = symbol(c"omp_pause_resource_all").ok().filter(|_| !may_hang());
+/// The embedder calls this before each fork, and [`in_child`] after it.
+pub fn before_fork() {
     // SAFETY: this is the signature that OpenMP 5 gives it. It refuses a call from within a parallel region.
-    let paused = pause.is_some_and(|pause| unsafe {
-        std::mem::transmute::<*mut c_void, unsafe extern "C" fn(i32) -> i32>(pause)(PAUSE_SOFT) == 0
-    });
+    let pause = || unsafe {
+        function::<unsafe extern "C" fn(i32) -> i32>(c"omp_pause_resource_all")
+            .is_ok_and(|pause| pause(PAUSE_SOFT) == 0)
+    };
+    // Ending a team waits for its threads too.
+    let paused = !may_hang() && pause();
     PAUSED.store(paused, Ordering::Relaxed);
 }
 
-#[pyfunction]
-fn in_child() {
+pub fn in_child() {
     MAY_HANG.store(!PAUSED.load(Ordering::Relaxed), Ordering::Relaxed);
 }
 
 /// The threads for work on a tensor of this many elements.
-pub fn for_elements(elements: i64) -> &'static dyn ThreadPool {
+pub(crate) fn for_elements(elements: i64) -> &'static dyn ThreadPool {
     match (MAY_HANG.load(Ordering::Relaxed), elements > GRAIN_SIZE) {
         (false, _) => &TorchThreads,
         (true, false) => &Wary { is_large: false },

@@ -1,5 +1,5 @@
 //! Moves torch's default CUDA generator on as a launch of its dropout kernel would, for a kernel of ours that draws
-//! the same numbers. [`firesteel_ops::builtin::reserve_draws`] describes the call.
+//! the same numbers. [`firesteel_ir::builtin::reserve_draws`] describes the call.
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
@@ -7,14 +7,11 @@ use std::sync::OnceLock;
 use firesteel_ir::program::View;
 use firesteel_ir::{Arg, Bindings, BrokenIr, Call, DType, Device, Scalar};
 use firesteel_runtime::{Host, Returned, Returns, RunError};
-use pyo3::prelude::*;
 
-use super::cuda::function;
-use super::generator::MUTEX;
-use super::libtorch::{Handle, Status};
-use super::session::{Failure, Session};
-use super::tensor::{CUDA, Tensor};
-use crate::convert::{Raise, dtype_code};
+use crate::generator::MUTEX;
+use crate::symbols::{Handle, Status, function};
+use crate::tensor::{CUDA, Tensor, dtype_code};
+use crate::{Embedder, Session};
 
 /// The threads in a block of eager's kernel, and the numbers in a block of Philox.
 const BLOCK: i64 = 256;
@@ -45,20 +42,24 @@ fn functions() -> Result<&'static Functions, RunError> {
     // SAFETY: these are the signatures that libtorch's headers give the symbols.
     let find = || unsafe {
         Some(Functions {
-            advance: function(c"_ZN2at17CUDAGeneratorImpl17philox_cuda_stateEm")?,
-            guarded: function(c"torch_parallel_for")?,
-            from_blob: function(c"aoti_torch_create_tensor_from_blob")?,
+            advance: function(c"_ZN2at17CUDAGeneratorImpl17philox_cuda_stateEm").ok()?,
+            guarded: function(c"torch_parallel_for").ok()?,
+            from_blob: function(c"aoti_torch_create_tensor_from_blob").ok()?,
         })
     };
     FUNCTIONS.get_or_init(find).as_ref().ok_or_else(|| RunError::Mismatch("this torch was built without CUDA".into()))
 }
 
+/// A GPU's default generator, which lives as long as the process.
+pub struct CudaGenerator {
+    pub address: usize,
+    /// The most that eager's kernel launches on that GPU.
+    pub threads: i64,
+}
+
 pub struct Reservation {
     ordinal: u8,
-    /// The address of the device's default generator, which lives as long as the process.
-    generator: usize,
-    /// The most that eager's kernel launches.
-    threads: i64,
+    generator: CudaGenerator,
     /// The elements, the widest vector, and the offset.
     counts: [Scalar; 3],
 }
@@ -79,25 +80,29 @@ unsafe extern "C-unwind" fn advance(_: i64, _: i64, context: *mut c_void) {
 }
 
 impl Reservation {
-    pub fn load(py: Python<'_>, call: &Call<View>) -> PyResult<Self> {
+    pub fn load<E: Embedder>(embedder: &E, call: &Call<View>) -> Result<Self, E::Error> {
         let [Arg::Device(Device::Cuda(ordinal)), Arg::Scalar(count), Arg::Scalar(widest), Arg::Scalar(offset), _] =
             &call.args[..]
         else {
-            return Err(BrokenIr(format!("{} has the wrong arguments", call.op)).raise());
+            return Err(RunError::from(BrokenIr(format!("{} has the wrong arguments", call.op))).into());
         };
-        let (generator, threads) =
-            py.import("firesteel._run.host")?.call_method1("cuda_generator", (ordinal,))?.extract()?;
-        Ok(Self { ordinal: *ordinal, generator, threads, counts: [count, widest, offset].map(Scalar::clone) })
+        let generator = embedder.cuda_generator(*ordinal)?;
+        Ok(Self { ordinal: *ordinal, generator, counts: [count, widest, offset].map(Scalar::clone) })
     }
 
-    pub fn run(&self, host: &Session, operands: &[&Tensor], bindings: &Bindings) -> Result<Returns<Tensor>, Failure> {
+    pub fn run<E: Embedder>(
+        &self,
+        host: &Session<E>,
+        operands: &[&Tensor],
+        bindings: &Bindings,
+    ) -> Result<Returns<Tensor>, E::Error> {
         let [count, widest, offset] = self.counts.each_ref().map(|count| count.evaluate(bindings));
         let [count, widest, offset] =
             [count.map_err(RunError::from)?, widest.map_err(RunError::from)?, offset.map_err(RunError::from)?]
                 .map(|count| count.to_i64());
         let start = operands.first().map_or(0, |base| base.borrow().data_ptr() / base.borrow().dtype().bytes());
         let shift = (widest | count | (start as i64 + offset)).trailing_zeros();
-        let threads = ((count + BLOCK - 1) / BLOCK * BLOCK).clamp(BLOCK, self.threads);
+        let threads = ((count + BLOCK - 1) / BLOCK * BLOCK).clamp(BLOCK, self.generator.threads);
         let state = match count {
             0 => State::default(),
             _ => self.advance(host, ((count - 1) / (threads * WORDS) + 1) * WORDS)?,
@@ -115,11 +120,15 @@ impl Reservation {
         Ok(fresh.into_iter().chain(replayed.map(|tensor| Returned::Tensor { tensor, shared: true })).collect())
     }
 
-    fn advance(&self, host: &Session, increment: i64) -> Result<State, Failure> {
+    fn advance<E: Embedder>(&self, host: &Session<E>, increment: i64) -> Result<State, E::Error> {
         let functions = functions()?;
-        let mut call =
-            Advance { functions, generator: self.generator, increment: increment as u64, state: State::default() };
-        let mutex = std::ptr::with_exposed_provenance_mut(self.generator + MUTEX);
+        let mut call = Advance {
+            functions,
+            generator: self.generator.address,
+            increment: increment as u64,
+            state: State::default(),
+        };
+        let mutex = std::ptr::with_exposed_provenance_mut(self.generator.address + MUTEX);
         // SAFETY: the generator's own mutex guards it, and `call` outlives the task.
         let status = unsafe {
             if libc::pthread_mutex_trylock(mutex) != 0 {
@@ -147,7 +156,7 @@ impl Reservation {
     }
 }
 
-fn on_host(host: &Session, dtype: DType, words: &[u64]) -> Result<Tensor, Failure> {
+fn on_host<E: Embedder>(host: &Session<E>, dtype: DType, words: &[u64]) -> Result<Tensor, E::Error> {
     let tensor = host.allocate(dtype, Device::Cpu, &[words.len() as i64], &[1])?;
     // SAFETY: the tensor is fresh, and has as many elements of eight bytes.
     unsafe { host.address(&tensor, true)?.cast::<u64>().copy_from_nonoverlapping(words.as_ptr(), words.len()) };

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
-use super::libtorch::{Status, symbol};
+use crate::symbols::{Status, function};
 
 type Start = unsafe extern "C" fn(*const c_char, *mut c_void, *const c_void, u64, *mut *mut c_void) -> Status;
 type End = unsafe extern "C" fn(*mut c_void) -> Status;
@@ -22,9 +22,9 @@ fn functions() -> Option<&'static Functions> {
     // SAFETY: these are the signatures that libtorch's headers give the symbols.
     let find = || unsafe {
         Some(Functions {
-            has_callbacks: std::mem::transmute::<*mut c_void, IsEnabled>(symbol(c"_ZN2at12hasCallbacksEv").ok()?),
-            start: std::mem::transmute::<*mut c_void, Start>(symbol(c"aoti_record_function_start").ok()?),
-            end: std::mem::transmute::<*mut c_void, End>(symbol(c"aoti_record_function_end").ok()?),
+            has_callbacks: function(c"_ZN2at12hasCallbacksEv").ok()?,
+            start: function(c"aoti_record_function_start").ok()?,
+            end: function(c"aoti_record_function_end").ok()?,
         })
     };
     FUNCTIONS.get_or_init(find).as_ref()
