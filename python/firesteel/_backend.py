@@ -101,9 +101,7 @@ def _compile_symbolic(
         raise Unsupported("the arguments are not plain")
     with recording_state():
         fakes = _compat.dynamo_fakes(fake_mode, module, examples)
-        return Compilation(Block.of(module), fakes, fake_mode).compile(
-            variants, replay=settings.cuda_graphs, budget=settings.memory_budget, delegate=settings.delegate
-        )
+        return Compilation(Block.of(module), fakes, fake_mode).compile(settings, variants)
 
 
 def compile(

@@ -1,6 +1,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, final
 
+from firesteel._compile.variants import Call
 from firesteel._record.trace import Recording
 
 _T = TypeVar("_T")
@@ -31,22 +32,37 @@ class Compiled:
 
 def compile(
     trace: Trace,
-    respecialize: Callable[..., Any] | None = None,
-    check_overlap: bool = True,
-    replay: bool = False,
-    budget: tuple[int | None, float] = (None, 1.0),
-    delegate: Any = None,
+    *,
+    constants: Sequence[Any],
+    exact: Sequence[Any] | None,
+    budget: tuple[int | None, float],
+    replay: bool,
+    delegate: Callable[[list[Any]], Any] | None,
+    assumed: tuple[Callable[[], Any], Any] | None,
+    accepts: Callable[[Sequence[Any]], bool] | None,
+    leave: Callable[[], None] | None,
+    respecialize: Callable[..., Any] | None,
 ) -> Compiled: ...
 
 @final
 class Entry:
-    def __new__(cls, positional: Any, keywords: Any, watched: Any, function: Any, result: Any) -> Entry: ...
-    def attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]: ...
+    def __new__(
+        cls, positional: Any, keywords: Any, watched: Any, function: Any, result: Any, enters_autocast: bool
+    ) -> Entry: ...
 
-class Dispatcher:
+@final
+class How:
+    symbols: dict[int, set[int]]
+    is_symbolic: bool
+    is_exact: bool
+
+class Specializer:
     @property
     def _entries(self) -> list[Entry]: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def _use_symbols(self, policy: str, fixed: int = 0, limit: int | None = None) -> None: ...
+    def _specialize(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def _prepare(self, call: Call) -> Exception | None: ...
 
 def choose_saved(nodes: Sequence[Any], outputs: list[int], demands: list[int], fraction: float | None) -> list[int]: ...
 def find_repeats(nodes: Sequence[tuple[Any, bool]], positions: dict[Any, int], node_type: type) -> list[int]: ...

@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from firesteel import Unsupported, _compat, _core
 from firesteel._compile.compilation import Compilation, recording_state
 from firesteel._debug.observer import Observer, watching
+from firesteel._options import Options
 from firesteel._run import dropout, replay
 
 pytestmark = pytest.mark.cpu
@@ -229,7 +230,7 @@ def test_a_report_lists_a_kernel_that_only_checks_positions(monkeypatch):
         x = torch.empty(5, 9, device="cuda:0")
     # Without a GPU the program is made, and then cannot be loaded.
     with watching(observer := Observer()), recording_state(), contextlib.suppress(Unsupported):
-        Compilation(lambda x: x.index_select(0, torch.arange(4, device=x.device)), [x], mode).compile()
+        Compilation(lambda x: x.index_select(0, torch.arange(4, device=x.device)), [x], mode).compile(Options("error"))
     loops, target, code = _core.kernel_code(observer.taps[0].stages["program"], 0)
     assert "store" not in loops and target == "CUDA C" and "__global__" in code
 

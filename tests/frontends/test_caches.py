@@ -7,7 +7,6 @@ from scenarios import compile_with_firesteel, leaf
 from torch.autograd import grad
 
 from firesteel import _core
-from firesteel._compile import variants
 from firesteel._compile.variants import specialize
 
 # More than a node keeps of anything.
@@ -59,16 +58,14 @@ def test_a_budget_serves_more_sizes_than_it_remembers_with_more_programs_than_it
     assert programs > len(choices) > 32
 
 
-def test_variants_beyond_the_limits(monkeypatch):
-    monkeypatch.setattr(variants, "_MOST_VARIANTS", 2)
-    monkeypatch.setattr(variants, "_MOST_ENTRIES", 2)
-
+def test_variants_beyond_the_limits():
     def f(x):
         # It is specialized for each size, so that even symbolic variants run out.
         return (x.sin() * len(x.unbind()),)
 
-    compiled = specialize(f)
+    compiled = specialize(f, limit=2)
     tensors = [torch.randn(size, dtype=dtype) for dtype in (torch.float32, torch.float64) for size in range(2, 7)]
     tensors += [torch.randn([2] * rank) for rank in range(2, 5)]
     for x in tensors * 2:
         torch.testing.assert_close(compiled(x), f(x))
+    assert len(compiled._entries) <= 4

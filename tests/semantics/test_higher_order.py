@@ -1,5 +1,6 @@
 """Gradients of gradients, and backward passes under forward mode or `vmap`."""
 
+import functools
 import weakref
 
 import pytest
@@ -11,7 +12,7 @@ from torch.autograd import forward_ad, grad, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
 from firesteel import _core
-from firesteel._compile import variants
+from firesteel._run import node
 
 
 def double(*shape):
@@ -175,7 +176,7 @@ def test_a_formula_whose_recording_fixes_a_size_is_in_the_end_no_longer_compiled
     def f(x, w):
         return (x * w).cumprod(0)
 
-    monkeypatch.setattr(variants, "_MOST_VARIANTS", 1)
+    monkeypatch.setattr(node, "specialize", functools.partial(node.specialize, limit=2))
     compiled = compile_with_firesteel(f, dynamic=True)
     for rows in range(5, 9):
         _core._census()

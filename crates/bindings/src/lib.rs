@@ -6,6 +6,7 @@ mod debug;
 mod functorch;
 pub mod host;
 mod record;
+mod specialize;
 mod watch;
 
 use pyo3::exceptions::PyValueError;
@@ -20,6 +21,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     convert::register(module)?;
     host::register(module)?;
     record::register(module)?;
+    specialize::register(module)?;
     functorch::register(module)?;
     watch::register(module)?;
     debug::register(module)?;

@@ -1,60 +1,75 @@
-//! Runs the stages as every front end does: each is timed, logged and, in a debug build, verified.
+//! Takes a trace through all the stages, and gives a [`Module`]: guards, forward, backwards, call plan and constants.
 //!
-//! A front end calls [`functionalize`], prepares the graph for autograd as it sees fit, and takes each graph that is to
-//! run through [`lower`] and [`schedule`].
+//! The extension, the public crate and `firesteel-opt` all compile through the one [`Driver`]. It knows no Python, and
+//! runs nothing: a front end links each program for its own host. [`specialize`] decides what a front end records.
 
-use std::time::Instant;
+mod budget;
+mod cache;
+mod guards;
+mod module;
+mod observer;
+pub mod specialize;
+mod stages;
 
-use firesteel_ir::boundary::Boundary;
-use firesteel_ir::graph::Graph;
-use firesteel_ir::program::Program;
+pub use budget::{Budgeted, PureGraph};
+pub use cache::{Cache, lock};
+use firesteel_autograd::Budget;
 use firesteel_ir::trace::Trace;
-use firesteel_ir::{BrokenIr, CompileError, prim};
-use firesteel_rewrite::Hidden;
+use firesteel_ir::{BrokenIr, CompileError, HostObject};
 use firesteel_target::Target;
-use firesteel_text::Stage;
+pub use guards::{Arguments, Guards, Miss, Tensor};
+pub use module::{Code, Module};
+pub use observer::{Observer, Shown, Stage};
+pub use stages::{Delegate, Driver, DropoutProbe};
 
-pub fn stage<T>(name: &str, work: impl FnOnce() -> T) -> T {
-    let start = Instant::now();
-    let result = work();
-    tracing::info!("{name} took {:.1?}", start.elapsed());
-    result
+use self::specialize::Sharing;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub convention: Convention,
+    pub budget: Budget,
+    /// The values of the trace's first arguments, which no call passes.
+    pub constants: Vec<HostObject>,
+    /// How the other arguments share memory in every call. Without it, no written argument may overlap another.
+    pub sharing: Option<Sharing>,
 }
 
-pub fn log(name: &str, stage: &impl Stage) {
-    tracing::debug!("{name}:\n{}", firesteel_text::print(stage));
+/// What the caller of a module can observe.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Convention {
+    /// All that PyTorch shows: histories, aliases and version counters, which the call plan restores.
+    #[default]
+    Autograd,
+    /// Values alone. The forward is the whole call, and computes the gradients that the trace asks for.
+    Values,
 }
 
-/// Checks a graph, in a debug build.
-pub fn verify(graph: &Graph) -> Result<(), BrokenIr> {
-    if cfg!(debug_assertions) { firesteel_ops::verify(graph) } else { Ok(()) }
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Compile(#[from] CompileError),
+    /// What a front end's observer, delegate or probe has failed with.
+    #[error(transparent)]
+    FrontEnd(Box<dyn std::error::Error + Send + Sync>),
 }
 
-pub fn functionalize(trace: &Trace) -> Result<(Graph, Boundary), CompileError> {
-    log("trace", trace);
-    let pure = stage("functionalize", || firesteel_functionalize::functionalize(trace))?;
-    log("pure graph", &pure);
-    verify(&pure.0)?;
-    Ok(pure)
-}
-
-/// Chooses layouts, and lowers the result. `name` is for the log.
-pub fn lower(name: &str, graph: &Graph, hidden: Hidden, target: &Target) -> Result<prim::Graph, CompileError> {
-    let suited = firesteel_rewrite::assign_layouts(graph, hidden, target);
-    let graph = suited.as_ref().unwrap_or(graph);
-    log(name, graph);
-    verify(graph)?;
-    let primitives = stage("lower", || firesteel_rewrite::lower(graph, target))?;
-    log("primitives", &primitives);
-    if cfg!(debug_assertions) {
-        primitives.verify()?;
+impl From<BrokenIr> for Error {
+    fn from(broken: BrokenIr) -> Self {
+        Self::Compile(broken.into())
     }
-    Ok(primitives)
 }
 
-/// The program may overwrite the inputs at the positions `donated`.
-pub fn schedule(primitives: &prim::Graph, donated: &[usize]) -> Result<Program, CompileError> {
-    let program = stage("schedule", || firesteel_schedule::schedule_donating(primitives, donated))?;
-    log("program", &program);
-    Ok(program)
+impl From<Error> for CompileError {
+    /// For a caller that has given the driver none of its own code to fail in.
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Compile(error) => error,
+            Error::FrontEnd(error) => BrokenIr(error.to_string()).into(),
+        }
+    }
+}
+
+/// [`Driver::compile`], with nobody watching.
+pub fn compile(trace: &Trace, options: &Options, target: &Target) -> Result<Module, CompileError> {
+    Ok(Driver::new(*target).compile(trace, options)?)
 }

@@ -7,8 +7,8 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use firesteel_driver::stage;
-use firesteel_ir::prim::Prim;
+use firesteel_driver::{Convention, Module, Options};
+use firesteel_ir::program::Step;
 use firesteel_ir::trace::Trace;
 use firesteel_ir::{Arg, Atom, Bindings, BrokenIr, DType, Element, Size, SourceLoc, Symbol};
 use firesteel_runtime::Executable;
@@ -196,30 +196,22 @@ impl Code {
         let outputs =
             outputs.map(|output| Arg::Tensor(recorder.contiguous_copy(output, &SourceLoc::default()))).collect();
         let trace = Trace { outputs, ..recorder.trace };
-        let (mut graph, boundary) = firesteel_driver::functionalize(&trace).map_err(Error::compiling)?;
-        // There is no autograd outside to tell of a write, so every input is simply overwritten.
-        let tracked = boundary.writes.iter().filter_map(|write| Some((write.argument, graph.outputs[write.history?])));
-        graph.overwrites.extend(tracked.collect::<Vec<_>>());
-        graph.outputs.drain(..graph.outputs.len() - trace.outputs.len());
-        let written = graph.overwrites.iter().map(|&(at, _)| at).collect();
-        let target = Target::host();
-        let graph = stage("differentiate", || firesteel_autograd::expand_gradients(&graph));
-        let primitives = graph.and_then(|graph| firesteel_driver::lower("graph", &graph, Default::default(), &target));
-        let primitives = primitives.map_err(Error::compiling)?;
+        let (options, target) = (Options { convention: Convention::Values, ..Options::default() }, Target::host());
+        let Module { guards, code, .. } =
+            firesteel_driver::compile(&trace, &options, &target).map_err(Error::compiling)?;
         // A derivative may call the library. What runs must not depend on which routines this processor has.
-        for node in primitives.nodes.values() {
-            if let Prim::Call(call) = &node.prim
+        for step in &code.forward.steps {
+            if let Step::Call(call) = step
                 && Operator::of(call).is_none()
             {
                 return Err(Error::needs_pytorch(call.op, &call.loc));
             }
         }
-        let program = firesteel_driver::schedule(&primitives, &[]).map_err(Error::compiling)?;
-        let executable = Executable::load(program, &target, |call, _| {
-            Operator::of(call).ok_or_else(|| BrokenIr(format!("scheduling added a call of {}", call.op)).into())
+        let executable = Executable::load(code.forward, &target, |call, _| {
+            Operator::of(call).ok_or_else(|| BrokenIr(format!("loading added a call of {}", call.op)).into())
         });
         let executable = executable.map_err(Error::compiling)?;
-        Ok(Self { executable, written })
+        Ok(Self { executable, written: guards.written_positions().collect() })
     }
 }
 

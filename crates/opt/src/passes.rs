@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use firesteel_autograd::{Action, Budget, Layout, Prepared, Request, Want};
+use firesteel_driver::Driver;
 use firesteel_ir::boundary::Boundary;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::{Bindings, BrokenIr, CompileError};
@@ -83,14 +84,13 @@ fn verify(stage: &Any) -> Result<(), BrokenIr> {
 }
 
 fn apply(pass: Pass, stage: Any, budget: Budget, comment: &mut String) -> Result<Any, CompileError> {
+    let driver = Driver::new(TARGET);
     let (graph, boundary) = match (pass, stage) {
         (Pass::Functionalize, Any::Trace(trace)) => {
-            return firesteel_functionalize::functionalize(&trace)
-                .map(|(graph, boundary)| Any::Bounded(graph, boundary));
+            let (graph, boundary) = driver.functionalize(&trace)?;
+            return Ok(Any::Bounded(graph, boundary));
         }
-        (Pass::Schedule, Any::Primitives(primitives)) => {
-            return firesteel_driver::schedule(&primitives, &[]).map(Any::Program);
-        }
+        (Pass::Schedule, Any::Primitives(primitives)) => return Ok(Any::Program(driver.schedule(&primitives, &[])?)),
         (Pass::Functionalize, _) => return Err(refusal("it takes a trace")),
         (Pass::Schedule, _) => return Err(refusal("it takes primitives, which `lower` makes")),
         (_, Any::Graph(graph)) => (graph, None),
@@ -98,15 +98,14 @@ fn apply(pass: Pass, stage: Any, budget: Budget, comment: &mut String) -> Result
         _ => return Err(refusal("it takes a graph, which `functionalize` makes")),
     };
     Ok(match pass {
-        Pass::Gradients => Any::Graph(firesteel_autograd::expand_gradients(&graph)?),
+        Pass::Gradients => Any::Graph(driver.expand_gradients(&graph)?),
         Pass::Forward => {
             let prepared = prepare(graph, boundary, budget)?;
             *comment = prepared.plan.to_string();
             Any::Graph(prepared.forward)
         }
         Pass::Backward(node) => Any::Graph(backward(&prepare(graph, boundary, budget)?, node)?),
-        // With no regard to this processor, so that the output is the same everywhere.
-        Pass::Lower => Any::Primitives(firesteel_rewrite::lower(&graph, &TARGET)?),
+        Pass::Lower => Any::Primitives(driver.lower(&graph, Default::default())?),
         _ => Any::Graph(firesteel_rewrite::simplify(&graph)),
     })
 }
@@ -114,7 +113,7 @@ fn apply(pass: Pass, stage: Any, budget: Budget, comment: &mut String) -> Result
 fn prepare(graph: Graph, boundary: Option<Boundary>, budget: Budget) -> Result<Prepared, CompileError> {
     let (boundary, hints) =
         (boundary.unwrap_or_else(|| firesteel_autograd::plain_boundary(&graph)), Bindings::default());
-    let prepared = firesteel_autograd::prepare_within(graph, &boundary, budget, &hints, &TARGET)?;
+    let prepared = Driver::new(TARGET).differentiate(graph, &boundary, budget, &hints)?;
     budget.check(prepared.footprint.bytes(&hints)).map(|()| prepared).map_err(|message| refusal(&message))
 }
 

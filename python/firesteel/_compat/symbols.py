@@ -26,7 +26,6 @@ class FakeArguments:
 
         self._shapes = symbolic_shapes
         self._environment = symbolic_shapes.ShapeEnv(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True)
-        self._made: dict[int, torch.Tensor] = {}
         self.mode = FakeTensorMode(shape_env=self._environment)
         self.fakes: list[Any] = []
 
@@ -41,13 +40,11 @@ class FakeArguments:
 
     def add_tensor(self, tensor: torch.Tensor, symbolic_dims: set[int]) -> None:
         """Makes neither a view nor a leaf, so that the recording holds for any tensor."""
-        if id(tensor) not in self._made:
-            kinds = self._shapes.DimDynamic
-            sizes = [kinds.DYNAMIC if dim in symbolic_dims else kinds.STATIC for dim in range(tensor.dim())]
-            context: Any = self._shapes.StatelessSymbolicContext(dynamic_sizes=sizes)
-            fake = self.mode.from_tensor(tensor.detach(), source=self._source(), symbolic_context=context)
-            self._made[id(tensor)] = with_unknown_history(fake, self.mode) if tensor.requires_grad else fake
-        self.fakes.append(self._made[id(tensor)])
+        kinds = self._shapes.DimDynamic
+        sizes = [kinds.DYNAMIC if dim in symbolic_dims else kinds.STATIC for dim in range(tensor.dim())]
+        context: Any = self._shapes.StatelessSymbolicContext(dynamic_sizes=sizes)
+        fake = self.mode.from_tensor(tensor.detach(), source=self._source(), symbolic_context=context)
+        self.fakes.append(with_unknown_history(fake, self.mode) if tensor.requires_grad else fake)
 
     def add_symbol(self, number: float) -> None:
         """An integer may be guarded. A float may not: the recording fails if it needs the value."""
@@ -60,13 +57,9 @@ class FakeArguments:
     def guard(self) -> Callable[[Sequence[Any]], bool]:
         """Tells whether other arguments meet all that was assumed of these."""
         guarded = [at for at, fake in enumerate(self.fakes) if isinstance(fake, (torch.Tensor, torch.SymInt))]
-        constants = {at: fake for at, fake in enumerate(self.fakes) if type(fake) is int}
         code = self._environment.produce_guards_expression([self.fakes[at] for at in guarded], ignore_static=False)
         evaluate = self._environment.evaluate_guards_expression
-        return lambda args: (
-            all(args[at] == number for at, number in constants.items())
-            and evaluate(code or "True", [args[at] for at in guarded])
-        )
+        return lambda args: evaluate(code or "True", [args[at] for at in guarded])
 
 
 def is_about_symbols(error: RuntimeError) -> bool:
@@ -103,6 +96,11 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
 
 def shape_env(mode: FakeTensorMode) -> Any:
     return mode.shape_env
+
+
+def new_integer(mode: FakeTensorMode) -> Any:
+    """A symbolic integer that depends on data."""
+    return shape_env(mode).create_unbacked_symint()
 
 
 def expression(number: Any) -> Any:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from firesteel import _compat, _core
-from firesteel._budget import UNLIMITED, Budget
 from firesteel._compat import FakeTensorMode, pytree
 from firesteel._core import Unsupported
+from firesteel._options import Options
 from firesteel._progress import showing_progress
 from firesteel._record.ambient import Ambient
 from firesteel._record.derivatives import DISTRUSTED_RULES, record_formula
@@ -22,6 +21,7 @@ from firesteel._record.scalars import SYMBOLIC, Resolver
 from firesteel._record.trace import Compute, NeedsEager, Slot, slots_in
 
 NUMBERS = (bool, int, float, *SYMBOLIC)
+_attention_switches = torch.compiler.disable(_compat.attention_switches)
 
 
 def check_plain(args: Sequence[Any]) -> None:
@@ -119,15 +119,16 @@ class Compilation:
 
     def compile(
         self,
+        options: Options,
         respecialize: Callable[..., Any] | None = None,
-        check_overlap: bool = True,
-        replay: bool = False,
-        budget: Budget = UNLIMITED,
-        delegate: Callable[[Compilation], Any] | None = None,
-    ) -> Callable[..., Any]:
-        """A function of the recording's arguments that returns its outputs. `delegate` brings a user's compilers."""
-        literals = [literal for literal, _ in self._recorder.literals]
-        self.prepend([slot for _, slot in self._recorder.literals])
+        exact: Sequence[Any] | None = None,
+        guard: Callable[[], Callable[[Sequence[Any]], bool]] | None = None,
+    ) -> _core.Compiled:
+        """A function of the recording's arguments that returns its outputs.
+
+        It holds only for calls that share memory as the real arguments `exact` do, and that pass what `guard` makes.
+        """
+        self._prepend([slot for _, slot in self._recorder.literals])
         trace = self._trace()
         underived = [self.recording.statements[at] for at in trace.underived(DISTRUSTED_RULES)]
         underived += (call for call, (operator, _) in self._recorder.calls.items() if not operator.derives_like_twin)
@@ -138,23 +139,27 @@ class Compilation:
                     self._recorder.line = statement.line
                     statement.derivative = record_formula(self._recorder, statement)
             trace = self._trace()
-        decline = (
-            functools.partial(_skipping, len(literals), respecialize) if literals and respecialize else respecialize
-        )
-        with self._naming_the_culprit():
-            compilers = delegate and delegate(self)
-            compiled: Callable[..., Any] = _core.compile(trace, decline, check_overlap, replay, budget, compilers)
-        if literals:
-            compiled = functools.partial(compiled, *literals)
-        if respecialize and self._recorder.chose_attention:
-            compiled = functools.partial(_guarding_attention, self._attention, compiled, respecialize)
-        if self._after == self._before:
-            return compiled
-        if self._after._replace(grad_enabled=self._before.grad_enabled) == self._before:
-            return functools.partial(_leaving_grad_mode, self._after.grad_enabled, compiled)
-        return functools.partial(_leaving, self._before, self._after, compiled)
 
-    def prepend(self, slots: list[Slot]) -> None:
+        def compilers(extras: list[torch.Tensor]) -> Any:
+            self._prepend(list(map(Slot, extras)))
+            return options.delegate and options.delegate(self)
+
+        with self._naming_the_culprit():
+            return _core.compile(
+                trace,
+                constants=[literal for literal, _ in self._recorder.literals],
+                exact=exact,
+                budget=options.memory_budget,
+                replay=options.cuda_graphs,
+                delegate=options.delegate and compilers,
+                # Dynamo does not guard the choice of attention backends.
+                assumed=(_attention_switches, self._attention) if self._recorder.chose_attention else None,
+                accepts=guard and torch.compiler.disable(guard()),
+                leave=self._after.since(self._before),
+                respecialize=respecialize,
+            )
+
+    def _prepend(self, slots: list[Slot]) -> None:
         """Adds arguments before those that the recording has."""
         self.recording.arguments[:0] = slots
         self.prepended += len(slots)
@@ -171,34 +176,3 @@ class Compilation:
 
 def _numbers_of(fake: Any) -> Sequence[Any]:
     return (*fake.shape, *fake.stride(), fake.storage_offset()) if isinstance(fake, torch.Tensor) else (fake,)
-
-
-def _skipping(count: int, function: Callable[..., Any], *args: Any) -> Any:
-    return function(*args[count:])
-
-
-def _guarding_attention(
-    switches: tuple[Any, ...], compiled: Callable[..., Any], respecialize: Callable[..., Any], *args: Any
-) -> Any:
-    """Dynamo does not guard the choice of attention backends."""
-    return (compiled if _compat.attention_switches() == switches else respecialize)(*args)
-
-
-def _leaving_grad_mode(enabled: bool, compiled: Callable[..., Any], *args: Any) -> Any:
-    """A quicker `_leaving` for its common case, a graph break inside an optimizer's step."""
-    outputs = compiled(*args)
-    if outputs is not NotImplemented:
-        torch.set_grad_enabled(enabled)
-    return outputs
-
-
-def _leaving(before: Ambient, after: Ambient, compiled: Callable[..., Any], *args: Any) -> Any:
-    """Runs a program that changes ambient settings and does not restore them."""
-    start = Ambient.now()
-    outputs = compiled(*args)
-    if outputs is not NotImplemented:
-        depth = start.autocast_depth + after.autocast_depth - before.autocast_depth
-        cache = start.autocast_cache if after.autocast_cache == before.autocast_cache else after.autocast_cache
-        attention = start.attention if after.attention == before.attention else after.attention
-        after._replace(autocast_cache=cache, autocast_depth=depth, attention=attention).install()
-    return outputs

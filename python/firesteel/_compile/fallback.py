@@ -47,11 +47,11 @@ class Fallback:
         # Its traceback holds the arguments, so it is kept only where it will be shown.
         self._origin = cause if options.fallback == "error" else None
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_ours:
             self._report()
         # Any other cause may be a fault of the program. Then eager raises here, after the writes that precede it.
-        result = self._function(*args)
+        result = self._function(*args, **kwargs)
         self._report()
         return result
 

@@ -1,5 +1,7 @@
 """The settings of a thread that decide which operators a program runs."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -36,6 +38,21 @@ class Ambient(NamedTuple):
             torch.autocast_decrement_nesting()
         if self.attention != current.attention:
             _compat.set_attention_backends(self.attention)
+
+    def since(self, before: "Ambient") -> Callable[[], None] | None:
+        """What does to a thread's settings that which a program did on its way from `before` to these."""
+        if self._replace(grad_enabled=before.grad_enabled) == before:
+            # The common case is a graph break inside an optimizer's step.
+            return None if self == before else functools.partial(_compat.set_grad_mode, self.grad_enabled)
+
+        def change() -> None:
+            start = Ambient.now()
+            depth = start.autocast_depth + self.autocast_depth - before.autocast_depth
+            cache = start.autocast_cache if self.autocast_cache == before.autocast_cache else self.autocast_cache
+            attention = start.attention if self.attention == before.attention else self.attention
+            self._replace(autocast_cache=cache, autocast_depth=depth, attention=attention).install()
+
+        return torch.compiler.disable(change)  # type: ignore[no-any-return]
 
     def without_autocast(self) -> "Ambient":
         return self._replace(autocast=tuple((False, dtype) for _, dtype in self.autocast))

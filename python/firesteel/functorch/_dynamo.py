@@ -42,12 +42,14 @@ _SETTINGS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class _Delegating(Options):
+class Delegating(Options):
     compilers: Compilers | None = None
+    weights: Sequence[int] = ()
+    """The positions of the arguments that are the first inputs of each forward graph."""
 
     @property
     def delegate(self) -> Callable[[Any], Any] | None:
-        return functools.partial(Delegate, self.compilers) if self.compilers else None
+        return functools.partial(Delegate, self.compilers, weights=self.weights) if self.compilers else None
 
 
 def compile_with(compilers: Compilers | None, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
@@ -56,7 +58,7 @@ def compile_with(compilers: Compilers | None, module: fx.GraphModule, examples: 
         table = (node.meta.get("custom") or {}).get(DECOMPOSITIONS)
         if compilers and table is not None:
             compilers.tables[source_line(node)] = with_overloads(table)
-    options = _Delegating(**vars(Options.parse()), compilers=compilers)
+    options = Delegating(**vars(Options.parse()), compilers=compilers)
     return functools.partial(raising_failures, raising_failures(compile_graph, module, examples, options))
 
 

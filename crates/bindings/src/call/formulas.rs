@@ -5,17 +5,17 @@
 //! the formulas to them as an ordinary program, which is recorded and compiled like any other if it can be.
 
 use firesteel_autograd::{Recalled, Request, Results};
+use firesteel_driver::Cache;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::{Bindings, Scalar};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::actions::StandIn;
-use super::cache::Cache;
 use super::interpret::{Interpreter, Script};
+use super::link;
 use super::node::{State, Tensor};
 use super::saved::channels_last;
-use super::stages;
 use super::torch::Torch;
 use super::twin::Twin;
 use crate::convert::{Raise, scalar_to_py};
@@ -113,11 +113,10 @@ fn recall<'py>(state: &Bound<'py, State>, saved: Vec<Tensor<'py>>, used: &[bool]
     let (py, State { backwards, bindings, .. }) = (state.py(), state.get());
     let backward = &backwards.backward;
     let key = (used.to_vec(), channels_last(backward, &saved));
-    let hidden = firesteel_rewrite::Hidden { outputs: 0, channels_last: &key.1 };
-    let runner = backwards
-        .formulas
-        .recalls
-        .get(&key, || stages::load(py, "recall", &backward.recall(used), hidden, &[], false))?;
+    let runner = backwards.formulas.recalls.get(&key, || {
+        let driver = link::driver(py)?;
+        link::link(py, &driver, driver.recall(backward, used, &key.1).map_err(Raise::raise)?, false)
+    })?;
     let mut computed = runner.run(py, saved[..backward.reads()].to_vec(), &mut bindings.clone())?.into_iter();
     let mut values = Vec::new();
     for ((how, ty), is_used) in backward.recalled().iter().zip(backward.recalled_types()).zip(used) {

@@ -1,145 +1,206 @@
-//! The call path: compiles a trace, and runs the result in place of the user's function.
+//! The call path: links a compiled module, and runs it in place of the user's function.
 //!
-//! A call checks what the compile [assumed](assumptions), runs the forward as one program, and then carries out the
+//! A call checks the module's guards on its [arguments], runs the forward as one program, and then carries out the
 //! call plan's [actions], which attach [autograd nodes](node) and rebuild what the caller can observe. Nothing here
 //! holds a lock while Python runs, and nothing outlives a call but what its autograd nodes save.
 
 mod actions;
-mod assumptions;
-mod budget;
-mod cache;
+pub mod arguments;
 mod formulas;
 mod hooks;
 pub mod interpret;
+mod link;
 mod node;
 mod pass;
 mod saved;
-mod stages;
-mod torch;
+pub mod torch;
 mod twin;
 
 use std::sync::Arc;
 
-use firesteel_autograd::{Budget, Footprint, Prepared, prepare_within};
+use firesteel_autograd::Budget;
+use firesteel_driver::specialize::{Extra, Sharing};
+use firesteel_driver::{Budgeted, Cache, Convention, Driver, Error, Guards, Miss, Module, Options};
 use firesteel_ir::trace::Trace;
+use firesteel_ir::{Bindings, HostObject};
+use pyo3::exceptions::{PyException, PyRuntimeError};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
+use smallvec::SmallVec;
 
-use self::actions::Plan;
-use self::assumptions::Assumptions;
-use self::budget::Budgeted;
-use self::stages::stage;
-use crate::convert::catch_panic;
-use crate::host::Runner;
+use self::arguments::{Exact, Real};
+use self::link::Linked;
+pub use self::link::front_end;
+use self::torch::Torch;
+use crate::convert::{Raise, Unsupported, catch_panic, host_object_from_py, host_object_to_py};
 use crate::record::{RecordedTrace, blame};
-use crate::watch;
+
+type Object<'py> = Bound<'py, PyAny>;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Compiled>()?;
     module.add_function(wrap_pyfunction!(compile, module)?)?;
     module.add_function(wrap_pyfunction!(node::node_forward, module)?)?;
     module.add_function(wrap_pyfunction!(node::node_backward, module)?)?;
-    module.add_function(wrap_pyfunction!(stages::_census, module)?)
+    module.add_function(wrap_pyfunction!(link::_census, module)?)
 }
 
-/// Compiles a trace. A call that it does not fit goes to `respecialize`, or else returns `NotImplemented`.
-///
-/// Without `check_overlap`, the caller vouches that the arguments share memory just as they did in the trace.
-/// With a `delegate`, a user's partitioner and compilers take the place of ours.
-#[pyfunction]
-#[pyo3(signature = (trace, respecialize=None, check_overlap=true, replay=false, budget=(None, 1.0), delegate=None))]
-fn compile(
-    py: Python<'_>,
-    trace: &RecordedTrace,
-    respecialize: Option<Py<PyAny>>,
-    check_overlap: bool,
-    replay: bool,
+/// The keywords of `compile`.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Request<'py> {
+    /// The values of the trace's first arguments.
+    constants: Vec<Object<'py>>,
+    /// The other arguments, if every call is to share memory just as these do.
+    exact: Option<Vec<Object<'py>>>,
     budget: (Option<u64>, f64),
-    delegate: Option<&Bound<'_, PyAny>>,
-) -> PyResult<Compiled> {
-    let budget = Budget { bytes: budget.0, fraction: budget.1 };
-    catch_panic(|| Compiled::new(py, &trace.take()?, respecialize, check_overlap, replay, budget, delegate))
-}
-
-/// A compiled program. It takes the trace's arguments and returns a tuple of its outputs.
-#[pyclass(frozen, weakref, module = "firesteel._core")]
-struct Compiled {
-    assumptions: Assumptions,
-    loaded: Arc<Loaded>,
-    /// Chooses another program for each call's sizes, if there is a budget in bytes.
-    budgeted: Option<Budgeted>,
+    replay: bool,
+    /// Given the tensors that go before the trace's arguments, it brings a user's partitioner and compilers.
+    delegate: Option<Object<'py>>,
+    /// A function of no arguments, and what it must give.
+    assumed: Option<(Py<PyAny>, Py<PyAny>)>,
+    /// Tells whether a list of arguments meets what the recording has assumed of its symbols.
+    accepts: Option<Py<PyAny>>,
+    /// Changes the thread's settings as the program does.
+    leave: Option<Py<PyAny>>,
+    /// Takes the calls that the guards refuse. Without it, they give `NotImplemented`.
     respecialize: Option<Py<PyAny>>,
 }
 
-/// A forward, and the plan that follows it.
-struct Loaded {
-    forward: Runner,
-    plan: Plan,
-    footprint: Footprint,
+#[pyfunction]
+#[pyo3(signature = (trace, **request))]
+fn compile(py: Python<'_>, trace: &RecordedTrace, request: Option<Bound<'_, PyDict>>) -> PyResult<Compiled> {
+    let request = request.unwrap_or_else(|| PyDict::new(py)).extract()?;
+    catch_panic(|| Compiled::new(py, &trace.take()?, request))
+}
+
+/// A linked module. It takes the caller's arguments and returns a tuple of the trace's outputs.
+#[pyclass(frozen, weakref, module = "firesteel._core")]
+pub struct Compiled {
+    sharing: Option<Sharing>,
+    extras: Vec<Extra>,
+    constants: Vec<HostObject>,
+    guards: Guards,
+    assumed: Option<(Py<PyAny>, Py<PyAny>)>,
+    /// With its answers, so that sizes which come again take no Python.
+    accepts: Option<(Py<PyAny>, Cache<SmallVec<[i64; 4]>, bool, 4096>)>,
+    linked: Arc<Linked>,
+    /// Chooses another program for each call's sizes, if there is a budget in bytes.
+    budgeted: Option<Budgeted<Linked>>,
+    replay: bool,
+    leave: Option<Py<PyAny>>,
+    respecialize: Option<Py<PyAny>>,
 }
 
 impl Compiled {
-    fn new(
-        py: Python<'_>,
-        trace: &Trace,
-        respecialize: Option<Py<PyAny>>,
-        check_overlap: bool,
-        replay: bool,
-        budget: Budget,
-        delegate: Option<&Bound<'_, PyAny>>,
-    ) -> PyResult<Self> {
-        watch::show("trace", trace)?;
-        let pure = watch::timed("functionalize", || firesteel_driver::functionalize(trace));
-        let (graph, boundary) = watch::pass("pure graph", pure.map_err(|error| blame(py, trace, error))?)?;
-        let assumptions = Assumptions::new(trace, &graph, &boundary, check_overlap);
-        let (seen, kept) = (graph.outputs.len(), budget.bytes.map(|_| graph.clone()));
-        let prepared = stage("differentiate", || match delegate {
-            Some(delegate) => crate::functorch::prepare(graph, &boundary, delegate),
-            None => Ok(prepare_within(graph, &boundary, budget, &<_>::default(), &crate::host::target()?)),
-        })?;
-        let loaded = Arc::new(Loaded::new(py, prepared.map_err(|error| blame(py, trace, error))?, seen, replay)?);
-        let budgeted = kept.map(|graph| Budgeted::new(graph, boundary, budget, replay, loaded.clone()));
-        Ok(Self { assumptions, loaded, budgeted, respecialize })
+    fn new(py: Python<'_>, trace: &Trace, request: Request<'_>) -> PyResult<Self> {
+        let Request { constants, exact, budget, replay, delegate, assumed, accepts, leave, respecialize } = request;
+        let not_plain = || Unsupported::new_err("an argument is not a plain tensor");
+        let exact = exact.map(|args| Exact::of(py, &args)?.ok_or_else(not_plain)).transpose()?;
+        let options = Options {
+            convention: Convention::Autograd,
+            budget: Budget { bytes: budget.0, fraction: budget.1 },
+            constants: constants.iter().map(host_object_from_py).collect(),
+            sharing: exact.as_ref().map(|exact| exact.sharing.clone()),
+        };
+        let mut driver = link::driver(py)?;
+        if let Some(delegate) = delegate {
+            let target = driver.target;
+            driver.delegate = Some(Box::new(move |graph, boundary, extras| {
+                let extras = exact.as_ref().map_or(Ok(Vec::new()), |exact| exact.extras(extras));
+                let compilers = extras.and_then(|extras| delegate.call1((extras,))).map_err(front_end)?;
+                crate::functorch::prepare(graph, boundary, &target, &compilers)
+            }));
+        }
+        let Module { sharing, extras, constants, guards, code, pure } =
+            driver.compile(trace, &options).map_err(|error| match error {
+                Error::Compile(error) => blame(py, trace, error),
+                other => other.raise(),
+            })?;
+        let linked = Arc::new(Linked::new(py, &driver, code, replay)?);
+        let budgeted = pure.map(|pure| Budgeted::new(pure, linked.clone()));
+        let accepts = accepts.map(|function| (function, Cache::default()));
+        Ok(Self { sharing, extras, constants, guards, assumed, accepts, linked, budgeted, replay, leave, respecialize })
     }
-}
 
-impl Loaded {
-    /// The caller sees the first `seen` outputs of the forward.
-    fn new(py: Python<'_>, prepared: Prepared, seen: usize, replay: bool) -> PyResult<Self> {
-        tracing::debug!("call plan:\n{}", prepared.plan);
-        watch::decided(&prepared.backwards)?;
-        let hidden = firesteel_rewrite::Hidden { outputs: prepared.forward.outputs.len() - seen, channels_last: &[] };
-        let forward = stages::load(py, "forward", &prepared.forward, hidden, &[], replay)?;
-        let backwards = prepared.backwards.into_iter().map(|backward| Arc::new(node::Backwards::new(backward, replay)));
-        let plan = Plan::load(py, prepared.plan, &backwards.collect::<Vec<_>>())?;
-        Ok(Self { forward, plan, footprint: prepared.footprint })
+    /// The outputs of a call, or else why the module does not hold for it. Nothing has been done then.
+    pub fn attempt<'py>(
+        &self,
+        py: Python<'py>,
+        mut slots: Vec<Object<'py>>,
+    ) -> PyResult<Result<Bound<'py, PyTuple>, Miss>> {
+        let torch = Torch::get(py)?;
+        if let Some(sharing) = &self.sharing {
+            let Some(exact) = Exact::matching(py, &slots, sharing)? else { return Ok(Err(Miss::Other)) };
+            slots = exact.extras(&self.extras)?;
+            slots.extend(exact.unsigned);
+        }
+        if !self.constants.is_empty() {
+            let constants = self.constants.iter().map(|constant| host_object_to_py(py, constant));
+            slots.splice(self.extras.len()..self.extras.len(), constants.collect::<PyResult<Vec<_>>>()?);
+        }
+        let mut bindings = match self.guards.check(&Real { torch, args: &slots }) {
+            Ok(bindings) => bindings,
+            Err(miss) => return Ok(Err(miss)),
+        };
+        let tensors = || self.guards.tensor_positions().map(|at| &slots[at]);
+        if torch.is_transformed(py, tensors())? || !self.meets_assumptions(py, &slots, &bindings)? {
+            return Ok(Err(Miss::Other));
+        }
+        let inputs = tensors().cloned().collect();
+        let chosen = self.budgeted.as_ref().map(|budgeted| self.choose(py, budgeted, &bindings)).transpose()?;
+        let linked = chosen.as_ref().unwrap_or(&self.linked);
+        slots.extend(linked.forward.run(py, inputs, &mut bindings)?);
+        if let Some(budgeted) = &self.budgeted {
+            budgeted.check(linked, &bindings).map_err(PyRuntimeError::new_err)?;
+        }
+        let outputs = linked.plan.finish(py, slots, &bindings)?;
+        if let Some(leave) = &self.leave {
+            leave.call0(py)?;
+        }
+        Ok(Ok(outputs))
+    }
+
+    /// Checks what the recording has assumed and the trace does not say.
+    fn meets_assumptions(&self, py: Python<'_>, slots: &[Object<'_>], bindings: &Bindings) -> PyResult<bool> {
+        if let Some((question, answer)) = &self.assumed
+            && question.bind(py).call0()?.ne(answer)?
+        {
+            return Ok(false);
+        }
+        let Some((accepts, answers)) = &self.accepts else { return Ok(true) };
+        let ask = || match accepts.bind(py).call1((&slots[self.extras.len() + self.constants.len()..],)) {
+            // For one, a guard may divide by a size that is now 0.
+            Err(error) if error.is_instance_of::<PyException>(py) => Ok(false),
+            answer => answer?.is_truthy(),
+        };
+        Ok(*answers.get(&self.guards.varying_integers(bindings), ask)?)
+    }
+
+    /// The program for a call, which is refused here if its sizes already show that it would save too much.
+    fn choose(&self, py: Python<'_>, budgeted: &Budgeted<Linked>, bindings: &Bindings) -> PyResult<Arc<Linked>> {
+        let link = |driver: &Driver<'_>, code| Linked::new(py, driver, code, self.replay).map_err(front_end);
+        let chosen = budgeted.choose(bindings, || link::driver(py).map_err(front_end), link).map_err(Raise::raise)?;
+        budgeted.check(&chosen, bindings).map_err(PyRuntimeError::new_err)?;
+        Ok(chosen)
     }
 }
 
 #[pymethods]
 impl Compiled {
     #[pyo3(signature = (*args))]
-    fn __call__<'py>(&self, args: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, PyAny>> {
+    fn __call__<'py>(&self, args: &Bound<'py, PyTuple>) -> PyResult<Object<'py>> {
         let py = args.py();
-        catch_panic(|| {
-            let mut slots: Vec<_> = args.iter().collect();
-            let Some(mut bindings) = self.assumptions.check(py, &slots)? else {
-                return match &self.respecialize {
-                    Some(respecialize) => respecialize.bind(py).call1(args),
-                    None => Ok(py.NotImplemented().into_bound(py)),
-                };
-            };
-            let inputs = self.assumptions.tensor_positions().map(|at| slots[at].clone()).collect();
-            let chosen = self.budgeted.as_ref().map(|budgeted| budgeted.choose(py, &bindings)).transpose()?;
-            let Loaded { forward, plan, footprint } = &**chosen.as_ref().unwrap_or(&self.loaded);
-            slots.extend(forward.run(py, inputs, &mut bindings)?);
-            self.budgeted.iter().try_for_each(|budgeted| budgeted.check(footprint, &bindings))?;
-            Ok(plan.finish(py, slots, &bindings)?.into_any())
+        catch_panic(|| match (self.attempt(py, args.iter().collect())?, &self.respecialize) {
+            (Ok(outputs), _) => Ok(outputs.into_any()),
+            (Err(_), Some(respecialize)) => respecialize.bind(py).call1(args),
+            (Err(_), None) => Ok(py.NotImplemented().into_bound(py)),
         })
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(self.accepts.as_ref().map(|(function, _)| function))?;
         visit.call(&self.respecialize)
     }
 }

@@ -7,19 +7,18 @@
 use std::sync::{Arc, OnceLock};
 
 use cranelift_entity::EntityRef;
-use firesteel_autograd::{Attachment, Backward, Gradient, Gradients, Layout, Request, Results, Slot, Uses, Want};
+use firesteel_autograd::{Attachment, Backward, Gradient, Layout, Request, Results, Slot, Uses, Want};
+use firesteel_driver::Cache;
 use firesteel_ir::Bindings;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::cache::Cache;
 use super::formulas::{self, Formulas, Mode};
 use super::saved::{self, Expanded, Store, Watch};
-use super::stages::{self, stage};
 use super::torch::Torch;
 use super::twin::{self, Returned, Twin};
-use super::{hooks, pass};
+use super::{hooks, link, pass};
 use crate::convert::{Raise, catch_panic};
 use crate::host::ambient::engine;
 use crate::host::{Runner, TensorRef, ambient};
@@ -252,11 +251,9 @@ impl Backwards {
         let key = (request.clone(), donated, saved::channels_last(&self.backward, saved));
         self.programs.get(&key, || {
             let _observed = self.observer.resume(py);
-            crate::watch::derived(&self.backward, request)?;
-            let Gradients { graph, results } =
-                stage("differentiate", || self.backward.gradients(request)).map_err(Raise::raise)?;
-            let hidden = firesteel_rewrite::Hidden { outputs: 0, channels_last: &key.2 };
-            Ok(Program { runner: stages::load(py, "backward", &graph, hidden, &key.1, self.replay)?, results })
+            let driver = link::driver(py)?;
+            let (program, results) = driver.backward(&self.backward, request, &key.1, &key.2).map_err(Raise::raise)?;
+            Ok(Program { runner: link::link(py, &driver, program, self.replay)?, results })
         })
     }
 }

@@ -6,11 +6,11 @@
 use std::sync::{Arc, Mutex};
 
 use firesteel_autograd::{Request, Want};
+use firesteel_driver::lock;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::cache::lock;
 use super::node::State;
 use super::torch::Torch;
 use super::twin::Twin;

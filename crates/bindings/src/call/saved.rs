@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use firesteel_autograd::{Backward, Recalled, Slot, Uses};
+use firesteel_driver::lock;
 use firesteel_ir::{Bindings, TensorType};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
@@ -14,7 +15,6 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::actions::StandIn;
-use super::cache::lock;
 use super::node::Tensor;
 use super::torch::Torch;
 use crate::host::{TensorRef, ambient};

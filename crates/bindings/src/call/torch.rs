@@ -107,9 +107,13 @@ impl Torch {
         tensor.get_type().is(&self.parameter_type)
     }
 
+    /// Whether it is a tensor, of no subclass that changes what operators do.
+    pub fn is_plain(&self, tensor: &Bound<'_, PyAny>) -> bool {
+        tensor.get_type().is(&self.tensor_type) || self.is_parameter(tensor)
+    }
+
     /// Whether it is the kind of tensor that `ty` stands for, in no wrapper or subclass that changes what operators do.
     pub fn can_run_on(&self, tensor: &Bound<'_, PyAny>, ty: &TensorType) -> bool {
-        let is_plain = tensor.get_type().is(&self.tensor_type) || self.is_parameter(tensor);
-        is_plain && (ty.opaque || TensorRef::of(tensor).is_some_and(TensorRef::is_ordinary))
+        self.is_plain(tensor) && (ty.opaque || TensorRef::of(tensor).is_some_and(TensorRef::is_ordinary))
     }
 }

@@ -7,12 +7,12 @@
 
 use std::sync::Mutex;
 
+use firesteel_driver::lock;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCFunction, PyDict, PyTuple};
 
-use super::cache::lock;
 use super::node::{State, Tensor};
 use super::torch::Torch;
 

@@ -5,14 +5,17 @@
 
 use cranelift_entity::EntityRef;
 use firesteel_autograd::{Division, Gradients, Needs, Prepared, Request, Share, Slot, Substitute, prepare_divided};
+use firesteel_driver::Error;
 use firesteel_ir::boundary::{Argument, Boundary};
 use firesteel_ir::graph::{Graph, Value};
 use firesteel_ir::{
     Arg, BrokenIr, Call, CompileError, Device, Effect, Outcome, SourceLoc, Symbol, TensorType, builtin,
 };
+use firesteel_target::Target;
 use pyo3::prelude::*;
 
 use super::export::{Exporter, Object, each};
+use crate::call::front_end;
 use crate::convert::{device_from_py, dtype_from_py, host_object_from_py};
 
 /// What `Delegate.divide` returns.
@@ -25,30 +28,12 @@ struct Answer<'py> {
     follows_autocast: bool,
 }
 
-enum Failure {
-    Python(PyErr),
-    Compile(CompileError),
-}
-
-impl From<CompileError> for Failure {
-    fn from(error: CompileError) -> Self {
-        Self::Compile(error)
-    }
-}
-
 /// Prepares a program for the compilers behind `delegate`, and has them compile its forward.
-///
-/// The outer error is raised by Python, and the inner one is our own.
-pub fn prepare(graph: Graph, boundary: &Boundary, delegate: &Object<'_>) -> PyResult<Result<Prepared, CompileError>> {
+pub fn prepare(graph: Graph, boundary: &Boundary, target: &Target, delegate: &Object<'_>) -> Result<Prepared, Error> {
     let seen = graph.outputs.len();
-    let ask = |forward: &Graph, needs: &[Needs]| divide(forward, seen, boundary, needs, delegate);
-    match prepare_divided(graph, boundary, &crate::host::target()?, |forward, needs| {
-        ask(forward, needs).map_err(Failure::Python)
-    }) {
-        Ok(prepared) => Ok(Ok(prepared)),
-        Err(Failure::Compile(error)) => Ok(Err(error)),
-        Err(Failure::Python(error)) => Err(error),
-    }
+    prepare_divided(graph, boundary, target, |forward, needs| {
+        divide(forward, seen, boundary, needs, delegate).map_err(front_end)
+    })
 }
 
 fn divide(

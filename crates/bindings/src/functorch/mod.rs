@@ -1,20 +1,16 @@
 //! The compiled half of `firesteel.functorch`.
 //!
-//! [`dispatch`] finds the trace that fits a call. [`delegate`] puts a user's partitioner and compilers in the place of
-//! ours, and shows them our graphs through [`export`]. [`fx`] has the passes that users may run on their own FX graphs.
+//! [`delegate`] puts a user's partitioner and compilers in the place of ours, and shows them our graphs through
+//! [`export`]. [`fx`] has the passes that users may run on their own FX graphs.
 
 mod delegate;
-mod dispatch;
 mod export;
 mod fx;
-mod pattern;
 
 pub use delegate::prepare;
 use pyo3::prelude::*;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<dispatch::Dispatcher>()?;
-    module.add_class::<dispatch::Entry>()?;
     module.add_function(wrap_pyfunction!(fx::choose_saved, module)?)?;
     module.add_function(wrap_pyfunction!(fx::find_repeats, module)?)
 }

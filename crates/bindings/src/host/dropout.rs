@@ -1,5 +1,6 @@
 //! Fused dropout imitates a kernel that torch may change at any time, so `firesteel._run.dropout` first compares the two.
 
+use firesteel_driver::Driver;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::{Arg, Bindings, Call, DType, Effect, Outcome, Size, SourceLoc, TensorType, aten};
 use firesteel_rewrite::{Hidden, fusable_dropouts};
@@ -32,10 +33,8 @@ pub fn run_dropout<'py>(x: Bound<'py, PyAny>, probability: f64) -> PyResult<Vec<
         let results = vec![Outcome::Tensor(ty.clone()), Outcome::Tensor(ty.with_dtype(DType::Bool))];
         let node = graph.push(Call { effect: Effect::Ordered, ..call }, results);
         graph.outputs = graph.nodes[node].call.tensor_results().copied().collect();
-        let target = super::target()?.with_fused_dropout(true);
-        let primitives =
-            firesteel_driver::lower("dropout", &graph, Hidden::default(), &target).map_err(Raise::raise)?;
-        Loaded::new(py, firesteel_driver::schedule(&primitives, &[]).map_err(Raise::raise)?)
+        let driver = Driver::new(super::target()?.with_fused_dropout(true));
+        Loaded::new(py, driver.program("dropout", &graph, Hidden::default(), &[]).map_err(Raise::raise)?)
     })?;
     loaded.run(py, vec![x], &mut Bindings::default())
 }

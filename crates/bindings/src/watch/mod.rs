@@ -10,17 +10,15 @@ mod stand_in;
 mod tap;
 
 use std::cell::RefCell;
-use std::time::Instant;
+use std::time::Duration;
 
-use firesteel_autograd::{Backward, Decision, Request};
-use firesteel_ir::graph::Graph;
-use firesteel_rewrite::Hidden;
+use firesteel_autograd::Decision;
+use firesteel_driver::{self as driver, Error};
 use pyo3::prelude::*;
 
-use self::stage::Shown;
 pub use self::stage::Stage;
 pub use self::tap::{Run, Tap, time_step, timed_device};
-use crate::convert::Raise;
+use crate::call::front_end;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Stage>()?;
@@ -53,6 +51,10 @@ impl Observer {
         OBSERVER.with_borrow(|observer| Self(observer.as_ref().map(|it| Python::attach(|py| it.clone_ref(py)))))
     }
 
+    pub fn for_driver(self, py: Python<'_>) -> Option<Box<dyn driver::Observer + '_>> {
+        Some(Box::new(Shown(self.0?.into_bound(py))))
+    }
+
     /// Makes it this thread's observer while the result lives.
     pub fn resume(&self, py: Python<'_>) -> Resumed {
         Resumed(swap_observer(self.0.as_ref().map(|observer| observer.clone_ref(py))))
@@ -68,46 +70,28 @@ impl Drop for Resumed {
     }
 }
 
-/// Shows a stage's result. The observer may answer with another to go on with, which is how tests plant faults.
-pub fn show<T: Shown>(name: &str, stage: &T) -> PyResult<Option<T>> {
-    let ask = |observer: Bound<'_, PyAny>| {
-        let shown = Bound::new(observer.py(), stage.to_stage())?;
-        let answer = observer.call_method1("made", (name, &shown))?.cast_into::<Stage>()?;
-        Ok((!answer.is(&shown)).then(|| T::of(answer.get())).flatten())
-    };
-    Ok(notify(ask)?.flatten())
-}
-
-/// As [`show`], for a result that is passed on.
-pub fn pass<T: Shown>(name: &str, stage: T) -> PyResult<T> {
-    Ok(show(name, &stage)?.unwrap_or(stage))
-}
-
-pub fn timed<T>(stage: &str, work: impl FnOnce() -> T) -> T {
-    let (start, result) = (Instant::now(), work());
-    // A report that lacks a time is no reason to fail a compile.
-    notify(|observer| observer.call_method1("took", (stage, start.elapsed().as_secs_f64())).map(drop)).ok();
-    result
-}
-
-/// Shows a graph as lowering will see it.
-pub fn laid_out(graph: &Graph, hidden: Hidden) -> PyResult<()> {
-    let target = crate::host::target()?;
-    let stage = || firesteel_rewrite::assign_layouts(graph, hidden, &target).as_ref().unwrap_or(graph).to_stage();
-    notify(|observer| observer.call_method1("made", ("layouts", stage())).map(drop)).map(drop)
-}
-
 #[pyclass(frozen, module = "firesteel._core")]
 pub struct Decisions(pub Vec<Decision>);
 
-/// Shows what the autograd nodes of a compile save and what they compute again.
-pub fn decided<'a>(backwards: impl IntoIterator<Item = &'a Backward>) -> PyResult<()> {
-    let decisions = backwards.into_iter().flat_map(|backward| backward.decisions.iter().cloned());
-    notify(|observer| observer.call_method1("decided", (Decisions(decisions.collect()),)).map(drop)).map(drop)
-}
+struct Shown<'py>(Bound<'py, PyAny>);
 
-/// Shows a backward as the derivative rules gave it, with the inputs and outputs of the graph that is compiled.
-pub fn derived(backward: &Backward, request: &Request) -> PyResult<()> {
-    let graph = || backward.unsimplified(request).map(|gradients| gradients.graph).map_err(Raise::raise);
-    notify(|observer| observer.call_method1("made", ("derivatives", graph()?.to_stage())).map(drop)).map(drop)
+impl driver::Observer for Shown<'_> {
+    /// The observer may answer with another stage to go on with, which is how tests plant faults.
+    fn made(&self, name: &str, stage: driver::Stage) -> Result<Option<driver::Stage>, Error> {
+        let ask = || {
+            let shown = Bound::new(self.0.py(), Stage(stage))?;
+            let answer = self.0.call_method1("made", (name, &shown))?.cast_into::<Stage>()?;
+            Ok((!answer.is(&shown)).then(|| answer.get().0.clone()))
+        };
+        ask().map_err(front_end)
+    }
+
+    fn took(&self, pass: &str, time: Duration) {
+        // A report that lacks a time is no reason to fail a compile.
+        self.0.call_method1("took", (pass, time.as_secs_f64())).ok();
+    }
+
+    fn decided(&self, decisions: Vec<Decision>) -> Result<(), Error> {
+        self.0.call_method1("decided", (Decisions(decisions),)).map(drop).map_err(front_end)
+    }
 }

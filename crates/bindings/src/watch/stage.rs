@@ -1,9 +1,8 @@
 //! A stage's result as a Python object.
 
-use firesteel_ir::boundary::Boundary;
+use firesteel_driver::Stage as Form;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::program::Program;
-use firesteel_ir::trace::Trace;
 use firesteel_ir::{BrokenIr, prim};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -13,50 +12,7 @@ use super::{reference, stand_in};
 use crate::convert::{Raise, catch_panic};
 
 #[pyclass(frozen, module = "firesteel._core")]
-pub struct Stage(Form);
-
-enum Form {
-    Trace(Trace),
-    Pure((Graph, Boundary)),
-    Graph(Graph),
-    Primitives(prim::Graph),
-    Program(Program),
-}
-
-pub trait Shown: Sized {
-    fn to_stage(&self) -> Stage;
-    fn of(stage: &Stage) -> Option<Self>;
-}
-
-macro_rules! shown {
-    ($($form:ident: $ty:ty),*) => {
-        $(impl Shown for $ty {
-            fn to_stage(&self) -> Stage {
-                Stage(Form::$form(self.clone()))
-            }
-
-            fn of(stage: &Stage) -> Option<Self> {
-                if let Form::$form(own) = &stage.0 { Some(own.clone()) } else { None }
-            }
-        })*
-
-        impl Form {
-            fn text(&self) -> String {
-                match self {
-                    $(Self::$form(stage) => firesteel_text::print(stage),)*
-                }
-            }
-
-            fn parse_alike(&self, text: &str) -> Result<Self, firesteel_text::ParseError> {
-                match self {
-                    $(Self::$form(_) => firesteel_text::parse(text).map(Self::$form),)*
-                }
-            }
-        }
-    };
-}
-
-shown!(Trace: Trace, Pure: (Graph, Boundary), Graph: Graph, Primitives: prim::Graph, Program: Program);
+pub struct Stage(pub Form);
 
 impl Stage {
     pub fn graph(&self) -> PyResult<&Graph> {

@@ -40,10 +40,8 @@ impl Recorded {
         let text = std::fs::read_to_string(path).unwrap();
         let graph: Graph = firesteel_text::parse(&text).unwrap();
         let donated: Vec<usize> = noted(&text, "donated").into_iter().flatten().map(|at| at as usize).collect();
-        let primitives =
-            firesteel_driver::lower("graph", &graph, Hidden::default(), &Target::PORTABLE.with_fused_dropout(true))
-                .unwrap();
-        Self { program: firesteel_driver::schedule(&primitives, &donated).unwrap(), text, graph }
+        let driver = firesteel_driver::Driver::new(Target::PORTABLE.with_fused_dropout(true));
+        Self { program: driver.program("graph", &graph, Hidden::default(), &donated).unwrap(), text, graph }
     }
 
     fn calls(&self) -> impl Iterator<Item = &Call<View>> {

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from firesteel import _compat
+from firesteel import _compat, _core
+from firesteel._compile.arguments import Arguments, Description, by_value
 from firesteel._compile.fallback import Fallback
 from firesteel._compile.sharded.tracing import EntangledOutputError, LocalProgram
 from firesteel._compile.sharded.wrappers import put_together, take_apart
-from firesteel._compile.variants import cached, specialize
+from firesteel._compile.variants import specialize
 from firesteel._core import Unsupported
 from firesteel._options import Options
 from firesteel._record.ambient import Ambient
@@ -27,38 +28,56 @@ def is_sharded(block: Block) -> bool:
     return any(map(_compat.is_distributed, examples))
 
 
-class Sharded:
+class Sharded(_core.Specializer):
     """`cut_at` gives the block with one node run in eager, which then keeps the ties that one autograd node cannot."""
 
     def __init__(self, block: Block, options: Options, cut_at: Callable[[Node], Callable[..., Any]]) -> None:
-        self._block, self._options, self._cut_at = block, options, cut_at
-        self._variants: dict[Hashable, Any] = {}
-        self._fallback: Fallback | None = None
+        self.block, self.options, self.cut_at = block, options, cut_at
+        self.fallback: Fallback | None = None
 
-    def __call__(self, *args: Any) -> Any:
-        if _compat.under_transform():
-            return self._block(*args)
-        distinct = list({id(arg): arg for arg in args}.values())
-        numbers = {id(arg): at for at, arg in enumerate(distinct)}
-        places = tuple(numbers[id(arg)] for arg in args)
-        forms, plain = take_apart(distinct)
-        key = forms, places, tuple(getattr(arg, "requires_grad", False) for arg in distinct), Ambient.now()
-        variant = cached(self._variants, key, lambda: self._compile(distinct, places))
-        return variant(distinct, plain) if isinstance(variant, _Variant) else variant(*args)
+    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.block(*args) if _compat.under_transform() else self._specialize(_Call(self, args), args, kwargs)
 
-    def _compile(self, distinct: Sequence[Any], places: Sequence[int]) -> Callable[..., Any]:
-        try:
-            program = LocalProgram(lambda *args: self._block(*(args[at] for at in places)), distinct)
-            # There PyTorch moves the generator from Python around each draw, which a trace does not show.
-            if not all(tensor.is_cpu for tensor in take_apart(distinct)[1]) and any(map(_draws, program.forward.body)):
-                raise Unsupported("random numbers for distributed tensors are not compiled on a GPU")
-        except Exception as error:
-            culprit = self._block.outputs[error.position] if isinstance(error, EntangledOutputError) else None
-            if culprit is not None and culprit in self._block.body:
-                return self._cut_at(culprit)
-            self._fallback = Fallback(self._block, error, self._options, self._fallback)
-            return self._fallback
-        return _Variant(program, self._options)
+
+class _Call:
+    """A `variants.Call`. It is recorded in one way only, since the local programs are specialized in their turn."""
+
+    is_hopeless = True
+
+    def __init__(self, owner: Sharded, args: tuple[Any, ...]) -> None:
+        self._owner, self._args, self._arguments = owner, args, Arguments(args, {}, {}, by_value)
+        self.function: Callable[..., Any] = owner.block
+
+    def values(self) -> list[Any]:
+        return []
+
+    def record(self, how: _core.How) -> _core.Entry:
+        tensors = self._arguments.leaves
+        program = LocalProgram(lambda *fakes: self.function(*self._arguments.rebuild(list(fakes))[0]), tensors)
+        # There PyTorch moves the generator from Python around each draw, which a trace does not show.
+        if not all(tensor.is_cpu for tensor in take_apart(tensors)[1]) and any(map(_draws, program.forward.body)):
+            raise Unsupported("random numbers for distributed tensors are not compiled on a GPU")
+        return self._entry(self._arguments.positional, _Variant(program, _describe(tensors)[0], self._owner.options))
+
+    def give_up(self, cause: Exception) -> _core.Entry:
+        owner = self._owner
+        alike = "opened", lambda args: _describe(args)[0], ("equal", _describe(self._args)[0])
+        culprit = owner.block.outputs[cause.position] if isinstance(cause, EntangledOutputError) else None
+        if culprit is not None and culprit in owner.block.body:
+            return self._entry(alike, owner.cut_at(culprit))
+        owner.fallback = Fallback(owner.block, cause, owner.options, owner.fallback)
+        return self._entry(alike, owner.fallback)
+
+    def _entry(self, pattern: Description, function: Callable[..., Any]) -> _core.Entry:
+        watched = [(("answer", ask), ("equal", ask())) for ask in (_compat.under_transform, Ambient.now)]
+        outputs = [("output", at) for at in range(len(self._owner.block.outputs))]
+        return _core.Entry(pattern, [], watched, function, ("tuple", outputs), False)
+
+
+def _describe(args: Sequence[Any]) -> tuple[Hashable, list[torch.Tensor]]:
+    """What a local program depends on, and its arguments."""
+    forms, plain = take_apart(args)
+    return (forms, tuple(getattr(arg, "requires_grad", False) for arg in args)), plain
 
 
 def _draws(node: Node) -> bool:
@@ -67,13 +86,15 @@ def _draws(node: Node) -> bool:
 
 
 class _Variant:
-    def __init__(self, program: LocalProgram, options: Options) -> None:
-        self.program, self._options = program, options
+    def __init__(self, program: LocalProgram, described: Hashable, options: Options) -> None:
+        self.program, self._described, self._options = program, described, options
         self._forward = specialize(program.forward, options)
         self._backwards: dict[Hashable, Any] = {}
 
-    def __call__(self, args: Sequence[Any], plain: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-        program = self.program
+    def __call__(self, *args: torch.Tensor) -> Any:
+        program, (described, plain) = self.program, _describe(args)
+        if described != self._described:
+            return NotImplemented
         with _beneath_autograd():
             results = self._forward(*plain)
             # A view that an autograd node returns could not be written to.
@@ -88,12 +109,11 @@ class _Variant:
         return tuple(outputs)
 
     def gradients(self, saved: Sequence[torch.Tensor], tangents: Sequence[Any]) -> list[Any]:
-        def compile_backward() -> Any:
-            block, forms = self.program.backward(saved, tangents)
-            return specialize(block, self._options), forms
-
         tangent_forms, plain = take_apart(tangents)
-        backward, forms = cached(self._backwards, (tangent_forms, Ambient.now()), compile_backward)
+        if (key := (tangent_forms, Ambient.now())) not in self._backwards:
+            block, forms = self.program.backward(saved, tangents)
+            self._backwards[key] = specialize(block, self._options), forms
+        backward, forms = self._backwards[key]
         with _beneath_autograd():
             return put_together(forms, backward(*saved, *plain))
 

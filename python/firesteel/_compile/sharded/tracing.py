@@ -33,12 +33,12 @@ class LocalProgram:
     """`function` for arguments like `args`, which must be distinct objects. It takes and returns flat lists."""
 
     def __init__(self, function: Callable[..., Sequence[Any]], args: Sequence[Any]) -> None:
-        self._function, self._mode = function, _compat.FakeArguments().mode
+        self._mode = _compat.FakeArguments().mode
         self._mode.allow_non_fake_inputs = True
         self._saved: list[torch.Tensor] = []
         forms, plain = take_apart(args)
         self._needs_grad = [isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args]
-        self.forward = self._trace(lambda *plain: self._run_forward(forms, plain), plain)
+        self.forward = self._trace(lambda *plain: self._run_forward(function, forms, plain), plain)
         """From the plain tensors of the arguments to those of the outputs, and then of the saved tensors."""
 
     def backward(self, saved: Sequence[torch.Tensor], tangents: Sequence[Any]) -> tuple[Block, tuple[Form, ...]]:
@@ -67,14 +67,16 @@ class LocalProgram:
             raise Unsupported("a backward on distributed tensors uses a tensor that was not saved for it")
         return Block.of(module)
 
-    def _run_forward(self, forms: Sequence[Form], plain: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _run_forward(
+        self, function: Callable[..., Any], forms: Sequence[Form], plain: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
         args = self._args = put_together(forms, plain)
         for arg, needed in zip(args, self._needs_grad, strict=True):
             if needed:
                 arg.requires_grad_()
         before, layouts, counts = Ambient.now(), take_apart(args)[0], list(map(_version, args))
         with self._collecting_saved_tensors():
-            outputs = self._outputs = list(self._function(*args))
+            outputs = self._outputs = list(function(*args))
         self.grad_mode = torch.is_grad_enabled()
         """As the program leaves it."""
         if Ambient.now()._replace(grad_enabled=before.grad_enabled) != before:

@@ -1,6 +1,6 @@
 //! The nesting of a call's arguments and of its results, and the places outside the call that a trace has read.
 //!
-//! Python describes each as tuples that begin with a name. See `firesteel.functorch._trees` and `_state`.
+//! Python describes each as tuples that begin with a name. See `firesteel._compile.arguments`.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -8,16 +8,17 @@ use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 use smallvec::SmallVec;
 
-use super::export::{Object, each};
+use super::Object;
 use crate::host::TensorRef;
 
-pub type Leaves<'py> = SmallVec<[Object<'py>; 8]>;
+pub type Leaves<'py> = Vec<Object<'py>>;
 
 /// What a value must be like.
 pub enum Pattern {
-    /// These two are leaves, which the compiled function is given.
+    /// These three are leaves, which the compiled function is given.
     Tensor,
     Integer,
+    Float,
     /// The leaf at this position, again.
     Leaf(usize),
     /// Any object of exactly this class.
@@ -41,7 +42,7 @@ fn parts<'py>(description: &Object<'py>) -> PyResult<(String, Vec<Object<'py>>)>
 }
 
 fn list<'py, T>(items: &Object<'py>, read: impl Fn(&Object<'py>) -> PyResult<T>) -> PyResult<Vec<T>> {
-    each(items.try_iter()?, |item| read(&item?))
+    items.try_iter()?.map(|item| read(&item?)).collect()
 }
 
 fn unknown<T>(description: &Object<'_>) -> PyResult<T> {
@@ -54,7 +55,8 @@ impl Pattern {
         let keep = |object: &Object<'_>| object.clone().unbind();
         Ok(match (name.as_str(), &parts[..]) {
             ("tensor", []) => Self::Tensor,
-            ("integer", []) => Self::Integer,
+            ("int", []) => Self::Integer,
+            ("float", []) => Self::Float,
             ("leaf", [at]) => Self::Leaf(at.extract()?),
             ("instance", [class]) => Self::Instance(keep(class)),
             ("same", [object]) => Self::Same(keep(object)),
@@ -80,6 +82,7 @@ impl Pattern {
         Ok(match self {
             Self::Tensor => leaf(TensorRef::of(value).is_some()),
             Self::Integer => leaf(value.is_exact_instance_of::<PyInt>()),
+            Self::Float => leaf(value.is_exact_instance_of::<PyFloat>()),
             Self::Leaf(at) => leaves.get(*at).is_some_and(|leaf| leaf.is(value)),
             Self::Instance(class) => value.get_type().is(class),
             Self::Same(object) => value.is(object),
@@ -105,7 +108,7 @@ impl Pattern {
 
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
         match self {
-            Self::Tensor | Self::Integer | Self::Leaf(_) | Self::Length(_) => Ok(()),
+            Self::Tensor | Self::Integer | Self::Float | Self::Leaf(_) | Self::Length(_) => Ok(()),
             Self::Instance(object) | Self::Same(object) | Self::Equal(object) => visit.call(object),
             Self::Keys(keys) => keys.iter().try_for_each(|key| visit.call(key)),
             Self::Sequence(class, items) => visit.call(class).and(items.iter().try_for_each(|i| i.traverse(visit))),
@@ -243,7 +246,8 @@ impl Template {
 
     pub fn fill<'py>(&self, outputs: &Bound<'py, PyTuple>) -> PyResult<Object<'py>> {
         let py = outputs.py();
-        let all = |items: &[Template]| items.iter().map(|item| item.fill(outputs)).collect::<PyResult<Leaves<'py>>>();
+        let all =
+            |items: &[Template]| items.iter().map(|item| item.fill(outputs)).collect::<PyResult<SmallVec<[_; 8]>>>();
         match self {
             Self::Output(at) => outputs.get_item(*at),
             Self::Constant(object) => Ok(object.bind(py).clone()),

@@ -1,0 +1,99 @@
+//! Sets the driver up for this process, links the programs that it gives, and counts them.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use firesteel_autograd::Footprint;
+use firesteel_driver::{Code, Driver, Error, lock};
+use firesteel_ir::OpId;
+use firesteel_ir::program::{Program, Step};
+use pyo3::prelude::*;
+
+use super::actions::Plan;
+use super::node::Backwards;
+use crate::convert::{InternalError, Raise};
+use crate::host::{self, Runner};
+use crate::watch::Observer;
+
+/// The driver for this machine and this torch, which shows its work to this thread's observer.
+pub fn driver(py: Python<'_>) -> PyResult<Driver<'_>> {
+    Ok(Driver {
+        observer: Observer::current().for_driver(py),
+        dropout_probe: Some(Box::new(move |graph| host::fuses_dropout(py, graph).map_err(front_end))),
+        ..Driver::new(host::target()?)
+    })
+}
+
+/// Carries an exception through the driver.
+pub fn front_end(error: PyErr) -> Error {
+    Error::FrontEnd(Box::new(error))
+}
+
+impl Raise for Error {
+    fn raise(self) -> PyErr {
+        match self {
+            Self::Compile(error) => error.raise(),
+            Self::FrontEnd(error) => {
+                error.downcast().map_or_else(|it| InternalError::new_err(it.to_string()), |it| *it)
+            }
+        }
+    }
+}
+
+/// A forward, and the plan that follows it.
+pub struct Linked {
+    pub forward: Runner,
+    pub plan: Plan,
+    footprint: Footprint,
+}
+
+impl Linked {
+    pub fn new(py: Python<'_>, driver: &Driver<'_>, code: Code, replay: bool) -> PyResult<Self> {
+        let forward = link(py, driver, code.forward, replay)?;
+        let backwards: Vec<_> = code.backwards.into_iter().map(|it| Arc::new(Backwards::new(it, replay))).collect();
+        Ok(Self { forward, plan: Plan::load(py, code.plan, &backwards)?, footprint: code.footprint })
+    }
+}
+
+impl AsRef<Footprint> for Linked {
+    fn as_ref(&self) -> &Footprint {
+        &self.footprint
+    }
+}
+
+/// With `replay`, a program that suits it runs as a CUDA graph.
+pub fn link(py: Python<'_>, driver: &Driver<'_>, program: Program, replay: bool) -> PyResult<Runner> {
+    lock(&CENSUS).count(&program);
+    driver.timed("emit", || Runner::load(py, program, replay))
+}
+
+/// What this process has compiled.
+struct Census {
+    programs: usize,
+    launches: usize,
+    library_calls: BTreeMap<OpId, usize>,
+}
+
+static CENSUS: Mutex<Census> = Mutex::new(Census { programs: 0, launches: 0, library_calls: BTreeMap::new() });
+
+impl Census {
+    fn count(&mut self, program: &Program) {
+        self.programs += 1;
+        for step in &program.steps {
+            match step {
+                Step::Launch(_) => self.launches += 1,
+                Step::Call(call) | Step::Start { call, .. } => *self.library_calls.entry(call.op).or_default() += 1,
+                Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) | Step::Batch(_) | Step::Wait(_) => {}
+            }
+        }
+    }
+}
+
+/// For tests: the programs compiled since the last call, their kernel launches, and their library calls by operator.
+#[pyfunction]
+pub fn _census() -> (usize, usize, BTreeMap<String, usize>) {
+    let empty = Census { programs: 0, launches: 0, library_calls: BTreeMap::new() };
+    let census = std::mem::replace(&mut *lock(&CENSUS), empty);
+    let calls = census.library_calls.into_iter().map(|(op, count)| (op.to_string(), count));
+    (census.programs, census.launches, calls.collect())
+}
