@@ -141,6 +141,29 @@ def test_the_minifier_handles_tuples_modules_and_returned_inputs(capsys):
         api.minifier(module, inputs, lambda *_: False)
 
 
+def test_the_minifier_keeps_a_view_that_matters_and_leaves_its_inputs_alone():
+    def has_gaps(module, inputs):
+        return not module(*inputs)[0].is_contiguous()
+
+    x, sizes = torch.ones(4, 4), []
+    module = make_fx(lambda x: (x.add_(1).sin().cos().exp()[:, ::2], x.sum()))(x.clone())
+    small, _ = api.minifier(module, [x], has_gaps, lambda module, _: sizes.append(len(targets(module.graph))))
+    assert targets(small.graph) == [aten.slice.Tensor] and sizes == sorted(sizes, reverse=True) and x.eq(1).all()
+
+
+def test_the_minifier_finds_an_operator_that_raises():
+    def raises(module, inputs):
+        try:
+            module(*inputs)
+        except IndexError:
+            return True
+        return False
+
+    module = make_fx(lambda x, i: (x.cos().index_select(0, i + 1).sin(),))(torch.ones(3), torch.tensor([0]))
+    small, given = api.minifier(module, [torch.ones(3), torch.tensor([2])], raises, lambda *_: None, max_granularity=1)
+    assert targets(small.graph) == [aten.index_select.default] and given[1].tolist() == [3]
+
+
 @pytest.mark.parametrize("shape", [None, "record"])
 @pytest.mark.parametrize("has_graphviz", [False, True])
 def test_markup_in_a_drawn_graph_stays_text(tmp_path, monkeypatch, shape, has_graphviz):

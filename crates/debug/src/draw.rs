@@ -1,5 +1,6 @@
 //! Pictures of a graph whose nodes are lines of text: as Graphviz's source, or as an SVG that needs no other program.
 
+use crate::format::printable;
 use crate::layout::{Point, lay_out};
 
 const LONGEST_LINE: usize = 80;
@@ -30,10 +31,6 @@ impl Node {
         let letters = self.lines().map(|line| line.chars().count()).max().unwrap_or(0);
         (letters as f64 * LETTER_WIDTH + 2.0 * PADDING, self.label.len() as f64 * LINE_HEIGHT + 2.0 * PADDING)
     }
-}
-
-fn printable(text: &str) -> String {
-    text.replace(|letter: char| letter.is_control() || matches!(letter, '\u{fffe}' | '\u{ffff}'), " ")
 }
 
 /// `shape` is Graphviz's name for that of the nodes.

@@ -39,6 +39,24 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// Text that stays on its line, in a comment or a picture.
+pub fn printable(text: &str) -> String {
+    text.replace(|letter: char| letter.is_control() || matches!(letter, '\u{fffe}' | '\u{ffff}'), " ")
+}
+
+/// Replaces each `$name` of a template. The values are not searched.
+pub fn fill(template: &str, fields: &[(&str, String)]) -> String {
+    let mut pieces = template.split('$');
+    let mut text = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let found = fields.iter().find_map(|(name, value)| Some((value, piece.strip_prefix(name)?)));
+        let (value, rest) = found.expect("the template names only these fields");
+        text += value;
+        text += rest;
+    }
+    text
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,27 +1,23 @@
-"""A graph with arguments, which can be compared with eager and cut down to some of its operators."""
+"""A graph with arguments, which can be compared with eager."""
 
 from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
 from firesteel import _compat
 from firesteel._debug.compare import Difference, first_difference
-from firesteel._debug.copies import copy_arguments
 from firesteel._debug.rounding import probes
-from firesteel._debug.trial import Outcome, attempt, held_by, unnoticed
+from firesteel._debug.trial import Outcome, attempt, held_by
 from firesteel._record.block import Block, run, source_line
 from firesteel._record.nodes import has_hidden_effects, higher_order_name
 
-_CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _STATEFUL = ("ambient", "inference", "enter transform", "exit transform")
 _WRAPPERS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap")
 
@@ -110,89 +106,3 @@ def copy_module(module: GraphModule, inline: bool = False) -> GraphModule:
 
     graph.output(append(module, arguments))
     return GraphModule(attributes, graph)
-
-
-class _Unavailable(Exception):
-    """An operator that stays needs a value that cannot be an argument."""
-
-
-class Parts:
-    """Makes cases from some of a case's nodes. What the others computed in eager becomes arguments and constants."""
-
-    def __init__(self, case: Case) -> None:
-        self._module, self._block = case.module, Block.of(case.module)
-        self._values: dict[Node, Any] = dict(zip(self._block.inputs, case.args, strict=False))
-        with unnoticed(case.args):
-            live = dict(zip(self._block.inputs, copy_arguments(case.args)[0], strict=False))
-            for node in self._block.body:
-                try:
-                    live[node] = run(node, *map_arg((node.args, node.kwargs), live.__getitem__))
-                except Exception:
-                    break
-                self._values[node] = map_aggregate(live[node], _snapshot)
-
-    def _with_picks(self, kept: Collection[Node]) -> dict[Node, None]:
-        """In the order of the graph, and with the nodes that pick their results."""
-        wanted, nodes = set(kept), dict[Node, None]()
-        for node in (*self._block.inputs, *self._block.body):
-            if node.all_input_nodes[0] in nodes if picks_result(node) else node in wanted:
-                nodes[node] = None
-        return nodes
-
-    def results(self, kept: Collection[Node], settings: Collection[Node]) -> list[Node]:
-        """What a case of these nodes returns: the whole graph's results, and then others that are not used up."""
-        nodes = self._with_picks(kept)
-        returned = [node for node in self._module.graph.output_node().all_input_nodes if node in nodes]
-        escapes = (node for node in nodes if not node.users or any(user not in nodes for user in node.users))
-        values = {node: self._values.get(node, node.meta.get("val")) for node in escapes if node not in settings}
-        others = (node for node in reversed(values) if isinstance(values[node], (Tensor, int, float)))
-        return list(dict.fromkeys([*returned, *others]))
-
-    def case(self, kept: Collection[Node], results: Sequence[Node]) -> Case | None:
-        graph, args = Graph(), list[Any]()
-        copies: dict[Node, Any] = {}
-        start = graph.call_function(tuple)
-
-        def argument(node: Node, value: Any) -> Any:
-            if isinstance(value, _CONSTANTS):
-                return value
-            if not isinstance(value, (Tensor, torch.Generator)):
-                raise _Unavailable
-            with graph.inserting_before(start):
-                placeholder = graph.placeholder(f"x{len(args)}")
-            placeholder.meta.update(node.meta if node.op == "placeholder" else {})
-            args.append(value)
-            return placeholder
-
-        def operand(node: Node) -> Any:
-            if node not in copies and node not in self._values:
-                raise _Unavailable
-            if node not in copies and isinstance(self._values[node], torch.nn.Module):
-                copies[node] = graph.node_copy(node)
-            elif node not in copies:
-                copies[node] = map_aggregate(self._values[node], lambda value: argument(node, value))
-            return copies[node]
-
-        try:
-            for node in self._with_picks(kept):
-                copies[node] = operand(node) if node.op == "placeholder" else graph.node_copy(node, operand)
-        except _Unavailable:
-            return None
-        graph.erase_node(start)
-        graph.output(tuple(copies[node] for node in results))
-        return Case(GraphModule(self._module, graph), args)
-
-
-_WRAPPED = object()
-"""Stands for a tensor inside a `torch.func` transform, which means nothing outside it."""
-
-
-def _snapshot(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    if _compat.is_transformed(value) or value.layout is not torch.strided:
-        return _WRAPPED
-    with torch.inference_mode(False), torch.enable_grad():
-        copy = value.detach().clone()
-        # Not a leaf, so that it may be written to.
-        return copy.requires_grad_().view_as(copy) if value.requires_grad else copy

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from firesteel._compat import pytree
-from firesteel._debug.case import Case, picks_result
+from firesteel._debug.case import Case
 from firesteel._debug.copies import copy_arguments
 from firesteel._debug.shrink import shrink
 from firesteel.functorch import _fx
@@ -53,9 +53,7 @@ def minifier(
             dump_state(case.module, copy_arguments(case.args)[0])
         return still_fails
 
-    returned = [node for node in inputs if fail_f.graph.output_node() in node.users]
-    calls = [node for node in fail_f.graph.nodes if node.op.startswith("call") and not picks_result(node)]
-    smallest = shrink(whole, fails, [*returned, *calls], longest=max_granularity)
+    smallest = shrink(whole, fails, longest=max_granularity)
     arguments = list(inps) if smallest is whole else copy_arguments(smallest.args)[0]
     if smallest is whole:
         dump_state(fail_f, arguments)

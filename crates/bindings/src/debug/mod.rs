@@ -3,9 +3,13 @@
 mod compare;
 mod report;
 
-use firesteel_debug::blame::Level;
+use std::time::Duration;
+
 use firesteel_debug::draw;
+use firesteel_debug::shrink::graph::{self, Part};
+use firesteel_debug::verify::{self, Finding, Level, Script};
 use pyo3::prelude::*;
+use pythonize::depythonize;
 
 use crate::convert::catch_panic;
 
@@ -16,28 +20,50 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(report::page, module)?)?;
     module.add_function(wrap_pyfunction!(report::kernel_code, module)?)?;
     module.add_function(wrap_pyfunction!(minimize, module)?)?;
+    module.add_function(wrap_pyfunction!(shrink_graph, module)?)?;
     module.add_function(wrap_pyfunction!(blame, module)?)?;
+    module.add_function(wrap_pyfunction!(finding_text, module)?)?;
+    module.add_function(wrap_pyfunction!(script_text, module)?)?;
     module.add_function(wrap_pyfunction!(draw_dot, module)?)?;
     module.add_function(wrap_pyfunction!(draw_svg, module)?)
 }
 
-/// A part of `items` that still `suffices`, by delta debugging. At most `longest` are dropped at once.
+/// A part of `items` that still `suffices`, by delta debugging.
 #[pyfunction]
-#[pyo3(signature = (items, suffices, longest=None))]
-fn minimize<'py>(
-    items: Vec<Bound<'py, PyAny>>,
-    suffices: &Bound<'py, PyAny>,
+fn minimize<'py>(items: Vec<Bound<'py, PyAny>>, suffices: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    firesteel_debug::shrink::minimize(items, usize::MAX, |some| suffices.call1((some,))?.is_truthy())
+}
+
+/// `fails` takes the positions of a part's nodes and of its results.
+#[pyfunction]
+fn shrink_graph(
+    nodes: &Bound<'_, PyAny>,
+    fails: &Bound<'_, PyAny>,
     longest: Option<usize>,
-) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    firesteel_debug::shrink::minimize(items, longest.unwrap_or(usize::MAX), |some| suffices.call1((some,))?.is_truthy())
+    seconds: f64,
+) -> PyResult<()> {
+    let (nodes, patience): (Vec<_>, _) =
+        (depythonize(nodes)?, Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+    let fails = |part: &Part| fails.call1((&part.nodes, &part.results))?.is_truthy();
+    catch_panic(|| graph::shrink(&nodes, longest.unwrap_or(usize::MAX), patience, fails))
 }
 
 /// The names of the suspected stages, and a clause on them. `differs` takes `forward`, `backward` and `must_run`.
 #[pyfunction]
 fn blame(differs: &Bound<'_, PyAny>, raises: bool) -> PyResult<(String, String)> {
     let differs = |level: Level, must_run: bool| differs.call1((level.forward, level.backward, must_run))?.extract();
-    let suspects = firesteel_debug::blame::blame::<PyErr>(raises, differs)?;
+    let suspects = verify::blame::<PyErr>(raises, differs)?;
     Ok((suspects.names(), suspects.description()))
+}
+
+#[pyfunction]
+fn finding_text(finding: &Bound<'_, PyAny>) -> PyResult<String> {
+    Ok(depythonize::<Finding>(finding)?.to_string())
+}
+
+#[pyfunction]
+fn script_text(script: &Bound<'_, PyAny>) -> PyResult<String> {
+    Ok(depythonize::<Script>(script)?.text())
 }
 
 /// The fields of a [`draw::Node`].

@@ -127,12 +127,12 @@ impl Host for Process<'_> {
         Ok(properties.getattr("multi_processor_count")?.extract()?)
     }
 
-    fn copy_rate(&self, device: &str, bytes: i64) -> Result<f64, Error> {
-        Ok(self.0.import(LIMITS)?.call_method1("copy_rate", (device, bytes))?.extract()?)
+    fn copy_rate(&self, device: &str, bytes: i64, threads: usize) -> Result<f64, Error> {
+        Ok(self.0.import(LIMITS)?.call_method1("copy_rate", (device, bytes, threads))?.extract()?)
     }
 
-    fn matmul_rate(&self, device: &str, dtype: &str) -> Result<f64, Error> {
-        Ok(self.0.import(LIMITS)?.call_method1("matmul_rate", (device, dtype))?.extract()?)
+    fn matmul_rate(&self, device: &str, dtype: &str, threads: usize) -> Result<f64, Error> {
+        Ok(self.0.import(LIMITS)?.call_method1("matmul_rate", (device, dtype, threads))?.extract()?)
     }
 
     fn source(&self, file: &str) -> Result<Vec<String>, Error> {

@@ -31,9 +31,9 @@ pub trait Host {
     fn target(&self) -> Result<Target, Error>;
     fn multiprocessors(&self, gpu: u8) -> Result<NonZeroU32, Error>;
     /// Bytes a second, for a copy that moves so many.
-    fn copy_rate(&self, device: &str, bytes: i64) -> Result<f64, Error>;
+    fn copy_rate(&self, device: &str, bytes: i64, threads: usize) -> Result<f64, Error>;
     /// FLOPs a second, for a large matmul.
-    fn matmul_rate(&self, device: &str, dtype: &str) -> Result<f64, Error>;
+    fn matmul_rate(&self, device: &str, dtype: &str, threads: usize) -> Result<f64, Error>;
     /// The lines of a source file, or none if it cannot be read.
     fn source(&self, file: &str) -> Result<Vec<String>, Error>;
 }

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::{Error, ProgramReport, Report, StepKind, StepReport};
+use crate::format::fill;
 use crate::layout::{Route, lay_out};
 
 const DOCUMENT: &str = include_str!("page/index.html");
@@ -43,9 +44,7 @@ impl Report {
         let drawings = self.graphs.iter().map(|graph| graph.programs.iter().map(drawing).collect()).collect();
         // With no `<` in it, no text of the user's can end the element that holds it.
         let payload = serde_json::to_string(&Payload { report: self, drawings })?.replace('<', "\\u003c");
-        let (head, tail) = DOCUMENT.split_once("$data").ok_or("the page has no place for its data")?;
-        let fill = |part: &str| part.replace("$style", STYLE).replace("$script", &SCRIPTS.join("\n"));
-        Ok([fill(head), payload, fill(tail)].concat())
+        Ok(fill(DOCUMENT, &[("style", STYLE.to_owned()), ("data", payload), ("script", SCRIPTS.join("\n"))]))
     }
 }
 

@@ -182,7 +182,7 @@ impl Profile {
             graph.saved.extend(describe::saved_values(&profiled.loaded.decisions, shown));
         }
         let programs = report.graphs.iter_mut().flat_map(|graph| &mut graph.programs);
-        roofline::rate(programs.flat_map(|program| &mut program.steps).collect(), host)?;
+        roofline::rate(programs.flat_map(|program| &mut program.steps).collect(), report.threads, host)?;
         report.memory = self.memory(iteration, &mut plans)?;
         report.sources = sources(&report, host)?;
         Ok(report)

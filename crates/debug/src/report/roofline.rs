@@ -8,7 +8,7 @@ const SMALLEST_COPY: i64 = 1 << 18;
 const LARGEST_COPY: i64 = 1 << 28;
 
 /// Gives each step the share that it reaches of whichever limit it is nearer to.
-pub fn rate(steps: Vec<&mut StepReport>, host: &dyn Host) -> Result<(), Error> {
+pub fn rate(steps: Vec<&mut StepReport>, threads: usize, host: &dyn Host) -> Result<(), Error> {
     let timed = steps.into_iter().filter_map(|step| Some((step.seconds.filter(|&seconds| seconds > 0.0)?, step)));
     let timed: Vec<_> = timed.filter(|(_, step)| step.flops.is_some() || step.kind == StepKind::Library).collect();
     // One of the program's own matmuls may have been faster than the one that the host measures.
@@ -18,10 +18,11 @@ pub fn rate(steps: Vec<&mut StepReport>, host: &dyn Host) -> Result<(), Error> {
         *rate = rate.max(step.flops.unwrap_or(0) as f64 / seconds);
     }
     for (seconds, step) in timed {
-        let (mut limit, mut least) = ("memory", step.bytes as f64 / host.copy_rate(&step.device, copy_size(step))?);
+        let (mut limit, mut least) =
+            ("memory", step.bytes as f64 / host.copy_rate(&step.device, copy_size(step), threads)?);
         if let Some(flops @ 1..) = step.flops {
             let own = fastest.get(&(step.device.clone(), step.dtype.clone())).copied().unwrap_or(0.0);
-            let arithmetic = flops as f64 / host.matmul_rate(&step.device, &step.dtype)?.max(own);
+            let arithmetic = flops as f64 / host.matmul_rate(&step.device, &step.dtype, threads)?.max(own);
             if arithmetic > least {
                 (limit, least) = ("arithmetic", arithmetic);
             }

@@ -18,23 +18,17 @@ from firesteel._record.ambient import Ambient
 _DTYPES = {"f64": torch.float64, "bf16": torch.bfloat16, "f16": torch.float16}
 
 
-def copy_rate(device: str, moved: int) -> float:
-    """Bytes a second, for a copy that moves so many."""
-    return _copy_rate(device, moved, torch.get_num_threads())
-
-
-def matmul_rate(device: str, dtype: str) -> float:
-    """FLOPs a second, for a large matmul. A CPU does its half-precision arithmetic in float32."""
-    own = _DTYPES.get(dtype, torch.float32)
-    return _matmul_rate(
-        device, torch.float32 if device == "cpu" and own.itemsize == 2 else own, torch.get_num_threads()
-    )
-
-
 @functools.cache
-def _copy_rate(device: str, moved: int, threads: int) -> float:
+def copy_rate(device: str, moved: int, threads: int) -> float:
+    """Bytes a second, for a copy that moves so many."""
     source, target = torch.ones(2, moved // 8, dtype=torch.float32, device=device)
     return moved / _best_seconds(lambda: target.copy_(source), device)
+
+
+def matmul_rate(device: str, dtype: str, threads: int) -> float:
+    """FLOPs a second, for a large matmul. A CPU does its half-precision arithmetic in float32."""
+    own = _DTYPES.get(dtype, torch.float32)
+    return _matmul_rate(device, torch.float32 if device == "cpu" and own.itemsize == 2 else own, threads)
 
 
 @functools.cache

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from firesteel import _core
 from firesteel._debug.case import Case, copy_module, is_stateful, line_of, operator_name, picks_result
 from firesteel._debug.compare import Difference
 from firesteel._debug.shrink import shrink
@@ -26,7 +26,6 @@ from firesteel._progress import showing_progress
 
 Compiler = Callable[[GraphModule, Sequence[Any], Options], Callable[..., Any]]
 
-_MOST_LISTED = 10
 _SHRINKING_SECONDS = 120.0
 
 
@@ -70,28 +69,29 @@ class _Reproduction:
         inlined = Case(copy_module(case.module, inline=True), case.args)
         if len(inlined.operators) != len(case.operators) and self.difference(inlined):
             case = inlined
-        settings = list(filter(is_stateful, case.module.graph.nodes))
-        return shrink(case, self.difference, case.operators, settings, seconds=_SHRINKING_SECONDS)
+        settings = set(filter(is_stateful, case.module.graph.nodes))
+        return shrink(case, self.difference, settings, seconds=_SHRINKING_SECONDS)
 
 
 def diagnose(case: Case, found: Difference, compiler: Compiler, options: Options) -> VerificationError:
-    error = VerificationError()
-    lines = [f"firesteel fails verification: {_with_names(case, found.name)} {_with_names(case, found.detail)}"]
+    error, blamed, is_drawn, count = VerificationError(), None, False, len(case.operators)
+    arguments = [node.name for node in case.module.graph.find_nodes(op="placeholder")]
+    finding = {"difference": f"{found.name} {found.detail}", "arguments": arguments}
     options = dataclasses.replace(options, verify=0, fallback="error", cuda_graphs=False)
     with keeping_random_state(case.args, reseed=True), showing_progress("shrinking a difference from eager"):
         attempts = (_Reproduction(compiler, options, found, dynamic) for dynamic in (False, True))
         reproduction = next((it for it in attempts if it.difference(case)), None)
-        is_drawn, count = False, len(case.operators)
-        if reproduction is None:
-            lines.append("  A fresh compile of the graph agrees with eager, so it could not be shrunk or blamed.")
-        else:
+        if reproduction is not None:
             case = reproduction.shrunk(case)
             random = Case(case.module, drawn(case.args))
             if is_drawn := reproduction.difference(random) is not None:
                 case = random
             found = reproduction.difference(case) or found
-            lines += _accuse(error, case, found, *blame(case, reproduction.compile, found.kind == "error"))
-    error.operators = len(case.operators)
+            blamed = blame(case, reproduction.compile, found.kind == "error")
+    suspects = [(operator_name(node), line_of(node)) for node in _culprit_first(case, found)] if blamed else []
+    error.stage, error.operators = blamed[0] if blamed else None, len(case.operators)
+    error.operator, error.line = suspects[0] if suspects else (None, None)
+    text = _core.finding_text({**finding, "blamed": blamed, "operators": suspects})
     settings: dict[str, Any] = {"dynamic": reproduction is None or reproduction.dynamic}
     settings["options"] = {
         field.name: getattr(options, field.name)
@@ -99,28 +99,16 @@ def diagnose(case: Case, found: Difference, compiler: Compiler, options: Options
         if getattr(options, field.name) != field.default or field.name == "verify"
     }
     try:
-        error.script = _write(script(case, found, "\n".join(lines), is_drawn, settings))
-        lines.append(f"  script:   {error.script} shows it with {error.operators} of the graph's {count} operators")
+        error.script = _write(script(case, found, text, is_drawn, settings))
+        text += f"\n  script:   {error.script} shows it with {error.operators} of the graph's {count} operators"
     except OSError as problem:
-        lines.append(f"  The script that shows it could not be written: {problem}")
-    error.args = ("\n".join(lines),)
+        text += f"\n  The script that shows it could not be written: {problem}"
+    error.args = (text,)
     return error
 
 
-def _accuse(error: VerificationError, case: Case, found: Difference, stage: str, duty: str) -> list[str]:
-    error.stage = stage
-    lines = [f"  stage:    {stage}, {duty}"]
-    if culprit := _culprit(case, found):
-        error.operator, error.line = operator_name(culprit), line_of(culprit)
-        lines += [f"  operator: {error.operator}", f"  line:     {error.line}"]
-        others = [node for node in case.operators if node is not culprit]
-        if len(others) < _MOST_LISTED:
-            lines += [f"  with:     {operator_name(node)} at {line_of(node)}" for node in others]
-    return lines
-
-
-def _culprit(case: Case, found: Difference) -> Node | None:
-    """The operator that gives the output that differs, or else the last to use the argument."""
+def _culprit_first(case: Case, found: Difference) -> list[Node]:
+    """The operators. The culprit gives the output that differs, or else is the last to use the argument."""
     nodes, (kind, _, position) = list(case.module.graph.nodes), found.name.rpartition(" ")
     near: list[Any] = []
     if kind == "output":
@@ -130,18 +118,8 @@ def _culprit(case: Case, found: Difference) -> Node | None:
     near = [node.args[0] if isinstance(node, Node) and picks_result(node) else node for node in near]
     # Private functions are the plumbing of transforms.
     named = [node for node in case.operators if not operator_name(node).startswith("_")] or case.operators
-    return next(reversed([node for node in named if node in near] or named), None)
-
-
-def _with_names(case: Case, text: str) -> str:
-    """Spells out Dynamo's names for the arguments, such as `l_self_modules_head_parameters_weight_`."""
-    names = [node.name for node in case.module.graph.nodes if node.op == "placeholder"]
-
-    def spell(match: re.Match[str]) -> str:
-        name = re.sub("^[lg]_|_$", "", names[int(match[1])]) if int(match[1]) < len(names) else "?"
-        return f"{match[0]} ({re.sub('_(modules|parameters|buffers)_', '.', name)})"
-
-    return re.sub(r"argument (\d+)", spell, text)
+    culprits = ([node for node in named if node in near] or named)[-1:]
+    return culprits + [node for node in case.operators if node not in culprits]
 
 
 def _write(text: str) -> Path:

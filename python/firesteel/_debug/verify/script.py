@@ -1,4 +1,4 @@
-"""Writes a case as a Python script that needs only torch and the backend."""
+"""Spells a case in Python, for the script that `_core.script_text` makes of it."""
 
 from __future__ import annotations
 
@@ -6,19 +6,16 @@ import base64
 import importlib
 import io
 import math
-import textwrap
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from importlib import resources
-from string import Template
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.nn import Parameter
 
-from firesteel import _compat
-from firesteel._core import __version__
+from firesteel import _compat, _core
 from firesteel._debug.case import Case
 from firesteel._debug.compare import Difference
 from firesteel._record.ambient import autocast_state
@@ -26,20 +23,6 @@ from firesteel._record.block import FUNCTION, Block, run, source_line
 from firesteel._record.nodes import higher_order_name
 
 _NAMESPACES = ("torch", "torch.nn.functional", "torch.linalg", "torch.special", "torch.fft", "operator", "math")
-_TRACED_FUNCTION = """\
-def traced_function(run_forward, run_backward, *args, **marks):
-    class Function(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, *inputs):
-            outputs, ctx.saved = run_forward(*inputs)
-            return outputs
-
-        @staticmethod
-        def backward(ctx, *tangents):
-            return tuple(run_backward(*tangents, *ctx.saved))
-
-    return Function.apply(*args)
-"""
 
 
 def drawn(args: Sequence[Any]) -> list[Any]:
@@ -49,8 +32,8 @@ def drawn(args: Sequence[Any]) -> list[Any]:
     def draw(arg: Tensor) -> Tensor:
         with torch.inference_mode(False), torch.enable_grad():
             made = torch.randn(arg.shape, generator=generator, dtype=torch.float32, device="cpu").to(arg)
-            if isinstance(arg, torch.nn.Parameter):
-                return torch.nn.Parameter(made, arg.requires_grad)
+            if isinstance(arg, Parameter):
+                return Parameter(made, arg.requires_grad)
             return made.requires_grad_(arg.requires_grad) if arg.is_leaf else made.requires_grad_().view_as(made)
 
     return [draw(arg) if is_drawable else arg for arg, is_drawable in zip(args, _drawable(args), strict=True)]
@@ -76,73 +59,55 @@ def script(case: Case, difference: Difference, summary: str, is_drawn: bool, set
     contexts += ["torch.inference_mode()"] * torch.is_inference_mode_enabled()
     devices = zip(("cpu", "cuda"), autocast_state(), strict=True)
     contexts += [f"torch.autocast({device!r}, {dtype})" for device, (enabled, dtype) in devices if enabled]
-    names = {"error": "error", "aliasing": f"memory of {difference.name}"}
-    return Template(resources.files(__package__).joinpath("script.txt").read_text()).substitute(
-        summary="\n".join(f"# {_comment(line)}".rstrip() for line in summary.split("\n")),
-        versions=f"firesteel {__version__} and torch {torch.__version__}",
-        imports="".join(f"import {name}\n" for name in sorted({"torch", *writer.imports})),
-        functions="\n\n".join(writer.definitions),
-        arguments=textwrap.indent("\n".join(arguments), " " * 4),
-        stored=stored,
-        default_dtype=torch.get_default_dtype(),
-        contexts=", ".join(contexts),
-        settings="".join(f", {name}={writer.literal(value)}" for name, value in settings.items()),
-        name=repr(names.get(difference.kind, difference.name)),
-        tolerance=f"{difference.size / 2:.3g}",
-    )
+    parts = {
+        "summary": summary,
+        "versions": f"firesteel {_core.__version__} and torch {torch.__version__}",
+        "functions": writer.functions,
+        "arguments": arguments,
+        "stored": stored,
+        "default_dtype": str(torch.get_default_dtype()),
+        "contexts": contexts,
+        "settings": [(name, writer.literal(value)) for name, value in settings.items()],
+        "difference": (difference.kind, difference.name, difference.size),
+        "imports": list(writer.imports),
+    }
+    return _core.script_text(parts)
 
 
-def _arguments(writer: _Writer, args: Sequence[Any], is_drawn: bool) -> tuple[list[str], str]:
-    """The lines that make the arguments, and the definition of the data that they read."""
-    lines, kept = [], list[Tensor]()
-    first: dict[int, int] = {}
+def _arguments(writer: _Writer, args: Sequence[Any], is_drawn: bool) -> tuple[list[Any], str]:
+    """A description of each, and the data of the tensors that are not drawn."""
+    described, kept, first = list[Any](), list[Tensor](), dict[int, int]()
     for at, (arg, is_drawable) in enumerate(zip(args, _drawable(args), strict=True)):
         if not isinstance(arg, Tensor) or first.setdefault(id(arg), at) != at:
-            lines.append(f"x{at} = {f'x{first[id(arg)]}' if isinstance(arg, Tensor) else writer.literal(arg)}")
+            described.append(first[id(arg)] if isinstance(arg, Tensor) else writer.literal(arg))
             continue
-        if is_drawn and is_drawable:
-            made = f"torch.randn({list(arg.shape)}, generator=generator, dtype=torch.float32)"
-            made += f".to({str(arg.device)!r}, {arg.dtype})" * (arg.dtype is not torch.float32 or not arg.is_cpu)
-        else:
-            made = f"stored[{len(kept)}]"
+        form = {"sizes": list(arg.shape), "dtype": str(arg.dtype), "device": str(arg.device)}
+        history = {
+            "is_parameter": isinstance(arg, Parameter),
+            "requires_grad": arg.requires_grad,
+            "is_leaf": arg.is_leaf,
+        }
+        described.append({"is_drawn": is_drawn and is_drawable, **form, **history})
+        if not (is_drawn and is_drawable):
             kept.append(arg.detach())
-        if isinstance(arg, torch.nn.Parameter):
-            made = f"torch.nn.Parameter({made}, {arg.requires_grad})"
-        elif arg.requires_grad:
-            made += ".requires_grad_()" + ".clone()" * (not arg.is_leaf)
-        lines.append(f"x{at} = {made}")
-    lines.append(f"return [{', '.join(f'x{at}' for at in range(len(args)))}]")
-    if is_drawn:
-        lines.insert(0, "generator = torch.Generator().manual_seed(1)")
-    if not kept:
-        return lines, ""
-    writer.imports |= {"base64", "io", "zlib"}
     file = io.BytesIO()
     torch.save(kept, file)
-    data = base64.encodebytes(zlib.compress(file.getvalue(), 1)).decode()
-    load = "stored = torch.load(io.BytesIO(zlib.decompress(base64.b64decode(STORED))), weights_only=True)"
-    return [load, *lines], f'STORED = """\n{data}"""\n\n'
-
-
-def _comment(text: str) -> str:
-    """Text that cannot leave a comment."""
-    return "".join(char if char.isprintable() else " " for char in text)
+    return described, base64.encodebytes(zlib.compress(file.getvalue(), 1)).decode()
 
 
 class _Writer:
     def __init__(self) -> None:
-        self.definitions: list[str] = []
+        self.functions: list[dict[str, Any]] = []
         self.imports: set[str] = set()
         self._bodies = 0
 
     def function(self, module: GraphModule, name: str) -> str:
         block = Block.of(module)
-        lines = [f"def {name}({', '.join(node.name for node in block.inputs)}):"]
-        for node in block.body:
-            line = source_line(node)
-            place = f"  # {_comment(f'{line.file}:{line.line}')}" if line else ""
-            lines.append(f"    {node.name} = {self._expression(node)}{place}")
-        self.definitions.append("\n".join([*lines, f"    return {self.literal(block.outputs)}\n"]))
+        statements = [
+            (node.name, self._expression(node), (line := source_line(node)) and line[:2]) for node in block.body
+        ]
+        parameters, result = [node.name for node in block.inputs], self.literal(block.outputs)
+        self.functions.append({"name": name, "parameters": parameters, "statements": statements, "result": result})
         return name
 
     def _expression(self, node: Node) -> str:
@@ -156,8 +121,6 @@ class _Writer:
         if name.endswith("activation_checkpoint"):
             self.imports.add("torch.utils.checkpoint")
             return f"torch.utils.checkpoint.checkpoint({', '.join(args)}, use_reentrant=False)"
-        if name == FUNCTION and _TRACED_FUNCTION not in self.definitions:
-            self.definitions.append(_TRACED_FUNCTION)
         function = "traced_function" if name == FUNCTION else self._qualified(node.target)
         return f"{function}({', '.join(args + keywords)})"
 

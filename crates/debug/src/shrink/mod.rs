@@ -1,5 +1,7 @@
 //! Delta debugging, for anything that is a list: a graph's operators, its results, a program's statements.
 
+pub mod graph;
+
 /// A part of `items`, in their order, that still `suffices` and has no item that it could do without.
 ///
 /// All the items are taken to suffice. Ever shorter runs of them are dropped, of at most `longest` items and the latest
