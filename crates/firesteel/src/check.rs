@@ -173,6 +173,6 @@ fn describe(arg: &Arg<TensorType>) -> String {
         Arg::Device(device) => device.to_string(),
         Arg::Str(text) | Arg::Named(text) => format!("{text:?}"),
         Arg::None => "None".into(),
-        Arg::Host(_) => "an object".into(),
+        Arg::Host(_) | Arg::Region(_) => "an object".into(),
     }
 }

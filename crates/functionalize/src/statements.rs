@@ -6,7 +6,7 @@ use cranelift_entity::SecondaryMap;
 use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, NodeId, Value};
 use firesteel_ir::program::Window;
 use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
-use firesteel_ir::{Arg, Call, Commit, CompileError, SourceLoc, Stamp, WriteThrough, aten};
+use firesteel_ir::{Arg, Call, Commit, CompileError, RegionMap, SourceLoc, Stamp, WriteThrough, aten};
 
 use crate::aliases::{Aliases, ViewKind};
 use crate::memory::Memory;
@@ -20,7 +20,8 @@ pub fn run<'a>(
     commits: bool,
 ) -> Result<(Memory<'a>, Versions<'a>), CompileError> {
     let (memory, versions) = (Memory::new(aliases), Versions::new(aliases));
-    let mut pass = Pass { aliases, memory, versions, commits, inputs: SecondaryMap::new() };
+    let mut pass =
+        Pass { aliases, memory, versions, commits, inputs: SecondaryMap::new(), regions: RegionMap::default() };
     for (position, argument) in trace.arguments.iter().enumerate() {
         if let &Arg::Tensor(tensor) = argument {
             pass.argument(position, tensor);
@@ -63,6 +64,7 @@ struct Pass<'a> {
     commits: bool,
     /// The position among the graph's inputs of each argument that gets commits.
     inputs: SecondaryMap<Tensor, Option<usize>>,
+    regions: RegionMap,
 }
 
 impl Pass<'_> {
@@ -83,7 +85,7 @@ impl Pass<'_> {
 
     fn compute(&mut self, call: &Call<Tensor>, derivative: Option<&Derivative<Trace>>) -> Result<(), CompileError> {
         checks::check_private_copies(self.aliases, call)?;
-        let (aliases, derivative) = (self.aliases, derivative.map(region).transpose()?);
+        let (aliases, derivative) = (self.aliases, derivative.map(formula).transpose()?);
         match call.tensor_results().next().and_then(|&result| Some((result, aliases[result].window?))) {
             Some((result, window)) => {
                 let TensorInfo { ty, requires_grad, .. } = &aliases[result].info;
@@ -129,13 +131,15 @@ impl Pass<'_> {
         requires_grad: impl Fn(&TensorInfo) -> bool,
     ) -> Result<NodeId, CompileError> {
         let (aliases, mut failure) = (self.aliases, Ok(()));
-        let pure = call.with_operands(|&operand| {
+        let mut pure = call.with_operands(|&operand| {
             self.memory.read(operand).unwrap_or_else(|error| {
                 failure = Err(error);
                 Value::from_u32(0)
             })
         });
         failure?;
+        self.regions.rewrite(&mut pure, body).map_err(|error| error.at(&call.loc))?;
+        pure.effect = pure.effect.max(pure.effect_of_regions());
         let types = call.results.iter().map(|result| result.map(|&tensor| aliases[tensor].info.ty.clone())).collect();
         let node = self.memory.emit.push(pure, types);
         let values: Vec<Value> = self.memory.emit.graph.nodes[node].call.tensor_results().copied().collect();
@@ -211,8 +215,19 @@ impl Pass<'_> {
     }
 }
 
+/// The body of a region as a pure graph.
+fn body(trace: &Trace) -> Result<Graph, CompileError> {
+    let aliases = Aliases::of(trace)?;
+    if Arg::tensors(&trace.arguments).into_iter().any(|&argument| aliases.written.contains(aliases[argument].root)) {
+        return Err(crate::unsupported("a region that writes to its operands", &SourceLoc::default()));
+    }
+    let (mut memory, _) = run(trace, &aliases, false)?;
+    memory.emit.graph.outputs = aliases.escaping.iter().map(|&output| memory.read(output)).collect::<Result<_, _>>()?;
+    Ok(memory.emit.graph)
+}
+
 /// A recorded derivative as a pure graph. A write to a tangent ends here, as nothing else reads one.
-fn region(Derivative { body, inputs, gradients }: &Derivative<Trace>) -> Result<Derivative<Graph>, CompileError> {
+fn formula(Derivative { body, inputs, gradients }: &Derivative<Trace>) -> Result<Derivative<Graph>, CompileError> {
     let aliases = Aliases::of(body)?;
     let (mut memory, _) = run(body, &aliases, false)?;
     for (position, (argument, input)) in body.arguments.iter().zip(inputs).enumerate() {

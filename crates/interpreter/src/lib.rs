@@ -2,6 +2,7 @@
 //!
 //! This crate knows no lowering. To run a pure graph, lower it and give the result to [`prim::interpret`].
 
+mod control;
 mod error;
 pub mod kernel;
 mod library;

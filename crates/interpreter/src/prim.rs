@@ -117,7 +117,8 @@ impl Machine<'_> {
     fn call(&mut self, call: &Call<Value>, library: &mut Library) -> Result<Vec<Tensor>, RunError> {
         let placeholder = nothing();
         let results = call.results.iter().map(|result| result.map(|_| &placeholder)).collect();
-        library(&Call { results, ..call.with_operands(|&operand| &self.values[operand]) }, self.bindings)
+        let call = Call { results, ..call.with_operands(|&operand| &self.values[operand]) };
+        crate::control::call(&call, self.bindings, library)
     }
 
     fn compute(&self, value: Value, node: &Node) -> Result<Tensor, RunError> {

@@ -175,7 +175,7 @@ impl<'a> Machine<'a> {
         let mut given = call.with_operands(|_| operands.next().expect("one for each view"));
         let placeholder = Tensor::from_f64(DType::Bool, &[0], &[]);
         given.results = call.results.iter().map(|result| result.map(|_| &placeholder)).collect();
-        let results = library(&given, self.bindings)?;
+        let results = crate::control::call(&given, self.bindings, library)?;
         for result in call.tensor_results() {
             self.allocate(result.buffer)?;
         }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use crate::{DType, Device, OpId, Scalar, Size, SourceLoc, Symbol, WriteThrough};
+use crate::{DType, Device, OpId, Region, Scalar, Size, SourceLoc, Symbol, WriteThrough};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Call<T> {
@@ -39,6 +39,8 @@ pub enum Arg<T> {
     /// A constant of the `torch` module, by name: `channels_last`, `preserve_format`, `strided`.
     Named(Arc<str>),
     Host(HostObject),
+    /// Never in a list.
+    Region(Region),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -103,6 +105,7 @@ impl<T> Arg<T> {
             Self::Str(text) => Arg::Str(text.clone()),
             Self::Named(name) => Arg::Named(name.clone()),
             Self::Host(object) => Arg::Host(object.clone()),
+            Self::Region(region) => Arg::Region(region.clone()),
         }
     }
 }

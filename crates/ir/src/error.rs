@@ -51,6 +51,16 @@ pub enum CompileError {
     Broken(#[from] BrokenIr),
 }
 
+impl CompileError {
+    /// The same error, blamed on another line.
+    pub fn at(mut self, line: &SourceLoc) -> Self {
+        if let Self::Refused { loc, .. } | Self::Unsupported { loc, .. } = &mut self {
+            *loc = line.clone();
+        }
+        self
+    }
+}
+
 /// Returns a [`BrokenIr`] with the formatted message unless the condition holds.
 #[macro_export]
 macro_rules! ensure {

@@ -9,6 +9,7 @@
 //! - `firesteel.custom(values, others)` equals the tensors of the list `values`. Its [`Node::derivative`] is the
 //!   user's own: a custom `autograd.Function` or a hook.
 //! - `firesteel.commit` has no results, and is a [`Commit`]: what an input holds if a later node fails.
+//! - Branches, loops and invocations are a [`Control`](crate::Control), whose bodies are graphs too.
 
 use std::sync::Arc;
 
@@ -138,6 +139,7 @@ impl Graph {
                 body.verify()?;
             }
         }
+        crate::verify_regions(self.nodes.values().map(|node| &node.call), Self::verify)?;
         ensure!(self.outputs.iter().all(known), "an output is not defined");
         let mut writes = self.overwrites.clone();
         for commit in self.nodes.values().filter_map(|node| Commit::of(&node.call)) {

@@ -84,6 +84,13 @@ impl TensorType {
         Self { strides: dense_strides(&self.sizes, &self.order()), ..self.clone() }
     }
 
+    /// A dense tensor of `count` such rows, one after the other.
+    pub fn stacked(&self, count: Size) -> Self {
+        let sizes: Vec<Size> = [count].into_iter().chain(self.sizes.iter().cloned()).collect();
+        let order: Vec<usize> = [0].into_iter().chain(self.order().into_iter().map(|dim| dim + 1)).collect();
+        Self { strides: dense_strides(&sizes, &order), sizes, ..self.clone() }
+    }
+
     pub fn with_dtype(&self, dtype: DType) -> Self {
         Self { dtype, ..self.clone() }
     }

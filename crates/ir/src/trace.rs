@@ -82,6 +82,13 @@ impl Statement {
         }
     }
 
+    pub fn call(&self) -> Option<&Call<Tensor>> {
+        match self {
+            Self::Compute { call, .. } | Self::View { call, .. } => Some(call),
+            Self::Write { .. } => None,
+        }
+    }
+
     pub fn loc(&self) -> &SourceLoc {
         match self {
             Self::Compute { call, .. } | Self::View { call, .. } => &call.loc,
@@ -133,6 +140,7 @@ impl Trace {
                 ensure!(self.tensors.is_valid(result) && defined.insert(result), "{result} is defined twice");
             }
         }
+        crate::verify_regions(self.statements.iter().filter_map(Statement::call), Self::verify)?;
         ensure!(self.escaping().into_iter().all(|tensor| defined.contains(tensor)), "an output is not defined");
         let is_tensor = |position: usize| matches!(self.arguments.get(position), Some(Arg::Tensor(_)));
         ensure!(self.rebound.iter().all(|&(position, _)| is_tensor(position)), "what is rebound is no tensor argument");

@@ -3,7 +3,8 @@
 use firesteel_ir::graph::{Graph, NodeId, Value};
 use firesteel_ir::prim::{self, Builder, Prim};
 use firesteel_ir::{
-    Arg, BrokenIr, Call, CompileError, DType, Effect, OpId, Outcome, SourceLoc, TensorType, contiguous_strides, ensure,
+    Arg, BrokenIr, Call, CompileError, DType, Effect, OpId, Outcome, Region, SourceLoc, TensorType, contiguous_strides,
+    ensure,
 };
 
 use crate::args::{Args, Slots, may_match, require};
@@ -212,6 +213,7 @@ pub fn cost(graph: &Graph, node: NodeId) -> Cost {
 /// gives. Its dtype must agree too, unless PyTorch's default dtype, or its rules for a foreign one, may have chosen it.
 pub fn verify(graph: &Graph) -> Result<(), BrokenIr> {
     graph.verify()?;
+    Region::distinct(graph.nodes.values().map(|node| &node.call)).try_for_each(|region| verify(region.get()?))?;
     for (id, node) in &graph.nodes {
         if let Some(derivative) = &node.derivative {
             verify(&derivative.body)?;

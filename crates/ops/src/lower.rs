@@ -5,11 +5,13 @@ use std::cell::RefCell;
 use firesteel_ir::graph::{self, Graph, NodeId};
 use firesteel_ir::prim::{self, Builder, Prim, Value};
 use firesteel_ir::{
-    Arg, BrokenIr, Call, Commit, CompileError, Device, Effect, OpId, Outcome, SourceLoc, TensorType, aten, c10d,
+    Arg, BrokenIr, Call, Commit, CompileError, Control, Device, Effect, OpId, Outcome, RegionMap, SourceLoc,
+    TensorType, c10d,
 };
 use firesteel_target::Target;
 
 use crate::args::{Args, Slots, Typed, may_match, require};
+use crate::control::{copy_by_library, lower_control};
 use crate::entry::Kind;
 use crate::expr::Expr;
 use crate::site::{Known, Site};
@@ -27,15 +29,17 @@ pub struct Declined<'a> {
 
 /// By the table alone, which is right on any target.
 pub fn lower(graph: &Graph) -> Result<prim::Graph, CompileError> {
-    lower_with(graph, &Target::PORTABLE, |_, _| None)
+    lower_with(graph, &Target::PORTABLE, &lower, |_, _| None)
 }
 
-/// What the table declines goes to `rewrite`, and what that declines becomes a library call.
+/// What the table declines goes to `rewrite`, and what that declines becomes a library call. The bodies of
+/// regions go to `lower_body`.
 ///
 /// Every result has the strides of its node's type. Data is checked only for calls that are not [`Effect::Pure`].
 pub fn lower_with(
     graph: &Graph,
     target: &Target,
+    lower_body: &dyn Fn(&Graph) -> Result<prim::Graph, CompileError>,
     rewrite: impl Fn(&mut Builder, &Declined) -> Option<Slots<Value>>,
 ) -> Result<prim::Graph, CompileError> {
     let mut builder = Builder::default();
@@ -47,7 +51,7 @@ pub fn lower_with(
         let found = lowered.get(value.as_u32() as usize).copied().flatten();
         found.ok_or_else(|| BrokenIr(format!("{value} is used before it is defined")))
     };
-    let mut commits = Vec::new();
+    let (mut commits, mut regions) = (Vec::new(), RegionMap::default());
     for (id, node) in &graph.nodes {
         for &operand in node.call.operands() {
             get(&lowered, operand)?;
@@ -62,7 +66,10 @@ pub fn lower_with(
         let (writes, checked) = (!call.writes.is_empty(), call.effect != Effect::Pure);
         let known = Known { results: Some(results), writes, checked, orders_zeros: target.gpu.clamps_order_zeros };
         let declined = Declined { node: id, call: &call, results, lowered: &|value| get(&lowered, value).ok() };
-        let values = builder.attempt(|builder| lower_natively(builder, call.op, &call.args, known).ok_or(())).ok();
+        let values = match Control::of(&call) {
+            Some(control) => Some(lower_control(&mut builder, &call, control, results, &mut regions, lower_body)?),
+            None => builder.attempt(|builder| lower_natively(builder, call.op, &call.args, known).ok_or(())).ok(),
+        };
         let values = values.or_else(|| rewrite(&mut builder, &declined));
         let values = values.or_else(|| elided_wait(&mut builder, &call, results));
         let values = values.unwrap_or_else(|| library_call(&mut builder, call, results));
@@ -114,12 +121,7 @@ fn in_view_order(builder: &mut Builder, copy: Value, loc: &SourceLoc) -> Option<
     if ty.opaque || ty.is_contiguous() {
         return Some(copy);
     }
-    let layout = vec![Arg::Tensor(copy), Arg::sizes(&ty.sizes), Arg::sizes(&ty.strides)];
-    let mut call = |op: OpId, args| {
-        builder.call(Call::new(op, args, loc.clone()), &[Outcome::Tensor(ty.clone())])[0].tensor().copied()
-    };
-    let blank = call(aten::new_empty_strided, layout)?;
-    call(aten::copy, vec![Arg::Tensor(blank), Arg::Tensor(copy)])
+    Some(copy_by_library(builder, copy, &ty, loc))
 }
 
 /// Runs the rule of `op`. It also declines if its results disagree with the recorded ones.

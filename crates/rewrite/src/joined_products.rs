@@ -20,6 +20,7 @@ struct Term {
 }
 
 pub fn join_products(graph: Graph) -> Result<Graph, CompileError> {
+    let graph = graph.map_regions(|body| join_products(crate::simplify(body)))?;
     let sums = find_sums(&graph);
     if sums.is_empty() {
         return Ok(graph);

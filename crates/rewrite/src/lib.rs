@@ -26,17 +26,31 @@ pub use simplify::{live_nodes, merge, prune, push_copy, push_zeros, simplify, wi
 
 /// Lowers each node by its rule in the table, or else in a way that suits `target`, or else as a library call.
 pub fn lower(graph: &Graph, target: &Target) -> Result<prim::Graph, CompileError> {
-    firesteel_ops::lower_with(graph, target, |builder, &Declined { node, call, results, lowered }| {
-        if target.gpu.fuses_dropout
-            && let Some(values) = gpu_dropout::dropout(builder, graph, node, lowered)
-        {
-            return Some(values);
-        }
-        let product = tiny_products::tiny_product(builder, call, results)
-            .or_else(|| scaled_products::scaled_product(builder, call, results));
-        match product {
-            Some(product) => Some(vec![Some(product)]),
-            None => widening::widened(builder, call, results, target),
-        }
-    })
+    firesteel_ops::lower_with(
+        graph,
+        target,
+        &|body| lower_body(body, target),
+        |builder, &Declined { node, call, results, lowered }| {
+            if target.gpu.fuses_dropout
+                && let Some(values) = gpu_dropout::dropout(builder, graph, node, lowered)
+            {
+                return Some(values);
+            }
+            let product = tiny_products::tiny_product(builder, call, results)
+                .or_else(|| scaled_products::scaled_product(builder, call, results));
+            match product {
+                Some(product) => Some(vec![Some(product)]),
+                None => widening::widened(builder, call, results, target),
+            }
+        },
+    )
+}
+
+/// The passes around a region leave its body as differentiation needs it, so it has all its rewrites now.
+fn lower_body(body: &Graph, target: &Target) -> Result<prim::Graph, CompileError> {
+    let mut target = target.clone();
+    // Only the dropouts of the outermost graph have been tried against eager's.
+    target.gpu.fuses_dropout = false;
+    let body = simplify(body);
+    lower(assign_layouts(&body, Hidden::default(), &target).as_ref().unwrap_or(&body), &target)
 }

@@ -6,10 +6,11 @@ use cranelift_entity::PrimaryMap;
 use firesteel_ir::kernel::{Int, Kernel};
 use firesteel_ir::program::{Batch, Buffer, Launch, Param, Program, Step, Stream, View};
 use firesteel_ir::{
-    Bindings, Call, CompileError, DType, Device, Outcome, Size, SourceLoc, Symbol, TensorType, WriteThrough,
+    Bindings, Call, CompileError, Control, DType, Device, Outcome, Size, SourceLoc, Symbol, TensorType, WriteThrough,
 };
 use firesteel_target::Target;
 
+use crate::control::{Bodies, Transfer};
 use crate::cuda::CudaCall;
 use crate::frame::{Frame, Stamps};
 use crate::kernels::Kernels;
@@ -81,8 +82,13 @@ pub(crate) struct KernelCall {
     pub cuda: Option<CudaCall>,
 }
 
+pub(crate) enum Callee<O> {
+    Library(Resolved<O>),
+    Regions(Transfer<O>),
+}
+
 pub(crate) struct LibraryCall<O> {
-    pub operator: Resolved<O>,
+    pub callee: Callee<O>,
     pub operands: Vec<Place>,
     /// The buffers of the operands that it changes.
     pub written: Vec<Buffer>,
@@ -92,6 +98,8 @@ pub(crate) struct LibraryCall<O> {
     pub loc: SourceLoc,
 }
 
+type Resolver<'a, O, E> = dyn FnMut(&Call<View>, &PrimaryMap<Buffer, TensorType>) -> Result<Resolved<O>, E> + 'a;
+
 impl<O> Executable<O> {
     /// Compiles the kernels of a program. `resolve` gets each library call, and the types of all buffers.
     pub fn load<E: From<CompileError>>(
@@ -100,6 +108,15 @@ impl<O> Executable<O> {
         mut resolve: impl FnMut(&Call<View>, &PrimaryMap<Buffer, TensorType>) -> Result<Resolved<O>, E>,
     ) -> Result<Self, E> {
         program.verify().map_err(CompileError::from)?;
+        Self::link(program, target, &mut resolve)
+    }
+
+    fn link<E: From<CompileError>>(
+        program: Program,
+        target: &Target,
+        resolve: &mut Resolver<'_, O, E>,
+    ) -> Result<Self, E> {
+        let mut bodies = Bodies::new();
         let routine =
             |step: &Step| if let Step::Call(call) = step { Routine::of(call, &program, target) } else { None };
         let routines: Vec<_> = program.steps.iter().map(routine).collect();
@@ -117,9 +134,10 @@ impl<O> Executable<O> {
                 Step::Release(buffer) => Action::Release(buffer),
                 Step::Batch(batch) => Action::Batch(batch),
                 Step::Wait(stream) => Action::Wait(stream),
-                Step::Start { stream, ref call } => {
-                    Action::Start(stream, Box::new(LibraryCall::new(call, resolve(call, &program.buffers)?)))
-                }
+                Step::Start { stream, ref call } => Action::Start(
+                    stream,
+                    Box::new(LibraryCall::new(call, Callee::Library(resolve(call, &program.buffers)?))),
+                ),
                 Step::Reuse { from, to } => {
                     let reshape = usage[from].escapes && program.buffers[from] != program.buffers[to];
                     Action::Reuse { from, to, reshape }
@@ -128,9 +146,16 @@ impl<O> Executable<O> {
                     Action::Launch(Box::new(KernelCall::new(launch, &program.kernels[launch.kernel], cuda)))
                 }
                 Step::Call(_) if let Some(routine) = routine => Action::Routine(Box::new(routine)),
+                Step::Call(ref call) if let Some(control) = Control::of(call) => {
+                    let transfer = bodies.transfer(control, |body| Self::link(body, target, resolve))?;
+                    Action::Call(Box::new(LibraryCall::new(call, Callee::Regions(transfer))))
+                }
                 Step::Call(ref call) => match usage::read_by_item(call, &program) {
                     Some(view) => Action::item(view, call),
-                    None => Action::Call(Box::new(LibraryCall::new(call, resolve(call, &program.buffers)?))),
+                    None => Action::Call(Box::new(LibraryCall::new(
+                        call,
+                        Callee::Library(resolve(call, &program.buffers)?),
+                    ))),
                 },
             })
         };
@@ -197,10 +222,10 @@ impl KernelCall {
 }
 
 impl<O> LibraryCall<O> {
-    fn new(call: &Call<View>, operator: Resolved<O>) -> Self {
+    fn new(call: &Call<View>, callee: Callee<O>) -> Self {
         let operands: Vec<_> = call.operands().into_iter().map(Place::new).collect();
         Self {
-            operator,
+            callee,
             written: call.writes.iter().map(|&position| operands[position].buffer).collect(),
             through: call.through.clone(),
             operands,

@@ -52,6 +52,7 @@ pub(crate) fn analyze(program: &Program, routines: &[Option<Routine>]) -> Second
             Step::Call(call) | Step::Start { call, .. } => {
                 let operands = call.operands();
                 operands.iter().for_each(|operand| escape(&mut usage, operand));
+                operands.iter().for_each(|operand| usage[operand.buffer].addressed |= call.has_regions());
                 call.writes.iter().for_each(|&position| usage[operands[position].buffer].written = true);
             }
         }

@@ -78,6 +78,7 @@ impl Printer {
             Arg::Device(device) => device.to_string(),
             Arg::Str(text) => quote(text),
             Arg::Named(name) => format!("torch.{name}"),
+            Arg::Region(region) => self.region(region),
             Arg::Host(object) => {
                 let count = self.hosts.len();
                 format!("host{}", self.hosts.entry(object.clone()).or_insert(count))
@@ -136,6 +137,7 @@ impl Parser<'_> {
             "cpu" | "cuda" => self.device().map(Arg::Device),
             _ if self.next.kind == Kind::Quoted => self.string().map(|text| Arg::Str(text.into())),
             _ if self.is_at_name(T::PREFIX) => self.operand().map(Arg::Tensor),
+            _ if self.is_at_name("region") => self.region().map(Arg::Region),
             _ if self.is_at_name("host") => {
                 let object = self.hosts.entry(text).or_insert_with(|| HostObject(Arc::new(text.to_owned()))).clone();
                 self.advance().map(|_| Arg::Host(object))

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use cranelift_entity::EntityRef;
-use firesteel_ir::{BrokenIr, HostObject, Size, SourceLine, SourceLoc, Symbol};
+use firesteel_ir::{BrokenIr, HostObject, Region, Size, SourceLine, SourceLoc, Symbol};
 use rustc_hash::FxHashMap;
 
 use crate::lexer::{Kind, Token, error_at, token_at, unescape};
@@ -24,6 +24,7 @@ pub struct Parser<'a> {
     names: FxHashMap<&'a str, usize>,
     pub symbols: FxHashMap<&'a str, Symbol>,
     pub hosts: FxHashMap<&'a str, HostObject>,
+    pub regions: Vec<Region>,
     /// The extents of the loop variables in scope.
     pub extents: Vec<Size>,
 }
@@ -38,8 +39,8 @@ impl<'a> Parser<'a> {
         if source.len() > MOST_BYTES {
             return Err(error_at(source, 0, format!("the text is longer than {} MiB", MOST_BYTES >> 20)));
         }
-        let (names, symbols, hosts, extents) = Default::default();
-        let mut parser = Self { source, next: token_at(source, 0)?, depth: 0, names, symbols, hosts, extents };
+        let (names, symbols, hosts, regions, extents) = Default::default();
+        let mut parser = Self { source, next: token_at(source, 0)?, depth: 0, names, symbols, hosts, regions, extents };
         parser.skip_blank_lines()?;
         Ok(parser)
     }

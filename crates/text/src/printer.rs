@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 
-use firesteel_ir::{HostObject, SourceLoc, Symbol};
+use firesteel_ir::{HostObject, Region, SourceLoc, Symbol};
 use rustc_hash::FxHashMap;
 
 use crate::names::name_of;
@@ -14,6 +14,8 @@ pub struct Printer {
     depth: usize,
     pub symbols: Vec<Symbol>,
     pub hosts: FxHashMap<HostObject, usize>,
+    /// Those that the current block has defined.
+    pub regions: FxHashMap<Region, usize>,
 }
 
 impl Printer {
@@ -31,7 +33,9 @@ impl Printer {
     pub fn block(&mut self, head: String, body: impl FnOnce(&mut Self)) {
         self.line(head + " {");
         self.depth += 1;
+        let outer = std::mem::take(&mut self.regions);
         body(self);
+        self.regions = outer;
         self.depth -= 1;
         self.line("}");
     }

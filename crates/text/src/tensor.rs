@@ -85,6 +85,7 @@ impl<'a> Parser<'a> {
         prefix: &str,
         extra: impl Fn(&mut Self) -> Parsed<Extra>,
     ) -> Parsed<Vec<Outcome<Definition<'a, Extra>>>> {
+        self.region_definitions()?;
         let result = |p: &mut Self| match p.next.text {
             "_" => p.advance().map(|_| Outcome::Absent),
             _ if p.is_at_name("s") => p.symbol().map(Outcome::Symbol),

@@ -26,6 +26,7 @@ fn described(forward: &Graph, arg: &Arg<Value>) -> Arg<Value> {
             Arg::List(vec![Arg::DType(ty.dtype), Arg::sizes(&ty.sizes)])
         }
         Arg::List(items) => Arg::List(items.iter().map(|item| described(forward, item)).collect()),
+        Arg::Region(_) => Arg::None,
         other => other.clone(),
     }
 }

@@ -5,15 +5,19 @@ pub mod backward;
 pub mod eager;
 pub mod inline;
 pub mod layout;
+pub mod pullback;
+pub mod recompute;
 pub mod recorded;
 
 use std::ops::Range;
 
 use cranelift_entity::{EntityRef, EntitySet, SecondaryMap};
 use firesteel_ir::graph::{Graph, NodeId, Value};
-use firesteel_ir::{Arg, Call, CompileError, Effect, ErrorKind, SourceLoc, TensorType, aten, builtin};
+use firesteel_ir::{Arg, Call, CompileError, Control, Effect, ErrorKind, SourceLoc, TensorType, aten, builtin};
 use firesteel_rewrite::{emit, live_nodes};
+use rustc_hash::FxHashSet;
 
+use crate::differentiate::pullback::Pullbacks;
 use crate::differentiate::recorded::{Buffer, backward_writes, held_by, inline};
 
 /// A graph, followed by the nodes that compute its gradients.
@@ -35,6 +39,19 @@ pub struct Joint {
     pub unreached: Vec<Value>,
     /// What eager raises, if a value that it saves was overwritten.
     pub refusal: Option<CompileError>,
+}
+
+impl Joint {
+    /// The values that the backward reads on its way to a test for equality.
+    pub fn compared(&self) -> FxHashSet<Value> {
+        let mut read = FxHashSet::default();
+        for call in self.backward.iter().rev().map(|&node| &self.graph.nodes[node].call) {
+            if call.op == aten::eq::Tensor || call.tensor_results().any(|result| read.contains(result)) {
+                read.extend(call.operands());
+            }
+        }
+        read
+    }
 }
 
 /// What eager's autograd node for one operator does.
@@ -75,6 +92,7 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
     let (mut formulas, mut unclaimed, mut stale_held) = (Vec::new(), forward.nodes.len(), None);
     // Eager goes on past a user's backward that gives `None`, and calls the next such backward with zeros.
     let mut dropped = EntitySet::new();
+    let mut pullbacks = Pullbacks::default();
     for (id, node) in forward.nodes.iter().rev() {
         let operands = node.call.operands();
         let incoming: Vec<_> = node.call.results.iter().map(|result| sums.sums[*result.tensor()?]).collect();
@@ -93,6 +111,9 @@ pub fn differentiate(forward: &Graph, seeds: &[(Value, TensorType)], wanted: &[V
         let first_added = sums.graph.nodes.len();
         let gradients = match &node.derivative {
             Some(derivative) => inline(&mut sums.graph, node, derivative, &incoming, &mut buffers),
+            None if let Some(control) = Control::of(&node.call) => {
+                pullbacks.append(&mut sums.graph, &node.call, &control, &incoming, &wanted)?
+            }
             None => firesteel_ops::vjp(&mut sums.graph, id, &incoming, &wanted)?,
         };
         for added in node_ids(first_added..sums.graph.nodes.len()) {

@@ -9,6 +9,7 @@ pub mod decision;
 pub mod dropout;
 pub mod flow;
 pub mod outline;
+pub mod residuals;
 pub mod saving;
 pub mod search;
 pub mod waypoints;

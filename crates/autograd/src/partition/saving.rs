@@ -212,7 +212,7 @@ impl<'a> Saver<'a> {
         let cost = |node| joint.backward.binary_search(&node).is_ok().then(|| firesteel_ops::cost(&joint.graph, node));
         let in_memory = read_by_libraries(&joint.graph, cost);
         let in_memory = joint.needed.iter().zip(&needed).filter(|&(&value, _)| in_memory.contains(value));
-        let compared = compared(&joint);
+        let compared = joint.compared();
         let compared = joint.needed.iter().zip(&needed).filter(|(value, _)| compared.contains(value));
         let demand = Demand {
             needed: needed.iter().map(merged).collect(),
@@ -477,17 +477,6 @@ fn decision(graph: &Graph, value: Value, slot: Option<Slot>, reason: Reason) -> 
     let call = graph.values[value].node.map(|node| &graph.nodes[node].call);
     let (op, loc) = (call.map(|call| call.op), call.map(|call| call.loc.clone()).unwrap_or_default());
     Decision { op, ty: graph.ty(value).clone(), loc, slot, reason }
-}
-
-/// The values that the backward reads on its way to a test for equality.
-fn compared(Joint { graph, backward, .. }: &Joint) -> FxHashSet<Value> {
-    let mut read = FxHashSet::default();
-    for call in backward.iter().rev().map(|&node| &graph.nodes[node].call) {
-        if call.op == aten::eq::Tensor || call.tensor_results().any(|result| read.contains(result)) {
-            read.extend(call.operands());
-        }
-    }
-    read
 }
 
 /// The backward that needs the most. At a higher order, a needed value may get a gradient that it lacks at the first.

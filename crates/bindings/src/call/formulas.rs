@@ -85,7 +85,9 @@ impl Function {
         let mut symbols = Vec::new();
         graph.nodes.values().for_each(|node| node.call.collect_symbols(&mut symbols));
         graph.values.values().for_each(|value| value.ty.collect_symbols(&mut symbols));
-        if mode != Mode::Compiled || symbols.iter().any(|&symbol| bindings.get(symbol).is_err()) {
+        // A recording would unroll a loop, and hold for one branch only.
+        if mode != Mode::Compiled || graph.has_regions() || symbols.iter().any(|&symbol| bindings.get(symbol).is_err())
+        {
             return Ok(Self::Interpreted(Box::new(Script::load(py, graph)?)));
         }
         let (script, numbers) = Script::taking_numbers(py, graph)?;

@@ -1,11 +1,16 @@
 //! Runs a pure graph operator by operator through ATen, where autograd, transforms and the recorder can see it.
 
+mod control;
+
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::graph::{Graph, NodeId, Value};
-use firesteel_ir::{Arg, Atom, Bindings, BrokenIr, Call, DType, Element, OpId, Outcome, Scalar, aten, builtin};
+use firesteel_ir::{
+    Arg, Atom, Bindings, BrokenIr, Call, Control, DType, Element, OpId, Outcome, Scalar, TensorType, aten, builtin,
+};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use self::control::Nested;
 use super::node::Tensor;
 use crate::convert::{Raise, catch_panic, dtype_from_py, dtype_to_py, element_from_py};
 use crate::host::Operator;
@@ -23,8 +28,14 @@ pub struct Script {
 
 struct Step {
     call: Call<Operand>,
-    /// `None` where the results are just the first operands.
-    operator: Option<Operator>,
+    callee: Callee,
+}
+
+enum Callee {
+    /// The results are just the first operands.
+    Identity,
+    Operator(Operator),
+    Regions(Nested),
 }
 
 #[derive(Clone, Copy)]
@@ -54,10 +65,19 @@ impl Script {
                 lift_numbers(&mut call, numbers);
             }
             let is_identity = matches!(call.op, builtin::graft | builtin::custom | builtin::commit);
-            steps.push(Step { operator: (!is_identity).then(|| Operator::load(py, &call)).transpose()?, call });
+            let callee = match Control::of(&node.call) {
+                Some(control) => Callee::Regions(Nested::load(py, control)?),
+                None if is_identity => Callee::Identity,
+                None => Callee::Operator(Operator::load(py, &call)?),
+            };
+            steps.push(Step { call, callee });
         }
         graph.outputs.iter().for_each(|&output| last_readers[output] = None);
         Ok(Self { graph, steps, numbers: numbers.map_or(0, |numbers| numbers.len()), last_readers })
+    }
+
+    pub fn output_types(&self) -> impl Iterator<Item = &TensorType> {
+        self.graph.outputs.iter().map(|&output| self.graph.ty(output))
     }
 
     pub fn run_binding<'py>(
@@ -81,15 +101,17 @@ impl Script {
         let get = |tensors: &SecondaryMap<Value, Option<Tensor<'py>>>, value: Value| {
             tensors[value].clone().ok_or_else(|| BrokenIr(format!("{value} has no tensor")).raise())
         };
-        for ((id, node), Step { call, operator }) in self.graph.nodes.iter().zip(&self.steps) {
+        for ((id, node), Step { call, callee }) in self.graph.nodes.iter().zip(&self.steps) {
             let operands = call.operands().into_iter().map(|&operand| match operand {
                 Operand::Tensor(value) => get(&tensors, value),
                 Operand::Number(at) => Ok(args[at].clone()),
             });
-            let mut results = operands.collect::<PyResult<Vec<_>>>()?;
-            if let Some(operator) = operator {
-                results = apply(py, call, operator, results, bindings)?;
-            }
+            let operands = operands.collect::<PyResult<Vec<_>>>()?;
+            let results = match callee {
+                Callee::Identity => operands,
+                Callee::Operator(operator) => apply(py, call, operator, operands, bindings)?,
+                Callee::Regions(nested) => nested.run(py, operands, bindings)?,
+            };
             for (outcome, result) in node.call.results.iter().zip(results) {
                 match *outcome {
                     Outcome::Tensor(value) => tensors[value] = Some(self.admit(value, result, bindings)?),

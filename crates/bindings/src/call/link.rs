@@ -79,9 +79,15 @@ static CENSUS: Mutex<Census> = Mutex::new(Census { programs: 0, launches: 0, lib
 impl Census {
     fn count(&mut self, program: &Program) {
         self.programs += 1;
+        self.count_steps(program);
+    }
+
+    fn count_steps(&mut self, program: &Program) {
+        program.bodies().for_each(|body| self.count_steps(body));
         for step in &program.steps {
             match step {
                 Step::Launch(_) => self.launches += 1,
+                Step::Call(call) if call.has_regions() => {}
                 Step::Call(call) | Step::Start { call, .. } => *self.library_calls.entry(call.op).or_default() += 1,
                 Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) | Step::Batch(_) | Step::Wait(_) => {}
             }

@@ -75,6 +75,7 @@ impl<'py> Exporter<'py> {
             Arg::Str(text) => (&**text).into_bound_py_any(py),
             Arg::Named(name) => py.import("torch")?.getattr(&**name),
             Arg::Host(object) => host_object_to_py(py, object),
+            Arg::Region(_) => Err(crate::convert::Unsupported::new_err("a region cannot be given to another compiler")),
         }
     }
 

@@ -46,7 +46,7 @@ impl RecordedTrace {
         let trace = held.as_ref().ok_or_else(already_taken)?;
         let type_of = |tensor: &Tensor| trace.tensors[*tensor].ty.clone();
         let lacks_derivative = |statement: &Statement| match statement {
-            Statement::Compute { call, derivative: None, .. } => {
+            Statement::Compute { call, derivative: None, .. } if !call.has_regions() => {
                 call.tensor_results().any(|&result| trace.tensors[result].requires_grad)
                     && (distrusted.iter().any(|name| name == call.op.name())
                         || !firesteel_ops::has_derivative(call.op, &call.args, type_of))

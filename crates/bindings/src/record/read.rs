@@ -1,10 +1,13 @@
 //! Reads a `firesteel._record.trace.Recording`, field by field.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use firesteel_ir::graph::{Derivative, DerivativeInput};
 use firesteel_ir::trace::{SharedStorage, Statement, Tensor, TensorInfo, Trace};
-use firesteel_ir::{Arg, Atom, BrokenIr, Call, Effect, OpId, Outcome, Scalar, Size, SourceLine, SourceLoc, TensorType};
+use firesteel_ir::{
+    Arg, Atom, BrokenIr, Call, Effect, OpId, Outcome, Region, Scalar, Size, SourceLine, SourceLoc, TensorType,
+};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyString, PyTuple};
@@ -22,7 +25,8 @@ macro_rules! field {
 }
 
 pub fn trace<'py>(recording: &Object<'py>, resolve: &Object<'py>) -> PyResult<Trace> {
-    let mut reader = Reader { resolve, trace: Trace::default(), tensors: FxHashMap::default() };
+    let mut reader =
+        Reader { resolve, trace: Trace::default(), tensors: FxHashMap::default(), regions: FxHashMap::default() };
     reader.trace.arguments = reader.each(&field!(recording, "arguments"), Reader::arg)?;
     reader.trace.assumed = reader.each(&field!(recording, "assumed"), |reader, condition| reader.scalar(condition))?;
     reader.trace.shared = reader.each(&field!(recording, "shared"), |reader, group| {
@@ -47,6 +51,7 @@ struct Reader<'a, 'py> {
     trace: Trace,
     /// By the address of the Python object, which the recording keeps alive.
     tensors: FxHashMap<usize, Tensor>,
+    regions: FxHashMap<usize, Region>,
 }
 
 impl<'py> Reader<'_, 'py> {
@@ -129,6 +134,7 @@ impl<'py> Reader<'_, 'py> {
         }
         Ok(match value.get_type().name()?.extract()? {
             "Slot" => Arg::Tensor(self.tensor(value)?),
+            "Recording" => Arg::Region(self.region(value)?),
             "SymInt" | "SymFloat" | "SymBool" | "Formula" | "Binding" => Arg::Scalar(self.scalar(value)?),
             "dtype" => Arg::DType(dtype_from_py(value)?),
             "device" => device_from_py(value)?.map_or_else(|| Arg::Host(host_object_from_py(value)), Arg::Device),
@@ -168,6 +174,13 @@ impl<'py> Reader<'_, 'py> {
         let tensor = self.trace.tensors.push(TensorInfo { ty, offset, requires_grad });
         self.tensors.insert(slot.as_ptr().addr(), tensor);
         Ok(tensor)
+    }
+
+    fn region(&mut self, recording: &Object<'py>) -> PyResult<Region> {
+        Ok(match self.regions.entry(recording.as_ptr().addr()) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => new.insert(Region::new(trace(recording, self.resolve)?)).clone(),
+        })
     }
 
     fn size(&mut self, number: &Object<'py>) -> PyResult<Size> {

@@ -107,7 +107,7 @@ pub fn run_trace<'py>(py: Python<'py>, trace: &Trace, args: Vec<Object<'py>>) ->
                 operands[0].call_method1("copy_", (operands[1].call_method0("clone")?,))?;
                 continue;
             }
-            Statement::Compute { call, .. } if call.op.is_builtin() => (call, operands),
+            Statement::Compute { call, .. } if call.op.is_builtin() && !call.has_regions() => (call, operands),
             Statement::Compute { call, .. } => {
                 (call, apply(py, call, &Operator::load(py, call)?, operands, &bindings)?)
             }

@@ -67,6 +67,11 @@ pub mod builtin {
     pub const gradients: OpId = OpId("firesteel.gradients");
     /// The value of its first operand, whose gradient goes to the second.
     pub const graft: OpId = OpId("firesteel.graft");
+    /// The four kinds of [`Control`](crate::Control).
+    pub const r#if: OpId = OpId("firesteel.if");
+    pub const invoke: OpId = OpId("firesteel.invoke");
+    pub const scan: OpId = OpId("firesteel.scan");
+    pub const r#while: OpId = OpId("firesteel.while");
     /// Moves a GPU's generator on, as the launch of eager's dropout would.
     ///
     /// Takes a device, the number of elements, the most that a vector may have, and the offset of the first from the

@@ -9,6 +9,9 @@ impl Graph {
             ensure!(node.prim.operands().iter().all(|&operand| operand < value), "{value} uses a later node");
             ensure!(self.is_well_typed(node), "{value}, of {}, is mistyped: {} = {:?}", node.op, node.ty, node.prim);
         }
+        let calls =
+            self.nodes.values().filter_map(|it| if let Prim::Call(call) = &it.prim { Some(&**call) } else { None });
+        crate::verify_regions(calls, Self::verify)?;
         let results = self.outputs.iter().chain(self.overwrites.iter().map(|(_, value)| value));
         ensure!(results.chain(&self.inputs).all(|&value| self.nodes.is_valid(value)), "an output is not defined");
         ensure!(self.overwrites.iter().all(|(input, _)| *input < self.inputs.len()), "an overwrite has no input");

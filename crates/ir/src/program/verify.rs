@@ -21,6 +21,8 @@ impl Program {
         for (buffer, ty) in &self.buffers {
             ensure!(ty.opaque || ty.sizes.len() == ty.strides.len(), "{buffer} needs one stride for each size");
         }
+        let calls = self.steps.iter().filter_map(|step| if let Step::Call(call) = step { Some(call) } else { None });
+        crate::verify_regions(calls, Self::verify)?;
         // The later checks index by what this one has found in range.
         self.steps.iter().try_for_each(|step| self.verify_types(step))?;
         self.outputs.iter().try_for_each(|output| self.verify_view(output))?;

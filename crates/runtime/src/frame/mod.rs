@@ -1,6 +1,7 @@
 //! One run of an executable: the memory that each buffer has now, and the steps that change it.
 
 mod admit;
+mod control;
 mod failure;
 mod streams;
 pub mod watched;
@@ -16,7 +17,7 @@ use smallvec::SmallVec;
 use streams::Started;
 
 use crate::cuda::Queue;
-use crate::executable::{Action, Executable, KernelCall, LibraryCall, Place};
+use crate::executable::{Action, Callee, Executable, KernelCall, LibraryCall, Place};
 use crate::memory::Block;
 use crate::routines::{Operand, Routine};
 use crate::shape::{Extents, Shape};
@@ -51,7 +52,7 @@ enum Memory<T> {
     Tensor(T),
     /// Only kernels see it.
     Private {
-        /// `None` if it is in the arena.
+        /// `None` if it is in the arena, or belongs to the loop that runs this frame.
         _block: Option<Block>,
     },
 }
@@ -84,6 +85,13 @@ impl<'r, H: Host> Frame<'r, H> {
             self.admit(buffer, tensor, Origin::Input(position), false)?;
         }
         self.arena = self.allocate_arena();
+        self.perform()?;
+        self.write_back()?;
+        executable.outputs.iter().map(|output| self.take_output(output)).collect()
+    }
+
+    fn perform(&mut self) -> Result<(), H::Error> {
+        let executable = self.executable;
         let (is_watched, mut done) = (self.host.is_watched() || tracing::enabled!(tracing::Level::TRACE), 0);
         let outcome = catch_out_of_memory(|| {
             for action in &executable.actions {
@@ -96,8 +104,7 @@ impl<'r, H: Host> Frame<'r, H> {
             self.abandon(&executable.actions[..done], &executable.actions[done]);
             return Err(error);
         }
-        self.write_back()?;
-        executable.outputs.iter().map(|output| self.take_output(output)).collect()
+        Ok(())
     }
 
     fn write_back(&self) -> Result<(), H::Error> {
@@ -254,14 +261,17 @@ impl<'r, H: Host> Frame<'r, H> {
 
     fn call(&self, call: &LibraryCall<H::Operator>) -> Result<Returns<H::Tensor>, H::Error> {
         self.host.check_interrupt()?;
-        match (&call.operator, &call.results[..]) {
-            (Resolved::Fills(operator), &[Outcome::Tensor(buffer)]) => {
+        match (&call.callee, &call.results[..]) {
+            (Callee::Regions(transfer), _) => self.transfer(transfer, &call.operands),
+            (Callee::Library(Resolved::Fills(operator)), &[Outcome::Tensor(buffer)]) => {
                 let extents = self.executable.buffers[buffer].shape.evaluate(self.bindings).map_err(RunError::from)?;
                 let tensor = self.allocate_tensor(buffer, &extents)?;
                 self.invoke(operator, &call.operands, Some(&tensor))?;
                 Ok(SmallVec::from_iter([Returned::Tensor { tensor, shared: false }]))
             }
-            (Resolved::Fills(operator) | Resolved::Returns(operator), _) => self.invoke(operator, &call.operands, None),
+            (Callee::Library(Resolved::Fills(operator) | Resolved::Returns(operator)), _) => {
+                self.invoke(operator, &call.operands, None)
+            }
         }
     }
 

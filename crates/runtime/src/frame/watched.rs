@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Frame;
 use crate::Host;
-use crate::executable::Action;
+use crate::executable::{Action, Callee};
 
 /// A step that computes something.
 #[derive(Clone, Copy, Debug)]
@@ -35,7 +35,9 @@ impl<'r, H: Host> Frame<'r, H> {
             Action::Routine(routine) => (Performer::Routine, routine.name, &routine.results),
             Action::Call(call) | Action::Start(_, call) => {
                 results = call.results.iter().filter_map(|result| result.tensor().copied()).collect();
-                (Performer::Library, &call.name, &results)
+                let performer =
+                    if let Callee::Library(_) = call.callee { Performer::Library } else { Performer::Routine };
+                (performer, &call.name, &results)
             }
             _ => return self.step(action),
         };
