@@ -110,7 +110,7 @@ def collectives_of_every_kind_are_complete_when_they_are_used(mesh):
     for rows in 64, 128:
         x = torch.randn(rows, 64) + mesh.get_rank()
         ours, theirs = x.clone(), x.clone()
-        # Eager must not overwrite an operand that is still in flight either.
+        # Without Dynamo, `mul_` would race with the exchange, which is not waited for until it is used.
         torch.testing.assert_close((compiled(ours), ours), (torch.compile(f, backend="eager")(theirs), theirs))
 
 

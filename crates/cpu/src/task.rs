@@ -19,6 +19,13 @@ impl Span {
     }
 }
 
+/// An axis that a body walks in vectors is cut only at multiples of `length`, a power of two.
+#[derive(Clone, Copy)]
+pub(crate) struct Granule {
+    pub slot: usize,
+    pub length: usize,
+}
+
 pub(crate) struct Task<'a> {
     pub buffers: &'a [*mut u8],
     pub params: &'a [u64],

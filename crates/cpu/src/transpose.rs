@@ -7,8 +7,7 @@
 use firesteel_ir::kernel::{Address, Axis, Fault, Int, Kernel, Op, Write};
 use smallvec::SmallVec;
 
-use crate::launch::Granule;
-use crate::task::{Body, Span, Task, slot};
+use crate::task::{Body, Granule, Span, Task, slot};
 
 /// The side of a tile. A multiple of any body's granule, so tiles are cut where tasks may be.
 const SIDE: usize = 64;

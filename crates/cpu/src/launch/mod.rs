@@ -20,14 +20,7 @@ use smallvec::SmallVec;
 
 use crate::ThreadPool;
 use crate::scratch::{Scratch, reserved};
-use crate::task::{Body, Span, Task};
-
-/// An axis that a body walks in vectors is cut only at multiples of `length`, a power of two.
-#[derive(Clone, Copy)]
-pub(crate) struct Granule {
-    pub slot: usize,
-    pub length: usize,
-}
+use crate::task::{Body, Granule, Span, Task};
 
 pub(crate) struct Launcher {
     pub limits: Limits,

@@ -5,11 +5,10 @@ use std::ops::Range;
 use firesteel_ir::kernel::{Address, Analysis, Axis, Int, Kernel, Op, Reg, Write};
 use firesteel_ir::{Binary, ElementOp};
 
-use super::Granule;
 use super::fold::Fold;
 use super::grid::{Grid, Spans};
 use crate::ThreadPool;
-use crate::task::{Span, extents, slot};
+use crate::task::{Granule, Span, extents, slot};
 
 /// What a load or a store counts as, in the units of [`ElementOp::cost`].
 const ACCESS_COST: usize = 3;

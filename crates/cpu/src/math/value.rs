@@ -5,7 +5,7 @@ use std::ops;
 
 use firesteel_ir::{Binary, Compare, DType, Element, ElementOp, Unary};
 
-use super::Emit;
+use super::emit::Emit;
 
 /// The coefficients for `F32` and for `F64`, lowest term first.
 pub(super) struct Polynomial {

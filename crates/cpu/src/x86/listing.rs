@@ -5,15 +5,16 @@ use std::fmt::Write;
 use firesteel_ir::kernel::Kernel;
 use iced_x86::{Decoder, DecoderOptions, Formatter, IntelFormatter};
 
-use super::plan::Plan;
-use super::{Target, Thresholds, emit, lower};
+use super::{Target, emit, lower};
+use crate::jit::backend::Backend;
+use crate::jit::plan::{Plan, Thresholds};
 use crate::transpose::Tiling;
 
 /// The routine that runs on aligned buffers, in Intel's syntax.
 pub fn listing(kernel: &Kernel, target: Target) -> Option<String> {
     let tiled = Tiling::of(kernel).map(|(_, tiled)| tiled);
     let kernel = tiled.as_ref().unwrap_or(kernel);
-    let function = lower::lower(kernel, &Plan::of(kernel, target, Some(Thresholds::default())), target);
+    let function = lower::lower(kernel, &Plan::of(kernel, target.vector_unit(), Some(Thresholds::default())), target);
     let constants = function.pool.len();
     let object = emit::emit(target, function).ok()?;
     let mut formatter = IntelFormatter::new();

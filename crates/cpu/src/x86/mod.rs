@@ -1,150 +1,30 @@
-//! Kernels as x86-64 machine code.
+//! The JIT's back end for x86-64, with AVX2 or AVX-512.
 //!
-//! `plan` decides how the kernel is walked. `lower` builds the loops and `select` the instructions, both in the
-//! low-level IR of `lir`. `emit` allocates registers and encodes. Each step takes one walk over its input.
+//! `lower` builds the loops of a plan and `select` the instructions, both in the low-level IR of `lir`. `emit` allocates
+//! registers and encodes. Each step takes one walk over its input.
 
 mod emit;
 mod lir;
 pub mod listing;
 mod lower;
-mod plan;
 mod select;
 mod target;
 #[cfg(test)]
 mod tests;
 
-use std::ops::Range;
-
-use firesteel_ir::kernel::{Axis, Fault, Kernel};
-use memmap2::{Mmap, MmapMut};
-use once_cell::race::OnceBox;
-pub(crate) use plan::Thresholds;
-use plan::{Direction, LINE, MAX_UNROLL, Plan};
+use firesteel_ir::BrokenIr;
+use firesteel_ir::kernel::Kernel;
 pub(crate) use target::Target;
 
-use crate::CpuError;
-use crate::launch::Granule;
-use crate::portable::Portable;
-use crate::task::{Body, Span, Task, slot};
+use crate::jit::backend::{Backend, Object};
+use crate::jit::plan::{Plan, VectorUnit};
 
-/// Takes a task's buffers, parameters, spans, partials and scratch memory, and a place to report a fault.
-type Entry = unsafe extern "sysv64" fn(*const *mut u8, *const u64, *const Span, *const *mut u8, *mut u8, *mut Failure);
-
-/// A [`Fault`] as generated code writes it.
-#[repr(C)]
-struct Failure {
-    /// Negative until a check fails.
-    code: i64,
-    witness: i64,
-}
-
-/// A kernel that needs a larger stack frame runs on the portable path: a pool's threads may have small stacks.
-const MAX_FRAME_BYTES: usize = 256 << 10;
-
-/// A function in memory that is never writable and executable at once.
-struct Routine {
-    memory: Mmap,
-    entry: usize,
-    /// The buffers that must start on a cache line.
-    aligned: Vec<usize>,
-    /// The code points into these.
-    _exacts: Vec<lir::Exact>,
-}
-
-impl Routine {
-    /// `None` if the frame is too large.
-    fn compile(kernel: &Kernel, plan: &Plan, target: Target) -> Result<Option<Self>, CpuError> {
-        let object = emit::emit(target, lower::lower(kernel, plan, target))?;
-        if object.frame_bytes > MAX_FRAME_BYTES {
-            return Ok(None);
-        }
-        let mut memory = MmapMut::map_anon(object.bytes.len())?;
-        memory.copy_from_slice(&object.bytes);
-        let (entry, aligned) = (object.entry, plan.aligned.clone());
-        Ok(Some(Self { memory: memory.make_exec()?, entry, aligned, _exacts: object.exacts }))
-    }
-}
-
-pub(crate) struct Machine {
-    /// The first that a task's buffers suit is run. The last suits any. They use scratch memory alike.
-    routines: Vec<Routine>,
-    scratch: Scratch,
-    granule: Option<Granule>,
-    holds_columns: bool,
-    kernel: Kernel,
-    /// For the rare launch with an empty space, which spares the generated loops a test.
-    fallback: OnceBox<Portable>,
-}
-
-/// Scratch memory is a record for each step along the axes in `slots`. The last of them steps by `step`.
-struct Scratch {
-    slots: Range<usize>,
-    step: usize,
-    record_bytes: usize,
-}
-
-impl Machine {
-    pub fn compile(kernel: &Kernel, target: Target, streaming: Thresholds) -> Result<Self, CpuError> {
-        let plan = Plan::of(kernel, target, Some(streaming));
-        let mut routines = vec![Routine::compile(kernel, &plan, target)?];
-        if !plan.aligned.is_empty() {
-            routines.push(Routine::compile(kernel, &Plan::of(kernel, target, None), target)?);
-        }
-        let routines = routines.into_iter().collect::<Option<_>>().unwrap_or_default();
-        let slots = plan.kept.space.map_or(0..0, |space| {
-            let first = slot(kernel, Axis::Inner { space, axis: 0 });
-            first..first + kernel.spaces[space].len()
-        });
-        let scratch = match plan.direction {
-            Direction::Rows => Scratch { slots, step: 1, record_bytes: plan.kept.record_bytes * MAX_UNROLL },
-            _ => Scratch { slots, step: target.lanes(), record_bytes: plan.kept.record_bytes },
-        };
-        let vectors = plan.direction.axis(kernel, (!kernel.reduces_rows()).then_some(0));
-        let granule = vectors.map(|axis| Granule { slot: slot(kernel, axis), length: MAX_UNROLL * target.lanes() });
-        let holds_columns = plan.held_columns.is_some();
-        Ok(Self { routines, scratch, granule, holds_columns, kernel: kernel.clone(), fallback: OnceBox::new() })
+impl Backend for Target {
+    fn vector_unit(self) -> VectorUnit {
+        VectorUnit { lanes: self.lanes(), registers: self.vector_registers() }
     }
 
-    pub fn granule(&self) -> Option<Granule> {
-        self.granule
-    }
-
-    /// What runs instead of the generated code, if anything must.
-    fn fallback(&self, spans: &[Span]) -> Option<&Portable> {
-        let is_needed = self.routines.is_empty() || spans.iter().any(|span| span.len() == 0);
-        is_needed.then(|| self.fallback.get_or_init(|| Box::new(Portable::new(&self.kernel))))
-    }
-}
-
-impl Body for Machine {
-    fn carries_columns(&self) -> bool {
-        self.holds_columns && !self.routines.is_empty()
-    }
-
-    fn scratch_bytes(&self, whole: &[Span]) -> usize {
-        if let Some(fallback) = self.fallback(whole) {
-            return fallback.scratch_bytes(whole);
-        }
-        whole[self.scratch.slots.clone()].split_last().map_or(0, |(last, outer)| {
-            let lines: usize = outer.iter().map(|span| span.len()).product();
-            lines * last.len().div_ceil(self.scratch.step) * self.scratch.record_bytes
-        })
-    }
-
-    unsafe fn run(&self, task: &Task<'_>) -> Result<(), Fault> {
-        let &Task { buffers, params, spans, partials, scratch } = task;
-        if let Some(fallback) = self.fallback(spans) {
-            // SAFETY: the caller's promise.
-            return unsafe { fallback.run(task) };
-        }
-        let suits = |routine: &&Routine| routine.aligned.iter().all(|&buffer| buffers[buffer].addr() % LINE == 0);
-        let routine = self.routines.iter().find(suits).expect("the last routine suits any buffers");
-        let mut failure = Failure { code: -1, witness: 0 };
-        // SAFETY: a function of this type was emitted there, for a processor such as this; and the caller's promise.
-        unsafe {
-            let entry = std::mem::transmute::<*const u8, Entry>(routine.memory[routine.entry..].as_ptr());
-            entry(buffers.as_ptr(), params.as_ptr(), spans.as_ptr(), partials.as_ptr(), scratch, &mut failure);
-        }
-        u32::try_from(failure.code).map_or(Ok(()), |code| Err(Fault { code, witness: failure.witness }))
+    fn generate(self, kernel: &Kernel, plan: &Plan) -> Result<Object, BrokenIr> {
+        emit::emit(self, lower::lower(kernel, plan, self))
     }
 }

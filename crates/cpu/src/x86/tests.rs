@@ -2,8 +2,10 @@
 
 use firesteel_interpreter::kernel::{self, Case};
 
-use super::plan::Plan;
-use super::{Machine, Target, Thresholds, emit, lower};
+use super::Target;
+use crate::jit::Machine;
+use crate::jit::backend::Backend;
+use crate::jit::plan::{Plan, Thresholds};
 use crate::launch::Launcher;
 use crate::tests::{launch, seeds};
 use crate::{CpuKernel, Isa};
@@ -31,11 +33,8 @@ fn random_kernels_encode_for_both_targets() {
     for seed in seeds(0..300) {
         let kernel = Case::generate(seed, kernel::Target::Cpu).kernel;
         for target in [Target::Avx2, Target::Avx512] {
-            let object = emit::emit(
-                target,
-                lower::lower(&kernel, &Plan::of(&kernel, target, Some(ALWAYS).filter(|_| seed % 2 == 0)), target),
-            );
-            assert_eq!(object.err(), None, "seed {seed} on {target:?}");
+            let plan = Plan::of(&kernel, target.vector_unit(), Some(ALWAYS).filter(|_| seed % 2 == 0));
+            assert_eq!(target.generate(&kernel, &plan).err(), None, "seed {seed} on {target:?}");
         }
     }
 }

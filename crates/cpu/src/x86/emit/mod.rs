@@ -16,18 +16,11 @@ use rustc_hash::FxHashMap;
 use sequences::{Elements, RarePaths};
 use smallvec::SmallVec;
 
-use super::lir::{Class, Exact, Function, Inst, Label, Mem, Op, Source, V};
+use super::lir::{Class, Function, Inst, Label, Mem, Op, Source, V};
 use super::target::{Target, commutes, memory_operand};
+use crate::jit::backend::Object;
 
 /// Code that may be placed at any address aligned to 64.
-pub(super) struct Object {
-    pub bytes: Vec<u8>,
-    pub entry: usize,
-    pub frame_bytes: usize,
-    /// The code holds their addresses.
-    pub exacts: Vec<Exact>,
-}
-
 pub(super) fn emit(target: Target, mut function: Function) -> Result<Object, BrokenIr> {
     liveness::remove_unused(&mut function);
     let liveness = Liveness::of(&function);
@@ -44,7 +37,7 @@ pub(super) fn emit(target: Target, mut function: Function) -> Result<Object, Bro
     rare.emit(&mut asm);
     let entry = asm.position();
     frame.enter(&mut asm, body);
-    Ok(Object { bytes: asm.finish()?, entry, frame_bytes: frame.bytes(), exacts: function.exacts })
+    Ok(Object { bytes: asm.finish()?, entry, frame_bytes: frame.bytes(), pinned: Box::new(function.exacts) })
 }
 
 struct Emitter<'a> {

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::assembler::Arg::{Imm, Reg};
 use super::assembler::{Arg, Assembler, RAX, RCX, RDI, RDX, RSI, RSP};
 use super::frame::Frame;
-use crate::x86::Failure;
+use crate::jit::backend::Failure;
 use crate::x86::lir::{Class, Exact, Label};
 
 /// Where a packed value is taken apart or put together.

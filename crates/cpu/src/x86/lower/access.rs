@@ -3,10 +3,9 @@
 use firesteel_ir::kernel::{Address, Axis, Int};
 use firesteel_ir::{Binary, DType, Reduction};
 
-use super::Lowering;
-use super::values::Wide;
+use super::{Lowering, Wide};
+use crate::jit::plan::{Ahead, LINE, Prefetch};
 use crate::x86::lir::{Mem, V};
-use crate::x86::plan::{Ahead, LINE, Prefetch};
 use crate::x86::select::{Caching, Lanes, Layout, Memory};
 
 /// What a load reads, around the middle, when its mask is false in all lanes.

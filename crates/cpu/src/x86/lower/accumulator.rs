@@ -6,8 +6,7 @@
 use firesteel_ir::{Binary, Compare, DType, Reduction};
 use smallvec::SmallVec;
 
-use super::Lowering;
-use super::values::Wide;
+use super::{Lowering, Wide};
 use crate::x86::lir::V;
 use crate::x86::select::Lanes;
 

@@ -11,15 +11,14 @@ use accumulator::{Accumulator, Accumulators};
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::kernel::{Action, Axis, Int, Kernel, Op, Reg, Write};
 use firesteel_ir::{DType, Reduction};
-use values::Wide;
 
 use super::lir::{Function, Mem, V};
-use super::plan::{Direction, Plan, Step, Walk};
 use super::select::{Lanes, Selector};
 use super::target::Target;
+use crate::jit::plan::{Direction, Plan, Step, Walk};
 use crate::task::{folds, slot};
 
-/// The function's arguments, in the order of [`super::Entry`].
+/// The function's arguments, in the order of the JIT's `Entry`.
 struct Arguments {
     buffers: V,
     params: V,
@@ -38,6 +37,14 @@ struct Vectors {
     tail: Option<Lanes>,
     /// Whether this is the unrolled loop, and not what comes before or after it.
     is_main: bool,
+}
+
+/// A value in each vector of the round.
+#[derive(Clone, Copy)]
+struct Wide {
+    first: usize,
+    /// It is the same in all lanes of all vectors, and so is held once.
+    is_uniform: bool,
 }
 
 struct Lowering<'a> {

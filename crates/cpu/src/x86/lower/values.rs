@@ -5,18 +5,10 @@ use firesteel_ir::kernel::{Axis, Op, Reg};
 use firesteel_ir::{Binary, Element, ElementOp};
 use smallvec::SmallVec;
 
-use super::Lowering;
+use super::{Lowering, Wide};
 use crate::math::{self, Emit};
 use crate::x86::lir::Mem;
 use crate::x86::select::{Lanes, Memory, Selector};
-
-/// A value in each vector of the round.
-#[derive(Clone, Copy)]
-pub(super) struct Wide {
-    first: usize,
-    /// It is the same in all lanes of all vectors, and so is held once.
-    pub is_uniform: bool,
-}
 
 impl Lowering<'_> {
     pub(super) fn value(&self, reg: Reg) -> Wide {

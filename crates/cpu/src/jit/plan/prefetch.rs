@@ -16,14 +16,14 @@ const HEAVY: usize = 20;
 /// How many elements of another space a walk may ask for at each of its own points.
 const MAX_PACE: i64 = 4;
 
-pub(in crate::x86) struct Prefetch {
+pub(crate) struct Prefetch {
     /// In terms of the axes of the walk that asks.
     pub address: Address,
     pub ahead: Ahead,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::x86) enum Ahead {
+pub(crate) enum Ahead {
     /// Further along the same walk.
     Along,
     SameRow,

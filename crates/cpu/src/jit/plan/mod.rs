@@ -6,21 +6,18 @@ mod ranges;
 mod streaming;
 
 use cranelift_entity::SecondaryMap;
-pub(super) use direction::Direction;
+use direction::narrow_columns;
+pub(crate) use direction::{Direction, MAX_UNROLL};
 use firesteel_ir::DType;
-use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Int, Kernel, Op, Pass, Reg, Write};
+use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Kernel, Op, Pass, Reg, Write};
 
-pub(super) use prefetch::{Ahead, Prefetch};
+pub(crate) use prefetch::{Ahead, Prefetch};
 
 pub(crate) use streaming::Thresholds;
 
-use super::target::Target;
-
 /// The bytes in a cache line.
-pub(super) const LINE: usize = 64;
+pub(crate) const LINE: usize = 64;
 
-/// The most vectors that a loop handles in one round.
-pub(super) const MAX_UNROLL: usize = 4;
 /// A value that costs this much to compute again is kept for later passes instead.
 const WORTH_KEEPING: u32 = 10;
 /// Scratch memory beyond this would not stay in any cache.
@@ -28,8 +25,16 @@ const MAX_KEPT_BYTES: i64 = 4 << 20;
 /// A longer loop body gains little from unrolling, and overflows the processor's cache of decoded instructions.
 const MAX_UNROLLED_COST: usize = 1600;
 
+/// All that a plan depends on of an instruction set.
+#[derive(Clone, Copy)]
+pub(crate) struct VectorUnit {
+    /// A register has this many lanes of 32 bits. A type of 64 bits takes two registers.
+    pub lanes: usize,
+    pub registers: usize,
+}
+
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Step {
+pub(crate) enum Step {
     Compute(Reg),
     /// Reads a value that an earlier pass kept.
     Recall(Reg),
@@ -38,7 +43,7 @@ pub(super) enum Step {
     Effect(usize),
 }
 
-pub(super) struct Walk {
+pub(crate) struct Walk {
     pub space: Option<usize>,
     pub reductions: Vec<Reg>,
     pub steps: Vec<Step>,
@@ -55,14 +60,14 @@ pub(super) struct Walk {
 
 /// Scratch memory is a record for each vector of one space, in the order of the walk.
 #[derive(Default)]
-pub(super) struct Kept {
+pub(crate) struct Kept {
     pub space: Option<usize>,
     /// The walk that keeps a value, and its offset in the record.
     pub places: SecondaryMap<Reg, Option<(usize, usize)>>,
     pub record_bytes: usize,
 }
 
-pub(super) struct Plan {
+pub(crate) struct Plan {
     pub direction: Direction,
     pub walks: Vec<Walk>,
     pub kept: Kept,
@@ -75,13 +80,13 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub fn of(kernel: &Kernel, target: Target, streaming: Option<Thresholds>) -> Self {
+    pub fn of(kernel: &Kernel, unit: VectorUnit, streaming: Option<Thresholds>) -> Self {
         let analysis = Analysis::of(kernel);
-        let direction = Direction::choose(kernel, &analysis, target.lanes());
+        let direction = Direction::choose(kernel, &analysis, unit.lanes);
         let mut planner = Planner {
             kernel,
             analysis: &analysis,
-            target,
+            unit,
             direction,
             kept: Kept::default(),
             computed_in: SecondaryMap::new(),
@@ -93,7 +98,7 @@ impl Plan {
             let unroll = walks.iter().map(|walk| walk.unroll).min().unwrap_or(1);
             walks.iter_mut().for_each(|walk| walk.unroll = unroll);
         }
-        let held_columns = narrow_columns(kernel, target.lanes()).filter(|_| direction == Direction::Inner);
+        let held_columns = narrow_columns(kernel, unit.lanes).filter(|_| direction == Direction::Inner);
         if held_columns.is_some() {
             walks.iter_mut().for_each(|walk| walk.unroll = MAX_UNROLL);
         }
@@ -111,7 +116,7 @@ impl Plan {
 struct Planner<'a> {
     kernel: &'a Kernel,
     analysis: &'a Analysis,
-    target: Target,
+    unit: VectorUnit,
     direction: Direction,
     kept: Kept,
     /// The first walk that computes each value.
@@ -236,10 +241,9 @@ impl Planner<'_> {
         let (Some(walk), Some(axes)) = (self.computed_in[reg], space.map(|space| &self.kernel.spaces[space])) else {
             return false;
         };
-        let record = self.kept.record_bytes + registers(self.kernel.dtype(reg)) * self.target.vector_bytes();
+        let record = self.kept.record_bytes + registers(self.kernel.dtype(reg)) * 4 * self.unit.lanes;
         let points = axes.iter().fold(1i64, |points, extent| points.saturating_mul(extent.hint()));
-        let per_point =
-            if self.direction == Direction::Rows { record * MAX_UNROLL } else { record / self.target.lanes() };
+        let per_point = if self.direction == Direction::Rows { record * MAX_UNROLL } else { record / self.unit.lanes };
         let fits = points.saturating_mul(per_point as i64) <= MAX_KEPT_BYTES;
         if !fits || self.kernel.dtype(reg) == DType::Bool || self.kept.space.is_some_and(|kept| Some(kept) != space) {
             return false;
@@ -276,17 +280,10 @@ impl Planner<'_> {
                 .map(width)
                 .sum::<usize>();
         }
-        let vectors = self.kernel.extent(vectors).hint().max(0) as usize / self.target.lanes();
-        let limit = (self.target.vector_registers() * 2 / most).max(2).min(MAX_UNROLLED_COST / cost).min(vectors);
+        let vectors = self.kernel.extent(vectors).hint().max(0) as usize / self.unit.lanes;
+        let limit = (self.unit.registers * 2 / most).max(2).min(MAX_UNROLLED_COST / cost).min(vectors);
         (1 << limit.clamp(1, MAX_UNROLL).ilog2(), cost)
     }
-}
-
-/// The number of columns, if the kernel folds some and they are few enough for one round of vectors.
-fn narrow_columns(kernel: &Kernel, lanes: usize) -> Option<usize> {
-    let folds = !kernel.reduces_rows() && kernel.stores().any(|(_, write)| matches!(write, Write::Columns(_)));
-    let &[Int::Const(columns @ 1..)] = &kernel.spaces.first().filter(|_| folds)?[..] else { return None };
-    Some(columns as usize).filter(|&columns| columns <= MAX_UNROLL * lanes)
 }
 
 fn registers(dtype: DType) -> usize {

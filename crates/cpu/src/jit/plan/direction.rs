@@ -2,10 +2,11 @@
 
 use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Int, Kernel, Op, Variation, Write};
 
-use super::narrow_columns;
+/// The most vectors that a loop handles in one round.
+pub(crate) const MAX_UNROLL: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::x86) enum Direction {
+pub(crate) enum Direction {
     /// The last axis of each space. A value of the row is the same in all lanes.
     Inner,
     /// The last row axis, so each lane is a row of its own.
@@ -127,4 +128,11 @@ impl Estimate<'_> {
         });
         if is_whole { 1.0 } else { per_lane * self.lanes as f64 }
     }
+}
+
+/// The number of columns, if the kernel folds some and they are few enough for one round of vectors.
+pub(super) fn narrow_columns(kernel: &Kernel, lanes: usize) -> Option<usize> {
+    let folds = !kernel.reduces_rows() && kernel.stores().any(|(_, write)| matches!(write, Write::Columns(_)));
+    let &[Int::Const(columns @ 1..)] = &kernel.spaces.first().filter(|_| folds)?[..] else { return None };
+    Some(columns as usize).filter(|&columns| columns <= MAX_UNROLL * lanes)
 }
