@@ -148,7 +148,6 @@ def add_fake(made: _compat.FakeArguments, leaf: Any, symbolic_dims: set[int], is
         made.add_tensor(leaf, symbolic_dims)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def histories(leaves: Sequence[Any]) -> list[tuple[Any, Tensor | None, bool | None, bool]]:
     """Each without its signs, its base, whether it is a leaf unless spoiled, and whether its history is its own."""
     return [

@@ -21,7 +21,6 @@ from firesteel._record.scalars import SYMBOLIC, Resolver
 from firesteel._record.trace import Compute, NeedsEager, Slot, slots_in
 
 NUMBERS = (bool, int, float, *SYMBOLIC)
-_attention_switches = torch.compiler.disable(_compat.attention_switches)
 
 
 def check_plain(args: Sequence[Any]) -> None:
@@ -144,6 +143,8 @@ class Compilation:
             self._prepend(list(map(Slot, extras)))
             return options.delegate and options.delegate(self)
 
+        # The caller may be under `torch.compile`, which would take up any Python frame.
+        switches = torch.compiler.disable(_compat.attention_switches)
         with self._naming_the_culprit():
             return _core.compile(
                 trace,
@@ -153,7 +154,7 @@ class Compilation:
                 replay=options.cuda_graphs,
                 delegate=options.delegate and compilers,
                 # Dynamo does not guard the choice of attention backends.
-                assumed=(_attention_switches, self._attention) if self._recorder.chose_attention else None,
+                assumed=(switches, self._attention) if self._recorder.chose_attention else None,
                 accepts=guard and torch.compiler.disable(guard()),
                 leave=self._after.since(self._before),
                 respecialize=respecialize,

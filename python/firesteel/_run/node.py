@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from firesteel import _compat, _core
+from firesteel._compile import arguments
 from firesteel._compile.variants import specialize
 
 
@@ -73,5 +74,6 @@ def compile_formulas(formulas: Callable[..., Sequence[torch.Tensor]]) -> Callabl
 
 
 after_this_pass = _compat.after_this_pass
+histories = torch.compiler.disable(arguments.histories)
 is_freed = torch.compiler.disable(_compat.is_freed)
 stop_version_checks = torch.compiler.disable(_compat.stop_version_checks)

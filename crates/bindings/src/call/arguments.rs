@@ -5,7 +5,6 @@ use firesteel_driver::{Arguments, Tensor};
 use firesteel_ir::{DType, Element};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyFloat, PyInt};
 
 use super::Object;
@@ -80,13 +79,12 @@ struct History<'py>(Object<'py>, Object<'py>, Option<bool>, bool);
 impl<'py> Exact<'py> {
     /// `None` unless all tensors are plain.
     pub fn of(py: Python<'py>, args: &[Object<'py>]) -> PyResult<Option<Self>> {
-        static HISTORIES: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let real = Real { torch: Torch::get(py)?, args };
         if (0..args.len()).any(|at| TensorRef::of(&args[at]).is_some() && real.tensor(at).is_none()) {
             return Ok(None);
         }
-        let histories = HISTORIES.import(py, "firesteel._compile.arguments", "histories")?;
-        let histories: Vec<History<'py>> = histories.call1((args,))?.extract()?;
+        let histories = real.torch.node_module.bind(py).call_method1(intern!(py, "histories"), (args,))?;
+        let histories: Vec<History<'py>> = histories.extract()?;
         let observed: Vec<_> = args.iter().zip(&histories).map(|(arg, history)| observe(arg, history)).collect();
         let sharing = Sharing::of(&observed);
         let (unsigned, bases) = histories.into_iter().map(|History(unsigned, base, ..)| (unsigned, base)).unzip();
