@@ -1,6 +1,5 @@
 """The host's part of fused dropout, of CUDA graphs and of reports, as far as CPU tensors can stand in for a GPU's."""
 
-import collections
 import contextlib
 import functools
 import threading
@@ -20,7 +19,7 @@ from firesteel._run import dropout, replay
 
 pytestmark = pytest.mark.cpu
 CPU = torch.device("cpu")
-GRAPH_BYTES = replay.MOST_FURTHER_BYTES // 3 + 1
+GRAPH_BYTES = _core.Replayer.MOST_FURTHER_BYTES // 3 + 1
 
 
 def test_the_dropout_trial_passes_equal_kernels_and_leaves_no_trace():
@@ -62,12 +61,9 @@ def captured(monkeypatch):
 
     class Graph:
         def __init__(self, run, inputs, staged, device):
-            self.run, self.staged = run, staged
-            self.fixed = [(at, tensor.data_ptr()) for at, tensor in enumerate(inputs) if at not in staged]
+            self.run, self.staged, self.addresses = run, staged, []
             run(inputs)
             graphs.append(self)
-
-        reads = replay._Graph.reads
 
         def is_free(self):
             return True
@@ -76,7 +72,6 @@ def captured(monkeypatch):
             return self.run([self.staged[at].copy_(x) if at in self.staged else x for at, x in enumerate(inputs)])
 
     monkeypatch.setattr(replay, "_Graph", Graph)
-    monkeypatch.setattr(replay, "_budgets", collections.defaultdict(replay._Budget))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: len(graphs) * GRAPH_BYTES)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(_compat, "cuda_stream", lambda device: 0)
@@ -94,7 +89,7 @@ def captured(monkeypatch):
 )
 def test_a_graph_is_replayed_only_under_the_flags_of_its_capture(captured, request, owner, flag):
     request.addfinalizer(functools.partial(setattr, owner, flag, getattr(owner, flag)))
-    replayer, inputs = replay.Replayer(0, [], False, 0), [torch.ones(3)]
+    replayer, inputs = _core.Replayer(0, [], False, 0), [torch.ones(3)]
     for count in 1, 2:
         for _ in range(3):
             replayer(list, inputs, "sizes")
@@ -103,7 +98,7 @@ def test_a_graph_is_replayed_only_under_the_flags_of_its_capture(captured, reque
 
 
 def test_a_copied_input_of_dropout_keeps_its_alignment(captured):
-    replayer, memory = replay.Replayer(0, [], True, 0), torch.arange(100.0)
+    replayer, memory = _core.Replayer(0, [], True, 0), torch.arange(100.0)
     for start in 1, 5, 9:
         x = memory[start : start + 6].view(2, 3).t()
         (read,) = replayer(list, [x], "sizes")
@@ -113,7 +108,7 @@ def test_a_copied_input_of_dropout_keeps_its_alignment(captured):
 
 
 def test_a_thread_does_not_capture_in_its_first_call(captured):
-    replayer, inputs = replay.Replayer(0, [], False, 0), [torch.ones(3)]
+    replayer, inputs = _core.Replayer(0, [], False, 0), [torch.ones(3)]
     thread = threading.Thread(target=replayer, args=(list, inputs, "sizes"))
     thread.start()
     thread.join()
@@ -123,7 +118,7 @@ def test_a_thread_does_not_capture_in_its_first_call(captured):
 
 
 def test_a_program_runs_without_a_graph_that_has_no_room(captured):
-    replayer, x, calls = replay.Replayer(0, [], False, 0), torch.ones(3), []
+    replayer, x, calls = _core.Replayer(0, [], False, 0), torch.ones(3), []
 
     def run(inputs):
         calls.append(inputs)
@@ -142,12 +137,12 @@ def call_thrice(replayer, sizes, x):
 
 @pytest.mark.parametrize("programs", [1, 60], ids=["one dynamic program", "a program for each length"])
 def test_graphs_for_further_sizes_share_a_bound(captured, programs):
-    replayers, x = [replay.Replayer(0, [], False, family=0) for _ in range(programs)], torch.ones(1)
+    replayers, x = [_core.Replayer(0, [], False, family=0) for _ in range(programs)], torch.ones(1)
     for length in range(60):
         call_thrice(replayers[length % programs], length, x)
     assert len(captured) == 1 + 3
 
-    other, twin = replay.Replayer(0, [], False, family=1), replay.Replayer(0, [], False, family=0)
+    other, twin = _core.Replayer(0, [], False, family=1), _core.Replayer(0, [], False, family=0)
     for replayer, length, count in (other, 7, 5), (other, 8, 5), (twin, 0, 6):
         call_thrice(replayer, length, x)
         assert len(captured) == count
@@ -191,10 +186,28 @@ def events(monkeypatch):
 
 
 def test_a_capture_is_ordered_between_the_replays_around_it(events):
-    replayer, inputs = replay.Replayer(0, [], False, 0), [torch.ones(3)]
+    replayer, inputs = _core.Replayer(0, [], False, 0), [torch.ones(3)]
     for _ in range(2):
         replayer(lambda inputs: [inputs[0] + 1], inputs, "sizes")
     assert events == ["side waits for main", "begin", "end", "main waits for side", "replay"]
+
+
+def test_a_graph_whose_output_is_held_is_not_replayed(events):
+    replayer, inputs = _core.Replayer(0, [], False, 0), [torch.ones(3)]
+    call = functools.partial(replayer, lambda inputs: [inputs[0] + 1], inputs, "sizes")
+    held = [call()[0] for _ in range(7)]
+    assert len({output.data_ptr() for output in held}) == 7
+    assert (events.count("begin"), events.count("replay")) == (4, 4)
+    held.clear()
+    call()
+    assert (events.count("begin"), events.count("replay")) == (4, 5)
+
+
+def test_an_input_that_is_written_is_never_copied(captured):
+    replayer, tensors = _core.Replayer(0, [0], False, 0), [torch.zeros(3) for _ in range(3)]
+    for x in tensors:
+        assert replayer(list, [x], "sizes")[0] is x
+    assert [graph.staged for graph in captured] == [{}, {}]
 
 
 def refusing_capture(events):
@@ -203,7 +216,7 @@ def refusing_capture(events):
             raise RuntimeError("not under capture")
         return [inputs[0] + 1]
 
-    return functools.partial(replay.Replayer(0, [], False, 0), run, [torch.ones(3)], "sizes")
+    return functools.partial(_core.Replayer(0, [], False, 0), run, [torch.ones(3)], "sizes")
 
 
 def test_a_program_that_refuses_capture_runs_without_a_graph(events):

@@ -32,6 +32,7 @@ use crate::convert::{Raise, catch_panic};
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     probes::load_libtorch(module.py())?;
     cuda::suggest_folders(module.py())?;
+    module.add_class::<Replayer>()?;
     module.add_function(wrap_pyfunction!(cuda::release_cublas_workspaces, module)?)?;
     module.add_function(wrap_pyfunction!(dropout::run_dropout, module)?)?;
     module.add_function(wrap_pyfunction!(empty_cache, module)?)?;

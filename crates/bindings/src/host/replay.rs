@@ -1,15 +1,18 @@
-//! Hands the runs of a program to `firesteel._run.replay`, which captures them as CUDA graphs, if they can be captured.
+//! Runs a program as the CUDA graphs that [`Graphs`] asks for, if it can be captured. `firesteel._run.replay` makes them.
 
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
+use firesteel_cuda::graphs::{self, Captured, Graphs};
 use firesteel_ir::program::{Program, Step, View};
 use firesteel_ir::{Arg, Bindings, Call, Device, aten, builtin};
 use firesteel_libtorch::cuda;
 use firesteel_ops::{Capture, facts};
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyCFunction, PyDict, PyTuple};
+use pyo3::sync::{MutexExt, PyOnceLock};
+use pyo3::types::{PyCFunction, PyDict, PyTuple};
 
 use super::{Loaded, TensorRef};
 use crate::convert::Raise;
@@ -25,8 +28,14 @@ fn is_capturable(call: &Call<View>) -> bool {
     }
 }
 
+type Object<'py> = Bound<'py, PyAny>;
+
+/// Python knows the class only so that tests can drive it without a GPU.
+#[pyclass(frozen, module = "firesteel._core")]
 pub(super) struct Replayer {
-    graphs: Py<PyAny>,
+    /// Locked until a replay is queued, and its outputs are held.
+    graphs: Mutex<Graphs<Py<PyAny>>>,
+    module: Py<PyModule>,
     ordinal: u8,
     /// Whether the program has a dropout, whose numbers depend on how its operand is aligned.
     drops: bool,
@@ -73,9 +82,7 @@ impl Replayer {
         let drops = program.steps.iter().any(
             |step| matches!(step, Step::Call(call) if matches!(call.op, builtin::reserve_draws | aten::native_dropout)),
         );
-        let arguments = (ordinal, written, drops, family.finish());
-        let graphs = py.import("firesteel._run.replay")?.call_method1("Replayer", arguments)?.unbind();
-        Ok(Some(Self { graphs, ordinal, drops }))
+        Self::new(py, ordinal, written, drops, family.finish()).map(Some)
     }
 
     /// No size of such a program depends on data, so the run binds nothing that the caller needs.
@@ -91,15 +98,89 @@ impl Replayer {
             return loaded.run(py, inputs, bindings);
         }
         let Some(key) = key(&inputs, bindings, self.drops) else { return loaded.run(py, inputs, bindings) };
-        let (loaded, bindings) = (loaded.clone(), bindings.clone());
-        let run = move |args: &Bound<'_, PyTuple>, _: Option<&Bound<'_, PyDict>>| -> PyResult<Vec<Py<PyAny>>> {
-            let outputs = loaded.run(args.py(), args.get_item(0)?.extract()?, &mut bindings.clone())?;
-            Ok(outputs.into_iter().map(Bound::unbind).collect())
+        let as_function = || {
+            let (loaded, bindings) = (loaded.clone(), bindings.clone());
+            let run = move |args: &Bound<'_, PyTuple>, _: Option<&Bound<'_, PyDict>>| -> PyResult<Vec<Py<PyAny>>> {
+                let outputs = loaded.run(args.py(), args.get_item(0)?.extract()?, &mut bindings.clone())?;
+                Ok(outputs.into_iter().map(Bound::unbind).collect())
+            };
+            Ok(PyCFunction::new_closure(py, None, None, run)?.into_any())
         };
-        self.graphs
-            .bind(py)
-            .call1((PyCFunction::new_closure(py, None, None, run)?, inputs, PyBytes::new(py, &key.0)))?
-            .extract()
+        match self.replay(py, &as_function, &inputs, key)? {
+            Some(outputs) => outputs.extract(),
+            None => loaded.run(py, inputs, bindings),
+        }
+    }
+
+    /// The outputs, unless the call is to run without a graph. `run` gives the program as a function of a list.
+    fn replay<'py>(
+        &self,
+        py: Python<'py>,
+        run: &dyn Fn() -> PyResult<Object<'py>>,
+        inputs: &[Object<'py>],
+        mut key: Key,
+    ) -> PyResult<Option<Object<'py>>> {
+        static CONTEXTS: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+        let context = self.module.bind(py).call_method1(intern!(py, "context"), (self.ordinal,))?;
+        if context.is_none() {
+            return Ok(None);
+        }
+        // Each is known by the address of the first that equalled it.
+        let contexts = CONTEXTS.get_or_init(py, || PyDict::new(py).unbind()).bind(py);
+        contexts.call_method1(intern!(py, "setdefault"), (&context, &context))?.as_ptr().hash(&mut key);
+        let addresses = inputs.iter().map(|input| TensorRef::of(input).map_or(0, TensorRef::data_ptr)).collect();
+        let mut graphs = self.graphs.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner);
+        let graph = graphs.choose(&key.0, &Replay { py, replayer: self, run, inputs, addresses })?;
+        graph.map(|graph| graph.bind(py).call_method1(intern!(py, "replay"), (inputs,))).transpose()
+    }
+}
+
+#[pymethods]
+impl Replayer {
+    #[new]
+    fn new(py: Python<'_>, ordinal: u8, written: Vec<usize>, drops: bool, family: u64) -> PyResult<Self> {
+        let (graphs, module) = (Graphs::new(ordinal, written, family), py.import("firesteel._run.replay")?);
+        Ok(Self { graphs: Mutex::new(graphs), module: module.unbind(), ordinal, drops })
+    }
+
+    #[classattr]
+    const MOST_FURTHER_BYTES: usize = graphs::MOST_FURTHER_BYTES;
+
+    fn __call__<'py>(&self, run: &Object<'py>, inputs: Vec<Object<'py>>, sizes: &Object<'py>) -> PyResult<Object<'py>> {
+        let key = Key(sizes.to_string().into_bytes());
+        self.replay(run.py(), &|| Ok(run.clone()), &inputs, key)?.map_or_else(|| run.call1((inputs,)), Ok)
+    }
+}
+
+struct Replay<'a, 'py> {
+    py: Python<'py>,
+    replayer: &'a Replayer,
+    run: &'a dyn Fn() -> PyResult<Object<'py>>,
+    inputs: &'a [Object<'py>],
+    addresses: Vec<usize>,
+}
+
+impl graphs::Call for Replay<'_, '_> {
+    type Graph = Py<PyAny>;
+    type Error = PyErr;
+
+    fn addresses(&self) -> &[usize] {
+        &self.addresses
+    }
+
+    fn is_dense(&self, input: usize) -> bool {
+        TensorRef::of(&self.inputs[input]).and_then(TensorRef::layout).is_some_and(|layout| layout.is_dense())
+    }
+
+    fn is_free(&self, graph: &Py<PyAny>) -> PyResult<bool> {
+        graph.bind(self.py).call_method0(intern!(self.py, "is_free"))?.is_truthy()
+    }
+
+    fn capture(&self, staged: &[usize]) -> PyResult<Option<Captured<Py<PyAny>>>> {
+        let Replayer { module, ordinal, drops, .. } = self.replayer;
+        let args = ((self.run)()?, self.inputs, staged, *drops, *ordinal);
+        let captured: Option<_> = module.bind(self.py).call_method1("capture", args)?.extract()?;
+        Ok(captured.map(|(graph, outputs, bytes)| Captured { graph, outputs, bytes }))
     }
 }
 
