@@ -273,7 +273,8 @@ def test_errors_reach_the_caller_and_undo_writes():
 
 def test_saving(tmp_path):
     report = firesteel.explain(F.softmax, torch.randn(3, 4), dim=1)
-    assert json.loads(report.save(tmp_path / "report.json").read_text())["title"] == "softmax"
+    saved = json.loads(report.save(tmp_path / "report.json").read_text())
+    assert saved["title"] == "softmax" and str(firesteel.Report(saved)) == str(report)
     with pytest.raises(ValueError, match=r"must end in \.html or \.json"):
         report.save(tmp_path / "report.pdf")
     assert len(str(report).splitlines()) < 15

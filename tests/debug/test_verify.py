@@ -224,6 +224,23 @@ def test_shrinking_enters_checkpoints_and_leaves_autocast():
     check_script(error, fault)
 
 
+def test_script_has_a_whole_autograd_function_and_its_parameter():
+    class Wave(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return torch.sin(x)
+
+        @staticmethod
+        def backward(ctx, tangent):
+            return tangent * 2
+
+    fault = "program", wrong_kernel, True
+    with planted(*fault):
+        error = failure(lambda x: Wave.apply(x).exp(), nn.Parameter(torch.randn(5, dtype=torch.float64)))
+    assert error.operators == 1 and "torch.nn.Parameter(torch.randn([5]" in error.script.read_text()
+    check_script(error, fault)
+
+
 def test_script_keeps_data_that_matters_and_text_that_is_hostile():
     def lookup(table, rows):
         return table[rows]

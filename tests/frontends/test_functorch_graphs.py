@@ -177,6 +177,19 @@ def test_markup_in_a_drawn_graph_stays_text(tmp_path, monkeypatch, shape, has_gr
     assert f"(node, {text!r})" in ElementTree.parse(tmp_path / "graph.svg").getroot().itertext()
 
 
+def test_our_own_picture_has_every_box_inside_it_and_clear_of_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    module = make_fx(lambda x, a, b: (x @ a).relu() @ b + x)(*torch.ones(3, 2, 2))
+    api.draw_graph(module, tmp_path / "graph.svg")
+    picture = ElementTree.parse(tmp_path / "graph.svg").getroot()
+    rectangles = picture.findall("{*}g/{*}rect")
+    boxes = [[float(box.get(name)) for name in ("x", "y", "width", "height")] for box in rectangles]
+    assert len(boxes) == len(module.graph.nodes)
+    for at, (x, y, width, height) in enumerate(boxes):
+        assert 2 * max(-x, x + width) < float(picture.get("width")) and 0 < y + height < float(picture.get("height"))
+        assert all(x > a + w or a > x + width or y > b + h or b > y + height for a, b, w, h in boxes[:at])
+
+
 def test_draw_graph_writes_a_picture_with_or_without_graphviz(tmp_path, monkeypatch, capsys):
     module = make_fx(lambda x: F.gelu(x, approximate="tanh") + 1)(torch.ones(2))
     api.draw_graph(module, str(tmp_path / "graph.dot"), figname='a "<name>"', clear_meta=False)
