@@ -2,17 +2,19 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use firesteel_ir::kernel::{Int, Kernel};
+use firesteel_ir::kernel::Kernel;
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
-use crate::launch::Compiled;
-use crate::plan::Step;
-use crate::{Device, Error, Function, Source, chain};
+use crate::{Device, Error, Function, Source};
+
+/// The module and entry of each member of a chain.
+type ChainKey = SmallVec<[(usize, usize); 8]>;
 
 pub struct Backend {
     pub(crate) device: Box<dyn Device>,
     modules: Mutex<FxHashMap<Arc<Source>, Arc<Module>>>,
-    pub(crate) chains: Mutex<FxHashMap<chain::Key, Arc<Module>>>,
+    pub(crate) chains: Mutex<FxHashMap<ChainKey, Arc<Module>>>,
     /// Held while compiling, so that no module is loaded twice.
     loading: Mutex<()>,
 }
@@ -50,27 +52,6 @@ impl Backend {
         Arc::new(Self { device: Box::new(device), modules, chains, loading })
     }
 
-    /// Compiles `jobs` in parallel, for aligned buffers and the sizes that their hints suggest. A launch that needs
-    /// another schedule compiles it then. Each of `series` lists jobs that [`crate::Launch::run_in_turn`] will get,
-    /// or one job that will run in another way.
-    pub fn compile(self: &Arc<Self>, jobs: Vec<Job>, series: &[Vec<usize>]) -> Result<Vec<Compiled>, Error> {
-        let compiled: Vec<Compiled> = jobs.into_iter().map(|job| self.defer(job)).collect();
-        let plan = |it: &Compiled| it.plan(&vec![0; it.kernel().buffers.len()], &hinted_params(it.kernel()), false);
-        let plans = compiled.iter().map(plan).collect::<Result<Vec<_>, _>>()?;
-        let mut modules = Vec::new();
-        for jobs in series {
-            let steps: Vec<&Step> = jobs.iter().flat_map(|&job| &plans[job].steps).collect();
-            modules.extend(chain::split(&steps).map(|part| self.module_for(part)));
-        }
-        self.load(&modules)?;
-        Ok(compiled)
-    }
-
-    /// A kernel that compiles when it is first launched.
-    pub fn defer(self: &Arc<Self>, job: Job) -> Compiled {
-        Compiled::new(self.clone(), job)
-    }
-
     pub(crate) fn module(&self, source: Source) -> Arc<Module> {
         let new = |source: &Arc<Source>| {
             Arc::new(Module { source: source.clone(), functions: OnceLock::new(), batch: OnceLock::new() })
@@ -93,17 +74,4 @@ impl Backend {
         }
         Ok(())
     }
-}
-
-/// Parameters with no hint get a multiple of every vector width, as sizes most often are.
-fn hinted_params(kernel: &Kernel) -> Vec<u64> {
-    let mut params = vec![64; kernel.params.len()];
-    let addresses = kernel.loads().chain(kernel.stores().map(|(store, _)| store));
-    let terms = addresses.flat_map(|address| address.strides.iter().map(|(_, stride)| stride).chain([&address.offset]));
-    for int in kernel.rows.iter().chain(kernel.spaces.iter().flatten()).chain(terms) {
-        if let Int::Param { index, hint } = *int {
-            params[index] = hint as u64;
-        }
-    }
-    params
 }

@@ -4,8 +4,6 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
 use crate::backend::{Backend, Module, lock};
 use crate::emit::{MOST_WORDS, chain_source};
 use crate::plan::Step;
@@ -15,9 +13,6 @@ const MOST_BLOCKS: u32 = 4;
 /// Bounds the time to compile, which one core spends.
 const MOST_MEMBERS: usize = 24;
 const MOST_SHARED_BYTES: u32 = 32 << 10;
-
-/// The module and entry of each member.
-pub(crate) type Key = SmallVec<[(usize, usize); 8]>;
 
 /// Splits `steps` into the parts that take one launch each.
 pub(crate) fn split<'a, 's>(mut steps: &'a [&'s Step]) -> impl Iterator<Item = &'a [&'s Step]> {

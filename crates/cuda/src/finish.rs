@@ -4,7 +4,7 @@ use firesteel_ir::ElementOp;
 use firesteel_ir::kernel::{Action, Address, Axis, Effect, Inst, Int, Kernel, Op, Write};
 use smallvec::smallvec;
 
-use crate::schedule::columns_of;
+use crate::tiling::columns_of;
 
 /// Its buffers are the parent's, then the partial results of each of `effects`. Its parameters are the parent's,
 /// then the number of slots, the stride between slots, and the stride of each axis of `space`.

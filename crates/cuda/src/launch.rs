@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use crate::backend::{Backend, Job, lock};
 use crate::plan::{Origin, Plan, Planner, Request, Step};
-use crate::schedule::Call;
+use crate::tiling::Call;
 use crate::{Error, Stream, chain};
 
 /// The plans that a kernel remembers. Making one again costs microseconds and compiles nothing.
@@ -23,7 +23,7 @@ pub struct Compiled {
     planner: Planner,
     /// The bytes by which each buffer's address moves: see [`rebase`].
     bases: Vec<i64>,
-    /// By all that a schedule may depend on.
+    /// By all that a tiling may depend on.
     plans: Mutex<FxHashMap<Words, Arc<Plan>>>,
 }
 
@@ -92,7 +92,7 @@ impl Compiled {
         Ok(plan)
     }
 
-    /// Picks the schedule for these device addresses and parameters. If `deterministic`, scatters act in row-major
+    /// Picks the tiling for these device addresses and parameters. If `deterministic`, scatters act in row-major
     /// order, which is slow; all else is deterministic anyway.
     pub fn bind(&self, buffers: &[u64], params: &[u64], deterministic: bool) -> Result<Launch<'_>, Error> {
         let integers = params.iter().zip(&self.kernel().params).filter(|&(_, &dtype)| dtype == DType::I64);

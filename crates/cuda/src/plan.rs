@@ -9,7 +9,7 @@ use crate::Error;
 use crate::backend::{Backend, Module, lock};
 use crate::emit::{Code, Subject, Word, folded_type};
 use crate::finish::finishers;
-use crate::schedule::{Call, Grid, Schedule, Visit, choose};
+use crate::tiling::{Call, Grid, Tiling, Visit, choose};
 
 /// Scratch memory is handed out in pieces that keep this alignment.
 const SCRATCH_ALIGNMENT: usize = 256;
@@ -23,7 +23,7 @@ pub(crate) enum Origin {
     Value(u64),
 }
 
-/// A kernel as compiled for one schedule.
+/// A kernel as compiled for one tiling.
 pub(crate) struct Variant {
     pub code: Code,
     pub module: Arc<Module>,
@@ -45,7 +45,7 @@ pub(crate) struct Plan {
 
 pub(crate) struct Planner {
     pub subject: Subject,
-    variants: Mutex<FxHashMap<Schedule, Arc<Variant>>>,
+    variants: Mutex<FxHashMap<Tiling, Arc<Variant>>>,
     /// With the effects that each finishes, and the space of their columns.
     finishers: Vec<(Planner, Vec<usize>, Option<usize>)>,
 }
@@ -81,22 +81,22 @@ impl Planner {
     /// Appends the launches for `request`. Their modules may be still to compile.
     pub fn plan(&self, backend: &Backend, request: &Request, plan: &mut Plan) -> Result<(), Error> {
         let Subject { kernel, analysis, .. } = &self.subject;
-        let (schedule, grid) = choose(kernel, analysis, request.call)?;
-        let phases = schedule.phases(kernel, analysis);
+        let (tiling, grid) = choose(kernel, analysis, request.call)?;
+        let phases = tiling.phases(kernel, analysis);
 
         let mut slots = vec![0; kernel.effects.len()];
         let mut folds = vec![Origin::Scratch(0); kernel.effects.len()];
-        for (_, effects, space) in self.finishers.iter().filter(|_| schedule.visit != Visit::Alone) {
+        for (_, effects, space) in self.finishers.iter().filter(|_| tiling.visit != Visit::Alone) {
             for &effect in effects {
                 let Some(phase) = phases.iter().find(|phase| phase.effects().any(|it| it == effect)) else { continue };
-                slots[effect] = space.map_or(phase.blocks(&grid), |_| schedule.column_slots(&grid));
+                slots[effect] = space.map_or(phase.blocks(&grid), |_| tiling.column_slots(&grid));
                 let bytes = folded_type(kernel, effect).map_or(0, |dtype| dtype.bytes() as u64);
-                folds[effect] = plan.reserve(slots[effect] * points(&schedule, &grid, *space) * bytes);
+                folds[effect] = plan.reserve(slots[effect] * points(&tiling, &grid, *space) * bytes);
             }
         }
 
         if grid.row_blocks > 0 && phases.iter().any(|phase| !phase.passes.is_empty()) {
-            let variant = self.variant(backend, &schedule);
+            let variant = self.variant(backend, &tiling);
             let origin = |&word| match word {
                 Word::Buffer(index) => request.buffers[index],
                 Word::Param(index) => request.params[index],
@@ -109,20 +109,20 @@ impl Planner {
                 Word::Partials(reg) => {
                     debug_assert!(matches!(kernel.insts[reg].op, Op::Reduce { .. }));
                     plan.reserve(
-                        grid.rows * grid.chunks * u64::from(schedule.row_width) * kernel.dtype(reg).bytes() as u64,
+                        grid.rows * grid.chunks * u64::from(tiling.row_width) * kernel.dtype(reg).bytes() as u64,
                     )
                 }
             };
             let words: Vec<Origin> = variant.code.words.iter().map(origin).collect();
             for (entry, phase) in phases.iter().enumerate() {
-                let (blocks, threads) = (phase.blocks(&grid) as u32, schedule.threads());
+                let (blocks, threads) = (phase.blocks(&grid) as u32, tiling.threads());
                 plan.steps.push(Step { variant: variant.clone(), entry, blocks, threads, words: words.clone() });
             }
         }
 
-        for (finisher, effects, space) in self.finishers.iter().filter(|_| schedule.visit != Visit::Alone) {
-            let mut extra = vec![slots[effects[0]], points(&schedule, &grid, *space)];
-            extra.extend(space.map_or(Vec::new(), |space| self.walk_strides(&schedule, space, request.call.params)));
+        for (finisher, effects, space) in self.finishers.iter().filter(|_| tiling.visit != Visit::Alone) {
+            let mut extra = vec![slots[effects[0]], points(&tiling, &grid, *space)];
+            extra.extend(space.map_or(Vec::new(), |space| self.walk_strides(&tiling, space, request.call.params)));
             let params = [request.call.params, &extra].concat();
             let misalignments = [request.call.misalignments, &vec![0; effects.len()]].concat();
             let call = Call { params: &params, misalignments: &misalignments, ..request.call };
@@ -134,20 +134,20 @@ impl Planner {
         Ok(())
     }
 
-    fn variant(&self, backend: &Backend, schedule: &Schedule) -> Arc<Variant> {
+    fn variant(&self, backend: &Backend, tiling: &Tiling) -> Arc<Variant> {
         let mut variants = lock(&self.variants);
-        let variant = variants.entry(schedule.clone()).or_insert_with(|| {
-            let Schedule { tile, visit, across, walks, .. } = schedule;
-            tracing::debug!(name = self.subject.name, ?tile, ?visit, across, ?walks, "scheduled");
-            let code = Code::of(&self.subject, schedule);
+        let variant = variants.entry(tiling.clone()).or_insert_with(|| {
+            let Tiling { tile, visit, across, walks, .. } = tiling;
+            tracing::debug!(name = self.subject.name, ?tile, ?visit, across, ?walks, "tiled");
+            let code = Code::of(&self.subject, tiling);
             Arc::new(Variant { module: backend.module(code.source()), code })
         });
         variant.clone()
     }
 
     /// The stride of each axis of `space` in memory that is laid out in the order of its walk.
-    fn walk_strides(&self, schedule: &Schedule, space: usize, params: &[u64]) -> Vec<u64> {
-        let axes = &schedule.walks[space].axes;
+    fn walk_strides(&self, tiling: &Tiling, space: usize, params: &[u64]) -> Vec<u64> {
+        let axes = &tiling.walks[space].axes;
         let stride = |axis| {
             let inner = axes.iter().skip_while(|&&other| other != Axis::Inner { space, axis }).skip(1);
             inner.map(|&other| self.subject.kernel.extent(other).value(params) as u64).product()
@@ -157,6 +157,6 @@ impl Planner {
 }
 
 /// The elements in one slot of a fold.
-fn points(schedule: &Schedule, grid: &Grid, space: Option<usize>) -> u64 {
-    space.map_or(1, |space| grid.lengths[space] * u64::from(schedule.walks[space].width))
+fn points(tiling: &Tiling, grid: &Grid, space: Option<usize>) -> u64 {
+    space.map_or(1, |space| grid.lengths[space] * u64::from(tiling.walks[space].width))
 }

@@ -8,7 +8,7 @@ use cranelift_entity::SecondaryMap;
 use firesteel_ir::kernel::{Address, Op, Reg};
 
 use super::phase::{Point, Printer, put};
-use crate::schedule::{Spread, Visit};
+use crate::tiling::{Spread, Visit};
 
 /// A load whose address is known a row early, for one unit.
 pub(super) struct Early<'a> {
@@ -20,13 +20,13 @@ pub(super) struct Early<'a> {
 
 impl<'a> Printer<'a> {
     pub fn early_loads(&self, needed: &SecondaryMap<Reg, bool>) -> Vec<Early<'a>> {
-        let (kernel, schedule) = (self.kernel, self.schedule);
-        let Visit::Persistent { room, .. } = schedule.visit else { return Vec::new() };
+        let (kernel, tiling) = (self.kernel, self.tiling);
+        let Visit::Persistent { room, .. } = tiling.visit else { return Vec::new() };
         let mut loads = Vec::new();
         for (reg, inst) in kernel.insts.iter().filter(|&(reg, _)| needed[reg] && self.varies_by_row(reg)) {
             let Op::Load { address: address @ Address { indirect: None, .. }, mask: None } = &inst.op else { continue };
             let level = self.level(reg);
-            if level.is_none() || schedule.vectors.spread(reg) == Spread::Packed {
+            if level.is_none() || tiling.vectors.spread(reg) == Spread::Packed {
                 let in_registers = room || level.is_none();
                 loads.extend((0..self.units(level)).map(|unit| Early { reg, unit, address, in_registers }));
             }
@@ -50,7 +50,7 @@ impl<'a> Printer<'a> {
         }
         let is_stored = |load: &Early| self.kernel.stores().any(|(store, _)| store.buffer == load.address.buffer);
         // Every lane must have a value of the row before one of them overwrites it.
-        if self.schedule.tile.lanes > 1 && loads.iter().any(|load| self.level(load.reg).is_none() && is_stored(load)) {
+        if self.tiling.tile.lanes > 1 && loads.iter().any(|load| self.level(load.reg).is_none() && is_stored(load)) {
             self.barrier();
         }
         self.start_early(loads, "first + leap", total);
@@ -78,7 +78,7 @@ impl<'a> Printer<'a> {
         }
         put!(self, "if ({first} < {total}) {{");
         put!(self, "const count row = {first} + member < {total} ? {first} + member : {total} - 1;");
-        self.place(&self.schedule.outer, "row", self.schedule.row_width, 0);
+        self.place(&self.tiling.outer, "row", self.tiling.row_width, 0);
         for load in loads {
             let pointer = self.pointer(load.address, self.level(load.reg), Point { unit: load.unit, element: 0 });
             let statement = statement(self, load, &pointer);

@@ -6,7 +6,7 @@ use firesteel_ir::{DType, Reduction};
 use super::folds::Lanes;
 use super::phase::{Point, Printer, put};
 use super::{Word, expr};
-use crate::schedule::{ROWS_IN_SLOT, Visit, columns_of};
+use crate::tiling::{ROWS_IN_SLOT, Visit, columns_of};
 
 /// An effect that folds over rows.
 struct Fold<'a> {
@@ -34,20 +34,20 @@ impl<'a> Printer<'a> {
     }
 
     fn column_sums(&self, effect: usize, space: usize, unit: u32) -> Vec<String> {
-        (0..self.schedule.walks[space].width).map(|element| format!("column{effect}u{unit}_{element}")).collect()
+        (0..self.tiling.walks[space].width).map(|element| format!("column{effect}u{unit}_{element}")).collect()
     }
 
     pub fn open_folds(&mut self) {
         for Fold { effect, op, dtype, columns, .. } in self.folds() {
             let names = match columns {
                 None => vec![format!("total{effect}")],
-                Some(_) if !self.schedule.tile.held => Vec::new(),
+                Some(_) if !self.tiling.tile.held => Vec::new(),
                 Some(space) => {
                     (0..self.units(columns)).flat_map(|unit| self.column_sums(effect, space, unit)).collect()
                 }
             };
             // In order, a thread adds up all of its terms one after another.
-            let long_sum = self.schedule.visit == Visit::InOrder && (op, dtype) == (Reduction::Sum, DType::F32);
+            let long_sum = self.tiling.visit == Visit::InOrder && (op, dtype) == (Reduction::Sum, DType::F32);
             let c_type = expr::register_type(if long_sum { DType::F64 } else { dtype });
             for name in names {
                 put!(self, "{c_type} {name} = {};", expr::literal(op.identity(dtype)));
@@ -57,14 +57,14 @@ impl<'a> Printer<'a> {
 
     /// Each block leaves one total, or one set of columns.
     pub fn close_folds(&mut self) {
-        let schedule = self.schedule;
+        let tiling = self.tiling;
         for Fold { effect, address, op, dtype, columns } in self.folds() {
             let Some(space) = columns else {
-                let block = Lanes { stride: 1, count: schedule.threads() };
+                let block = Lanes { stride: 1, count: tiling.threads() };
                 let total = self
                     .fold_lanes(block, op, dtype, &[format!("({})total{effect}", expr::register_type(dtype))])
                     .remove(0);
-                if schedule.visit == Visit::Alone {
+                if tiling.visit == Visit::Alone {
                     let stored = self.kernel.buffers[address.buffer];
                     let rounded = expr::to_memory(stored, &format!("({})", expr::cast(dtype, stored, &total)));
                     let (buffer, offset) = (self.word(Word::Buffer(address.buffer)), self.int(address.offset));
@@ -76,10 +76,10 @@ impl<'a> Printer<'a> {
                 continue;
             };
             let (folds, length) = (self.word(Word::Folds(effect)), self.length(space));
-            let pack = expr::pack_type(dtype, schedule.walks[space].width);
+            let pack = expr::pack_type(dtype, tiling.walks[space].width);
             let slot = format!("({pack}*){folds} + (u64)tile * {length}");
-            let members = Lanes { stride: schedule.tile.lanes, count: schedule.tile.rows };
-            for unit in (0..self.units(columns)).filter(|_| schedule.tile.held) {
+            let members = Lanes { stride: tiling.tile.lanes, count: tiling.tile.rows };
+            for unit in (0..self.units(columns)).filter(|_| tiling.tile.held) {
                 let sums = self.column_sums(effect, space, unit);
                 self.fold_in_place(members, op, dtype, &sums);
                 let sums = sums.join(", ");
@@ -96,11 +96,11 @@ impl<'a> Printer<'a> {
             return;
         }
         put!(self, "if ({}) {{", self.acts(level, unit));
-        let points: Vec<Point> = (0..self.schedule.width(level)).map(|element| Point { unit, element }).collect();
+        let points: Vec<Point> = (0..self.tiling.width(level)).map(|element| Point { unit, element }).collect();
         for &effect in effects {
             match &self.kernel.effects[effect].action {
                 Action::Check { holds, witness, code } => self.check(*holds, *witness, *code, &points),
-                Action::Store { address, value, .. } if self.schedule.vectors.packed_stores[effect] => {
+                Action::Store { address, value, .. } if self.tiling.vectors.packed_stores[effect] => {
                     let pack = expr::pack_type(self.kernel.dtype(*value), points.len() as u32);
                     let members = self.packed(*value, unit, points.len() as u32).join(", ");
                     let pointer = self.pointer(address, level, points[0]);
@@ -120,7 +120,7 @@ impl<'a> Printer<'a> {
         for &at in points {
             let (pointer, value) = (self.pointer(address, level, at), self.value(value, at));
             let adds = write == (Write::Scatter { add: true });
-            if adds && self.schedule.visit == Visit::InOrder {
+            if adds && self.tiling.visit == Visit::InOrder {
                 let sum = expr::stored_sum(dtype, &expr::from_memory(dtype, &format!("*{pointer}")), &value);
                 put!(self, "*{pointer} = {};", expr::to_memory(dtype, &sum));
             } else if adds {
@@ -139,7 +139,7 @@ impl<'a> Printer<'a> {
                 let total = format!("total{effect}");
                 put!(self, "{total} = {};", expr::combine(op, dtype, &total, &expr::tree(op, dtype, &terms)));
             }
-            Some(space) if self.schedule.tile.held => {
+            Some(space) if self.tiling.tile.held => {
                 for (sum, term) in self.column_sums(effect, space, unit).iter().zip(&terms) {
                     put!(self, "{sum} = {};", expr::combine(op, dtype, sum, term));
                 }

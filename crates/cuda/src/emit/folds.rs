@@ -7,7 +7,7 @@ use firesteel_ir::{DType, Reduction};
 
 use super::phase::{Point, Printer, put};
 use super::{Word, expr};
-use crate::schedule::WARP;
+use crate::tiling::WARP;
 
 /// The most bytes that a thread puts in shared memory at once.
 const EXCHANGED_BYTES: usize = 32;
@@ -36,7 +36,7 @@ impl Printer<'_> {
 
     /// The variables of a reduction, one for each row of a unit. They accumulate, and then hold the result.
     pub fn sums(&self, reg: Reg) -> Vec<String> {
-        (0..self.schedule.row_width).map(|element| self.value(reg, Point { unit: 0, element })).collect()
+        (0..self.tiling.row_width).map(|element| self.value(reg, Point { unit: 0, element })).collect()
     }
 
     pub fn open_reductions(&mut self, regs: &[Reg]) {
@@ -68,7 +68,7 @@ impl Printer<'_> {
         row: u32,
         term: impl Fn(Point) -> String,
     ) -> String {
-        let elements = if self.schedule.across { row..row + 1 } else { 0..self.schedule.walks[space].width };
+        let elements = if self.tiling.across { row..row + 1 } else { 0..self.tiling.walks[space].width };
         let of_unit = |unit| {
             let terms: Vec<String> = elements.clone().map(|element| term(Point { unit, element })).collect();
             format!("(real{space}u{unit} ? {} : {})", expr::tree(op, dtype, &terms), expr::literal(op.identity(dtype)))
@@ -78,7 +78,7 @@ impl Printer<'_> {
 
     pub fn close_reductions(&mut self, regs: &[Reg]) {
         self.fold_over_row(regs);
-        for &reg in regs.iter().filter(|_| self.schedule.tile.split) {
+        for &reg in regs.iter().filter(|_| self.tiling.tile.split) {
             for (element, sum) in self.sums(reg).iter().enumerate() {
                 let partial = self.partial(reg, "chunk", element);
                 put!(self, "if (real_row && lane == 0) {partial} = {sum};");
@@ -89,7 +89,7 @@ impl Printer<'_> {
     /// Defines reductions that no pass of this phase makes: those of an earlier phase, or of an empty space.
     pub fn resume(&mut self, regs: &[Reg]) {
         self.open_reductions(regs);
-        let walked = |reg: &Reg| !self.schedule.walks[self.reduce(*reg).space].empty;
+        let walked = |reg: &Reg| !self.tiling.walks[self.reduce(*reg).space].empty;
         let (walked, empty): (Vec<Reg>, Vec<Reg>) = regs.iter().copied().partition(walked);
         for reg in empty {
             self.known[reg] = true;
@@ -98,7 +98,7 @@ impl Printer<'_> {
             return;
         }
         let chunks = self.word(Word::Chunks);
-        put!(self, "for (count other = lane; other < (count){chunks}; other += {}) {{", self.schedule.tile.lanes);
+        put!(self, "for (count other = lane; other < (count){chunks}; other += {}) {{", self.tiling.tile.lanes);
         for &reg in &walked {
             let Reduce { op, dtype, .. } = self.reduce(reg);
             for (element, sum) in self.sums(reg).iter().enumerate() {
@@ -112,12 +112,12 @@ impl Printer<'_> {
 
     fn partial(&mut self, reg: Reg, chunk: &str, element: usize) -> String {
         let (partials, chunks) = (self.word(Word::Partials(reg)), self.word(Word::Chunks));
-        format!("{partials}[(row * {chunks} + {chunk}) * {} + {element}]", self.schedule.row_width)
+        format!("{partials}[(row * {chunks} + {chunk}) * {} + {element}]", self.tiling.row_width)
     }
 
     fn fold_over_row(&mut self, regs: &[Reg]) {
-        let tile = &self.schedule.tile;
-        let lanes = Lanes { stride: if self.schedule.across { tile.rows } else { 1 }, count: tile.lanes };
+        let tile = &self.tiling.tile;
+        let lanes = Lanes { stride: if self.tiling.across { tile.rows } else { 1 }, count: tile.lanes };
         // Like reductions share a barrier.
         let mut alike = BTreeMap::<_, Vec<String>>::new();
         for &reg in regs {
@@ -140,7 +140,7 @@ impl Printer<'_> {
 
     /// Folds each of `values` over `lanes`, and returns the expressions for the results.
     pub fn fold_lanes(&mut self, lanes: Lanes, op: Reduction, dtype: DType, values: &[String]) -> Vec<String> {
-        let (Lanes { stride, count }, threads) = (lanes, self.schedule.threads());
+        let (Lanes { stride, count }, threads) = (lanes, self.tiling.threads());
         let slots = stride.max(WARP);
         let exchange = if stride * count > slots {
             let bytes = threads / slots * stride * (values.len() * dtype.bytes()) as u32;

@@ -1,4 +1,4 @@
-//! Prints a scheduled kernel as CUDA C.
+//! Prints a tiled kernel as CUDA C.
 //!
 //! Each phase becomes one entry point, which takes a single struct of 64-bit [`Word`]s. The code is straight-line and
 //! every thread runs all of it: a unit or row past the end repeats the last real one and has no effect, so barriers
@@ -17,7 +17,7 @@ use std::fmt::Write as _;
 use firesteel_ir::DType;
 use firesteel_ir::kernel::{Action, Analysis, Kernel, Reg, Write};
 
-use crate::schedule::{Schedule, Visit};
+use crate::tiling::{Tiling, Visit};
 use phase::{Body, Printer};
 
 /// The definitions that every [`Source`] builds on.
@@ -42,7 +42,7 @@ pub(crate) enum Word {
     /// A negative stride, hidden from the compiler. Given `i % n` as `i - q * n`, NVRTC 13.0 and 13.2 turn the address
     /// `q * n - i % n` of a reversed row into `-i` in some kernels.
     Backwards(i64),
-    /// The fields of a [`crate::schedule::Grid`].
+    /// The fields of a [`crate::tiling::Grid`].
     Rows,
     RowBlocks,
     Chunks,
@@ -118,14 +118,13 @@ impl Word {
 }
 
 impl Code {
-    pub fn of(subject: &Subject, schedule: &Schedule) -> Self {
+    pub fn of(subject: &Subject, tiling: &Tiling) -> Self {
         let mut words = Vec::new();
-        let phases = schedule.phases(&subject.kernel, &subject.analysis);
-        let bodies: Vec<Body> =
-            phases.iter().map(|phase| Printer::print(subject, schedule, phase, &mut words)).collect();
+        let phases = tiling.phases(&subject.kernel, &subject.analysis);
+        let bodies: Vec<Body> = phases.iter().map(|phase| Printer::print(subject, tiling, phase, &mut words)).collect();
 
         let declarations: Vec<String> = words.iter().map(|word| word.declaration(&subject.kernel)).collect();
-        let bits = if schedule.wide_index { 64 } else { 32 };
+        let bits = if tiling.wide_index { 64 } else { 32 };
         let mut definitions = format!("typedef i{bits} idx;\ntypedef u{bits} count;\nstruct Args {{");
         for declaration in declarations.iter().map(String::as_str).chain(words.is_empty().then_some("i64 unused")) {
             let _ = write!(definitions, " {};", declaration.replace(" __restrict__", ""));
@@ -136,8 +135,8 @@ impl Code {
             let _ = write!(definitions, "DEV void phase{index}(u32 block{parameters}) {{\n{text}}}\n");
         }
 
-        let threads = schedule.threads();
-        let bounds = match schedule.visit {
+        let threads = tiling.threads();
+        let bounds = match tiling.visit {
             Visit::Persistent { resident, .. } => format!("{threads}, {resident}"),
             _ => threads.to_string(),
         };

@@ -7,7 +7,7 @@ use firesteel_ir::kernel::{Axis, Int, Kernel, Op, Pass, Reg};
 
 use super::softmax::Softmax;
 use super::{Subject, Word};
-use crate::schedule::{Phase, Schedule, Visit, cone, roots};
+use crate::tiling::{Phase, Tiling, Visit, cone, roots};
 
 /// Appends a formatted line of code.
 macro_rules! put {
@@ -18,7 +18,7 @@ pub(super) use put;
 pub(super) struct Printer<'a> {
     pub subject: &'a Subject,
     pub kernel: &'a Kernel,
-    pub schedule: &'a Schedule,
+    pub tiling: &'a Tiling,
     pub phase: &'a Phase<'a>,
     words: &'a mut Vec<Word>,
     text: String,
@@ -49,12 +49,12 @@ pub(super) struct Point {
 }
 
 impl<'a> Printer<'a> {
-    pub fn print(subject: &'a Subject, schedule: &'a Schedule, phase: &'a Phase, words: &'a mut Vec<Word>) -> Body {
+    pub fn print(subject: &'a Subject, tiling: &'a Tiling, phase: &'a Phase, words: &'a mut Vec<Word>) -> Body {
         let (kernel, text, known) = (&subject.kernel, String::new(), SecondaryMap::new());
         let mut printer = Self {
             subject,
             kernel,
-            schedule,
+            tiling,
             phase,
             words,
             text,
@@ -102,16 +102,16 @@ impl<'a> Printer<'a> {
     }
 
     pub fn level(&self, reg: Reg) -> Option<usize> {
-        self.schedule.level(&self.subject.analysis, reg)
+        self.tiling.level(&self.subject.analysis, reg)
     }
 
     pub fn units(&self, level: Option<usize>) -> u32 {
-        level.filter(|_| !self.in_tail).map_or(1, |space| self.schedule.tile.units[space])
+        level.filter(|_| !self.in_tail).map_or(1, |space| self.tiling.tile.units[space])
     }
 
     /// The axis that the elements of a unit lie along.
     pub fn vector_axis(&self, level: Option<usize>) -> Option<Axis> {
-        let axes = if self.schedule.across { &self.schedule.outer } else { &self.schedule.walks[level?].axes };
+        let axes = if self.tiling.across { &self.tiling.outer } else { &self.tiling.walks[level?].axes };
         axes.last().copied()
     }
 
@@ -121,7 +121,7 @@ impl<'a> Printer<'a> {
             Axis::Row(axis) => format!("y{axis}"),
             Axis::Inner { space, axis } => format!("x{space}_{axis}"),
         };
-        if self.schedule.outer.contains(&axis) { name } else { format!("{name}u{unit}") }
+        if self.tiling.outer.contains(&axis) { name } else { format!("{name}u{unit}") }
     }
 
     /// Whether this thread acts for a unit, or for the row.
@@ -134,28 +134,28 @@ impl<'a> Printer<'a> {
 
     /// The units of a space. A literal lets the compiler drop the guards of a row that fills its lanes.
     pub fn length(&mut self, space: usize) -> String {
-        let walk = &self.schedule.walks[space];
+        let walk = &self.tiling.walks[space];
         let extents = walk.axes.iter().map(|&axis| match self.kernel.extent(axis) {
-            Int::Const(extent) if !self.schedule.outer.is_empty() => Some(extent),
+            Int::Const(extent) if !self.tiling.outer.is_empty() => Some(extent),
             _ => None,
         });
         match extents.product::<Option<i64>>() {
-            Some(points) => format!("(count){}", points / if self.schedule.across { 1 } else { walk.width.into() }),
+            Some(points) => format!("(count){}", points / if self.tiling.across { 1 } else { walk.width.into() }),
             None => format!("(count){}", self.word(Word::Length(space))),
         }
     }
 
     fn body(&mut self) {
-        let schedule = self.schedule;
-        let (rows, lanes) = (schedule.tile.rows, schedule.tile.lanes);
-        if schedule.across {
+        let tiling = self.tiling;
+        let (rows, lanes) = (tiling.tile.rows, tiling.tile.lanes);
+        if tiling.across {
             put!(self, "const u32 lane = threadIdx.x / {rows}, member = threadIdx.x % {rows};");
         } else {
             let member = if rows == 1 { "0".to_owned() } else { format!("threadIdx.x / {lanes}") };
             put!(self, "const u32 lane = threadIdx.x % {lanes}, member = {member};");
         }
         // Neighbouring blocks take neighbouring memory.
-        let place = match (self.phase.chunked, schedule.outer.is_empty(), schedule.across) {
+        let place = match (self.phase.chunked, tiling.outer.is_empty(), tiling.across) {
             (false, _, _) => "tile = block, chunk = 0".to_owned(),
             (true, true, _) => "tile = 0, chunk = block".to_owned(),
             (true, false, true) => {
@@ -170,16 +170,15 @@ impl<'a> Printer<'a> {
         let mut spaces: Vec<usize> = self.phase.passes.iter().filter_map(|pass| pass.space).collect();
         spaces.sort_unstable();
         spaces.dedup();
-        for &space in spaces.iter().filter(|_| schedule.tile.held) {
+        for &space in spaces.iter().filter(|_| tiling.tile.held) {
             self.place_units(space, &format!("chunk * {}", self.step(space)), true);
         }
         self.open_folds();
-        let total =
-            if schedule.outer.is_empty() { "1".to_owned() } else { format!("(count){}", self.word(Word::Rows)) };
+        let total = if tiling.outer.is_empty() { "1".to_owned() } else { format!("(count){}", self.word(Word::Rows)) };
         let needed = cone(self.kernel, self.phase.passes.iter().flat_map(|pass| roots(self.kernel, pass)));
         let early = self.early_loads(&needed);
         self.open_early(&early, &format!("tile * {rows}"), &total);
-        if matches!(schedule.visit, Visit::Persistent { .. } | Visit::InOrder) {
+        if matches!(tiling.visit, Visit::Persistent { .. } | Visit::InOrder) {
             let blocks = self.word(Word::RowBlocks);
             put!(self, "const count leap = (count){blocks} * {rows};");
             put!(self, "for (count first = tile * {rows}; first < {total}; first += leap) {{");
@@ -190,10 +189,10 @@ impl<'a> Printer<'a> {
         let real = if rows == 1 { "true".to_owned() } else { format!("first + member < {total}") };
         put!(self, "const bool real_row = {real};");
         put!(self, "const count row = real_row ? first + member : {total} - 1;");
-        self.place(&schedule.outer, "row", schedule.row_width, 0);
+        self.place(&tiling.outer, "row", tiling.row_width, 0);
         self.turn_early(&early, &total);
         self.row(&spaces, &needed);
-        if schedule.visit == Visit::InOrder {
+        if tiling.visit == Visit::InOrder {
             self.barrier();
         }
         put!(self, "}}");
@@ -206,16 +205,16 @@ impl<'a> Printer<'a> {
         let reductions = kernel.insts.keys().filter(|&reg| matches!(kernel.insts[reg].op, Op::Reduce { .. }));
         self.resume(&reductions.filter(|reg| needed[*reg] && !completed(reg)).collect::<Vec<_>>());
         self.settle_row(needed);
-        for &space in spaces.iter().filter(|_| self.schedule.tile.held) {
+        for &space in spaces.iter().filter(|_| self.tiling.tile.held) {
             self.load_streams(space, needed);
         }
         let mut passes = phase.passes.iter().peekable();
         while let Some(&pass) = passes.next() {
             let softmax =
-                passes.peek().filter(|_| !self.schedule.tile.held).and_then(|next| Softmax::find(kernel, pass, next));
+                passes.peek().filter(|_| !self.tiling.tile.held).and_then(|next| Softmax::find(kernel, pass, next));
             passes.next_if(|_| softmax.is_some());
             self.pass(pass, softmax);
-            if !self.schedule.tile.split {
+            if !self.tiling.tile.split {
                 self.settle_row(needed);
             }
         }
@@ -245,7 +244,7 @@ impl<'a> Printer<'a> {
             overwritten |= matches!(&self.kernel.insts[reg].op, Op::Load { address, .. }
                 if self.kernel.stores().any(|(store, _)| store.buffer == address.buffer));
         }
-        if overwritten && self.schedule.tile.lanes > 1 {
+        if overwritten && self.tiling.tile.lanes > 1 {
             self.barrier();
         }
     }
@@ -258,7 +257,7 @@ impl<'a> Printer<'a> {
     }
 
     pub fn varies_by_row(&self, reg: Reg) -> bool {
-        self.schedule.outer.iter().any(|&axis| self.subject.analysis.variation[reg].includes(axis))
+        self.tiling.outer.iter().any(|&axis| self.subject.analysis.variation[reg].includes(axis))
     }
 
     /// Computes `targets`, and what they need, for one unit after another.
@@ -279,7 +278,7 @@ impl<'a> Printer<'a> {
 
     /// The units that a row's lanes take in one step.
     fn step(&self, space: usize) -> u32 {
-        self.schedule.tile.lanes * self.schedule.tile.units[space]
+        self.tiling.tile.lanes * self.tiling.tile.units[space]
     }
 
     fn pass(&mut self, pass: &Pass, softmax: Option<Softmax>) {
@@ -288,11 +287,11 @@ impl<'a> Printer<'a> {
         };
         self.open_reductions(&pass.reductions);
         self.open_reductions(softmax.map(|softmax| softmax.sum).as_slice());
-        if self.schedule.tile.held {
+        if self.tiling.tile.held {
             self.take_step(pass, space, softmax);
         } else {
             // Whole steps need no guards. What is left of the walk goes a unit at a time.
-            let (step, length, lanes) = (self.step(space), self.length(space), self.schedule.tile.lanes);
+            let (step, length, lanes) = (self.step(space), self.length(space), self.tiling.tile.lanes);
             let chunks =
                 if self.phase.chunked { format!("(count){}", self.word(Word::Chunks)) } else { "1".to_owned() };
             let whole = format!("start + {step} <= {length}; start += {chunks} * {step}");
@@ -336,18 +335,18 @@ impl<'a> Printer<'a> {
     }
 
     fn place_units(&mut self, space: usize, start: &str, guarded: bool) {
-        let (schedule, length) = (self.schedule, self.length(space));
-        let walk = &schedule.walks[space];
+        let (tiling, length) = (self.tiling, self.length(space));
+        let walk = &tiling.walks[space];
         for unit in 0..self.units(Some(space)) {
             let (index, real) = (format!("i{space}u{unit}"), format!("real{space}u{unit}"));
-            let wanted = format!("{start} + lane + {}", unit * schedule.tile.lanes);
+            let wanted = format!("{start} + lane + {}", unit * tiling.tile.lanes);
             put!(
                 self,
                 "const bool {real} = {};",
                 if guarded { format!("{wanted} < {length}") } else { "true".to_owned() }
             );
             put!(self, "const count {index} = {real} ? {wanted} : {length} - 1;");
-            self.place(&walk.axes, &index, if schedule.across { 1 } else { walk.width }, unit);
+            self.place(&walk.axes, &index, if tiling.across { 1 } else { walk.width }, unit);
         }
     }
 

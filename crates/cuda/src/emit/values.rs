@@ -5,7 +5,7 @@ use firesteel_ir::{Binary, DType, ElementOp};
 
 use super::phase::{Point, Printer, put};
 use super::{Word, expr};
-use crate::schedule::{Hint, Spread, paired_operands};
+use crate::tiling::{Hint, Spread, paired_operands};
 
 impl Printer<'_> {
     pub fn variable(&self, reg: Reg, unit: u32) -> String {
@@ -15,7 +15,7 @@ impl Printer<'_> {
     /// The expression for `reg` at a point. A value of the row is the same for every unit.
     pub fn value(&self, reg: Reg, at: Point) -> String {
         let (variable, element) = (self.variable(reg, at.unit), at.element);
-        match self.schedule.vectors.spread(reg) {
+        match self.tiling.vectors.spread(reg) {
             Spread::Ramp if element > 0 => format!("({variable} + {element})"),
             Spread::Same | Spread::Ramp => variable,
             Spread::Packed => format!("({})", expr::unpack(self.kernel.dtype(reg), &variable, element)),
@@ -27,7 +27,7 @@ impl Printer<'_> {
     /// The bits of a bfloat16 at a point and at its neighbour, as one word.
     fn pair(&self, reg: Reg, at: Point) -> String {
         let (variable, pair) = (self.variable(reg, at.unit), at.element / 2);
-        let rounded = match (self.schedule.vectors.spread(reg), &self.kernel.insts[reg].op) {
+        let rounded = match (self.tiling.vectors.spread(reg), &self.kernel.insts[reg].op) {
             (Spread::Packed, _) => return format!("{variable}.at[{pair}]"),
             (Spread::Paired, _) => return format!("{variable}p{pair}"),
             // One instruction rounds and packs two floats.
@@ -43,11 +43,11 @@ impl Printer<'_> {
 
     /// Defines `regs` for two elements after two others, which keeps few of them alive at once.
     pub fn compute(&mut self, regs: &[Reg], level: Option<usize>, unit: u32) {
-        let width = self.schedule.width(level);
+        let width = self.tiling.width(level);
         for first in (0..width).step_by(2) {
             for &reg in regs {
                 let at = |element| Point { unit, element };
-                match self.schedule.vectors.spread(reg) {
+                match self.tiling.vectors.spread(reg) {
                     Spread::Apart => (first..width.min(first + 2)).for_each(|it| self.define(reg, level, at(it))),
                     Spread::Paired => self.define_pair(reg, at(first)),
                     _ if first == 0 => self.define(reg, level, at(0)),
@@ -70,15 +70,15 @@ impl Printer<'_> {
     }
 
     pub fn declared_type(&self, reg: Reg) -> String {
-        match self.schedule.vectors.spread(reg) {
-            Spread::Packed => expr::pack_type(self.kernel.dtype(reg), self.schedule.width(self.level(reg))),
+        match self.tiling.vectors.spread(reg) {
+            Spread::Packed => expr::pack_type(self.kernel.dtype(reg), self.tiling.width(self.level(reg))),
             _ => expr::register_type(self.kernel.dtype(reg)).to_owned(),
         }
     }
 
     /// What the load `reg` finds at `pointer`.
     pub fn loaded(&self, reg: Reg, pointer: &str) -> String {
-        match self.schedule.vectors.spread(reg) {
+        match self.tiling.vectors.spread(reg) {
             Spread::Packed => format!("load_pack((const {}*){pointer})", self.declared_type(reg)),
             _ => expr::from_memory(self.kernel.dtype(reg), &format!("*{pointer}")),
         }
@@ -86,7 +86,7 @@ impl Printer<'_> {
 
     fn define(&mut self, reg: Reg, level: Option<usize>, at: Point) {
         let (inst, declared) = (&self.kernel.insts[reg], self.declared_type(reg));
-        let is_pack = self.schedule.vectors.spread(reg) == Spread::Packed;
+        let is_pack = self.tiling.vectors.spread(reg) == Spread::Packed;
         let name = if is_pack { self.variable(reg, at.unit) } else { self.value(reg, at) };
         let value = match &inst.op {
             Op::Const(element) => expr::literal(*element),
@@ -103,11 +103,11 @@ impl Printer<'_> {
             }
             Op::Reduce { .. } => unreachable!("a reduction is defined by its pass"),
         };
-        match self.schedule.vectors.hint(reg) {
+        match self.tiling.vectors.hint(reg) {
             None => put!(self, "const {declared} {name} = {value};"),
             Some(Hint::Value(value)) => put!(self, "const {declared} {name} = {value}ll;"),
             Some(Hint::Aligned) => {
-                put!(self, "const {declared} {name} = ({value}) & -{}ll;", self.schedule.width(level))
+                put!(self, "const {declared} {name} = ({value}) & -{}ll;", self.tiling.width(level))
             }
         }
     }

@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use super::{Cache, Nvrtc, functions};
+use super::library::functions;
+use super::{Cache, Nvrtc};
 use crate::{Device, Error, Function, Source, Stream};
 
 const MULTIPROCESSOR_COUNT: c_int = 16;

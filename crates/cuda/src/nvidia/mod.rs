@@ -2,30 +2,9 @@
 
 mod cache;
 mod driver;
+mod library;
 mod nvrtc;
 
 pub use cache::Cache;
 pub use driver::{Gpu, is_in_green_context};
 pub use nvrtc::Nvrtc;
-
-/// Declares a struct of C functions that return a status, and a constructor that finds them in a library.
-macro_rules! functions {
-    ($table:ident { $($name:ident = $symbol:literal ($($parameter:ty),*);)+ }) => {
-        struct $table {
-            $($name: unsafe extern "C" fn($($parameter),*) -> std::ffi::c_int,)+
-            _library: libloading::Library,
-        }
-
-        impl $table {
-            fn open(path: &std::ffi::OsStr) -> Result<Self, libloading::Error> {
-                // SAFETY: NVIDIA's libraries are safe to initialize, each type is the one that its header declares,
-                // and the library lives as long as the pointers.
-                unsafe {
-                    let library = libloading::Library::new(path)?;
-                    Ok(Self { $($name: *library.get(concat!($symbol, "\0").as_bytes())?,)+ _library: library })
-                }
-            }
-        }
-    };
-}
-use functions;

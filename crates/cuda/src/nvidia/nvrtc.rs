@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::PathBuf;
 use std::ptr::{null, null_mut};
 
-use super::functions;
+use super::library::functions;
 use crate::{Error, PRELUDE, Source};
 
 /// Division and square roots are IEEE by default. Contraction would round a multiply and an add unlike eager.

@@ -1,31 +1,16 @@
-//! How a kernel is laid over the threads of a GPU.
-//!
-//! A block is a tile of `rows` × `lanes` threads. The lanes of one row share the walk over each space: in one *step*,
-//! each lane takes a few *units*, and a unit is a few neighbouring points that move as one vector. A space that is
-//! *held* takes a single step, so its values stay in registers from pass to pass. A *split* row is cut into chunks
-//! that go to different blocks; each pass is then a launch of its own, which folds the partial results of the last.
-//!
-//! A kernel that reduces no row has no real rows, so its axes are dealt out freely: all to the walk if it is plainly
-//! pointwise, or one to the rows if that makes a transposing tile.
-//!
-//! A [`Schedule`] is all that the source code depends on. A [`Grid`] is what may change without compiling again.
-
-mod choose;
-mod spread;
-mod tile;
+//! What a tiling says, and the facts about a kernel that both choosing and printing one need.
 
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::kernel::{Action, Analysis, Axis, Kernel, Op, Pass, Reg, Write};
 
-pub(crate) use choose::choose;
-pub(crate) use spread::{Hint, Spread, Vectors, paired_operands};
+use super::spread::Vectors;
 
 pub(crate) const WARP: u32 = 32;
 /// The rows that add to one set of partial columns when they are taken in order.
 pub(crate) const ROWS_IN_SLOT: u64 = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Schedule {
+pub(crate) struct Tiling {
     /// The axes that tell one row from another, outermost first.
     pub outer: Vec<Axis>,
     /// One for each space.
@@ -85,7 +70,7 @@ pub(crate) struct Grid {
     pub lengths: Vec<u64>,
 }
 
-/// The facts of a launch that a schedule may depend on.
+/// The facts of a launch that a tiling may depend on.
 #[derive(Clone, Copy)]
 pub(crate) struct Call<'a> {
     pub params: &'a [u64],
@@ -102,7 +87,7 @@ pub(crate) struct Phase<'a> {
     pub chunked: bool,
 }
 
-impl Schedule {
+impl Tiling {
     pub fn threads(&self) -> u32 {
         self.tile.rows * self.tile.lanes
     }
@@ -152,7 +137,7 @@ impl Phase<'_> {
     }
 }
 
-fn level(walks: &[Walk], analysis: &Analysis, reg: Reg) -> Option<usize> {
+pub(super) fn level(walks: &[Walk], analysis: &Analysis, reg: Reg) -> Option<usize> {
     let variation = analysis.variation[reg];
     variation.space.or_else(|| walks.iter().position(|walk| walk.axes.iter().any(|&axis| variation.includes(axis))))
 }

@@ -1,10 +1,10 @@
-//! Picks the schedule for one launch: which way the threads run through memory, and how wide a unit is.
+//! Picks the tiling for one launch: which way the threads run through memory, and how wide a unit is.
 
 use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Kernel, Op, Reg, Write};
 
+use super::model::{Call, Grid, Tiling, Visit, Walk, columns_of, cone, in_place, level, roots};
 use super::spread::Survey;
 use super::tile::Problem;
-use super::{Call, Grid, Schedule, Visit, Walk, columns_of, cone, in_place, level, roots};
 use crate::Error;
 
 /// Below this many points a multiprocessor, a kernel is all latency: the narrowest code is as fast and compiles soonest.
@@ -36,7 +36,7 @@ struct Chooser<'a> {
     call: Call<'a>,
 }
 
-pub(crate) fn choose(kernel: &Kernel, analysis: &Analysis, call: Call) -> Result<(Schedule, Grid), Error> {
+pub(crate) fn choose(kernel: &Kernel, analysis: &Analysis, call: Call) -> Result<(Tiling, Grid), Error> {
     let chooser = Chooser { kernel, analysis, call };
     let (style, outer, axes) = chooser.arrange();
     let mut walks: Vec<Walk> =
@@ -92,8 +92,8 @@ pub(crate) fn choose(kernel: &Kernel, analysis: &Analysis, call: Call) -> Result
     }
     let reach = chooser.accesses().map(|(address, _)| chooser.reach(address)).max().unwrap_or(0);
     let wide_index = reach.max(points).max(chooser.points(&outer)) > NARROW_INDEX_LIMIT;
-    let schedule = Schedule { outer, walks, tile, across, row_width, visit, vectors, wide_index };
-    Ok((schedule, Grid { rows, row_blocks, chunks, lengths }))
+    let tiling = Tiling { outer, walks, tile, across, row_width, visit, vectors, wide_index };
+    Ok((tiling, Grid { rows, row_blocks, chunks, lengths }))
 }
 
 impl Chooser<'_> {

@@ -4,7 +4,7 @@ use cranelift_entity::{EntityRef, SecondaryMap};
 use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Kernel, Op, Reg, Write};
 use firesteel_ir::{Binary, Compare, DType, ElementOp};
 
-use super::{Call, Walk, level};
+use super::model::{Call, Walk, level};
 
 /// The widest access that a thread can make.
 const VECTOR_BYTES: u32 = 16;

@@ -1,7 +1,7 @@
 //! Sizes the tile of threads, so that enough loads are in flight and what a row holds fits in registers.
 
 use super::choose::Style;
-use super::{Tile, Visit, WARP};
+use super::model::{Tile, Visit, WARP};
 
 const BLOCK: u32 = 256;
 const LARGEST_BLOCK: u32 = 1024;

@@ -1,0 +1,46 @@
+//! Compiles ahead of their first launch the modules that a program's kernels will most likely need.
+
+use std::sync::Arc;
+
+use firesteel_ir::kernel::{Int, Kernel};
+
+use crate::backend::{Backend, Job};
+use crate::launch::Compiled;
+use crate::plan::Step;
+use crate::{Error, chain};
+
+impl Backend {
+    /// Compiles `jobs` in parallel, for aligned buffers and the sizes that their hints suggest. A launch that needs
+    /// another tiling compiles it then. Each of `series` lists jobs that [`crate::Launch::run_in_turn`] will get,
+    /// or one job that will run in another way.
+    pub fn compile(self: &Arc<Self>, jobs: Vec<Job>, series: &[Vec<usize>]) -> Result<Vec<Compiled>, Error> {
+        let compiled: Vec<Compiled> = jobs.into_iter().map(|job| self.defer(job)).collect();
+        let plan = |it: &Compiled| it.plan(&vec![0; it.kernel().buffers.len()], &hinted_params(it.kernel()), false);
+        let plans = compiled.iter().map(plan).collect::<Result<Vec<_>, _>>()?;
+        let mut modules = Vec::new();
+        for jobs in series {
+            let steps: Vec<&Step> = jobs.iter().flat_map(|&job| &plans[job].steps).collect();
+            modules.extend(chain::split(&steps).map(|part| self.module_for(part)));
+        }
+        self.load(&modules)?;
+        Ok(compiled)
+    }
+
+    /// A kernel that compiles when it is first launched.
+    pub fn defer(self: &Arc<Self>, job: Job) -> Compiled {
+        Compiled::new(self.clone(), job)
+    }
+}
+
+/// Parameters with no hint get a multiple of every vector width, as sizes most often are.
+fn hinted_params(kernel: &Kernel) -> Vec<u64> {
+    let mut params = vec![64; kernel.params.len()];
+    let addresses = kernel.loads().chain(kernel.stores().map(|(store, _)| store));
+    let terms = addresses.flat_map(|address| address.strides.iter().map(|(_, stride)| stride).chain([&address.offset]));
+    for int in kernel.rows.iter().chain(kernel.spaces.iter().flatten()).chain(terms) {
+        if let Int::Param { index, hint } = *int {
+            params[index] = hint as u64;
+        }
+    }
+    params
+}
