@@ -1,4 +1,4 @@
-//! Matrix products, attention, convolution and recurrent layers for the CPU, written once for every vector width.
+//! Matrix products, attention, convolution, recurrent layers and scans for the CPU, written once for every vector width.
 //!
 //! Each element of a product is summed in one order, whatever the threads do, and the same number of threads gives
 //! the same bits of anything else. This crate knows no graph and no tensor library. Any routine may be refused
@@ -7,11 +7,13 @@
 mod abridged;
 mod attention;
 pub mod convolution;
+mod epilogue;
 mod formula;
 mod halves;
 mod pace;
 mod product;
 pub mod recurrent;
+mod scan;
 mod tiling;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -20,10 +22,12 @@ use std::ops::{Add, Mul};
 
 pub use abridged::Abridged;
 pub use attention::{Attender, Attention, Form, Gradients, Heads};
+pub use epilogue::{BoundEpilogue, Epilogue};
 use firesteel_cpu::Isa;
 use firesteel_ir::DType;
 pub use halves::HalfMultiplier;
 pub use product::{Finish, Multiplier};
+pub use scan::Scan;
 pub use tiling::Rectangle;
 
 /// A batch of matrices in memory. Strides count elements, and may be 0.

@@ -133,7 +133,8 @@ impl Driver<'_> {
     }
 
     pub fn schedule(&self, primitives: &prim::Graph, donated: &[usize]) -> Result<Program, Error> {
-        let program = self.timed("schedule", || firesteel_schedule::schedule_donating(primitives, donated))?;
+        let program =
+            self.timed("schedule", || firesteel_schedule::schedule_donating(primitives, donated, &self.target))?;
         self.pass_on("program", program)
     }
 

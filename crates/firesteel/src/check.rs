@@ -69,9 +69,10 @@ pub fn check_call(op: OpId, args: &[Arg<TensorType>], loc: &SourceLoc) -> Result
 
     let primitives = firesteel_ops::lower(&graph).map_err(Error::compiling)?;
     for node in primitives.nodes.values() {
-        match &node.prim {
-            Prim::Call(call) if !PRODUCTS.contains(&call.op) => return Err(Error::needs_pytorch(call.op, loc)),
-            Prim::Call(call) if call.args.iter().skip(3).any(|arg| !matches!(arg, Arg::Scalar(_) | Arg::None)) => {
+        match node.prim.call() {
+            _ if matches!(&node.prim, Prim::Structured(it) if crate::host::is_ours_everywhere(it)) => {}
+            Some(call) if !PRODUCTS.contains(&call.op) => return Err(Error::needs_pytorch(call.op, loc)),
+            Some(call) if call.args.iter().skip(3).any(|arg| !matches!(arg, Arg::Scalar(_) | Arg::None)) => {
                 return Err(refusal());
             }
             _ => check_type(&node.ty, loc)?,

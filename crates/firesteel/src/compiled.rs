@@ -16,7 +16,7 @@ use firesteel_target::Target;
 use rustc_hash::FxHashMap;
 
 use crate::error::{Error, Result, guarded};
-use crate::host::{Operator, Threads};
+use crate::host::{Operator, Threads, is_ours_everywhere};
 use crate::record::Recorder;
 use crate::replay::Replay;
 use crate::{Input, Tensor};
@@ -201,7 +201,12 @@ impl Code {
             firesteel_driver::compile(&trace, &options, &target).map_err(Error::compiling)?;
         // A derivative may call the library. What runs must not depend on which routines this processor has.
         for step in &code.forward.steps {
-            if let Step::Call(call) = step
+            let call = match step {
+                Step::Routine(routine) if !is_ours_everywhere(&routine.structured) => Some(&routine.structured.call),
+                Step::Call(call) => Some(call),
+                _ => None,
+            };
+            if let Some(call) = call
                 && Operator::of(call).is_none()
             {
                 return Err(Error::needs_pytorch(call.op, &call.loc));

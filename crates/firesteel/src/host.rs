@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use firesteel_cpu::ThreadPool;
+use firesteel_ir::structured::{Operation, Structured};
 use firesteel_ir::{Arg, Bindings, Call, DType, Scalar, SourceLoc, aten};
 use firesteel_runtime::plain::{Library, Tensor};
 use firesteel_runtime::{Resolved, RunError};
@@ -52,6 +53,11 @@ impl ThreadPool for Threads {
             claims().for_each(task);
         });
     }
+}
+
+/// Whether every processor has a routine for it.
+pub fn is_ours_everywhere<T>(structured: &Structured<T>) -> bool {
+    matches!(structured.op, Operation::Scan(_))
 }
 
 /// A library call that runs here.

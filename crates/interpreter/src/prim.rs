@@ -5,7 +5,7 @@ use firesteel_ir::prim::{Coord, Graph, Node, Prim, Value};
 use firesteel_ir::{Atom, Binary, Bindings, BrokenIr, Call, DType, Effect, Element, TensorType, ensure};
 
 use crate::kernel::Fold;
-use crate::{Library, RunError, Tensor, evaluate_sizes, indices, matrix_products};
+use crate::{Library, RunError, Tensor, evaluate_sizes, indices, matrix_products, structured};
 
 /// The bits of an undefined element: odd enough to show in a result that depends on it.
 const UNDEFINED: u64 = 0x5b5b_5b5b_5b5b_5b01;
@@ -63,8 +63,8 @@ pub fn interpret_in_place(
                 tensor
             }
             _ if !live.contains(value) => nothing(),
-            (Prim::Call(call), _) => {
-                for (&result, tensor) in call.tensor_results().zip(machine.call(call, library)?) {
+            (prim, _) if let Some(call) = prim.call() => {
+                for (&result, tensor) in call.tensor_results().zip(machine.call(graph, prim, call, library)?) {
                     bind_sizes(graph.ty(result), &tensor, machine.bindings);
                     given[result] = Some(tensor);
                 }
@@ -99,8 +99,7 @@ fn live_values(graph: &Graph) -> EntitySet<Value> {
     }
     live.extend(graph.commits.iter().filter_map(|(_, commit)| commit.contents));
     for (value, Node { prim, .. }) in graph.nodes.iter().rev() {
-        let acts =
-            matches!(prim, Prim::Check { .. }) || matches!(prim, Prim::Call(call) if call.effect != Effect::Pure);
+        let acts = matches!(prim, Prim::Check { .. }) || prim.call().is_some_and(|call| call.effect != Effect::Pure);
         if acts || live.contains(value) {
             prim.operands().into_iter().chain([value]).for_each(|needed| _ = live.insert(needed));
         }
@@ -114,18 +113,28 @@ struct Machine<'a> {
 }
 
 impl Machine<'_> {
-    fn call(&mut self, call: &Call<Value>, library: &mut Library) -> Result<Vec<Tensor>, RunError> {
+    fn call(
+        &mut self,
+        graph: &Graph,
+        prim: &Prim,
+        call: &Call<Value>,
+        library: &mut Library,
+    ) -> Result<Vec<Tensor>, RunError> {
         let placeholder = nothing();
         let results = call.results.iter().map(|result| result.map(|_| &placeholder)).collect();
-        let call = Call { results, ..call.with_operands(|&operand| &self.values[operand]) };
-        crate::control::call(&call, self.bindings, library)
+        let given = Call { results, ..call.with_operands(|&operand| &self.values[operand]) };
+        let Prim::Structured(structured) = prim else { return crate::control::call(&given, self.bindings, library) };
+        let types: Vec<_> = call.results.iter().map(|result| result.map(|&value| graph.ty(value).clone())).collect();
+        structured::evaluate(&structured.op, &given, &types, self.bindings, library)
     }
 
     fn compute(&self, value: Value, node: &Node) -> Result<Tensor, RunError> {
         let (dtype, sizes) = (node.ty.dtype, evaluate_sizes(&node.ty.sizes, self.bindings)?);
         let each = |element: &dyn Fn(&[i64]) -> Result<Element, RunError>| Tensor::try_from_fn(dtype, &sizes, element);
         let tensor = match &node.prim {
-            Prim::Input | Prim::Call(_) | Prim::Result(_) => Err(BrokenIr(format!("nothing gives {value}")))?,
+            Prim::Input | Prim::Call(_) | Prim::Structured(_) | Prim::Result(_) => {
+                Err(BrokenIr(format!("nothing gives {value}")))?
+            }
             Prim::Const(element) => each(&|_| Ok(*element))?,
             Prim::Undefined => each(&|_| Ok(Element::from_bits(dtype, UNDEFINED).cast(dtype)))?,
             Prim::Scalar(scalar) => each(&|_| Ok(scalar.evaluate(self.bindings)?))?,

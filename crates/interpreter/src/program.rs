@@ -7,7 +7,7 @@ use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, Stream, View};
 use firesteel_ir::{Bindings, BrokenIr, Call, DType, Element, ensure};
 
 use crate::prim::Results;
-use crate::{Library, RunError, Tensor, evaluate_sizes, indices, kernel};
+use crate::{Library, RunError, Tensor, evaluate_sizes, indices, kernel, structured};
 
 const POISON: u8 = 0x7b;
 
@@ -74,6 +74,15 @@ impl<'a> Machine<'a> {
                 self.places.remove(buffer);
             }
             Step::Launch(launch) => self.launch(launch)?,
+            Step::Routine(routine) => {
+                let (op, call) = (&routine.structured.op, &routine.structured.call);
+                let type_of = |view: &View| view.type_in(&self.program.buffers[view.buffer]);
+                let types: Vec<_> = call.results.iter().map(|result| result.map(type_of)).collect();
+                let results =
+                    self.apply(call, &mut |call, bindings| structured::evaluate(op, call, &types, bindings, library))?;
+                call.tensor_results().zip(&results).try_for_each(|(view, tensor)| self.write(view, tensor))?;
+                routine.epilogue.iter().try_for_each(|launch| self.launch(launch))?;
+            }
             Step::Call(call) => {
                 self.call(call, library)?.iter().try_for_each(|(view, tensor)| self.write(view, tensor))?;
             }
@@ -167,15 +176,19 @@ impl<'a> Machine<'a> {
         Err(RunError::Raised { kind: failure.kind, message })
     }
 
-    /// Gives what the call writes, and where.
-    fn call(&mut self, call: &'a Call<View>, library: &mut Library) -> Result<Vec<(&'a View, Tensor)>, RunError> {
+    fn apply(&mut self, call: &Call<View>, library: &mut Library) -> Result<Vec<Tensor>, RunError> {
         let views = call.operands();
         let operands = views.iter().map(|view| self.read(view)).collect::<Result<Vec<_>, _>>()?;
         let mut operands = operands.iter();
         let mut given = call.with_operands(|_| operands.next().expect("one for each view"));
         let placeholder = Tensor::from_f64(DType::Bool, &[0], &[]);
         given.results = call.results.iter().map(|result| result.map(|_| &placeholder)).collect();
-        let results = crate::control::call(&given, self.bindings, library)?;
+        crate::control::call(&given, self.bindings, library)
+    }
+
+    /// Gives what the call writes, and where.
+    fn call(&mut self, call: &'a Call<View>, library: &mut Library) -> Result<Vec<(&'a View, Tensor)>, RunError> {
+        let (views, results) = (call.operands(), self.apply(call, library)?);
         for result in call.tensor_results() {
             self.allocate(result.buffer)?;
         }

@@ -1,5 +1,6 @@
 //! An operator's entry in the table, and the methods that the families write one with.
 
+use firesteel_ir::structured::Operation;
 use firesteel_ir::{OpId, TensorType};
 use rustc_hash::FxHashMap;
 
@@ -12,11 +13,16 @@ use crate::var::Var;
 
 type Lowering = dyn for<'a> Fn(&Site<'a>) -> Option<Slots<Expr<'a>>> + Send + Sync;
 type TypeRule = dyn Fn(&Args<&TensorType>) -> Option<Slots<TensorType>> + Send + Sync;
+type StructureRule = dyn Fn(&Args<&TensorType>) -> Option<Operation> + Send + Sync;
 type GradientRule = dyn for<'a> Fn(&Backward<'a>) -> Option<Slots<Var<'a>>> + Send + Sync;
 
 #[derive(Default)]
 pub(crate) struct Operator {
     pub lowering: Option<Box<Lowering>>,
+    /// Asked where the lowering declines.
+    pub structure: Option<Box<StructureRule>>,
+    /// Eager begins by converting its first operand to the dtype of its result.
+    pub converts_operand: bool,
     /// Asked before the lowering is. If it answers, the call cannot fail.
     pub types: Option<Box<TypeRule>>,
     /// Each rule with the positions of the arguments that it differentiates.
@@ -56,6 +62,11 @@ pub(crate) struct Table {
 }
 
 impl Table {
+    /// The entry that `op` was just given.
+    pub fn entry(&mut self, op: OpId) -> &mut Operator {
+        &mut self.operators[self.by_id[&op]]
+    }
+
     /// Adds one entry, for one operator or for several that have the same rules.
     pub fn op(&mut self, ops: impl AsRef<[OpId]>) -> &mut Operator {
         for &op in ops.as_ref() {
@@ -103,6 +114,19 @@ impl Operator {
         rule: impl for<'a> Fn(&Site<'a>) -> Option<Slots<Expr<'a>>> + Send + Sync + 'static,
     ) -> &mut Self {
         self.lowering = Some(Box::new(rule));
+        self
+    }
+
+    pub fn structure(
+        &mut self,
+        rule: impl Fn(&Args<&TensorType>) -> Option<Operation> + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.structure = Some(Box::new(rule));
+        self
+    }
+
+    pub fn converts_operand(&mut self) -> &mut Self {
+        self.converts_operand = true;
         self
     }
 

@@ -1,4 +1,4 @@
-//! Lowers a pure graph to primitives: each node by its rule, or else as a library call.
+//! Lowers a pure graph to primitives: each node by its rule, or else as a structured primitive or a library call.
 
 use std::cell::RefCell;
 
@@ -15,6 +15,7 @@ use crate::control::{copy_by_library, lower_control};
 use crate::entry::Kind;
 use crate::expr::Expr;
 use crate::site::{Known, Site};
+use crate::structure::describe_calls;
 use crate::table::{copying_form, find};
 
 /// A node that no rule of the table has lowered.
@@ -81,7 +82,10 @@ pub fn lower_with(
     }
     let outputs = graph.outputs.iter().map(|&output| get(&lowered, output)).collect::<Result<_, _>>()?;
     let overwrites = graph.overwrites.iter().map(|&(input, value)| Ok((input, get(&lowered, value)?)));
-    Ok(prim::Graph { commits, ..builder.finish(outputs, overwrites.collect::<Result<_, BrokenIr>>()?) })
+    let mut primitives =
+        prim::Graph { commits, ..builder.finish(outputs, overwrites.collect::<Result<_, BrokenIr>>()?) };
+    describe_calls(&mut primitives);
+    Ok(primitives)
 }
 
 fn is_wait(op: OpId) -> bool {
@@ -106,6 +110,13 @@ fn elided_wait(builder: &mut Builder, call: &Call<Value>, results: &[Outcome<Ten
 fn library_call(builder: &mut Builder, mut call: Call<Value>, results: &[Outcome<TensorType>]) -> Slots<Value> {
     if call.op.is_collective() && !is_wait(call.op) {
         call.effect = Effect::Async;
+    }
+    // On the CPU the conversion is ours, so that it fuses and a routine sees one dtype.
+    if find(call.op).is_some_and(|operator| operator.converts_operand)
+        && let ([Arg::Tensor(operand), ..], [Outcome::Tensor(ty)]) = (&mut call.args[..], results)
+        && [builder.ty(*operand), ty].iter().all(|ty| ty.is_native() && ty.device == Device::Cpu)
+    {
+        *operand = builder.cast(*operand, ty.dtype);
     }
     let copying = copying_form(call.op);
     call.op = copying.unwrap_or(call.op);

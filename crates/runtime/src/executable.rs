@@ -6,15 +6,16 @@ use cranelift_entity::PrimaryMap;
 use firesteel_ir::kernel::{Int, Kernel};
 use firesteel_ir::program::{Batch, Buffer, Launch, Param, Program, Step, Stream, View};
 use firesteel_ir::{
-    Bindings, Call, CompileError, Control, DType, Device, Outcome, Size, SourceLoc, Symbol, TensorType, WriteThrough,
+    Bindings, Call, CompileError, Control, DType, Device, Outcome, Size, SourceLoc, Stamp, Symbol, TensorType,
+    WriteThrough,
 };
 use firesteel_target::Target;
 
 use crate::control::{Bodies, Transfer};
 use crate::cuda::CudaCall;
-use crate::frame::{Frame, Stamps};
+use crate::frame::Frame;
 use crate::kernels::Kernels;
-use crate::routines::{Routine, fuse_epilogues};
+use crate::routines::Routine;
 use crate::shape::Shape;
 use crate::usage::{self, Usage};
 use crate::{Host, Resolved};
@@ -26,7 +27,8 @@ pub struct Executable<O> {
     pub(crate) kernels: Kernels,
     pub(crate) actions: Vec<Action<O>>,
     pub(crate) outputs: Vec<Place>,
-    pub(crate) stamps: Stamps,
+    /// As in the program: actions and steps have the same positions.
+    pub(crate) stamps: Vec<(usize, Buffer, Stamp)>,
     /// The bytes of the arena, if any buffer is in it.
     pub(crate) arena: Option<Size>,
 }
@@ -117,10 +119,7 @@ impl<O> Executable<O> {
         resolve: &mut Resolver<'_, O, E>,
     ) -> Result<Self, E> {
         let mut bodies = Bodies::new();
-        let routine =
-            |step: &Step| if let Step::Call(call) = step { Routine::of(call, &program, target) } else { None };
-        let routines: Vec<_> = program.steps.iter().map(routine).collect();
-        let usage = usage::analyze(&program, &routines);
+        let usage = usage::analyze(&program);
         let declare = |(buffer, ty): (Buffer, &TensorType)| Declared {
             dtype: ty.dtype,
             device: ty.device,
@@ -128,7 +127,7 @@ impl<O> Executable<O> {
             usage: usage[buffer],
             offset: program.arena.offsets.get(&buffer).cloned(),
         };
-        let load_step = |((step, cuda), routine): ((&Step, Option<CudaCall>), Option<Routine>)| -> Result<_, E> {
+        let load_step = |(step, cuda): (&Step, Option<CudaCall>)| -> Result<_, E> {
             Ok(match *step {
                 Step::Allocate(buffer) => Action::Allocate(buffer),
                 Step::Release(buffer) => Action::Release(buffer),
@@ -145,7 +144,9 @@ impl<O> Executable<O> {
                 Step::Launch(ref launch) => {
                     Action::Launch(Box::new(KernelCall::new(launch, &program.kernels[launch.kernel], cuda)))
                 }
-                Step::Call(_) if let Some(routine) = routine => Action::Routine(Box::new(routine)),
+                Step::Routine(ref routine) => {
+                    Action::Routine(Box::new(Routine::link(routine, &program, target.cpu.isa)?))
+                }
                 Step::Call(ref call) if let Some(control) = Control::of(call) => {
                     let transfer = bodies.transfer(control, |body| Self::link(body, target, resolve))?;
                     Action::Call(Box::new(LibraryCall::new(call, Callee::Regions(transfer))))
@@ -159,18 +160,15 @@ impl<O> Executable<O> {
                 },
             })
         };
-        let steps = program.steps.iter().zip(CudaCall::load_all(&program)?).zip(routines);
-        let actions = fuse_epilogues(steps.map(load_step).collect::<Result<_, E>>()?, &program, target.cpu.isa);
-        // An epilogue moves allocations, which the arena's proof knows nothing of.
-        let is_moved = actions.iter().any(|action| matches!(action, Action::Routine(it) if it.epilogue.is_some()));
+        let steps = program.steps.iter().zip(CudaCall::load_all(&program)?);
         Ok(Self {
-            actions,
-            arena: (!program.arena.offsets.is_empty() && !is_moved).then(|| program.arena.bytes.clone()),
-            stamps: Stamps::of(&program),
+            actions: steps.map(load_step).collect::<Result<_, E>>()?,
+            arena: (!program.arena.offsets.is_empty()).then(|| program.arena.bytes.clone()),
             kernels: Kernels::compile(&program, target.cpu.isa)?,
             buffers: program.buffers.iter().map(declare).collect(),
             outputs: program.outputs.iter().map(Place::new).collect(),
             inputs: program.inputs,
+            stamps: program.stamps,
         })
     }
 
@@ -204,7 +202,7 @@ impl<O> Action<O> {
 }
 
 impl KernelCall {
-    fn new(launch: &Launch, kernel: &Kernel, cuda: Option<CudaCall>) -> Self {
+    pub fn new(launch: &Launch, kernel: &Kernel, cuda: Option<CudaCall>) -> Self {
         let (mut words, mut late) = (vec![0; launch.params.len()], Vec::new());
         for (position, (param, &dtype)) in launch.params.iter().zip(&kernel.params).enumerate() {
             match if let Param::Scalar(scalar) = param { scalar.as_const() } else { None } {

@@ -19,10 +19,7 @@ impl Kernels {
                 Device::Cpu if cpu[launch.kernel].is_some() => {}
                 Device::Cpu => {
                     let compiled = CpuKernel::compile(&program.kernels[launch.kernel], isa);
-                    cpu[launch.kernel] = Some(compiled.map_err(|error| match error {
-                        CpuError::Broken(broken) => broken.into(),
-                        other => unsupported(other.to_string()),
-                    })?);
+                    cpu[launch.kernel] = Some(compiled.map_err(compile_error)?);
                 }
                 Device::Cuda(_) => {}
             }
@@ -49,6 +46,9 @@ impl Kernels {
     }
 }
 
-fn unsupported(message: String) -> CompileError {
-    CompileError::Unsupported { message, loc: SourceLoc::default() }
+pub(crate) fn compile_error(error: CpuError) -> CompileError {
+    match error {
+        CpuError::Broken(broken) => broken.into(),
+        other => CompileError::Unsupported { message: other.to_string(), loc: SourceLoc::default() },
+    }
 }

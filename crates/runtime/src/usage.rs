@@ -4,8 +4,6 @@ use cranelift_entity::SecondaryMap;
 use firesteel_ir::program::{Access, Buffer, Program, Step, View};
 use firesteel_ir::{Call, Device, aten};
 
-use crate::routines::Routine;
-
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Usage {
     /// Something computes addresses in it from its declared type, so the real one must agree.
@@ -18,8 +16,7 @@ pub(crate) struct Usage {
     pub returned: bool,
 }
 
-/// `routines` has one entry for each step.
-pub(crate) fn analyze(program: &Program, routines: &[Option<Routine>]) -> SecondaryMap<Buffer, Usage> {
+pub(crate) fn analyze(program: &Program) -> SecondaryMap<Buffer, Usage> {
     let mut usage: SecondaryMap<Buffer, Usage> = SecondaryMap::new();
     let escape = |usage: &mut SecondaryMap<Buffer, Usage>, view: &View| {
         usage[view.buffer].escapes = true;
@@ -29,7 +26,7 @@ pub(crate) fn analyze(program: &Program, routines: &[Option<Routine>]) -> Second
         escape(&mut usage, output);
         usage[output.buffer].returned |= output.window.is_none();
     }
-    for (step, routine) in program.steps.iter().zip(routines).rev() {
+    for step in program.steps.iter().rev() {
         match step {
             Step::Allocate(_) | Step::Release(_) | Step::Batch(_) | Step::Wait(_) => {}
             Step::Reuse { from, to } => {
@@ -39,14 +36,11 @@ pub(crate) fn analyze(program: &Program, routines: &[Option<Routine>]) -> Second
                 from.written |= heir.written;
                 from.escapes |= heir.escapes;
             }
-            Step::Launch(_) => {
+            Step::Launch(_) | Step::Routine(_) => {
                 for (buffer, access) in program.accesses(step) {
                     usage[buffer].addressed = true;
                     usage[buffer].written |= access == Access::Write;
                 }
-            }
-            Step::Call(_) if let Some(routine) = routine => {
-                routine.tensors.iter().for_each(|&(buffer, _)| usage[buffer].addressed = true);
             }
             Step::Call(call) if let Some(view) = read_by_item(call, program) => usage[view.buffer].addressed = true,
             Step::Call(call) | Step::Start { call, .. } => {

@@ -1,8 +1,9 @@
-//! Kernels and library calls in order, before any memory is shared: each buffer is defined once and never changes.
+//! Kernels, routines and library calls in order, before any memory is shared: each buffer is defined once and never changes.
 
 use cranelift_entity::{EntitySet, PrimaryMap};
 use firesteel_ir::kernel::Kernel;
 use firesteel_ir::program::{Buffer, Launch, Param, View};
+use firesteel_ir::structured::Structured;
 use firesteel_ir::{BrokenIr, Call, Commit, Device, Effect, TensorType, ensure};
 
 #[derive(Clone, Debug, Default)]
@@ -27,6 +28,8 @@ pub struct Task {
 pub enum Work {
     /// The launch's own kernel number is not yet assigned.
     Launch(Kernel, Launch),
+    /// A structured primitive that our own code runs, and its epilogue. The task defines the results of both.
+    Routine(Structured<View>, Option<(Kernel, Launch)>),
     /// An operand in [`Call::writes`] is a buffer that the task defines.
     Call(Call<View>),
     /// Its contents are laid out as those of an overwrite are. Tasks that may fail stay on their side of it.
@@ -48,21 +51,44 @@ pub enum Origin {
     Library,
 }
 
+impl Work {
+    /// Its launch, or its epilogue.
+    pub fn launch(&self) -> Option<(&Kernel, &Launch)> {
+        match self {
+            Self::Launch(kernel, launch) | Self::Routine(_, Some((kernel, launch))) => Some((kernel, launch)),
+            _ => None,
+        }
+    }
+
+    /// Its library call, or the one that has the tensors of its routine.
+    pub fn call(&self) -> Option<&Call<View>> {
+        match self {
+            Self::Call(call) | Self::Routine(Structured { call, .. }, _) => Some(call),
+            _ => None,
+        }
+    }
+
+    /// Whether `buffer` is a result of its routine, and so is computed before the epilogue runs.
+    pub fn is_routine_result(&self, buffer: Buffer) -> bool {
+        matches!(self, Self::Routine(it, _) if it.call.tensor_results().any(|result| result.buffer == buffer))
+    }
+}
+
 impl Task {
     /// The buffers of earlier tasks that the work itself reads, with repeats.
     pub fn reads(&self) -> Vec<Buffer> {
-        let mut reads: Vec<Buffer> = match &self.work {
-            Work::Launch(_, launch) => {
-                let elements = launch.params.iter().filter_map(|param| match param {
-                    Param::Element { buffer, .. } => Some(buffer),
-                    Param::Scalar(_) => None,
-                });
-                launch.buffers.iter().chain(elements).copied().collect()
-            }
-            Work::Call(call) => call.operands().iter().map(|view| view.buffer).collect(),
-            Work::Commit(commit) => commit.contents.into_iter().collect(),
-            Work::Nothing => Vec::new(),
-        };
+        let mut reads: Vec<Buffer> =
+            self.work.call().into_iter().flat_map(Call::operands).map(|it| it.buffer).collect();
+        if let Some((_, launch)) = self.work.launch() {
+            let elements = launch.params.iter().filter_map(|param| match param {
+                Param::Element { buffer, .. } => Some(buffer),
+                Param::Scalar(_) => None,
+            });
+            reads.extend(launch.buffers.iter().chain(elements));
+        }
+        if let Work::Commit(commit) = &self.work {
+            reads.extend(commit.contents);
+        }
         reads.retain(|read| self.defines.iter().all(|(defined, _)| defined != read));
         reads
     }
@@ -80,7 +106,7 @@ impl Task {
     pub fn may_fail(&self) -> bool {
         match &self.work {
             Work::Launch(_, launch) => !launch.failures.is_empty(),
-            Work::Call(call) => call.effect != Effect::Pure,
+            Work::Call(call) | Work::Routine(Structured { call, .. }, _) => call.effect != Effect::Pure,
             Work::Commit(_) | Work::Nothing => false,
         }
     }
@@ -109,11 +135,13 @@ impl Schedule {
             for &(buffer, _) in &task.defines {
                 ensure!(defined.insert(buffer), "{buffer} is defined twice");
             }
-            if let Work::Launch(kernel, launch) = &task.work {
+            if let Some((kernel, launch)) = task.work.launch() {
                 kernel.verify()?;
                 let dtypes = launch.buffers.iter().map(|&buffer| self.buffers[buffer].dtype);
                 ensure!(dtypes.eq(kernel.buffers.iter().copied()), "task {index} passes buffers of other types");
-                let defines = |slot: usize| task.defines.iter().any(|(buffer, _)| *buffer == launch.buffers[slot]);
+                let is_own =
+                    |buffer| task.defines.iter().any(|it| it.0 == buffer) && !task.work.is_routine_result(buffer);
+                let defines = |slot: usize| is_own(launch.buffers[slot]);
                 ensure!(kernel.stores().all(|(to, _)| defines(to.buffer)), "task {index} changes another's buffer");
                 ensure!(kernel.loads().all(|from| !defines(from.buffer)), "task {index} loads what it defines");
             }

@@ -6,11 +6,13 @@
 //! p5: f32[2, 3] = update p4 into p0[1, i0] !add
 //! commit p0, p5 !versions(1)
 //! p6: bool[2] = check p7, p1, index "{witness} is not below {bound}" 3
-//! p9: f32[2, 2] = call aten.mm.default p0, p3
+//! p9: f32[2, 2] = product !contract(1:0) call aten.mm.default p0, p3
+//! p11: f32[2, 2] = call aten.linalg_matrix_exp.default p9
 //! ```
 //! A library call and its results share a line, on which only the results have names.
 
 use firesteel_ir::prim::{Coord, Failure, Graph, Node, Prim, Value};
+use firesteel_ir::structured::Structured;
 use firesteel_ir::{Commit, DType, Device, OpId, Size, TensorType};
 
 use crate::call::print_op;
@@ -19,6 +21,7 @@ use crate::names::{ERRORS, REDUCTIONS, element_op, element_op_name, name_of};
 use crate::parser::Parser;
 use crate::printer::{Printer, commas, nonzero, quote, tag, tag_list};
 use crate::scalar::print_element;
+use crate::structured::print_operation;
 use crate::{Parsed, Text};
 
 impl Text for Graph {
@@ -35,7 +38,7 @@ impl Text for Graph {
             print_commits(printer, value);
             let (results, own_op) = match prim {
                 Prim::Result(_) => continue,
-                Prim::Call(call) => (printer.results(&call.results, define), call.op),
+                _ if let Some(call) = prim.call() => (printer.results(&call.results, define), call.op),
                 _ => (define(printer, &value) + " =", OpId::default()),
             };
             let origin = tag_list("of", nonzero(*op).filter(|&op| op != own_op).map(print_op));
@@ -58,14 +61,18 @@ impl Text for Graph {
                 continue;
             }
             let (results, value) = (p.results("p", |_| Ok(()))?, graph.nodes.next_key());
-            if p.eat("call")? {
-                let mut call = p.call()?;
+            let operation = p.operation()?;
+            if operation.is_some() || p.next.text == "call" {
+                let mut call = p.after("call", Parser::call)?;
                 let op = p.tagged("!of", Parser::op)?.unwrap_or(call.op);
                 let loc = p.end_with_location()?;
                 let mut add = |prim, ty| graph.nodes.push(Node { prim, ty, op, loc: loc.clone() });
                 add(Prim::Undefined, TensorType::contiguous(DType::Bool, Device::Cpu, Vec::new()));
                 (call.results, call.loc) = (p.define_results(results, |ty, ()| add(Prim::Result(value), ty))?, loc);
-                graph.nodes[value].prim = Prim::Call(Box::new(call));
+                graph.nodes[value].prim = match operation {
+                    Some(op) => Prim::Structured(Box::new(Structured { op, call })),
+                    None => Prim::Call(Box::new(call)),
+                };
                 continue;
             }
             let only = p.only(results)?;
@@ -105,6 +112,7 @@ fn print_prim(printer: &mut Printer, prim: &Prim) -> String {
         }
         Prim::Check { holds, witness, failure } => format!("check {holds}, {witness}, {}", printer.failure(failure)),
         Prim::Call(call) => format!("call {}", printer.call(call)),
+        Prim::Structured(it) => format!("{} call {}", print_operation(&it.op), printer.call(&it.call)),
         Prim::Result(call) => format!("result {call}"),
     }
 }

@@ -15,17 +15,22 @@
 //! b5: f32[2, 2] = start stream0 _c10d_functional.all_reduce.default b4, "sum", "0" !async
 //! batch 3 !unordered                               # the next three launches on a GPU
 //! wait stream0
+//! routine (b5, _) = convolution !stride(1) ...     # its results exist, and `call` has its operands
+//! epilogue k1 "relu" cpu (b5) ()                   # of the routine before it
 //! release b0
 //! return b4
 //! ```
 
 use firesteel_ir::kernel::Kernel;
-use firesteel_ir::program::{Batch, Buffer, Launch, Param, Program, Step, Stream, View, Window};
+use firesteel_ir::program::{Batch, Buffer, Launch, Param, Program, Routine, Step, Stream, View, Window};
+use firesteel_ir::structured::Structured;
+use firesteel_ir::{Call, Outcome};
 
 use crate::call::Operand;
 use crate::graph::print_stamp;
 use crate::parser::Parser;
 use crate::printer::{Printer, commas, quote, tag};
+use crate::structured::print_operation;
 use crate::{Parsed, Text};
 
 impl Operand for View {
@@ -91,7 +96,8 @@ impl Text for Program {
                 Step::Batch(it) => printer.line(format!("batch {}{}", it.launches, tag("unordered", it.unordered))),
                 &Step::Reuse { from, to } => define_as(printer, to, &format!("reuse {from}")),
                 Step::Release(buffer) => printer.line(format!("release {buffer}")),
-                Step::Launch(launch) => print_launch(printer, launch),
+                Step::Launch(launch) => print_launch(printer, "launch", launch),
+                Step::Routine(routine) => print_routine(printer, routine),
                 Step::Call(call) | Step::Start { call, .. } => {
                     let how = if let Step::Start { stream, .. } = step { &format!("start {stream}") } else { "call" };
                     let results = printer.results(&call.results, |printer, view| define(printer, view.buffer));
@@ -123,6 +129,8 @@ impl Text for Program {
             } else if p.eat("wait")? {
                 program.steps.push(Step::Wait(stream(p)?));
                 p.end_of_line()?;
+            } else if p.eat("routine")? {
+                program.steps.push(Step::Routine(Box::new(routine(p)?)));
             } else if p.eat("stamp")? {
                 program.stamps.push((program.steps.len(), p.operand()?, p.stamp()?));
             } else if p.eat("release")? {
@@ -138,12 +146,32 @@ impl Text for Program {
     }
 }
 
-fn print_launch(printer: &mut Printer, Launch { kernel, device, name, buffers, params, failures }: &Launch) {
+fn print_routine(printer: &mut Printer, Routine { structured: Structured { op, call }, epilogue }: &Routine) {
+    let results = commas(call.results.iter().map(|it| it.tensor().map_or("_".into(), |view| view.print(printer))));
+    let line = format!("routine ({results}) = {} call {}", print_operation(op), printer.call(call));
+    printer.line_at(line, &call.loc);
+    epilogue.iter().for_each(|launch| print_launch(printer, "epilogue", launch));
+}
+
+fn routine(p: &mut Parser) -> Parsed<Routine> {
+    let result = |p: &mut Parser| if p.eat("_")? { Ok(Outcome::Absent) } else { p.operand().map(Outcome::Tensor) };
+    let results = p.list("()", result)?;
+    let Some(op) = p.after("=", Parser::operation)? else { return p.expected("an operation such as `product`") };
+    let call = p.after("call", Parser::call)?;
+    let structured = Structured { op, call: Call { results, loc: p.end_with_location()?, ..call } };
+    Ok(Routine { structured, epilogue: p.given("epilogue", launch)? })
+}
+
+fn print_launch(
+    printer: &mut Printer,
+    word: &str,
+    Launch { kernel, device, name, buffers, params, failures }: &Launch,
+) {
     let params = commas(params.iter().map(|param| match param {
         Param::Scalar(scalar) => printer.scalar(scalar),
         Param::Element { buffer, offset } => format!("{buffer}[{}]", printer.size(offset)),
     }));
-    printer.line(format!("launch k{kernel} {} {device} ({}) ({params})", quote(name), commas(buffers)));
+    printer.line(format!("{word} k{kernel} {} {device} ({}) ({params})", quote(name), commas(buffers)));
     for (failure, loc) in failures {
         let line = format!("fails {}", printer.failure(failure));
         printer.line_at(line, loc);

@@ -7,6 +7,7 @@ use firesteel_autograd::Footprint;
 use firesteel_driver::{Code, Driver, Error, lock};
 use firesteel_ir::OpId;
 use firesteel_ir::program::{Program, Step};
+use firesteel_ir::structured::{Operation, Structured};
 use pyo3::prelude::*;
 
 use super::actions::Plan;
@@ -85,12 +86,17 @@ impl Census {
     fn count_steps(&mut self, program: &Program) {
         program.bodies().for_each(|body| self.count_steps(body));
         for step in &program.steps {
-            match step {
-                Step::Launch(_) => self.launches += 1,
-                Step::Call(call) if call.has_regions() => {}
-                Step::Call(call) | Step::Start { call, .. } => *self.library_calls.entry(call.op).or_default() += 1,
-                Step::Allocate(_) | Step::Reuse { .. } | Step::Release(_) | Step::Batch(_) | Step::Wait(_) => {}
-            }
+            self.launches += usize::from(step.launch().is_some());
+            let call = match step {
+                Step::Routine(routine) => match &routine.structured {
+                    // A scan is ours on any CPU. Whether another routine is depends on the processor.
+                    Structured { op: Operation::Scan(_), .. } => continue,
+                    Structured { call, .. } => call,
+                },
+                Step::Call(call) | Step::Start { call, .. } => call,
+                _ => continue,
+            };
+            *self.library_calls.entry(call.op).or_default() += 1;
         }
     }
 }

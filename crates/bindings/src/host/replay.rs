@@ -65,6 +65,7 @@ impl Replayer {
                     call.op.hash(&mut family);
                     written.extend(call.writes.iter().map(|&at| call.operands()[at].buffer));
                 }
+                Step::Routine(_) => capturable = false,
                 Step::Launch(launch) => {
                     launch.name.hash(&mut family);
                     written.extend(program.kernels[launch.kernel].stores().map(|(to, _)| launch.buffers[to.buffer]));

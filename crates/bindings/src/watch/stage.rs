@@ -45,7 +45,7 @@ impl Stage {
     /// The kernels that these primitives fuse into, as a program in which no result takes over another's memory.
     fn fused(&self) -> PyResult<Self> {
         catch_panic(|| {
-            let mut schedule = firesteel_schedule::fuse(self.primitives()?);
+            let mut schedule = firesteel_schedule::fuse(self.primitives()?, &crate::host::target()?);
             let outputs = schedule.outputs.len();
             let defined = schedule.tasks.iter().flat_map(|task| &task.defines);
             let replaced = |buffer| schedule.overwrites.iter().any(|&(_, contents)| contents == buffer);

@@ -10,8 +10,7 @@ use firesteel_ir::{Device, kernel::Kernel};
 use super::{Error, Host, KernelCode};
 
 pub fn kernel_code(program: &Program, index: usize, host: &dyn Host) -> Result<KernelCode, Error> {
-    let mut launches =
-        program.steps.iter().filter_map(|step| if let Step::Launch(it) = step { Some(it) } else { None });
+    let mut launches = program.steps.iter().filter_map(Step::launch);
     let launch = launches.find(|launch| launch.kernel == index).ok_or(format!("no step launches kernel {index}"))?;
     let (kernel, isa) = (&program.kernels[index], host.target()?.cpu.isa);
     let (target, code) = match launch.device {

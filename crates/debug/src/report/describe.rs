@@ -9,7 +9,6 @@ use firesteel_ir::graph::{Graph, NodeId};
 use firesteel_ir::program::{Buffer, Program, Step, View};
 use firesteel_ir::{Bindings, Call, Device, Effect, OpId, Outcome, SourceLine, SourceLoc, TensorType, aten, builtin};
 use firesteel_ops::Workload;
-use firesteel_runtime::Performer;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::work::{self, Work, bytes, numbers, type_of};
@@ -32,10 +31,19 @@ pub fn plan(graph: &Graph, program: &Program, run: &Run, host: &dyn Host) -> Res
     let mut memory = Memory::of(program);
     let mut writers = SecondaryMap::<Buffer, Option<usize>>::new();
     let mut steps: Vec<StepReport> = Vec::new();
-    for step in &program.steps {
+    // An epilogue is reported as a kernel after its routine.
+    let epilogue =
+        |step: &Step| if let Step::Routine(it) = step { it.epilogue.clone().map(Step::Launch) } else { None };
+    for step in &Vec::from_iter(program.steps.iter().flat_map(|step| [Some(step.clone()), epilogue(step)]).flatten()) {
         let dropped = memory.follow(program, step, bindings);
         steps.last_mut().into_iter().for_each(|last| last.drops.extend(dropped));
         let whole = |&buffer: &Buffer| View { buffer, window: None };
+        let of_call = |call: &Call<View>| {
+            let reads: Vec<View> = call.operands().into_iter().cloned().collect();
+            let key: Vec<Buffer> = call.tensor_results().map(|view| view.buffer).collect();
+            let writes = call.tensor_results().chain(call.writes.iter().map(|&at| &reads[at])).cloned().collect();
+            (call.op.to_string(), None, key, reads, writes, work::of_call(program, call, bindings))
+        };
         let (name, kernel, key, reads, writes, Work { bytes, flops, is_matmul }) = match step {
             Step::Launch(launch) => {
                 let kernel = &program.kernels[launch.kernel];
@@ -49,12 +57,8 @@ pub fn plan(graph: &Graph, program: &Program, run: &Run, host: &dyn Host) -> Res
                 let work = work::of_kernel(program, launch, bindings);
                 (launch.name.clone(), Some(launch.kernel), launch.buffers.clone(), reads, writes, work)
             }
-            Step::Call(call) | Step::Start { call, .. } => {
-                let reads: Vec<View> = call.operands().into_iter().cloned().collect();
-                let key: Vec<Buffer> = call.tensor_results().map(|view| view.buffer).collect();
-                let writes = key.iter().map(whole).chain(call.writes.iter().map(|&at| reads[at].clone())).collect();
-                (call.op.to_string(), None, key, reads, writes, work::of_call(program, call, bindings))
-            }
+            Step::Routine(routine) => of_call(&routine.structured.call),
+            Step::Call(call) | Step::Start { call, .. } => of_call(call),
             &Step::Reuse { from, to } => {
                 writers[to] = writers[from];
                 continue;
@@ -62,13 +66,9 @@ pub fn plan(graph: &Graph, program: &Program, run: &Run, host: &dyn Host) -> Res
             Step::Allocate(_) | Step::Release(_) | Step::Batch(_) | Step::Wait(_) => continue,
         };
         let timed = times.get_mut(&key[..]).and_then(VecDeque::pop_front);
-        // A call that has no time of its own is an `item` that the runtime read from memory.
-        let performer = timed.map_or(Performer::Library, |at| run.steps[at].performer);
         let (kind, why) = match step {
-            Step::Call(call) | Step::Start { call, .. } if performer == Performer::Library => {
-                (StepKind::Library, Some(why_library(program, call)))
-            }
-            Step::Call(_) => {
+            Step::Call(call) | Step::Start { call, .. } => (StepKind::Library, Some(why_library(program, call))),
+            Step::Routine(_) => {
                 (StepKind::Routine, Some("it stays whole, and runs on firesteel's own routine".to_owned()))
             }
             _ => (StepKind::Kernel, None),
@@ -132,7 +132,7 @@ fn members(
     let target = host.target()?.with_fused_dropout(fuses_dropout);
     let primitives = firesteel_rewrite::lower(&tagged, &target)?;
     let mut members = FxHashMap::<String, VecDeque<_>>::default();
-    for (name, locs) in firesteel_schedule::sources(&primitives) {
+    for (name, locs) in firesteel_schedule::sources(&primitives, &target) {
         let mut found: Vec<_> =
             locs.iter().filter_map(|loc| nodes.get(&Arc::as_ptr(loc.0.as_ref()?))).copied().collect();
         found.sort();
@@ -206,7 +206,7 @@ impl Memory {
             Step::Reuse { from, to } => self.inputs[*to] = self.inputs[*from],
             Step::Release(buffer) if self.inputs[*buffer].is_some() => return self.inputs[*buffer],
             Step::Release(buffer) => self.held -= size(*buffer),
-            Step::Launch(_) | Step::Batch(_) | Step::Wait(_) => {}
+            Step::Launch(_) | Step::Routine(_) | Step::Batch(_) | Step::Wait(_) => {}
         }
         None
     }

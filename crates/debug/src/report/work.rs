@@ -14,9 +14,7 @@ pub struct Work {
 
 /// The type of the tensor that a view shows.
 pub fn type_of(program: &Program, view: &View) -> TensorType {
-    let ty = program.buffers[view.buffer].clone();
-    let Some(window) = view.window.clone() else { return ty };
-    TensorType { sizes: window.sizes, strides: window.strides, ..ty }
+    view.type_in(&program.buffers[view.buffer])
 }
 
 pub fn number(size: &Size, bindings: &Bindings) -> i64 {

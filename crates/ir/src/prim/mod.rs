@@ -11,6 +11,7 @@ pub use builder::Builder;
 use cranelift_entity::{PrimaryMap, entity_impl};
 use smallvec::SmallVec;
 
+use crate::structured::Structured;
 use crate::{Call, Commit, Element, ElementOp, ErrorKind, OpId, Reduction, Scalar, Size, SourceLoc, TensorType};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -88,6 +89,8 @@ pub enum Prim {
     },
     /// A library call. Its type means nothing; its tensors are the `Result` nodes that follow it.
     Call(Box<Call<Value>>),
+    /// A product, an attention, a convolution, a recurrent layer or a scan. It has results as a call does.
+    Structured(Box<Structured<Value>>),
     Result(Value),
 }
 
@@ -109,6 +112,23 @@ pub struct Failure {
 }
 
 impl Prim {
+    /// A library call, or the one that has the tensors of a structured primitive.
+    pub fn call(&self) -> Option<&Call<Value>> {
+        match self {
+            Self::Call(call) => Some(call),
+            Self::Structured(structured) => Some(&structured.call),
+            _ => None,
+        }
+    }
+
+    /// A call of this primitive's kind, to take its place.
+    pub fn with_call(&self, call: Call<Value>) -> Prim {
+        match self {
+            Self::Structured(structured) => Self::Structured(Box::new(Structured { op: structured.op.clone(), call })),
+            _ => Self::Call(Box::new(call)),
+        }
+    }
+
     pub fn operands(&self) -> SmallVec<[Value; 3]> {
         let data = |coord: &Coord| if let Coord::Data(value) = coord { Some(*value) } else { None };
         match self {
@@ -124,6 +144,7 @@ impl Prim {
             }
             Self::Check { holds, witness, .. } => SmallVec::from_slice(&[*holds, *witness]),
             Self::Call(call) => call.operands().into_iter().copied().collect(),
+            Self::Structured(structured) => structured.call.operands().into_iter().copied().collect(),
         }
     }
 
@@ -133,6 +154,9 @@ impl Prim {
         let visit = |value: &mut Value| *value = rename(*value);
         let visit_data = |at: &mut [Coord]| {
             at.iter_mut().filter_map(|c| if let Coord::Data(value) = c { Some(value) } else { None }).for_each(visit);
+        };
+        let visit_call = |call: &mut Call<Value>| {
+            call.args = call.args.iter().map(|arg| arg.map(&mut |&value| rename(value))).collect();
         };
         match &mut prim {
             Self::Input | Self::Const(_) | Self::Undefined | Self::Scalar(_) | Self::Position(_) => {}
@@ -150,7 +174,8 @@ impl Prim {
                 visit_data(at);
             }
             Self::Check { holds, witness, .. } => [holds, witness].into_iter().for_each(visit),
-            Self::Call(call) => call.args = call.args.iter().map(|arg| arg.map(&mut |&value| rename(value))).collect(),
+            Self::Call(call) => visit_call(call),
+            Self::Structured(structured) => visit_call(&mut structured.call),
         }
         prim
     }

@@ -34,7 +34,8 @@ impl Graph {
         let on_device = || prim.operands().iter().all(|&v| self.ty(v).device == ty.device && self.ty(v).is_native());
         match prim {
             Prim::Input | Prim::Undefined | Prim::Call(_) => true,
-            Prim::Result(call) => matches!(self.nodes[*call].prim, Prim::Call(_)),
+            Prim::Structured(structured) => structured.is_well_typed(|&tensor| self.ty(tensor).clone()),
+            Prim::Result(call) => self.nodes[*call].prim.call().is_some(),
             Prim::HostScalar(source) => like(*source) && ty.rank() == 0 && self.ty(*source).device == Device::Cpu,
             _ if !ty.is_native() || !on_device() => false,
             Prim::Const(element) => element.dtype == ty.dtype,

@@ -25,6 +25,13 @@ impl Program {
             &Step::Reuse { from, to } => smallvec![(from, Access::Free), (to, Access::Define)],
             &Step::Release(buffer) => smallvec![(buffer, Access::Free)],
             Step::Launch(launch) => self.launch_accesses(launch),
+            Step::Routine(routine) => {
+                let call = &routine.structured.call;
+                let mut accesses: Accesses = call.operands().iter().map(|view| (view.buffer, Access::Read)).collect();
+                accesses.extend(call.tensor_results().map(|view| (view.buffer, Access::Write)));
+                accesses.extend(routine.epilogue.iter().flat_map(|launch| self.launch_accesses(launch)));
+                accesses
+            }
             Step::Call(call) | Step::Start { call, .. } => call_accesses(call),
             Step::Batch(_) | Step::Wait(_) => Accesses::new(),
         }
@@ -58,6 +65,7 @@ impl Step {
     pub fn may_raise(&self) -> bool {
         match self {
             Self::Launch(launch) => launch.device == Device::Cpu && !launch.failures.is_empty(),
+            Self::Routine(routine) => routine.structured.call.effect != Effect::Pure,
             Self::Call(call) | Self::Start { call, .. } => call.effect != Effect::Pure,
             Self::Allocate(_) | Self::Reuse { .. } | Self::Release(_) | Self::Batch(_) | Self::Wait(_) => false,
         }
@@ -65,6 +73,6 @@ impl Step {
 
     /// Whether it can do without a tensor of the host's for each of its buffers.
     pub fn needs_only_addresses(&self) -> bool {
-        matches!(self, Self::Allocate(_) | Self::Reuse { .. } | Self::Release(_) | Self::Launch(_))
+        matches!(self, Self::Allocate(_) | Self::Reuse { .. } | Self::Release(_) | Self::Launch(_) | Self::Routine(_))
     }
 }

@@ -1,4 +1,4 @@
-//! What the runtime executes: kernels and library calls over buffers, in order.
+//! What the runtime executes: kernels, routines and library calls over buffers, in order.
 //!
 //! A buffer is defined once, by the caller, an `Allocate`, a `Reuse` or a `Call`, and is dead after its `Release`
 //! or `Reuse`. Of the caller's tensors, only those that the graph overwrites or the caller donated are ever written.
@@ -16,8 +16,9 @@ pub use access::{Access, Accesses};
 pub use arena::Arena;
 use cranelift_entity::{PrimaryMap, entity_impl};
 
-use crate::kernel::Kernel;
+use crate::kernel::{Axis, Kernel};
 use crate::prim::Failure;
+use crate::structured::Structured;
 use crate::{Call, Device, Scalar, Size, SourceLoc, Stamp, TensorType};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -49,6 +50,7 @@ pub enum Step {
         to: Buffer,
     },
     Launch(Launch),
+    Routine(Box<Routine>),
     /// Defines the buffers of its results, which are whole views. It changes the operands in [`Call::writes`] in
     /// place, and at this stage has no results for them.
     Call(Call<View>),
@@ -91,6 +93,15 @@ pub struct Launch {
     pub failures: Vec<(Failure, SourceLoc)>,
 }
 
+/// A structured primitive that our own code runs. It writes its results to views of buffers that exist.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Routine {
+    pub structured: Structured<View>,
+    /// It acts as if it were launched afterwards, but may run on each part of the result as that is finished. So it walks
+    /// [`Self::AXES`], loads only its own point of the result, and stores to no operand.
+    pub epilogue: Option<Launch>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Param {
     Scalar(Scalar),
@@ -130,7 +141,29 @@ impl Param {
     }
 }
 
+impl Step {
+    /// Its launch, or its routine's epilogue.
+    pub fn launch(&self) -> Option<&Launch> {
+        match self {
+            Self::Launch(launch) => Some(launch),
+            Self::Routine(routine) => routine.epilogue.as_ref(),
+            _ => None,
+        }
+    }
+}
+
+impl Routine {
+    /// The batch, the rows and the columns of the result. That of a convolution has a row for each pixel.
+    pub const AXES: [Axis; 3] = [Axis::Row(0), Axis::Row(1), Axis::Inner { space: 0, axis: 0 }];
+}
+
 impl View {
+    /// The type of the tensor that it shows. `ty` is the buffer's type.
+    pub fn type_in(&self, ty: &TensorType) -> TensorType {
+        let Window { sizes, strides, .. } = self.window_in(ty);
+        TensorType { sizes, strides, ..*ty }
+    }
+
     /// Its window, which is the whole of its buffer unless it has one. `ty` is the buffer's type.
     pub fn window_in(&self, ty: &TensorType) -> Window {
         let whole = || Window { offset: Size::ZERO, sizes: ty.sizes.clone(), strides: ty.strides.clone() };

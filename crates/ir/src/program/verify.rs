@@ -2,6 +2,7 @@
 //!
 //! - Each buffer is defined once, and used only until it is freed.
 //! - A launch passes what its kernel takes, and no window is known to leave its buffer.
+//! - A routine is well typed and writes none of its operands, and its epilogue has the form of one.
 //! - A symbol that a step binds is not used before that step. Other symbols come from the caller.
 //! - Nothing disturbs a batch, or work that was started and not yet waited for.
 //! - Buffers that are alive together do not overlap in the arena.
@@ -11,8 +12,9 @@
 use cranelift_entity::{EntitySet, SecondaryMap};
 use rustc_hash::FxHashSet;
 
-use super::{Access, Accesses, Batch, Buffer, Launch, Param, Program, Step, Stream, View, Window, arena};
-use crate::kernel::Action;
+use super::{Access, Accesses, Batch, Buffer, Launch, Param, Program, Routine, Step, Stream, View, Window, arena};
+use crate::kernel::{Action, Write};
+use crate::structured::{Convolution, Operation};
 use crate::{BrokenIr, Call, Device, Effect, Outcome, Size, Symbol, TensorType, ensure};
 
 impl Program {
@@ -46,6 +48,7 @@ impl Program {
                 ensure!(fits, "{to} is a {new}, and reuses a {old}");
             }
             Step::Launch(launch) => self.verify_launch(launch)?,
+            Step::Routine(routine) => self.verify_routine(routine)?,
             Step::Call(call) => {
                 ensure!(call.effect != Effect::Async, "{} must be started and waited for", call.op);
                 self.verify_call(call)?;
@@ -90,6 +93,34 @@ impl Program {
                 }
             }
         }
+        Ok(())
+    }
+
+    fn verify_routine(&self, Routine { structured, epilogue }: &Routine) -> Result<(), BrokenIr> {
+        let (call, op) = (&structured.call, structured.call.op);
+        structured.tensors().into_iter().try_for_each(|view| self.verify_view(view))?;
+        ensure!(
+            structured.is_well_typed(|view| view.type_in(&self.buffers[view.buffer])),
+            "the routine of {op} is mistyped"
+        );
+        let mut written: Vec<Buffer> = call.tensor_results().map(|view| view.buffer).collect();
+        if let Some(launch) = epilogue {
+            self.verify_launch(launch)?;
+            let kernel = &self.kernels[launch.kernel];
+            let gives_matrix = matches!(
+                structured.op,
+                Operation::Product(_) | Operation::Convolution(Convolution { transposed: false, backward: false, .. })
+            );
+            let has_axes = kernel.rows.len() == 2 && kernel.spaces.iter().map(Vec::len).eq([1]);
+            let assigns = kernel.stores().filter(|&(_, write)| write == Write::Assign).count() == kernel.effects.len();
+            ensure!(
+                gives_matrix && has_axes && assigns && !kernel.reduces_rows(),
+                "`{}` is no epilogue of {op}",
+                launch.name
+            );
+            written.extend(kernel.stores().map(|(address, _)| launch.buffers[address.buffer]));
+        }
+        ensure!(call.operands().iter().all(|view| !written.contains(&view.buffer)), "{op} writes over what it reads");
         Ok(())
     }
 
@@ -162,22 +193,25 @@ impl Program {
 
     /// Adds the symbols that a step needs to `used`, and those in the types of a call's results to `given`.
     fn collect_symbols(&self, step: &Step, used: &mut Vec<Symbol>, given: &mut Vec<Symbol>) {
-        match step {
-            &Step::Allocate(buffer) | &Step::Reuse { to: buffer, .. } => self.buffers[buffer].collect_symbols(used),
-            Step::Launch(launch) => launch.params.iter().for_each(|param| match param {
+        for param in step.launch().iter().flat_map(|launch| &launch.params) {
+            match param {
                 Param::Scalar(scalar) => scalar.collect_symbols(used),
                 Param::Element { offset, .. } => offset.collect_symbols(used),
-            }),
-            Step::Call(call) | Step::Start { call, .. } => {
-                call.collect_symbols(used);
-                for Window { offset, sizes, strides } in call.operands().iter().filter_map(|view| view.window.as_ref())
-                {
-                    sizes.iter().chain(strides).chain([offset]).for_each(|size| size.collect_symbols(used));
-                }
-                call.tensor_results().for_each(|result| self.buffers[result.buffer].collect_symbols(given));
             }
-            Step::Release(_) | Step::Batch(_) | Step::Wait(_) => {}
         }
+        let call = match step {
+            &Step::Allocate(buffer) | &Step::Reuse { to: buffer, .. } => {
+                return self.buffers[buffer].collect_symbols(used);
+            }
+            Step::Routine(routine) => &routine.structured.call,
+            Step::Call(call) | Step::Start { call, .. } => call,
+            _ => return,
+        };
+        call.collect_symbols(used);
+        for Window { offset, sizes, strides } in call.operands().iter().filter_map(|view| view.window.as_ref()) {
+            sizes.iter().chain(strides).chain([offset]).for_each(|size| size.collect_symbols(used));
+        }
+        call.tensor_results().for_each(|result| self.buffers[result.buffer].collect_symbols(given));
     }
 
     fn verify_batches(&self) -> Result<(), BrokenIr> {

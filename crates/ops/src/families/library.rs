@@ -1,4 +1,4 @@
-//! Operators that stay library calls, with their derivatives.
+//! Operators that stay whole, as structured primitives or library calls, with their derivatives.
 //!
 //! Those that a derivative calls state their types. The strides are the ones that the real kernels return, since a
 //! result that arrives in another layout is copied.
@@ -7,13 +7,15 @@ use firesteel_ir::{Device, cpu_linalg, dense_strides};
 
 use super::images::{image, is_channels_last};
 use super::prelude::*;
+use crate::structure;
 
 pub(super) fn define(t: &mut Table) {
     matrix_products(t);
     convolution(t);
     attention(t);
     // Ours, and defined with their derivatives in `python/firesteel/_record/recurrent_operators.py`.
-    t.op([cpu_linalg::recurrent, cpu_linalg::recurrent_backward]).kind(Kind::Library);
+    t.op(cpu_linalg::recurrent).kind(Kind::Library).structure(|a| structure::recurrent(a, false));
+    t.op(cpu_linalg::recurrent_backward).kind(Kind::Library).structure(|a| structure::recurrent(a, true));
     others(t);
 }
 
@@ -59,18 +61,23 @@ fn matrix_products(t: &mut Table) {
             .workload(Workload::Matmul)
             .capturable()
             .linear(Linearity::Multilinear)
+            .structure(move |a| structure::product(a, rank))
             .typed(move |a| product(a.tensor(0)?, a.tensor(1)?, rank));
         factors(t.op(biased), 1)
             .workload(Workload::Matmul)
             .capturable()
+            .structure(move |a| structure::product(a, rank))
             .typed(move |a| biased_product(a, rank))
             .grad(0, |d, g| Some(d.scaled(g, 3)));
     }
-    t.op([aten::mv, aten::mm::dtype, aten::bmm::dtype])
+    t.op(aten::mv)
         .workload(Workload::Matmul)
         .capturable()
-        .linear(Linearity::Multilinear);
-    t.op([aten::addmv, aten::addmm::dtype, aten::baddbmm::dtype]).workload(Workload::Matmul).capturable();
+        .linear(Linearity::Multilinear)
+        .structure(|a| structure::product(a, 2));
+    t.op(aten::addmv).workload(Workload::Matmul).capturable().structure(|a| structure::product(a, 2));
+    t.op([aten::mm::dtype, aten::bmm::dtype]).workload(Workload::Matmul).capturable().linear(Linearity::Multilinear);
+    t.op([aten::addmm::dtype, aten::baddbmm::dtype]).workload(Workload::Matmul).capturable();
     t.op(aten::_int_mm).workload(Workload::Matmul);
 }
 
@@ -83,9 +90,12 @@ fn as_one_row(ty: &TensorType) -> TensorType {
 }
 
 fn convolution(t: &mut Table) {
-    t.op(aten::convolution).workload(Workload::Convolution).capturable().kind(Kind::Library).grads(
-        &[0, 1, 2],
-        |d, g| {
+    t.op(aten::convolution)
+        .workload(Workload::Convolution)
+        .structure(|a| structure::convolution(a, false))
+        .capturable()
+        .kind(Kind::Library)
+        .grads(&[0, 1, 2], |d, g| {
             let bias_sizes = d.tensor(2).map_or(vec![Size::ZERO], Typed::sizes);
             // On the CPU the gradient of the bias is a sum of ours, which fuses with whatever computes `g`.
             let sums = d.wants(2) && g.device() == Device::Cpu && g.inspect(TensorType::is_native);
@@ -103,10 +113,10 @@ fn convolution(t: &mut Table) {
                 *gradients.get_mut(2)? = Some(g.sum(&without(&g.all_dims(), &[1])).reshape(vec![g.size(1)]));
             }
             Some(gradients)
-        },
-    );
+        });
     t.op(aten::convolution_backward)
         .workload(Workload::ConvolutionBackward)
+        .structure(|a| structure::convolution(a, true))
         .capturable()
         .grads_from_all(&[0, 1, 2], super::second_order::convolution)
         .typed_all(|a| {
@@ -169,6 +179,8 @@ fn attention(t: &mut Table) {
     let names =
         [aten::_scaled_dot_product_flash_attention_for_cpu, aten::_scaled_dot_product_flash_attention_for_cpu_backward];
     attention_kernel(t, names, &[0, 1, 2], heads_inside, |d| [results(d, &[0, 1]), d.rest(3)].concat());
+    t.entry(names[0]).structure(|a| structure::attention(a, false));
+    t.entry(names[1]).structure(|a| structure::attention(a, true));
     let names = [aten::_scaled_dot_product_flash_attention, aten::_scaled_dot_product_flash_attention_backward];
     attention_kernel(t, names, &[0, 1, 2], TensorType::densified, |d| {
         [results(d, &[0, 1, 2, 3]), lengths(d), args![d.arg(3), d.arg(4)], results(d, &[6, 7]), args![d.arg(6)]]
@@ -253,7 +265,7 @@ fn others(t: &mut Table) {
         aten::max_unpool3d,
     ])
     .workload(Workload::Pooling);
-    t.op([aten::masked_scatter, aten::logcumsumexp, aten::_upsample_bilinear2d_aa, aten::_upsample_bicubic2d_aa])
+    t.op([aten::masked_scatter, aten::_upsample_bilinear2d_aa, aten::_upsample_bicubic2d_aa])
         .workload(Workload::Streaming);
     t.op([aten::index_reduce, aten::scatter_reduce::two]).workload(Workload::Streaming).placement(Placement::Scatter);
     t.op(aten::masked_select).placement(Placement::Gather);

@@ -1,10 +1,12 @@
 //! Running sums, products and extremes.
 //!
-//! No primitive carries a value from one element to the next. So each result reduces all of its row under a mask,
-//! which beats a library call, and fuses, only for a small tensor. Larger scans stay library calls.
+//! In a small tensor each result reduces all of its row under a mask, which fuses. Any other is a structured primitive.
+
+use firesteel_ir::structured::ScanFold;
 
 use super::images::image;
 use super::prelude::*;
+use crate::structure::scan;
 
 const MOST_TERMS: i64 = 1 << 12;
 
@@ -57,6 +59,8 @@ pub(super) fn define(t: &mut Table) {
         .capturable()
         .typed(|a| accumulation(a.tensor(0).filter(|x| a.dim(1, x.rank()).is_some())?, a.dtype(2)))
         .lower(|c| accumulate(c, Reduction::Sum))
+        .converts_operand()
+        .structure(|a| scan(a, ScanFold::Sum))
         .grad(0, |d, g| {
             let (g, dims) = (g.to(d.tensor(0)?.dtype()), vec![d.int(1)?]);
             Some(
@@ -65,10 +69,18 @@ pub(super) fn define(t: &mut Table) {
                     .call(aten::flip, args![dims]),
             )
         });
-    t.op(aten::cumprod).contiguous().lower(|c| accumulate(c, Reduction::Prod));
-    for (name, op) in [(aten::cummax, Reduction::Max), (aten::cummin, Reduction::Min)] {
+    t.op(aten::cumprod)
+        .contiguous()
+        .lower(|c| accumulate(c, Reduction::Prod))
+        .converts_operand()
+        .structure(|a| scan(a, ScanFold::Prod));
+    t.op(aten::logcumsumexp).workload(Workload::Streaming).structure(|a| scan(a, ScanFold::LogSumExp));
+    for (name, op, fold) in
+        [(aten::cummax, Reduction::Max, ScanFold::Max), (aten::cummin, Reduction::Min, ScanFold::Min)]
+    {
         t.op(name)
             .contiguous()
+            .structure(move |a| scan(a, fold))
             .lower_all(move |c| {
                 let x = c.tensor(0)?;
                 let prefixes @ Prefixes { terms, .. } = Prefixes::of(c, x.widen())?;

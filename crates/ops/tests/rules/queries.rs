@@ -30,7 +30,7 @@ fn graph_of(call: &Call<TensorType>) -> (Graph, NodeId) {
 fn library_calls(graph: &Graph) -> Vec<OpId> {
     let lowered = lower(graph).unwrap();
     lowered.verify().unwrap();
-    let name = |prim: &Prim| if let Prim::Call(call) = prim { Some(call.op) } else { None };
+    let name = |prim: &Prim| prim.call().map(|call| call.op);
     lowered.nodes.values().filter_map(|node| name(&node.prim)).collect()
 }
 

@@ -88,7 +88,7 @@ fn only_a_tiny_product_becomes_primitives() {
         graph.outputs = vec![graph.push_one(Call::new(aten::addmm, args, SourceLoc::default()), ty(&[3, 5]))];
         firesteel_rewrite::lower(&graph, &Target::PORTABLE.with_fused_dropout(true)).unwrap()
     };
-    let calls = |depth| lowered(Device::Cuda(0), depth).nodes.values().any(|node| matches!(node.prim, Prim::Call(_)));
+    let calls = |depth| lowered(Device::Cuda(0), depth).nodes.values().any(|node| node.prim.call().is_some());
     assert_eq!((calls(7), calls(1 << 15)), (false, true));
 
     let mut rng = fastrand::Rng::with_seed(0);

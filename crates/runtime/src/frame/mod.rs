@@ -8,7 +8,6 @@ pub mod watched;
 
 use admit::Origin;
 use cranelift_entity::PrimaryMap;
-pub(crate) use failure::Stamps;
 use firesteel_cpu::ThreadPool;
 use firesteel_cpu::scratch::catch_out_of_memory;
 use firesteel_ir::program::{Arena, Buffer, Param};
@@ -216,21 +215,18 @@ impl<'r, H: Host> Frame<'r, H> {
         }
     }
 
-    fn routine(&mut self, routine: &Routine) -> Result<(), H::Error> {
-        for &result in routine.results.iter().filter(|_| routine.epilogue.is_none()) {
-            self.slots[result] = Some(self.allocate(result)?);
-        }
+    fn routine(&self, routine: &Routine) -> Result<(), H::Error> {
         let mut operands = SmallVec::<[Operand; 4]>::new();
         for (buffer, shape) in &routine.tensors {
             let extents = shape.evaluate(self.bindings).map_err(RunError::from)?;
             operands.push(Operand { address: self.slot(*buffer)?.address, extents });
         }
         let threads = self.begin_work(operands.iter().filter_map(|operand| operand.extents.span).max().unwrap_or(0))?;
-        if let Some((epilogue, product)) = routine.epilogue.as_ref().zip(routine.body.as_product()) {
+        if let Some(((call, epilogue), product)) = routine.epilogue.as_ref().zip(routine.body.as_product()) {
             let (mut buffers, mut params) = (Words::new(), Words::new());
-            self.arguments(&epilogue.call, &mut buffers, &mut params)?;
-            let epilogue = epilogue.bind(&buffers, &params, self.bindings)?;
-            // SAFETY: as below and as for a launch, which `fuse_epilogues` found free to run part by part.
+            self.arguments(call, &mut buffers, &mut params)?;
+            let epilogue = epilogue.bind(&buffers, &params);
+            // SAFETY: as below and as for a launch, and an epilogue is free to run part by part.
             return Ok(unsafe { product.multiply(&operands, threads, &|part| epilogue.run(part)) }?);
         }
         // SAFETY: a checked program keeps its windows within their buffers, each of which was allocated with its declared

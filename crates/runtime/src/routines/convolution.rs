@@ -1,14 +1,10 @@
 //! Convolution of channels-last `f32` images of one or two dimensions, and its backward.
-//!
-//! The layout pass decides which convolutions are worth making channels-last. Those that arrive so are ours: to decline
-//! one that it routes here would hand the library a layout that eager does not give it.
 
-use firesteel_cpu::ThreadPool;
+use firesteel_cpu::{Isa, ThreadPool};
 use firesteel_cpu_linalg::Finish;
 use firesteel_cpu_linalg::convolution::{Convolution, Convolver, Filters, Images, Slide};
-use firesteel_ir::program::{View, Window};
-use firesteel_ir::{Arg, Call, DType, aten};
-use firesteel_target::Target;
+use firesteel_ir::program::View;
+use firesteel_ir::{Outcome, structured};
 
 use super::product::Multiply;
 use super::{Body, Operand, check_sizes};
@@ -33,56 +29,21 @@ struct Convolve {
 /// A convolution that takes an epilogue, as a product with a row for each pixel does.
 struct Forward(Convolve);
 
-pub(super) fn recognize(
-    call: &Call<View>,
-    windows: &mut [Window],
-    dtype: DType,
-    target: &Target,
-) -> Option<Box<dyn Body>> {
-    let isa = target.cpu.isa;
-    let backward = call.op == aten::convolution_backward;
-    let [stride, padding, dilation, transposed, _, groups, ..] = call.args.get(3 + usize::from(backward)..)? else {
-        return None;
+pub(super) fn link(op: &structured::Convolution, results: &[Outcome<View>], isa: Isa) -> Option<Box<dyn Body>> {
+    // A signal is an image of one row, for which the setting is `idle`.
+    let pair = |steps: &[usize], idle: usize| match *steps {
+        [across] => Some([idle, across]),
+        [down, across] => Some([down, across]),
+        _ => None,
     };
-    let wanted = match &call.results[..] {
-        [input, weight, bias] if backward && bias.tensor().is_none() => {
-            Some([input, weight].map(|it| it.tensor().is_some()))
-        }
-        [_] if !backward => None,
-        _ => return None,
+    let convolve = Convolve {
+        convolver: Convolver::new(isa)?,
+        steps: [pair(&op.stride, 1)?, pair(&op.padding, 0)?, pair(&op.dilation, 1)?],
+        groups: op.groups,
+        is_transposed: op.transposed,
+        wanted: op.backward.then(|| [0, 1].map(|at| results[at].tensor().is_some())),
     };
-    let rank = windows[0].sizes.len();
-    (dtype == DType::F32 && (3..=4).contains(&rank)).then_some(())?;
-    let is_weight = |at: usize| match wanted {
-        Some([_, weight]) => at == 2 || weight && at + 1 == windows.len(),
-        None => at == 1,
-    };
-    let suits = |(at, Window { sizes, strides, .. }): (usize, &Window)| match (&sizes[..], &strides[..]) {
-        ([size], [stride]) => !backward && at == 2 && (*size == 1 || *stride == 1),
-        _ if sizes.len() != rank || sizes.iter().any(|size| size.hint() == 0) => false,
-        ([.., height, width], [_, _, row, tap]) if is_weight(at) => *height == 1 || *width == 1 || *row == width * tap,
-        _ => is_weight(at) || sizes[1] == 1 || strides[1] == 1,
-    };
-    windows.iter().enumerate().all(suits).then_some(())?;
-    // With one lane of a vector in use, the library does better.
-    let (groups, weight) = (number(groups)?, &windows[1 + usize::from(backward)].sizes);
-    (groups > 0 && weight[0].hint().max(weight[1].hint()) > 1).then_some(())?;
-    let steps = [pair(stride, rank, 1)?, pair(padding, rank, 0)?, pair(dilation, rank, 1)?];
-    let is_transposed = number(transposed)? != 0;
-    (!steps[0].contains(&0) && !steps[2].contains(&0)).then_some(())?;
-    let convolve = Convolve { convolver: Convolver::new(isa)?, steps, groups, is_transposed, wanted };
-    Some(if backward || is_transposed { Box::new(convolve) } else { Box::new(Forward(convolve)) })
-}
-
-fn number(arg: &Arg<View>) -> Option<usize> {
-    if let Arg::Scalar(scalar) = arg { scalar.as_const()?.to_i64().try_into().ok() } else { None }
-}
-
-/// A signal is an image of one row, for which the setting is `idle`.
-fn pair(arg: &Arg<View>, rank: usize, idle: usize) -> Option<[usize; 2]> {
-    let Arg::List(items) = arg else { return None };
-    (items.len() <= rank - 2)
-        .then_some([if rank == 3 { idle } else { number(items.first()?)? }, number(items.last()?)?])
+    Some(if op.backward || op.transposed { Box::new(convolve) } else { Box::new(Forward(convolve)) })
 }
 
 impl Convolve {
@@ -119,7 +80,7 @@ impl Convolve {
         let (output, input, weight, rest) = match (self.wanted, operands) {
             (None, [input, weight, bias @ .., output]) => (output, input, weight, bias),
             (Some(_), [tangent, input, weight, gradients @ ..]) => (tangent, input, weight, gradients),
-            _ => unreachable!("they were recognized"),
+            _ => unreachable!("they were linked"),
         };
         let mut others = rest.iter();
         let [by_input, by_weight] =
@@ -136,14 +97,20 @@ impl Convolve {
         else {
             return check_sizes("a convolution", operands, false);
         };
-        // SAFETY: the caller's promise; the sizes fit the plan, the layouts were recognized, and results have no gaps.
+        // SAFETY: the caller's promise; the sizes fit the plan, the scheduler saw to the layouts, and results have no gaps.
         unsafe {
             if plan.images == 0 {
-                by_weight.into_iter().for_each(|it| first(it).write_bytes(0, it.extents.span.unwrap_or(0) as usize));
+                by_weight
+                    .into_iter()
+                    .for_each(|it| it.first::<f32>().write_bytes(0, it.extents.span.unwrap_or(0) as usize));
                 return Ok(());
             }
             let pass = |forwards: bool, source, bias: Option<&Operand>, target| {
-                let operands = (images(source), filters(weight), bias.map_or(std::ptr::null_mut(), first).cast_const());
+                let operands = (
+                    images(source),
+                    filters(weight),
+                    bias.map_or(std::ptr::null_mut(), Operand::first::<f32>).cast_const(),
+                );
                 match forwards != self.is_transposed {
                     true => self.convolver.output(&plan, operands, images(target), pool, finish),
                     false => self.convolver.input_gradient(&plan, operands, images(target), pool),
@@ -191,16 +158,12 @@ fn strides_of(operand: &Operand) -> [isize; 4] {
     as_image(&operand.extents.strides, 0).map(|stride| stride as isize)
 }
 
-fn first(operand: &Operand) -> *mut f32 {
-    operand.address.cast::<f32>().wrapping_offset(operand.extents.offset as isize)
-}
-
 fn images(operand: &Operand) -> Images {
     let [image, _, row, pixel] = strides_of(operand);
-    Images { first: first(operand), strides: [image, row, pixel] }
+    Images { first: operand.first(), strides: [image, row, pixel] }
 }
 
 fn filters(operand: &Operand) -> Filters {
     let [filter, channel, row, tap] = strides_of(operand);
-    Filters { first: first(operand), strides: [filter, channel, if sizes_of(operand)[3] == 1 { row } else { tap }] }
+    Filters { first: operand.first(), strides: [filter, channel, if sizes_of(operand)[3] == 1 { row } else { tap }] }
 }

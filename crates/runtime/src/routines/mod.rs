@@ -1,37 +1,35 @@
-//! The library calls that our own dense kernels run in place of the library.
+//! Links each routine of a program to our CPU kernels for its structured primitive.
 //!
-//! The choice depends on types and on the target alone, never on a timing, so results repeat from run to run. A
-//! large product also looks at its operands, for zeros to skip.
+//! The scheduler has chosen them, and has seen to the dtypes and strides that they need.
 
 mod attention;
 mod convolution;
-mod epilogue;
 mod product;
 mod recurrent;
+mod scan;
 
 use std::borrow::Cow;
 
-use epilogue::Epilogue;
-pub(crate) use epilogue::fuse_epilogues;
-use firesteel_cpu::ThreadPool;
-use firesteel_cpu_linalg::Matrix;
-use firesteel_ir::program::{Buffer, Program, View, Window};
-use firesteel_ir::{Call, DType, Device, Size, aten, cpu_linalg};
-use firesteel_target::Target;
+use firesteel_cpu::{Isa, ThreadPool};
+use firesteel_cpu_linalg::{Epilogue, Matrix};
+use firesteel_ir::program::{self, Buffer, Program};
+use firesteel_ir::structured::Operation;
+use firesteel_ir::{BrokenIr, CompileError};
 use product::Multiply;
 
 use crate::RunError;
+use crate::executable::KernelCall;
+use crate::kernels::compile_error;
 use crate::memory::Block;
 use crate::shape::{Extents, Shape};
 
 pub(crate) struct Routine {
     pub name: &'static str,
-    /// The call's operands and then its results, with broadcasts spelled out as strides of 0.
+    /// The operands and then the results, with broadcasts spelled out as strides of 0.
     pub tensors: Vec<(Buffer, Shape)>,
     pub results: Vec<Buffer>,
     pub body: Box<dyn Body>,
-    /// With one, the result has its memory before the routine runs.
-    pub epilogue: Option<Epilogue>,
+    pub epilogue: Option<(KernelCall, Epilogue)>,
 }
 
 /// One of [`Routine::tensors`] during a run.
@@ -42,7 +40,7 @@ pub(crate) struct Operand<'a> {
 
 pub(crate) trait Body: Send + Sync {
     /// # Safety
-    /// Each operand's extents are within its memory, and that of the results is fresh.
+    /// Each operand's extents are within its memory, and nothing else uses that of the results.
     unsafe fn run(&self, operands: &[Operand], pool: &dyn ThreadPool) -> Result<(), RunError>;
 
     fn as_product(&self) -> Option<&dyn Multiply> {
@@ -51,46 +49,63 @@ pub(crate) trait Body: Send + Sync {
 }
 
 impl Routine {
-    pub fn of(call: &Call<View>, program: &Program, target: &Target) -> Option<Self> {
-        type Recognize = fn(&Call<View>, &mut [Window], DType, &Target) -> Option<Box<dyn Body>>;
-        let (name, recognize): (_, Recognize) = match call.op {
-            aten::mm | aten::bmm | aten::addmm | aten::baddbmm | aten::mv | aten::addmv => {
-                ("matrix_product", product::recognize)
-            }
-            aten::_scaled_dot_product_flash_attention_for_cpu => ("attention", attention::recognize),
-            aten::_scaled_dot_product_flash_attention_for_cpu_backward => ("attention_backward", attention::recognize),
-            aten::convolution => ("convolution", convolution::recognize),
-            aten::convolution_backward => ("convolution_backward", convolution::recognize),
-            cpu_linalg::recurrent => ("recurrent", recurrent::recognize),
-            cpu_linalg::recurrent_backward => ("recurrent_backward", recurrent::recognize),
-            _ => return None,
+    pub fn link(routine: &program::Routine, program: &Program, isa: Isa) -> Result<Self, CompileError> {
+        let structured = &routine.structured;
+        let buffers: Vec<Buffer> = structured.tensors().iter().map(|view| view.buffer).collect();
+        let (dtype, mut windows) = (program.buffers[buffers[0]].dtype, structured.windows(&program.buffers));
+        let body = match &structured.op {
+            Operation::Product(it) => Ok(product::link(it, &mut windows, dtype, isa)),
+            Operation::Attention(it) => attention::link(*it, &mut windows, dtype, isa),
+            Operation::Convolution(it) => Ok(convolution::link(it, &structured.call.results, isa)),
+            Operation::Recurrent(it) => recurrent::link(it, &mut windows, dtype, isa),
+            Operation::Scan(it) => Ok(Some(scan::link(*it, dtype))),
         };
-        let views: Vec<&View> = call.operands().into_iter().chain(call.tensor_results()).collect();
-        let types = || views.iter().map(|view| &program.buffers[view.buffer]);
-        let dtype = types().next()?.dtype;
-        let results: Vec<Buffer> = call.tensor_results().map(|view| view.buffer).collect();
-        let plain = types().all(|ty| (ty.dtype, ty.device, ty.opaque) == (dtype, Device::Cpu, false));
-        (plain && results.iter().all(|&result| program.buffers[result].is_dense())).then_some(())?;
-        let mut windows: Vec<Window> = views.iter().zip(types()).map(|(view, ty)| view.window_in(ty)).collect();
-        let body = recognize(call, &mut windows, dtype, target)?;
+        let missing = || BrokenIr(format!("{isa} has no routine for {dtype} {:?}", structured.op));
+        let body = body.map_err(compile_error)?.ok_or_else(missing)?;
+        let mut epilogue = None;
+        if let Some(launch) = &routine.epilogue {
+            let kernel = &program.kernels[launch.kernel];
+            epilogue =
+                Some((KernelCall::new(launch, kernel, None), Epilogue::compile(kernel, isa).map_err(compile_error)?));
+        }
         let shapes = windows.iter().map(|window| Shape::new(&window.offset, &window.sizes, &window.strides));
-        Some(Self {
-            name,
-            tensors: views.iter().map(|view| view.buffer).zip(shapes).collect(),
-            results,
+        Ok(Self {
+            name: name(routine),
+            tensors: buffers.into_iter().zip(shapes).collect(),
+            results: structured.call.tensor_results().map(|view| view.buffer).collect(),
             body,
-            epilogue: None,
+            epilogue,
         })
     }
 }
 
+/// For profiles.
+fn name(routine: &program::Routine) -> &'static str {
+    match (&routine.structured.op, routine.epilogue.is_some()) {
+        (Operation::Product(_), false) => "matrix_product",
+        (Operation::Product(_), true) => "matrix_product_with_epilogue",
+        (Operation::Attention(it), _) if it.backward => "attention_backward",
+        (Operation::Attention(_), _) => "attention",
+        (Operation::Convolution(it), _) if it.backward => "convolution_backward",
+        (Operation::Convolution(_), false) => "convolution",
+        (Operation::Convolution(_), true) => "convolution_with_epilogue",
+        (Operation::Recurrent(it), _) if it.backward => "recurrent_backward",
+        (Operation::Recurrent(_), _) => "recurrent",
+        (Operation::Scan(_), _) => "cumulative",
+    }
+}
+
 impl Operand<'_> {
+    fn first<T>(&self) -> *mut T {
+        self.address.cast::<T>().wrapping_offset(self.extents.offset as isize)
+    }
+
     /// With its last two dimensions as rows and columns, and the first as the batch if there are more. A vector is a row.
     fn matrix<T>(&self) -> Matrix<T> {
-        let (strides, first) = (&self.extents.strides, self.address.cast::<T>());
+        let strides = &self.extents.strides;
         let rank = strides.len();
         Matrix {
-            first: first.wrapping_offset(self.extents.offset as isize),
+            first: self.first(),
             batch_stride: if rank > 2 { strides[0] as isize } else { 0 },
             row_stride: if rank > 1 { strides[rank - 2] as isize } else { 0 },
             column_stride: strides[rank - 1] as isize,
@@ -101,21 +116,6 @@ impl Operand<'_> {
 /// Memory for one run of a routine.
 fn workspace<T>(elements: usize) -> Result<Block, RunError> {
     elements.checked_mul(size_of::<T>()).and_then(Block::new).ok_or_else(|| RunError::Allocation(vec![elements as i64]))
-}
-
-/// Stretches a window to `sizes`, if it provably broadcasts to them.
-fn broadcast(window: &mut Window, sizes: &[Size]) -> Option<()> {
-    let missing = sizes.len().checked_sub(window.sizes.len())?;
-    window.sizes.iter().zip(&sizes[missing..]).all(|(own, whole)| *own == 1 || own == whole).then_some(())?;
-    let own =
-        window.sizes.iter().zip(&window.strides).map(|(size, by)| if *size == 1 { Size::ZERO } else { by.clone() });
-    window.strides = std::iter::repeat_n(Size::ZERO, missing).chain(own).collect();
-    window.sizes = sizes.to_vec();
-    Some(())
-}
-
-fn has_contiguous_rows(window: &Window) -> bool {
-    window.sizes.last().zip(window.strides.last()).is_some_and(|(size, stride)| *size == 1 || *stride == 1)
 }
 
 /// Sizes that PyTorch's guards should have made agree are checked all the same, as memory depends on them.

@@ -1,21 +1,17 @@
-//! `firesteel.recurrent` and its backward: one direction of one LSTM, GRU or plain recurrent layer.
-//!
-//! Both begin with the layer's eight operands, of which some may be absent. The backward goes on with the reserve and
-//! three tangents. A result that is absent or unwanted is a tensor with one dimension and no elements.
+//! One direction of one LSTM, GRU or plain recurrent layer, and its backward.
 
-use firesteel_cpu::{Isa, ThreadPool};
+use firesteel_cpu::{CpuError, Isa, ThreadPool};
 use firesteel_cpu_linalg::recurrent::{Cell, Layer, LayerGradients, LayerResults, Recurrence, Tangents};
 use firesteel_cpu_linalg::{Matrix, Real};
-use firesteel_ir::program::{View, Window};
-use firesteel_ir::{Arg, Call, DType, cpu_linalg};
-use firesteel_target::Target;
+use firesteel_ir::DType;
+use firesteel_ir::program::Window;
+use firesteel_ir::structured::{self, Recurrent};
 
-use super::{Body, Operand, check_sizes, has_contiguous_rows, workspace};
+use super::{Body, Operand, check_sizes, workspace};
 use crate::RunError;
 
+/// Those of the forward, with which the backward's begin.
 const OPERANDS: usize = 8;
-/// The position of the cell's name, in the forward and in the backward.
-const OPTIONS: [usize; 2] = [OPERANDS, OPERANDS + 4];
 
 struct Recur<T> {
     recurrence: Recurrence<T>,
@@ -26,62 +22,32 @@ struct Recur<T> {
     places: Vec<Option<usize>>,
 }
 
-pub(super) fn recognize(
-    call: &Call<View>,
+pub(super) fn link(
+    op: &Recurrent,
     windows: &mut [Window],
     dtype: DType,
-    target: &Target,
-) -> Option<Box<dyn Body>> {
-    let isa = target.cpu.isa;
-    let backward = call.op == cpu_linalg::recurrent_backward;
-    let (tensors, options) = call.args.split_at_checked(OPTIONS[usize::from(backward)])?;
-    let [Arg::Str(name), Arg::Scalar(reverse), ..] = options else { return None };
-    let cell = match &**name {
-        "lstm" => Cell::Lstm,
-        "gru" => Cell::Gru,
-        "rnn_tanh" => Cell::Tanh,
-        "rnn_relu" => Cell::Relu,
-        _ => return None,
-    };
-    let (reverse, mut positions) = (reverse.as_const()?.is_true(), 0..windows.len());
-    let mut places: Vec<_> =
-        tensors.iter().map(|arg| if let Arg::Tensor(_) = arg { positions.next() } else { None }).collect();
-    (positions.len() == if backward { OPERANDS } else { 4 }).then_some(())?;
-    places.extend(positions.map(|at| Some(at).filter(|&at| windows[at].sizes != [0])));
-
-    // The input's gradient is the first result of the backward, and the output is that of the forward.
-    let (results, reserve) = (&places[tensors.len()..], places[if backward { OPERANDS } else { places.len() - 1 }]);
-    let written = results.iter().chain([&reserve]).flatten().all(|&at| has_contiguous_rows(&windows[at]));
-    let even = [places[0], results[0], reserve].into_iter().flatten().all(|at| join_steps(&mut windows[at]));
-    (written && even).then_some(())?;
-    fn body<T: Real>(
-        cell: Cell,
-        [reverse, backward]: [bool; 2],
-        places: Vec<Option<usize>>,
-        isa: Isa,
-    ) -> Option<Box<dyn Body>> {
-        Some(Box::new(Recur {
-            recurrence: Recurrence::<T>::new(cell, backward, isa).ok()??,
-            cell,
-            reverse,
-            backward,
-            places,
-        }))
+    isa: Isa,
+) -> Result<Option<Box<dyn Body>>, CpuError> {
+    fn body<T: Real>(op: &Recurrent, places: Vec<Option<usize>>, isa: Isa) -> Result<Option<Box<dyn Body>>, CpuError> {
+        let &Recurrent { reverse, backward, .. } = op;
+        let cell = match op.cell {
+            structured::Cell::Lstm => Cell::Lstm,
+            structured::Cell::Gru => Cell::Gru,
+            structured::Cell::Tanh => Cell::Tanh,
+            structured::Cell::Relu => Cell::Relu,
+        };
+        let recurrence = Recurrence::<T>::new(cell, backward, isa)?;
+        Ok(recurrence.map(|recurrence| Box::new(Recur { recurrence, cell, reverse, backward, places }) as _))
+    }
+    // The rows of all steps of a sequence are one matrix, even if each step has one.
+    for window in windows.iter_mut().filter(|window| window.sizes.len() == 3 && window.sizes[1] == 1) {
+        window.strides[1] = window.strides[0].clone();
     }
     match dtype {
-        DType::F32 => body::<f32>(cell, [reverse, backward], places, isa),
-        DType::F64 => body::<f64>(cell, [reverse, backward], places, isa),
-        _ => None,
+        DType::F32 => body::<f32>(op, op.places(windows), isa),
+        DType::F64 => body::<f64>(op, op.places(windows), isa),
+        _ => Ok(None),
     }
-}
-
-/// Whether the rows of all steps of a sequence are evenly spaced. If so, its row stride is then that distance.
-fn join_steps(window: &mut Window) -> bool {
-    let ([steps, batch, _], [by_step, by_row, _]) = (&window.sizes[..], &mut window.strides[..]) else { return false };
-    if *batch == 1 {
-        *by_row = by_step.clone();
-    }
-    *steps == 1 || *by_step == batch * &*by_row
 }
 
 impl<T: Real> Body for Recur<T> {

@@ -10,8 +10,9 @@
 mod turns;
 
 use cranelift_entity::{EntitySet, SecondaryMap};
-use firesteel_ir::kernel::{Action, Address, Kernel, Op};
-use firesteel_ir::program::{Buffer, Launch, Param, Step, View};
+use firesteel_ir::kernel::{Address, Kernel};
+use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View};
+use firesteel_ir::structured::Structured;
 use firesteel_ir::{BrokenIr, Call, Size, TensorType, ensure};
 
 use self::turns::Turns;
@@ -30,7 +31,7 @@ pub fn check(schedule: &Schedule, plan: &Plan) -> Result<(), BrokenIr> {
             Purpose::Copy { from, to } => machine.copy(step, from, to)?,
             Purpose::Task(index) => {
                 turns.run(index, at)?.into_iter().for_each(|(input, contents)| machine.commit(input, contents));
-                machine.run(&schedule.tasks[index], step, &program.kernels)?;
+                machine.run(&schedule.tasks[index], step, program)?;
             }
         }
     }
@@ -174,21 +175,52 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
-    fn run(&mut self, task: &Task, step: &Step, kernels: &[Kernel]) -> Result<(), BrokenIr> {
+    fn run(&mut self, task: &Task, step: &Step, program: &Program) -> Result<(), BrokenIr> {
         let written = match (&task.work, step) {
             (Work::Launch(kernel, meant), Step::Launch(given)) => {
-                self.launch((kernel, meant), (&kernels[given.kernel], given))?
+                self.launch((kernel, meant), (&program.kernels[given.kernel], given))?
+            }
+            (Work::Routine(meant, epilogue), Step::Routine(given)) => {
+                let results = self.routine(meant, &given.structured)?;
+                self.write(task, results)?;
+                match (epilogue, &given.epilogue) {
+                    (Some((kernel, meant)), Some(given)) => {
+                        self.launch((kernel, meant), (&program.kernels[given.kernel], given))?
+                    }
+                    (None, None) => Vec::new(),
+                    _ => return Err(BrokenIr("a routine has another epilogue".into())),
+                }
             }
             (Work::Call(meant), Step::Call(given) | Step::Start { call: given, .. }) => self.call(meant, given)?,
             _ => return Err(BrokenIr("a step does not do its task".into())),
         };
+        self.write(task, written)?;
+        // A step that fails may have made any of its stores.
+        if task.may_raise() { self.show_inputs() } else { Ok(()) }
+    }
+
+    fn write(&mut self, task: &Task, written: Vec<(Buffer, Buffer)>) -> Result<(), BrokenIr> {
         for &(buffer, memory) in &written {
             self.before_write(task, buffer, memory)?;
             ensure!(written.iter().all(|&(b, m)| (b == buffer) == (m == memory)), "two results share {memory}");
         }
         written.into_iter().for_each(|(buffer, memory)| self.store(memory, Memory::Holds(buffer)));
-        // A step that fails may have made any of its stores.
-        if task.may_raise() { self.show_inputs() } else { Ok(()) }
+        Ok(())
+    }
+
+    /// Checks the reads of a routine itself, and returns its writes.
+    fn routine(&self, meant: &Structured<View>, given: &Structured<View>) -> Result<Vec<(Buffer, Buffer)>, BrokenIr> {
+        let form = |it: &Structured<View>| {
+            (it.op.clone(), it.call.results.iter().map(|result| result.map(|_| ())).collect::<Vec<_>>())
+        };
+        let are_alike = form(meant) == form(given)
+            && meant.windows(&self.schedule.buffers) == given.windows(&self.schedule.buffers);
+        ensure!(are_alike, "a routine was changed");
+        let results = meant.call.tensor_results().zip(given.call.tensor_results());
+        for (operand, memory) in meant.call.operands().into_iter().zip(given.call.operands()) {
+            self.read(operand.buffer, memory.buffer)?;
+        }
+        Ok(results.map(|(result, memory)| (result.buffer, memory.buffer)).collect())
     }
 
     /// Checks the reads, and returns the writes as (buffer, memory).
@@ -229,15 +261,6 @@ impl<'a> Machine<'a> {
 
 fn without_buffers(kernel: &Kernel) -> Kernel {
     let mut bare = Kernel { buffers: Vec::new(), ..kernel.clone() };
-    for inst in bare.insts.values_mut() {
-        if let Op::Load { address, .. } = &mut inst.op {
-            address.buffer = 0;
-        }
-    }
-    for effect in &mut bare.effects {
-        if let Action::Store { address, .. } = &mut effect.action {
-            address.buffer = 0;
-        }
-    }
+    bare.addresses_mut().for_each(|address| address.buffer = 0);
     bare
 }

@@ -64,7 +64,7 @@ impl<'a> Groups<'a> {
                 groups.add_commit(commit);
             }
             match &node.prim {
-                Prim::Call(call) => groups.add_call(value, call),
+                prim if let Some(call) = prim.call() => groups.add_call(value, call),
                 _ if stages.get(value).is_none() => {}
                 _ if is_empty(stages.walked(value)) => groups.append(value, Group::Empty(value)),
                 _ => groups.add_stage(value),

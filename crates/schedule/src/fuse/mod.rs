@@ -1,37 +1,47 @@
-//! Fusion, in four steps:
+//! Fusion, in six steps:
 //!
 //! 1. [`prepare`] puts the graph in the form that the others expect.
 //! 2. [`stages`] picks the values that get a loop nest of their own, and inlines the rest into them.
 //! 3. [`groups`] gathers stages that can walk one [`domain`], and orders the groups among the library calls and
 //!    the commits.
 //! 4. [`kernel`] writes each group as a kernel. A stage that only its own group reads never reaches memory.
+//! 5. [`select`] gives each structured primitive to a routine of ours or to the library.
+//! 6. [`epilogue`] attaches a kernel to the routine whose result it consumes.
 
 mod domain;
+mod epilogue;
 mod estimate;
 mod groups;
 mod kernel;
 mod prepare;
+mod select;
 pub mod sources;
 mod stages;
 
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::prim::{self, Prim, Value};
 use firesteel_ir::program::{Buffer, View};
+use firesteel_ir::structured::Structured;
 use firesteel_ir::{Call, Outcome};
+use firesteel_target::Target;
 
 use self::groups::{Group, Groups};
 use self::stages::{Place, Stages};
 use crate::{Origin, Schedule, Task, Work};
 
-pub fn fuse(graph: &prim::Graph) -> Schedule {
-    let graph = prepare::prepare(graph);
-    let stages = Stages::choose(&graph);
-    let groups = Groups::form(&stages);
-    let mut assembly = Assembly { stages: &stages, schedule: Schedule::default(), buffers: SecondaryMap::new() };
+pub fn fuse(graph: &prim::Graph, target: &Target) -> Schedule {
+    assemble(&Stages::choose(&prepare::prepare(graph)), target, |_, _| ())
+}
+
+/// `observe` sees each group and its task, before that may become an epilogue.
+fn assemble(stages: &Stages, target: &Target, mut observe: impl FnMut(&Group, &Task)) -> Schedule {
+    let (graph, groups) = (stages.graph, Groups::form(stages));
+    let mut assembly = Assembly { stages, target, schedule: Schedule::default(), buffers: SecondaryMap::new() };
     assembly.schedule.inputs = graph.inputs.iter().map(|&input| assembly.buffer(input)).collect();
     for group in groups.in_order() {
         let task = assembly.task(group, &groups);
-        assembly.schedule.tasks.push(task);
+        observe(group, &task);
+        epilogue::push_or_attach(&mut assembly.schedule.tasks, task, &assembly.schedule.buffers);
     }
     assembly.schedule.outputs = graph.outputs.iter().map(|&output| assembly.view(stages.place(output))).collect();
     for &(input, value) in &graph.overwrites {
@@ -44,6 +54,7 @@ pub fn fuse(graph: &prim::Graph) -> Schedule {
 /// Turns groups into tasks, and the values that reach memory into buffers.
 struct Assembly<'a> {
     stages: &'a Stages<'a>,
+    target: &'a Target,
     schedule: Schedule,
     buffers: SecondaryMap<Value, Option<Buffer>>,
 }
@@ -60,10 +71,11 @@ impl Assembly<'_> {
     fn task(&mut self, group: &Group, groups: &Groups) -> Task {
         let stages = self.stages;
         match group {
-            Group::Call(value) => {
-                let Prim::Call(call) = &stages.graph.nodes[*value].prim else { unreachable!("{value} is a call") };
-                self.call(call)
-            }
+            Group::Call(value) => match &stages.graph.nodes[*value].prim {
+                Prim::Call(call) => self.call(call),
+                Prim::Structured(structured) => self.structured(structured),
+                _ => unreachable!("{value} is a call"),
+            },
             Group::Commit(commit) => {
                 let commit = commit.map(|contents| self.buffer(stages.place(contents).root));
                 Task { work: Work::Commit(commit), defines: Vec::new() }
@@ -89,6 +101,16 @@ impl Assembly<'_> {
 
     fn continuation(&mut self, base: Value) -> Origin {
         self.stages.continued(base).map_or(Origin::Fresh, |root| Origin::Continues(self.buffer(root)))
+    }
+
+    fn structured(&mut self, Structured { op, call }: &Structured<Value>) -> Task {
+        let Task { work: Work::Call(call), mut defines } = self.call(call) else { unreachable!("a call is placed") };
+        let placed = Structured { op: op.clone(), call };
+        if !select::prefers_routine(&placed, &self.schedule.buffers, self.target) {
+            return Task { work: Work::Call(placed.call), defines };
+        }
+        defines.iter_mut().for_each(|(_, origin)| *origin = Origin::Fresh);
+        Task { work: Work::Routine(placed, None), defines }
     }
 
     fn call(&mut self, call: &Call<Value>) -> Task {

@@ -39,7 +39,7 @@ pub fn prepare(source: &Graph) -> Graph {
         }
         match &node.prim {
             Prim::Input | Prim::Result(_) => {}
-            Prim::Call(call) => rewriter.call(call, node),
+            prim if let Some(call) = prim.call() => rewriter.call(call, node),
             _ => rewriter.renamed[value] = Some(rewriter.rewrite(node)),
         }
     }
@@ -77,11 +77,7 @@ fn commits_by_failure(graph: &Graph) -> FxHashMap<Value, Vec<Commit<Value>>> {
 }
 
 fn acts(prim: &Prim) -> bool {
-    match prim {
-        Prim::Check { .. } => true,
-        Prim::Call(call) => call.effect != Effect::Pure,
-        _ => false,
-    }
+    matches!(prim, Prim::Check { .. }) || prim.call().is_some_and(|call| call.effect != Effect::Pure)
 }
 
 /// For each live value, the last node that needs it: itself if it runs anyway, and one past the end for a result.
@@ -95,7 +91,7 @@ fn last_uses(graph: &Graph, commits: &FxHashMap<Value, Vec<Commit<Value>>>) -> S
             continue;
         }
         let mut needed = node.prim.operands();
-        if let Prim::Call(call) = &node.prim {
+        if let Some(call) = node.prim.call() {
             needed.extend(call.tensor_results().copied());
         }
         needed.extend(commits.get(&value).into_iter().flatten().filter_map(|commit| commit.contents));
@@ -169,7 +165,7 @@ impl Rewriter<'_> {
                 *self.renamed[result].insert(new)
             }));
         }
-        self.graph.nodes[value].prim = Prim::Call(Box::new(copied));
+        self.graph.nodes[value].prim = node.prim.with_call(copied);
     }
 
     fn has_many(&self, dim: usize, pieces: &[Value]) -> bool {

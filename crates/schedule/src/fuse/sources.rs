@@ -1,17 +1,20 @@
 //! Which of the user's operators each kernel computes, for reports.
 
+use std::collections::VecDeque;
+
 use firesteel_ir::SourceLoc;
 use firesteel_ir::prim::{self, Value};
-use rustc_hash::FxHashSet;
+use firesteel_ir::program::Buffer;
+use firesteel_target::Target;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::groups::{Group, Groups};
+use super::groups::Group;
 use super::stages::Stages;
-use super::{fuse, prepare};
-use crate::Work;
+use super::{assemble, prepare};
 
-/// For each launch and library call of [`fuse`], in order: its name, and the lines of the primitives in it.
-pub fn sources(graph: &prim::Graph) -> Vec<(String, Vec<SourceLoc>)> {
-    let (tasks, graph) = (fuse(graph).tasks, prepare::prepare(graph));
+/// For each launch, routine and library call of [`super::fuse`], in order: its name, and the lines of the primitives in it.
+pub fn sources(graph: &prim::Graph, target: &Target) -> Vec<(String, Vec<SourceLoc>)> {
+    let graph = prepare::prepare(graph);
     let stages = Stages::choose(&graph);
     let with_inlined = |mut pending: Vec<Value>| {
         let (mut seen, mut locs) = (FxHashSet::default(), Vec::new());
@@ -23,12 +26,20 @@ pub fn sources(graph: &prim::Graph) -> Vec<(String, Vec<SourceLoc>)> {
         }
         locs
     };
-    let describe = |(group, work): (&Group, Work)| match (group, work) {
-        (Group::Kernel(domain), Work::Launch(_, launch)) => {
-            Some((launch.name, with_inlined(domain.stages().collect())))
+    // An epilogue has moved, so a kernel is known by its buffers.
+    let mut lines = FxHashMap::<Vec<Buffer>, VecDeque<_>>::default();
+    let schedule = assemble(&stages, target, |group, task| {
+        if let (Group::Kernel(domain), Some((_, launch))) = (group, task.work.launch()) {
+            lines.entry(launch.buffers.clone()).or_default().push_back(with_inlined(domain.stages().collect()));
         }
-        (_, Work::Call(call)) => Some((call.op.to_string(), vec![call.loc])),
-        _ => None,
-    };
-    Groups::form(&stages).in_order().zip(tasks.into_iter().map(|task| task.work)).filter_map(describe).collect()
+    });
+    let mut sources = Vec::new();
+    for task in &schedule.tasks {
+        sources.extend(task.work.call().map(|call| (call.op.to_string(), vec![call.loc.clone()])));
+        if let Some((_, launch)) = task.work.launch() {
+            let own = lines.get_mut(&launch.buffers).and_then(VecDeque::pop_front);
+            sources.push((launch.name.clone(), own.unwrap_or_default()));
+        }
+    }
+    sources
 }

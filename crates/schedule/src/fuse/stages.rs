@@ -99,7 +99,7 @@ impl<'a> Stages<'a> {
                 read(access.source, Some(&access.index));
             }
             let in_memory = match &node.prim {
-                Prim::Call(_) => node.prim.operands(),
+                Prim::Call(_) | Prim::Structured(_) => node.prim.operands(),
                 Prim::Update { base, .. } => [*base].into_iter().collect(),
                 _ => continue,
             };
@@ -324,7 +324,7 @@ impl Chooser<'_, '_> {
         }
         let is_stage = match &node.prim {
             Prim::Input | Prim::Result(_) => false,
-            Prim::Call(call) => {
+            prim if let Some(call) = prim.call() => {
                 for (position, &operand) in call.operands().into_iter().enumerate() {
                     if call.writes.contains(&position) {
                         self.place_base(operand, value)

@@ -6,7 +6,8 @@ mod arena;
 pub use arena::place_in_arena;
 use cranelift_entity::{EntitySet, SecondaryMap};
 use firesteel_ir::kernel::{self, Action, Address, Axis, Inst, Int, Kernel, Op, Write};
-use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, Stream, View};
+use firesteel_ir::program::{Buffer, Launch, Param, Program, Routine, Step, Stream, View};
+use firesteel_ir::structured::Structured;
 use firesteel_ir::{Arg, Call, Commit, DType, Effect, SourceLoc, TensorType, aten};
 use rustc_hash::FxHashMap;
 
@@ -175,10 +176,11 @@ impl Planner<'_> {
         let task = &self.schedule.tasks[index];
         let continuations =
             task.defines.iter().filter(|(other, origin)| *other != to && *origin == Origin::Continues(from));
-        if self.last_use[from] != Some(index) || continuations.count() > 0 {
+        let is_operand = task.work.call().is_some_and(|call| call.operands().iter().any(|view| view.buffer == from));
+        if self.last_use[from] > Some(index) || continuations.count() > 0 || is_operand {
             return false;
         }
-        let Work::Launch(kernel, launch) = &task.work else { return !task.reads().contains(&from) };
+        let Some((kernel, launch)) = task.work.launch() else { return !task.reads().contains(&from) };
         let is_stored_too = |load: &Address| {
             let same = |store: &Address| Address { buffer: load.buffer, ..store.clone() } == *load;
             let mut stores = kernel.stores().filter(|(store, _)| launch.buffers[store.buffer] == to);
@@ -198,8 +200,19 @@ impl Planner<'_> {
                 let (kernel, launch) = relocated(kernel, launch, memory);
                 self.launch(kernel, launch, Purpose::Task(index));
             }
+            Work::Routine(Structured { op, call }, epilogue) => {
+                let moved = |view: &View| self.view_in(memory(view.buffer), view);
+                let results = call.results.iter().map(|result| result.map(moved)).collect();
+                let structured = Structured { op: op.clone(), call: Call { results, ..call.with_operands(moved) } };
+                let epilogue = epilogue.as_ref().map(|(kernel, launch)| relocated(kernel, launch, memory));
+                let epilogue = epilogue.map(|(kernel, launch)| self.numbered(kernel, launch));
+                self.push(Step::Routine(Box::new(Routine { structured, epilogue })), Purpose::Task(index));
+            }
             Work::Call(call) => {
-                let call = Call { results: call.results.clone(), ..call.with_operands(|view| self.view(view)) };
+                let call = Call {
+                    results: call.results.clone(),
+                    ..call.with_operands(|view| self.view_in(self.memory(view.buffer), view))
+                };
                 match call.effect {
                     Effect::Async => self.start(index, task, call),
                     _ => self.push(Step::Call(call), Purpose::Task(index)),
@@ -244,11 +257,13 @@ impl Planner<'_> {
             }
             _ if self.home[buffer].is_some() => return None,
             Origin::Continues(from) => Some(from).filter(|&from| self.may_give(index, from, buffer)),
-            Origin::Fresh if matches!(task.work, Work::Launch(..)) => task.reads().into_iter().find(|&from| {
-                let loaded = matches!(&task.work, Work::Launch(_, launch) if launch.buffers.contains(&from));
-                loaded && span_alike(&buffers[from], &buffers[buffer]) && self.may_give(index, from, buffer)
-            }),
-            Origin::Fresh => None,
+            Origin::Fresh if task.work.is_routine_result(buffer) => None,
+            Origin::Fresh => {
+                task.work.launch().into_iter().flat_map(|(_, launch)| &launch.buffers).copied().find(|&from| {
+                    let loaded = task.work.is_routine_result(from) || task.defines.iter().all(|it| it.0 != from);
+                    loaded && span_alike(&buffers[from], &buffers[buffer]) && self.may_give(index, from, buffer)
+                })
+            }
         };
         self.held.insert(buffer);
         self.owned.insert(buffer);
@@ -276,20 +291,26 @@ impl Planner<'_> {
         }
     }
 
-    fn view(&self, view: &View) -> View {
-        let (Some(input), ty) = (self.home[view.buffer], &self.schedule.buffers[view.buffer]) else {
+    /// The same tensor, now that its buffer lives in `memory`.
+    fn view_in(&self, memory: Buffer, view: &View) -> View {
+        if memory == view.buffer {
             return view.clone();
-        };
-        View { buffer: input, window: Some(view.window_in(ty)) }
+        }
+        View { buffer: memory, window: Some(view.window_in(&self.schedule.buffers[view.buffer])) }
     }
 
-    fn launch(&mut self, kernel: Kernel, launch: Launch, purpose: Purpose) {
+    fn numbered(&mut self, kernel: Kernel, launch: Launch) -> Launch {
         let kernels = &mut self.plan.program.kernels;
         let kernel = *self.kernels.entry(kernel).or_insert_with_key(|kernel| {
             kernels.push(kernel.clone());
             kernels.len() - 1
         });
-        self.push(Step::Launch(Launch { kernel, ..launch }), purpose);
+        Launch { kernel, ..launch }
+    }
+
+    fn launch(&mut self, kernel: Kernel, launch: Launch, purpose: Purpose) {
+        let launch = self.numbered(kernel, launch);
+        self.push(Step::Launch(launch), purpose);
     }
 
     fn copy(&mut self, from: Buffer, to: Buffer) {
@@ -323,14 +344,7 @@ fn relocated(kernel: &Kernel, launch: &Launch, memory: impl Fn(Buffer) -> Buffer
             kernel.buffers.len() - 1
         }));
     }
-    let loads = kernel
-        .insts
-        .values_mut()
-        .filter_map(|i| if let Op::Load { address, .. } = &mut i.op { Some(address) } else { None });
-    let actions = kernel.effects.iter_mut().map(|effect| &mut effect.action);
-    let stores =
-        actions.filter_map(|action| if let Action::Store { address, .. } = action { Some(address) } else { None });
-    loads.chain(stores).for_each(|address| address.buffer = slots[address.buffer]);
+    kernel.addresses_mut().for_each(|address| address.buffer = slots[address.buffer]);
     for param in &mut launch.params {
         if let Param::Element { buffer, .. } = param {
             *buffer = memory(*buffer);

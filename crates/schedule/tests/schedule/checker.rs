@@ -9,7 +9,7 @@ use crate::generate::generate;
 fn assert_all_refused(damage: impl Fn(&mut Plan) -> Option<()>) {
     let mut damaged = 0;
     for seed in 0..1000 {
-        let schedule = fuse(&generate(seed).graph);
+        let schedule = fuse(&generate(seed).graph, &firesteel_target::Target::PORTABLE);
         let mut plan = plan(&schedule);
         check(&schedule, &plan).unwrap();
         if damage(&mut plan).is_some() {

@@ -25,7 +25,7 @@ fn exp(b: &mut Builder, x: Value) -> Value {
 fn compile(build: impl FnOnce(&mut Builder) -> (Vec<Value>, Vec<(usize, Value)>)) -> Program {
     let mut b = Builder::default();
     let (outputs, overwrites) = build(&mut b);
-    firesteel_schedule::schedule(&b.finish(outputs, overwrites)).unwrap()
+    firesteel_schedule::schedule(&b.finish(outputs, overwrites), &firesteel_target::Target::PORTABLE).unwrap()
 }
 
 fn check(program: &Program, expected: Expect) {

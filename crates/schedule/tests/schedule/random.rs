@@ -24,7 +24,7 @@ fn compare(count: u64, alter: fn(&mut Graph), notable: fn(&Program) -> bool) -> 
         let is_kept = |at: &usize| seed % 2 == 0 || graph.overwrites.iter().any(|(input, _)| input == at);
         let donated: Vec<usize> = (0..inputs.len()).filter(|at| !is_kept(at)).collect();
         let scheduled = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            firesteel_schedule::schedule_donating(&graph, &donated)
+            firesteel_schedule::schedule_donating(&graph, &donated, &firesteel_target::Target::PORTABLE)
         }));
         let program =
             scheduled.unwrap_or_else(|_| panic!("seed {seed}")).unwrap_or_else(|e| panic!("seed {seed}: {e}"));

@@ -151,7 +151,12 @@ impl<'a> Writer<'a> {
                 let element = self.combined(*op, *source, &axes.walk(Some(space), ty, inner, index));
                 self.indexer.draft.add(Op::Reduce(*op, element, space), node.ty.dtype)
             }
-            Prim::Input | Prim::Update { .. } | Prim::Check { .. } | Prim::Call(_) | Prim::Result(_) => {
+            Prim::Input
+            | Prim::Update { .. }
+            | Prim::Check { .. }
+            | Prim::Call(_)
+            | Prim::Structured(_)
+            | Prim::Result(_) => {
                 unreachable!("{value} is never inlined")
             }
         }

@@ -1,0 +1,76 @@
+//! Reads the parameters of structured primitives from the arguments of the operators that compute them.
+
+use firesteel_ir::prim::{Graph, Prim};
+use firesteel_ir::structured::{
+    Attention, Cell, Convolution, Operation, Product, Recurrent, Scan, ScanFold, Structured,
+};
+use firesteel_ir::{DType, Element, TensorType};
+
+use crate::args::{Args, require};
+use crate::table::find;
+
+type Types<'a> = Args<&'a TensorType>;
+
+/// Turns each library call that its operator's entry can describe into a structured primitive.
+pub(crate) fn describe_calls(graph: &mut Graph) {
+    for value in graph.nodes.keys() {
+        let Prim::Call(call) = &graph.nodes[value].prim else { continue };
+        let Some(rule) = find(call.op).and_then(|operator| operator.structure.as_ref()) else { continue };
+        let Some(op) = rule(&Args(call.args.iter().map(|arg| arg.map(&mut |&it| graph.ty(it))).collect())) else {
+            continue;
+        };
+        let structured = Structured { op, call: (**call).clone() };
+        if structured.is_well_typed(|&tensor| graph.ty(tensor).clone()) {
+            graph.nodes[value].prim = Prim::Structured(Box::new(structured));
+        }
+    }
+}
+
+/// A matrix, or with `rank` 3 a batch of them, times another or a vector. It may have an addend, but no scaling.
+pub(crate) fn product(args: &Types, rank: usize) -> Option<Operation> {
+    require(args.is_one(3) && args.is_one(4))?;
+    let batch = (0..rank - 2).map(|dim| [dim, dim]).collect();
+    Some(Operation::Product(Product { batch, contracted: vec![[rank - 1, rank - 2]] }))
+}
+
+/// As the CPU's flash attention takes it. Dropout is left to the library.
+pub(crate) fn attention(args: &Types, backward: bool) -> Option<Operation> {
+    let [dropout, causal, mask, scale] = std::array::from_fn(|at| at + if backward { 6 } else { 3 });
+    require(!args.given(dropout) || args.number(dropout) == Some(0.0))?;
+    let scale = if args.given(scale) { Some(Element::float(DType::F64, args.number(scale)?)) } else { None };
+    Some(Operation::Attention(Attention { causal: args.flag(causal)?, masked: args.given(mask), scale, backward }))
+}
+
+pub(crate) fn convolution(args: &Types, backward: bool) -> Option<Operation> {
+    let [stride, padding, dilation, transposed, _, groups] = std::array::from_fn(|at| at + 3 + usize::from(backward));
+    let spatial = args.tensor(0)?.rank().checked_sub(2)?;
+    let steps = |at: usize| {
+        let given: Vec<usize> = args.ints(at)?.into_iter().map(|step| step.try_into().ok()).collect::<Option<_>>()?;
+        Some(if let [same] = given[..] { vec![same; spatial] } else { given })
+    };
+    Some(Operation::Convolution(Convolution {
+        stride: steps(stride)?,
+        padding: steps(padding)?,
+        dilation: steps(dilation)?,
+        groups: args.int(groups)?.try_into().ok()?,
+        transposed: args.flag(transposed)?,
+        backward,
+    }))
+}
+
+pub(crate) fn recurrent(args: &Types, backward: bool) -> Option<Operation> {
+    let (operands, _) = Recurrent::arity(backward);
+    let cell = match args.text(operands)? {
+        "lstm" => Cell::Lstm,
+        "gru" => Cell::Gru,
+        "rnn_tanh" => Cell::Tanh,
+        "rnn_relu" => Cell::Relu,
+        _ => return None,
+    };
+    let absent = (0..operands).filter(|&at| !args.given(at)).collect();
+    Some(Operation::Recurrent(Recurrent { cell, reverse: args.flag(operands + 1)?, backward, absent }))
+}
+
+pub(crate) fn scan(args: &Types, fold: ScanFold) -> Option<Operation> {
+    Some(Operation::Scan(Scan { fold, dim: args.dim(1, args.tensor(0)?.rank())? }))
+}

@@ -1,0 +1,131 @@
+//! Chooses who runs a structured primitive: a routine of ours, or the library.
+//!
+//! The choice depends on types, on the strides that the operands were given and on the target, never on a timing, so
+//! results repeat from run to run. A routine may rely on every condition here.
+
+use cranelift_entity::PrimaryMap;
+use firesteel_ir::program::{Buffer, View, Window};
+use firesteel_ir::structured::{Attention, AttentionTensors, Convolution, Operation, Product, Recurrent, Structured};
+use firesteel_ir::{DType, Device, Size, TensorType, dense_strides};
+use firesteel_target::{Cpu, Isa, Target};
+
+/// Up to this many multiplications, calling the library costs more than its tuning can win back.
+const SMALL_WORK: i64 = 1 << 18;
+/// A smaller result stays in the cache until a kernel of its own reads it.
+const FEWEST_EPILOGUE_ELEMENTS: i64 = 1 << 14;
+/// A narrower product leaves its epilogue's vectors part empty, and a shallower one may wake too few threads for it.
+const SHORTEST_EPILOGUE_SIDE: i64 = 16;
+
+type Buffers = PrimaryMap<Buffer, TensorType>;
+
+pub fn prefers_routine(structured: &Structured<View>, buffers: &Buffers, target: &Target) -> bool {
+    let types: Vec<&TensorType> = structured.tensors().into_iter().map(|view| &buffers[view.buffer]).collect();
+    let are_dense = structured.call.tensor_results().all(|result| buffers[result.buffer].is_dense());
+    // A GPU has no routines yet.
+    if types[0].device != Device::Cpu || !are_dense {
+        return false;
+    }
+    let (cpu, dtype, tensors) = (&target.cpu, types[0].dtype, structured.windows(buffers));
+    let is_real = matches!(dtype, DType::F32 | DType::F64);
+    match &structured.op {
+        Operation::Scan(_) => tensors[1..].iter().all(|result| result.strides == tensors[1].strides),
+        _ if !cpu.has_linalg_kernels() || types.iter().any(|ty| ty.dtype != dtype) => false,
+        Operation::Product(product) => takes_product(product, &tensors, dtype, cpu),
+        Operation::Attention(attention) => is_real && !cpu.library_is_tuned && takes_attention(attention, &tensors),
+        Operation::Convolution(convolution) => {
+            dtype == DType::F32 && takes_convolution(convolution, structured, &tensors)
+        }
+        Operation::Recurrent(recurrent) => is_real && takes_recurrent(recurrent, &tensors),
+    }
+}
+
+/// The batch, rows and columns of the dense matrix that a routine's result is, if an epilogue repays.
+pub fn epilogue_sides(structured: &Structured<View>, buffers: &Buffers) -> Option<[Size; 3]> {
+    let result = &buffers[structured.call.tensor_results().next()?.buffer];
+    let (sides, depth, order) = match &structured.op {
+        Operation::Product(product) => {
+            let [.., right, matrix] = &product.as_matrices(&structured.windows(buffers))?[..] else { return None };
+            (matrix.sizes.clone().try_into().ok()?, right.sizes[1].hint(), Vec::from_iter(0..result.rank()))
+        }
+        // Channels-last, it has a row for each pixel.
+        Operation::Convolution(Convolution { transposed: false, backward: false, .. }) => {
+            let [images, filters, plane @ ..] = &result.sizes[..] else { return None };
+            let order = [0].into_iter().chain(2..result.rank()).chain([1]).collect();
+            ([Size::ONE, images * Size::product(plane), filters.clone()], filters.hint(), order)
+        }
+        _ => return None,
+    };
+    let [_, rows, columns]: [i64; 3] = sides.each_ref().map(Size::hint);
+    let repays =
+        rows.saturating_mul(columns) >= FEWEST_EPILOGUE_ELEMENTS && columns.min(depth) >= SHORTEST_EPILOGUE_SIDE;
+    (repays && result.has_strides(&dense_strides(&result.sizes, &order))).then_some(sides)
+}
+
+fn takes_product(product: &Product, tensors: &[Window], dtype: DType, cpu: &Cpu) -> bool {
+    let matrices = product.as_matrices(tensors);
+    let Some([addend @ .., left, right, result]) = matrices.as_deref() else { return false };
+    if !addend.iter().chain([result]).all(has_contiguous_rows) {
+        return false;
+    }
+    let [rows, depth, columns] = [&left.sizes[1], &left.sizes[2], &right.sizes[2]].map(Size::hint);
+    let is_quicker = rows.saturating_mul(depth).saturating_mul(columns) <= SMALL_WORK || !cpu.library_is_tuned;
+    match dtype {
+        // On such a processor all products but the thin ones have been widened. Those are ours if read in place.
+        DType::BF16 if cpu.is_slow(dtype) => right.strides[1] == 1 && (left.strides[2] == 1 || rows < columns),
+        DType::BF16 => is_quicker && cpu.isa == Isa::Avx512,
+        DType::F32 | DType::F64 => is_quicker,
+        _ => false,
+    }
+}
+
+fn takes_attention(attention: &Attention, tensors: &[Window]) -> bool {
+    let Some(AttentionTensors { query, key, output, mask, gradients, .. }) = attention.tensors(tensors) else {
+        return false;
+    };
+    let written = if attention.backward { &gradients[1..] } else { &[output] };
+    let suits = |mask: &Window| {
+        let stretched = mask.broadcast(&Attention::scores(&query.sizes, &key.sizes));
+        matches!(mask.sizes.len(), 2 | 4) && stretched.as_ref().is_some_and(has_contiguous_rows)
+    };
+    written.iter().copied().all(has_contiguous_rows)
+        && attention.scale.is_none_or(|scale| scale.to_f64() > 0.0)
+        && query.sizes.iter().chain(&key.sizes).all(|size| Size::ZERO.surely_lt(size))
+        && query.sizes[0] == key.sizes[0]
+        && mask.is_none_or(suits)
+}
+
+/// The layout pass decides which convolutions are worth making channels-last. Those that arrive so are ours: to decline
+/// one that it routes here would hand the library a layout that eager does not give it.
+fn takes_convolution(convolution: &Convolution, structured: &Structured<View>, tensors: &[Window]) -> bool {
+    let gives = |at: usize| convolution.backward && structured.call.results[at].tensor().is_some();
+    let weight_at = 1 + usize::from(convolution.backward);
+    let is_weight = |at: usize| at == weight_at || (gives(1) && at + 1 == tensors.len());
+    let suits = |(at, tensor @ Window { sizes, strides, .. }): (usize, &Window)| match (&sizes[..], &strides[..]) {
+        ([_bias], _) => has_contiguous_rows(tensor),
+        _ if sizes.iter().any(|size| size.hint() == 0) => false,
+        ([.., height, width], [_, _, row, tap]) if is_weight(at) => *height == 1 || *width == 1 || *row == width * tap,
+        _ => is_weight(at) || sizes[1] == 1 || strides[1] == 1,
+    };
+    // With one lane of a vector in use, the library does better.
+    let fills_lanes = tensors[weight_at].sizes[..2].iter().any(|size| size.hint() > 1);
+    matches!(convolution.stride.len(), 1 | 2) && !gives(2) && fills_lanes && tensors.iter().enumerate().all(suits)
+}
+
+fn takes_recurrent(recurrent: &Recurrent, tensors: &[Window]) -> bool {
+    let places = recurrent.places(tensors);
+    let results = &places[Recurrent::arity(recurrent.backward).0..];
+    let reserve = if recurrent.backward { places[8] } else { results[3] };
+    // The first result is the output, or the input's gradient.
+    results.iter().chain([&reserve]).flatten().all(|&at| has_contiguous_rows(&tensors[at]))
+        && [places[0], results[0], reserve].into_iter().flatten().all(|at| has_even_rows(&tensors[at]))
+}
+
+/// Whether the rows of all steps of a sequence are evenly spaced.
+fn has_even_rows(sequence: &Window) -> bool {
+    let ([steps, batch, _], [by_step, by_row, _]) = (&sequence.sizes[..], &sequence.strides[..]) else { return false };
+    *steps == 1 || *batch == 1 || *by_step == batch * by_row
+}
+
+fn has_contiguous_rows(window: &Window) -> bool {
+    window.sizes.last().zip(window.strides.last()).is_some_and(|(size, stride)| *size == 1 || *stride == 1)
+}

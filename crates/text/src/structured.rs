@@ -1,0 +1,92 @@
+//! The parameters of a structured primitive, which stand before the `call` that has its tensors.
+//! ```text
+//! product !batch(0:0) !contract(2:1)
+//! attention !causal !masked !scale(0.125) !backward
+//! convolution !stride(2, 2) !padding(1, 1) !dilation(1, 1) !groups(1) !transposed !backward
+//! recurrent lstm !reverse !absent(7) !backward
+//! cumulative sum, 1
+//! ```
+
+use firesteel_ir::DType;
+use firesteel_ir::structured::{Attention, Cell, Convolution, Operation, Product, Recurrent, Scan, ScanFold};
+
+use crate::Parsed;
+use crate::names::name_of;
+use crate::parser::Parser;
+use crate::printer::{tag, tag_list};
+use crate::scalar::print_element;
+
+const CELLS: [Cell; 4] = [Cell::Lstm, Cell::Gru, Cell::Tanh, Cell::Relu];
+const FOLDS: [ScanFold; 5] = [ScanFold::Sum, ScanFold::Prod, ScanFold::LogSumExp, ScanFold::Min, ScanFold::Max];
+
+pub fn print_operation(op: &Operation) -> String {
+    let pairs =
+        |name, pairs: &[[usize; 2]]| tag_list(name, pairs.iter().map(|[left, right]| format!("{left}:{right}")));
+    let parts = match op {
+        Operation::Product(Product { batch, contracted }) => {
+            vec!["product".into(), pairs("batch", batch), pairs("contract", contracted)]
+        }
+        &Operation::Attention(Attention { causal, masked, scale, backward }) => vec![
+            "attention".into(),
+            tag("causal", causal),
+            tag("masked", masked),
+            tag_list("scale", scale.map(print_element)),
+            tag("backward", backward),
+        ],
+        Operation::Convolution(Convolution { stride, padding, dilation, groups, transposed, backward }) => vec![
+            "convolution".into(),
+            tag_list("stride", stride),
+            tag_list("padding", padding),
+            tag_list("dilation", dilation),
+            tag_list("groups", [groups]),
+            tag("transposed", *transposed),
+            tag("backward", *backward),
+        ],
+        Operation::Recurrent(Recurrent { cell, reverse, backward, absent }) => vec![
+            format!("recurrent {}", name_of(cell)),
+            tag("reverse", *reverse),
+            tag_list("absent", absent),
+            tag("backward", *backward),
+        ],
+        Operation::Scan(Scan { fold, dim }) => vec![format!("cumulative {}, {dim}", name_of(fold))],
+    };
+    parts.concat()
+}
+
+impl Parser<'_> {
+    /// The parameters that come next, if any do.
+    pub fn operation(&mut self) -> Parsed<Option<Operation>> {
+        let pair = |p: &mut Self| Ok([p.number()?, p.after(":", Self::number)?]);
+        Ok(Some(if self.eat("product")? {
+            let (batch, contracted) = (self.tagged_list("!batch", pair)?, self.tagged_list("!contract", pair)?);
+            Operation::Product(Product { batch, contracted })
+        } else if self.eat("attention")? {
+            Operation::Attention(Attention {
+                causal: self.eat("!causal")?,
+                masked: self.eat("!masked")?,
+                scale: self.tagged("!scale", |p| p.element(DType::F64))?,
+                backward: self.eat("!backward")?,
+            })
+        } else if self.eat("convolution")? {
+            Operation::Convolution(Convolution {
+                stride: self.tagged_list("!stride", Self::number)?,
+                padding: self.tagged_list("!padding", Self::number)?,
+                dilation: self.tagged_list("!dilation", Self::number)?,
+                groups: self.tagged("!groups", Self::number)?.unwrap_or(1),
+                transposed: self.eat("!transposed")?,
+                backward: self.eat("!backward")?,
+            })
+        } else if self.eat("recurrent")? {
+            Operation::Recurrent(Recurrent {
+                cell: self.choice("a kind of cell", &CELLS)?,
+                reverse: self.eat("!reverse")?,
+                absent: self.tagged_list("!absent", Self::number)?,
+                backward: self.eat("!backward")?,
+            })
+        } else if self.eat("cumulative")? {
+            Operation::Scan(Scan { fold: self.choice("a fold", &FOLDS)?, dim: self.after(",", Self::number)? })
+        } else {
+            return Ok(None);
+        }))
+    }
+}
