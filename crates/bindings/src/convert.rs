@@ -6,7 +6,6 @@ use std::sync::Arc;
 use firesteel_ir::{
     Bindings, BrokenIr, CompileError, DType, Device, Element, ErrorKind, HostObject, Scalar, ScalarError,
 };
-pub use firesteel_libtorch::dtype_code;
 use firesteel_libtorch::native_dtype;
 use firesteel_runtime::RunError;
 use pyo3::exceptions::{PyIndexError, PyOverflowError, PyRuntimeError, PyTypeError, PyValueError, PyZeroDivisionError};

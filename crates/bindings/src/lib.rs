@@ -1,4 +1,4 @@
-//! The extension module `firesteel._core`: the only crate that knows Python or libtorch.
+//! The extension module `firesteel._core`: the only crate that knows Python.
 
 mod call;
 pub mod convert;

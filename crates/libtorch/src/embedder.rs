@@ -1,7 +1,7 @@
 //! What the host needs from the interpreter that libtorch lives in.
 
 use firesteel_ir::program::View;
-use firesteel_ir::{Bindings, Call, DType, Device};
+use firesteel_ir::{Bindings, Call, DType, Device, SourceLoc};
 use firesteel_runtime::{Returns, RunError, Watched};
 
 use crate::dispatcher::BoxedCall;
@@ -33,10 +33,10 @@ pub trait Embedder {
         bindings: &Bindings,
     ) -> Result<Returns<Tensor>, Self::Error>;
 
-    /// Runs `work`, which enters libtorch, and reports its C++ exception and warnings as `operator` itself would.
-    fn guard<T>(&self, operator: &Self::Operator, work: impl FnOnce() -> T) -> Result<T, Self::Error>;
+    /// Runs `work`, which enters libtorch, and reports its C++ exception and warnings as eager would at `loc`.
+    fn guard<T>(&self, loc: &SourceLoc, work: impl FnOnce() -> T) -> Result<T, Self::Error>;
 
-    /// Waits for the collective that gives `tensor`.
+    /// Waits for the collective that gives `tensor`, where the dispatcher cannot.
     fn wait(&self, tensor: &Tensor) -> Result<(), Self::Error>;
 
     /// Repeats an allocation that failed. The C interface says only that it did, and this gives the real error.

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use firesteel_cpu::ThreadPool;
-use firesteel_ir::{Bindings, BrokenIr, DType, Device, Stamp};
+use firesteel_ir::{Bindings, BrokenIr, DType, Device, SourceLoc, Stamp};
 use firesteel_runtime::{Host, Layout, Performer, Returned, Returns, RunError, Watched};
 
 use crate::allocator::Pooling;
@@ -15,7 +15,7 @@ use crate::library::{Library, Route};
 use crate::symbols::libtorch;
 use crate::tensor::{CPU, CUDA, Tensor, dtype_code};
 use crate::threads::{self, TorchThreads};
-use crate::{Embedder, profiler};
+use crate::{Embedder, dispatcher, profiler};
 
 /// `at::impl::TorchFunctionDisabledState::ALL_DISABLED`.
 const NO_TORCH_FUNCTION: u32 = 2;
@@ -146,7 +146,7 @@ unsafe impl<E: Embedder> Host for Session<E> {
                     // Its operands do not tell how long it takes, nor whether it waits for another thread.
                     self.expect_long_work();
                     // SAFETY: the stack is this call's, and the guard catches.
-                    self.embedder.guard(binding, || unsafe { boxed.invoke(&mut stack) })?;
+                    self.embedder.guard(&boxed.loc, || unsafe { boxed.invoke(&mut stack) })?;
                     return Ok(boxed.pop_results(stack)?);
                 }
                 binding
@@ -178,7 +178,9 @@ unsafe impl<E: Embedder> Host for Session<E> {
     }
 
     fn wait(&self, tensor: &Tensor) -> Result<(), E::Error> {
-        self.embedder.wait(tensor)
+        let Some(wait) = dispatcher::wait_for(tensor) else { return self.embedder.wait(tensor) };
+        self.expect_long_work();
+        self.embedder.guard(&SourceLoc::default(), wait)
     }
 
     fn is_watched(&self) -> bool {

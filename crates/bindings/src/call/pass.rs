@@ -27,13 +27,13 @@ pub fn request(ctx: &Bound<'_, PyAny>, state: &State, whole: &Request) -> PyResu
 
 /// Whether some input's gradient is of no use. A plain `backward()` is told so at once.
 pub fn lacks_wants(ctx: &Bound<'_, PyAny>, state: &State) -> PyResult<bool> {
-    Ok(engine::has_targets(ctx.py())? && wants(ctx, state)?.contains(&Want::Nothing))
+    Ok(engine::has_targets() && wants(ctx, state)?.contains(&Want::Nothing))
 }
 
 /// For each input, the gradient that this pass has a use for.
 fn wants(ctx: &Bound<'_, PyAny>, state: &State) -> PyResult<Arc<[Want]>> {
     let (py, whole) = (ctx.py(), state.backwards.whole_wants());
-    if !engine::has_targets(py)? {
+    if !engine::has_targets() {
         return Ok(whole.into());
     }
     let pass = Torch::get(py)?.current_pass(py)?;

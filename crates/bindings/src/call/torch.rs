@@ -66,8 +66,9 @@ impl Torch {
     /// Whether the backward pass in progress runs `node`, or returns the gradient that is sent to it.
     pub fn will_run(&self, node: &Bound<'_, PyAny>) -> PyResult<bool> {
         if node.get_type().is(&self.accumulator_type) {
-            // SAFETY: this type is one of autograd's C++ nodes. Python would raise for it under `autograd.grad`.
-            return unsafe { engine::will_run(node) };
+            // Python would raise for it under `autograd.grad`.
+            // SAFETY: the object of one of autograd's C++ nodes has the node's address right after its header.
+            return Ok(engine::will_run(unsafe { node.as_ptr().add(1).cast::<usize>().read() }));
         }
         Ok(!node.is_none() && self.will_execute.bind(node.py()).call1((node,))?.is_truthy()?)
     }

@@ -50,7 +50,9 @@ pub(super) fn load(tensor: &Bound<'_, PyAny>) {
 }
 
 pub(super) fn prepare(py: Python<'_>, operator: &Operator, call: &Call<View>) -> PyResult<Option<BoxedCall>> {
-    let Some(converter) = CONVERTER.get().filter(|_| call.op.is_aten()) else { return Ok(None) };
+    let Some(converter) = CONVERTER.get().filter(|_| call.op.is_aten() || call.op.is_collective()) else {
+        return Ok(None);
+    };
     let (name, overload, parameters): (String, String, Vec<Parameter<'_>>) =
         helpers(py)?.call_method1("parameters", (call.op.name(),))?.extract()?;
     let given = operator.samples(converter.tensor.bind(py))?;

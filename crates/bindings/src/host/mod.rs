@@ -1,6 +1,5 @@
 //! Runs programs on Python's tensors, through [`firesteel_libtorch`].
 
-pub mod ambient;
 mod boxing;
 mod cuda;
 mod dropout;
@@ -17,7 +16,7 @@ use firesteel_cpu::Isa;
 use firesteel_ir::Bindings;
 use firesteel_ir::program::Program;
 use firesteel_libtorch::{Library, Session, Tensor, allocator, threads};
-pub use firesteel_libtorch::TensorRef;
+pub use firesteel_libtorch::{TensorRef, ambient};
 use firesteel_runtime::{Executable, memory};
 use firesteel_target::Target;
 pub use operator::Operator;

@@ -95,10 +95,10 @@ impl Embedder for Interpreter<'_> {
         Ok(binding.call(self.python(), operands, bindings)?)
     }
 
-    fn guard<T>(&self, binding: &Binding, work: impl FnOnce() -> T) -> Result<T, Failure> {
+    fn guard<T>(&self, loc: &SourceLoc, work: impl FnOnce() -> T) -> Result<T, Failure> {
         boxing::with_warnings(work).map_err(|exception| {
             let py = self.python();
-            binding.annotate(py, boxing::translate(py, &exception)).into()
+            annotate(py, boxing::translate(py, &exception), loc).into()
         })
     }
 
@@ -152,7 +152,7 @@ impl Embedder for Interpreter<'_> {
 impl Binding {
     fn call(&self, py: Python<'_>, operands: &[&Tensor], bindings: &Bindings) -> PyResult<Returns<Tensor>> {
         let operands = operands.iter().map(|it| tensor_to_py(py, it)).collect::<PyResult<SmallVec<[_; 8]>>>()?;
-        let returned = self.operator.call(py, &operands, bindings).map_err(|error| self.annotate(py, error))?;
+        let returned = self.operator.call(py, &operands, bindings).map_err(|error| annotate(py, error, &self.loc))?;
         let convert = |(position, object): (usize, Bound<'_, PyAny>)| {
             Ok(match (self.results.get(position), TensorRef::of(&object)) {
                 (Some(Outcome::Tensor(())), Some(tensor)) => {
@@ -169,14 +169,14 @@ impl Binding {
         };
         self.operator.flatten(returned)?.into_iter().enumerate().map(convert).collect()
     }
+}
 
-    /// Adds the user's line to an exception's traceback, where Python is new enough to have notes.
-    fn annotate(&self, py: Python<'_>, error: PyErr) -> PyErr {
-        if self.loc.0.is_some() {
-            error.value(py).call_method1("add_note", (format!("  {}", self.loc),)).ok();
-        }
-        error
+/// Adds the user's line to an exception's traceback, where Python is new enough to have notes.
+fn annotate(py: Python<'_>, error: PyErr, loc: &SourceLoc) -> PyErr {
+    if loc.0.is_some() {
+        error.value(py).call_method1("add_note", (format!("  {loc}"),)).ok();
     }
+    error
 }
 
 impl From<PyErr> for Failure {

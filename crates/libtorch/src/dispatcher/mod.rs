@@ -1,4 +1,4 @@
-//! Calls of any ATen operator through libtorch's dispatcher, on a stack of `IValue`s.
+//! Calls of operators through libtorch's dispatcher, on a stack of `IValue`s.
 //!
 //! The C interface has such a call too, but it takes no `Scalar`, and it swallows the exception. `callBoxed` itself is
 //! inline, so we borrow the closure around it that libtorch keeps for each operator, which `torch.ops` calls as well.
@@ -46,6 +46,7 @@ functions! {
 struct Dispatcher {
     functions: Functions,
     tags: Tags,
+    wait_tensor: Option<&'static Operator>,
 }
 
 static DISPATCHER: OnceLock<Dispatcher> = OnceLock::new();
@@ -56,7 +57,9 @@ fn dispatcher() -> &'static Dispatcher {
 
 /// Nothing else in this module may be used unless this has succeeded.
 pub fn load(samples: Samples<'_>) -> Result<(), Incompatible> {
-    let loaded = Dispatcher { functions: Functions::find()?, tags: Tags::learn(&samples)? };
+    let functions = Functions::find()?;
+    let wait_tensor = Operator::find(&functions, "_c10d_functional::wait_tensor", "");
+    let loaded = Dispatcher { functions, tags: Tags::learn(&samples)?, wait_tensor };
     DISPATCHER.get_or_init(|| loaded);
     Ok(())
 }
@@ -91,8 +94,7 @@ struct Operator {
 
 impl Operator {
     /// `None` unless the dispatcher has it. TorchScript has operators of its own, with another layout.
-    fn find(name: &str, overload: &str) -> Option<&'static Self> {
-        let functions = &dispatcher().functions;
+    fn find(functions: &Functions, name: &str, overload: &str) -> Option<&'static Self> {
         let texts = [name, overload].map(|text| format!("{text}\0"));
         let name = texts.each_ref().map(|text| StringRef {
             first: text.as_ptr().cast(),
@@ -109,6 +111,15 @@ impl Operator {
             (found.is_found && !operator.is_null() && (*operator).handle == found.handle).then(|| &*operator)
         }
     }
+}
+
+/// Work that waits for the collective that gives `tensor`, and needs a [`catch`]. `None` if only the embedder can wait.
+pub(crate) fn wait_for(tensor: &Tensor) -> Option<impl FnOnce()> {
+    let operator = DISPATCHER.get()?.wait_tensor?;
+    let mut stack = Stack::with_capacity(1);
+    stack.push(Value::tensor(tensor.borrow()));
+    // SAFETY: the operator takes one tensor.
+    Some(move || unsafe { (operator.invoke)(&operator.closure, &mut stack) })
 }
 
 /// An operator's schema, for one call of it.
@@ -129,7 +140,7 @@ pub struct BoxedCall {
     arguments: Vec<Argument>,
     returns_operand: Vec<bool>,
     results: Vec<Outcome<()>>,
-    loc: SourceLoc,
+    pub(crate) loc: SourceLoc,
 }
 
 enum Argument {
@@ -146,7 +157,7 @@ impl BoxedCall {
         let args = call.args.iter().chain(std::iter::repeat(&Arg::None));
         let arguments = args.zip(&signature.samples).map(|(arg, sample)| Argument::new(arg, sample));
         Some(Self {
-            operator: Operator::find(signature.name, signature.overload)?,
+            operator: Operator::find(&dispatcher().functions, signature.name, signature.overload)?,
             arguments: arguments.collect::<Option<_>>()?,
             returns_operand: signature.returns_operand.to_vec(),
             results: call.results.iter().map(|result| result.map(|_| ())).collect(),
