@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from firesteel import _core
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]

@@ -93,7 +93,7 @@ impl Census {
                     Structured { op: Operation::Scan(_), .. } => continue,
                     Structured { call, .. } => call,
                 },
-                Step::Call(call) | Step::Start { call, .. } => call,
+                Step::Call(call) | Step::Start { call, .. } if !call.has_regions() => call,
                 _ => continue,
             };
             *self.library_calls.entry(call.op).or_default() += 1;
