@@ -51,7 +51,8 @@ impl Numbers<'_> {
     }
 
     fn has_other_zero(self, other: Self, at: usize) -> bool {
-        matches!((self, other), (Self::Reals(a), Self::Reals(b)) if a[at] == b[at] && a[at].to_bits() != b[at].to_bits())
+        let (Self::Reals(a), Self::Reals(b)) = (self, other) else { return false };
+        a[at] == b[at] && a[at].to_bits() != b[at].to_bits()
     }
 }
 
@@ -71,8 +72,8 @@ pub struct Tolerance {
     pub relative_norm: f64,
     /// Whether a zero must have eager's sign.
     pub zero_signs: bool,
-    /// For programs of any kind: an element that rounding can make infinite, or that was never written, may be anything,
-    /// and the huge elements of a mask make no noise.
+    /// For programs of any kind: an element that rounding can make infinite, or that was never written, may be
+    /// anything, and the huge elements of a mask make no noise.
     pub filters_noise: bool,
 }
 

@@ -102,7 +102,7 @@ pub fn page(report: &Bound<'_, PyAny>) -> PyResult<String> {
     catch_panic(|| depythonize::<Report>(report)?.page().map_err(raise))
 }
 
-/// For tests: the text form of a program's kernel, the name of its target, and its code for that target if there is any.
+/// For tests: the text form of a program's kernel, the name of its target, and its code for that, if any.
 #[pyfunction]
 pub fn kernel_code(py: Python<'_>, program: &Stage, index: usize) -> PyResult<(String, String, Option<String>)> {
     let code = catch_panic(|| report::kernel_code(program.program()?, index, &Process(py)).map_err(raise))?;

@@ -1,6 +1,6 @@
 //! Shows a compile and its runs to an observer, for `explain` and for verify mode.
 //!
-//! An observer is a `firesteel._debug.observer.Observer`. It belongs to a thread, and sees only what is compiled while it is
+//! An observer is a `firesteel._debug.observer.Observer`. It belongs to a thread, and sees what is compiled while it is
 //! set: each stage's time and result, and later the backwards and the runs of those programs. Nothing else is kept or
 //! measured, so a compile without one pays for reading a thread-local variable.
 

@@ -1,4 +1,4 @@
-//! The memory of one training step, compiled and eager: the bytes of the tensors that its graphs have made and not freed.
+//! The memory of one training step, compiled and eager: the bytes that its graphs have allocated and not freed.
 //!
 //! Parameters, inputs, and whatever code outside the graphs allocates are left out on both sides.
 
@@ -23,7 +23,7 @@ impl Curve {
     }
 }
 
-/// The forwards of the `calls` one after another, and then their backwards in reverse. Each call has its graph's number.
+/// The forwards of the `calls` one after another, and then their backwards in reverse. Each has its graph's number.
 pub fn eager_curve(calls: &[(usize, &EagerMemory)], has_backward: bool) -> Curve {
     let (mut curve, mut bases, mut base) = (Curve::default(), Vec::new(), 0);
     for (_, call) in calls {

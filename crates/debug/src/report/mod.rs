@@ -1,7 +1,7 @@
 //! What was compiled, and where the time and the memory of a training step go.
 //!
-//! A [`Profile`] collects programs and their timed runs, and makes a [`Report`] of them. That is plain data, whose fields
-//! are the keys of its JSON, which `docs` lists. It prints as a summary, and can be made into a page.
+//! A [`Profile`] collects programs and their timed runs, and makes a [`Report`] of them. That is plain data, whose
+//! fields are the keys of its JSON. It prints as a summary, and can be made into a page.
 
 mod code;
 mod describe;

@@ -122,8 +122,8 @@ impl Profile {
         }
     }
 
-    /// Notes a call of a graph. If it `may_begin` an iteration, it does so by coming again, unless it may be a layer that
-    /// a step of training uses twice.
+    /// Notes a call of a graph. If it `may_begin` an iteration, it does so by coming again, unless it may be a layer
+    /// that a step of training uses twice.
     pub fn calling(&mut self, graph: usize, may_begin: bool) {
         let awaits_backward = !self.current.has_backward && self.past.iter().any(|past| past.has_backward);
         if may_begin && !self.has_stopped_timing && !awaits_backward && self.current.calls.contains(&graph) {
