@@ -3,22 +3,19 @@
 use std::sync::Arc;
 
 use cranelift_entity::PrimaryMap;
-use firesteel_ir::kernel::{Int, Kernel};
-use firesteel_ir::program::{Batch, Buffer, Launch, Param, Program, Step, Stream, View};
+use firesteel_ir::program::{Batch, Buffer, Program, Step, Stream, View};
 use firesteel_ir::{
-    Bindings, Call, CompileError, Control, DType, Device, Outcome, Size, SourceLoc, Stamp, Symbol, TensorType,
-    WriteThrough,
+    Call, CompileError, Control, DType, Device, Outcome, Size, SourceLoc, Stamp, Symbol, TensorType, WriteThrough,
 };
 use firesteel_target::Target;
 
+use crate::Resolved;
 use crate::control::{Bodies, Transfer};
 use crate::cuda::CudaCall;
-use crate::frame::Frame;
-use crate::kernels::Kernels;
+use crate::kernels::{KernelCall, Kernels};
 use crate::routines::Routine;
 use crate::shape::Shape;
 use crate::usage::{self, Usage};
-use crate::{Host, Resolved};
 
 /// A program with its kernels compiled and its library operators, of type `O`, resolved.
 pub struct Executable<O> {
@@ -69,19 +66,6 @@ pub(crate) enum Action<O> {
         symbol: Option<Symbol>,
     },
     Release(Buffer),
-}
-
-pub(crate) struct KernelCall {
-    pub launch: Launch,
-    /// The parameters' values, but for those in `late`.
-    pub words: Vec<u64>,
-    /// The position and type of each parameter that is known only when running.
-    pub late: Vec<(usize, DType)>,
-    /// Their product estimates the kernel's work.
-    pub extents: Vec<Int>,
-    /// The buffers that it stores to.
-    pub written: Vec<Buffer>,
-    pub cuda: Option<CudaCall>,
 }
 
 pub(crate) enum Callee<O> {
@@ -171,19 +155,6 @@ impl<O> Executable<O> {
             stamps: program.stamps,
         })
     }
-
-    /// Runs the program, and drops each input after its last use. Any number of runs may be under way at once.
-    ///
-    /// A symbol without a value in `bindings` gets it from the first input or result that has it as a size or stride.
-    /// An input that the program overwrites must not overlap another.
-    pub fn run<H: Host<Operator = O>>(
-        &self,
-        host: &H,
-        inputs: Vec<H::Tensor>,
-        bindings: &mut Bindings,
-    ) -> Result<Vec<H::Tensor>, H::Error> {
-        Frame::new(self, host, bindings).run(inputs)
-    }
 }
 
 impl Place {
@@ -198,24 +169,6 @@ impl<O> Action<O> {
         let offset = view.window.as_ref().map_or(Size::ZERO, |window| window.offset.clone());
         let symbol = if let [Outcome::Symbol(symbol)] = call.results[..] { Some(symbol) } else { None };
         Self::Item { buffer: view.buffer, offset, symbol }
-    }
-}
-
-impl KernelCall {
-    pub fn new(launch: &Launch, kernel: &Kernel, cuda: Option<CudaCall>) -> Self {
-        let (mut words, mut late) = (vec![0; launch.params.len()], Vec::new());
-        for (position, (param, &dtype)) in launch.params.iter().zip(&kernel.params).enumerate() {
-            match if let Param::Scalar(scalar) = param { scalar.as_const() } else { None } {
-                Some(value) => words[position] = value.cast(dtype).bits,
-                None => late.push((position, dtype)),
-            }
-        }
-        let typical =
-            |space: &&Vec<Int>| space.iter().fold(1i64, |points, extent| points.saturating_mul(extent.hint()));
-        let largest = kernel.spaces.iter().max_by_key(typical);
-        let extents = kernel.rows.iter().chain(largest.into_iter().flatten()).copied().collect();
-        let written = kernel.stores().map(|(address, _)| launch.buffers[address.buffer]).collect();
-        Self { launch: launch.clone(), words, late, extents, written, cuda }
     }
 }
 

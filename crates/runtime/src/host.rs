@@ -1,10 +1,11 @@
 //! What the runtime needs from the tensor library that it runs inside.
 
 use firesteel_cpu::ThreadPool;
+use firesteel_ir::program::Buffer;
 use firesteel_ir::{Bindings, DType, Device, Element, Stamp};
 use smallvec::SmallVec;
 
-use crate::{RunError, Watched};
+use crate::RunError;
 
 /// A tensor library, for the length of one run on one thread.
 ///
@@ -95,6 +96,24 @@ pub unsafe trait Host {
     fn watch(&self, _step: Watched<'_>, work: &mut dyn FnMut() -> Result<(), Self::Error>) -> Result<(), Self::Error> {
         work()
     }
+}
+
+/// A step that computes something.
+#[derive(Clone, Copy, Debug)]
+pub struct Watched<'a> {
+    pub performer: Performer,
+    pub name: &'a str,
+    /// Those of a launch, or the results of a call. They identify the step in the program.
+    pub buffers: &'a [Buffer],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Performer {
+    /// Generated code.
+    Kernel,
+    /// One of our dense routines.
+    Routine,
+    Library,
 }
 
 /// How a real tensor lies in memory.

@@ -1,9 +1,43 @@
-//! A program's kernels for the CPU.
+//! A program's launches, and its kernels for the CPU.
 
 use firesteel_cpu::{CpuError, CpuKernel, Isa, ThreadPool};
-use firesteel_ir::kernel::Fault;
-use firesteel_ir::program::{Launch, Program, Step};
-use firesteel_ir::{BrokenIr, CompileError, Device, SourceLoc};
+use firesteel_ir::kernel::{Fault, Int, Kernel};
+use firesteel_ir::program::{Buffer, Launch, Param, Program, Step};
+use firesteel_ir::{BrokenIr, CompileError, DType, Device, SourceLoc};
+
+use crate::cuda::CudaCall;
+
+/// A [`Launch`], loaded.
+pub(crate) struct KernelCall {
+    pub launch: Launch,
+    /// The parameters' values, but for those in `late`.
+    pub words: Vec<u64>,
+    /// The position and type of each parameter that is known only when running.
+    pub late: Vec<(usize, DType)>,
+    /// Their product estimates the kernel's work.
+    pub extents: Vec<Int>,
+    /// The buffers that it stores to.
+    pub written: Vec<Buffer>,
+    pub cuda: Option<CudaCall>,
+}
+
+impl KernelCall {
+    pub fn new(launch: &Launch, kernel: &Kernel, cuda: Option<CudaCall>) -> Self {
+        let (mut words, mut late) = (vec![0; launch.params.len()], Vec::new());
+        for (position, (param, &dtype)) in launch.params.iter().zip(&kernel.params).enumerate() {
+            match if let Param::Scalar(scalar) = param { scalar.as_const() } else { None } {
+                Some(value) => words[position] = value.cast(dtype).bits,
+                None => late.push((position, dtype)),
+            }
+        }
+        let typical =
+            |space: &&Vec<Int>| space.iter().fold(1i64, |points, extent| points.saturating_mul(extent.hint()));
+        let largest = kernel.spaces.iter().max_by_key(typical);
+        let extents = kernel.rows.iter().chain(largest.into_iter().flatten()).copied().collect();
+        let written = kernel.stores().map(|(address, _)| launch.buffers[address.buffer]).collect();
+        Self { launch: launch.clone(), words, late, extents, written, cuda }
+    }
+}
 
 pub(crate) struct Kernels {
     /// By position in the program's kernels.

@@ -3,7 +3,7 @@
 use firesteel_ir::OpId;
 use firesteel_ir::kernel::{Action, Address, Axis, Effect, Inst, Int, Kernel, Op, Write};
 use firesteel_ir::prim::Failure;
-use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, View, Window};
+use firesteel_ir::program::{Arena, Buffer, Launch, Param, Program, Step, View, Window};
 use firesteel_ir::*;
 use firesteel_runtime::plain::{Operator, PlainHost, Tensor};
 use firesteel_runtime::{Executable, Resolved, RunError};
@@ -140,6 +140,32 @@ fn sizes_come_from_the_inputs() {
         let outputs = sketch.run(&[&vector(&Vec::from_iter(0..length))], &[y]).unwrap();
         assert_eq!(values(&outputs[0]), Vec::from_iter(length + 1..2 * length + 1));
     }
+}
+
+#[test]
+fn temporaries_share_an_arena_until_their_sizes_outgrow_it() {
+    let length = Symbol { least: Some(0), ..N };
+    for count in [0, 3, Arena::MOST_BYTES / 16, Arena::MOST_BYTES] {
+        let mut sketch = Sketch::default();
+        let x = sketch.input(&[length]);
+        let (first, second) = (sketch.shifted(x, 1), sketch.shifted(x, 20));
+        let (y, z) = (sketch.shifted(first, 300), sketch.shifted(second, 4000));
+        let bytes = Arena::footprint(&sketch.0.buffers[first]).unwrap();
+        sketch.0.arena = Arena { bytes: &bytes * 2, offsets: [(first, Size::ZERO), (second, bytes)].into() };
+        let outputs = sketch.run(&[&vector(&Vec::from_iter(0..count))], &[y, z]).unwrap();
+        assert_eq!(values(&outputs[0]), Vec::from_iter(301..count + 301));
+        assert_eq!(values(&outputs[1]), Vec::from_iter(4020..count + 4020));
+    }
+}
+
+#[test]
+fn a_broken_program_is_not_loaded() {
+    let mut sketch = Sketch::default();
+    let x = sketch.input(&[2]);
+    sketch.0.steps.push(Step::Release(x));
+    sketch.shifted(x, 1);
+    let loaded = Executable::<Operator>::load::<CompileError>(sketch.0, &Target::host(), |_, _| unreachable!());
+    assert!(loaded.err().unwrap().to_string().ends_with("b0 is used after it is freed"));
 }
 
 #[test]

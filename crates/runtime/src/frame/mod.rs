@@ -4,7 +4,7 @@ mod admit;
 mod control;
 mod failure;
 mod streams;
-pub mod watched;
+mod watched;
 
 use admit::Origin;
 use cranelift_entity::PrimaryMap;
@@ -16,7 +16,8 @@ use smallvec::SmallVec;
 use streams::Started;
 
 use crate::cuda::Queue;
-use crate::executable::{Action, Callee, Executable, KernelCall, LibraryCall, Place};
+use crate::executable::{Action, Callee, Executable, LibraryCall, Place};
+use crate::kernels::KernelCall;
 use crate::memory::Block;
 use crate::routines::{Operand, Routine};
 use crate::shape::{Extents, Shape};
@@ -27,7 +28,7 @@ const LONG_KERNEL_POINTS: i64 = 1 << 14;
 
 type Words<T> = SmallVec<[T; 16]>;
 
-pub(crate) struct Frame<'r, H: Host> {
+struct Frame<'r, H: Host> {
     executable: &'r Executable<H::Operator>,
     host: &'r H,
     bindings: &'r mut Bindings,
@@ -56,8 +57,23 @@ enum Memory<T> {
     },
 }
 
+impl<O> Executable<O> {
+    /// Runs the program, and drops each input after its last use. Any number of runs may be under way at once.
+    ///
+    /// A symbol without a value in `bindings` gets it from the first input or result that has it as a size or stride.
+    /// An input that the program overwrites must not overlap another.
+    pub fn run<H: Host<Operator = O>>(
+        &self,
+        host: &H,
+        inputs: Vec<H::Tensor>,
+        bindings: &mut Bindings,
+    ) -> Result<Vec<H::Tensor>, H::Error> {
+        Frame::new(self, host, bindings).run(inputs)
+    }
+}
+
 impl<'r, H: Host> Frame<'r, H> {
-    pub fn new(executable: &'r Executable<H::Operator>, host: &'r H, bindings: &'r mut Bindings) -> Self {
+    fn new(executable: &'r Executable<H::Operator>, host: &'r H, bindings: &'r mut Bindings) -> Self {
         let slots = executable.buffers.values().map(|_| None).collect();
         Self {
             executable,
@@ -72,7 +88,7 @@ impl<'r, H: Host> Frame<'r, H> {
         }
     }
 
-    pub fn run(mut self, inputs: Vec<H::Tensor>) -> Result<Vec<H::Tensor>, H::Error> {
+    fn run(mut self, inputs: Vec<H::Tensor>) -> Result<Vec<H::Tensor>, H::Error> {
         let executable = self.executable;
         if inputs.len() != executable.inputs.len() {
             let message = format!("expected {} input tensors, got {}", executable.inputs.len(), inputs.len());

@@ -6,26 +6,8 @@ use firesteel_ir::program::Buffer;
 use smallvec::SmallVec;
 
 use super::Frame;
-use crate::Host;
 use crate::executable::{Action, Callee};
-
-/// A step that computes something.
-#[derive(Clone, Copy, Debug)]
-pub struct Watched<'a> {
-    pub performer: Performer,
-    pub name: &'a str,
-    /// Those of a launch, or the results of a call. They identify the step in the program.
-    pub buffers: &'a [Buffer],
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Performer {
-    /// Generated code.
-    Kernel,
-    /// One of our dense routines.
-    Routine,
-    Library,
-}
+use crate::{Host, Performer, Watched};
 
 impl<'r, H: Host> Frame<'r, H> {
     pub(super) fn step_watched(&mut self, action: &'r Action<H::Operator>) -> Result<(), H::Error> {

@@ -6,7 +6,7 @@
 //! the sizes were. What lies idle is limited to an eighth of what the process may use. Later allocations give it
 //! up once it has been idle for some seconds, or when they need its room, and a forked child does so at once.
 
-mod arena;
+mod heap;
 mod limits;
 mod ranges;
 
@@ -17,7 +17,7 @@ use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
-use arena::{Arena, CHUNK};
+use heap::{CHUNK, Heap};
 
 const ALIGNMENT: usize = 64;
 /// The C allocator does well below this size.
@@ -33,7 +33,7 @@ pub struct Statistics {
 
 struct Pool {
     addresses: Range<usize>,
-    arena: Mutex<Arena>,
+    heap: Mutex<Heap>,
 }
 
 static POOL: OnceLock<Pool> = OnceLock::new();
@@ -42,20 +42,20 @@ impl Pool {
     fn new() -> Self {
         let machine = limits::machine();
         let allowed = limits::container().into_iter().chain(limits::address_space()).fold(machine, usize::min);
-        let arena = Arena::new(machine, allowed / 8);
+        let heap = Heap::new(machine, allowed / 8);
         // SAFETY: the handlers are plain functions that live as long as the process.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
-        Self { addresses: arena.addresses(), arena: Mutex::new(arena) }
+        Self { addresses: heap.addresses(), heap: Mutex::new(heap) }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Arena> {
-        self.arena.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Heap> {
+        self.heap.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 thread_local! {
     /// Held across a fork, so that the child does not inherit a lock whose owner it lacks.
-    static FORK_GUARD: Cell<Option<MutexGuard<'static, Arena>>> = const { Cell::new(None) };
+    static FORK_GUARD: Cell<Option<MutexGuard<'static, Heap>>> = const { Cell::new(None) };
 }
 
 extern "C" fn before_fork() {
@@ -68,7 +68,7 @@ extern "C" fn in_parent() {
 
 /// Each idle page that the child kept would be copied when the parent next uses it.
 extern "C" fn in_child() {
-    FORK_GUARD.take().into_iter().for_each(|mut arena| arena.trim(|_| true));
+    FORK_GUARD.take().into_iter().for_each(|mut heap| heap.trim(|_| true));
 }
 
 /// Sets the pool up, which its first use does otherwise. No other thread may fork meanwhile.
@@ -86,7 +86,7 @@ pub fn take(bytes: usize) -> Option<NonNull<u8>> {
 
 /// Gives up the idle memory if a limit on the address space would otherwise deny `bytes` to another allocator.
 pub fn make_room(bytes: usize) {
-    if bytes >= CHUNK / 2 && limits::address_space().is_some() && !arena::has_room(bytes.saturating_add(CHUNK)) {
+    if bytes >= CHUNK / 2 && limits::address_space().is_some() && !heap::has_room(bytes.saturating_add(CHUNK)) {
         empty_cache();
     }
 }

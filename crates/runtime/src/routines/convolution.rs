@@ -6,8 +6,7 @@ use firesteel_cpu_linalg::convolution::{Convolution, Convolver, Filters, Images,
 use firesteel_ir::program::View;
 use firesteel_ir::{Outcome, structured};
 
-use super::product::Multiply;
-use super::{Body, Operand, check_sizes};
+use super::{Body, Multiply, Operand, check_sizes};
 use crate::RunError;
 
 /// Eager unfolds a lone image of up to this many elements, unless the filter is grouped or over this size both ways.

@@ -11,15 +11,13 @@ mod scan;
 use std::borrow::Cow;
 
 use firesteel_cpu::{Isa, ThreadPool};
-use firesteel_cpu_linalg::{Epilogue, Matrix};
+use firesteel_cpu_linalg::{Epilogue, Finish, Matrix};
 use firesteel_ir::program::{self, Buffer, Program};
 use firesteel_ir::structured::Operation;
 use firesteel_ir::{BrokenIr, CompileError};
-use product::Multiply;
 
 use crate::RunError;
-use crate::executable::KernelCall;
-use crate::kernels::compile_error;
+use crate::kernels::{KernelCall, compile_error};
 use crate::memory::Block;
 use crate::shape::{Extents, Shape};
 
@@ -46,6 +44,13 @@ pub(crate) trait Body: Send + Sync {
     fn as_product(&self) -> Option<&dyn Multiply> {
         None
     }
+}
+
+/// A body whose last tensor is the result of a product, or of a convolution.
+pub(crate) trait Multiply: Send + Sync {
+    /// # Safety
+    /// As for [`Body::run`]. `finish` may use the part of the result that it is given.
+    unsafe fn multiply(&self, operands: &[Operand], pool: &dyn ThreadPool, finish: &Finish) -> Result<(), RunError>;
 }
 
 impl Routine {

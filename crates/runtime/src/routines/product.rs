@@ -5,15 +5,8 @@ use firesteel_cpu_linalg::{Abridged, Finish, HalfMultiplier, Multiplier, Product
 use firesteel_ir::program::Window;
 use firesteel_ir::{DType, structured};
 
-use super::{Body, Operand, check_sizes, workspace};
+use super::{Body, Multiply, Operand, check_sizes, workspace};
 use crate::RunError;
-
-/// A body whose last tensor is the result of a product, or of a convolution.
-pub(crate) trait Multiply: Send + Sync {
-    /// # Safety
-    /// As for [`Body::run`]. `finish` may use the part of the result that it is given.
-    unsafe fn multiply(&self, operands: &[Operand], pool: &dyn ThreadPool, finish: &Finish) -> Result<(), RunError>;
-}
 
 pub(super) fn link(
     product: &structured::Product,

@@ -17,7 +17,7 @@ pub(super) const CHUNK: usize = 2 << 20;
 const STAGGER: usize = 17 * super::ALIGNMENT;
 const IDLE_LIFETIME: Duration = Duration::from_secs(10);
 
-pub(super) struct Arena {
+pub(super) struct Heap {
     /// An exposed address, aligned to a chunk.
     base: usize,
     length: usize,
@@ -50,7 +50,7 @@ pub(super) fn has_room(bytes: usize) -> bool {
     map(0, bytes).is_some_and(|start| unsafe { unmap(start, bytes) })
 }
 
-/// Halfway to the stack, which is terabytes from the program, its heap and its other mappings, and past earlier arenas.
+/// Halfway to the stack, which is terabytes from the program, the C heap and other mappings, and past earlier heaps of ours.
 fn unused_addresses(length: usize) -> usize {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     let halfway = ((&raw const length).addr() / 2).next_multiple_of(CHUNK);
@@ -58,7 +58,7 @@ fn unused_addresses(length: usize) -> usize {
     NEXT.fetch_add(length, Ordering::Relaxed)
 }
 
-impl Arena {
+impl Heap {
     pub fn new(length: usize, idle_limit: usize) -> Self {
         let length = length.next_multiple_of(CHUNK);
         Self {
@@ -163,51 +163,51 @@ impl Arena {
 mod tests {
     use super::*;
 
-    fn cycle(arena: &mut Arena, bytes: usize, now: Instant) -> usize {
-        let address = arena.take(bytes, now).unwrap().addr().get();
-        arena.give_back(address, now);
+    fn cycle(heap: &mut Heap, bytes: usize, now: Instant) -> usize {
+        let address = heap.take(bytes, now).unwrap().addr().get();
+        heap.give_back(address, now);
         address
     }
 
     #[test]
     fn changing_sizes_hold_no_more_than_the_largest() {
-        let mut arena = Arena::new(64 * CHUNK, usize::MAX);
-        (1..1000).for_each(|step| assert_eq!(cycle(&mut arena, step * 8_000, Instant::now()), arena.base));
-        assert_eq!(arena.statistics(), Statistics { in_use: 0, held: 4 * CHUNK });
+        let mut heap = Heap::new(64 * CHUNK, usize::MAX);
+        (1..1000).for_each(|step| assert_eq!(cycle(&mut heap, step * 8_000, Instant::now()), heap.base));
+        assert_eq!(heap.statistics(), Statistics { in_use: 0, held: 4 * CHUNK });
     }
 
     #[test]
     fn idle_memory_is_bounded() {
-        let mut arena = Arena::new(64 * CHUNK, 8 * CHUNK);
-        cycle(&mut arena, 20 * CHUNK, Instant::now());
-        assert_eq!(arena.statistics().held, 0);
+        let mut heap = Heap::new(64 * CHUNK, 8 * CHUNK);
+        cycle(&mut heap, 20 * CHUNK, Instant::now());
+        assert_eq!(heap.statistics().held, 0);
     }
 
     #[test]
     fn idle_memory_expires_and_live_memory_stays() {
-        let (mut arena, start) = (Arena::new(64 * CHUNK, usize::MAX), Instant::now());
-        let live = arena.take(1, start).unwrap();
+        let (mut heap, start) = (Heap::new(64 * CHUNK, usize::MAX), Instant::now());
+        let live = heap.take(1, start).unwrap();
         // SAFETY: we hold this byte.
         unsafe { live.write(7) };
-        cycle(&mut arena, 20 * CHUNK, start);
-        cycle(&mut arena, CHUNK, start + 2 * IDLE_LIFETIME);
-        assert_eq!(arena.statistics().held, 2 * CHUNK);
+        cycle(&mut heap, 20 * CHUNK, start);
+        cycle(&mut heap, CHUNK, start + 2 * IDLE_LIFETIME);
+        assert_eq!(heap.statistics().held, 2 * CHUNK);
         // SAFETY: we still hold it.
         assert_eq!(unsafe { live.read() }, 7);
     }
 
     #[test]
     fn addresses_that_another_has_mapped_are_left_alone() {
-        let mut arena = Arena::new(64 * CHUNK, usize::MAX);
-        let theirs = map(arena.base + 2 * CHUNK, CHUNK).unwrap();
-        assert_eq!(arena.take(4 * CHUNK, Instant::now()), None);
-        assert!(!arena.give_back(theirs, Instant::now()));
-        assert_eq!(cycle(&mut arena, CHUNK, Instant::now()), arena.base);
+        let mut heap = Heap::new(64 * CHUNK, usize::MAX);
+        let theirs = map(heap.base + 2 * CHUNK, CHUNK).unwrap();
+        assert_eq!(heap.take(4 * CHUNK, Instant::now()), None);
+        assert!(!heap.give_back(theirs, Instant::now()));
+        assert_eq!(cycle(&mut heap, CHUNK, Instant::now()), heap.base);
     }
 
     #[test]
     fn a_request_beyond_the_range_fails() {
-        let mut arena = Arena::new(CHUNK, 0);
-        assert_eq!([2 * CHUNK, usize::MAX].map(|bytes| arena.take(bytes, Instant::now())), [None, None]);
+        let mut heap = Heap::new(CHUNK, 0);
+        assert_eq!([2 * CHUNK, usize::MAX].map(|bytes| heap.take(bytes, Instant::now())), [None, None]);
     }
 }
