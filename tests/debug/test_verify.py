@@ -63,9 +63,10 @@ def bad_merge(text):
 
 def unsafe_reuse(text):
     """A cosine is computed in the memory of its operand, which a product has yet to read."""
+    whole, text = text, re.sub(r"(?m)^arena .*\n| !arena\(.*\)$", "", text)
     launch = re.search(r'(b\d+): .* = allocate\nlaunch (k\d+) "cos" cpu \((b\d+), \1\)', text)
     if not launch or not re.search(rf"call .*\b{launch[3]}\b", text[launch.end() :]):
-        return text
+        return whole
     result, kernel, operand = launch.groups()
     text = text.replace(launch[0], f'launch {kernel} "cos" cpu ({operand})')
     text = re.sub(rf"\b{result}\b", operand, re.sub(rf"release ({result}|{operand})\n", "", text))
