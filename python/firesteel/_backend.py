@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from firesteel import _compat
 from firesteel._compile.compilation import Compilation, check_plain, recording_state
 from firesteel._compile.fallback import Fallback
-from firesteel._compile.split import Split, needs_split, specialize_block
+from firesteel._compile.split import Split, choose_regions, needs_split, specialize_block
 from firesteel._compile.variants import Specialized
 from firesteel._core import InternalError, Unsupported, empty_cache
 from firesteel._debug.verify import Verified
@@ -19,6 +19,7 @@ from firesteel._options import Options, check_torch_version
 from firesteel._progress import follow_dynamo
 from firesteel._record.block import Block
 from firesteel._record.masks import drop_vacuous_masks
+from firesteel._record.trace import Obstacle
 
 _log = logging.getLogger("firesteel")
 _DYNAMO_SETTINGS = {"allow_rnn": True, "capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
@@ -68,6 +69,7 @@ def settings_for(module: GraphModule, mode: str | None, options: Mapping[str, ob
 def compile_graph(module: GraphModule, examples: Sequence[Any], settings: Options) -> Callable[..., Any]:
     _compat.apply_default_device(module)
     drop_vacuous_masks(module)
+    choose_regions(module, settings)
     block = Block.of(module)
     if needs_split(block):
         return Split(block, settings)
@@ -75,13 +77,16 @@ def compile_graph(module: GraphModule, examples: Sequence[Any], settings: Option
     if not isinstance(variants, Specialized):  # The graph has distributed tensors.
         return variants
     try:
-        return _compile_symbolic(module, examples, variants, settings)
+        compiled = _compile_symbolic(module, examples, variants, settings)
     except Exception as error:
-        if isinstance(error, InternalError) and settings.fallback == "error":
-            return Fallback(block, error, settings)
-        # The variants try again with the real arguments, and report what still fails.
-        _log.info("compiling a graph for each shape and layout of its arguments: %s", error, exc_info=True)
-        return variants
+        compiled = Obstacle(error)
+    if not isinstance(compiled, Obstacle):
+        return compiled
+    if isinstance(compiled.cause, InternalError) and settings.fallback == "error":
+        return Fallback(block, compiled, settings)
+    # The variants try again with the real arguments, and report what still fails.
+    _log.info("compiling a graph for each shape and layout of its arguments: %s", compiled.cause)
+    return variants
 
 
 # `torch.compiler.reset()` calls this. Compiled code goes when Dynamo drops it.
@@ -92,7 +97,7 @@ follow_dynamo()
 
 def _compile_symbolic(
     module: GraphModule, examples: Sequence[Any], variants: Callable[..., Any], settings: Options
-) -> Callable[..., Any]:
+) -> Callable[..., Any] | Obstacle:
     """The compile that serves every call within Dynamo's guards, provided that its tensors are plain and separate."""
     fake_mode = _compat.dynamo_fake_mode()
     tensors = [example for example in examples if isinstance(example, torch.Tensor)]
@@ -101,7 +106,8 @@ def _compile_symbolic(
         raise Unsupported("the arguments are not plain")
     with recording_state():
         fakes = _compat.dynamo_fakes(fake_mode, module, examples)
-        return Compilation(Block.of(module), fakes, fake_mode).compile(settings, variants)
+        compilation = Compilation(fakes, fake_mode)
+        return compilation.record(Block.of(module)) or compilation.compile(settings, variants)
 
 
 def compile(

@@ -11,7 +11,7 @@ from isolation import end_if_the_gpu_is_lost
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from firesteel import Unsupported, _compat, _core
+from firesteel import _compat, _core
 from firesteel._compile.compilation import Compilation, recording_state
 from firesteel._debug.observer import Observer, watching
 from firesteel._options import Options
@@ -242,8 +242,10 @@ def test_a_report_lists_a_kernel_that_only_checks_positions(monkeypatch):
     with FakeTensorMode(shape_env=ShapeEnv()) as mode:
         x = torch.empty(5, 9, device="cuda:0")
     # Without a GPU the program is made, and then cannot be loaded.
-    with watching(observer := Observer()), recording_state(), contextlib.suppress(Unsupported):
-        Compilation(lambda x: x.index_select(0, torch.arange(4, device=x.device)), [x], mode).compile(Options("error"))
+    with watching(observer := Observer()), recording_state():
+        compilation = Compilation([x], mode)
+        assert compilation.record(lambda x: x.index_select(0, torch.arange(4, device=x.device))) is None
+        compilation.compile(Options("error"))
     loops, target, code = _core.kernel_code(observer.taps[0].stages["program"], 0)
     assert "store" not in loops and target == "CUDA C" and "__global__" in code
 

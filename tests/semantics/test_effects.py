@@ -1,6 +1,5 @@
 """Nodes of Dynamo's graphs whose effects no recorder sees, and the settings around a call."""
 
-import contextlib
 import itertools
 
 import pytest
@@ -221,8 +220,12 @@ def test_asynchronous_copies_and_pinning_are_left_to_eager(function, is_cut):
             torch._subclasses.FakeTensor(mode, torch.empty(4, device="meta"), torch.device(device))
             for device in ("cpu", "cuda:0")
         ]
-        with pytest.raises(NeedsEager, match="pinned memory") if is_cut else contextlib.nullcontext():
-            assert Compilation(function, fakes, mode).recording.statements
+        compilation = Compilation(fakes, mode)
+        obstacle = compilation.record(function)
+    if is_cut:
+        assert isinstance(obstacle.cause, NeedsEager) and "pinned memory" in str(obstacle.cause)
+    else:
+        assert obstacle is None and compilation.recording.statements
 
 
 @pytest.mark.parametrize("first", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION])
@@ -279,6 +282,26 @@ def test_the_body_of_a_custom_operator_follows_autocast_inside_the_graph(compile
         return low, gram(a) * 2
 
     return compile(f)(torch.randn(8, 8))
+
+
+@torch.library.custom_op("test_effects::product", mutates_args=())
+def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return (a @ b).float()
+
+
+product.register_fake(lambda a, b: a.new_empty(len(a), b.shape[1], dtype=torch.float32))
+product.register_autograd(
+    lambda ctx, gradient: (product(gradient, ctx.saved_tensors[0].t()), None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[1]),
+)
+
+
+@as_in_eager
+def test_a_custom_operator_in_a_backward_follows_the_autocast_of_its_pass(compile):
+    a = leaf(8, 8)
+    y = compile(lambda a, b: product(a * 2, b) * 2)(a, torch.randn(8, 8))
+    with torch.autocast("cpu"):
+        return torch.autograd.grad(y.sum(), a)
 
 
 @torch.library.custom_op("test_effects::exact_gram", mutates_args=())

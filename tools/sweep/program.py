@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .control import CONTROL
 from .effects import FUNCTIONS, noting_effects
 from .observe import Backward, Detail, Observation, Region, jittered, observe, storage_of, unchanged
 
@@ -22,7 +23,7 @@ _PICKS_A_ZERO = re.compile(r"amax|amin|max\(\)|maximum|minimum")
 _NUMBER = re.compile(r"\b[ijr]\b")
 # Dynamo breaks the graph at some of these.
 _CHANGES_METADATA = re.compile(r"\.(t|transpose|\w*squeeze|as_strided|resize|set|detach|requires_grad)_\(")
-_SCOPE = {"torch": torch, "F": torch.nn.functional, "math": math, **FUNCTIONS}
+_SCOPE = {"torch": torch, "F": torch.nn.functional, "math": math, **FUNCTIONS, **CONTROL}
 _LARGEST = 3000
 
 
@@ -105,7 +106,8 @@ class Program:
     def details(self) -> Detail:
         """Which of two tied zeros is the extreme depends on eager's vector width. See the docs for the strides."""
         signs = Detail.NONE if _PICKS_A_ZERO.search(self.source()) else Detail.ZERO_SIGNS
-        return signs | (Detail.GRADIENT_STRIDES if all(line.target for line in self.body) else Detail.NONE)
+        is_plain = all(line.target and "lambda" not in line.text for line in self.body)
+        return signs | (Detail.GRADIENT_STRIDES if is_plain else Detail.NONE)
 
     def source(self) -> str:
         # By a statement's text, so that shrinking leaves the other breaks where they are.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,9 +19,11 @@ from firesteel._record.derivatives import DISTRUSTED_RULES, record_formula
 from firesteel._record.fakes import ResultCache
 from firesteel._record.recorder import Recorder
 from firesteel._record.scalars import SYMBOLIC, Resolver
-from firesteel._record.trace import Compute, NeedsEager, Slot, slots_in
+from firesteel._record.trace import Compute, NeedsEager, Obstacle, Recording, Slot, SourceLine, slots_in
 
 NUMBERS = (bool, int, float, *SYMBOLIC)
+
+_log = logging.getLogger("firesteel")
 
 
 def check_plain(args: Sequence[Any]) -> None:
@@ -55,26 +58,32 @@ def recording_state() -> Iterator[None]:
 
 
 class Compilation:
-    """Made and used under `recording_state`."""
+    """Made and used under `recording_state`. Each of its two steps gives an `Obstacle` if it cannot be done."""
 
-    def __init__(self, function: Callable[..., Any], fakes: Sequence[Any], fake_mode: FakeTensorMode) -> None:
+    def __init__(self, fakes: Sequence[Any], fake_mode: FakeTensorMode) -> None:
         sizes = (number for fake in fakes for number in _numbers_of(fake))
         self._recorder = Recorder(fake_mode, symbolic=any(isinstance(size, SYMBOLIC) for size in sizes))
         self.recording, self.fake_mode, self.prepended = self._recorder.recording, fake_mode, 0
-        self._results = ResultCache(fake_mode)
+        self._fakes, self._results = fakes, ResultCache(fake_mode)
         self.recording.arguments = [self._argument(fake) for fake in fakes]
         self._before, self._attention = Ambient.now(), _compat.attention_switches()
-        with self._naming_the_line():
-            with self._recorder:
-                self.results, self.structure = pytree.tree_flatten(function(*fakes))
-                self.recording.outputs = [self._output(result) for result in self.results]
-                for at, (fake, slot) in enumerate(zip(fakes, self.recording.arguments, strict=True)):
-                    if isinstance(slot, Slot) and (final := self._recorder.use(fake)) is not slot:
-                        self.recording.rebound.append((at, final))
-            self._after = Ambient.now()
-            self._after.without_autocast().install()
-            for work in self._recorder.deferred:
-                work()
+
+    def record(self, function: Callable[..., Any]) -> Obstacle | None:
+        try:
+            with self._faking():
+                with self._recorder:
+                    self.results, self.structure = pytree.tree_flatten(function(*self._fakes))
+                    self.recording.outputs = [self._output(result) for result in self.results]
+                    for at, (fake, slot) in enumerate(zip(self._fakes, self.recording.arguments, strict=True)):
+                        if isinstance(slot, Slot) and (final := self._recorder.use(fake)) is not slot:
+                            self.recording.rebound.append((at, final))
+                self._after = Ambient.now()
+                self._after.without_autocast().install()
+                for work in self._recorder.deferred:
+                    work()
+        except Exception as error:
+            return self._stopped_by(error)
+        return None
 
     def _argument(self, fake: Any) -> Any:
         if isinstance(fake, torch.Tensor):
@@ -92,29 +101,23 @@ class Compilation:
         return result if isinstance(result, NUMBERS) else None
 
     @contextlib.contextmanager
-    def _naming_the_line(self) -> Iterator[None]:
-        try:
-            with _compat.faking(self.fake_mode), self._results.installed():
-                yield
-        except Exception as error:
-            if isinstance(error, NeedsEager):
-                error.firesteel_culprit = self._recorder.line = error.firesteel_culprit or self._recorder.line
-            error.firesteel_line = self._recorder.line  # type: ignore[attr-defined]
-            raise
-
-    @contextlib.contextmanager
-    def _naming_the_culprit(self) -> Iterator[None]:
-        """Notes, on an error that one statement causes, the line whose operator eager could run in its place."""
-        try:
+    def _faking(self) -> Iterator[None]:
+        with _compat.faking(self.fake_mode), self._results.installed():
             yield
-        except Exception as error:
-            if (at := getattr(error, "firesteel_statement", None)) is not None:
-                statement = self.recording.statements[at]
-                operands = slots_in(statement.args) if isinstance(statement, Compute) else []
-                # As an argument, a tensor from `.data` brings its own version counter, and the operator can stay.
-                culprit = next((slot.data_view for slot in operands if slot.data_view), statement)
-                error.firesteel_culprit = culprit.line  # type: ignore[attr-defined]
-            raise
+
+    def _stopped_by(self, error: Exception) -> Obstacle:
+        _log.debug("a recording has failed", exc_info=True)
+        if isinstance(error, NeedsEager):
+            line = error.line or self._recorder.line
+            return Obstacle(error, line, culprit=line)
+        return Obstacle(error, self._recorder.line)
+
+    def _culprit(self, position: int) -> SourceLine | None:
+        """The line whose operator eager could run in the place of a statement."""
+        statement = self.recording.statements[position]
+        operands = slots_in(statement.args) if isinstance(statement, Compute) else []
+        # As an argument, a tensor from `.data` brings its own version counter, and the operator can stay.
+        return next((slot.data_view for slot in operands if slot.data_view), statement).line
 
     def compile(
         self,
@@ -122,22 +125,16 @@ class Compilation:
         respecialize: Callable[..., Any] | None = None,
         exact: Sequence[Any] | None = None,
         guard: Callable[[], Callable[[Sequence[Any]], bool]] | None = None,
-    ) -> _core.Compiled:
+    ) -> _core.Compiled | Obstacle:
         """A function of the recording's arguments that returns its outputs.
 
         It holds only for calls that share memory as the real arguments `exact` do, and that pass what `guard` makes.
         """
         self._prepend([slot for _, slot in self._recorder.literals])
-        trace = self._trace()
-        underived = [self.recording.statements[at] for at in trace.underived(DISTRUSTED_RULES)]
-        underived += (call for call, (operator, _) in self._recorder.calls.items() if not operator.derives_like_twin)
-        if underived:
-            with self._naming_the_line():
-                for statement in dict.fromkeys(underived):
-                    assert isinstance(statement, Compute)
-                    self._recorder.line = statement.line
-                    statement.derivative = record_formula(self._recorder, statement)
-            trace = self._trace()
+        try:
+            trace = self._derived_trace()
+        except Exception as error:
+            return self._stopped_by(error)
 
         def compilers(extras: list[torch.Tensor]) -> Any:
             self._prepend(list(map(Slot, extras)))
@@ -145,7 +142,7 @@ class Compilation:
 
         # The caller may be under `torch.compile`, which would take up any Python frame.
         switches = torch.compiler.disable(_compat.attention_switches)
-        with self._naming_the_culprit():
+        try:
             return _core.compile(
                 trace,
                 constants=[literal for literal, _ in self._recorder.literals],
@@ -159,6 +156,22 @@ class Compilation:
                 leave=self._after.since(self._before),
                 respecialize=respecialize,
             )
+        except Exception as error:
+            return Obstacle(error, culprit=None if trace.culprit is None else self._culprit(trace.culprit))
+
+    def _derived_trace(self) -> _core.Trace:
+        """The trace, with PyTorch's own derivative for each call that needs one."""
+        traces = {body: self._trace(body) for body in (self.recording, *self._recorder.regions)}
+        underived = [body.statements[at] for body, trace in traces.items() for at in trace.underived(DISTRUSTED_RULES)]
+        underived += (call for call, (operator, _) in self._recorder.calls.items() if not operator.derives_like_twin)
+        if not underived:
+            return traces[self.recording]
+        with self._faking():
+            for statement in dict.fromkeys(underived):
+                assert isinstance(statement, Compute)
+                self._recorder.line = statement.line
+                statement.derivative = record_formula(self._recorder, statement)
+        return self._trace(self.recording)
 
     def _prepend(self, slots: list[Slot]) -> None:
         """Adds arguments before those that the recording has."""
@@ -166,13 +179,13 @@ class Compilation:
         self.prepended += len(slots)
         self.recording.rebound = [(at + len(slots), slot) for at, slot in self.recording.rebound]
 
-    def _trace(self) -> _core.Trace:
+    def _trace(self, body: Recording) -> _core.Trace:
         arguments = self.recording.arguments
         given = [*arguments, *(n for slot in slots_in(arguments) for n in (*slot.sizes, *slot.strides, slot.offset))]
         resolver = Resolver(_compat.shape_env(self._recorder.fake_mode), self._recorder.origins, given)
-        with self._naming_the_line():
+        with self._faking():
             self.recording.assumed = resolver.conditions()
-        return _core.Trace(self.recording, resolver)
+        return _core.Trace(body, resolver)
 
 
 def _numbers_of(fake: Any) -> Sequence[Any]:

@@ -9,6 +9,7 @@ from torch.fx import Graph
 
 from firesteel._core import InternalError, Unsupported
 from firesteel._options import Options
+from firesteel._record.trace import Obstacle
 
 _warned_about: weakref.WeakSet[object] = weakref.WeakSet()
 
@@ -30,7 +31,7 @@ class Fallback:
     def __init__(
         self,
         function: Callable[..., Any],
-        cause: Exception,
+        obstacle: Obstacle,
         options: Options,
         earlier: "Fallback | None" = None,
         what: str = "this graph",
@@ -39,13 +40,13 @@ class Fallback:
         # The pieces of one graph share its one warning.
         graph = getattr(function, "graph", None)
         self._subject: object = graph if isinstance(graph, Graph) else earlier._subject if earlier else _Subject()
+        cause = obstacle.cause
         self._is_ours = isinstance(cause, (Unsupported, InternalError))
         self._error = InternalError if isinstance(cause, InternalError) else Unsupported
         self._cause = str(cause) if self._is_ours else f"{type(cause).__name__}: {cause}"
-        if line := getattr(cause, "firesteel_line", None):
-            self._cause += f"\n  {line}"
-        # Its traceback holds the arguments, so it is kept only where it will be shown.
-        self._origin = cause if options.fallback == "error" else None
+        if obstacle.line:
+            self._cause += f"\n  {obstacle.line}"
+        self._origin = cause
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_ours:

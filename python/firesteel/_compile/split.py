@@ -1,15 +1,16 @@
 """Runs a graph as compiled pieces with eager calls between them.
 
-A recurrent layer that our kernels do not run keeps eager's autograd node; `cond` and `while_loop` choose on the host
-which compiled body runs; a hook goes on a real tensor; and inference mode and the like are read as the operators run.
+A recurrent layer that our kernels do not run keeps eager's autograd node; control flow that is no region runs its
+compiled bodies from Python; a hook goes on a real tensor; and inference mode and the like are read as operators run.
 What a recorder would not see, such as a wait for a stream, runs for real, and a piece ends where the stream changes.
 Only eager can pair one tensor's memory with another history, as a view returned by an `autograd.Function` and an
 assignment to `.data` do.
 
-Those are known from the graph. Others show when a compile fails on one operator that a pure graph cannot express, such
-as a write whose result depends on the order of eager's loops. Then the graph is cut there.
+Those are known from the graph. For others a compile gives an `Obstacle`, which names one operator that a pure graph
+cannot express, such as a write whose result depends on the order of eager's loops. Then the graph is cut there.
 """
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from firesteel import _compat
+from firesteel._budget import UNLIMITED
 from firesteel._compile.fallback import Fallback
 from firesteel._compile.sharded import Sharded, is_sharded
 from firesteel._compile.variants import specialize
@@ -27,6 +29,7 @@ from firesteel._record.ambient import Ambient
 from firesteel._record.block import (
     CONTROL_FLOW,
     FUNCTION,
+    IS_REGION,
     WITH_BODIES,
     Block,
     TracedFunction,
@@ -37,7 +40,8 @@ from firesteel._record.block import (
 )
 from firesteel._record.nodes import bodies, has_hidden_effects, higher_order_name, is_opaque, on_stream
 from firesteel._record.recurrent import replacement_for_layers
-from firesteel._record.trace import NotCompiled, leaves, tensors_in
+from firesteel._record.regions import RECORDED
+from firesteel._record.trace import GraphLine, NotCompiled, Obstacle, leaves, tensors_in
 
 
 class _Step(NamedTuple):
@@ -57,7 +61,7 @@ def specialize_block(block: Block, options: Options) -> Callable[..., Any]:
 
     splits: dict[Node, Split] = {}
 
-    def cut_at(node: Node, cause: Exception | None = None) -> Split:
+    def cut_at(node: Node, cause: Obstacle | None = None) -> Split:
         if node not in splits:
             # A loop repeats its line, and finding each repeat by a failed compile would take quadratic time.
             line = source_line(node)
@@ -65,14 +69,14 @@ def specialize_block(block: Block, options: Options) -> Callable[..., Any]:
             splits[node] = Split(block, options, dict.fromkeys([node, *repeats], cause))
         return splits[node]
 
-    def cut(error: Exception) -> Split | None:
-        nodes: Sequence[Node] = getattr(getattr(error, "firesteel_culprit", None), "nodes", ())
-        if (at := getattr(error, "firesteel_argument", None)) is not None:
+    def cut(obstacle: Obstacle) -> Split | None:
+        nodes: Sequence[Node] = obstacle.culprit.nodes if isinstance(obstacle.culprit, GraphLine) else ()
+        if (at := obstacle.argument) is not None:
             nodes = [node for node in block.body if not set(block.inputs[at : at + 1]).isdisjoint(node.all_input_nodes)]
         if not nodes or (nodes[0], True) not in _with_nesting(block):
             return None
-        is_left_out = is_opaque(nodes[0]) or (isinstance(error, NotCompiled) and not any(bodies(nodes[0])))
-        return cut_at(nodes[0], error if is_left_out else None)
+        is_left_out = is_opaque(nodes[0]) or (isinstance(obstacle.cause, NotCompiled) and not any(bodies(nodes[0])))
+        return cut_at(nodes[0], obstacle if is_left_out else None)
 
     if not is_sharded(block):
         return specialize(block, options, cut)
@@ -80,6 +84,22 @@ def specialize_block(block: Block, options: Options) -> Callable[..., Any]:
     nested = ((node, higher_order_name(node)) for node, outermost in _with_nesting(block) if outermost)
     checkpoints = dict.fromkeys(node for node, name in nested if name.endswith("checkpoint"))
     return Split(block, options, checkpoints) if checkpoints else Sharded(block, options, cut_at)
+
+
+def choose_regions(module: GraphModule, options: Options) -> None:
+    """Marks the control flow that is to stay in one program, and the bodies that several calls may share."""
+    nodes = [node for node in module.graph.nodes if higher_order_name(node)]
+    if not nodes or options.delegate or is_sharded(Block.of(module)):
+        return
+    calls = collections.Counter(body for node in nodes for body in bodies(node))
+    for body in calls:
+        choose_regions(body, options)
+    is_whole = {body: not needs_split(Block.of(body)) for body in calls}
+    for node in (node for node in nodes if higher_order_name(node) in RECORDED):
+        node.meta[IS_REGION] = all(is_whole[body] for body in bodies(node))
+        if higher_order_name(node) == "invoke_subgraph":
+            # A budget could save all that a region does, or nothing.
+            node.meta[IS_REGION] &= options.memory_budget == UNLIMITED and calls[next(bodies(node))] > 1
 
 
 def needs_split(block: Block) -> bool:
@@ -96,7 +116,9 @@ def _is_eager(node: Node, returned: set[int]) -> bool:
         return any(_compat.storage_id(alias) in returned or _compat.version_of(alias) for alias in _aliases(node))
     if role == "recurrent":
         return not replacement_for_layers(node)
-    return role in ("inference", "rebind", "uncount") or name in (*CONTROL_FLOW, "print")
+    if name in CONTROL_FLOW:
+        return not node.meta.get(IS_REGION)
+    return role in ("inference", "rebind", "uncount") or name == "print"
 
 
 def _is_beyond_recording(node: Node) -> bool:
@@ -144,7 +166,7 @@ def _with_nesting(block: Block) -> Iterator[tuple[Node, bool]]:
 
 
 class Split:
-    def __init__(self, block: Block, options: Options, cuts: Mapping[Node, Exception | None] | None = None) -> None:
+    def __init__(self, block: Block, options: Options, cuts: Mapping[Node, Obstacle | None] | None = None) -> None:
         """A node of `cuts` has the cause to report, if running it in eager is more than a detail."""
         if block.switches_streams:
             # A replay writes over its last outputs, which another stream may still be reading.
@@ -168,7 +190,7 @@ class Split:
             if not is_real:
                 piece.append(node)
             elif cause := cuts.get(node) or why_not_compiled(node):
-                self._add_fallback(node, cause)
+                self._add_fallback(node, Obstacle.of(cause))
             else:
                 self._add_call(node)
         self._add_piece(piece)
@@ -204,9 +226,9 @@ class Split:
             compiled = specialize_block(Block(inputs, body, outputs), self._options)
             self._steps.append(_Step(compiled, inputs, outputs, _compat.stream_index(body[0])))
 
-    def _add_fallback(self, node: Node, cause: Exception) -> None:
-        vars(cause).setdefault("firesteel_line", source_line(node))
-        fallback = Fallback(Block(node.all_input_nodes, [node], [node]), cause, self._options, what="one operator")
+    def _add_fallback(self, node: Node, obstacle: Obstacle) -> None:
+        obstacle = dataclasses.replace(obstacle, line=obstacle.line or source_line(node))
+        fallback = Fallback(Block(node.all_input_nodes, [node], [node]), obstacle, self._options, what="one operator")
         self._steps.append(_Step(fallback, node.all_input_nodes, [node], None))
 
     def _add_call(self, node: Node) -> None:

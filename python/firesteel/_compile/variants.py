@@ -18,9 +18,9 @@ from firesteel._compile.fallback import Fallback
 from firesteel._core import Unsupported
 from firesteel._options import Options
 from firesteel._record.scalars import MisjudgedNumber
-from firesteel._record.trace import tensors_in
+from firesteel._record.trace import Obstacle, tensors_in
 
-Cut = Callable[[Exception], Callable[..., Any] | None]
+Cut = Callable[[Obstacle], Callable[..., Any] | None]
 """Given why a function failed to compile: the same function in pieces that may succeed, if there is such a thing."""
 
 
@@ -34,9 +34,9 @@ class Call(Protocol):
     def values(self) -> list[Any]:
         """Its distinct tensors and its numbers."""
 
-    def record(self, how: _core.How) -> _core.Entry: ...
+    def record(self, how: _core.How) -> _core.Entry | Obstacle: ...
 
-    def give_up(self, cause: Exception) -> _core.Entry | None:
+    def give_up(self, cause: Obstacle | Exception) -> _core.Entry | None:
         """An entry whose function takes such calls as they are, or `None` if `_miss` now has a way for them."""
 
 
@@ -76,7 +76,7 @@ class _Call:
     def values(self) -> list[Any]:
         return Arguments(self._args, {}).values
 
-    def record(self, how: _core.How) -> _core.Entry:
+    def record(self, how: _core.How) -> _core.Entry | Obstacle:
         arguments = Arguments(self._args, {}, how.symbols, by_value)
         leaves, owner = arguments.leaves, self._owner
 
@@ -86,32 +86,30 @@ class _Call:
         self.is_hopeless = True
         check_plain(leaves)
         self.is_hopeless = False
-        if how.is_exact:
-            _check_unspoiled(self._args)
-        try:
-            with recording_state():
-                made = _compat.FakeArguments()
-                for leaf, dims in zip(leaves, arguments.symbolic_dims, strict=True):
-                    add_fake(made, leaf, dims, how.is_exact)
-                compilation = Compilation(run, made.fakes, made.mode)
-                guard = made.guard if how.is_symbolic else None
-                compiled = compilation.compile(owner.options, exact=leaves if how.is_exact else None, guard=guard)
-        except MisjudgedNumber as error:
-            # A cut lets the other operators keep their symbols.
-            self.is_hopeless = bool(owner.cut and owner.cut(error))
-            raise
-        return _core.Entry(arguments.positional, [], [], compiled, _describe_results(compilation), True)
+        if how.is_exact and (obstacle := _spoiled_argument(self._args)):
+            return obstacle
+        with recording_state():
+            made = _compat.FakeArguments()
+            for leaf, dims in zip(leaves, arguments.symbolic_dims, strict=True):
+                add_fake(made, leaf, dims, how.is_exact)
+            compilation = Compilation(made.fakes, made.mode)
+            exact, guard = leaves if how.is_exact else None, made.guard if how.is_symbolic else None
+            compiled = compilation.record(run) or compilation.compile(owner.options, exact=exact, guard=guard)
+        if not isinstance(compiled, Obstacle):
+            return _core.Entry(arguments.positional, [], [], compiled, _describe_results(compilation), True)
+        # A cut lets the other operators keep their symbols.
+        self.is_hopeless = isinstance(compiled.cause, MisjudgedNumber) and bool(owner.cut and owner.cut(compiled))
+        return compiled
 
-    def give_up(self, cause: Exception) -> _core.Entry | None:
-        # Its traceback would keep the arguments alive.
-        owner, cause = self._owner, cause.with_traceback(None)
-        instead = owner.cut and owner.cut(cause)
-        if instead and isinstance(cause, Unsupported):
+    def give_up(self, cause: Obstacle | Exception) -> _core.Entry | None:
+        owner, obstacle = self._owner, Obstacle.of(cause)
+        instead = owner.cut and owner.cut(obstacle)
+        if instead and isinstance(obstacle.cause, Unsupported):
             # Pieces are right for any call, and other layouts would only fail again, after a recording each.
             owner.pieces = instead
             return None
         if not instead:
-            instead = owner.fallback = Fallback(self.function, cause, owner.options, owner.fallback)
+            instead = owner.fallback = Fallback(self.function, obstacle, owner.options, owner.fallback)
         return _core.Entry(Arguments(self._args, {}, {}, by_value).positional, [], [], instead, ("constant", 0), True)
 
 
@@ -126,9 +124,9 @@ def _describe_results(compilation: Compilation) -> Description:
     return "made", compilation.structure.unflatten, items
 
 
-def _check_unspoiled(args: tuple[Any, ...]) -> None:
+def _spoiled_argument(args: tuple[Any, ...]) -> Obstacle | None:
     for at, arg in enumerate(args):
         if any(map(_compat.is_spoiled_view, tensors_in(arg))):
-            error = Unsupported("an argument is a view that a write to its base has spoiled for autograd")
-            error.firesteel_argument = at  # type: ignore[attr-defined]
-            raise error
+            cause = Unsupported("an argument is a view that a write to its base has spoiled for autograd")
+            return Obstacle(cause, argument=at)
+    return None

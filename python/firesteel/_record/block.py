@@ -27,10 +27,13 @@ from firesteel._record.derivatives import apply_function
 from firesteel._record.nodes import has_hidden_effects, higher_order_name, is_opaque, on_stream, refusing_effects
 from firesteel._record.recorder import Recorder
 from firesteel._record.recurrent import replacement_for_layers
+from firesteel._record.regions import RECORDED
 from firesteel._record.scalars import SYMBOLIC
 from firesteel._record.trace import GraphLine, NeedsEager, NotCompiled, SourceLine, tensors_in
 
 FUNCTION = "autograd_function_apply"
+# Among the notes of a node that is recorded with its bodies as regions.
+IS_REGION = "firesteel_is_region"
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n(?: {4}(.*))?')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -102,6 +105,8 @@ def _record(recorder: Recorder, node: Node, args: Sequence[Any], kwargs: dict[st
     name, role = higher_order_name(node), _compat.role(node.target)
     if refusal := why_not_compiled(node):
         raise refusal
+    if node.meta.get(IS_REGION) and not _compat.under_transform():
+        return with_bodies(RECORDED[name], Block.of)(*args, **kwargs)
     if name == "cond" and _compat.is_batched(args[0]):
         # As in eager, each sample takes both branches.
         if_true, if_false = (Block.of(branch)(*args[3]) for branch in args[1:3])

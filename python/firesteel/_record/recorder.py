@@ -5,7 +5,7 @@ The recorder sits below autograd, autocast and `torch.func`, so those have been 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +16,7 @@ from firesteel._compat import FakeTensor, FakeTensorMode, OpOverload, aten
 from firesteel._record.layouts import run_on_fakes
 from firesteel._record.operators import Operator, describe
 from firesteel._record.scalars import Formula, Origins
-from firesteel._record.trace import Compute, NeedsEager, NotCompiled, Slot, Write, tensors_in
+from firesteel._record.trace import Compute, NeedsEager, NotCompiled, Recording, Slot, Write, tensors_in
 from firesteel._record.tracker import Origin
 from firesteel._record.writes import WriteRecorder
 
@@ -39,6 +39,10 @@ class Recorder(WriteRecorder, _compat.DispatchMode):
         """Whether the recording depends on which attention backends are enabled."""
         self.policy: Callable[..., Any] | None = None
         """That of the selective checkpoint that is being recorded."""
+        self.regions: list[Recording] = []
+        """The bodies that its calls hold, at any depth."""
+        self.invoked: dict[Hashable, Any] = {}
+        """Those that further calls may share."""
 
     @staticmethod
     def current() -> Recorder | None:
@@ -184,7 +188,8 @@ class Recorder(WriteRecorder, _compat.DispatchMode):
     def _leave_derivative_to_eager(self, operator: Operator) -> None:
         if operator.hides_derivative and (operator.has_results or operator.written):
             raise NeedsEager(f"{operator.name} has no registered derivative, and gradients may pass through it")
-        if operator.reuses_factors and not self.is_in_transform:
+        # Only a line of the user's can be cut out. A backward that is being compiled has none.
+        if operator.reuses_factors and self.line and not self.is_in_transform:
             raise NeedsEager(f"{operator.name} chooses its derivative by the kind of backward pass")
 
     def _is_bookkeeping(self, operator: Operator, values: list[Any]) -> bool:

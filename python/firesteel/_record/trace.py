@@ -35,11 +35,34 @@ class NeedsEager(Unsupported):
 
     def __init__(self, message: str, line: SourceLine | None = None) -> None:
         super().__init__(message)
-        self.firesteel_culprit = line
+        self.line = line
 
 
 class NotCompiled(NeedsEager):
     """As `NeedsEager`, for an operator whose work the user expects to be compiled, and so has to be told of."""
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a function was not compiled, and what could run on real tensors so that the rest is."""
+
+    cause: Exception
+    line: SourceLine | None = None
+    """Where the recording stopped."""
+    culprit: SourceLine | None = None
+    """The line of one operator that stands in the way."""
+    argument: int | None = None
+    """The position of an argument that does, whose first reader must then run for real."""
+
+    def __post_init__(self) -> None:
+        # Tracebacks would keep the call's arguments alive.
+        error: BaseException | None = self.cause
+        while error is not None:
+            error = error.with_traceback(None).__context__
+
+    @staticmethod
+    def of(cause: Obstacle | Exception) -> Obstacle:
+        return cause if isinstance(cause, Obstacle) else Obstacle(cause)
 
 
 class Slot:
@@ -123,7 +146,7 @@ class SharedStorage:
     bases: list[tuple[Slot, Slot]]
 
 
-@dataclass
+@dataclass(eq=False)
 class Recording:
     arguments: list[Any] = field(default_factory=list)
     shared: list[SharedStorage] = field(default_factory=list)

@@ -10,7 +10,7 @@ import functools
 import logging
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from firesteel._core import Unsupported
 from firesteel._options import Options, check_torch_version
 from firesteel._record.recorder import Recorder
 from firesteel._record.scalars import SYMBOLIC
-from firesteel._record.trace import Slot
+from firesteel._record.trace import Obstacle, Slot, SourceLine
 from firesteel.functorch._compilers import Compilers, raising_failures
 from firesteel.functorch._dynamo import Captured, Delegating
 from firesteel.functorch._fakes import QuickArguments, undisturbed
@@ -32,6 +32,8 @@ from firesteel.functorch._state import NotPlain, State
 from firesteel.functorch._ties import has_descendants, unless_descended
 from firesteel.functorch._tracer import ReadsData, Tracer
 from firesteel.functorch._trees import Results
+
+T = TypeVar("T")
 
 _log = logging.getLogger("firesteel")
 
@@ -97,7 +99,7 @@ class TracedFunction(_core.Specializer):
             return self._captured(args, kwargs)
         return raising_failures(self._specialize, _Call(self, args, kwargs), args, kwargs)
 
-    def instead(self, cause: Exception) -> Fallback | None:
+    def instead(self, cause: Exception, line: SourceLine | None) -> Fallback | None:
         """What takes a call that cannot be traced, unless Dynamo does from now on."""
         if isinstance(cause, ReadsData):
             raise Unsupported(str(cause))
@@ -105,7 +107,7 @@ class TracedFunction(_core.Specializer):
             _log.info("capturing %s with Dynamo: %s", getattr(self, "__name__", "a module"), cause)
             self._captured = Captured(self.function, self.compilers, self.dynamic, self.weights, self.fullgraph)
             return None
-        self._fallback = Fallback(self.function, cause, Options.parse(), self._fallback)
+        self._fallback = Fallback(self.function, Obstacle(cause, line), Options.parse(), self._fallback)
         return self._fallback
 
 
@@ -115,6 +117,8 @@ class _Call:
     def __init__(self, owner: TracedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._owner, self._args, self._kwargs = owner, args, kwargs
         self.function, self.is_hopeless = owner.function, False
+        self._line: SourceLine | None = None
+        """Where the last recording has stopped."""
 
     def values(self) -> list[Any]:
         return Arguments(self._args, self._kwargs).values
@@ -140,7 +144,7 @@ class _Call:
         return self._entry(compiled if isinstance(compiled, _core.Compiled) else torch.compiler.disable(compiled))
 
     def give_up(self, cause: Exception) -> _core.Entry | None:
-        fallback = self._owner.instead(cause)
+        fallback = self._owner.instead(cause, self._line)
         return fallback and self._entry(fallback)
 
     def _compile(self) -> Callable[..., Any]:
@@ -156,12 +160,25 @@ class _Call:
             for leaf, dims in zip(leaves, self._arguments.symbolic_dims, strict=True):
                 self._add_fake(leaf, dims)
             with undisturbed(), state.unchanged():
-                compilation = Compilation(functools.partial(self._record, compilers), made.fakes, made.mode)
+                compilation = Compilation(made.fakes, made.mode)
+                self._unless_stopped(compilation.record(functools.partial(self._record, compilers)))
             options = Delegating(
                 "error", memory_budget=Budget.parse(None), compilers=compilers, weights=self._weights()
             )
             guard = made.guard if how.is_symbolic else None
-            return compilation.compile(options, exact=leaves if how.is_exact else None, guard=guard)
+            return self._unless_stopped(
+                compilation.compile(options, exact=leaves if how.is_exact else None, guard=guard)
+            )
+
+    def _unless_stopped(self, result: T | Obstacle) -> T:
+        """There is no graph to cut here, and the tracer's own errors say what to do instead."""
+        if not isinstance(result, Obstacle):
+            return result
+        self._line = result.line
+        try:
+            raise result.cause
+        finally:
+            del result  # Or the traceback would be in a cycle, and hold the arguments.
 
     def _entry(self, function: Callable[..., Any]) -> _core.Entry:
         arguments, state = self._arguments, self._state

@@ -21,7 +21,6 @@ use std::sync::Arc;
 use firesteel_autograd::Budget;
 use firesteel_driver::specialize::{Extra, Sharing};
 use firesteel_driver::{Budgeted, Cache, Convention, Driver, Error, Guards, Miss, Module, Options};
-use firesteel_ir::trace::Trace;
 use firesteel_ir::{Bindings, HostObject};
 use pyo3::exceptions::{PyException, PyRuntimeError};
 use pyo3::prelude::*;
@@ -34,7 +33,7 @@ use self::link::Linked;
 pub use self::link::front_end;
 use self::torch::Torch;
 use crate::convert::{Raise, Unsupported, catch_panic, host_object_from_py, host_object_to_py};
-use crate::record::{RecordedTrace, blame};
+use crate::record::RecordedTrace;
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -72,7 +71,7 @@ struct Request<'py> {
 #[pyo3(signature = (trace, **request))]
 fn compile(py: Python<'_>, trace: &RecordedTrace, request: Option<Bound<'_, PyDict>>) -> PyResult<Compiled> {
     let request = request.unwrap_or_else(|| PyDict::new(py)).extract()?;
-    catch_panic(|| Compiled::new(py, &trace.take()?, request))
+    catch_panic(|| Compiled::new(py, trace, request))
 }
 
 /// A linked module. It takes the caller's arguments and returns a tuple of the trace's outputs.
@@ -94,7 +93,8 @@ pub struct Compiled {
 }
 
 impl Compiled {
-    fn new(py: Python<'_>, trace: &Trace, request: Request<'_>) -> PyResult<Self> {
+    fn new(py: Python<'_>, recorded: &RecordedTrace, request: Request<'_>) -> PyResult<Self> {
+        let trace = &recorded.take()?;
         let Request { constants, exact, budget, replay, delegate, assumed, accepts, leave, respecialize } = request;
         let not_plain = || Unsupported::new_err("an argument is not a plain tensor");
         let exact = exact.map(|args| Exact::of(py, &args)?.ok_or_else(not_plain)).transpose()?;
@@ -114,9 +114,11 @@ impl Compiled {
             }));
         }
         let Module { sharing, extras, constants, guards, code, pure } =
-            driver.compile(trace, &options).map_err(|error| match error {
-                Error::Compile(error) => blame(py, trace, error),
-                other => other.raise(),
+            driver.compile(trace, &options).map_err(|error| {
+                if let Error::Compile(error) = &error {
+                    recorded.blame(trace, error);
+                }
+                error.raise()
             })?;
         let linked = Arc::new(Linked::new(py, &driver, code, replay)?);
         let budgeted = pure.map(|pure| Budgeted::new(pure, linked.clone()));

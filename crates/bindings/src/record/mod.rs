@@ -3,7 +3,7 @@
 mod read;
 mod scalar;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use firesteel_ir::trace::{Statement, Tensor, Trace};
 use firesteel_ir::{BrokenIr, CompileError, SourceLoc};
@@ -18,7 +18,10 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
 /// A trace on its way from the recorder to the compiler.
 #[pyclass(frozen, name = "Trace", module = "firesteel._core")]
-pub struct RecordedTrace(Mutex<Option<Trace>>);
+pub struct RecordedTrace {
+    trace: Mutex<Option<Trace>>,
+    culprit: OnceLock<usize>,
+}
 
 impl RecordedTrace {
     /// Moves the trace out. Each is compiled once.
@@ -26,8 +29,19 @@ impl RecordedTrace {
         self.lock().take().ok_or_else(already_taken)
     }
 
+    /// Notes the statement of `trace`, which was taken from here, that has caused `error`.
+    pub fn blame(&self, trace: &Trace, error: &CompileError) {
+        let (CompileError::Refused { loc, .. } | CompileError::Unsupported { loc, .. }) = error else { return };
+        let SourceLoc(Some(line)) = loc else { return };
+        // Each statement is read with a line of its own, which all that is made from it shares.
+        let is_its = |statement: &Statement| statement.loc().0.as_ref().is_some_and(|own| Arc::ptr_eq(own, line));
+        if let Some(position) = trace.statements.iter().position(is_its) {
+            _ = self.culprit.set(position);
+        }
+    }
+
     fn lock(&self) -> MutexGuard<'_, Option<Trace>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.trace.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -36,7 +50,13 @@ impl RecordedTrace {
     /// `resolve` gives the `Scalar` of a symbolic number.
     #[new]
     fn new(recording: &Bound<'_, PyAny>, resolve: &Bound<'_, PyAny>) -> PyResult<Self> {
-        catch_panic(|| Ok(Self(Mutex::new(Some(read::trace(recording, resolve)?)))))
+        catch_panic(|| Ok(Self { trace: Mutex::new(Some(read::trace(recording, resolve)?)), culprit: OnceLock::new() }))
+    }
+
+    /// The position of the statement at which its compile has failed, if one is to blame.
+    #[getter]
+    fn culprit(&self) -> Option<usize> {
+        self.culprit.get().copied()
     }
 
     /// The positions of the statements that gradients must pass and that have no derivative, ours or recorded.
@@ -55,21 +75,6 @@ impl RecordedTrace {
         };
         catch_panic(|| Ok((0..trace.statements.len()).filter(|&at| lacks_derivative(&trace.statements[at])).collect()))
     }
-}
-
-/// The exception for `error`. Its `firesteel_statement` is the position of the statement that caused it, if one did.
-pub fn blame(py: Python<'_>, trace: &Trace, error: CompileError) -> PyErr {
-    // Each statement is read with a line of its own, which all that is made from it shares.
-    let position = match &error {
-        CompileError::Refused { loc: SourceLoc(Some(line)), .. }
-        | CompileError::Unsupported { loc: SourceLoc(Some(line)), .. } => {
-            let is_its = |statement: &Statement| statement.loc().0.as_ref().is_some_and(|own| Arc::ptr_eq(own, line));
-            trace.statements.iter().position(is_its)
-        }
-        _ => None,
-    };
-    let exception = error.raise();
-    exception.value(py).setattr("firesteel_statement", position).err().unwrap_or(exception)
 }
 
 fn already_taken() -> PyErr {

@@ -50,7 +50,8 @@ pub struct Specializer {
 /// How the attempts for one call have ended.
 enum Outcome<T> {
     Served(T),
-    Failed(PyErr),
+    /// With the obstacle that the front end gave, or the exception that it raised.
+    Failed(Py<PyAny>),
     /// The policy leaves such a call to the function itself.
     NotWorthCompiling,
 }
@@ -114,7 +115,7 @@ impl Specializer {
             let cause = match own.climb(call, why, |entry| entry.run(args, kwargs))? {
                 Outcome::Served(result) => return Ok(result),
                 Outcome::NotWorthCompiling => return call.getattr("function")?.call(args, kwargs),
-                Outcome::Failed(cause) => cause.into_value(py),
+                Outcome::Failed(cause) => cause,
             };
             // Without an entry, the front end has found another way for all such calls.
             let Some(entry): Option<Py<Entry>> = call.call_method1("give_up", (cause,))?.extract()? else {
@@ -131,7 +132,7 @@ impl Specializer {
     /// Compiles for a call, and runs nothing. Gives the exception, if no recording compiles.
     fn _prepare<'py>(&self, call: &Object<'py>) -> PyResult<Option<Object<'py>>> {
         Ok(match catch_panic(|| self.climb(call, Miss::Other, |_| Ok(Ok(()))))? {
-            Outcome::Failed(cause) => Some(cause.into_value(call.py()).into_bound(call.py()).into_any()),
+            Outcome::Failed(cause) => Some(cause.into_bound(call.py())),
             Outcome::Served(()) | Outcome::NotWorthCompiling => None,
         })
     }
@@ -199,7 +200,9 @@ impl Specializer {
             let specialize::How { symbols, is_symbolic, is_exact } = how.clone();
             let recorded = match call.call_method1("record", (How { symbols, is_symbolic, is_exact },)) {
                 Err(error) if !error.is_instance_of::<PyException>(py) => return Err(error),
-                recorded => recorded,
+                Err(error) => Err(error.into_value(py).into_any()),
+                Ok(entry) if entry.is_exact_instance_of::<Entry>() => Ok(entry),
+                Ok(obstacle) => Err(obstacle.unbind()),
             };
             lock(&self.ladder).report(&mut climb, &how, recorded.is_ok());
             let cause = match recorded {
@@ -215,7 +218,7 @@ impl Specializer {
                         Err(_) => _ = entries.call_method1("remove", (entry,)),
                     }
                     // What is left is eager's to refuse, such as a write to an inference tensor.
-                    PyRuntimeError::new_err("no compiled variant accepts these arguments")
+                    PyRuntimeError::new_err("no compiled variant accepts these arguments").into_value(py).into_any()
                 }
             };
             if is_exact {

@@ -20,7 +20,7 @@ from firesteel._options import Options
 from firesteel._record.ambient import Ambient
 from firesteel._record.block import Block
 from firesteel._record.operators import describe
-from firesteel._record.trace import leaves
+from firesteel._record.trace import Obstacle, leaves
 
 
 def is_sharded(block: Block) -> bool:
@@ -65,7 +65,7 @@ class _Call:
         culprit = owner.block.outputs[cause.position] if isinstance(cause, EntangledOutputError) else None
         if culprit is not None and culprit in owner.block.body:
             return self._entry(alike, owner.cut_at(culprit))
-        owner.fallback = Fallback(owner.block, cause, owner.options, owner.fallback)
+        owner.fallback = Fallback(owner.block, Obstacle(cause), owner.options, owner.fallback)
         return self._entry(alike, owner.fallback)
 
     def _entry(self, pattern: Description, function: Callable[..., Any]) -> _core.Entry:
