@@ -242,3 +242,35 @@ def test_a_failed_operator_raises_its_own_error_and_writes_nothing(compile):
     g, total, table = compile(lambda total, table, index: total.add_(table[index])), torch.randn(1), torch.randn(3)
     g(total, table, torch.tensor([1]))
     return outcome(g, total, table, torch.tensor([7])), observe(total)
+
+
+@as_in_eager
+def test_a_result_that_eager_saves_in_part_of_an_argument_may_not_be_overwritten(compile):
+    def write(whole, row):
+        row.narrow(0, 1, 1).sigmoid_()
+
+    def outcome_after_a_write(function, takes_row):
+        source = leaf(3, 3)
+        whole = source.clone()
+        function(whole, whole[0] if takes_row else None)
+        whole.detach().fill_(1)
+        return outcome(torch.autograd.grad, whole.sum(), source)
+
+    def write_a_row(whole, _):
+        whole[0].exp_()
+        return whole * 2
+
+    return outcome_after_a_write(compile(write), True), outcome_after_a_write(compile(write_a_row), False)
+
+
+@as_in_eager
+def test_an_argument_that_is_copied_onto_itself_and_saved_may_not_be_overwritten(compile):
+    def f(x):
+        with torch.no_grad():
+            x.copy_(x)
+        return x.sin()
+
+    x = leaf(3)
+    y, untouched = compile(f)(x), compile(f)(other := leaf(3))
+    x.detach().fill_(1)
+    return outcome(torch.autograd.grad, y.sum(), x), torch.autograd.grad(untouched.sum(), other)

@@ -29,6 +29,8 @@ pub struct Backward {
     pub(crate) recalled: Vec<Recalled>,
     pub(crate) eager: EagerNodes,
     pub(crate) feels_autocast: bool,
+    /// Whether a formula has a body that we cannot see, which autocast would reach into.
+    pub calls_custom_operator: bool,
     /// Whether a formula does more than give gradients, such as writing to a buffer, or raising.
     pub has_effects: bool,
     /// The positions of the saved tensors that the forward made for the backward alone.

@@ -10,9 +10,9 @@
 //! A budget is for the whole graph, so one cut then serves all nodes, and each may also borrow what another does.
 
 use cranelift_entity::EntityRef;
-use firesteel_ir::boundary::Boundary;
+use firesteel_ir::boundary::{Argument, Boundary};
 use firesteel_ir::graph::{Graph, Node, NodeId, Value};
-use firesteel_ir::{Bindings, CompileError, DType, Effect, aten, builtin};
+use firesteel_ir::{Bindings, Call, CompileError, DType, Effect, aten, builtin};
 use firesteel_rewrite::{Copier, merge, prune};
 use firesteel_target::Target;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -69,7 +69,7 @@ pub struct Saver<'a> {
     arguments: usize,
     /// Values of the arguments that the call changes, in their contents or otherwise.
     changed: FxHashSet<Value>,
-    /// The position of the argument that is left holding each of these values.
+    /// The position of the argument that is left holding each of these values, as a whole or in a view of it.
     final_contents: FxHashMap<Value, usize>,
     /// `graph` after merging, and what became of each value.
     forward: Graph,
@@ -86,13 +86,7 @@ impl<'a> Saver<'a> {
         let listed = |&input: &Value| matches!(roles[input], Role::Argument(at) if positions.contains(&at));
         let overwritten = graph.overwrites.iter().map(|&(at, _)| graph.inputs[at]);
         let changed = graph.inputs.iter().copied().filter(listed).chain(overwritten).collect();
-        let tracked = boundary.writes.iter().filter_map(|write| Some((graph.outputs[write.history?], write.argument)));
-        let untracked = graph.overwrites.iter().filter_map(|&(input, value)| match roles[graph.inputs[input]] {
-            Role::Argument(at) => Some((value, at)),
-            _ => None,
-        });
-        let is_its_own = |&(value, _): &(Value, usize)| matches!(roles[value], Role::Hidden | Role::Written { .. });
-        let final_contents = tracked.chain(untracked).filter(is_its_own).collect();
+        let final_contents = final_contents(graph, boundary, roles);
         let (forward, merged) = merge(graph);
         let (arguments, further_outputs) = (boundary.arguments.len(), FxHashMap::default());
         Self {
@@ -353,6 +347,7 @@ impl<'a> Saver<'a> {
             recalled,
             eager: EagerNodes { positions, ..eager },
             feels_autocast,
+            calls_custom_operator: joint.backward.iter().any(|&node| is_custom(&joint.graph.nodes[node].call)),
             private,
             copies,
             decisions,
@@ -499,4 +494,44 @@ fn is_single_precision_product(graph: &Graph, node: NodeId) -> bool {
     let call = &graph.nodes[node].call;
     matches!(call.op, aten::mm | aten::bmm | aten::addmm | aten::baddbmm)
         && call.tensor_results().any(|&result| graph.ty(result).dtype == DType::F32)
+}
+
+/// See [`Saver::final_contents`].
+fn final_contents(graph: &Graph, boundary: &Boundary, roles: &Roles) -> FxHashMap<Value, usize> {
+    let tracked = boundary.writes.iter().filter_map(|write| Some((graph.outputs[write.history?], write.argument)));
+    let untracked = graph.overwrites.iter().filter_map(|&(input, value)| match roles[graph.inputs[input]] {
+        Role::Argument(at) => Some((value, at)),
+        _ => None,
+    });
+    let is_its_own = |&(value, _): &(Value, usize)| matches!(roles[value], Role::Hidden | Role::Written { .. });
+    let with_parts = |(value, at)| parts_of(graph, value).into_iter().map(move |part| (part, at));
+    let mut contents: FxHashMap<_, _> = tracked.chain(untracked).flat_map(with_parts).filter(is_its_own).collect();
+    // A write may move the version and leave the contents, as `x.copy_(x)` does.
+    let replaced: FxHashSet<_> = graph.overwrites.iter().map(|&(at, _)| graph.inputs[at]).collect();
+    for write in boundary.writes.iter().filter(|write| write.history.is_none()) {
+        if let Argument::Tensor { input, .. } = boundary.arguments[write.argument]
+            && !replaced.contains(&input)
+        {
+            contents.insert(input, write.argument);
+        }
+    }
+    contents
+}
+
+/// `contents`, and what in-place operators on views have left in it.
+fn parts_of(graph: &Graph, contents: Value) -> FxHashSet<Value> {
+    let (mut parts, mut pending) = (FxHashSet::default(), vec![contents]);
+    while let Some(value) = pending.pop() {
+        let call = graph.values[value].node.filter(|_| parts.insert(value)).map(|node| &graph.nodes[node].call);
+        let scatters = [aten::select_scatter, aten::slice_scatter, aten::diagonal_scatter, aten::as_strided_scatter];
+        if let Some(call) = call.filter(|it| scatters.contains(&it.op) || firesteel_ops::facts(it.op).shares_memory()) {
+            pending.extend(call.operands());
+        }
+    }
+    parts.insert(contents);
+    parts
+}
+
+fn is_custom(call: &Call<Value>) -> bool {
+    call.effect == Effect::Ordered && !(call.op.is_aten() || call.op.is_builtin() || call.op.is_collective())
 }
