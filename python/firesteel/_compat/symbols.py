@@ -127,6 +127,12 @@ def hint(number: Any) -> Any:
     return number.node.hint
 
 
+def gives_its_hint(number: torch.SymInt) -> bool:
+    """Whether sympy's form has the value that Python has computed at recording, as far as that is known."""
+    values = {symbol: symbol_hint(number.node.shape_env, symbol) for symbol in expression(number).free_symbols}
+    return hint(number) is None or None in values.values() or bool(expression(number).xreplace(values) == hint(number))
+
+
 def symbol_hint(environment: Any, symbol: Any) -> Any:
     values = environment.backed_var_to_val if hasattr(environment, "backed_var_to_val") else environment.var_to_val
     return values.get(symbol)

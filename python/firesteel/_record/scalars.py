@@ -188,8 +188,10 @@ def _is_misjudged(op: str, operands: Sequence[Any], result: Any) -> bool:
     if isinstance(result, torch.SymFloat):
         # It takes `a // b` for `floor(a / b)`, and `round(x, digits)` for one rounding of a product.
         return op == "floordiv" or (op == "round" and len(operands) > 1)
-    # Its bounds on these hold only for operands that are not negative.
-    return isinstance(result, torch.SymInt) and op in ("and", "or", "xor")
+    if not isinstance(result, torch.SymInt) or op in _POLYNOMIAL:
+        return False
+    # Its bounds on these three hold only for operands that are not negative.
+    return op in ("and", "or", "xor") or not _compat.gives_its_hint(result)
 
 
 def _of(op: str, *operands: Any) -> Formula:
@@ -219,8 +221,11 @@ class Resolver:
         for origin in origins.by_identity.values():
             if isinstance(origin, Binding):
                 self._origin_of.setdefault(_compat.first_expression(origin.number), origin)
-            elif isinstance(origin.number, torch.SymInt) and not _compat.expression(origin.number).is_Atom:
-                self._origin_of.setdefault(_compat.expression(origin.number), origin)
+            elif isinstance(origin.number, torch.SymInt) and not self._is_given(origin):
+                # No condition can check one that depends on data, so it takes the place of sympy's form.
+                expression = _compat.expression(origin.number)
+                if not expression.is_Atom:
+                    self._origin_of.setdefault(expression, origin)
         self._visiting: set[Any] = set()
 
     def __call__(self, number: Any) -> Scalar:
