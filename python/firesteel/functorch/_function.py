@@ -17,7 +17,7 @@ from torch import Tensor
 
 from firesteel import _compat, _core
 from firesteel._budget import Budget
-from firesteel._compile.arguments import Arguments, Description, add_fake, flip_signs
+from firesteel._compile.arguments import Description, Recorded, add_fake, flip_signs
 from firesteel._compile.compilation import Compilation, check_plain, recording_state
 from firesteel._compile.fallback import Fallback
 from firesteel._core import Unsupported
@@ -31,7 +31,7 @@ from firesteel.functorch._fakes import QuickArguments, undisturbed
 from firesteel.functorch._state import NotPlain, State
 from firesteel.functorch._ties import has_descendants, unless_descended
 from firesteel.functorch._tracer import ReadsData, Tracer
-from firesteel.functorch._trees import Results
+from firesteel.functorch._trees import Results, constant_pattern
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ class TracedFunction(_core.Specializer):
 
     def prepare(self, *args: Any) -> None:
         """Compiles a plain function for such arguments, which may be fake, and runs nothing."""
-        failure = raising_failures(self._prepare, _Call(self, tuple(map(_real_like, args)), {}))
+        failure = raising_failures(self._prepare, _Call(self), tuple(map(_real_like, args)))
         if isinstance(failure, ReadsData):
             raise Unsupported(str(failure))
 
@@ -97,7 +97,7 @@ class TracedFunction(_core.Specializer):
             return self.function(*args, **kwargs)
         if self._captured:
             return self._captured(args, kwargs)
-        return raising_failures(self._specialize, _Call(self, args, kwargs), args, kwargs)
+        return raising_failures(self._specialize, _Call(self), args, kwargs)
 
     def instead(self, cause: Exception, line: SourceLine | None) -> Fallback | None:
         """What takes a call that cannot be traced, unless Dynamo does from now on."""
@@ -112,52 +112,49 @@ class TracedFunction(_core.Specializer):
 
 
 class _Call:
-    """A `variants.Call`. Each of its recordings starts anew."""
+    """The `FrontEnd` of one call. Each of its recordings starts anew."""
 
-    def __init__(self, owner: TracedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._owner, self._args, self._kwargs = owner, args, kwargs
-        self.function, self.is_hopeless = owner.function, False
+    describe_constant = staticmethod(constant_pattern)
+
+    def __init__(self, owner: TracedFunction) -> None:
+        self._owner, self.function = owner, owner.function
         self._line: SourceLine | None = None
         """Where the last recording has stopped."""
 
-    def values(self) -> list[Any]:
-        return Arguments(self._args, self._kwargs).values
-
-    def record(self, how: _core.How) -> _core.Entry:
-        self._how, self._arguments = how, Arguments(self._args, self._kwargs, how.symbols)
-        self._leaves = list(self._arguments.leaves)
+    def record(self, arguments: _core.Arguments, args: tuple[Any, ...]) -> Recorded:
+        self._arguments, self._is_refused = arguments, False
+        self._leaves = arguments.leaves
         """The real arguments of the recording: those of the call, and then the tensors that it has come upon."""
         self._fakes: dict[int, Tensor] = {}
         self._read: set[int] = set()
-        try:
-            compiled = self._compile()
-        except NotPlain:
-            self.is_hopeless = True
-            raise
+        compiled = self._compile()
         if self._differentiated:
             if has_descendants(self._leaves, self._differentiated):
-                self.is_hopeless = not how.is_symbolic
+                self._is_refused = True
                 raise Unsupported("autograd.grad through the history of an argument is not traced")
             compiled = functools.partial(unless_descended, compiled, self._differentiated)
         compiled = self._aliases.restoring(compiled)
         # The caller may be under `torch.compile`, which would take up any Python frame.
-        return self._entry(compiled if isinstance(compiled, _core.Compiled) else torch.compiler.disable(compiled))
+        return self._recorded(compiled if isinstance(compiled, _core.Compiled) else torch.compiler.disable(compiled))
 
-    def give_up(self, cause: Exception) -> _core.Entry | None:
+    def is_hopeless(self, cause: Exception) -> bool:
+        return isinstance(cause, NotPlain) or (self._is_refused and not self._arguments.is_symbolic)
+
+    def give_up(self, cause: Exception, args: tuple[Any, ...]) -> Recorded | None:
         fallback = self._owner.instead(cause, self._line)
-        return fallback and self._entry(fallback)
+        return fallback and self._recorded(fallback)
 
     def _compile(self) -> Callable[..., Any]:
-        how, compilers, leaves = self._how, self._owner.compilers(), self._leaves
+        arguments, compilers, leaves = self._arguments, self._owner.compilers(), self._leaves
         self._result: Description = "constant", None
         check_plain(leaves)
         with recording_state():
-            self._state = state = State([self.function, *self._arguments.objects], self._arguments.classes)
+            self._state = state = State([self.function, *arguments.objects], arguments.classes)
             state.check_tensors(leaves, state.names)
-            if how.is_symbolic and state.reaches(isinstance) and state.reaches(int, float):
+            if arguments.is_symbolic and state.reaches(isinstance) and state.reaches(int, float):
                 raise NotPlain("it may ask for the type of a number that is a symbol")
             self._made = made = QuickArguments()
-            for leaf, dims in zip(leaves, self._arguments.symbolic_dims, strict=True):
+            for leaf, dims in zip(leaves, arguments.symbolic_dims, strict=True):
                 self._add_fake(leaf, dims)
             with undisturbed(), state.unchanged():
                 compilation = Compilation(made.fakes, made.mode)
@@ -165,9 +162,9 @@ class _Call:
             options = Delegating(
                 "error", memory_budget=Budget.parse(None), compilers=compilers, weights=self._weights()
             )
-            guard = made.guard if how.is_symbolic else None
+            guard = made.guard if arguments.is_symbolic else None
             return self._unless_stopped(
-                compilation.compile(options, exact=leaves if how.is_exact else None, guard=guard)
+                compilation.compile(options, exact=leaves if arguments.is_exact else None, guard=guard)
             )
 
     def _unless_stopped(self, result: T | Obstacle) -> T:
@@ -180,21 +177,21 @@ class _Call:
         finally:
             del result  # Or the traceback would be in a cycle, and hold the arguments.
 
-    def _entry(self, function: Callable[..., Any]) -> _core.Entry:
+    def _recorded(self, function: Callable[..., Any]) -> Recorded:
         arguments, state = self._arguments, self._state
         watched = _modes() + state.guards(self._read, self._leaves, len(arguments.leaves))
         enters_autocast = state.reaches(torch.autocast, torch.cpu.amp.autocast, torch.cuda.amp.autocast)
-        return _core.Entry(arguments.positional, arguments.keywords, watched, function, self._result, enters_autocast)
+        return Recorded(function, self._result, watched, enters_autocast)
 
     def _add_fake(self, leaf: Any, symbolic_dims: set[int]) -> None:
-        if self._how.is_exact or self._how.is_symbolic:
-            add_fake(self._made, leaf, symbolic_dims, self._how.is_exact)
+        if self._arguments.is_exact or self._arguments.is_symbolic:
+            add_fake(self._made, leaf, symbolic_dims, self._arguments.is_exact)
         else:
             self._made.add_fixed(leaf)
 
     def _as_seen(self, leaf: Any, fake: Any) -> Any:
         """The program gets a lazily conjugated or negated argument as a view of a plain one."""
-        return flip_signs(fake, leaf) if self._how.is_exact else fake
+        return flip_signs(fake, leaf) if self._arguments.is_exact else fake
 
     def _record(self, compilers: Compilers | None, *fakes: Any) -> list[Any]:
         recorder = Recorder.current()
@@ -214,8 +211,8 @@ class _Call:
             self._state.check_tensors([*seen, *results.leaves], self._state.stored)
             outputs = tracer.finish(results.leaves, list(self._fakes.values()))
         finally:
-            self.is_hopeless = tracer.has_refused and not self._how.is_symbolic
-        if tracer.reads_standing and not self._how.is_exact:
+            self._is_refused = tracer.has_refused
+        if tracer.reads_standing and not self._arguments.is_exact:
             raise Unsupported("only an exact trace checks offsets and leaves")
         self._aliases = tracer.aliases
         slots = enumerate(recorder.recording.arguments)

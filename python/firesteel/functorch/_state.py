@@ -21,11 +21,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from firesteel import _compat
-from firesteel._compile.arguments import Description, constant_pattern, is_atom
+from firesteel._compile.arguments import Description
 from firesteel._core import Unsupported
 from firesteel._objects import Snapshot, fixed_parts
 from firesteel.functorch._bytecode import reach_of
 from firesteel.functorch._pure import has_layers, is_pure, is_trusted
+from firesteel.functorch._trees import constant_pattern, is_atom
 
 Guard = tuple[Description, Description]
 """A place, and the pattern of what must be there."""

@@ -53,32 +53,17 @@ fn settings(py: Python<'_>, enters_autocast: bool) -> PyResult<Vec<(Place, Patte
     questions.into_iter().map(ask).collect()
 }
 
+/// A `firesteel._compile.arguments.Recorded`.
+#[derive(FromPyObject)]
+struct Recorded<'py> {
+    function: Py<PyAny>,
+    result: Object<'py>,
+    watched: Vec<(Object<'py>, Object<'py>)>,
+    enters_autocast: bool,
+}
+
 #[pymethods]
 impl Entry {
-    /// It holds under the present settings. `function` takes the leaves of all patterns, in order, and gives a tuple of
-    /// outputs, or `NotImplemented` with nothing done.
-    #[new]
-    fn new(
-        positional: &Object<'_>,
-        keywords: Vec<(Py<PyAny>, Object<'_>)>,
-        watched: Vec<(Object<'_>, Object<'_>)>,
-        function: Py<PyAny>,
-        result: &Object<'_>,
-        enters_autocast: bool,
-    ) -> PyResult<Self> {
-        let keywords = keywords.into_iter().map(|(name, pattern)| Ok((name, Pattern::read(&pattern)?)));
-        let watched = watched.iter().map(|(place, pattern)| Ok((Place::read(place)?, Pattern::read(pattern)?)));
-        let settings = settings(positional.py(), enters_autocast)?.into_iter().map(Ok);
-        Ok(Self {
-            modes: modes(),
-            positional: Pattern::read(positional)?,
-            keywords: keywords.collect::<PyResult<_>>()?,
-            watched: settings.chain(watched).collect::<PyResult<_>>()?,
-            function,
-            result: Template::read(result)?,
-        })
-    }
-
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         self.positional.traverse(&visit)?;
         self.keywords.iter().try_for_each(|(name, pattern)| visit.call(name).and(pattern.traverse(&visit)))?;
@@ -89,6 +74,16 @@ impl Entry {
 }
 
 impl Entry {
+    /// It holds under the present settings. Its function takes the leaves of all patterns, in order.
+    pub fn new(positional: Pattern, keywords: Vec<(Py<PyAny>, Pattern)>, recorded: &Object<'_>) -> PyResult<Self> {
+        let Recorded { function, result, watched, enters_autocast } = recorded.extract()?;
+        let mut all = settings(recorded.py(), enters_autocast)?;
+        for (place, pattern) in &watched {
+            all.push((Place::read(place)?, Pattern::read(pattern)?));
+        }
+        Ok(Self { modes: modes(), positional, keywords, watched: all, function, result: Template::read(&result)? })
+    }
+
     pub fn function<'py>(&self, py: Python<'py>) -> Object<'py> {
         self.function.bind(py).clone()
     }
@@ -126,7 +121,7 @@ impl Entry {
             return Ok(None);
         }
         for (place, pattern) in &self.watched {
-            if !place.get(args.py()).map_or(Ok(false), |value| pattern.matches(&value, &mut leaves))? {
+            if !place.get(args).map_or(Ok(false), |value| pattern.matches(&value, &mut leaves))? {
                 return Ok(None);
             }
         }

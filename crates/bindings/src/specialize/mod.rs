@@ -1,21 +1,22 @@
 //! The specializer as a Python class: it finds the recording that holds for a call, without a Python frame.
 //!
 //! If none does, it calls its own `_miss(args, kwargs)`. That either deals with the call itself, or hands `_specialize`
-//! a `firesteel._compile.variants.Call`, which is asked for the recordings that the driver's [`Ladder`] names.
+//! a `firesteel._compile.arguments.FrontEnd`, which is asked for the recordings that the driver's [`Ladder`] names.
 
+mod arguments;
 mod entry;
 mod pattern;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
-use firesteel_driver::specialize::{self, Ladder, Policy};
+use firesteel_driver::specialize::{How, Ladder, Policy};
 use firesteel_driver::{Miss, lock};
 use pyo3::exceptions::{PyException, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, intern};
 
+use self::arguments::{Arguments, TakenApart, take_apart};
 use self::entry::{Entry, Refusal};
 use crate::call::arguments::Real;
 use crate::call::torch::Torch;
@@ -24,17 +25,8 @@ use crate::convert::catch_panic;
 type Object<'py> = Bound<'py, PyAny>;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<Entry>()?;
-    module.add_class::<How>()?;
+    module.add_class::<Arguments>()?;
     module.add_class::<Specializer>()
-}
-
-/// See [`specialize::How`].
-#[pyclass(frozen, get_all, module = "firesteel._core")]
-struct How {
-    symbols: BTreeMap<usize, BTreeSet<usize>>,
-    is_symbolic: bool,
-    is_exact: bool,
 }
 
 /// Each list has the last used first. They are Python's, which another thread may change during a call.
@@ -45,6 +37,19 @@ pub struct Specializer {
     symbolic: Py<PyList>,
     refusals: Py<PyList>,
     ladder: Mutex<Ladder>,
+}
+
+/// A call that no entry holds for.
+struct Call<'a, 'py> {
+    front_end: &'a Object<'py>,
+    args: &'a Bound<'py, PyTuple>,
+    kwargs: &'a Bound<'py, PyDict>,
+}
+
+impl<'py> Call<'_, 'py> {
+    fn take_apart(&self, how: &How) -> PyResult<TakenApart<'py>> {
+        take_apart(self.args, self.kwargs, how, &self.front_end.getattr("describe_constant")?)
+    }
 }
 
 /// How the attempts for one call have ended.
@@ -97,11 +102,11 @@ impl Specializer {
     /// Makes a call that no entry has taken, and compiles for it if it can.
     fn _specialize<'py>(
         this: &Bound<'py, Self>,
-        call: &Object<'py>,
+        front_end: &Object<'py>,
         args: &Bound<'py, PyTuple>,
         kwargs: &Bound<'py, PyDict>,
     ) -> PyResult<Object<'py>> {
-        let (py, own, kwargs) = (this.py(), this.get(), Some(kwargs));
+        let (py, own, call, kwargs) = (this.py(), this.get(), Call { front_end, args, kwargs }, Some(kwargs));
         catch_panic(|| {
             for refusal in own.refusals.bind(py) {
                 if let Some(function) = refusal.cast_exact::<Refusal>()?.get().function_for(args, kwargs)? {
@@ -112,15 +117,17 @@ impl Specializer {
                 Ok(result) => return Ok(result),
                 Err(why) => why,
             };
-            let cause = match own.climb(call, why, |entry| entry.run(args, kwargs))? {
+            let cause = match own.climb(&call, why, |entry| entry.run(args, kwargs))? {
                 Outcome::Served(result) => return Ok(result),
-                Outcome::NotWorthCompiling => return call.getattr("function")?.call(args, kwargs),
+                Outcome::NotWorthCompiling => return front_end.getattr("function")?.call(args, kwargs),
                 Outcome::Failed(cause) => cause,
             };
-            // Without an entry, the front end has found another way for all such calls.
-            let Some(entry): Option<Py<Entry>> = call.call_method1("give_up", (cause,))?.extract()? else {
+            let instead = front_end.call_method1("give_up", (cause, args))?;
+            if instead.is_none() {
                 return miss(this, args, kwargs);
-            };
+            }
+            let TakenApart { positional, keywords, .. } = call.take_apart(&How::default())?;
+            let entry = Py::new(py, Entry::new(positional, keywords, &instead)?)?;
             let function = entry.get().function(py);
             if let Some(refusal) = Refusal::new(entry, args, kwargs)? {
                 own.keep(own.refusals.bind(py), Bound::new(py, refusal)?.as_any())?;
@@ -130,9 +137,11 @@ impl Specializer {
     }
 
     /// Compiles for a call, and runs nothing. Gives the exception, if no recording compiles.
-    fn _prepare<'py>(&self, call: &Object<'py>) -> PyResult<Option<Object<'py>>> {
-        Ok(match catch_panic(|| self.climb(call, Miss::Other, |_| Ok(Ok(()))))? {
-            Outcome::Failed(cause) => Some(cause.into_bound(call.py())),
+    fn _prepare<'py>(&self, front_end: &Object<'py>, args: &Bound<'py, PyTuple>) -> PyResult<Option<Object<'py>>> {
+        let py = args.py();
+        let call = Call { front_end, args, kwargs: &PyDict::new(py) };
+        Ok(match catch_panic(|| self.climb(&call, Miss::Other, |_| Ok(Ok(()))))? {
+            Outcome::Failed(cause) => Some(cause.into_bound(py)),
             Outcome::Served(()) | Outcome::NotWorthCompiling => None,
         })
     }
@@ -180,40 +189,44 @@ impl Specializer {
     /// Records `call` in one way after another, until an entry compiles and `run` takes it.
     fn climb<T>(
         &self,
-        call: &Object<'_>,
+        call: &Call<'_, '_>,
         mut why: Miss,
         run: impl Fn(&Entry) -> PyResult<Result<T, Miss>>,
     ) -> PyResult<Outcome<T>> {
-        let py = call.py();
+        let py = call.args.py();
         let mut climb = {
-            let args: Vec<Object<'_>> = call.call_method0("values")?.extract()?;
+            let args = call.take_apart(&How::default())?.values;
             let real = Real { torch: Torch::get(py)?, args: &args };
             let values: Vec<_> = (0..args.len()).map(|at| real.value(at)).collect();
             lock(&self.ladder).climb(&values)
         };
+        let obstacle_class = py.import("firesteel._record.trace")?.getattr("Obstacle")?;
         let mut outcome = Outcome::NotWorthCompiling;
         loop {
             if std::mem::replace(&mut why, Miss::Other) == Miss::Overlap {
                 climb.skip_to_exact();
             }
             let Some(how) = lock(&self.ladder).next(&mut climb) else { return Ok(outcome) };
-            let specialize::How { symbols, is_symbolic, is_exact } = how.clone();
-            let recorded = match call.call_method1("record", (How { symbols, is_symbolic, is_exact },)) {
+            let TakenApart { arguments, positional, keywords, .. } = call.take_apart(&how)?;
+            let recorded = match call.front_end.call_method1("record", (arguments, call.args)) {
                 Err(error) if !error.is_instance_of::<PyException>(py) => return Err(error),
                 Err(error) => Err(error.into_value(py).into_any()),
-                Ok(entry) if entry.is_exact_instance_of::<Entry>() => Ok(entry),
-                Ok(obstacle) => Err(obstacle.unbind()),
+                Ok(obstacle) if obstacle.is_instance(&obstacle_class)? => Err(obstacle.unbind()),
+                Ok(recorded) => Ok(recorded),
             };
             lock(&self.ladder).report(&mut climb, &how, recorded.is_ok());
             let cause = match recorded {
-                Err(cause) if call.getattr("is_hopeless")?.is_truthy()? => return Ok(Outcome::Failed(cause)),
+                Err(cause) if call.front_end.call_method1("is_hopeless", (&cause,))?.is_truthy()? => {
+                    return Ok(Outcome::Failed(cause));
+                }
                 Err(cause) => cause,
-                Ok(entry) => {
-                    let entries = if is_symbolic { &self.symbolic } else { &self.fixed }.bind(py);
+                Ok(recorded) => {
+                    let entry = Bound::new(py, Entry::new(positional, keywords, &recorded)?)?;
+                    let entries = if how.is_symbolic { &self.symbolic } else { &self.fixed }.bind(py);
                     self.keep(entries, &entry)?;
-                    match run(entry.cast_exact::<Entry>()?.get())? {
+                    match run(entry.get())? {
                         Ok(result) => return Ok(Outcome::Served(result)),
-                        Err(Miss::Overlap) if !is_exact => why = Miss::Overlap,
+                        Err(Miss::Overlap) if !how.is_exact => why = Miss::Overlap,
                         // Another thread may have pushed it out already.
                         Err(_) => _ = entries.call_method1("remove", (entry,)),
                     }
@@ -221,7 +234,7 @@ impl Specializer {
                     PyRuntimeError::new_err("no compiled variant accepts these arguments").into_value(py).into_any()
                 }
             };
-            if is_exact {
+            if how.is_exact {
                 outcome = Outcome::Failed(cause);
             }
         }

@@ -1,9 +1,10 @@
 //! The nesting of a call's arguments and of its results, and the places outside the call that a trace has read.
 //!
-//! Python describes each as tuples that begin with a name. See `firesteel._compile.arguments`.
+//! Python describes places, their patterns and results as tuples that begin with a name.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 use smallvec::SmallVec;
@@ -32,8 +33,40 @@ pub enum Pattern {
     /// A tuple or a list of exactly this type.
     Sequence(Py<PyAny>, Vec<Pattern>),
     Dict(Vec<(Py<PyAny>, Pattern)>),
+    /// Any other that pytree knows, with its class and its context.
+    Container(Py<PyAny>, Py<PyAny>, Vec<Pattern>),
     /// What this function makes of it.
     Opened(Py<PyAny>, Box<Pattern>),
+}
+
+/// A node that pytree knows, opened.
+#[derive(FromPyObject)]
+pub struct Container {
+    #[pyo3(item(0))]
+    pub children: Vec<Py<PyAny>>,
+    /// What else describes it.
+    #[pyo3(item(1))]
+    pub context: Py<PyAny>,
+    /// Makes another like it from a list.
+    #[pyo3(item(2))]
+    pub make: Py<PyAny>,
+}
+
+impl Container {
+    /// `None` for a leaf of pytree's, and for a `torch.Size`.
+    pub fn open(value: &Object<'_>) -> PyResult<Option<Self>> {
+        static OPEN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        static SIZE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        if value.get_type().is(SIZE.import(value.py(), "torch", "Size")?) {
+            return Ok(None);
+        }
+        OPEN.import(value.py(), "firesteel._compat", "open_container")?.call1((value,))?.extract()
+    }
+
+    pub fn is_same_as(&self, py: Python<'_>, other: &Self) -> PyResult<bool> {
+        let has_its_children = self.children.iter().map(Py::as_ptr).eq(other.children.iter().map(Py::as_ptr));
+        Ok(has_its_children && self.context.bind(py).eq(&other.context)?)
+    }
 }
 
 fn parts<'py>(description: &Object<'py>) -> PyResult<(String, Vec<Object<'py>>)> {
@@ -55,8 +88,6 @@ impl Pattern {
         let keep = |object: &Object<'_>| object.clone().unbind();
         Ok(match (name.as_str(), &parts[..]) {
             ("tensor", []) => Self::Tensor,
-            ("int", []) => Self::Integer,
-            ("float", []) => Self::Float,
             ("leaf", [at]) => Self::Leaf(at.extract()?),
             ("instance", [class]) => Self::Instance(keep(class)),
             ("same", [object]) => Self::Same(keep(object)),
@@ -64,9 +95,6 @@ impl Pattern {
             ("length", [length]) => Self::Length(length.extract()?),
             ("keys", [keys]) => Self::Keys(list(keys, |key| Ok(keep(key)))?),
             ("sequence", [class, items]) => Self::Sequence(keep(class), list(items, Self::read)?),
-            ("dict", [items]) => {
-                Self::Dict(list(items, |pair| Ok((keep(&pair.get_item(0)?), Self::read(&pair.get_item(1)?)?)))?)
-            }
             ("opened", [open, inner]) => Self::Opened(keep(open), Box::new(Self::read(inner)?)),
             _ => return unknown(description),
         })
@@ -102,6 +130,13 @@ impl Pattern {
                 Ok(dict) => dict_matches(items, Some(dict), leaves)?,
                 Err(_) => false,
             },
+            Self::Container(class, context, items) => {
+                let opened = if value.get_type().is(class) { Container::open(value)? } else { None };
+                let Some(Container { children, context: found, .. }) = opened else { return Ok(false) };
+                children.len() == items.len()
+                    && found.bind(py).eq(context)?
+                    && all_match(items.iter().zip(children.into_iter().map(|child| child.into_bound(py))), leaves)?
+            }
             Self::Opened(open, inner) => inner.matches(&open.bind(py).call1((value,))?, leaves)?,
         })
     }
@@ -113,6 +148,9 @@ impl Pattern {
             Self::Keys(keys) => keys.iter().try_for_each(|key| visit.call(key)),
             Self::Sequence(class, items) => visit.call(class).and(items.iter().try_for_each(|i| i.traverse(visit))),
             Self::Dict(items) => items.iter().try_for_each(|(key, item)| visit.call(key).and(item.traverse(visit))),
+            Self::Container(class, context, items) => {
+                visit.call(class).and(visit.call(context)).and(items.iter().try_for_each(|item| item.traverse(visit)))
+            }
             Self::Opened(open, inner) => visit.call(open).and(inner.traverse(visit)),
         }
     }
@@ -181,6 +219,8 @@ pub enum Place {
     Attribute(Py<PyAny>, Py<PyString>),
     /// What a function of no arguments gives.
     Answer(Py<PyAny>),
+    /// What a function makes of the tuple of positional arguments.
+    Summary(Py<PyAny>),
 }
 
 impl Place {
@@ -196,12 +236,14 @@ impl Place {
                 Self::Attribute(part(0), name.unbind())
             }
             ("answer", 1) => Self::Answer(part(0)),
+            ("summary", 1) => Self::Summary(part(0)),
             _ => return unknown(description),
         })
     }
 
     /// `None` if nothing is there any more.
-    pub fn get<'py>(&self, py: Python<'py>) -> Option<Object<'py>> {
+    pub fn get<'py>(&self, args: &Bound<'py, PyTuple>) -> Option<Object<'py>> {
+        let py = args.py();
         match self {
             Self::Constant(object) => Some(object.bind(py).clone()),
             Self::Item(holder, key) => match holder.bind(py).cast::<PyDict>() {
@@ -210,12 +252,15 @@ impl Place {
             },
             Self::Attribute(owner, name) => owner.bind(py).getattr(name.bind(py)).ok(),
             Self::Answer(function) => function.bind(py).call0().ok(),
+            Self::Summary(function) => function.bind(py).call1((args,)).ok(),
         }
     }
 
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
         match self {
-            Self::Constant(object) | Self::Attribute(object, _) | Self::Answer(object) => visit.call(object),
+            Self::Constant(object) | Self::Attribute(object, _) | Self::Answer(object) | Self::Summary(object) => {
+                visit.call(object)
+            }
             Self::Item(holder, key) => visit.call(holder).and(visit.call(key)),
         }
     }

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from firesteel import _compat, _core
-from firesteel._compile.arguments import Arguments, Description, by_value
+from firesteel._compile.arguments import Description, Recorded, by_value
 from firesteel._compile.fallback import Fallback
 from firesteel._compile.sharded.tracing import EntangledOutputError, LocalProgram
 from firesteel._compile.sharded.wrappers import put_together, take_apart
@@ -31,47 +31,40 @@ def is_sharded(block: Block) -> bool:
 class Sharded(_core.Specializer):
     """`cut_at` gives the block with one node run in eager, which then keeps the ties that one autograd node cannot."""
 
+    describe_constant = staticmethod(by_value)
+
     def __init__(self, block: Block, options: Options, cut_at: Callable[[Node], Callable[..., Any]]) -> None:
-        self.block, self.options, self.cut_at = block, options, cut_at
-        self.fallback: Fallback | None = None
+        self._block, self._options, self._cut_at = block, options, cut_at
+        self.function: Callable[..., Any] = block
+        self._fallback: Fallback | None = None
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.block(*args) if _compat.under_transform() else self._specialize(_Call(self, args), args, kwargs)
+        return self._block(*args) if _compat.under_transform() else self._specialize(self, args, kwargs)
 
-
-class _Call:
-    """A `variants.Call`. It is recorded in one way only, since the local programs are specialized in their turn."""
-
-    is_hopeless = True
-
-    def __init__(self, owner: Sharded, args: tuple[Any, ...]) -> None:
-        self._owner, self._args, self._arguments = owner, args, Arguments(args, {}, {}, by_value)
-        self.function: Callable[..., Any] = owner.block
-
-    def values(self) -> list[Any]:
-        return []
-
-    def record(self, how: _core.How) -> _core.Entry:
-        tensors = self._arguments.leaves
-        program = LocalProgram(lambda *fakes: self.function(*self._arguments.rebuild(list(fakes))[0]), tensors)
+    def record(self, arguments: _core.Arguments, args: tuple[Any, ...]) -> Recorded:
+        program = LocalProgram(lambda *fakes: self._block(*arguments.rebuild(fakes)[0]), arguments.leaves)
+        described, plain = _describe(arguments.leaves)
         # There PyTorch moves the generator from Python around each draw, which a trace does not show.
-        if not all(tensor.is_cpu for tensor in take_apart(tensors)[1]) and any(map(_draws, program.forward.body)):
+        if not all(tensor.is_cpu for tensor in plain) and any(map(_draws, program.forward.body)):
             raise Unsupported("random numbers for distributed tensors are not compiled on a GPU")
-        return self._entry(self._arguments.positional, _Variant(program, _describe(tensors)[0], self._owner.options))
+        outputs = [("output", at) for at in range(len(program.output_forms))]
+        return Recorded(_Variant(program, described, self._options), ("tuple", outputs), _settings())
 
-    def give_up(self, cause: Exception) -> _core.Entry:
-        owner = self._owner
-        alike = "opened", lambda args: _describe(args)[0], ("equal", _describe(self._args)[0])
-        culprit = owner.block.outputs[cause.position] if isinstance(cause, EntangledOutputError) else None
-        if culprit is not None and culprit in owner.block.body:
-            return self._entry(alike, owner.cut_at(culprit))
-        owner.fallback = Fallback(owner.block, Obstacle(cause), owner.options, owner.fallback)
-        return self._entry(alike, owner.fallback)
+    def is_hopeless(self, cause: Exception) -> bool:
+        """There is one way to record, since the local programs are specialized in their turn."""
+        return True
 
-    def _entry(self, pattern: Description, function: Callable[..., Any]) -> _core.Entry:
-        watched = [(("answer", ask), ("equal", ask())) for ask in (_compat.under_transform, Ambient.now)]
-        outputs = [("output", at) for at in range(len(self._owner.block.outputs))]
-        return _core.Entry(pattern, [], watched, function, ("tuple", outputs), False)
+    def give_up(self, cause: Exception, args: tuple[Any, ...]) -> Recorded:
+        watched = [*_settings(), (("summary", lambda args: _describe(args)[0]), ("equal", _describe(args)[0]))]
+        culprit = self._block.outputs[cause.position] if isinstance(cause, EntangledOutputError) else None
+        if culprit is not None and culprit in self._block.body:
+            return Recorded(self._cut_at(culprit), watched=watched)
+        self._fallback = Fallback(self._block, Obstacle(cause), self._options, self._fallback)
+        return Recorded(self._fallback, watched=watched)
+
+
+def _settings() -> list[tuple[Description, Description]]:
+    return [(("answer", ask), ("equal", ask())) for ask in (_compat.under_transform, Ambient.now)]
 
 
 def _describe(args: Sequence[Any]) -> tuple[Hashable, list[torch.Tensor]]:
