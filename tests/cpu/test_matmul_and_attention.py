@@ -103,14 +103,18 @@ EPILOGUES = {
     "sum of products": lambda x, w, b, r: x @ w.t() + (x + 1) @ w.t(),
     "batched": lambda x, w, b, r: torch.bmm(x.expand(3, -1, -1), w.t().expand(3, -1, -1)) * 0.5 + r,
     "into an input": lambda x, w, b, r: r.add_(x @ w.t()),
+    "two walks": lambda x, w, b, r: r + F.linear(x, w) * r[:, :1],
+    "by position": lambda x, w, b, r: (x @ w.t()).tril(),
+    "by flat position": lambda x, w, b, r: ((x @ w.t()).flatten() + torch.arange(r.numel())).view(r.shape),
+    "by batch": lambda x, w, b, r: (
+        (x.expand(3, -1, -1) @ w.t().repeat(3, 1, 1)).triu() * torch.arange(3)[:, None, None]
+    ),
 }
 HAZARDS = {
     "over an operand": lambda x, w, b, r: (y := r * 2) + y @ torch.ones_like(w @ w.t()),
     "into an operand": lambda x, w, b, r: r.add_(r @ (w @ w.t())),
     "across the product": lambda x, w, b, r: (y := x @ w.t()) + y[:1],
     "transposed": lambda x, w, b, r: (y := x @ x.t()) - 2 * y.t(),
-    "two walks": lambda x, w, b, r: r + F.linear(x, w) * r[:, :1],
-    "by position": lambda x, w, b, r: (x @ w.t()).tril(),
     "over what another reads": lambda x, w, b, r: (y := x @ w.t(), (s := r * 2) @ w, y + s)[1:],
 }
 

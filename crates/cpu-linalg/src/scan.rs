@@ -153,29 +153,31 @@ impl Scan<'_> {
         };
         match self.fold {
             ScanFold::Sum => {
-                self.for_each_element(C::ZERO, pool, move |sum, _, [from, to]| keep(sum, sum.plus(load(from)), to))
+                self.for_each_element(C::ZERO, pool, load, move |sum, x, _, to| keep(sum, sum.plus(x), to))
             }
             ScanFold::Prod => {
-                self.for_each_element(C::ONE, pool, move |all, _, [from, to]| keep(all, all.times(load(from)), to))
+                self.for_each_element(C::ONE, pool, load, move |all, x, _, to| keep(all, all.times(x), to))
             }
-            ScanFold::LogSumExp => self.for_each_element(C::LOWEST, pool, move |log, _, [from, to]| {
-                keep(log, log.log_add_exp(load(from)), to)
+            ScanFold::LogSumExp => {
+                self.for_each_element(C::LOWEST, pool, load, move |log, x, _, to| keep(log, log.log_add_exp(x), to))
+            }
+            ScanFold::Min => self.for_each_element((C::HIGHEST, 0), pool, load, move |best, x, position, to| {
+                keep_best(best, x, x <= best.0, position, to)
             }),
-            ScanFold::Min => self.for_each_element((C::HIGHEST, 0), pool, move |best, position, [from, to]| {
-                keep_best(best, load(from), load(from) <= best.0, position, to)
-            }),
-            ScanFold::Max => self.for_each_element((C::LOWEST, 0), pool, move |best, position, [from, to]| {
-                keep_best(best, load(from), load(from) >= best.0, position, to)
+            ScanFold::Max => self.for_each_element((C::LOWEST, 0), pool, load, move |best, x, position, to| {
+                keep_best(best, x, x >= best.0, position, to)
             }),
         }
     }
 
-    /// Calls `step` with what a line carries, an element's position in the line, and its offsets, in order along each line.
-    fn for_each_element<C: Copy + Sync>(
+    /// Calls `step`, in order along each line, with what the line carries, the element that `load` finds at its offset in
+    /// the source, its position in the line, and its offset in the results.
+    fn for_each_element<C: Copy + Sync, X>(
         &self,
         start: C,
         pool: &dyn ThreadPool,
-        step: impl Fn(&mut C, usize, [isize; 2]) + Copy + Sync,
+        load: impl Fn(isize) -> X + Copy + Sync,
+        step: impl Fn(&mut C, X, usize, isize) + Copy + Sync,
     ) {
         let elements = self.sizes.iter().product::<i64>() as usize;
         if elements == 0 {
@@ -207,15 +209,15 @@ impl Scan<'_> {
                 }
                 if are_neighbours {
                     carried[..lines.len()].fill(start);
-                    neighbours(&mut carried[..lines.len()], first, along, step);
+                    neighbours(&mut carried[..lines.len()], first, along, load, step);
                     continue;
                 }
                 let whole = lines.len() / INTERLEAVED * INTERLEAVED;
                 for line in (0..whole).step_by(INTERLEAVED) {
-                    interleaved([start; INTERLEAVED], across.moved(first, line), across, along, step);
+                    interleaved([start; INTERLEAVED], across.moved(first, line), across, along, load, step);
                 }
                 for line in whole..lines.len() {
-                    interleaved([start], across.moved(first, line), across, along, step);
+                    interleaved([start], across.moved(first, line), across, along, load, step);
                 }
             }
         });
@@ -249,26 +251,36 @@ impl Dim {
 }
 
 #[inline(never)]
-fn neighbours<C>(carried: &mut [C], first: [isize; 2], along: Dim, step: impl Fn(&mut C, usize, [isize; 2])) {
+fn neighbours<C, X>(
+    carried: &mut [C],
+    first: [isize; 2],
+    along: Dim,
+    load: impl Fn(isize) -> X,
+    step: impl Fn(&mut C, X, usize, isize),
+) {
     for position in 0..along.length {
         let [from, to] = along.moved(first, position);
         for (line, carry) in carried.iter_mut().enumerate() {
-            step(carry, position, [from + line as isize, to + line as isize]);
+            step(carry, load(from + line as isize), position, to + line as isize);
         }
     }
 }
 
 #[inline]
-fn interleaved<C, const LINES: usize>(
+fn interleaved<C, X, const LINES: usize>(
     mut carried: [C; LINES],
     first: [isize; 2],
     across: Dim,
     along: Dim,
-    step: impl Fn(&mut C, usize, [isize; 2]),
+    load: impl Fn(isize) -> X,
+    step: impl Fn(&mut C, X, usize, isize),
 ) {
     for position in 0..along.length {
-        for (line, carry) in carried.iter_mut().enumerate() {
-            step(carry, position, across.moved(along.moved(first, position), line));
+        let offsets = |line| across.moved(along.moved(first, position), line);
+        // A load would wait for an earlier store that is a whole number of pages away, as the next line often is.
+        let elements: [X; LINES] = std::array::from_fn(|line| load(offsets(line)[0]));
+        for (line, (carry, x)) in carried.iter_mut().zip(elements).enumerate() {
+            step(carry, x, position, offsets(line)[1]);
         }
     }
 }

@@ -37,8 +37,11 @@ impl<O> Library<O> {
         types: &PrimaryMap<Buffer, TensorType>,
     ) -> Result<Resolved<Self>, E::Error> {
         let route = Route::choose(embedder, call, types)?;
-        let fills = matches!(route, Route::Product(..));
-        Ok(if fills { Resolved::Fills(Self(route)) } else { Resolved::Returns(Self(route)) })
+        Ok(match (&route, call.op) {
+            (Route::Product(..), _) => Resolved::Fills(Self(route)),
+            (_, aten::_local_scalar_dense | aten::item) => Resolved::Item(Self(route)),
+            _ => Resolved::Returns(Self(route)),
+        })
     }
 }
 

@@ -103,7 +103,22 @@ impl<O> Executable<O> {
         resolve: &mut Resolver<'_, O, E>,
     ) -> Result<Self, E> {
         let mut bodies = Bodies::new();
-        let usage = usage::analyze(&program);
+        let mut callees = Vec::new();
+        for step in &program.steps {
+            callees.push(match step {
+                Step::Call(call) if let Some(control) = Control::of(call) => {
+                    Some(Callee::Regions(bodies.transfer(control, |body| Self::link(body, target, resolve))?))
+                }
+                Step::Call(call) | Step::Start { call, .. } => Some(Callee::Library(resolve(call, &program.buffers)?)),
+                _ => None,
+            });
+        }
+        let item = |(step, callee)| match (step, callee) {
+            (&Step::Call(ref call), &Some(Callee::Library(Resolved::Item(_)))) => readable_element(call, &program),
+            _ => None,
+        };
+        let items: Vec<Option<&View>> = program.steps.iter().zip(&callees).map(item).collect();
+        let usage = usage::analyze(&program, &items);
         let declare = |(buffer, ty): (Buffer, &TensorType)| Declared {
             dtype: ty.dtype,
             device: ty.device,
@@ -111,16 +126,14 @@ impl<O> Executable<O> {
             usage: usage[buffer],
             offset: program.arena.offsets.get(&buffer).cloned(),
         };
-        let load_step = |(step, cuda): (&Step, Option<CudaCall>)| -> Result<_, E> {
-            Ok(match *step {
+        let load_step = |((at, cuda), callee): ((usize, Option<CudaCall>), Option<Callee<O>>)| -> Result<_, E> {
+            let linked = |call| Box::new(LibraryCall::new(call, callee.expect("a call has a callee")));
+            Ok(match program.steps[at] {
                 Step::Allocate(buffer) => Action::Allocate(buffer),
                 Step::Release(buffer) => Action::Release(buffer),
                 Step::Batch(batch) => Action::Batch(batch),
                 Step::Wait(stream) => Action::Wait(stream),
-                Step::Start { stream, ref call } => Action::Start(
-                    stream,
-                    Box::new(LibraryCall::new(call, Callee::Library(resolve(call, &program.buffers)?))),
-                ),
+                Step::Start { stream, ref call } => Action::Start(stream, linked(call)),
                 Step::Reuse { from, to } => {
                     let reshape = usage[from].escapes && program.buffers[from] != program.buffers[to];
                     Action::Reuse { from, to, reshape }
@@ -131,20 +144,11 @@ impl<O> Executable<O> {
                 Step::Routine(ref routine) => {
                     Action::Routine(Box::new(Routine::link(routine, &program, target.cpu.isa)?))
                 }
-                Step::Call(ref call) if let Some(control) = Control::of(call) => {
-                    let transfer = bodies.transfer(control, |body| Self::link(body, target, resolve))?;
-                    Action::Call(Box::new(LibraryCall::new(call, Callee::Regions(transfer))))
-                }
-                Step::Call(ref call) => match usage::read_by_item(call, &program) {
-                    Some(view) => Action::item(view, call),
-                    None => Action::Call(Box::new(LibraryCall::new(
-                        call,
-                        Callee::Library(resolve(call, &program.buffers)?),
-                    ))),
-                },
+                Step::Call(ref call) if let Some(view) = items[at] => Action::item(view, call),
+                Step::Call(ref call) => Action::Call(linked(call)),
             })
         };
-        let steps = program.steps.iter().zip(CudaCall::load_all(&program)?);
+        let steps = CudaCall::load_all(&program)?.into_iter().enumerate().zip(callees);
         Ok(Self {
             actions: steps.map(load_step).collect::<Result<_, E>>()?,
             arena: (!program.arena.offsets.is_empty()).then(|| program.arena.bytes.clone()),
@@ -155,6 +159,13 @@ impl<O> Executable<O> {
             stamps: program.stamps,
         })
     }
+}
+
+/// The operand of a [`Resolved::Item`], if the runtime can read its element from memory.
+fn readable_element<'c>(call: &'c Call<View>, program: &Program) -> Option<&'c View> {
+    let view = *call.operands().first()?;
+    let ty = view.type_in(&program.buffers[view.buffer]);
+    (ty.device == Device::Cpu && ty.is_native() && ty.sizes.iter().all(|size| *size == 1)).then_some(view)
 }
 
 impl Place {

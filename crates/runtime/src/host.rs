@@ -145,6 +145,8 @@ pub enum Resolved<O> {
     Returns(O),
     /// It writes its one result into a tensor that the runtime allocates and passes as an extra, last operand.
     Fills(O),
+    /// It returns the one element of its operand as a number. The runtime reads that from memory itself where it can.
+    Item(O),
 }
 
 pub enum Returned<T> {

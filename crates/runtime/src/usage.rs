@@ -2,7 +2,6 @@
 
 use cranelift_entity::SecondaryMap;
 use firesteel_ir::program::{Access, Buffer, Program, Step, View};
-use firesteel_ir::{Call, Device, aten};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Usage {
@@ -16,7 +15,8 @@ pub(crate) struct Usage {
     pub returned: bool,
 }
 
-pub(crate) fn analyze(program: &Program) -> SecondaryMap<Buffer, Usage> {
+/// `items` has, for each step that only reads one element from memory, the view of that.
+pub(crate) fn analyze(program: &Program, items: &[Option<&View>]) -> SecondaryMap<Buffer, Usage> {
     let mut usage: SecondaryMap<Buffer, Usage> = SecondaryMap::new();
     let escape = |usage: &mut SecondaryMap<Buffer, Usage>, view: &View| {
         usage[view.buffer].escapes = true;
@@ -26,7 +26,7 @@ pub(crate) fn analyze(program: &Program) -> SecondaryMap<Buffer, Usage> {
         escape(&mut usage, output);
         usage[output.buffer].returned |= output.window.is_none();
     }
-    for step in program.steps.iter().rev() {
+    for (step, item) in program.steps.iter().zip(items).rev() {
         match step {
             Step::Allocate(_) | Step::Release(_) | Step::Batch(_) | Step::Wait(_) => {}
             Step::Reuse { from, to } => {
@@ -42,7 +42,7 @@ pub(crate) fn analyze(program: &Program) -> SecondaryMap<Buffer, Usage> {
                     usage[buffer].written |= access == Access::Write;
                 }
             }
-            Step::Call(call) if let Some(view) = read_by_item(call, program) => usage[view.buffer].addressed = true,
+            Step::Call(_) if let Some(view) = item => usage[view.buffer].addressed = true,
             Step::Call(call) | Step::Start { call, .. } => {
                 let operands = call.operands();
                 operands.iter().for_each(|operand| escape(&mut usage, operand));
@@ -52,15 +52,4 @@ pub(crate) fn analyze(program: &Program) -> SecondaryMap<Buffer, Usage> {
         }
     }
     usage
-}
-
-/// The operand of a call of `item` that the runtime can answer by reading memory.
-pub(crate) fn read_by_item<'c>(call: &'c Call<View>, program: &Program) -> Option<&'c View> {
-    if !matches!(call.op, aten::_local_scalar_dense | aten::item) {
-        return None;
-    }
-    let view = *call.operands().first()?;
-    let ty = &program.buffers[view.buffer];
-    let sizes = view.window.as_ref().map_or(&ty.sizes, |window| &window.sizes);
-    (ty.device == Device::Cpu && ty.is_native() && sizes.iter().all(|size| *size == 1)).then_some(view)
 }

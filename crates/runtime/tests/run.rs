@@ -96,6 +96,7 @@ impl Sketch {
 
 fn library(op: &str) -> Resolved<Operator> {
     Resolved::Returns(match op {
+        "item" => return Resolved::Item(Box::new(|_| panic!("the library is not needed"))),
         "alias" => Box::new(|operands| vec![operands[0].clone()]),
         "column_major" => Box::new(|operands| vec![tensor(&[2, 3], &[1, 2], &values(operands[0]))]),
         "odd" => Box::new(|operands| {
@@ -233,7 +234,7 @@ fn item_reads_memory_without_the_library() {
     let mut sketch = Sketch::default();
     let x = sketch.input(&[3]);
     let last = View { buffer: x, window: Some(Window { offset: 2.into(), sizes: vec![], strides: vec![] }) };
-    sketch.call("aten._local_scalar_dense.default", last, Outcome::Symbol(N));
+    sketch.call("item", last, Outcome::Symbol(N));
     let y = sketch.shifted(x, N);
     assert_eq!(values(&sketch.run(&[&vector(&[1, 2, 30])], &[y]).unwrap()[0]), [31, 32, 60]);
 }

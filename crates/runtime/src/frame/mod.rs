@@ -281,9 +281,10 @@ impl<'r, H: Host> Frame<'r, H> {
                 self.invoke(operator, &call.operands, Some(&tensor))?;
                 Ok(SmallVec::from_iter([Returned::Tensor { tensor, shared: false }]))
             }
-            (Callee::Library(Resolved::Fills(operator) | Resolved::Returns(operator)), _) => {
-                self.invoke(operator, &call.operands, None)
-            }
+            (
+                Callee::Library(Resolved::Fills(operator) | Resolved::Returns(operator) | Resolved::Item(operator)),
+                _,
+            ) => self.invoke(operator, &call.operands, None),
         }
     }
 

@@ -2,3 +2,4 @@ mod checker;
 mod fusion;
 mod generate;
 mod random;
+mod structured;
