@@ -179,10 +179,11 @@ fn backward<'py>(
     let (backward, is_intact) = (&backwards.backward, limited.is_none());
 
     let checks_for_nan = torch.checks_for_nan(py)?;
-    let is_autocast = backward.feels_autocast() && torch.is_any_autocast_enabled(py)?;
+    let is_custom = backward.calls_custom_operator;
+    let is_autocast = (backward.feels_autocast() || is_custom) && torch.is_any_autocast_enabled(py)?;
     let must_bypass_delegate = !is_intact && backward.is_delegated();
     if !is_ordinary || checks_for_nan || is_autocast || must_bypass_delegate || ambient::is_grad_enabled() {
-        let mode = match (checks_for_nan, is_ordinary) {
+        let mode = match (checks_for_nan, is_ordinary && !(is_autocast && is_custom)) {
             (true, _) => Mode::Checked,
             (false, true) => Mode::Compiled,
             (false, false) => Mode::Interpreted,
@@ -206,7 +207,7 @@ fn take_saved<'py>(
     whole: &Request,
 ) -> PyResult<(Vec<Tensor<'py>>, Option<Arc<Scope>>)> {
     let (py, State { backwards, store, .. }) = (ctx.py(), state);
-    let (backward, frees) = (&backwards.backward, !engine::keeps_graph(py)?);
+    let (backward, frees) = (&backwards.backward, !engine::keeps_graph());
     let opened = store.open(ctx, backward)?;
     let scope = || backwards.scope(&pass::request(ctx, state, whole)?);
     let limited = (!opened.is_intact).then(scope).transpose()?;
