@@ -5,11 +5,11 @@ use std::ops::Index;
 use cranelift_entity::{EntitySet, PrimaryMap, SecondaryMap};
 use firesteel_ir::graph::Value;
 use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
-use firesteel_ir::{Arg, Call, CompileError, TensorType, aten};
+use firesteel_ir::{Arg, Call, CompileError, Scalar, Size, TensorType, aten};
 use firesteel_ops::{Aliasing, facts};
 
 use crate::inverse::Inverse;
-use crate::{geometry, strided, unsupported};
+use crate::{geometry, unsupported};
 
 /// The longest chain of steps that a read or a write follows. A tensor beyond it is addressed by its geometry.
 const MOST_STEPS: usize = 16;
@@ -181,7 +181,7 @@ impl<'t> Aliases<'t> {
 
     fn add_result(&mut self, call: &'t Call<Tensor>, result: Tensor) {
         self.places[result].producer = Some(call);
-        if let Some((operand, info)) = strided::window_of(call, self) {
+        if let Some((operand, info)) = window_of(call, self) {
             let Place { root, signed, .. } = self[operand];
             let window = Place { root, signed, ..Place::alone(self.places.next_key(), info) };
             self.places[result].window = Some(self.places.push(window));
@@ -239,6 +239,22 @@ impl<'t> Aliases<'t> {
         }
         Ok(())
     }
+}
+
+/// If `call` is a pure form of `as_strided`: its first operand, and the part of that one's storage that the call names.
+fn window_of(call: &Call<Tensor>, aliases: &Aliases) -> Option<(Tensor, TensorInfo)> {
+    let (operand, sizes, strides, offset) = match (call.op, &call.args[..]) {
+        (aten::as_strided_copy, [Arg::Tensor(operand), sizes, strides, offset])
+        | (aten::as_strided_scatter, [Arg::Tensor(operand), Arg::Tensor(_), sizes, strides, offset]) => {
+            (*operand, sizes, strides, offset)
+        }
+        _ => return None,
+    };
+    let size = |arg: &Arg<Tensor>| if let Arg::Scalar(Scalar::Int(size)) = arg { Some(size.clone()) } else { None };
+    let list = |arg: &Arg<Tensor>| if let Arg::List(items) = arg { items.iter().map(size).collect() } else { None };
+    let (sizes, strides, info): (Vec<Size>, Vec<Size>, _) = (list(sizes)?, list(strides)?, &aliases[operand].info);
+    let ty = (sizes.len() == strides.len()).then(|| TensorType { sizes, strides, ..info.ty.clone() })?;
+    Some((operand, TensorInfo { ty, offset: size(offset).unwrap_or(info.offset.clone()), requires_grad: false }))
 }
 
 /// Whether a view's offset follows from its parent and its call. One cut at an index from data may get a new symbol.

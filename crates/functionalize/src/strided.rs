@@ -3,28 +3,11 @@
 use std::sync::Arc;
 
 use firesteel_ir::graph::{Derivative, DerivativeInput, Graph, Value};
-use firesteel_ir::trace::{Tensor, TensorInfo};
-use firesteel_ir::{Arg, Call, CompileError, Scalar, Size, TensorType, aten, builtin};
+use firesteel_ir::trace::Tensor;
+use firesteel_ir::{Arg, Call, CompileError, builtin};
 
-use crate::aliases::Aliases;
 use crate::memory::Memory;
 use crate::{checks, geometry, unsupported};
-
-/// If `call` is one of the pure forms: its first operand, and the part of that one's storage that the call names.
-pub fn window_of(call: &Call<Tensor>, aliases: &Aliases) -> Option<(Tensor, TensorInfo)> {
-    let (operand, sizes, strides, offset) = match (call.op, &call.args[..]) {
-        (aten::as_strided_copy, [Arg::Tensor(operand), sizes, strides, offset])
-        | (aten::as_strided_scatter, [Arg::Tensor(operand), Arg::Tensor(_), sizes, strides, offset]) => {
-            (*operand, sizes, strides, offset)
-        }
-        _ => return None,
-    };
-    let size = |arg: &Arg<Tensor>| if let Arg::Scalar(Scalar::Int(size)) = arg { Some(size.clone()) } else { None };
-    let list = |arg: &Arg<Tensor>| if let Arg::List(items) = arg { items.iter().map(size).collect() } else { None };
-    let (sizes, strides, info): (Vec<Size>, Vec<Size>, _) = (list(sizes)?, list(strides)?, &aliases[operand].info);
-    let ty = (sizes.len() == strides.len()).then(|| TensorType { sizes, strides, ..info.ty.clone() })?;
-    Some((operand, TensorInfo { ty, offset: size(offset).unwrap_or(info.offset.clone()), requires_grad: false }))
-}
 
 /// The elements of `window`, which `as_strided` takes from the storage of `parent`.
 pub fn read(memory: &mut Memory, window: Tensor, parent: Tensor, flows: bool) -> Result<Value, CompileError> {

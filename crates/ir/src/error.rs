@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::Size;
+
 /// A line of the user's program. The default is an unknown line.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct SourceLoc(pub Option<Arc<SourceLine>>);
@@ -69,4 +71,18 @@ macro_rules! ensure {
             return Err($crate::BrokenIr(format!($($message)+)).into());
         }
     };
+}
+
+/// What to raise when a check fails. In `message`, `{witness}` and `{bound}` stand for numbers.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Failure {
+    pub kind: ErrorKind,
+    pub message: String,
+    pub bound: Size,
+}
+
+impl Failure {
+    pub fn describe(&self, witness: impl std::fmt::Display, bound: impl std::fmt::Display) -> String {
+        self.message.replace("{witness}", &witness.to_string()).replace("{bound}", &bound.to_string())
+    }
 }

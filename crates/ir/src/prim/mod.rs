@@ -11,8 +11,9 @@ pub use builder::Builder;
 use cranelift_entity::{PrimaryMap, entity_impl};
 use smallvec::SmallVec;
 
+pub use crate::error::Failure;
 use crate::structured::Structured;
-use crate::{Call, Commit, Element, ElementOp, ErrorKind, OpId, Reduction, Scalar, Size, SourceLoc, TensorType};
+use crate::{Call, Commit, Element, ElementOp, OpId, Reduction, Scalar, Size, SourceLoc, TensorType};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Value(u32);
@@ -103,14 +104,6 @@ pub enum Coord {
     Data(Value),
 }
 
-/// What to raise when a check fails. In `message`, `{witness}` and `{bound}` stand for numbers.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Failure {
-    pub kind: ErrorKind,
-    pub message: String,
-    pub bound: Size,
-}
-
 impl Prim {
     /// A library call, or the one that has the tensors of a structured primitive.
     pub fn call(&self) -> Option<&Call<Value>> {
@@ -178,12 +171,6 @@ impl Prim {
             Self::Structured(structured) => visit_call(&mut structured.call),
         }
         prim
-    }
-}
-
-impl Failure {
-    pub fn describe(&self, witness: impl std::fmt::Display, bound: impl std::fmt::Display) -> String {
-        self.message.replace("{witness}", &witness.to_string()).replace("{bound}", &bound.to_string())
     }
 }
 

@@ -16,8 +16,8 @@ pub use access::{Access, Accesses};
 pub use arena::Arena;
 use cranelift_entity::{PrimaryMap, entity_impl};
 
+use crate::error::Failure;
 use crate::kernel::{Axis, Kernel};
-use crate::prim::Failure;
 use crate::structured::Structured;
 use crate::{Call, Device, Scalar, Size, SourceLoc, Stamp, TensorType};
 
