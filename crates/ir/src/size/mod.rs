@@ -228,7 +228,8 @@ impl Size {
     }
 
     pub fn evaluate_exactly(&self, bindings: &Bindings) -> Result<BigInt, ScalarError> {
-        self.exactly_at(bindings, &[])
+        // Most fit in a word, and that way allocates nothing for each term.
+        self.evaluate(bindings).map(BigInt::from).or_else(|_| self.exactly_at(bindings, &[]))
     }
 
     fn exactly_at(&self, bindings: &Bindings, indices: &[i64]) -> Result<BigInt, ScalarError> {
