@@ -15,7 +15,11 @@
 //! Lowering makes a loop work in place, so that a turn allocates and copies nothing. The call then [writes](Call::writes)
 //! its carried operands. The body has no outputs: it overwrites the carried inputs, and one further input for each stack.
 
-use crate::{Arg, Atom, Body, BrokenIr, Call, Form, Outcome, Region, Scalar, Size, SourceLoc, Symbol, builtin, ensure};
+use crate::graph::{Graph, Value};
+use crate::{
+    Arg, Atom, Body, BrokenIr, Call, DType, Device, Form, Outcome, Region, Scalar, Size, SourceLoc, Symbol, TensorType,
+    builtin, ensure,
+};
 
 #[derive(Clone, Debug)]
 pub struct Control<T> {
@@ -173,5 +177,38 @@ pub fn verify_regions<'a, T: Clone + 'a, F: Form>(
         let fits = |region: &Region| (region.body().input_types().len(), region.body().output_count()) == ends;
         ensure!(residuals <= results && call.regions().all(fits), "{} does not fit its body", call.op);
     }
+    Ok(())
+}
+
+/// Checks the types that pass between a call of `graph` and its bodies, whose counts [`verify_regions`] has checked.
+pub(crate) fn verify_types(graph: &Graph, call: &Call<Value>) -> Result<(), BrokenIr> {
+    let Some(Control { flow, operands, .. }) = Control::of(call) else { return Ok(()) };
+    let (carried, scanned) = if let Flow::Loop(_, it) = &flow { (it.carried, it.scanned) } else { (0, 0) };
+    let rows = flow.rows(call);
+    let fits = |outer: Value, inner: &TensorType, is_stack: bool| {
+        let (outer, inner) =
+            (graph.ty(outer), rows.clone().filter(|_| is_stack).map_or(inner.clone(), |it| inner.stacked(it)));
+        (outer.dtype, outer.device, outer.rank(), outer.opaque) == (inner.dtype, inner.device, inner.rank(), false)
+            && outer.sizes.iter().zip(&inner.sizes).all(|(a, b)| a.may_equal(b))
+    };
+    for region in flow.regions() {
+        let body: &Graph = region.get()?;
+        ensure!(body.overwrites.is_empty(), "a body of {} writes to an input", call.op);
+        for (at, (&operand, &input)) in operands.iter().zip(&body.inputs).enumerate() {
+            let returns_alike = at >= carried || fits(operand, body.ty(body.outputs[at]), false);
+            let is_scanned = (carried..carried + scanned).contains(&at);
+            ensure!(returns_alike && fits(operand, body.ty(input), is_scanned), "{} cannot take {operand}", call.op);
+        }
+        for (at, (&result, &output)) in call.tensor_results().zip(&body.outputs).enumerate() {
+            ensure!(fits(result, body.ty(output), at >= carried), "{result} is not what the body of {} gives", call.op);
+        }
+    }
+    let predicate = match flow {
+        Flow::If { predicate, .. } => predicate,
+        Flow::Loop(_, Loop { trips: Trips::While, .. }) => operands[0],
+        Flow::Invoke(_) | Flow::Loop(..) => return Ok(()),
+    };
+    let flag = TensorType::contiguous(DType::Bool, Device::Cpu, Vec::new());
+    ensure!(*graph.ty(predicate) == flag, "the predicate of {} is no {flag}", call.op);
     Ok(())
 }

@@ -140,6 +140,7 @@ impl Graph {
             }
         }
         crate::verify_regions(self.nodes.values().map(|node| &node.call), Self::verify)?;
+        self.nodes.values().try_for_each(|node| crate::control::verify_types(self, &node.call))?;
         ensure!(self.outputs.iter().all(known), "an output is not defined");
         let mut writes = self.overwrites.clone();
         for commit in self.nodes.values().filter_map(|node| Commit::of(&node.call)) {

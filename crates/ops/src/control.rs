@@ -28,9 +28,7 @@ pub(crate) fn lower_control(
         if (carried..carried + scanned).contains(&at) {
             ty = ty.stacked(builder.ty(*operand).sizes[0].clone());
         }
-        if !builder.ty(*operand).has_strides(&ty.strides) {
-            *operand = relaid(builder, *operand, &ty, call);
-        }
+        *operand = relaid(builder, *operand, &ty, call);
     }
     if looping.is_some() {
         for (result, &row) in types.iter_mut().zip(&body.outputs).skip(carried) {
@@ -47,7 +45,7 @@ pub(crate) fn lower_control(
     values.rotate_right(carried);
     let as_recorded = |(value, result): (Outcome<Value>, &Outcome<TensorType>)| {
         let (&value, ty) = value.tensor().zip(result.tensor())?;
-        Some(if builder.ty(value).has_strides(&ty.strides) { value } else { relaid(builder, value, ty, call) })
+        Some(relaid(builder, value, ty, call))
     };
     Ok(values.into_iter().zip(results).map(as_recorded).collect())
 }
@@ -77,10 +75,11 @@ fn with_dense_inputs(body: &Graph, looping: Option<&Loop>) -> Graph {
 
 /// `value` with the strides of `ty`.
 fn relaid(builder: &mut Builder, value: Value, ty: &TensorType, call: &Call<Value>) -> Value {
-    if builder.ty(value).is_native() {
-        return builder.with_strides(value, &ty.strides);
+    match builder.ty(value) {
+        own if own.is_native() => builder.with_strides(value, &ty.strides),
+        own if own.has_strides(&ty.strides) => value,
+        _ => copy_by_library(builder, value, ty, &call.loc),
     }
-    copy_by_library(builder, value, ty, &call.loc)
 }
 
 /// A copy with the strides of `ty`, for a tensor that kernels cannot touch.

@@ -7,6 +7,7 @@ a region cannot express raises `NeedsEager`, and the graph is then cut around th
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -18,15 +19,16 @@ from firesteel._record.ambient import Ambient
 from firesteel._record.associative_scan import associative_scan
 from firesteel._record.recorder import Recorder
 from firesteel._record.scalars import SYMBOLIC
-from firesteel._record.trace import Compute, NeedsEager, Slot, SourceLine, View, slots_in, tensors_in
+from firesteel._record.trace import Compute, NeedsEager, Slot, SourceLine, View, Write, slots_in, tensors_in
 from firesteel._record.tracker import Origin
 
 Function = Callable[..., Any]
 
 _CPU = torch.device("cpu")
 _PRODUCTS = {f"aten.{name}.default" for name in ("mm", "addmm", "bmm", "baddbmm")}
-# A body with fewer statements compiles in no time, and gains more from fusing with its neighbors.
-_SMALLEST_INVOKED = 16
+# A body below both compiles in no time, and the microseconds of a call would show.
+_LEAST_STATEMENTS = 16
+_LEAST_WORK = 1 << 23
 
 
 class _Body:
@@ -180,7 +182,11 @@ def _emit(
     flows = list(map(_is_inexact, likes)) if followed is None else followed
     results = list(_Results.apply(make, flows, recorder.line, *tensors))
     slots = [recorder.track(result, recorder.new_slot(result), Origin.RESULT) for result in results]
-    return recorder.emit(Compute(op, args, slots, recorder.line)), results
+    call = recorder.emit(Compute(op, args, slots, recorder.line))
+    for slot, like in zip(slots, likes, strict=True):
+        # In eager the result is the body's own tensor, whose version has counted the body's writes.
+        recorder.recording.statements += [Write(slot, slot, recorder.line, False, True)] * _compat.version_of(like)
+    return call, results
 
 
 def _in_places(body: _Body, tensors: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -274,7 +280,9 @@ def _invoke(function: Any, _name: str, *operands: Any) -> Any:
     if (body := recorder.invoked[key]) is None:
         return function(*operands)
     followed = [output.requires_grad for output in body.recording.outputs]
-    return _in_places(body, _emit("firesteel.invoke", operands, [body.recording], [body], body.tensors, followed)[1])
+    _, results = _emit("firesteel.invoke", operands, [body.recording], [body], body.tensors, followed)
+    pairs = zip(results, body.tensors, strict=True)
+    return _in_places(body, [it if _compat.base_of(own) is None else it.view_as(it) for it, own in pairs])
 
 
 def _signature(recorder: Recorder, operand: Any) -> Hashable:
@@ -296,11 +304,18 @@ def _invoked_body(recorder: Recorder, function: Function, operands: Sequence[Any
     except NeedsEager:
         return None
     statements = body.recording.statements
-    names = {statement.op for statement in statements if isinstance(statement, Compute)}
-    is_view = any(output.base for output in slots_in(body.recording.outputs))
+    calls = [statement for statement in statements if isinstance(statement, Compute)]
+    work = sum(_multiplications(call) for call in calls if call.op in _PRODUCTS)
+    is_large = work >= _LEAST_WORK or (work > 0 and len(statements) >= _LEAST_STATEMENTS)
     # Images stay channels-last from one convolution to the next only within a graph.
-    suits = names & _PRODUCTS and "aten.convolution.default" not in names and not is_view
-    return body if suits and len(statements) >= _SMALLEST_INVOKED else None
+    return body if is_large and all(call.op != "aten.convolution.default" for call in calls) else None
+
+
+def _multiplications(product: Compute) -> int:
+    left, right = slots_in(product.args)[-2:]
+    return math.prod(
+        size if isinstance(size, int) else _compat.hint(size) or 1 for size in (*left.sizes, right.sizes[-1])
+    )
 
 
 @contextlib.contextmanager

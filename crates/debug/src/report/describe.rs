@@ -67,6 +67,7 @@ pub fn plan(graph: &Graph, program: &Program, run: &Run, host: &dyn Host) -> Res
         };
         let timed = times.get_mut(&key[..]).and_then(VecDeque::pop_front);
         let (kind, why) = match step {
+            Step::Call(call) if call.has_regions() => (StepKind::Routine, Some(what_bodies_run(call))),
             Step::Call(call) | Step::Start { call, .. } => (StepKind::Library, Some(why_library(program, call))),
             Step::Routine(_) => {
                 (StepKind::Routine, Some("it stays whole, and runs on firesteel's own routine".to_owned()))
@@ -146,6 +147,23 @@ fn operator_report(graph: &Graph, node: NodeId) -> OperatorReport {
     let call = &graph.nodes[node].call;
     let is_view = firesteel_ops::cost(graph, node) == firesteel_ops::Cost::View;
     OperatorReport { op: call.op.to_string(), line: line_of(&call.loc), is_view }
+}
+
+fn what_bodies_run(call: &Call<View>) -> String {
+    let (mut bodies, mut ours, mut library): (Vec<&Program>, _, _) = (Vec::new(), 0, Vec::new());
+    bodies.extend(call.regions().filter_map(|region| region.get::<Program>().ok()));
+    while let Some(body) = bodies.pop() {
+        bodies.extend(body.bodies());
+        for step in &body.steps {
+            match step {
+                Step::Launch(_) | Step::Routine(_) => ours += 1,
+                Step::Call(call) | Step::Start { call, .. } if !call.has_regions() => library.push(call.op.name()),
+                _ => {}
+            }
+        }
+    }
+    let library = if library.is_empty() { "none".into() } else { library.join(", ") };
+    format!("it runs its bodies inside the program; kernels and routines in them: {ours}; library calls: {library}")
 }
 
 fn why_library(program: &Program, call: &Call<View>) -> String {

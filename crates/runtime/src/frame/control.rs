@@ -164,7 +164,7 @@ impl<H: Host> Frame<'_, H> {
 /// The sizes and strides of `count` dense rows.
 fn stacked(row: &Extents, count: i64) -> (Numbers, Numbers) {
     let after = |first: i64, rest: &[i64]| std::iter::once(first).chain(rest.iter().copied()).collect();
-    (after(count, &row.sizes), after(row.span.unwrap_or(0).max(1), &row.strides))
+    (after(count, &row.sizes), after(row.sizes.iter().map(|&size| size.max(1)).product(), &row.strides))
 }
 
 #[cold]

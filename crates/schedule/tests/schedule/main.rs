@@ -2,4 +2,5 @@ mod checker;
 mod fusion;
 mod generate;
 mod random;
+mod regions;
 mod structured;
