@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from firesteel import _compat, _core
+from firesteel._compile.compilation import Compilation
+from firesteel._options import Options
 from firesteel._record.trace import Obstacle
 
 Description = tuple[Any, ...]
@@ -54,13 +56,32 @@ def flip_signs(value: Any, like: Any) -> Any:
     return _compat.negated_view(value) if like.is_neg() else value
 
 
-def add_fake(made: _compat.FakeArguments, leaf: Any, symbolic_dims: set[int], is_exact: bool) -> None:
-    if not isinstance(leaf, Tensor):
-        made.add_symbol(leaf)
-    elif is_exact:
-        made.add_with_base(flip_signs(leaf, leaf))
-    else:
-        made.add_tensor(leaf, symbolic_dims)
+class Fakes(_compat.FakeArguments):
+    """Those of a call's leaves, as general as the specializer has asked for. Made and used under `recording_state`."""
+
+    def __init__(self, arguments: _core.Arguments) -> None:
+        super().__init__()
+        self.arguments = arguments
+        self.reals: list[Any] = []
+        for leaf, dims in zip(arguments.leaves, arguments.symbolic_dims, strict=True):
+            self.add(leaf, dims)
+
+    def add(self, real: Any, symbolic_dims: set[int]) -> None:
+        self.reals.append(real)
+        if not isinstance(real, Tensor):
+            self.add_symbol(real)
+        elif self.arguments.is_exact:
+            self.add_with_base(flip_signs(real, real))
+        else:
+            self.add_tensor(real, symbolic_dims)
+
+    def as_seen(self, at: int) -> Any:
+        """The program gets a lazily conjugated or negated argument as a view of a plain one."""
+        return flip_signs(self.fakes[at], self.reals[at]) if self.arguments.is_exact else self.fakes[at]
+
+    def compile(self, compilation: Compilation, options: Options) -> _core.Compiled | Obstacle:
+        exact = self.reals if self.arguments.is_exact else None
+        return compilation.compile(options, exact=exact, guard=self.guard if self.arguments.is_symbolic else None)
 
 
 def histories(leaves: Sequence[Any]) -> list[tuple[Any, Tensor | None, bool | None, bool]]:

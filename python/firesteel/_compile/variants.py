@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from firesteel import _compat, _core
-from firesteel._compile.arguments import Description, Recorded, add_fake, by_value, flip_signs
+from firesteel._compile.arguments import Description, Fakes, Recorded, by_value
 from firesteel._compile.compilation import NUMBERS, Compilation, check_plain, recording_state
 from firesteel._compile.fallback import Fallback
 from firesteel._core import Unsupported
@@ -51,21 +51,16 @@ class Specialized(_core.Specializer):
         return self._specialize(self, args, kwargs)
 
     def record(self, arguments: _core.Arguments, args: tuple[Any, ...]) -> Recorded | Obstacle:
-        leaves = arguments.leaves
-
         def run(*fakes: Any) -> Any:
-            return self.function(*arguments.rebuild(list(map(flip_signs, fakes, leaves)))[0])
+            return self.function(*arguments.rebuild([made.as_seen(at) for at in range(len(fakes))])[0])
 
-        check_plain(leaves)
+        check_plain(arguments.leaves)
         if arguments.is_exact and (obstacle := _spoiled_argument(args)):
             return obstacle
         with recording_state():
-            made = _compat.FakeArguments()
-            for leaf, dims in zip(leaves, arguments.symbolic_dims, strict=True):
-                add_fake(made, leaf, dims, arguments.is_exact)
+            made = Fakes(arguments)
             compilation = Compilation(made.fakes, made.mode)
-            exact, guard = leaves if arguments.is_exact else None, made.guard if arguments.is_symbolic else None
-            compiled = compilation.record(run) or compilation.compile(self._options, exact=exact, guard=guard)
+            compiled = compilation.record(run) or made.compile(compilation, self._options)
         return compiled if isinstance(compiled, Obstacle) else Recorded(compiled, _describe_results(compilation))
 
     def is_hopeless(self, cause: Obstacle | Exception) -> bool:

@@ -12,18 +12,15 @@ from torch import Tensor
 
 from firesteel import _compat
 from firesteel._compat import FakeTensor, FakeTensorMode
+from firesteel._compile.arguments import Fakes
 
 
-class QuickArguments(_compat.FakeArguments):
-    def add_fixed(self, tensor: Tensor) -> None:
-        """As `add_tensor` with no symbols, for a trace that makes no guards."""
-        if (
-            tensor.storage_offset()
-            or tensor.is_conj()
-            or tensor.is_neg()
-            or tensor.untyped_storage().nbytes() != tensor.nbytes
-        ):
-            return self.add_tensor(tensor, set())
+class QuickFakes(Fakes):
+    def add_tensor(self, tensor: Tensor, symbolic_dims: set[int]) -> None:
+        """Takes a short cut for a trace that makes no guards."""
+        is_whole = not tensor.storage_offset() and tensor.untyped_storage().nbytes() == tensor.nbytes
+        if self.arguments.is_symbolic or not is_whole or tensor.is_conj() or tensor.is_neg():
+            return super().add_tensor(tensor, symbolic_dims)
         meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
         fake = FakeTensor(self.mode, meta, tensor.device)
         # Autocast converts a leaf once, however often it is used.

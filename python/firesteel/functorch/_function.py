@@ -17,7 +17,7 @@ from torch import Tensor
 
 from firesteel import _compat, _core
 from firesteel._budget import Budget
-from firesteel._compile.arguments import Description, Recorded, add_fake, flip_signs
+from firesteel._compile.arguments import Description, Recorded
 from firesteel._compile.compilation import Compilation, check_plain, recording_state
 from firesteel._compile.fallback import Fallback
 from firesteel._core import Unsupported
@@ -27,7 +27,7 @@ from firesteel._record.scalars import SYMBOLIC
 from firesteel._record.trace import Obstacle, Slot, SourceLine
 from firesteel.functorch._compilers import Compilers, raising_failures
 from firesteel.functorch._dynamo import Captured, Delegating
-from firesteel.functorch._fakes import QuickArguments, undisturbed
+from firesteel.functorch._fakes import QuickFakes, undisturbed
 from firesteel.functorch._state import NotPlain, State
 from firesteel.functorch._ties import has_descendants, unless_descended
 from firesteel.functorch._tracer import ReadsData, Tracer
@@ -123,13 +123,11 @@ class _Call:
 
     def record(self, arguments: _core.Arguments, args: tuple[Any, ...]) -> Recorded:
         self._arguments, self._is_refused = arguments, False
-        self._leaves = arguments.leaves
-        """The real arguments of the recording: those of the call, and then the tensors that it has come upon."""
         self._fakes: dict[int, Tensor] = {}
         self._read: set[int] = set()
         compiled = self._compile()
         if self._differentiated:
-            if has_descendants(self._leaves, self._differentiated):
+            if has_descendants(self._made.reals, self._differentiated):
                 self._is_refused = True
                 raise Unsupported("autograd.grad through the history of an argument is not traced")
             compiled = functools.partial(unless_descended, compiled, self._differentiated)
@@ -145,7 +143,7 @@ class _Call:
         return fallback and self._recorded(fallback)
 
     def _compile(self) -> Callable[..., Any]:
-        arguments, compilers, leaves = self._arguments, self._owner.compilers(), self._leaves
+        arguments, compilers, leaves = self._arguments, self._owner.compilers(), self._arguments.leaves
         self._result: Description = "constant", None
         check_plain(leaves)
         with recording_state():
@@ -153,19 +151,14 @@ class _Call:
             state.check_tensors(leaves, state.names)
             if arguments.is_symbolic and state.reaches(isinstance) and state.reaches(int, float):
                 raise NotPlain("it may ask for the type of a number that is a symbol")
-            self._made = made = QuickArguments()
-            for leaf, dims in zip(leaves, arguments.symbolic_dims, strict=True):
-                self._add_fake(leaf, dims)
+            # The tensors that the trace comes upon join them.
+            self._made = made = QuickFakes(arguments)
             with undisturbed(), state.unchanged():
                 compilation = Compilation(made.fakes, made.mode)
                 self._unless_stopped(compilation.record(functools.partial(self._record, compilers)))
-            options = Delegating(
-                "error", memory_budget=Budget.parse(None), compilers=compilers, weights=self._weights()
-            )
-            guard = made.guard if arguments.is_symbolic else None
-            return self._unless_stopped(
-                compilation.compile(options, exact=leaves if arguments.is_exact else None, guard=guard)
-            )
+            budget = Budget.parse(None)
+            options = Delegating("error", memory_budget=budget, compilers=compilers, weights=self._weights())
+            return self._unless_stopped(made.compile(compilation, options))
 
     def _unless_stopped(self, result: T | Obstacle) -> T:
         """There is no graph to cut here, and the tracer's own errors say what to do instead."""
@@ -179,25 +172,16 @@ class _Call:
 
     def _recorded(self, function: Callable[..., Any]) -> Recorded:
         arguments, state = self._arguments, self._state
-        watched = _modes() + state.guards(self._read, self._leaves, len(arguments.leaves))
+        leaves = self._made.reals if self._read else arguments.leaves
+        watched = _modes() + state.guards(self._read, leaves, len(arguments.leaves))
         enters_autocast = state.reaches(torch.autocast, torch.cpu.amp.autocast, torch.cuda.amp.autocast)
         return Recorded(function, self._result, watched, enters_autocast)
-
-    def _add_fake(self, leaf: Any, symbolic_dims: set[int]) -> None:
-        if self._arguments.is_exact or self._arguments.is_symbolic:
-            add_fake(self._made, leaf, symbolic_dims, self._arguments.is_exact)
-        else:
-            self._made.add_fixed(leaf)
-
-    def _as_seen(self, leaf: Any, fake: Any) -> Any:
-        """The program gets a lazily conjugated or negated argument as a view of a plain one."""
-        return flip_signs(fake, leaf) if self._arguments.is_exact else fake
 
     def _record(self, compilers: Compilers | None, *fakes: Any) -> list[Any]:
         recorder = Recorder.current()
         assert recorder is not None
-        seen = [self._as_seen(leaf, fake) for leaf, fake in zip(self._leaves, fakes, strict=True)]
-        self._fakes = {id(leaf): fake for leaf, fake in zip(self._leaves, seen, strict=True)}
+        seen = [self._made.as_seen(at) for at in range(len(fakes))]
+        self._fakes = {id(leaf): fake for leaf, fake in zip(self._made.reals, seen, strict=True)}
         tracer = Tracer(recorder, functools.partial(self._capture, recorder), compilers is None)
         # Under a transform, a real tensor may reach the recorder inside a wrapper that no mode opens.
         recorder.capture = functools.partial(self._capture, recorder)  # type: ignore[method-assign]
@@ -225,17 +209,15 @@ class _Call:
         if id(real) not in self._fakes:
             with _compat.outside_transforms(), _compat.without_modes(), _compat.without_functions():
                 check_plain([real])
-                self._add_fake(real, set())
-                fake = self._made.fakes[-1]
-                recorder.recording.arguments.append(recorder.add_argument(fake))
-            self._leaves.append(real)
+                self._made.add(real, set())
+                recorder.recording.arguments.append(recorder.add_argument(self._made.fakes[-1]))
             with torch.enable_grad(), _compat.without_functions():
-                self._fakes[id(real)] = self._as_seen(real, fake)
+                self._fakes[id(real)] = self._made.as_seen(-1)
         return self._fakes[id(real)]
 
     def _weights(self) -> list[int]:
         """The positions of the owner's weights among the leaves."""
-        positions = {id(leaf): at for at, leaf in enumerate(self._leaves)}
+        positions = {id(leaf): at for at, leaf in enumerate(self._made.reals)}
         return list(dict.fromkeys(positions[id(weight)] for weight in self._owner.weights()))
 
 
