@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from firesteel import _core
+from firesteel.functorch import aot_function, nop
 
 # A check that fails on a GPU ends the device's context.
 pytestmark = pytest.mark.cpu
@@ -108,6 +109,31 @@ def test_generated_writes_between_failures(seed):
     for failing in [None, *range(failures)]:
         expected, got = (observe(function, seed, failures, failing) for function in (scope["f"], compiled))
         torch.testing.assert_close(got, expected, msg=lambda found: f"{source}\nfailing {failing}: {found}")  # noqa: B023
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("trains", [False, True])
+def test_writes_land_before_a_failure_in_a_users_compiler(trains, dynamic):
+    def step(x, count, mean, variance, first, second):
+        count.add_(1)
+        hidden = torch.batch_norm(torch.dropout(x, 0.5, True), None, None, mean, variance, True, 0.1, 1e-5, False)
+        picked = hidden[first]
+        count.mul_(3)
+        x.t().mul_(2)
+        picked = picked + hidden[second]
+        count.neg_()
+        return picked
+
+    def observe(function, first, second):
+        torch.manual_seed(0)
+        state = torch.randn(4, 3, requires_grad=trains) * 1, torch.zeros(()), torch.zeros(3), torch.ones(3)
+        with pytest.raises(IndexError):
+            function(*state, torch.tensor([first]), torch.tensor([second]))
+        return state, [tensor._version for tensor in state], torch.rand(1)
+
+    compiled = aot_function(step, nop, dynamic=dynamic)
+    for indices in (9, 0), (0, 9):
+        torch.testing.assert_close(observe(compiled, *indices), observe(step, *indices))
 
 
 def test_a_saved_tensor_that_a_failed_call_wrote_is_refused():

@@ -1,7 +1,7 @@
 """Has a user's partitioner and compilers make the forward and the backwards of a program.
 
-The other side is `crates/bindings/src/functorch/delegate.rs`. It calls the functions made here as library operators, and
-relies on each result having memory of its own and the layout of its type. Whatever the user's code returns is made so.
+The other side is `crates/bindings/src/functorch/delegate.rs`. It calls the functions made here as library operators,
+and relies on each result having memory of its own and the layout of its type. What the user's code returns is made so.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from firesteel._core import Unsupported
 from firesteel._record.scalars import Binding
 from firesteel._record.trace import Slot
 from firesteel.functorch import _fx
+from firesteel.functorch._commits import committing
 from firesteel.functorch._compilers import Boxed, CompilerFailed, Compilers, users_code
 from firesteel.functorch._export import Exporter, copy_in_order, export, is_dense
 from firesteel.functorch._graph import Formulas, Graph, Program, Symbol
@@ -88,7 +89,6 @@ def _forward(joint: Joint, compiled: Boxed, kept: list[int]) -> Callable[..., li
     orders = _orders(graph, [*graph.outputs[: program.seen], *(value for _, value in graph.overwrites)])
     tensors = written + program.seen
 
-    @_untraced
     def forward(*args: Any) -> list[Any]:
         results = compiled([args[at] for at in primals])
         _expect(results, max([count - 1, *kept]) + 1, "forward")
@@ -96,7 +96,7 @@ def _forward(joint: Joint, compiled: Boxed, kept: list[int]) -> Callable[..., li
         given = [*results[written:tensors], *results[:written]]
         return [*results[tensors:count], *_own(given, orders, [*args, *saved]), *saved]
 
-    return forward
+    return _untraced(committing(joint, forward))
 
 
 def _expect(results: Sequence[Any], count: int, role: str) -> None:

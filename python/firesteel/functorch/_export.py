@@ -41,6 +41,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "select": lambda flag, yes, no: _select(flag, yes, no),
     **{name: getattr(math, name) for name in ("trunc", "floor", "ceil")},
 }
+COMMIT = "firesteel.commit"
 _RESHAPES = ("aten.view.default", "aten._unsafe_view.default")
 # These read their first operand's storage, from its start.
 _BY_STORAGE = ("aten.as_strided.default", "aten.as_strided_scatter.default", "aten.view.dtype")
@@ -65,6 +66,8 @@ def export(mode: FakeTensorMode, decompositions: Any, body: Callable[[Exporter],
 class Exporter:
     def __init__(self) -> None:
         self.symbols: dict[int, Any] = {}
+        self.on_commit: Callable[..., None] | None = None
+        """What the graph calls at each commit. Without it, commits are left out."""
         self._numbers: dict[str, Any] = {}
         self._last: fx.Node | None = None
 
@@ -112,6 +115,10 @@ class Exporter:
         values = dict(zip(graph.inputs, inputs, strict=True))
         self.annotate(meta)
         for node in graph.nodes:
+            if node.op == COMMIT:
+                if self.on_commit:
+                    _compat.add_node("call_function", self.on_commit, self.convert(node.args, values), None)
+                continue
             with _compat.swap_decompositions(tables[node.line]) if node.line in tables else contextlib.nullcontext():
                 results = self._call(graph, node, values)
             for outcome, result in zip(node.results, results, strict=False):
@@ -142,7 +149,7 @@ class Exporter:
         self.bind_type(ty, result)
         if result.dtype is not ty.dtype:
             result = result.to(ty.dtype)
-        is_view = not node.op.startswith("firesteel.") and describe(_overload(node.op)).is_view
+        is_view = not node.op.startswith("firesteel.") and describe(overload_named(node.op)).is_view
         return result if is_view else laid_out(result, ty.order)
 
     def _call(self, graph: Graph, node: Node, values: dict[int, Tensor]) -> list[Any]:
@@ -175,7 +182,7 @@ class Exporter:
             return self._opaque(lambda *rest: call(*rest[:at], generator, *rest[at:]), args, types)
         if node.writes:
             return self._functional(node, args, types)
-        if "upsample_" in node.op and (op := _overload(node.op)) not in _compat.decompositions_in_force():
+        if "upsample_" in node.op and (op := overload_named(node.op)) not in _compat.decompositions_in_force():
             # `make_fx` would decompose it unasked, and might pick other pixels than eager does.
             _compat.add_node("call_function", op, args, result := self.dense(types[0]))
             return [result]
@@ -204,7 +211,7 @@ class Exporter:
 
     def _functional(self, node: Node, args: list[Any], types: list[Type]) -> list[Any]:
         """A call that works on private copies of the operands that it writes to."""
-        op = _overload(node.op)
+        op = overload_named(node.op)
         if node.op == "aten.native_batch_norm.default":
             return list(_WITH_STATISTICS(*args))
         if node.op == "aten.cudnn_batch_norm.default":
@@ -236,7 +243,7 @@ def _meta_of(node: Node) -> dict[str, Any]:
 
 
 @functools.cache
-def _overload(name: str) -> OpOverload:
+def overload_named(name: str) -> OpOverload:
     overload: OpOverload = operator.attrgetter(name)(torch.ops)
     return overload
 

@@ -35,7 +35,7 @@ class Joint:
         self, program: Program, examples: Sequence[Any], order: list[int], mode: FakeTensorMode, compilers: Compilers
     ) -> None:
         """`examples` has a fake for each argument. Their placeholders come in this `order`."""
-        self.program, self.mode, self.compilers = program, mode, compilers
+        self.program, self.mode, self.compilers, self._examples = program, mode, compilers, examples
         self.autocast = config.backward_pass_autocast
         self.primals = [at for at in order if program.arguments[at] is not None]
         """The position among the arguments of each placeholder of the forward."""
@@ -43,7 +43,7 @@ class Joint:
         """Of the forward's outputs: new contents of arguments, results, and numbers that depend on data."""
         self.parts: list[Part] = []
         self.symbols: dict[int, Any] = {}
-        self.graph = export(mode, compilers.decompositions, lambda exporter: self._run(exporter, examples))
+        self.graph = export(mode, compilers.decompositions, self._run)
 
         results = _fx.outputs(self.graph)
         for part in reversed(self.parts):
@@ -57,8 +57,9 @@ class Joint:
             if at not in borrowed and not _fx.is_number(node):
                 node.meta[_fx.FOREIGN] = True
 
-    def _run(self, exporter: Exporter, examples: Sequence[Any]) -> list[Any]:
-        program, forward = self.program, self.program.forward
+    def add_primals(self, exporter: Exporter) -> list[Tensor]:
+        """Adds their placeholders and binds their symbols. Returns the inputs of the forward."""
+        program, forward, examples = self.program, self.program.forward, self._examples
         for number, at in enumerate(self.primals, 1):
             exporter.placeholder(f"primals_{number}", examples[at])
         for at in sorted(self.primals, key=lambda at: isinstance(examples[at], Tensor)):
@@ -67,7 +68,10 @@ class Joint:
                 exporter.bind(program.offsets[at], examples[at].storage_offset())
             else:
                 exporter.bind(argument, examples[at])
-        inputs = [example for example in examples if isinstance(example, Tensor)]
+        return [example for example in examples if isinstance(example, Tensor)]
+
+    def _run(self, exporter: Exporter) -> list[Any]:
+        program, forward, inputs = self.program, self.program.forward, self.add_primals(exporter)
         values = exporter.run(forward, inputs, {_fx.PHASE: "is_forward"}, self.compilers.tables)
         outputs = [values[output] for output in forward.outputs]
         contents = [values[value] for _, value in forward.overwrites]
@@ -77,7 +81,7 @@ class Joint:
         results = [*contents, *results, *(exporter.symbols[symbol.id] for symbol in program.bound)]
         self.symbols = exporter.symbols
 
-        slots, needed, count = [*examples, *outputs], [], 0
+        slots, needed, count = [*self._examples, *outputs], [], 0
         gradients: list[Any] = [None] * len(self.primals) if program.nodes else []
         for at, needs in enumerate(program.nodes):
             saved = [slots[slot] for slot in needs.needed]

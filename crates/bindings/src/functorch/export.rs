@@ -26,8 +26,7 @@ impl<'py> Exporter<'py> {
     pub fn graph(&self, graph: &Graph) -> PyResult<Object<'py>> {
         let numbers = |values: &[Value]| values.iter().map(|value| value.index()).collect::<Vec<_>>();
         let types = each(graph.values.values(), |value| self.ty(&value.ty))?;
-        let operators = graph.nodes.values().filter(|node| firesteel_ir::Commit::of(&node.call).is_none());
-        let nodes = each(operators, |node| self.node(node))?;
+        let nodes = each(graph.nodes.values(), |node| self.node(node))?;
         let overwrites: Vec<_> = graph.overwrites.iter().map(|&(input, value)| (input, value.index())).collect();
         self.make("Graph", (numbers(&graph.inputs), types, nodes, numbers(&graph.outputs), overwrites))
     }
