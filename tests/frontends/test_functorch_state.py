@@ -72,6 +72,9 @@ PLAIN = {
         Kind = enum.Enum('Kind', 'A B'); o = Object(kind=Kind.A)
         f = lambda x: x.sin() if o.kind is Kind.A else x * o.kind.value
         change = lambda: setattr(o, 'kind', Kind.B)""",
+    "enum_value": """
+        Kind = enum.Enum('Kind', {'A': [1]}); f = lambda x: x * Kind.A.value[0]
+        change = lambda: Kind.A.value.insert(0, 3)""",
     "module_global": """
         m = types.ModuleType('m'); m.k = 1
         f = lambda x: x * m.k; change = lambda: setattr(m, 'k', m.k + 1)""",
@@ -116,6 +119,14 @@ OTHERS = {
     "slots": """
         class C: __slots__ = ('k',)
         o = C(); o.k = 1; f = lambda x: x * o.k; change = lambda: setattr(o, 'k', o.k + 1)""",
+    "template": "o = Object(k=1); f = lambda x: x * len('{0.k}'.format(o)); change = lambda: setattr(o, 'k', 100)",
+    "printed_namespace": "o = Object(k=1); f = lambda x: x * len(f'{o}'); change = lambda: setattr(o, 'k', 100)",
+    "equal_namespaces": """
+        o, p = Object(k=1), Object(k=1); f = lambda x: x * (o == p); change = lambda: setattr(o, 'k', 3)""",
+    "argument_is_held": "held = x; f = lambda y: y * 2 if y is held else y * 3",
+    "argument_becomes_held": """
+        held = x + 1; f = lambda y: y * 2 if y is held else y * 3; change = lambda: globals().update(x=held)""",
+    "argument_is_a_key": "rates = {x: 2}; f = lambda y: y * rates.get(y, 5)",
     "large_list": "ks = [1] * 999; f = lambda x: x * ks[-1]; change = lambda: ks.__setitem__(-1, 3)",
     "environment": "f = lambda x: x * int(os.environ.get('PROBE', 1)); change = lambda: patch.setenv('PROBE', '3')",
     "numpy_contents": "a = np.ones(3, 'f'); f = lambda x: x * torch.from_numpy(a); change = lambda: a.fill(a[0] + 1)",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import enum
 import functools
 import itertools
 from dataclasses import dataclass, field
@@ -13,6 +14,16 @@ _STORES = ("STORE_ATTR", "DELETE_ATTR")
 # These find attributes that no instruction names, or go on when one is missing.
 _OPAQUE = ("MATCH_CLASS", "LOAD_BUILD_CLASS", "CHECK_EXC_MATCH", "CHECK_EG_MATCH", "JUMP_IF_NOT_EXC_MATCH")
 _HARMLESS_DUNDERS = ("__init__", "__call__", "__name__")
+# Their templates name attributes.
+_FORMATTERS = ("format", "format_map")
+
+
+class Inspection(enum.Enum):
+    """A way to learn something of an object without naming an attribute."""
+
+    IDENTITY = enum.auto()
+    EQUALITY = enum.auto()
+    TEXT = enum.auto()
 
 
 @dataclass
@@ -22,6 +33,7 @@ class Reach:
     attributes: set[str] = field(default_factory=set)
     """The other attributes that it reads or writes, of any object."""
     stored: set[str] = field(default_factory=set)
+    inspections: set[Inspection] = field(default_factory=set)
     obstacle: str | None = None
     """Something by which it may reach more."""
 
@@ -31,7 +43,7 @@ def reach_of(code: CodeType) -> Reach:
     reach = Reach()
     _scan(code, set(code.co_freevars), reach)
     for name in itertools.chain(reach.attributes, *(path[1:] for path in reach.paths)):
-        if name.startswith("__") and name.endswith("__") and name not in _HARMLESS_DUNDERS:
+        if name in _FORMATTERS or (name.startswith("__") and name.endswith("__") and name not in _HARMLESS_DUNDERS):
             reach.obstacle = name
     return reach
 
@@ -56,7 +68,22 @@ def _scan(code: CodeType, free: set[str], reach: Reach) -> None:
             reach.obstacle = f"{operation} {name}"
         elif operation in _OPAQUE or (previous, operation) == ("PUSH_EXC_INFO", "POP_TOP"):
             reach.obstacle = operation
+        if inspection := _inspection(instruction, previous):
+            reach.inspections.add(inspection)
         previous = operation
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             _scan(inner, free.intersection(inner.co_freevars), reach)
+
+
+def _inspection(instruction: dis.Instruction, previous: str) -> Inspection | None:
+    operation, operand = instruction.opname, instruction.argval
+    if operation.startswith(("FORMAT_", "CONVERT_VALUE")) or (operation, operand) == ("LOAD_GLOBAL", "str"):
+        return Inspection.TEXT
+    if operation == "LOAD_CONST" and isinstance(operand, str) and ("%s" in operand or "%r" in operand):
+        return Inspection.TEXT
+    if previous == "LOAD_CONST":
+        return None
+    if operation in ("IS_OP", "CONTAINS_OP"):
+        return Inspection.IDENTITY
+    return Inspection.EQUALITY if operation == "COMPARE_OP" and operand in ("==", "!=") else None

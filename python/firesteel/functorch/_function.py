@@ -185,7 +185,12 @@ class _Call:
         tracer = Tracer(recorder, functools.partial(self._capture, recorder), compilers is None)
         # Under a transform, a real tensor may reach the recorder inside a wrapper that no mode opens.
         recorder.capture = functools.partial(self._capture, recorder)  # type: ignore[method-assign]
+        given, held = set(self._fakes), self._state.told_apart()
         tracer.lift(list(self._owner.weights()))
+        # No fake is a tensor that the function holds. Once those are leaves, each call checks that no argument is.
+        if not given.isdisjoint(map(id, held)):
+            raise NotPlain("it may ask whether an argument is a tensor that it holds")
+        tracer.lift(held)
         args, kwargs = self._arguments.rebuild(seen)
         results = Results(self._state.known, tracer.lift)
         try:

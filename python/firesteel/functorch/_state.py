@@ -12,6 +12,7 @@ import argparse
 import builtins
 import collections
 import contextlib
+import enum
 import types
 import typing
 from collections.abc import Collection, Iterable, Iterator
@@ -24,7 +25,7 @@ from firesteel import _compat
 from firesteel._compile.arguments import Description
 from firesteel._core import Unsupported
 from firesteel._objects import Snapshot, fixed_parts
-from firesteel.functorch._bytecode import reach_of
+from firesteel.functorch._bytecode import Inspection, reach_of
 from firesteel.functorch._pure import has_layers, is_pure, is_trusted
 from firesteel.functorch._trees import constant_pattern, is_atom
 
@@ -34,6 +35,7 @@ Guard = tuple[Description, Description]
 # Dynamo guards only the items that are read.
 _LARGEST = 512
 _MODULE_BOOKKEEPING = {*vars(nn.Module()), *_compat.WEIGHT_REFERENCES} - {"training"}
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _INERT_BASES = (object, type, tuple, int, str, types.SimpleNamespace, typing.Generic, *argparse.Namespace.__mro__)
 # Any object that is implemented in C acts through one of these.
 _NATIVE = (
@@ -63,6 +65,7 @@ class State:
         """The attributes that some code may read."""
         self.stored: set[str] = set()
         """Those that it may assign."""
+        self._inspections: set[Inspection] = set()
         self._pending = list(roots)
         self._guards: list[Guard] = []
         self._tensors: list[tuple[Description, Tensor]] = []
@@ -79,6 +82,7 @@ class State:
                 self._follow(owner, self.names)
         if unseen := self.names & _UNSEEN_METHODS:
             raise NotPlain(f"it may call {min(unseen)}")
+        self._check_namespaces()
         self.check_tensors(self.known.values(), self.names)
         for tensor in (value for value in self.known.values() if self.stored and isinstance(value, Tensor)):
             self._before.add(vars(tensor))
@@ -88,6 +92,11 @@ class State:
 
     def reaches(self, *values: Any) -> bool:
         return any(id(value) in self.known for value in values)
+
+    def told_apart(self) -> list[Tensor]:
+        """The tensors of which the code may ask whether they are one of its arguments."""
+        tensors = [value for value in self.known.values() if isinstance(value, Tensor)]
+        return tensors if Inspection.IDENTITY in self._inspections else []
 
     # The walk
 
@@ -130,6 +139,7 @@ class State:
             raise NotPlain(f"{function.__qualname__} has {reach.obstacle}")
         self.names |= reach.attributes
         self.stored |= reach.stored
+        self._inspections |= reach.inspections
         self._own(function)
         self._guards.append((("attribute", function, "__code__"), ("same", code)))
         for name in ("__defaults__", "__kwdefaults__"):
@@ -174,6 +184,8 @@ class State:
         if isinstance(container, (dict, set)):
             self._guards.append((place, ("keys", list(container))))
             self._fix(container)
+            if any(isinstance(key, Tensor) for key in container):
+                self._inspections.add(Inspection.IDENTITY)
         else:
             self._guards.append((place, ("length", len(container))))
         if not isinstance(container, set):
@@ -193,6 +205,8 @@ class State:
         self._guards.append((("attribute", value, "__dict__"), shape))
         if isinstance(value, nn.Module):
             self._enter_module(value)
+        elif isinstance(value, enum.Enum):
+            self._follow(value, {"_value_"})
 
     def _enter_module(self, module: nn.Module) -> None:
         fields = vars(module)
@@ -213,6 +227,13 @@ class State:
                 self._fix([node.target])
             elif node.op in ("get_attr", "call_method", "call_module"):
                 self.names.update(node.target.split("."))
+
+    def _check_namespaces(self) -> None:
+        """Their own methods, which are not read, print and compare all their attributes."""
+        count = sum(isinstance(value, _NAMESPACES) for value in self.known.values())
+        is_printed = count > 0 and Inspection.TEXT in self._inspections
+        if is_printed or (count > 1 and Inspection.EQUALITY in self._inspections):
+            raise NotPlain("it may print or compare a namespace")
 
     def _expect_no_hooks(self, place: Description, table: dict[int, Any]) -> None:
         if table:
