@@ -18,7 +18,7 @@ const LEAST_LIBRARY_WORK: i64 = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
-    /// Our float32 kernels, on channels-last images. The runtime must take every such call, or a library would get it.
+    /// Our float32 kernels, on channels-last images. The scheduler must select them, or a library would get it.
     Native,
     /// The library, with images and weight channels-last.
     LibraryChannelsLast,

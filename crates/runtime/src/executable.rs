@@ -113,11 +113,12 @@ impl<O> Executable<O> {
                 _ => None,
             });
         }
-        let item = |(step, callee)| match (step, callee) {
-            (&Step::Call(ref call), &Some(Callee::Library(Resolved::Item(_)))) => readable_element(call, &program),
+        let steps = program.steps.iter().zip(&callees);
+        let items = steps.map(|pair| match pair {
+            (Step::Call(call), Some(Callee::Library(Resolved::Item(_)))) => readable_element(call, &program),
             _ => None,
-        };
-        let items: Vec<Option<&View>> = program.steps.iter().zip(&callees).map(item).collect();
+        });
+        let items: Vec<Option<&View>> = items.collect();
         let usage = usage::analyze(&program, &items);
         let declare = |(buffer, ty): (Buffer, &TensorType)| Declared {
             dtype: ty.dtype,

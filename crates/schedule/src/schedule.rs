@@ -29,7 +29,7 @@ pub enum Work {
     /// The launch's own kernel number is not yet assigned.
     Launch(Kernel, Launch),
     /// A structured primitive that our own code runs, and its epilogue. The task defines the results of both.
-    Routine(Structured<View>, Option<(Kernel, Launch)>),
+    Routine(Box<Structured<View>>, Option<(Kernel, Launch)>),
     /// An operand in [`Call::writes`] is a buffer that the task defines.
     Call(Call<View>),
     /// Its contents are laid out as those of an overwrite are. Tasks that may fail stay on their side of it.
@@ -63,7 +63,8 @@ impl Work {
     /// Its library call, or the one that has the tensors of its routine.
     pub fn call(&self) -> Option<&Call<View>> {
         match self {
-            Self::Call(call) | Self::Routine(Structured { call, .. }, _) => Some(call),
+            Self::Call(call) => Some(call),
+            Self::Routine(structured, _) => Some(&structured.call),
             _ => None,
         }
     }
@@ -106,7 +107,8 @@ impl Task {
     pub fn may_fail(&self) -> bool {
         match &self.work {
             Work::Launch(_, launch) => !launch.failures.is_empty(),
-            Work::Call(call) | Work::Routine(Structured { call, .. }, _) => call.effect != Effect::Pure,
+            Work::Routine(structured, _) => structured.call.effect != Effect::Pure,
+            Work::Call(call) => call.effect != Effect::Pure,
             Work::Commit(_) | Work::Nothing => false,
         }
     }

@@ -110,7 +110,7 @@ impl Assembly<'_> {
             return Task { work: Work::Call(placed.call), defines };
         }
         defines.iter_mut().for_each(|(_, origin)| *origin = Origin::Fresh);
-        Task { work: Work::Routine(placed, None), defines }
+        Task { work: Work::Routine(Box::new(placed), None), defines }
     }
 
     fn call(&mut self, call: &Call<Value>) -> Task {

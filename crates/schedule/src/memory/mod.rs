@@ -200,7 +200,8 @@ impl Planner<'_> {
                 let (kernel, launch) = relocated(kernel, launch, memory);
                 self.launch(kernel, launch, Purpose::Task(index));
             }
-            Work::Routine(Structured { op, call }, epilogue) => {
+            Work::Routine(structured, epilogue) => {
+                let Structured { op, call } = &**structured;
                 let moved = |view: &View| self.view_in(memory(view.buffer), view);
                 let results = call.results.iter().map(|result| result.map(moved)).collect();
                 let structured = Structured { op: op.clone(), call: Call { results, ..call.with_operands(moved) } };
