@@ -127,6 +127,8 @@ OTHERS = {
     "argument_becomes_held": """
         held = x + 1; f = lambda y: y * 2 if y is held else y * 3; change = lambda: globals().update(x=held)""",
     "argument_is_a_key": "rates = {x: 2}; f = lambda y: y * rates.get(y, 5)",
+    "argument_in_a_set": "held = x; f = lambda y: y * len({y, held})",
+    "list_of_tensors": "k = torch.ones(()); f = lambda x: x * torch.tensor([k, x[0], 1]); change = lambda: k.add_(1)",
     "large_list": "ks = [1] * 999; f = lambda x: x * ks[-1]; change = lambda: ks.__setitem__(-1, 3)",
     "environment": "f = lambda x: x * int(os.environ.get('PROBE', 1)); change = lambda: patch.setenv('PROBE', '3')",
     "numpy_contents": "a = np.ones(3, 'f'); f = lambda x: x * torch.from_numpy(a); change = lambda: a.fill(a[0] + 1)",

@@ -50,7 +50,7 @@ def committing(joint: Joint, forward: Forward) -> Forward:
             return forward(*args)
         except Exception:
             commits: list[Commit] = []
-            again = module()
+            again = module().forward
             # The first error is the one to report.
             with keeping_random_state(generators), contextlib.suppress(Exception):
                 for generator, state in zip(generators, states, strict=True):

@@ -53,6 +53,8 @@ _REFUSED_OF_USERS = {
     *("grad_fn", "retains_grad", "output_nr", "is_inference", "is_pinned", "is_shared", "is_set_to", "_is_view"),
     *("_base", "_version", "untyped_storage", "storage", "const_data_ptr"),
 }
+# These read the memory of each tensor in a list.
+_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _RECURRENT = {getattr(torch, cell): cell for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor")
 
@@ -173,6 +175,8 @@ class Tracer(TorchFunctionMode):
             raise self.refuse(f"the higher-order operator {func}")
         self.reads_standing |= name == "storage_offset" and _is_users(caller)
         args, kwargs = self.lift(tuple(args)), self.lift(kwargs)
+        if name in _FROM_DATA and any(tensors_in(arg) for arg in args if isinstance(arg, (list, tuple))):
+            raise self.refuse("a tensor that is made from a list of tensors")
         if name == "requires_grad_" and self._is_argument(args[0]):
             if args[0].requires_grad != [*args[1:], *kwargs.values(), True][0]:
                 raise self.refuse("a change of an argument's requires_grad")
