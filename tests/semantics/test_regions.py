@@ -137,6 +137,13 @@ def recorded_derivatives(x, w):
     return scan(lambda h, row: (torch.linalg.matrix_exp(h @ w / 9) + row, h.cumprod(0)), w * 1, x[:, 0])
 
 
+def buffer_that_changes_afterwards(x, w):
+    shift = x.detach()[0] * 1
+    results = scan(lambda h, row: (h @ w + (row + shift).sin(), h * 2), x[0] * 1, x)
+    shift.add_(1)
+    return *results, shift
+
+
 def in_a_checkpoint(x, w):
     return checkpoint(recurrence, x, w, use_reentrant=False)
 
@@ -154,6 +161,7 @@ PROGRAMS = [
     draws,
     constants_and_stopped_gradients,
     recorded_derivatives,
+    buffer_that_changes_afterwards,
     in_a_checkpoint,
 ]
 

@@ -52,13 +52,14 @@ fn extend(
             }
             Flow::Invoke(invoked[&body].clone())
         }
-        Flow::Loop(body, looping) => {
-            Flow::Loop(Region::new(with_residuals(body.get()?, Lent::From(looping.carried), target)?), looping)
-        }
+        Flow::Loop(body, looping) => Flow::Loop(
+            Region::new(with_residuals(body.get()?, Lent::InLoop { carried: looping.carried }, target)?),
+            looping,
+        ),
         Flow::If { predicate, then, otherwise } => {
             let own = then.body().output_count();
-            let mut then = with_residuals(then.get()?, Lent::From(0), target)?;
-            let mut otherwise = with_residuals(otherwise.get()?, Lent::From(0), target)?;
+            let mut then = with_residuals(then.get()?, Lent::All, target)?;
+            let mut otherwise = with_residuals(otherwise.get()?, Lent::All, target)?;
             let (first, second) = (then.outputs[own..].to_vec(), otherwise.outputs.split_off(own));
             first.iter().for_each(|&residual| give_blank(&mut otherwise, &then, residual));
             second.iter().for_each(|&residual| give_blank(&mut then, &otherwise, residual));
@@ -80,20 +81,25 @@ fn give_blank(branch: &mut Graph, other: &Graph, residual: Value) {
 /// The inputs of a body that its backward may read from the operands themselves.
 #[derive(Clone, Copy)]
 enum Lent {
-    /// Those from this position on. Eager holds on to them all.
-    From(usize),
-    /// Eager knows of no region here, and the program may overwrite any other.
+    /// Eager's `cond` saves every operand.
+    All,
+    /// Those that the body's operators save. The program may overwrite any other.
     SavedByEager,
+    /// Those, and the ones that get gradients, or a cast of a weight would be saved in every turn. None that is carried.
+    InLoop { carried: usize },
 }
 
 fn with_residuals(body: &Graph, lent: Lent, target: &Target) -> Result<Graph, CompileError> {
     let mut body = body.clone();
     add_residuals(&mut body, target)?;
     let joint = widest_joint(&body)?;
-    let mut held: FxHashSet<Value> = match lent {
-        Lent::From(first) => body.inputs[first..].iter().copied().collect(),
-        Lent::SavedByEager => joint.needed.iter().filter_map(|&value| viewed_input(&body, value)).collect(),
+    let saved: FxHashSet<Value> = joint.needed.iter().filter_map(|&value| viewed_input(&body, value)).collect();
+    let is_lent = |&(at, input): &(usize, &Value)| match lent {
+        Lent::All => true,
+        Lent::SavedByEager => saved.contains(input),
+        Lent::InLoop { carried } => at >= carried && (saved.contains(input) || body.values[*input].requires_grad),
     };
+    let mut held: FxHashSet<Value> = body.inputs.iter().enumerate().filter(is_lent).map(|(_, &input)| input).collect();
     let cost = |node| joint.backward.binary_search(&node).is_ok().then(|| firesteel_ops::cost(&joint.graph, node));
     let in_memory = read_by_libraries(&joint.graph, cost);
     let demand = Demand {
