@@ -20,6 +20,8 @@ from .observe import Backward, Detail, Observation, Region, jittered, observe, s
 
 _NAME = re.compile(r"\b[pvx]\d+\b")
 _PICKS_A_ZERO = re.compile(r"amax|amin|max\(\)|maximum|minimum")
+# The gradient of a product goes by whether a factor is zero, and that of control flow by the path taken.
+_LAYS_OUT_BY_DATA = re.compile(r"\.prod\(|lambda")
 _NUMBER = re.compile(r"\b[ijr]\b")
 # Dynamo breaks the graph at some of these.
 _CHANGES_METADATA = re.compile(r"\.(t|transpose|\w*squeeze|as_strided|resize|set|detach|requires_grad)_\(")
@@ -106,7 +108,7 @@ class Program:
     def details(self) -> Detail:
         """Which of two tied zeros is the extreme depends on eager's vector width. See the docs for the strides."""
         signs = Detail.NONE if _PICKS_A_ZERO.search(self.source()) else Detail.ZERO_SIGNS
-        is_plain = all(line.target and "lambda" not in line.text for line in self.body)
+        is_plain = all(line.target and not _LAYS_OUT_BY_DATA.search(line.text) for line in self.body)
         return signs | (Detail.GRADIENT_STRIDES if is_plain else Detail.NONE)
 
     def source(self) -> str:

@@ -46,6 +46,15 @@ fn each_file_gives_its_expected_output_which_parses_again() {
 }
 
 #[test]
+fn a_loop_over_a_tensor_without_rows_is_refused() {
+    let body = "region0 = graph {; v0: f32[] = input; return v0; }";
+    let text =
+        format!("v0: f32[] = input; {body}; v1: f32[9] = firesteel.scan [v0], 0, region0, 0, 1, 9, false; return v1");
+    let (status, printed) = run("-p lower", text.as_bytes());
+    assert!(status == 1 && printed.contains("firesteel.scan cannot take v0"), "{printed}");
+}
+
+#[test]
 fn a_file_from_windows_gives_the_same() {
     for (_, text) in files() {
         let (windows, arguments) =

@@ -91,6 +91,9 @@ def choose_regions(module: GraphModule, options: Options) -> None:
     nodes = [node for node in module.graph.nodes if higher_order_name(node)]
     if not nodes or options.delegate or is_sharded(Block.of(module)):
         return
+    if options.cuda_graphs and any(tensor.is_cuda for tensor in _examples(list(module.graph.nodes))):
+        # A program that reads a predicate cannot be replayed, and the pieces around a cut can.
+        return
     calls = collections.Counter(body for node in nodes for body in bodies(node))
     for body in calls:
         choose_regions(body, options)
