@@ -74,6 +74,41 @@ def test_convolutions_that_the_library_gets_wrong_channels_last(changes):
     assert verdict.kind is Kind.OK, verdict.detail
 
 
+def strided(sizes, strides, dtype):
+    numbers = torch.randint(-3, 4, (512,), dtype=dtype)
+    return numbers.as_strided(sizes, strides).requires_grad_()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("function", "x", "weight"),
+    [
+        (F.conv_transpose1d, ((1, 1, 9), (18, 1, 2)), ((1, 3, 5), (3, 1, 3))),
+        (F.conv_transpose1d, ((2, 1, 9), (9, 1, 1)), ((1, 3, 7), (21, 7, 1))),
+        (lambda x, w: F.conv1d(x, w, padding=2), ((4, 32, 1), (32, 1, 32)), ((3, 32, 3), (96, 3, 1))),
+        (F.conv2d, ((2, 8, 3, 3), (72, 9, 3, 1)), ((2, 8, 3, 3), (72, 1, 24, 8))),
+        (lambda x, w: F.conv2d(x, w, groups=2), ((2, 8, 3, 3), (72, 9, 3, 1)), ((2, 4, 3, 3), (36, 1, 12, 4))),
+        (lambda x, w: F.conv2d(x, w, groups=3), ((2, 3, 5, 5), (75, 25, 5, 1)), ((3, 1, 1, 1), (3, 1, 2, 1))),
+    ],
+    ids=["signal with gaps", "one channel", "one sample", "one pixel", "one pixel, grouped", "told by its gaps"],
+)
+def test_a_convolution_whose_layout_hangs_on_a_size_of_one(function, x, weight, dtype):
+    operands, runs = [strided(*x, dtype), strided(*weight, dtype)], []
+    for g in specialize(function), function:
+        output = g(*operands)
+        runs.append([output, *torch.autograd.grad(output, operands, torch.ones_like(output))])
+    for ours, eagers in zip(*runs, strict=True):
+        torch.testing.assert_close(ours.squeeze(), eagers.squeeze(), check_stride=True)
+
+
+@pytest.mark.cpu
+def test_a_second_derivative_convolves_in_the_layout_of_the_first():
+    # With this seed the input is expanded, which hides that it lies channels-last.
+    _, verdict = convolutions.judge(convolutions.generate(8376, Route.WIDENED))
+    assert verdict.kind is Kind.OK, verdict.detail
+
+
 @pytest.mark.cpu
 def test_our_kernels_take_a_convolution_or_the_library_gets_eagers_layout(isa):
     for seed in range(6):

@@ -5,7 +5,7 @@
 
 use firesteel_ir::prim::{Builder, Value};
 use firesteel_ir::{Call, DType, Device, OpId, Outcome, TensorType, aten};
-use firesteel_ops::rules::{Slots, image, is_channels_last};
+use firesteel_ops::rules::{Convolved, Slots};
 use firesteel_target::Target;
 
 use crate::convolution::Convolution;
@@ -28,7 +28,7 @@ pub(crate) fn widened(
     let is_attention = ATTENTION.contains(&call.op);
     let first = results.iter().find_map(Outcome::tensor).filter(|ty| matches!(ty.dtype, DType::BF16 | DType::F16))?;
     let convolution = Convolution::of(call, results, |&operand| builder.ty(operand));
-    let is_convolution = convolution.is_some();
+    let weight_at = convolution.as_ref().map(|convolution| convolution.weight_at);
     let is_quicker = match convolution {
         Some(convolution) => convolution.is_widened(target),
         None => target.cpu.is_slow(first.dtype) || (!target.cpu.library_is_tuned && is_attention),
@@ -46,15 +46,19 @@ pub(crate) fn widened(
         first.dtype == DType::BF16 && first.sizes[side].hint() <= MOST_STREAMED_ROWS && right.strides[side] == 1
     };
     let is_product = is_attention || (PRODUCTS.contains(&call.op) && !is_streamed());
-    (is_plain && (is_convolution || (is_product && is_thick))).then_some(())?;
+    (is_plain && (weight_at.is_some() || (is_product && is_thick))).then_some(())?;
 
+    let mut layouts: Vec<_> = operands.iter().map(|&&operand| builder.ty(operand).densified()).collect();
+    for (at, role) in weight_at.into_iter().flat_map(|at| [(at - 1, Convolved::Input), (at, Convolved::Weight)]) {
+        let ty = builder.ty(*operands[at]);
+        layouts[at] = role.densified(ty);
+        // Where only its gaps say that an operand is channels-last, a copy would give the library another layout.
+        (role.asks_for_channels_last(&layouts[at]) == role.asks_for_channels_last(ty)).then_some(())?;
+    }
+    let mut layouts = layouts.iter();
     let wide = call.with_operands(|&operand| {
-        let ty = builder.ty(operand);
-        // Closing the gaps of an image must not change the memory format that the library reads from its strides.
-        let is_image = is_convolution && ty.rank() > 3 && !ty.is_dense();
-        let strides = if is_image { image(ty, is_channels_last(ty)) } else { ty.densified() }.strides;
         let wide = builder.cast(operand, DType::F32);
-        builder.with_strides(wide, &strides)
+        builder.with_strides(wide, &layouts.next().expect("one for each operand").strides)
     });
     let types: Vec<_> = results.iter().map(|result| result.map(|ty| ty.with_dtype(DType::F32))).collect();
     let sums = builder.call(wide, &types);

@@ -68,7 +68,7 @@ def _unique_slices(operator: Operator, values: list[Any]) -> Any:
 
 def _corrected(operator: Operator, values: list[Any], result: Any) -> Any:
     """`result`, with the real kernel's layouts."""
-    if not (_may_differ(operator) or _convolves_to_one_pixel(operator, result)):
+    if not (_may_differ(operator) or _forgets_channels_last(operator, values, result)):
         return result
     is_unusual = operator.name in _TRANSFORMS or not all(map(_is_plain, tensors_in(values)))
     if not (is_unusual and _is_known([values, result])):
@@ -92,9 +92,12 @@ def _may_differ(operator: Operator) -> bool:
     return is_fresh and is_aten and not draws_from_default and not _TRUSTED.search(operator.name)
 
 
-def _convolves_to_one_pixel(operator: Operator, result: Any) -> bool:
-    """There oneDNN gives strides that no longer suggest channels-last to the next convolution."""
-    return operator.name == "aten.convolution.default" and result.is_cpu and set(stand_in(result).sizes[2:]) == {1}
+def _forgets_channels_last(operator: Operator, values: list[Any], result: Any) -> bool:
+    """Whether a convolution may drop that layout: in a result of one pixel, or as it packs filters of one element."""
+    if operator.name != "aten.convolution.default" or not result.is_cpu:
+        return False
+    weight = stand_in(values[1])
+    return set(stand_in(result).sizes[2:]) == {1} or (set(weight.sizes[1:]) == {1} and weight.strides[0] > 1)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

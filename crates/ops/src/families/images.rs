@@ -1,5 +1,7 @@
 //! The two layouts of an image, and which of them eager takes a tensor to have.
 
+use firesteel_ir::Device;
+
 use super::creation::channels_last_strides;
 use super::prelude::*;
 
@@ -18,4 +20,36 @@ pub fn is_channels_last(ty: &TensorType) -> bool {
 pub fn image(ty: &TensorType, channels_last: bool) -> TensorType {
     let fresh = TensorType::contiguous(ty.dtype, ty.device, ty.sizes.clone());
     if channels_last { TensorType { strides: channels_last_strides(&ty.sizes), ..fresh } } else { fresh }
+}
+
+/// An operand of a convolution whose strides choose the library's kernel and the layout of its results.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Convolved {
+    Input,
+    Weight,
+}
+
+impl Convolved {
+    /// Whether this operand makes eager convolve channels-last. Either of the two is enough.
+    pub fn asks_for_channels_last(self, ty: &TensorType) -> bool {
+        if ty.rank() != 3 {
+            return is_channels_last(ty);
+        }
+        // Eager copies an input signal unless it is contiguous, and then only a size of 1 lets it pass for both.
+        ty.device == Device::Cpu && (self == Self::Weight || ty.is_contiguous()) && is_channels_last(&as_one_row(ty))
+    }
+
+    /// The operand without gaps, asking for the same layout if any dense tensor can.
+    pub fn densified(self, ty: &TensorType) -> TensorType {
+        // A slow kernel refuses a dense weight that lies channels-last but does not say so, beside an input that does.
+        if self == Self::Input && ty.is_dense() { ty.clone() } else { image(ty, self.asks_for_channels_last(ty)) }
+    }
+}
+
+/// A signal as the image of one row that eager convolves.
+fn as_one_row(ty: &TensorType) -> TensorType {
+    let mut row = ty.clone();
+    row.sizes.insert(2, Size::ONE);
+    row.strides.insert(2, &ty.sizes[2] * &ty.strides[2]);
+    row
 }

@@ -5,7 +5,7 @@
 
 use firesteel_ir::{Device, cpu_linalg, dense_strides};
 
-use super::images::{image, is_channels_last};
+use super::images::{Convolved, image, is_channels_last};
 use super::prelude::*;
 use crate::structure;
 
@@ -81,12 +81,11 @@ fn matrix_products(t: &mut Table) {
     t.op(aten::_int_mm).workload(Workload::Matmul);
 }
 
-/// A signal as the image of one row that eager convolves.
-fn as_one_row(ty: &TensorType) -> TensorType {
-    let mut row = ty.clone();
-    row.sizes.insert(2, Size::ONE);
-    row.strides.insert(2, &ty.sizes[2] * &ty.strides[2]);
-    row
+/// Some of the library's kernels know only one layout, and the result of a forward tells whether it chose those.
+fn rules_out_channels_last(result: &TensorType) -> bool {
+    // The strides of one pixel may have forgotten the layout, and on the CPU the 2-D kernels know both.
+    let is_silent = result.device == Device::Cpu && result.sizes[2..] == [Size::ONE, Size::ONE];
+    result.rank() > 3 && !is_silent && !is_channels_last(result) && is_channels_last(&image(result, true))
 }
 
 fn convolution(t: &mut Table) {
@@ -105,8 +104,7 @@ fn convolution(t: &mut Table) {
                 let args = [args![d.arg(0), d.arg(1), bias_sizes], d.rest(3), args![mask]].concat();
                 gradients = g.call_all(aten::convolution_backward, args);
             }
-            // Some of the library's kernels know only one layout, and the recorded forward tells whether it chose those.
-            if d.result(0)?.inspect(|ty| ty.rank() > 3 && !is_channels_last(ty) && is_channels_last(&image(ty, true))) {
+            if d.result(0)?.inspect(rules_out_channels_last) {
                 gradients.iter().flatten().for_each(|gradient| gradient.declare(image(&gradient.ty(), false)));
             }
             if sums {
@@ -121,10 +119,8 @@ fn convolution(t: &mut Table) {
         .grads_from_all(&[0, 1, 2], super::second_order::convolution)
         .typed_all(|a| {
             let (g, x, weight, mask) = (a.tensor(0)?, a.tensor(1)?, a.tensor(2)?, a.flags(10)?);
-            let channels_last = match weight.rank() {
-                3 => weight.device == Device::Cpu && is_channels_last(&as_one_row(weight)),
-                _ => is_channels_last(x) || is_channels_last(weight),
-            };
+            let channels_last =
+                Convolved::Input.asks_for_channels_last(x) || Convolved::Weight.asks_for_channels_last(weight);
             let bias = TensorType::contiguous(g.dtype, g.device, vec![g.sizes.get(1)?.clone()]);
             Some(
                 mask.into_iter()

@@ -3,6 +3,7 @@
 //! Under `create_graph`, eager spells the backward of group and RMS normalization out in other operators. Their
 //! statistics count as operands of their own, as they do there.
 
+use super::images::Convolved;
 use super::prelude::*;
 
 /// The operands of a backward operator, shaped to broadcast. `x` was standardized over `dims`.
@@ -86,8 +87,10 @@ pub(super) fn batch_norm<'a>(d: &Backward<'a>) -> Option<Slots<Var<'a>>> {
 pub(super) fn convolution<'a>(d: &Backward<'a>) -> Option<Slots<Var<'a>>> {
     let (g, x, weight, options) = (d.tensor(0)?, d.tensor(1)?, d.tensor(2)?, d.rest(4).get(..6)?.to_vec());
     // The library then takes the route that the first derivative took.
-    let like = |tangent: Var<'a>, operand: Var<'a>| tangent.apply_as(aten::clone, operand.ty().densified());
-    let (of_input, of_weight) = (d.tangent(0).map(|it| like(it, x)), d.tangent(1).map(|it| like(it, weight)));
+    let like = |at: usize, role: Convolved, operand: Var<'a>| {
+        d.tangent(at).map(|tangent| tangent.apply_as(aten::clone, role.densified(&operand.ty())))
+    };
+    let (of_input, of_weight) = (like(0, Convolved::Input, x), like(1, Convolved::Weight, weight));
     let mut by_g = None;
     if d.wants(0) {
         let pairs = [of_input.zip(Some(weight)), Some(x).zip(of_weight)];
