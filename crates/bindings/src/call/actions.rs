@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use cranelift_entity::EntityRef;
 use firesteel_autograd::{Action, Attachment, CallPlan, Slot};
-use firesteel_ir::{Arg, Bindings, BrokenIr, Size, TensorType};
+use firesteel_ir::{Arg, Bindings, BrokenIr};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::PyTuple;
 use smallvec::SmallVec;
 
 use super::node::{self, Backwards};
-use super::torch::Torch;
-use crate::convert::{Raise, device_to_py, dtype_to_py, host_object_to_py, scalar_to_py};
+use super::stand_in::StandIn;
+use crate::convert::{Raise, host_object_to_py, scalar_to_py};
 use crate::host::{Operator, TensorRef, ambient};
 
 /// A [`CallPlan`] with its Python objects looked up.
@@ -122,25 +122,4 @@ fn rebind(argument: &Bound<'_, PyAny>, to: &Bound<'_, PyAny>) -> PyResult<()> {
     }
     // Its history has to learn of the new shape. The plan has already moved its version.
     py.import("firesteel._compat")?.call_method1("restride", (argument, to)).map(drop)
-}
-
-/// Makes tensors of one type whose elements all share one place, which nothing reads.
-pub struct StandIn {
-    sizes: Vec<Size>,
-    options: Py<PyDict>,
-}
-
-impl StandIn {
-    pub fn new(py: Python<'_>, ty: TensorType) -> PyResult<Self> {
-        let options = PyDict::new(py);
-        options.set_item("dtype", dtype_to_py(py, ty.dtype)?)?;
-        options.set_item("device", device_to_py(py, ty.device)?)?;
-        Ok(Self { sizes: ty.sizes, options: options.unbind() })
-    }
-
-    pub fn make<'py>(&self, py: Python<'py>, bindings: &Bindings) -> PyResult<Bound<'py, PyAny>> {
-        let sizes = self.sizes.iter().map(|size| size.evaluate(bindings)).collect::<Result<Vec<_>, _>>();
-        let shape = (sizes.map_err(Raise::raise)?, vec![0i64; self.sizes.len()]);
-        Torch::get(py)?.empty_strided.bind(py).call(shape, Some(self.options.bind(py)))
-    }
 }

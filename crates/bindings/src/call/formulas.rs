@@ -11,12 +11,12 @@ use firesteel_ir::{Bindings, Scalar};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::actions::StandIn;
 use super::interpret::{Interpreter, Script};
 use super::link;
-use super::node::{State, Tensor};
+use super::node::State;
 use super::saved::channels_last;
-use super::torch::Torch;
+use super::stand_in::StandIn;
+use super::torch::{Tensor, Torch};
 use super::twin::Twin;
 use crate::convert::{Raise, scalar_to_py};
 use crate::host::{Runner, ambient};

@@ -6,8 +6,7 @@
 use firesteel_autograd::{Backward, Kind};
 use pyo3::prelude::*;
 
-use super::node::Tensor;
-use super::torch::Torch;
+use super::torch::{Tensor, Torch};
 use crate::host::TensorRef;
 
 /// Says which of the `saved` tensors the hooks get, if not all, and gives those the layout that they have in eager.

@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use self::control::Nested;
-use super::node::Tensor;
+use super::torch::Tensor;
 use crate::convert::{Raise, catch_panic, dtype_from_py, dtype_to_py, element_from_py};
 use crate::host::Operator;
 

@@ -1,17 +1,14 @@
 //! Sets the driver up for this process, links the programs that it gives, and counts them.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
-use firesteel_autograd::Footprint;
-use firesteel_driver::{Code, Driver, Error, lock};
+use firesteel_driver::{Driver, Error, lock};
 use firesteel_ir::OpId;
 use firesteel_ir::program::{Program, Step};
 use firesteel_ir::structured::{Operation, Structured};
 use pyo3::prelude::*;
 
-use super::actions::Plan;
-use super::node::Backwards;
 use crate::convert::{InternalError, Raise};
 use crate::host::{self, Runner};
 use crate::watch::Observer;
@@ -38,27 +35,6 @@ impl Raise for Error {
                 error.downcast().map_or_else(|it| InternalError::new_err(it.to_string()), |it| *it)
             }
         }
-    }
-}
-
-/// A forward, and the plan that follows it.
-pub struct Linked {
-    pub forward: Runner,
-    pub plan: Plan,
-    footprint: Footprint,
-}
-
-impl Linked {
-    pub fn new(py: Python<'_>, driver: &Driver<'_>, code: Code, replay: bool) -> PyResult<Self> {
-        let forward = link(py, driver, code.forward, replay)?;
-        let backwards: Vec<_> = code.backwards.into_iter().map(|it| Arc::new(Backwards::new(it, replay))).collect();
-        Ok(Self { forward, plan: Plan::load(py, code.plan, &backwards)?, footprint: code.footprint })
-    }
-}
-
-impl AsRef<Footprint> for Linked {
-    fn as_ref(&self) -> &Footprint {
-        &self.footprint
     }
 }
 

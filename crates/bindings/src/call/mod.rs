@@ -10,9 +10,11 @@ mod formulas;
 mod hooks;
 pub mod interpret;
 mod link;
+mod linked;
 mod node;
 mod pass;
 mod saved;
+mod stand_in;
 pub mod torch;
 mod twin;
 
@@ -29,8 +31,8 @@ use pyo3::{PyTraverseError, PyVisit};
 use smallvec::SmallVec;
 
 use self::arguments::{Exact, Real};
-use self::link::Linked;
 pub use self::link::front_end;
+use self::linked::Linked;
 use self::torch::Torch;
 use crate::convert::{Raise, Unsupported, catch_panic, host_object_from_py, host_object_to_py};
 use crate::record::RecordedTrace;
@@ -74,6 +76,9 @@ fn compile(py: Python<'_>, trace: &RecordedTrace, request: Option<Bound<'_, PyDi
     catch_panic(|| Compiled::new(py, trace, request))
 }
 
+/// Whether each set of values of the symbols is accepted.
+type Answers = Cache<SmallVec<[i64; 4]>, bool, 4096>;
+
 /// A linked module. It takes the caller's arguments and returns a tuple of the trace's outputs.
 #[pyclass(frozen, weakref, module = "firesteel._core")]
 pub struct Compiled {
@@ -83,7 +88,7 @@ pub struct Compiled {
     guards: Guards,
     assumed: Option<(Py<PyAny>, Py<PyAny>)>,
     /// With its answers, so that sizes which come again take no Python.
-    accepts: Option<(Py<PyAny>, Cache<SmallVec<[i64; 4]>, bool, 4096>)>,
+    accepts: Option<(Py<PyAny>, Answers)>,
     linked: Arc<Linked>,
     /// Chooses another program for each call's sizes, if there is a budget in bytes.
     budgeted: Option<Budgeted<Linked>>,

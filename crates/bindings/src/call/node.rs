@@ -16,14 +16,12 @@ use pyo3::types::PyTuple;
 
 use super::formulas::{self, Formulas, Mode};
 use super::saved::{self, Expanded, Store, Watch};
-use super::torch::Torch;
+use super::torch::{Tensor, Torch};
 use super::twin::{self, Returned, Twin};
 use super::{hooks, link, pass};
 use crate::convert::{Raise, catch_panic};
 use crate::host::ambient::engine;
 use crate::host::{Runner, TensorRef, ambient};
-
-pub type Tensor<'py> = Bound<'py, PyAny>;
 
 /// What has been compiled for one autograd node of a program, shared by all its calls.
 pub struct Backwards {

@@ -14,9 +14,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::actions::StandIn;
-use super::node::Tensor;
-use super::torch::Torch;
+use super::stand_in::StandIn;
+use super::torch::{Tensor, Torch};
 use crate::host::{TensorRef, ambient};
 
 pub struct Store {

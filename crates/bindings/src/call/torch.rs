@@ -8,6 +8,8 @@ use pyo3::types::PyString;
 use crate::host::ambient::engine;
 use crate::host::{TensorRef, ambient};
 
+pub type Tensor<'py> = Bound<'py, PyAny>;
+
 pub struct Torch {
     tensor_type: Py<PyAny>,
     parameter_type: Py<PyAny>,

@@ -13,8 +13,8 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyCFunction, PyDict, PyTuple};
 
-use super::node::{State, Tensor};
-use super::torch::Torch;
+use super::node::State;
+use super::torch::{Tensor, Torch};
 
 pub fn relay(py: Python<'_>) -> PyResult<Tensor<'_>> {
     static TEMPLATE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
