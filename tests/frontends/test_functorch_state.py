@@ -38,6 +38,17 @@ NAMES = {
 }
 
 PLAIN = {
+    "shadowed_builtin": "f = lambda x: x * max(1, 2); change = lambda: globals().update(max=min)",
+    "exchanged_attribute": """
+        class M(nn.Module):
+            k = 2
+        m = M(); m.spare = 0; f = lambda x: x * m.k
+        change = lambda: (vars(m).pop('spare', None), setattr(m, 'k', 3))""",
+    "exchanged_class_attribute": """
+        class Base: k = 2
+        class C(Base): spare = 0
+        c = C(); f = lambda x: x * c.k
+        change = lambda: (hasattr(C, 'spare') and delattr(C, 'spare'), setattr(C, 'k', 3))""",
     "global": "k = 2; f = lambda x: x * k; change = lambda: globals().update(k=k + 1)",
     "attribute": "o = Object(k=2); f = lambda x: x * math.pi / np.sqrt(o.k); change = lambda: setattr(o, 'k', 3)",
     "list": "ks = [1]; f = lambda x: x * sum(ks); change = lambda: ks.append(2)",
@@ -222,6 +233,7 @@ OTHERS = {
     "cached": """
         g = functools.cache(lambda: torch.rand(3)); f = lambda x: x * torch.compiler.disable(lambda: g())()
         change = g.cache_clear""",
+    "held_key": "w = x; f = lambda x: x * {w: 2}.get(x, 3)",
     "stream": "s = torch.Stream('cpu'); f = lambda x: (s.synchronize(), x + 1)[1]",
 }
 MISSED_BY_AN_OLD_DYNAMO = {"except", "environment", "getenv", "python_generator", "local_import", "class_count"}

@@ -16,7 +16,8 @@ _OPAQUE = ("MATCH_CLASS", "LOAD_BUILD_CLASS", "CHECK_EXC_MATCH", "CHECK_EG_MATCH
 _HARMLESS_DUNDERS = ("__init__", "__call__", "__name__")
 # Their templates name attributes.
 _FORMATTERS = ("format", "format_map")
-_BY_IDENTITY = ("set", "frozenset", "is_", "is_not")
+_BY_IDENTITY = ("set", "frozenset", "dict", "is_", "is_not", "index", "count", "remove")
+_HASHING = ("BUILD_SET", "BUILD_MAP", "MAP_ADD")
 
 
 class Inspection(enum.Enum):
@@ -83,7 +84,7 @@ def _inspection(instruction: dis.Instruction, previous: str) -> Inspection | Non
         return Inspection.TEXT
     if operation == "LOAD_CONST" and isinstance(operand, str) and ("%s" in operand or "%r" in operand):
         return Inspection.TEXT
-    if operation in ("BUILD_SET", "MAP_ADD") or (instruction.opcode in dis.hasname and operand in _BY_IDENTITY):
+    if operation in _HASHING or (instruction.opcode in dis.hasname and operand in _BY_IDENTITY):
         return Inspection.IDENTITY
     if previous == "LOAD_CONST":
         return None

@@ -140,7 +140,7 @@ class _Call:
 
     def give_up(self, cause: Exception, args: tuple[Any, ...]) -> Recorded | None:
         fallback = self._owner.instead(cause, self._line)
-        return fallback and self._recorded(fallback)
+        return None if fallback is None else self._recorded(fallback)
 
     def _compile(self) -> Callable[..., Any]:
         arguments, compilers, leaves = self._arguments, self._owner.compilers(), self._arguments.leaves

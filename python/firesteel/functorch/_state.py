@@ -148,9 +148,11 @@ class State:
         for name, *attributes in reach.paths:
             if name in cells:
                 self._enter_path(cells[name], "cell_contents", attributes)
+            elif name in function.__globals__:
+                self._enter_path(function.__globals__, name, attributes)
             else:
-                scope = function.__globals__ if name in function.__globals__ else vars(builtins)
-                self._enter_path(scope, name, attributes)
+                self._guards.append((("constant", function.__globals__), ("lacks", name)))
+                self._enter_path(vars(builtins), name, attributes)
 
     def _enter_layer(self, method: types.FunctionType) -> None:
         """Only what a subclass or a patch puts in the place of torch's code has to be read."""
@@ -201,8 +203,7 @@ class State:
         fields = vars(value)
         self._own(value)
         # A new attribute may hide one of the class's.
-        shape = ("length", len(fields)) if isinstance(value, nn.Module) else ("keys", list(fields))
-        self._guards.append((("attribute", value, "__dict__"), shape))
+        self._guards.append((("attribute", value, "__dict__"), ("keys", list(fields))))
         if isinstance(value, nn.Module):
             self._enter_module(value)
         elif isinstance(value, enum.Enum):
@@ -246,7 +247,7 @@ class State:
             is_read = base is not Tensor and not is_trusted(base.__module__)
             if id(base) not in self._owners:
                 self._own(base)
-                self._guards += [(("constant", vars(base)), ("length", len(vars(base))))] * is_read
+                self._guards += [(("constant", vars(base)), ("keys", list(vars(base))))] * is_read
             implicit = set(_FUNCTION_METHODS) if is_function else set()
             if is_read:
                 methods = (name for name, value in vars(base).items() if callable(value) or _is_wrapped(value))

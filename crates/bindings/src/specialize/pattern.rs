@@ -30,6 +30,8 @@ pub enum Pattern {
     Length(usize),
     /// A dict or a set that iterates over these.
     Keys(Vec<Py<PyAny>>),
+    /// A dict without this key.
+    Lacks(Py<PyAny>),
     /// A tuple or a list of exactly this type.
     Sequence(Py<PyAny>, Vec<Pattern>),
     Dict(Vec<(Py<PyAny>, Pattern)>),
@@ -94,6 +96,7 @@ impl Pattern {
             ("equal", [object]) => Self::Equal(keep(object)),
             ("length", [length]) => Self::Length(length.extract()?),
             ("keys", [keys]) => Self::Keys(list(keys, |key| Ok(keep(key)))?),
+            ("lacks", [key]) => Self::Lacks(keep(key)),
             ("sequence", [class, items]) => Self::Sequence(keep(class), list(items, Self::read)?),
             ("opened", [open, inner]) => Self::Opened(keep(open), Box::new(Self::read(inner)?)),
             _ => return unknown(description),
@@ -117,6 +120,7 @@ impl Pattern {
             Self::Equal(object) => is_equal(value, object.bind(py))?,
             Self::Length(length) => value.len()? == *length,
             Self::Keys(keys) => has_keys(value, keys)?,
+            Self::Lacks(key) => !value.contains(key)?,
             Self::Sequence(class, items) => {
                 if !value.get_type().is(class) || value.len()? != items.len() {
                     return Ok(false);
@@ -144,7 +148,9 @@ impl Pattern {
     pub fn traverse(&self, visit: &PyVisit<'_>) -> Result<(), PyTraverseError> {
         match self {
             Self::Tensor | Self::Integer | Self::Float | Self::Leaf(_) | Self::Length(_) => Ok(()),
-            Self::Instance(object) | Self::Same(object) | Self::Equal(object) => visit.call(object),
+            Self::Instance(object) | Self::Same(object) | Self::Equal(object) | Self::Lacks(object) => {
+                visit.call(object)
+            }
             Self::Keys(keys) => keys.iter().try_for_each(|key| visit.call(key)),
             Self::Sequence(class, items) => visit.call(class).and(items.iter().try_for_each(|i| i.traverse(visit))),
             Self::Dict(items) => items.iter().try_for_each(|(key, item)| visit.call(key).and(item.traverse(visit))),
