@@ -65,9 +65,9 @@ def repeat(chooser: Tensor, body: Body, h: Tensor, w: Tensor) -> Tensor:
     """Up to five turns."""
     left, h, w = (chooser > 0).sum() % 6, _own(h), w.clone()
     if torch.compiler.is_compiling():
-        return torch.while_loop(
+        return torch.while_loop(  # type: ignore[no-any-return]
             lambda left, _, w: left > 0, lambda left, h, w: (left - 1, _turn(body, h, w), w.clone()), (left, h, w)
-        )[1]  # type: ignore[no-any-return]
+        )[1]
     _rehearse(body, h, w)
     last = h
     for _ in range(int(left)):
@@ -97,7 +97,7 @@ def fold(body: Body, rows: Tensor, w: Tensor, reverse: bool) -> Tensor:
 def each(body: Body, rows: Tensor, w: Tensor) -> Tensor:
     body, rows, w = _reading(body), rows.clone(), w.clone()
     if torch.compiler.is_compiling():
-        return map_rows(lambda row, w: _turn(body, row, w), rows, w)  # type: ignore[no-any-return]
+        return map_rows(lambda row, w: _turn(body, row, w), rows, w)  # type: ignore[no-any-return, arg-type]
     return _tied(torch.stack([_turn(body, row, w) for row in rows]), rows, w)
 
 

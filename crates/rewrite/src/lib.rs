@@ -48,7 +48,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<prim::Graph, CompileError
 
 /// The passes around a region leave its body as differentiation needs it, so it has all its rewrites now.
 fn lower_body(body: &Graph, target: &Target) -> Result<prim::Graph, CompileError> {
-    let mut target = target.clone();
+    let mut target = *target;
     // Only the dropouts of the outermost graph have been tried against eager's.
     target.gpu.fuses_dropout = false;
     let body = simplify(body);

@@ -78,7 +78,7 @@ def attention_switches() -> tuple[Any, ...]:
 
 def was_autocast_enabled() -> bool:
     """Beneath the dispatcher: whether autocast was in force where the operator at hand was called."""
-    with torch._C._RestorePythonTLSSnapshot():
+    with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
         return is_any_autocast_enabled()
 
 

@@ -124,9 +124,12 @@ _UPSAMPLERS = {
     ("trilinear", 3, False): "upsample_trilinear3d",
 }
 _REPLACEMENTS: dict[object, Callable[..., Any]] = {
-    **dict.fromkeys((torch.angle, "angle"), _angle),
-    **dict.fromkeys((torch.istft, "istft"), _istft),
-    **dict.fromkeys((torch.detach_, "detach_"), _detach_),
+    torch.angle: _angle,
+    "angle": _angle,
+    torch.istft: _istft,
+    "istft": _istft,
+    torch.detach_: _detach_,
+    "detach_": _detach_,
     "requires_grad_": _requires_grad_,
     operator.floordiv: _floor_divide,
     torch.linalg.matrix_rank: _matrix_rank,

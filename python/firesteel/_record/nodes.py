@@ -87,4 +87,4 @@ def on_stream(index: int | None) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
     stream = _compat.external_object(index)
     # The caller may have entered this very stream, and in older versions `with stream` does not nest.
-    return torch.cuda.stream(stream) if stream.device.type == "cuda" else stream  # type: ignore[no-any-return]
+    return torch.cuda.stream(stream) if stream.device.type == "cuda" else stream

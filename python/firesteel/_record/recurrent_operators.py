@@ -1,7 +1,8 @@
 """One direction of one recurrent layer as an operator, with derivatives of every order.
 
-Compiled programs run `recurrent` and `recurrent_backward` on our own kernels, in `crates/cpu-linalg/src/recurrent`. What is
-written here defines them, and runs the higher derivatives. A tensor with no elements stands for an absent result.
+Compiled programs run `recurrent` and `recurrent_backward` on our own kernels, in `crates/cpu-linalg/src/recurrent`.
+What is written here defines them, and runs the higher derivatives. A tensor with no elements stands for an absent
+result.
 """
 
 from collections.abc import Sequence

@@ -288,9 +288,8 @@ def _invoke(function: Any, _name: str, *operands: Any) -> Any:
 def _signature(recorder: Recorder, operand: Any) -> Hashable:
     if isinstance(operand, Tensor):
         return operand.dtype, operand.device, str((operand.shape, operand.stride())), recorder.is_followed([operand])
-    return type(operand), _compat.identity(operand) if isinstance(operand, (torch.SymFloat, torch.SymBool)) else str(
-        operand
-    )
+    is_inexact = isinstance(operand, (torch.SymFloat, torch.SymBool))
+    return type(operand).__name__, _compat.identity(operand) if is_inexact else str(operand)
 
 
 def _invoked_body(recorder: Recorder, function: Function, operands: Sequence[Any]) -> _Body | None:

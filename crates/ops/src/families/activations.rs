@@ -15,12 +15,12 @@ pub(super) fn define(t: &mut Table) {
 }
 
 /// Adds an activation whose gradient is `backward(g, x, options..)`.
-fn activation<'t>(t: &'t mut Table, name: OpId, backward: OpId) -> &'t mut Operator {
+fn activation(t: &mut Table, name: OpId, backward: OpId) -> &mut Operator {
     t.op(name).grad(0, move |d, g| Some(g.call(backward, d.rest(0))))
 }
 
 /// Adds an operator that multiplies its first argument, a gradient, by a function of the others.
-fn linear_in_gradient<'t>(t: &'t mut Table, name: OpId) -> &'t mut Operator {
+fn linear_in_gradient(t: &mut Table, name: OpId) -> &mut Operator {
     t.op(name).grad(0, move |d, g| Some(g.call(name, d.rest(1))))
 }
 

@@ -15,12 +15,12 @@ pub(super) fn define(t: &mut Table) {
 }
 
 fn reshapes(t: &mut Table) {
-    fn reshaping<'t>(
-        t: &'t mut Table,
+    fn reshaping(
+        t: &mut Table,
         names: impl AsRef<[OpId]>,
         copying: OpId,
         sizes: fn(&Site, Vec<Size>) -> Option<Vec<Size>>,
-    ) -> &'t mut Operator {
+    ) -> &mut Operator {
         t.view(names, copying)
             .lower(move |c| Some(c.tensor(0)?.reshape(&sizes(c, c.tensor(0)?.sizes())?)))
             .grad(0, |d, g| Some(g.reshape(d.tensor(0)?.sizes())))
@@ -171,7 +171,7 @@ impl Range {
 }
 
 /// Adds the operator that replaces what `view` shows of its first argument by its second.
-fn scatter<'t>(t: &'t mut Table, name: OpId, view: OpId) -> &'t mut Operator {
+fn scatter(t: &mut Table, name: OpId, view: OpId) -> &mut Operator {
     t.op(name)
         .workload(Workload::Streaming)
         .any_dtype()
@@ -180,7 +180,7 @@ fn scatter<'t>(t: &'t mut Table, name: OpId, view: OpId) -> &'t mut Operator {
 }
 
 /// Adds the gradient of `view`, which takes the sizes of the viewed tensor and then the view's own arguments.
-fn backward<'t>(t: &'t mut Table, name: OpId, view: OpId) -> &'t mut Operator {
+fn backward(t: &mut Table, name: OpId, view: OpId) -> &mut Operator {
     t.op(name).any_dtype().contiguous().grad(0, move |d, g| Some(g.call(view, d.rest(2))))
 }
 
