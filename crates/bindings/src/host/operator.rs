@@ -121,7 +121,9 @@ impl Argument {
             Arg::Str(text) => PyString::new(py, text).into_any(),
             Arg::Named(name) => py.import("torch")?.getattr(&**name)?,
             Arg::Host(object) => host_object_to_py(py, object)?,
-            Arg::Region(_) => return Err(pyo3::exceptions::PyNotImplementedError::new_err("PyTorch cannot run a region")),
+            Arg::Region(_) => {
+                return Err(pyo3::exceptions::PyNotImplementedError::new_err("PyTorch cannot run a region"));
+            }
         };
         Ok(Self::Constant(constant.unbind()))
     }
