@@ -70,7 +70,8 @@ def test_random_convolutions_match_eager(route, device):
     ],
 )
 def test_convolutions_that_the_library_gets_wrong_channels_last(changes):
-    _, verdict = convolutions.judge(dataclasses.replace(PLAIN, **changes))
+    # With this seed eager's operands are contiguous, or it would overrun its own memory.
+    _, verdict = convolutions.judge(dataclasses.replace(PLAIN, seed=1, **changes))
     assert verdict.kind is Kind.OK, verdict.detail
 
 

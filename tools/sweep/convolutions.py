@@ -92,6 +92,12 @@ class Convolution:
         elements = max(self.channels * math.prod(call), self.filters * call[0] * math.prod(sides)) * self.groups
         return min(sides) > 0 and elements <= _MOST_ELEMENTS and work[0] <= self.multiplications(call) < work[1]
 
+    @property
+    def overruns_in_eager(self) -> bool:
+        """Whether oneDNN's gradient of the weight may write out of bounds, for a volume no deeper than its padding."""
+        is_shallow = len(self.taps) == 3 and any(max(call[1], 2) <= self.padding[0] for call in self.calls)
+        return is_shallow and self.dtype is torch.bfloat16 and "weight" in self.wanted
+
     def function(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         rank = len(self.taps)
         if "convolution" in self.before:
@@ -348,6 +354,8 @@ def sweep(seed: int, route: Route, device: str = "cpu", threads: int | None = No
         torch.set_num_threads(threads)
     for attempt in range(_ATTEMPTS):
         case = generate(seed * _ATTEMPTS + attempt, route, device)
+        if device == "cpu" and case.overruns_in_eager:
+            continue
         taken, verdict = judge(case, device)
         if verdict.is_fault:
             return Verdict(verdict.kind, f"{verdict.detail}\non the route {taken.value}: {case}\n")
