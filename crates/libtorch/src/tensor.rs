@@ -128,9 +128,13 @@ impl<'t> TensorRef<'t> {
 
     /// The address of the first element, for comparisons.
     pub fn data_ptr(self) -> usize {
+        self.storage_start() + self.storage_offset() as usize * self.dtype().bytes()
+    }
+
+    /// The address of the storage's first byte, for comparisons.
+    pub fn storage_start(self) -> usize {
         // SAFETY: a `StorageImpl` has this field.
-        let start = self.storage().map_or(0, |storage| unsafe { field::<usize>(storage, STORAGE_DATA) });
-        start + self.storage_offset() as usize * self.dtype().bytes()
+        self.storage().map_or(0, |storage| unsafe { field::<usize>(storage, STORAGE_DATA) })
     }
 
     /// Equal for tensors that share a storage, and 0 for those that have none.
@@ -178,6 +182,7 @@ impl<'t> TensorRef<'t> {
         }
         let (dtype, keys) = (self.dtype(), &libtorch().keys);
         let (width, offset) = (dtype.bytes(), self.storage_offset());
+        let is_aligned = self.storage_start() & (width - 1) == 0;
         Some(Layout {
             dtype,
             device: self.device()?,
@@ -185,7 +190,7 @@ impl<'t> TensorRef<'t> {
             strides: self.strides(),
             storage: self.storage_id(),
             capacity: (self.storage_bytes() >> width.trailing_zeros()) as i64 - offset,
-            lazy: self.keys() & (keys.conjugate | keys.negative | keys.zero) != 0 || self.data_ptr() & (width - 1) != 0,
+            lazy: self.keys() & (keys.conjugate | keys.negative | keys.zero) != 0 || !is_aligned,
         })
     }
 

@@ -49,14 +49,13 @@ impl Real<'_, '_> {
 
 fn describe<'a>(object: &'a Object<'_>) -> Option<Tensor<'a>> {
     let real = TensorRef::of(object).filter(|real| real.is_ordinary())?;
-    let (dtype, offset) = (real.dtype(), real.storage_offset());
-    let start = real.data_ptr().wrapping_sub(offset as usize * dtype.bytes());
+    let start = real.storage_start();
     Some(Tensor {
-        dtype,
+        dtype: real.dtype(),
         device: real.device()?,
         sizes: real.sizes(),
         strides: real.strides(),
-        offset,
+        offset: real.storage_offset(),
         storage: start..start.wrapping_add(real.storage_bytes()),
         requires_grad: real.requires_grad(),
         has_lazy_sign: real.is_conj() || real.is_neg(),

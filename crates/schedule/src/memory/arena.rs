@@ -8,8 +8,8 @@ use firesteel_ir::program::{Arena, Buffer, Program, Step};
 use firesteel_ir::{Size, Symbol};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-/// Work on a larger buffer takes far longer than allocating it.
-const LARGEST_BYTES: i64 = 8 << 10;
+/// Products on larger buffers lose more in an arena than their allocations cost.
+const LARGEST_BYTES: i64 = 1 << 10;
 
 /// The steps must be in their final order.
 pub fn place_in_arena(program: &mut Program) {
