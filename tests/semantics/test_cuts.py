@@ -392,3 +392,26 @@ def test_a_view_that_is_a_leaf_gets_its_own_gradient_beside_a_write_to_its_base(
     base = torch.randn(3, 4)
     view = base[1].requires_grad_()
     return gradients(compile(write_then_read)(view, base), view)
+
+
+@as_in_eager
+def test_a_write_through_data_reaches_what_an_earlier_piece_has_saved(compile):
+    def write_after_a_cut(x):
+        y = x.exp()
+        y.clone().untyped_storage().resize_(0)
+        y.data.add_(1)
+        return y, x * 2
+
+    x = leaf(3)
+    return gradients(compile(write_after_a_cut)(x)[0], x)
+
+
+@as_in_eager
+def test_a_write_to_a_detached_argument_spoils_a_returned_split(compile):
+    def split_then_write(x, detached):
+        half = x.chunk(2)[1]
+        detached.mul_(2)
+        return half
+
+    x = leaf(4)
+    return outcome(lambda: compile(split_then_write)(x, x.detach()).sum().backward())

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from scenarios import compile_with_firesteel, outcome
+from scenarios import as_in_eager, compile_with_firesteel, outcome
 
 from firesteel import _core
 
@@ -76,3 +76,31 @@ def test_a_changing_exponent_takes_eagers_special_cases(dtype):
         got, want = run(x, exponent), x**exponent
         torch.testing.assert_close(got, want, equal_nan=True)
         assert torch.equal(got.signbit()[want == 0], want.signbit()[want == 0])
+
+
+@as_in_eager
+def test_columns_are_apart_whatever_a_float_makes_of_the_rows(compile):
+    def add_columns(x, j, r):
+        rows = x.repeat((math.floor(2 * r) - j) % 3 + 1, 1)
+        rows[:, 0].add_(rows[:, -1])
+        return rows
+
+    run = compile(add_columns, dynamic=True)
+    return [run(torch.randn(3), j, 0.5) for j in (5, 6, 7)]
+
+
+@as_in_eager
+def test_a_write_to_a_changing_slice_of_one_element(compile):
+    def fill(x, start):
+        tail = x[start:]
+        tail.masked_fill_(tail > 0, 2)
+        return x
+
+    run = compile(fill, dynamic=True)
+    return [run(torch.ones(shape), start) for shape in ((1,), (1, 4)) for start in (-23, -5, 3)]
+
+
+@as_in_eager
+def test_a_padding_that_comes_to_zero_keeps_the_layout(compile):
+    run = compile(lambda x, n: torch.nn.functional.pad(x, (0, n % 4)), dynamic=True)
+    return [run(torch.randn(3, 4).t(), n).stride() for n in (5, 8, 6)]

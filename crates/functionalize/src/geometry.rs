@@ -1,6 +1,7 @@
 //! Facts about where a tensor's elements lie in its storage.
 //!
-//! PyTorch guards on whether a tensor is dense or overlaps itself, so the sizes at recording decide those two.
+//! PyTorch guards on whether a tensor is dense or overlaps itself, so the sizes at recording decide those two. It
+//! cannot guard a size that comes from data or from a float, so a hint of 0 or 1 is never relied on to allow a write.
 
 use firesteel_ir::trace::TensorInfo;
 use firesteel_ir::{Size, TensorType};
@@ -17,8 +18,16 @@ fn steps(ty: &TensorType) -> Option<Vec<(i64, i64)>> {
     steps.iter().all(|&(_, size)| size > 0).then_some(steps)
 }
 
+/// Whether [`steps`] leaves out a dimension only because of its hint.
+fn may_have_more_steps(ty: &TensorType) -> bool {
+    ty.sizes.iter().any(|size| size.as_const().is_none() && size.hint() <= 1)
+}
+
 /// ATen's `is_non_overlapping_and_dense`.
 pub fn is_dense(ty: &TensorType) -> bool {
+    if may_have_more_steps(ty) {
+        return !ty.opaque && ty.is_dense();
+    }
     let follows = |next: i64, &(stride, size): &(i64, i64)| (stride == next).then(|| next.saturating_mul(size));
     !ty.opaque && steps(ty).is_none_or(|steps| steps.iter().try_fold(1, follows).is_some())
 }
@@ -29,6 +38,10 @@ pub fn is_expanded(ty: &TensorType) -> bool {
 }
 
 pub fn may_overlap_itself(ty: &TensorType) -> bool {
+    let repeats = |(size, stride): (&Size, &Size)| size.as_const().is_none() && *stride == 0;
+    if !ty.opaque && ty.numel() != 0 && ty.sizes.iter().zip(&ty.strides).any(repeats) {
+        return true;
+    }
     let Some(steps) = steps(ty).filter(|_| !ty.opaque) else { return false };
     let clears = |reach: i64, &(stride, size): &(i64, i64)| {
         (stride > reach).then(|| reach.saturating_add(stride.saturating_mul(size - 1)))

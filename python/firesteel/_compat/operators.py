@@ -20,6 +20,7 @@ ITEM = str(aten._local_scalar_dense.default)
 BATCH_NORM_WITH_STATISTICS = aten._native_batch_norm_legit_functional.default
 READ_ITEM = aten._local_scalar_dense.default
 UNSAFE_VIEW = aten._unsafe_view.default
+PAD = torch._C._nn.pad
 takes_numbers_as_tensors = torch._C._should_allow_numbers_as_tensors
 
 

@@ -158,6 +158,16 @@ def _returned_storages(block: Block) -> set[int]:
     return _storages(_examples([node for node in leaves(block.outputs) if isinstance(node, Node)]))
 
 
+def _saving_uncounted_writes(block: Block) -> Iterator[Node]:
+    """The nodes that may save what is written through `.data`. A piece would not see such a write in a later one."""
+    aliases = _examples([node for node in block.body if _compat.role(node.target) == "data"])
+    written = _storages([alias for alias in aliases if _compat.version_of(alias)])
+    for node in block.body if written else ():
+        is_followed = any(result.requires_grad for result in _examples([node]))
+        if is_followed and not written.isdisjoint(_storages(_examples([node, *node.all_input_nodes]))):
+            yield node
+
+
 def _with_nesting(block: Block) -> Iterator[tuple[Node, bool]]:
     """Each node, and whether it is outside every `torch.func` transform."""
     depth = 0
@@ -180,6 +190,7 @@ class Split:
         self._changes_ambient = any(_compat.role(node.target) == "ambient" for node in block.body)
         piece: list[Node] = []
         returned = _returned_storages(block)
+        cuts = {**dict.fromkeys(_saving_uncounted_writes(block)), **cuts}
         for node, outermost in _with_nesting(block):
             role = _compat.role(node.target)
             if node.op == "get_attr" or role == "lookup" or (not piece and _picks_item(node)):

@@ -42,6 +42,13 @@ def _interpolate(
     return getattr(_compat.aten, name).default(input, sizes, *corners, *scales)
 
 
+def _pad(input: torch.Tensor, pad: Any, mode: str = "constant", value: Any = None) -> torch.Tensor:
+    """Eager keeps the input's layout only if nothing is added, which fakes do not ask of a symbol."""
+    if mode == "constant" and any(isinstance(amount, torch.SymInt) for amount in pad) and not input.is_contiguous():
+        pad = pad if any(amount > 0 for amount in pad) else [int(amount) for amount in pad]
+    return torch.nn.functional.pad(input, pad, mode, value)
+
+
 def _angle(input: torch.Tensor, **keywords: Any) -> torch.Tensor:
     """Our kernel gives pi for -0.0, as the newest torch does. Where eager gives 0, adding 0.0 clears the sign."""
     with _compat.without_modes():
@@ -134,6 +141,8 @@ _REPLACEMENTS: dict[object, Callable[..., Any]] = {
     operator.floordiv: _floor_divide,
     torch.linalg.matrix_rank: _matrix_rank,
     torch.nn.functional.one_hot: _one_hot,
+    torch.nn.functional.pad: _pad,
+    _compat.PAD: _pad,
     torch.nn.functional.interpolate: _interpolate,
     **dict.fromkeys((torch.matmul, operator.matmul, "matmul") if torch_version() < (2, 16) else (), _matmul),
 }

@@ -193,8 +193,21 @@ class Tracker:
     def check_returnable(self, tensor: torch.Tensor) -> None:
         """Raises if the view that is rebuilt for the caller, after all writes, could be told from eager's tensor."""
         tracked: _Tracked = tensor.__dict__[self._key]
-        if tracked.is_disguised or (tracked.line and _compat.is_spoiled_view(tensor)):
+        if tracked.is_disguised or (tracked.line and self._may_be_spoiled(tensor, tracked.slot)):
             raise NeedsEager("a returned tensor whose standing as a view has changed is not compiled", tracked.line)
+
+    def _may_be_spoiled(self, tensor: torch.Tensor, slot: Slot) -> bool:
+        if not (tensor.requires_grad and _compat.has_own_history(tensor)):
+            return _compat.is_spoiled_view(tensor)
+        # Two arguments may share a version counter, which their fakes do not.
+        arguments = slots_in(self.recording.arguments)
+        owners = arguments if slot.owner in arguments else []
+        for statement in reversed(self.recording.statements):
+            if isinstance(statement, View) and slot in slots_in(statement.results):
+                break
+            if isinstance(statement, Write) and statement.target.owner in owners:
+                return True
+        return _compat.is_spoiled_view(tensor)
 
     def retrack(self, tensor: torch.Tensor, old: Slot, new: Slot) -> None:
         """An operator has changed the metadata of `tensor` in place, and is about to move its version."""

@@ -116,7 +116,13 @@ impl Builder {
     /// A tensor of `sizes` whose element at `index` is `source[at(index)]`.
     pub fn view(&mut self, source: Value, sizes: &[Size], at: impl FnOnce(&[Size]) -> Vec<Size>) -> Value {
         let index = Size::indices(sizes);
-        let (at, from) = (at(&index), self.ty(source));
+        let (mut at, from) = (at(&index), self.ty(source));
+        // A slice from a symbol spells the only position in its own way, and a write in place must recognize it.
+        for (coord, _) in at.iter_mut().zip(&from.sizes).filter(|(coord, size)| **size == 1 && **coord != 0) {
+            if coord.as_affine(sizes.len()).is_some_and(|(_, steps)| steps.iter().all(|step| *step == 0)) {
+                *coord = Size::ZERO;
+            }
+        }
         if at == index && from.sizes == sizes {
             return source;
         }
