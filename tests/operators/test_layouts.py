@@ -211,3 +211,12 @@ def test_recorded_strides_are_the_real_ones_and_the_sweep_can_tell(name, device,
     if device == "cpu" and name == "aten.poisson.default":
         monkeypatch.setattr(layouts, "real_orders", lambda *_: None)
         assert any(verdict.is_fault for _, verdict in strides.sweep(name, device))
+
+
+@pytest.mark.cpu
+def test_a_convolution_is_probed_at_the_sizes_that_choose_its_kernel():
+    def spread(x, weight):
+        return torch.nn.functional.conv_transpose1d(x, weight, groups=4, dilation=2)
+
+    x, weight = torch.randn(2, 4, 4080), torch.randn(12).as_strided((4, 1, 1), (3, 2, 3))
+    assert specialize(spread)(x, weight).stride() == spread(x, weight).stride()

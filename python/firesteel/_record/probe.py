@@ -105,6 +105,9 @@ def _stand_ins(value: Any) -> list[StandIn]:
 
 def _may_shrink(operator: Operator, values: tuple[Any, ...]) -> bool:
     """Some backward kernels trust their sizes to fit each other, and read out of bounds if they do not."""
+    if operator.name == "aten.convolution.default":
+        # The sizes choose the kernel.
+        return False
     if "backward" not in operator.name or "upsample" in operator.name or operator.is_pointwise:
         return True
     shapes = {tensor.sizes for tensor in _stand_ins(values) if len(tensor.sizes) > 1}
