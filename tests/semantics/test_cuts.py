@@ -415,3 +415,13 @@ def test_a_write_to_a_detached_argument_spoils_a_returned_split(compile):
 
     x = leaf(4)
     return outcome(lambda: compile(split_then_write)(x, x.detach()).sum().backward())
+
+
+@as_in_eager
+def test_a_write_through_as_strided_beyond_its_operand_takes_both_of_eagers_paths(compile):
+    def double_the_storage(first):
+        window = first.as_strided((2, 2), (1, 2))
+        return window.add_(window).sin()
+
+    x = leaf(4)
+    return gradients(compile(double_the_storage)(x.clone()[0]), x)

@@ -56,7 +56,7 @@ pub struct Place<'t> {
     /// The nearest split that it lies within a piece of, as (first piece, its own piece).
     piece: Option<(Tensor, Tensor)>,
     /// The nearest result of `as_strided` on the way to it.
-    strided: Option<Tensor>,
+    pub strided: Option<Tensor>,
     steps: usize,
     /// How many steps on the way to it took a part. `None` if its geometry cannot stand in for those steps.
     parts: Option<usize>,

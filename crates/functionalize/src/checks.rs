@@ -60,7 +60,20 @@ pub fn check_history(emit: &Emitter, aliases: &Aliases, target: Tensor, tracked:
     if tracked && base.argument.is_some() && base.overlaps {
         return Err(unsupported("the gradient of a write to an argument whose own elements overlap", &emit.loc));
     }
+    if tracked && aliases[target].strided.is_some_and(|window| may_leave_its_parent(aliases, window)) {
+        return Err(unsupported("the gradient of a write through as_strided beyond its operand", &emit.loc));
+    }
     Ok(())
+}
+
+/// Eager gives such elements a gradient as a write's target, and none as any other operand.
+fn may_leave_its_parent(aliases: &Aliases, window: Tensor) -> bool {
+    let parent = aliases[window].view.as_ref().map(|view| view.parent).filter(|&it| it != aliases[window].base);
+    parent.is_some_and(|parent| {
+        let (window, parent) = (&aliases[window].info, &aliases[parent].info);
+        let has_no_gaps = parent.ty.is_dense() || parent.ty.numel() == window.ty.numel();
+        !(has_no_gaps && lies_within(window, parent) == true.into())
+    })
 }
 
 /// A custom operator writes to private copies, so it would not see one of its writes through another operand.
