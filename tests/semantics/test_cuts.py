@@ -425,3 +425,14 @@ def test_a_write_through_as_strided_beyond_its_operand_takes_both_of_eagers_path
 
     x = leaf(4)
     return gradients(compile(double_the_storage)(x.clone()[0]), x)
+
+
+@as_in_eager
+def test_empty_arguments_share_a_version_too(compile):
+    def save_then_write(x, other):
+        y = x.sin()
+        other.add_(1)
+        return y
+
+    run, x = compile(save_then_write), leaf(0, 3)
+    return [outcome(lambda it=it: run(x, it).sum().backward()) for it in (torch.ones(0, 3), x.detach())]

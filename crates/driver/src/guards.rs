@@ -146,7 +146,12 @@ impl Guards {
             let real = args.tensor(expected.position).filter(|real| expected.fits(real, &bindings));
             let real = real.ok_or(Miss::Other)?;
             if self.check_overlap {
-                let addresses = if self.whole_storages { real.storage } else { real.span() };
+                let addresses = match self.whole_storages {
+                    // No address tells two empty storages apart, so they count as one.
+                    true if real.storage.is_empty() => 0..1,
+                    true => real.storage,
+                    false => real.span(),
+                };
                 extents.push(Extent { addresses, written: expected.written });
             }
         }
