@@ -1,4 +1,4 @@
-"""Forward and backward in train mode: float32 on the CPU, and bfloat16 autocast on a GPU."""
+"""Forward and backward in train mode, at real depth: float32 on the CPU, and bfloat16 autocast on a GPU."""
 
 from collections.abc import Sequence
 
@@ -24,61 +24,66 @@ def model_step(compile: Compile, device: str, model: nn.Module, half: bool = Fal
     return step
 
 
-@workload("models", cuda=0.1, has_dropout=True)
-def gpt2(compile: Compile, device: str) -> Step:
+SHALLOW = {"layers": 2, "vocab": 8192}
+
+
+@workload("models", cuda=0.1, has_dropout=True, miniature=SHALLOW)
+def gpt2(compile: Compile, device: str, layers: int = 12, vocab: int = 50257) -> Step:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    layers, vocab, shape = (12, 50257, (8, 1024)) if device == "cuda" else (2, 8192, (2, 128))
+    shape = (8, 1024) if device == "cuda" else (2, 128)
     config = GPT2Config(n_layer=layers, vocab_size=vocab, bos_token_id=0, eos_token_id=0, use_cache=False)
     ids = torch.randint(vocab, shape)
     return model_step(compile, device, GPT2LMHeadModel(config).train(), input_ids=ids, labels=ids)
 
 
-@workload("models", cuda=0.1, has_dropout=True)
-def bert(compile: Compile, device: str) -> Step:
+@workload("models", cuda=0.1, has_dropout=True, miniature=SHALLOW)
+def bert(compile: Compile, device: str, layers: int = 12, vocab: int = 30522) -> Step:
     from transformers import BertConfig, BertForMaskedLM
 
-    layers, vocab, shape = (12, 30522, (16, 512)) if device == "cuda" else (2, 8192, (2, 128))
+    shape = (16, 512) if device == "cuda" else (2, 128)
     model = BertForMaskedLM(BertConfig(num_hidden_layers=layers, vocab_size=vocab)).train()
     ids = torch.randint(vocab, shape)
     labels = ids.masked_fill(torch.rand(shape) > 0.15, -100)
     return model_step(compile, device, model, input_ids=ids, labels=labels)
 
 
-@workload("models", cuda=0.1)
-def llama(compile: Compile, device: str, half: bool = False) -> Step:
+@workload("models", cuda=0.1, miniature=SHALLOW)
+def llama(compile: Compile, device: str, layers: int = 0, vocab: int = 0, half: bool = False) -> Step:
+    """On the CPU, the sizes of SmolLM2-135M. On a GPU, 8 of TinyLlama's 22 layers."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    layers, width, vocab, shape = (8, 2048, 32000, (4, 2048)) if device == "cuda" else (2, 768, 8192, (2, 128))
+    sizes = (8, 32000, 2048, 5632, 4) if device == "cuda" else (30, 49152, 576, 1536, 3)
+    depth, words, width, hidden, key_heads = sizes
     config = LlamaConfig(
-        num_hidden_layers=layers,
+        num_hidden_layers=layers or depth,
         hidden_size=width,
-        intermediate_size=width * 11 // 4,
+        intermediate_size=hidden,
         num_attention_heads=width // 64,
-        num_key_value_heads=4,
-        vocab_size=vocab,
+        num_key_value_heads=key_heads,
+        vocab_size=vocab or words,
         use_cache=False,
     )
-    ids = torch.randint(vocab, shape)
+    ids = torch.randint(config.vocab_size, (4, 2048) if device == "cuda" else (2, 128))
     return model_step(compile, device, LlamaForCausalLM(config).train(), half, input_ids=ids, labels=ids)
 
 
-@workload("models", cuda=0.1)
-def vit(compile: Compile, device: str) -> Step:
+@workload("models", cuda=0.1, miniature={"layers": 2})
+def vit(compile: Compile, device: str, layers: int = 12) -> Step:
     from transformers import ViTConfig, ViTForImageClassification
 
-    layers, batch = (12, 64) if device == "cuda" else (2, 2)
+    batch = 64 if device == "cuda" else 2
     model = ViTForImageClassification(ViTConfig(num_hidden_layers=layers, num_labels=1000)).train()
     images, labels = torch.randn(batch, 3, 224, 224), torch.randint(1000, (batch,))
     return model_step(compile, device, model, pixel_values=images, labels=labels)
 
 
 # Rounding flips ReLUs and max-pool choices, which makes the early layers' gradients noisy.
-@workload("models", cpu=2e-2, cuda=0.6)
-def resnet18(compile: Compile, device: str) -> Step:
+@workload("models", cpu=2e-2, cuda=0.6, miniature={"side": 112})
+def resnet18(compile: Compile, device: str, side: int = 224) -> Step:
     from transformers import ResNetConfig, ResNetForImageClassification
 
-    batch, side = (128, 224) if device == "cuda" else (8, 112)
+    batch = 128 if device == "cuda" else 8
     config = ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=1000)
     model = ResNetForImageClassification(config).train()
     images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from workloads.models import llama, lstm
+from workloads.models import SHALLOW, llama, lstm
 from workloads.registry import Compile, Step, workload
 
 
@@ -57,4 +57,4 @@ def gradient_penalty(compile: Compile, device: str) -> Step:
 
 @workload("other", cpu=0.1, cuda=0.1)
 def llama_bfloat16(compile: Compile, device: str) -> Step:
-    return llama(compile, device, half=True)
+    return llama(compile, device, half=True, **({} if device == "cuda" else SHALLOW))

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 Compile = Callable[..., Callable[..., Any]]
 Step = Callable[[], Sequence[Tensor]]
-Builder = Callable[[Compile, str], Step]
+Builder = Callable[..., Step]
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,13 @@ class Workload:
     """If so, firesteel is reached through `firesteel.compile`."""
     needs: str | None = None
     """A package that may be missing."""
+    miniature: dict[str, int] = field(default_factory=dict)
+    """Sizes for `build` that make it quick enough for a test."""
 
-    def build(self, compile: Compile, device: str) -> Step:
+    def build(self, compile: Compile, device: str, **sizes: int) -> Step:
         torch.manual_seed(0)
         with torch.device(device):
-            return self.builder(compile, device)
+            return self.builder(compile, device, **sizes)
 
     def why_not_on(self, device: str) -> str | None:
         if self.needs and importlib.util.find_spec(self.needs) is None:

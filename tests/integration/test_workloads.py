@@ -23,7 +23,7 @@ def test_workload_matches_eager(name, device):
     workload = WORKLOADS[name]
 
     def second_step(compile):
-        step = workload.build(compile, device)
+        step = workload.build(compile, device, **workload.miniature)
         step()
         return step()
 
