@@ -3,6 +3,7 @@
 
 PYTHON ?= python3
 PROFILE ?= dev
+DIST ?= dist
 BIN := .venv/bin
 UV := $(or $(shell command -v uv),$(BIN)/uv)
 INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode
@@ -33,11 +34,7 @@ demo: release
 	$(BIN)/python examples/finetune.py $(ARGS)
 
 bench: release
-	$(BIN)/python bench/measure.py --backends dynamo,inductor,firesteel $(ARGS)
-	$(BIN)/python bench/compile_scaling.py
-	$(BIN)/python bench/efficiency.py
-	$(BIN)/python bench/kernel_shares.py
-	$(BIN)/python bench/without_dynamo.py
+	$(BIN)/python bench/page.py $(ARGS)
 
 bench-memory: release
 	$(BIN)/python bench/memory_budget.py $(ARGS)
@@ -66,8 +63,11 @@ lint: .venv/.dependencies
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+# Zig links against an old glibc. Its own unwinder would crash on libtorch's exceptions, so the system's goes first.
 wheel: .venv/.dependencies
-	$(BIN)/maturin build --release --interpreter $(BIN)/python --out dist
+	$(INSTALL) --group wheel
+	PATH="$(CURDIR)/$(BIN):$$PATH" maturin build --release --zig --compatibility manylinux_2_28 --out $(DIST) \
+		-- -C link-arg=$$(cc -print-file-name=libgcc_s.so.1)
 
 # Each installs into fresh environments outside the checkout, and runs there with no compiler on PATH.
 test-versions: .venv/.dependencies

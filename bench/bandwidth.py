@@ -40,8 +40,8 @@ def main() -> None:
     source = torch.randn(1 << 28, device="cuda")
     target = torch.empty_like(source)
     bandwidth = 2 * source.nbytes / seconds(lambda: [target.copy_(source)])
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: a copy moves {bandwidth / 1e12:.2f} TB/s\n")
-    print("| workload | step ms | least MB | share | with saved MB | share |\n" + "|---" * 6 + "|")
+    print(f"A copy moves {bandwidth / 1e12:.1f} TB/s.\n")
+    print("| Workload | Least MB | Share | With saved MB | Share |\n" + "|---" * 5 + "|")
     functions = []
 
     def compile(f):
@@ -52,7 +52,7 @@ def main() -> None:
         step = WORKLOADS[name].build(compile, "cuda")
         spent, (least, saved) = seconds(step), unavoidable_bytes(name, step, functions[-1])
         cells = (f"{moved / 1e6:.0f} | {moved / spent / bandwidth:.0%}" for moved in (least, least + saved))
-        print(f"| {name} | {spent * 1e3:.3f} | {' | '.join(cells)} |", flush=True)
+        print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

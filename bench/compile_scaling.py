@@ -1,23 +1,20 @@
 """Measures how compile time grows with the length of a graph.
 
 Each program is compiled at one length and at ten times that length. The time is what the backend takes to compile,
-plus the first forward and backward, so Dynamo's own capture is left out. The exit status is 1 if a long graph takes
-more than 15 times as long as the short one, or 10 seconds.
+plus the first forward and backward, so Dynamo's own capture is left out.
 """
 
 import argparse
 import gc
-import sys
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch._dynamo
+from digits import print_table, ratio, with_spread
 from torch import Tensor
-
-MAX_RATIO = 15
-MAX_SECONDS = 10
 
 
 def chain(x: Tensor, length: int) -> Tensor:
@@ -69,23 +66,22 @@ def compile_seconds(program: Callable[[Tensor, int], Tensor], length: int, backe
     return spent
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="firesteel")
     parser.add_argument("--length", type=int, default=30, help="of the short graphs")
-    parser.add_argument("--repeats", type=int, default=3, help="the fastest counts")
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    lengths, failed = (args.length, 10 * args.length), False
+    lengths = args.length, 10 * args.length
     compile_seconds(chain, 2, args.backend)  # pays for imports
-    print(f"| program | {lengths[0]} long, s | {lengths[1]} long, s | ratio | within limits |")
-    print("|---" * 5 + "|")
-    for program in (chain, diamonds, row_writes):
-        short, long = (min(compile_seconds(program, n, args.backend) for _ in range(args.repeats)) for n in lengths)
-        ok = long <= MAX_RATIO * short and long < MAX_SECONDS
-        failed |= not ok
-        print(f"| {program.__name__} | {short:.3f} | {long:.3f} | {long / short:.1f} | {'yes' if ok else 'NO'} |")
-    return int(failed)
+
+    def line(program: Callable[[Tensor, int], Tensor]) -> list[str]:
+        short, long = ([compile_seconds(program, n, args.backend) for _ in range(args.repeats)] for n in lengths)
+        growth = ratio(statistics.median(long), statistics.median(short))
+        return [f"`{program.__name__}`", with_spread(short, 1e3), with_spread(long, 1e3), growth]
+
+    print_table(["Program", *(f"{n} long, ms" for n in lengths), "Growth"], map(line, (chain, diamonds, row_writes)))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,8 +1,8 @@
-"""Figures with no more digits than their spread allows."""
+"""Figures with no more digits than their spread allows, and tables of them."""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 
@@ -28,3 +28,10 @@ def with_spread(samples: Sequence[float], scale: float = 1) -> str:
 
 def ratio(top: float, bottom: float) -> str:
     return rounded(top / bottom) + TIMES
+
+
+def print_table(titles: Sequence[str], lines: Iterable[Sequence[str]]) -> None:
+    """As Markdown, with each line as soon as it is known."""
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
+    for cells in lines:
+        print(f"| {' | '.join(cells)} |", flush=True)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from digits import rounded
 from torch import Tensor
 
 import firesteel
@@ -103,11 +104,10 @@ def row(case: Case, pair: Sequence[Callable[[], float]]) -> str:
     times = [min(samples) for samples in zip(*([timer() for timer in pair] for _ in range(7)), strict=True)]
     epilogue = "bias, " * case.has_bias + case.epilogue
     cells = [str(case.dtype).removeprefix("torch."), f"{case.m} x {case.n} x {case.k}", case.layout, epilogue]
-    return "| " + " | ".join([*cells, *(f"{time:.1f}" for time in times)]) + " |"
+    return "| " + " | ".join([*cells, *(rounded(time) for time in times)]) + " |"
 
 
 if __name__ == "__main__":
-    print(torch.cuda.get_device_name(), "torch", torch.__version__)
     print("| Type | M x N x K | Layout | Epilogue | cuBLAS and a pass, µs | Compiled, µs |\n|---|---|---|---|--:|--:|")
     for case in CASES:
         print(row(case, timers(case)), flush=True)

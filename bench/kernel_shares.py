@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from digits import print_table, rounded
 from torch import Tensor, nn
 
 import firesteel
@@ -104,7 +105,9 @@ def convolutions() -> Iterator[Case]:
     ]:
         function = functools.partial(F.conv2d, stride=stride, padding=taps // 2, groups=groups)
         operands = random((8, channels, side, side), (filters, channels // groups, taps, taps), grad=True)
-        operations = 6 * 8 * filters * (side // stride) ** 2 * channels // groups * taps**2
+        # Taps over the padding are skipped, and so are not counted.
+        inside = sum(0 <= at + tap - taps // 2 < side for at in range(0, side, stride) for tap in range(taps))
+        operations = 6 * 8 * filters * channels // groups * inside**2
         streamed = 4 * 4 * 8 * channels * side**2 if groups > 1 else 0
         yield Case("convolution", f"{name}, 8 x {channels} x {side} x {side}", function, operands, operations, streamed)
 
@@ -189,15 +192,17 @@ def main() -> None:
     peak, bandwidth = peak_operations(arguments.seconds), 2 * COPIED_BYTES / copy
     if not peak:
         parser.error("firesteel has no vector code for this processor")
-    print(f"torch {torch.__version__}, float32, {torch.get_num_threads()} threads")
-    print(f"Peak: {peak / 1e9:.0f} GFLOP/s. Copy, read and written: {bandwidth / 1e9:.1f} GB/s\n")
-    print("| Family | Case | Eager, µs | firesteel, µs | Eager's share | firesteel's share | Of |\n" + "|---" * 7 + "|")
-    for case in (*products(), *attention(), *convolutions(), *recurrent(), *memory_bound()):
-        if arguments.k in f"{case.family} {case.name}":
-            times = measure(case, arguments.seconds)
-            least = case.bytes / bandwidth if case.bytes else case.operations / peak
-            cells = [f"{time * 1e6:.{int(time < 1e-4)}f}" for time in times] + [f"{least / time:.0%}" for time in times]
-            print("|", " | ".join([case.family, case.name, *cells, "copy" if case.bytes else "peak"]), "|", flush=True)
+    print(f"The peak is {rounded(peak / 1e9)} GFLOP/s. A copy reads and writes {rounded(bandwidth / 1e9)} GB/s.\n")
+
+    def line(case: Case) -> list[str]:
+        times = measure(case, arguments.seconds)
+        least = case.bytes / bandwidth if case.bytes else case.operations / peak
+        cells = [rounded(times[1] * 1e6), *(f"{least / time:.0%}" for time in times)]
+        return [case.family, case.name, *cells, "copy" if case.bytes else "peak"]
+
+    cases = *products(), *attention(), *convolutions(), *recurrent(), *memory_bound()
+    lines = (line(case) for case in cases if arguments.k in f"{case.family} {case.name}")
+    print_table(["Family", "Case", "firesteel, µs", "Eager's share", "firesteel's share", "Of"], lines)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ peak   The most memory in a step over the level between steps, with gradients fr
        cpu: resident set size (Linux), after every allocator has returned what it keeps idle.
 step   Median seconds.
 
-It prints a table and two verdicts, and draws the plot. The exit status is 1 if gradients differ between variants.
+It prints a table, and draws the plot. The exit status is 1 if gradients differ between variants.
 """
 
 import argparse
@@ -16,9 +16,11 @@ import atexit
 import json
 import multiprocessing
 import statistics
+import sys
 from pathlib import Path
 
 import torch
+from digits import print_table, with_spread
 from meters import peak_memory, timed
 
 MIB = 1 << 20
@@ -114,7 +116,7 @@ class Variant:
     def __init__(self, args: argparse.Namespace, backend: str, checkpointed: bool = False, budget: int | None = None):
         self.backend, self.checkpointed, self.budget, self.samples = backend, checkpointed, budget, []
         self.name = backend + ", per-layer checkpoints" * checkpointed
-        self.name += "" if budget is None else f", budget {budget / MIB:.1f} MiB"
+        self.name += "" if budget is None else f", budget {budget / MIB:.0f} MiB"
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         context.Process(target=serve, args=(theirs, args, backend, checkpointed, budget)).start()
@@ -123,7 +125,7 @@ class Variant:
         atexit.register(self._pipe.close)
         facts = self.ask("measure")
         self.saved, self.peak, self.norm = facts["saved"], facts["peak"], facts["norm"]
-        print(f"{self.name}: saves {self.saved / MIB:.0f} MiB, peak {self.peak / MIB:.0f} MiB", flush=True)
+        print(f"{self.name}: saves {self.saved / MIB:.0f} MiB, peak {self.peak / MIB:.0f} MiB", file=sys.stderr)
 
     def ask(self, request: str):
         self._pipe.send(request)
@@ -158,39 +160,25 @@ def plot(variants: list[Variant], title: str, path: Path) -> None:
     figure.savefig(path)
 
 
-def report(variants: list[Variant], usual: Variant, half: Variant | None, rival: Variant) -> None:
-    print("\n| Variant | Saved (MiB) | Peak (MiB) | Step (s) |\n|---|--:|--:|--:|")
-    for variant in variants:
-        print(f"| {variant.name} | {variant.saved / MIB:.0f} | {variant.peak / MIB:.0f} | {variant.seconds:.3f} |")
-    if half:
-        print(f"\nHalving what is saved changes the time by {half.seconds / usual.seconds - 1:+.1%}.")
-    ours = [variant for variant in variants if variant.backend == "firesteel" and not variant.checkpointed]
-    if fitting := [variant for variant in ours if variant.peak <= rival.peak]:
-        best = min(fitting, key=lambda variant: variant.seconds)
-        print(f"Within the peak of {rival.name}: {best.name} is {rival.seconds / best.seconds:.2f} times as fast.")
-    else:
-        print(f"No budget reached the peak of {rival.name}.")
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--width", type=int, default=768, help="a multiple of 64")
-    parser.add_argument("--vocab", type=int, help="by default 8192 on cpu and 50257 on cuda, as in workloads/models.py")
+    parser.add_argument("--vocab", type=int, help="by default 8192 on cpu and 50257 on cuda")
     parser.add_argument("--batch", type=int, help="by default 4 on cpu and 8 on cuda")
     parser.add_argument("--length", type=int, help="by default 256 on cpu and 1024 on cuda")
     parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--shares", type=float, nargs="*", default=[0.75, 0.5, 0.35, 0.2, 0.1], help="of saved bytes")
     parser.add_argument("--rival", default="inductor", choices=["inductor", "eager"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--plot", type=Path, default=Path("docs/guide/memory_budget.svg"))
+    parser.add_argument("--plot", type=Path, default=Path("docs/reference/memory_budget.svg"))
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     vocab, batch, length = (50257, 8, 1024) if args.device == "cuda" else (8192, 4, 256)
     args.vocab, args.batch, args.length = args.vocab or vocab, args.batch or batch, args.length or length
 
-    usual, half = Variant(args, "firesteel"), None
+    usual = Variant(args, "firesteel")
     variants = [usual]
     for share in sorted(args.shares, reverse=True):
         try:
@@ -198,16 +186,15 @@ def main() -> int:
         except RuntimeError as error:
             if "memory_budget" not in str(error):
                 raise
-            print(error)
+            print(error, file=sys.stderr)
             break
-        half = variants[-1] if share == 0.5 else half
-    rival = Variant(args, args.rival, checkpointed=True)
-    variants += [Variant(args, args.rival), rival]
+    variants += [Variant(args, args.rival), Variant(args, args.rival, checkpointed=True)]
     for turn in range(args.rounds):
         for variant in reversed(variants) if turn % 2 else variants:
             variant.samples.append(variant.ask("seconds"))
 
-    report(variants, usual, half, rival)
+    lines = ([v.name, f"{v.saved / MIB:.0f}", f"{v.peak / MIB:.0f}", with_spread(v.samples)] for v in variants)
+    print_table(["Variant", "Saved, MiB", "Peak, MiB", "Step, s"], lines)
     shape = f"{args.layers} layers of {args.width}, vocabulary {args.vocab}, {args.batch} x {args.length} tokens"
     plot(variants, f"GPT-2 on {args.device}: {shape}", args.plot)
     if args.json:
@@ -216,7 +203,8 @@ def main() -> int:
     # Inductor draws other masks than eager does.
     compared = [variant for variant in variants if not args.dropout or variant.backend == "firesteel"]
     wrong = [variant.name for variant in compared if not abs(variant.norm / usual.norm - 1) < 1e-2]
-    print(*(f"The gradients of {name} differ." for name in wrong), sep="\n")
+    for name in wrong:
+        print(f"The gradients of {name} differ.", file=sys.stderr)
     return int(bool(wrong))
 
 

@@ -64,6 +64,12 @@ def graphs() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+def seconds_in_dynamo() -> float:
+    """What Dynamo has spent on compiling in this process, without the backends that it called."""
+    spent = torch._dynamo.utils.compilation_time_metrics
+    return sum(spent.get("_compile.compile_inner", [])) - sum(spent.get("OutputGraph.call_user_compiler", []))
+
+
 def peak_memory(device: str, reset: bool = False) -> int:
     """The high-water mark in bytes; with `reset`, first lowers it to what is in use now."""
     if reset:

@@ -1,9 +1,10 @@
 """Prints what `measure.py` has measured, as Markdown."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from digits import TIMES, print_table, rounded, with_spread
 from meters import KINDS, compiler_of
 
 Row = dict[str, dict]
@@ -33,9 +34,14 @@ def ratio(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top and bottom else None
 
 
-def lead_over_inductor(row: Row, backend: str) -> float | None:
-    times = [step_ms(row, other) for other in row if compiler_of(other) == "inductor"]
-    return ratio(min(filter(None, times), default=None), step_ms(row, backend))
+def quickest(row: Row, *compilers: str) -> str:
+    """The backend with the shortest step among all modes of these compilers, or the first compiler if none has run."""
+    timed = [backend for backend in row if compiler_of(backend) in compilers and step_ms(row, backend)]
+    return min(timed, key=lambda backend: step_ms(row, backend), default=compilers[0])
+
+
+def lead_over(*compilers: str) -> Callable[[Row, str], float | None]:
+    return lambda row, backend: ratio(step_ms(row, quickest(row, *compilers)), step_ms(row, backend))
 
 
 def share_of_inductors_compile(row: Row, backend: str) -> float | None:
@@ -51,8 +57,8 @@ def gpu_ms(*kinds: str) -> Callable[[Row, str], float | None]:
 
 STEPS = [
     Column("step ms", step_ms, ".4g"),
-    Column("speedup", lambda row, b: ratio(step_ms(row, "eager"), step_ms(row, b)), has_mean=True),
-    Column("over Inductor's best", lead_over_inductor, has_mean=True),
+    Column("speedup", lead_over("eager"), has_mean=True),
+    Column("over Inductor's best", lead_over("inductor"), has_mean=True),
     Column("cold s", first_s),
     Column("cold / dynamo", lambda row, b: ratio(first_s(row, b), first_s(row, "dynamo")), has_mean=True),
     Column("beyond dynamo / inductor", share_of_inductors_compile),
@@ -77,30 +83,60 @@ def verdict(cell: dict) -> str:
     return "; ".join(words + cell.get("fallbacks", [])[:1])
 
 
-def report(results: dict[str, dict]) -> None:
+def grouped(results: dict[str, dict]) -> dict[str, dict[str, Row]]:
     """`results` has a row for each workload, which also holds the name of its group."""
     groups: dict[str, dict[str, Row]] = {}
     for name, row in results.items():
         groups.setdefault(row["group"], {})[name] = {b: cell for b, cell in row.items() if b != "group"}
+    return groups
+
+
+def summarize(results: dict[str, dict]) -> None:
+    """One line for each workload: its times, and firesteel's lead over eager and over the quickest peer."""
+
+    def time(cell: dict) -> str:
+        if "step_s" not in cell:
+            return "fails"
+        flaws = ", differs" * (cell.get("matches") is False) + ", runs eager" * bool(cell["fallbacks"])
+        return with_spread(cell["samples"], 1e3) + flaws
+
+    def leads(rows: list[Row]) -> list[str]:
+        columns = (
+            [lead(row, "firesteel") for row in rows] for lead in (lead_over("eager"), lead_over("eager", "inductor"))
+        )
+        return [rounded(statistics.geometric_mean(column)) + TIMES if all(column) else "" for column in columns]
+
+    lines = []
+    for group, members in grouped(results).items():
+        for name, row in members.items():
+            cells = (row.get(quickest(row, compiler), {}) for compiler in ("eager", "inductor", "firesteel"))
+            lines.append([f"`{name}`", *map(time, cells), *leads([row])])
+        lines.append(
+            [f"**{group}**, geometric mean", "", "", "", *(f"**{lead}**" for lead in leads([*members.values()]))]
+        )
+    print_table(["Workload", "Eager, ms", "Inductor, ms", "firesteel, ms", "Over eager", "Over the quicker"], lines)
+
+
+def report(results: dict[str, dict]) -> None:
+    """All that was measured, with a line for each backend."""
+    groups = grouped(results)
     rows = {name: row for group in groups.values() for name, row in group.items()}
     columns = [c for c in STEPS if any(c.value(row, b) is not None for row in rows.values() for b in row)]
-    print_heading([*(column.title for column in columns), "matches"])
+    lines = []
     for group, members in groups.items():
         for name, row in members.items():
-            for backend, cell in row.items():
-                print_line([name, backend, *(show(c, c.value(row, backend)) for c in columns), verdict(cell)])
-        print_means(group, list(members.values()), columns)
+            lines += ([name, b, *(show(c, c.value(row, b)) for c in columns), verdict(row[b])] for b in row)
+        lines += means(group, list(members.values()), columns)
     if len(groups) > 1:
-        print_means("all", list(rows.values()), columns)
-    profiled = [(name, row, b) for name, row in rows.items() for b in row if "launches" in row[b]]
-    if profiled:
+        lines += means("all", list(rows.values()), columns)
+    print_table(["workload", "backend", *(column.title for column in columns), "matches"], lines)
+    if profiled := [(name, row, b) for name, row in rows.items() for b in row if "launches" in row[b]]:
         print()
-        print_heading([column.title for column in KERNELS])
-    for name, row, backend in profiled:
-        print_line([name, backend, *(show(column, column.value(row, backend)) for column in KERNELS)])
+        lines = [[name, b, *(show(column, column.value(row, b)) for column in KERNELS)] for name, row, b in profiled]
+        print_table(["workload", "backend", *(column.title for column in KERNELS)], lines)
 
 
-def print_means(title: str, rows: list[Row], columns: list[Column]) -> None:
+def means(title: str, rows: list[Row], columns: list[Column]) -> Iterator[list[str]]:
     """Each is over the workloads that have a value, and says how many those are if some have none."""
     for backend in dict.fromkeys(backend for row in rows for backend in row if backend != "eager"):
         cells = []
@@ -108,17 +144,8 @@ def print_means(title: str, rows: list[Row], columns: list[Column]) -> None:
             values = [value for row in rows if column.has_mean and (value := column.value(row, backend))]
             count = f" ({len(values)} of {len(rows)})" if len(values) < len(rows) else ""
             cells.append(show(column, statistics.geometric_mean(values)) + count if values else "")
-        print_line([f"**{title}**, geometric mean", backend, *cells, ""])
+        yield [f"**{title}**, geometric mean", backend, *cells, ""]
 
 
 def show(column: Column, value: float | None) -> str:
     return "" if value is None else format(value, column.spec)
-
-
-def print_heading(titles: list[str]) -> None:
-    print_line(["workload", "backend", *titles])
-    print("|---" * (2 + len(titles)) + "|")
-
-
-def print_line(cells: list[str]) -> None:
-    print(f"| {' | '.join(cells)} |")

@@ -22,18 +22,28 @@ from typing import TypeVar
 
 import torch
 import torch._dynamo.pgo  # Before any clock starts: importing Dynamo costs every backend the same.
-from meters import compile_with, compiler_of, gpu_memory_held, graphs, kernels, marked, peak_memory, timed
+from meters import (
+    compile_with,
+    compiler_of,
+    gpu_memory_held,
+    graphs,
+    kernels,
+    marked,
+    peak_memory,
+    seconds_in_dynamo,
+    timed,
+)
 from torch import Tensor
 from workloads import WORKLOADS, Step, Workload
 
 T = TypeVar("T")
 
-FEWEST_ROUNDS = 7
+FEWEST_ROUNDS = 5
 SHORTEST_TURN_S = 0.02
 
 
-def alone(name: str, device: str, backend: str, measures_memory: bool) -> Iterator[dict]:
-    """A true cold start, and the resident memory of a process that has one backend in it."""
+def alone(name: str, device: str, backend: str) -> Iterator[dict]:
+    """A true start, and the resident memory of a process that has one backend in it."""
     setup_s = 0.0
 
     def compile(f, **options):  # `torch.compile` itself imports the backend.
@@ -45,12 +55,10 @@ def alone(name: str, device: str, backend: str, measures_memory: bool) -> Iterat
 
     step = marked(WORKLOADS[name].build(compile, device), backend, device)
     floor = peak_memory(device, reset=True)
-    cell = {"cold_s": setup_s + timed(step, device), "graphs": graphs()}
-    if measures_memory:
-        peak_memory(device, reset=True)
-        timed(step, device, 2)
-        cell["peak_bytes"] = max(peak_memory(device) - floor, 0)
-    yield cell
+    cell = {"cold_s": setup_s + timed(step, device), "dynamo_s": seconds_in_dynamo(), "graphs": graphs()}
+    peak_memory(device, reset=True)
+    cell["later_s"] = min(timed(step, device) for _ in range(2))
+    yield cell | ({"peak_bytes": max(peak_memory(device) - floor, 0)} if device == "cpu" else {})
 
 
 def together(name: str, device: str, backends: list[str], seconds: float, timeout: float, lock: int) -> Iterator[dict]:
@@ -121,7 +129,7 @@ class Comparison:
         """Takes the steps in which a backend may still record or grow, then measures memory and checks results."""
         step, cell = self._steps[backend], {}
         with self._keeping(backend):
-            timed(step, self.device, 4)
+            timed(step, self.device, 4 if self.device == "cuda" else 1)
         if self.device == "cuda":
             floor = peak_memory("cuda", reset=True)
             timed(step, "cuda")
@@ -143,8 +151,9 @@ class Comparison:
 
     def take_turns(self, seconds: float) -> None:
         samples: dict[str, list[float]] = {backend: [] for backend in self._working()}
-        for backend in samples:  # What a later backend has freed may make an earlier one record again.
-            timed(self._steps[backend], self.device, 3)
+        if self.device == "cuda":  # What a later backend has freed may make an earlier one record again.
+            for backend in samples:
+                timed(self._steps[backend], self.device, 3)
         before, deadline, rounds = graphs(), time.perf_counter() + seconds * len(samples), 0
         while rounds < FEWEST_ROUNDS or time.perf_counter() < deadline:
             rounds += 1
@@ -152,7 +161,7 @@ class Comparison:
                 samples[backend].append(timed(self._steps[backend], self.device, self._repeats[backend]))
         if graphs() != before:
             raise RuntimeError("a backend recompiled during timing")
-        self.each(lambda backend: {"step_s": statistics.median(samples[backend])})
+        self.each(lambda backend: {"step_s": statistics.median(samples[backend]), "samples": samples[backend]})
 
     def profile(self, backend: str) -> dict:
         # Dynamo alone runs eager's kernels, and Inductor's graphs replay those of its default mode.

@@ -1,13 +1,14 @@
 """Installs firesteel as its users do, into fresh environments outside the checkout, and runs it there.
 
-versions  One wheel, beside the oldest and the newest torch that it supports: the doctor, and then the test suite.
-sources   The wheel, the sdist and git+file://, which takes what is committed: the doctor and a training step.
+versions  The wheel and git+file://, beside each supported torch: the doctor, a training step and the test suite.
+sources   The wheel, the sdist and git+file://, beside the newest torch: the doctor and a training step.
 
-The doctor and that step run with no compiler on PATH. Arguments after `--` go to pytest.
-It needs uv, cargo, a package index, and some gigabytes under TMPDIR.
+The git address takes what is committed. The doctor and that step run with no compiler on PATH.
+Arguments after `--` go to pytest. It needs uv, cargo, a package index, and some gigabytes under TMPDIR.
 """
 
 import argparse
+import functools
 import os
 import re
 import shutil
@@ -29,6 +30,11 @@ torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
 firesteel = sys.modules["firesteel"]
 assert firesteel.__file__.startswith(sys.prefix), firesteel.__file__
 assert firesteel._core._census()[1] > 0, "no kernel was compiled"
+try:  # libtorch's exception has to pass through the extension's frames.
+    torch.compile(lambda x: torch.linalg.cholesky(x - 2), backend="firesteel")(torch.eye(3))
+    sys.exit("cholesky did not raise")
+except torch.linalg.LinAlgError:
+    pass
 """
 
 
@@ -43,16 +49,22 @@ def tool(name: str) -> str:
 
 
 def supported_torch() -> list[str]:
-    """Requirements for the oldest and the newest minor version that pyproject.toml allows."""
-    bounds = re.search(r'"torch>=(\d+\.\d+),<(\d+)\.(\d+)"', (ROOT / "pyproject.toml").read_text())
+    """A requirement for each minor version that pyproject.toml allows."""
+    bounds = re.search(r'"torch>=2\.(\d+),<2\.(\d+)"', (ROOT / "pyproject.toml").read_text())
     assert bounds, "pyproject.toml has no range for torch"
-    return [f"torch=={bounds[1]}.*", f"torch=={bounds[2]}.{int(bounds[3]) - 1}.*"]
+    return [f"torch==2.{minor}.*" for minor in range(*map(int, bounds.groups()))]
 
 
-def build(kind: str, scratch: Path) -> Path:
-    how = ["sdist"] if kind == "sdist" else ["build", "--release", "--interpreter", sys.executable]
-    run(tool("maturin"), *how, "--out", scratch / kind)
-    (built,) = (scratch / kind).iterdir()
+@functools.cache
+def requirement(source: str, scratch: Path) -> object:
+    """What to give the installer. It builds a git address itself, once for each commit."""
+    if source == "git":
+        return f"firesteel @ git+{ROOT.as_uri()}"
+    if source == "sdist":
+        run(tool("maturin"), "sdist", "--out", scratch / source)
+    else:
+        run("make", "wheel", f"DIST={scratch / source}")
+    (built,) = (scratch / source).iterdir()
     return built
 
 
@@ -62,9 +74,7 @@ class Environment:
         run(tool("uv"), "venv", "--python", sys.executable, folder)
 
     def install(self, *requirements: object) -> None:
-        # A wheel that uv built earlier from the same address would prove nothing.
-        fresh = ("--refresh-package", "firesteel")
-        run(tool("uv"), "pip", "install", "--python", self.python, *fresh, *requirements)
+        run(tool("uv"), "pip", "install", "--python", self.python, *requirements)
 
     def check(self) -> None:
         """With nothing on PATH but the environment itself, and away from the checkout."""
@@ -79,29 +89,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["versions", "sources"])
     parser.add_argument("--wheel", type=Path, help="one that is built already")
-    parser.add_argument("--only", help="just the case whose name has this in it, such as 2.11 or sdist")
+    parser.add_argument("--only", default="", help="just the cases whose name has this pattern, such as 2.11 or sdist")
     parser.add_argument("--quick", action="store_true", help="leave out the test suite")
     parser.add_argument("pytest", nargs="*", help=argparse.SUPPRESS)
     given = parser.parse_intermixed_args(arguments)
-    cases = supported_torch() if given.what == "versions" else ["wheel", "sdist", "git"]
-    verdicts = {case: "ok" for case in cases if (given.only or "") in case}
+    versions, sources = supported_torch(), ["git", "wheel"]
+    if given.what == "sources":
+        versions, sources = versions[-1:], ["sdist", *sources]
+    cases = {f"{source} with {torch}": (source, torch) for torch in versions for source in sources}
+    verdicts = {case: "ok" for case in cases if re.search(given.only, case)}
     if not verdicts:
         parser.error(f"--only matches none of {', '.join(cases)}")
     with tempfile.TemporaryDirectory(prefix="firesteel-install-") as name:
-        scratch, wheel = Path(name), given.wheel and given.wheel.resolve()
+        scratch = Path(name)
         for case in verdicts:
+            source, torch = cases[case]
             try:
                 environment = Environment(scratch / "environment")
-                if case == "git":
-                    environment.install(f"firesteel @ git+{ROOT.as_uri()}")
-                elif case == "sdist":
-                    environment.install(build("sdist", scratch))
-                else:
-                    wheel = wheel or build("wheel", scratch)
-                    environment.install(wheel, *([case] if given.what == "versions" else []))
+                is_built = source == "wheel" and given.wheel
+                environment.install(given.wheel.resolve() if is_built else requirement(source, scratch), torch)
                 environment.check()
-                if given.what == "versions" and not given.quick:
-                    environment.install(case, "--group", "dev")
+                if (given.what, source) == ("versions", "wheel") and not given.quick:
+                    environment.install(torch, "--group", "dev")
                     run(environment.python, "-m", "pytest", "-p", "no:cacheprovider", *given.pytest)
             except subprocess.CalledProcessError as error:
                 verdicts[case] = f"FAILED with status {error.returncode}"

@@ -1,4 +1,4 @@
-"""Other number formats and operators. Not all of these compile, so they run only when they are asked for."""
+"""Other number formats and operators."""
 
 from collections.abc import Callable, Sequence
 

@@ -7,7 +7,8 @@ import finetune
 import pytest
 import torch
 from compile_scaling import chain, compile_seconds, diamonds, row_writes
-from tables import report
+from digits import rounded, with_spread
+from tables import report, summarize
 from workers import Comparison
 from workloads import WORKLOADS
 
@@ -62,6 +63,25 @@ def test_the_table_compares_with_inductors_quicker_mode(capsys):
     cells = {name: [{"step_s": s} if s else {"error": "refused"} for s in row] for name, row in times.items()}
     report({name: {"group": "all", **dict(zip(backends, row, strict=True))} for name, row in cells.items()})
     assert "| **all**, geometric mean | firesteel |  | 8.00 | 4.00 (2 of 3) |" in capsys.readouterr().out
+
+
+def test_the_summary_compares_with_the_quicker_peer_and_marks_flaws(capsys):
+    def cell(seconds, **more):
+        return {"step_s": seconds, "samples": [seconds] * 5, "fallbacks": [], **more}
+
+    slow = {"group": "g", "eager": cell(0.002), "inductor": cell(0.004), "firesteel": cell(0.001, matches=False)}
+    refused = {"group": "g", "eager": cell(0.008), "inductor": {"error": "no"}, "firesteel": cell(0.001)}
+    summarize({"slow": slow, "refused": refused})
+    lines = capsys.readouterr().out.replace("\N{MULTIPLICATION SIGN}", "x").splitlines()
+    assert lines[2] == "| `slow` | 2.00 ± 1% | 4.00 ± 1% | 1.00 ± 1%, differs | 2.0x | 2.0x |"
+    assert lines[3] == "| `refused` | 8.00 ± 1% | fails | 1.00 ± 1% | 8.0x | 8.0x |"
+    assert lines[4].endswith("| **4.0x** | **4.0x** |")
+
+
+def test_a_figure_has_no_more_digits_than_its_spread_allows():
+    assert [rounded(value) for value in (1234, 9.96, 0.01234, 0)] == ["1,200", "10", "0.012", "0.0"]
+    assert with_spread([123, 123.4, 124]) == "123 ± 1%"
+    assert with_spread([100, 110, 123, 135, 900]) == "120 ± 11%"
 
 
 @pytest.mark.parametrize("program", [chain, diamonds, row_writes])
