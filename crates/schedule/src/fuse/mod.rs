@@ -1,4 +1,4 @@
-//! Fusion, in six steps:
+//! Fusion, in seven steps:
 //!
 //! 1. [`prepare`] puts the graph in the form that the others expect, after [`attention`] has taken in score functions.
 //! 2. [`stages`] picks the values that get a loop nest of their own, and inlines the rest into them.
@@ -7,6 +7,7 @@
 //! 4. [`kernel`] writes each group as a kernel. A stage that only its own group reads never reaches memory.
 //! 5. [`select`] gives each structured primitive to a routine of ours or to the library.
 //! 6. [`epilogue`] attaches a kernel to the routine whose result it consumes.
+//! 7. [`overlap`] moves work between the start of a collective and the first use of its result.
 
 mod attention;
 mod concat;
@@ -16,6 +17,7 @@ mod estimate;
 mod gpu_products;
 mod groups;
 mod kernel;
+mod overlap;
 mod prepare;
 mod select;
 pub mod sources;
@@ -42,12 +44,21 @@ fn assemble(stages: &Stages, target: &Target, mut observe: impl FnMut(&Group, &T
     let (graph, groups) = (stages.graph, Groups::form(stages));
     let mut assembly = Assembly { stages, target, schedule: Schedule::default(), buffers: SecondaryMap::new() };
     assembly.schedule.inputs = graph.inputs.iter().map(|&input| assembly.buffer(input)).collect();
+    let mut in_flight = overlap::InFlight::default();
     for group in groups.in_order() {
         let task = assembly.task(group, &groups);
         observe(group, &task);
-        epilogue::push_or_attach(&mut assembly.schedule.tasks, task, &assembly.schedule.buffers, target);
+        // As an epilogue it would make the whole routine wait.
+        let waits = in_flight.holds_up(&task);
+        in_flight.run(&task);
+        if waits {
+            assembly.schedule.tasks.push(task);
+        } else {
+            epilogue::push_or_attach(&mut assembly.schedule.tasks, task, &assembly.schedule.buffers, target);
+        }
     }
     select::leave_to_library(&mut assembly.schedule, target);
+    overlap::overlap(&mut assembly.schedule);
     assembly.schedule.outputs = graph.outputs.iter().map(|&output| assembly.view(stages.place(output))).collect();
     for &(input, value) in &graph.overwrites {
         let pair = (assembly.schedule.inputs[input], assembly.buffer(stages.place(value).root));
