@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use firesteel_ir::program::{Buffer, Launch, Param, Program, Step, Stream, View};
+use firesteel_ir::program::{Buffer, Factor, Launch, Param, Program, Step, Stream, View};
 use firesteel_ir::{Bindings, BrokenIr, Call, DType, Element, ensure};
 
 use crate::prim::Results;
@@ -76,11 +76,18 @@ impl<'a> Machine<'a> {
             Step::Launch(launch) => self.launch(launch)?,
             Step::Routine(routine) => {
                 let (op, call) = (&routine.structured.op, &routine.structured.call);
+                let mut factor = None;
+                if let Some(launch) = &routine.prologue {
+                    factor = Factor::computed_by(&self.program.kernels[launch.kernel], launch);
+                    factor.into_iter().try_for_each(|factor| self.allocate(factor))?;
+                    self.launch(launch)?;
+                }
                 let type_of = |view: &View| view.type_in(&self.program.buffers[view.buffer]);
                 let types: Vec<_> = call.results.iter().map(|result| result.map(type_of)).collect();
                 let results =
                     self.apply(call, &mut |call, bindings| structured::evaluate(op, call, &types, bindings, library))?;
                 call.tensor_results().zip(&results).try_for_each(|(view, tensor)| self.write(view, tensor))?;
+                factor.into_iter().try_for_each(|factor| self.take(factor).map(drop))?;
                 routine.epilogue.iter().try_for_each(|launch| self.launch(launch))?;
             }
             Step::Call(call) => {

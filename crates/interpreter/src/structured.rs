@@ -20,7 +20,10 @@ pub(crate) fn evaluate(
 ) -> Result<Vec<Tensor>, RunError> {
     let operands: Vec<&Tensor> = call.operands().into_iter().copied().collect();
     let tensors = match op {
-        Operation::Product(product) => multiply(product, &operands).map(|result| vec![result]),
+        Operation::Product(product) => {
+            let dtype = results.first().and_then(Outcome::tensor).map(|ty| ty.dtype);
+            dtype.and_then(|dtype| multiply(product, &operands, dtype)).map(|result| vec![result])
+        }
         Operation::Attention(attention) => attend(attention, &operands, results),
         Operation::Convolution(convolution) => convolve(convolution, &operands, results, bindings),
         Operation::Recurrent(_) => None,
@@ -61,10 +64,10 @@ impl Sums {
     }
 }
 
-fn multiply(product: &Product, operands: &[&Tensor]) -> Option<Tensor> {
+fn multiply(product: &Product, operands: &[&Tensor], dtype: DType) -> Option<Tensor> {
     let [addend @ .., left, right] = operands else { return None };
     let (rows, columns) = (product.free(0, left.sizes.len()), product.free(1, right.sizes.len()));
-    let (batch, dtype) = (product.batch.len(), left.dtype);
+    let batch = product.batch.len();
     let depths: Vec<i64> = product.contracted.iter().map(|pair| left.sizes[pair[0]]).collect();
     let of_left = product.batch.iter().map(|pair| &pair[0]).chain(&rows).map(|&dim| left.sizes[dim]);
     let sizes: Vec<i64> = of_left.chain(columns.iter().map(|&dim| right.sizes[dim])).collect();

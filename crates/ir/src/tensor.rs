@@ -36,7 +36,12 @@ impl TensorType {
         self.sizes.iter().fold(self.dtype.bytes() as i64, |bytes, size| bytes.saturating_mul(size.hint().max(0)))
     }
 
-    /// Whether our kernels can read and write it.
+    /// Whether our kernels can read and write it, if only as bytes.
+    pub fn is_addressable(&self) -> bool {
+        !self.opaque && !self.dtype.held_as().is_foreign()
+    }
+
+    /// Whether our kernels can compute with it too.
     pub fn is_native(&self) -> bool {
         !self.opaque && !self.dtype.is_foreign()
     }

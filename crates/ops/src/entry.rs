@@ -39,6 +39,7 @@ pub(crate) struct Operator {
     pub copying: Option<OpId>,
     /// Its types and derivative are the same for any dtype, foreign ones included.
     pub any_dtype: bool,
+    pub bytes: Bytes,
     /// Eager's results are contiguous, however its operands are laid out.
     pub contiguous: bool,
     /// Its rule serves only the calls that the compiler makes. For the user's own, eager's formula gives something else.
@@ -57,6 +58,18 @@ pub(crate) enum Kind {
     Library,
     /// The named operator, applied to each position of the lists among the arguments.
     ForEach(OpId),
+}
+
+/// What a lowering does with float8 and the other foreign types that kernels hold as bytes.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Bytes {
+    /// It never sees them.
+    #[default]
+    Declined,
+    /// It moves them about, if its operands other than indices have one dtype.
+    Moved,
+    /// It takes any mixture, and declines what it cannot convert.
+    Converted,
 }
 
 #[derive(Default)]
@@ -84,6 +97,7 @@ impl Table {
     pub fn view(&mut self, views: impl AsRef<[OpId]>, copying: OpId) -> &mut Operator {
         let operator = self.op([views.as_ref(), &[copying]].concat());
         operator.copying = Some(copying);
+        operator.bytes = Bytes::Moved;
         operator.kind(Kind::View).any_dtype().aliasing(Aliasing::View).except(copying, Aliasing::Fresh)
     }
 }
@@ -96,6 +110,11 @@ impl Operator {
 
     pub fn any_dtype(&mut self) -> &mut Self {
         self.any_dtype = true;
+        self
+    }
+
+    pub fn bytes(&mut self, bytes: Bytes) -> &mut Self {
+        self.bytes = bytes;
         self
     }
 

@@ -12,8 +12,9 @@ use firesteel_target::Target;
 
 use crate::args::{Args, Slots, Typed, may_match, require};
 use crate::control::{copy_by_library, lower_control};
-use crate::entry::Kind;
+use crate::entry::{Bytes, Kind, Operator};
 use crate::expr::Expr;
+use crate::facts::Placement;
 use crate::site::{Known, Site};
 use crate::structure::describe_calls;
 use crate::table::{copying_form, find};
@@ -64,10 +65,15 @@ pub fn lower_with(
         }
         builder.begin(call.op, call.loc.clone());
         let results = &graph.result_types(id);
-        let (writes, checked) = (!call.writes.is_empty(), call.effect != Effect::Pure);
-        let (orders_zeros, has_fast_float64) = (target.gpu.clamps_order_zeros, target.gpu.has_fast_float64());
-        let is_deterministic = target.gpu.is_deterministic;
-        let known = Known { results: Some(results), writes, checked, orders_zeros, has_fast_float64, is_deterministic };
+        let known = Known {
+            results: Some(results),
+            writes: !call.writes.is_empty(),
+            checked: call.effect != Effect::Pure,
+            orders_zeros: target.gpu.clamps_order_zeros,
+            is_deterministic: target.gpu.is_deterministic,
+            has_fast_float64: target.gpu.has_fast_float64(),
+            float8_saturates: target.float8_saturates,
+        };
         let declined = Declined { node: id, call: &call, results, lowered: &|value| get(&lowered, value).ok() };
         let values = match Control::of(&call) {
             Some(control) => Some(lower_control(&mut builder, &call, control, results, &mut regions, lower_body)?),
@@ -150,7 +156,7 @@ pub(crate) fn lower_natively(
         Kind::Identity => Args(args.to_vec()).tensors(0)?.into_iter().map(Some).collect(),
         Kind::Plain | Kind::View | Kind::Library => {
             let rule = operator.lowering.as_ref()?;
-            let device = common_device(builder, args)?;
+            let device = common_device(builder, args, takes_bytes(operator, builder, args))?;
             let shared = RefCell::new(std::mem::take(builder));
             let values = rule(&site(&shared, args, device, known));
             let values = values.map(|values| values.into_iter().map(|expr| Some(expr?.value)).collect::<Slots<_>>());
@@ -168,17 +174,31 @@ pub(crate) fn lower_natively(
     values.into_iter().zip(results).map(conform).collect()
 }
 
+/// Whether the lowering can be given these arguments if some are of foreign types that kernels hold as bytes.
+fn takes_bytes(operator: &Operator, builder: &Builder, args: &[Arg<Value>]) -> bool {
+    match operator.bytes {
+        Bytes::Declined => false,
+        Bytes::Converted => true,
+        Bytes::Moved => {
+            let dtypes: Vec<_> = Arg::tensors(args).into_iter().map(|&operand| builder.ty(operand).dtype).collect();
+            let gathers = operator.facts.placement == Placement::Gather;
+            dtypes.iter().all(|&dtype| dtype == dtypes[0] || (gathers && dtype.is_integer()))
+        }
+    }
+}
+
 /// The one device of a call that our kernels can run. CPU tensors with no dimensions go with any.
-fn common_device(builder: &Builder, args: &[Arg<Value>]) -> Option<Device> {
+fn common_device(builder: &Builder, args: &[Arg<Value>], takes_bytes: bool) -> Option<Device> {
     let (mut device, mut native) = (None, true);
     for arg in args {
         arg.for_each_leaf(&mut |leaf| match leaf {
             Arg::Tensor(value) => {
                 let ty = builder.ty(*value);
                 let travels = ty.device == Device::Cpu && ty.rank() == 0;
-                native &= ty.is_native() && (travels || *device.get_or_insert(ty.device) == ty.device);
+                let is_readable = ty.is_native() || (takes_bytes && ty.is_addressable() && !travels);
+                native &= is_readable && (travels || *device.get_or_insert(ty.device) == ty.device);
             }
-            Arg::DType(dtype) => native &= !dtype.is_foreign(),
+            Arg::DType(dtype) => native &= !if takes_bytes { dtype.held_as() } else { *dtype }.is_foreign(),
             Arg::Host(_) => native = false,
             _ => {}
         });
@@ -206,7 +226,7 @@ fn conform(builder: &mut Builder, value: Value, recorded: &TensorType) -> Option
     let ty = builder.ty(value);
     require((ty.dtype, ty.device, ty.opaque) == (recorded.dtype, recorded.device, recorded.opaque))?;
     require(may_match(&ty.sizes, &recorded.sizes))?;
-    if !ty.is_native() {
+    if !ty.is_addressable() {
         return Some(value);
     }
     let value = builder.expand(value, &recorded.sizes);

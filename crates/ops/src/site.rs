@@ -34,6 +34,8 @@ pub(crate) struct Known<'a> {
     pub is_deterministic: bool,
     /// As in [`firesteel_target::Gpu::has_fast_float64`].
     pub has_fast_float64: bool,
+    /// As in [`firesteel_target::Target::float8_saturates`].
+    pub float8_saturates: bool,
 }
 
 /// The dtypes that a pointwise operator has kernels for.

@@ -9,7 +9,6 @@ mod checks;
 mod chunks;
 mod convolution;
 mod copier;
-mod float8;
 mod generated_products;
 mod gpu_dropout;
 mod layout;
@@ -46,7 +45,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<prim::Graph, CompileError
         graph,
         target,
         &|body| lower_body(body, target),
-        |builder, declined @ &Declined { node, call, results, lowered }| {
+        |builder, &Declined { node, call, results, lowered }| {
             if target.gpu.fuses_dropout
                 && let Some(values) = gpu_dropout::dropout(builder, graph, node, lowered)
             {
@@ -55,7 +54,6 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<prim::Graph, CompileError
             let product = generated_products::generated_product(builder, call, results)
                 .or_else(|| attention::tiles::live_tiles(builder, call, results))
                 .or_else(|| scaled_products::scaled_product(builder, call, results))
-                .or_else(|| float8::round_trip(builder, graph, declined))
                 .or_else(|| narrowing::narrowed(builder, call, results));
             match product {
                 Some(product) => Some(vec![Some(product)]),

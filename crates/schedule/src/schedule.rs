@@ -139,7 +139,7 @@ impl Schedule {
             }
             if let Some((kernel, launch)) = task.work.launch() {
                 kernel.verify()?;
-                let dtypes = launch.buffers.iter().map(|&buffer| self.buffers[buffer].dtype);
+                let dtypes = launch.buffers.iter().map(|&buffer| self.buffers[buffer].dtype.held_as());
                 ensure!(dtypes.eq(kernel.buffers.iter().copied()), "task {index} passes buffers of other types");
                 let is_own =
                     |buffer| task.defines.iter().any(|it| it.0 == buffer) && !task.work.is_routine_result(buffer);

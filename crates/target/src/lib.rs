@@ -15,6 +15,8 @@ pub use products::ProductCosts;
 pub struct Target {
     pub cpu: Cpu,
     pub gpu: Gpu,
+    /// Whether the installed PyTorch converts what is too large for `float8_e4m3fn` to its largest number, and not to NaN.
+    pub float8_saturates: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -99,6 +101,7 @@ impl Target {
             allows_tf32: false,
             costs: GPU_COSTS,
         },
+        float8_saturates: true,
     };
 
     pub const fn with_isa(self, isa: Isa) -> Self {

@@ -17,12 +17,15 @@
 //! wait stream0
 //! routine (b5, _) = convolution !stride(1) ...     # its results exist, and `call` has its operands
 //! epilogue k1 "relu" cpu (b5) ()                   # of the routine before it
+//! b6: f32[8, 8] = virtual                          # a factor that has no memory
+//! routine (b7) = product !contract(1:0) ...
+//! prologue k2 "mul" cpu (b0, b6) ()                # it computes that factor
 //! release b0
 //! return b4
 //! ```
 
 use firesteel_ir::kernel::Kernel;
-use firesteel_ir::program::{Batch, Buffer, Launch, Param, Program, Routine, Step, Stream, View, Window};
+use firesteel_ir::program::{Batch, Buffer, Factor, Launch, Param, Program, Routine, Step, Stream, View, Window};
 use firesteel_ir::structured::Structured;
 use firesteel_ir::{Call, Outcome};
 
@@ -97,7 +100,11 @@ impl Text for Program {
                 &Step::Reuse { from, to } => define_as(printer, to, &format!("reuse {from}")),
                 Step::Release(buffer) => printer.line(format!("release {buffer}")),
                 Step::Launch(launch) => print_launch(printer, "launch", launch),
-                Step::Routine(routine) => print_routine(printer, routine),
+                Step::Routine(routine) => {
+                    let computed = |launch: &Launch| Factor::computed_by(self.kernels.get(launch.kernel)?, launch);
+                    routine.prologue.iter().filter_map(computed).for_each(|it| define_as(printer, it, "virtual"));
+                    print_routine(printer, routine);
+                }
                 Step::Call(call) | Step::Start { call, .. } => {
                     let how = if let Step::Start { stream, .. } = step { &format!("start {stream}") } else { "call" };
                     let results = printer.results(&call.results, |printer, view| define(printer, view.buffer));
@@ -146,10 +153,12 @@ impl Text for Program {
     }
 }
 
-fn print_routine(printer: &mut Printer, Routine { structured: Structured { op, call }, epilogue }: &Routine) {
+fn print_routine(printer: &mut Printer, routine: &Routine) {
+    let Routine { structured: Structured { op, call }, prologue, epilogue } = routine;
     let results = commas(call.results.iter().map(|it| it.tensor().map_or("_".into(), |view| view.print(printer))));
     let line = format!("routine ({results}) = {} call {}", print_operation(op), printer.call(call));
     printer.line_at(line, &call.loc);
+    prologue.iter().for_each(|launch| print_launch(printer, "prologue", launch));
     epilogue.iter().for_each(|launch| print_launch(printer, "epilogue", launch));
 }
 
@@ -159,7 +168,7 @@ fn routine(p: &mut Parser) -> Parsed<Routine> {
     let Some(op) = p.after("=", Parser::operation)? else { return p.expected("an operation such as `product`") };
     let call = p.after("call", Parser::call)?;
     let structured = Structured { op, call: Call { results, loc: p.end_with_location()?, ..call } };
-    Ok(Routine { structured, epilogue: p.given("epilogue", launch)? })
+    Ok(Routine { structured, prologue: p.given("prologue", launch)?, epilogue: p.given("epilogue", launch)? })
 }
 
 fn print_launch(
@@ -200,8 +209,8 @@ fn definition(p: &mut Parser, program: &mut Program) -> Parsed<()> {
         program.arena.offsets.extend(p.tagged("!arena", Parser::size)?.map(|offset| (buffer, offset)));
     } else if p.eat("reuse")? {
         program.steps.push(Step::Reuse { from: p.undefine("b")?, to: buffer });
-    } else {
-        return p.expected("`input`, `allocate`, `reuse`, `call` or `start`");
+    } else if !p.eat("virtual")? {
+        return p.expected("`input`, `allocate`, `reuse`, `virtual`, `call` or `start`");
     }
     p.define(only.name, program.buffers.len())?;
     program.buffers.push(only.ty);

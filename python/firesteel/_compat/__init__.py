@@ -14,10 +14,12 @@ from firesteel._compat.autograd import *
 from firesteel._compat.cuda import *
 from firesteel._compat.distributed import *
 from firesteel._compat.dynamo import *
+from firesteel._compat.formats import *
 from firesteel._compat.fx import *
 from firesteel._compat.operators import *
 from firesteel._compat.progress import *
 from firesteel._compat.roles import *
+from firesteel._compat.saving import *
 from firesteel._compat.state import *
 from firesteel._compat.steps import *
 from firesteel._compat.symbols import *

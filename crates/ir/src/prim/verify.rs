@@ -31,13 +31,14 @@ impl Graph {
 
     fn is_well_typed(&self, Node { prim, ty, .. }: &Node) -> bool {
         let like = |value: Value| self.ty(value).dtype == ty.dtype;
-        let on_device = || prim.operands().iter().all(|&v| self.ty(v).device == ty.device && self.ty(v).is_native());
+        let on_device =
+            || prim.operands().iter().all(|&v| self.ty(v).device == ty.device && self.ty(v).is_addressable());
         match prim {
             Prim::Input | Prim::Undefined | Prim::Call(_) => true,
             Prim::Structured(structured) => structured.is_well_typed(|&tensor| self.ty(tensor).clone()),
             Prim::Result(call) => self.nodes[*call].prim.call().is_some(),
             Prim::HostScalar(source) => like(*source) && ty.rank() == 0 && self.ty(*source).device == Device::Cpu,
-            _ if !ty.is_native() || !on_device() => false,
+            _ if !ty.is_addressable() || !on_device() => false,
             Prim::Const(element) => element.dtype == ty.dtype,
             Prim::Scalar(scalar) => scalar.kind().dtype() == ty.dtype && ty.rank() == 0,
             Prim::Position(_) => ty.dtype == DType::I64,

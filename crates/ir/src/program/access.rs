@@ -2,7 +2,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Buffer, Launch, Param, Program, Step, View};
+use super::{Buffer, Factor, Launch, Param, Program, Step, View};
 use crate::{Call, Device, Effect};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +28,11 @@ impl Program {
             Step::Routine(routine) => {
                 let call = &routine.structured.call;
                 let mut accesses: Accesses = call.operands().iter().map(|view| (view.buffer, Access::Read)).collect();
+                if let Some(launch) = &routine.prologue {
+                    accesses.extend(self.launch_accesses(launch));
+                    let factor = Factor::computed_by(&self.kernels[launch.kernel], launch);
+                    accesses.retain(|(buffer, _)| Some(*buffer) != factor);
+                }
                 accesses.extend(call.tensor_results().map(|view| (view.buffer, Access::Write)));
                 accesses.extend(routine.epilogue.iter().flat_map(|launch| self.launch_accesses(launch)));
                 accesses

@@ -8,6 +8,7 @@
 
 mod access;
 mod arena;
+mod prologue;
 mod verify;
 
 use std::fmt;
@@ -15,6 +16,7 @@ use std::fmt;
 pub use access::{Access, Accesses};
 pub use arena::Arena;
 use cranelift_entity::{PrimaryMap, entity_impl};
+pub use prologue::Factor;
 
 use crate::error::Failure;
 use crate::kernel::{Axis, Kernel};
@@ -97,6 +99,9 @@ pub struct Launch {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Routine {
     pub structured: Structured<View>,
+    /// It computes one factor of a product, and acts as if it were launched before, but may run on each part of the factor
+    /// as that is needed. So that factor's buffer is never defined, and has no memory. [`Factor`] gives the kernel's form.
+    pub prologue: Option<Launch>,
     /// It acts as if it were launched afterwards, but may run on each part of the result as that is finished. So it walks
     /// [`Self::AXES`], loads only its own point of the result, and stores to no operand.
     pub epilogue: Option<Launch>,
@@ -142,6 +147,12 @@ impl Param {
 }
 
 impl Step {
+    /// Its launch, or its routine's prologue and epilogue.
+    pub fn launches(&self) -> impl Iterator<Item = &Launch> {
+        let prologue = if let Self::Routine(routine) = self { routine.prologue.as_ref() } else { None };
+        prologue.into_iter().chain(self.launch())
+    }
+
     /// Its launch, or its routine's epilogue.
     pub fn launch(&self) -> Option<&Launch> {
         match self {

@@ -2,7 +2,7 @@
 //!
 //! - Each buffer is defined once, and used only until it is freed.
 //! - A launch passes what its kernel takes, and no window is known to leave its buffer.
-//! - A routine is well typed and writes none of its operands, and its epilogue has the form of one.
+//! - A routine is well typed and writes none of its operands, and its prologue and its epilogue have their forms.
 //! - A symbol that a step binds is not used before that step. Other symbols come from the caller.
 //! - Nothing disturbs a batch, or work that was started and not yet waited for.
 //! - Buffers that are alive together do not overlap in the arena.
@@ -12,9 +12,11 @@
 use cranelift_entity::{EntitySet, SecondaryMap};
 use rustc_hash::FxHashSet;
 
-use super::{Access, Accesses, Batch, Buffer, Launch, Param, Program, Routine, Step, Stream, View, Window, arena};
-use crate::kernel::{Action, Write};
-use crate::structured::{Convolution, Operation};
+use super::{
+    Access, Accesses, Batch, Buffer, Factor, Launch, Param, Program, Routine, Step, Stream, View, Window, arena,
+};
+use crate::kernel::{Action, Int, Write};
+use crate::structured::{Convolution, Operation, Structured};
 use crate::{BrokenIr, Call, Device, Effect, Outcome, Size, Symbol, TensorType, ensure};
 
 impl Program {
@@ -71,7 +73,7 @@ impl Program {
         ensure!(params.len() == kernel.params.len(), "`{name}` takes {} parameters", kernel.params.len());
         for (&buffer, &dtype) in buffers.iter().zip(&kernel.buffers) {
             let ty = self.ty(buffer)?;
-            let fits = (ty.dtype, ty.device) == (dtype, *device) && ty.is_native();
+            let fits = (ty.dtype.held_as(), ty.device) == (dtype, *device) && ty.is_addressable();
             ensure!(fits, "`{name}` takes {dtype} on {device}, and {buffer} is a {ty}");
         }
         for param in params {
@@ -96,7 +98,7 @@ impl Program {
         Ok(())
     }
 
-    fn verify_routine(&self, Routine { structured, epilogue }: &Routine) -> Result<(), BrokenIr> {
+    fn verify_routine(&self, Routine { structured, prologue, epilogue }: &Routine) -> Result<(), BrokenIr> {
         let (call, op) = (&structured.call, structured.call.op);
         structured.tensors().into_iter().try_for_each(|view| self.verify_view(view))?;
         ensure!(
@@ -120,6 +122,10 @@ impl Program {
             );
             written.extend(kernel.stores().map(|(address, _)| launch.buffers[address.buffer]));
         }
+        if let Some(launch) = prologue {
+            self.verify_prologue(structured, launch)?;
+            ensure!(launch.buffers.iter().all(|read| !written.contains(read)), "{op} writes what its prologue reads");
+        }
         // A product may add to its result, and so have that as its addend.
         let operands = call.operands();
         let adds_in_place = matches!(structured.op, Operation::Product(_))
@@ -128,6 +134,24 @@ impl Program {
             operands[usize::from(adds_in_place)..].iter().all(|view| !written.contains(&view.buffer)),
             "{op} writes over what it reads"
         );
+        Ok(())
+    }
+
+    fn verify_prologue(&self, structured: &Structured<View>, launch: &Launch) -> Result<(), BrokenIr> {
+        self.verify_launch(launch)?;
+        let is_prologue = || {
+            let Operation::Product(product) = &structured.op else { return None };
+            let (operands, kernel) = (structured.call.operands(), &self.kernels[launch.kernel]);
+            let computed = Factor::computed_by(kernel, launch)?;
+            let mut places = (0..operands.len()).filter(|&at| operands[at].buffer == computed);
+            let at = places.next().filter(|&at| at + 2 >= operands.len() && places.next().is_none())?;
+            let matrices = product.as_matrices(&structured.windows(&self.buffers))?;
+            let factor = Factor::of(&matrices[at], &self.buffers[computed].numel())?;
+            let count = |axes: &[Int]| axes.iter().map(|extent| extent.hint()).product::<i64>();
+            let length = count(&kernel.spaces[0]) * kernel.effects.len() as i64;
+            Some((count(&kernel.rows), length) == (factor.lines.hint(), factor.length.hint()))
+        };
+        ensure!(is_prologue() == Some(true), "`{}` is no prologue of {}", launch.name, structured.call.op);
         Ok(())
     }
 
@@ -200,7 +224,7 @@ impl Program {
 
     /// Adds the symbols that a step needs to `used`, and those in the types of a call's results to `given`.
     fn collect_symbols(&self, step: &Step, used: &mut Vec<Symbol>, given: &mut Vec<Symbol>) {
-        for param in step.launch().iter().flat_map(|launch| &launch.params) {
+        for param in step.launches().flat_map(|launch| &launch.params) {
             match param {
                 Param::Scalar(scalar) => scalar.collect_symbols(used),
                 Param::Element { offset, .. } => offset.collect_symbols(used),

@@ -30,6 +30,8 @@ pub enum Operation {
 
 /// A contraction, as JAX's `dot_general`. The operands are an addend if there is one, which broadcasts, and two factors.
 /// The result has the batch dimensions, then the other free ones of the left factor, then those of the right.
+///
+/// All have one dtype, except that `I8` or `U8` times `I8`, with no addend, may give `I32`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Product {
     /// Pairs of a dimension of the left factor and one of the right.

@@ -23,7 +23,9 @@ impl Operation {
         let has_all_results = tensors.len() == operands.len() + results.len();
         match self {
             Self::Product(product) => {
-                has_one_dtype && has_all_results && results.len() == 1 && product.accepts(&tensors)
+                let dtypes: Vec<DType> = tensors.iter().map(|ty| ty.dtype).collect();
+                let widens = matches!(dtypes[..], [DType::I8 | DType::U8, DType::I8, DType::I32]);
+                (has_one_dtype || widens) && has_all_results && results.len() == 1 && product.accepts(&tensors)
             }
             Self::Attention(attention) => {
                 has_all_results && results.len() == 2 + usize::from(attention.backward) && attention.accepts(&tensors)

@@ -3,6 +3,7 @@
 use firesteel_ir::{Device, contiguous_strides, dense_strides};
 
 use super::prelude::*;
+use crate::float8::convert;
 use crate::site::{limits, promote};
 
 pub(super) fn define(t: &mut Table) {
@@ -161,7 +162,8 @@ fn copies(t: &mut Table) {
         .typed(|a| formatted(with_options(a, 1, a.tensor(0)?.clone())?, a.text(6)))
         .lower(|c| {
             let ty = with_options(c, 1, c.tensor(0)?.ty())?;
-            (ty.device == c.device).then_some(c.tensor(0)?.cast(ty.dtype))
+            require(ty.device == c.device)?;
+            convert(c, c.tensor(0)?, ty.dtype)
         })
         .passes(0);
     t.op(aten::copy)
@@ -172,7 +174,8 @@ fn copies(t: &mut Table) {
         })
         .lower(|c| {
             let (target, source) = (c.tensor(0)?, c.tensor(1)?);
-            may_broadcast(&source.sizes(), &target.sizes()).then(|| source.cast(target.dtype()).expand(&target.sizes()))
+            require(may_broadcast(&source.sizes(), &target.sizes()))?;
+            Some(convert(c, source, target.dtype())?.expand(&target.sizes()))
         })
         .flat(0)
         // Unlike other operators, it converts before the engine sums over what broadcast.

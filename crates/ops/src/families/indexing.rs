@@ -37,7 +37,11 @@ fn positions<'a>(
     error: (ErrorKind, &str),
 ) -> Option<Expr<'a>> {
     require(matches!(index.dtype(), DType::I32 | DType::I64) && size != 0)?;
+    let is_within = index.upper_bound().is_some_and(|most| Size::from(most).surely_lt(&size));
     let index = index.cast(DType::I64);
+    if is_within {
+        return Some(index);
+    }
     let least = if negative == Negative::Refused { Size::ZERO } else { -&size };
     let failure = Failure { kind: error.0, message: error.1.into(), bound: size.clone() };
     c.check(index.ge(least) & index.lt(size.clone()), index, failure);

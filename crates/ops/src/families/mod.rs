@@ -78,6 +78,7 @@ pub(crate) fn all() -> Table {
     special::define(&mut table);
     vectors::define(&mut table);
     views::define(&mut table);
+    crate::float8::mark_operators(&mut table);
     opaque::mark_foreign_calls(&mut table);
     table
 }

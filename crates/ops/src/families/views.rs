@@ -433,7 +433,10 @@ fn reinterpretations(t: &mut Table) {
         .lower(|c| {
             let (x, dtype) = (c.tensor(0)?, c.dtype(1)?);
             require(x.dtype().bytes() == dtype.bytes())?;
-            Some(if [x.dtype(), dtype].contains(&DType::Bool) { x.cast(dtype) } else { x.bitcast(dtype) })
+            if [x.dtype(), dtype].contains(&DType::Bool) {
+                return (!x.dtype().is_foreign() && !dtype.is_foreign()).then(|| x.cast(dtype));
+            }
+            Some(x.bitcast(dtype))
         })
         .constant(&[0]);
     t.view(aten::_neg_view, aten::_neg_view_copy)

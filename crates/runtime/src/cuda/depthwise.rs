@@ -8,7 +8,7 @@ use firesteel_ir::{BrokenIr, DType};
 use super::builder::{Builder, RoutineLaunch};
 
 pub(super) fn launch_of(
-    Routine { structured, epilogue }: &Routine,
+    Routine { structured, epilogue, .. }: &Routine,
     convolution: &Convolution,
     program: &Program,
 ) -> Result<RoutineLaunch, BrokenIr> {

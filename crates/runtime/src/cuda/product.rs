@@ -10,7 +10,9 @@ use super::builder::{Builder, RoutineLaunch};
 
 /// The product itself reaches memory only if it `is_needed` after its epilogue.
 pub(super) fn launch_of(routine: &Routine, program: &Program, is_needed: bool) -> Result<RoutineLaunch, BrokenIr> {
-    let Routine { structured, epilogue } = routine;
+    let Routine { structured, prologue: None, epilogue } = routine else {
+        return Err(BrokenIr("a GPU has no product with a prologue".into()));
+    };
     let buffers: Vec<Buffer> = structured.tensors().iter().map(|view| view.buffer).collect();
     let matrices = match &structured.op {
         Operation::Product(product) => product.as_matrices(&structured.windows(&program.buffers)),

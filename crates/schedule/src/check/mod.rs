@@ -121,7 +121,7 @@ impl<'a> Machine<'a> {
         let (a, b) = (self.ty(buffer), self.ty(memory));
         let alike = (a.dtype, a.device, a.numel()) == (b.dtype, b.device, b.numel());
         ensure!(
-            a == b || (alike && (!a.is_native() || (a.is_dense() && b.is_dense()))),
+            a == b || (alike && (!a.is_addressable() || (a.is_dense() && b.is_dense()))),
             "{buffer} does not fit {memory}"
         );
         Ok(())

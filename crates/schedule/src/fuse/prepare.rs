@@ -22,7 +22,8 @@ pub fn prepare(source: &Graph) -> Graph {
     let last_uses = last_uses(source, &commits);
     let mut backed_up = EntitySet::new();
     let written = commits.values().flatten().filter(|commit| commit.contents.is_some());
-    backed_up.extend(written.map(|commit| source.inputs[commit.input]).filter(|&input| source.ty(input).is_native()));
+    backed_up
+        .extend(written.map(|commit| source.inputs[commit.input]).filter(|&input| source.ty(input).is_addressable()));
     let (graph, renamed, committed) = Default::default();
     let mut rewriter = Rewriter { source, last_uses: &last_uses, graph, renamed, committed };
     for &input in &source.inputs {
@@ -157,7 +158,7 @@ impl Rewriter<'_> {
         let mut copied = call.with_operands(|&operand| {
             position += 1;
             let operand = self.new_name(operand);
-            let written = call.writes.contains(&(position - 1)) && self.graph.ty(operand).is_native();
+            let written = call.writes.contains(&(position - 1)) && self.graph.ty(operand).is_addressable();
             if written { self.dense_copy(operand) } else { operand }
         });
         let operands: Vec<Value> = copied.operands().into_iter().copied().collect();
@@ -199,7 +200,7 @@ impl Rewriter<'_> {
         let writes: Vec<_> = commits.iter().filter_map(|commit| Some((commit.input, commit.contents?))).collect();
         // Only the library can copy such a tensor, and fusion drops none of its calls.
         for input in writes.iter().map(|&(input, _)| source.inputs[input]) {
-            if !source.ty(input).is_native() && self.last_uses[input] >= Some(before) {
+            if !source.ty(input).is_addressable() && self.last_uses[input] >= Some(before) {
                 self.renamed[input] = Some(self.own(self.new_name(input), &mut EntitySet::new()));
             }
         }
@@ -219,13 +220,13 @@ impl Rewriter<'_> {
             }
             let (new, ty) = (self.new_name(value), source.ty(source.inputs[input]));
             let inner =
-                if ty.is_native() { self.copy(new, ty.densified()) } else { self.own(new, &mut EntitySet::new()) };
+                if ty.is_addressable() { self.copy(new, ty.densified()) } else { self.own(new, &mut EntitySet::new()) };
             waiting.push((input, value, inner));
         }
         let mut written = Vec::new();
         for (input, value, inner) in waiting {
             let ty = source.ty(source.inputs[input]);
-            if !ty.is_native() {
+            if !ty.is_addressable() {
                 written.push((input, inner));
                 continue;
             }
@@ -244,8 +245,11 @@ impl Rewriter<'_> {
         let mut returned = EntitySet::new();
         for &output in &source.outputs {
             let value = self.new_name(output);
-            let output =
-                if self.graph.ty(value).is_native() { self.dense_copy(value) } else { self.own(value, &mut returned) };
+            let output = if self.graph.ty(value).is_addressable() {
+                self.dense_copy(value)
+            } else {
+                self.own(value, &mut returned)
+            };
             self.graph.outputs.push(output);
         }
         self.graph.overwrites = self.write(&source.overwrites, false);

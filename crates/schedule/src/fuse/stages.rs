@@ -225,7 +225,7 @@ impl Chooser<'_, '_> {
         let finished =
             self.routes(contents).into_iter().find(|route| is_updated(route.root) && self.fills(route, contents));
         // Whatever the planner copies in the end comes after every read.
-        if graph.ty(contents).is_native() && !(is_last && finished.is_some()) {
+        if graph.ty(contents).is_addressable() && !(is_last && finished.is_some()) {
             self.chosen.evicted.insert(contents, *resident);
             if finished.is_none() {
                 self.chosen.direct.insert(contents);
@@ -238,7 +238,7 @@ impl Chooser<'_, '_> {
     /// The ways to find `value` in the memory of something that it is a view of, the most remote first.
     fn routes(&self, value: Value) -> Vec<Place> {
         let (graph, wanted) = (self.chosen.graph, self.chosen.graph.ty(value));
-        if !wanted.is_native() {
+        if !wanted.is_addressable() {
             return vec![Place { root: value, window: None }];
         }
         let (mut root, mut index, mut routes) = (value, Size::indices(&wanted.sizes), Vec::new());

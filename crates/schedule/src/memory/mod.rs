@@ -144,7 +144,7 @@ impl Planner<'_> {
             let is_gone_in_time = next_writes.get(&input).is_none_or(|&(index, heir)| {
                 self.last_use[new] < Some(index) || heir.is_some_and(|heir| self.may_overwrite(index, new, heir))
             });
-            if link != old || !schedule.buffers[input].is_native() || outputs.contains(new) || !is_gone_in_time {
+            if link != old || !schedule.buffers[input].is_addressable() || outputs.contains(new) || !is_gone_in_time {
                 chain.clear();
             }
             let first = match (chain.last(), origins.get(&new)) {
@@ -209,7 +209,10 @@ impl Planner<'_> {
                 let structured = Structured { op: op.clone(), call: Call { results, ..call.with_operands(moved) } };
                 let epilogue = epilogue.as_ref().map(|(kernel, launch)| relocated(kernel, launch, memory));
                 let epilogue = epilogue.map(|(kernel, launch)| self.numbered(kernel, launch));
-                self.push(Step::Routine(Box::new(Routine { structured, epilogue })), Purpose::Task(index));
+                self.push(
+                    Step::Routine(Box::new(Routine { structured, prologue: None, epilogue })),
+                    Purpose::Task(index),
+                );
             }
             Work::Call(call) => {
                 let call = Call {
@@ -319,7 +322,7 @@ impl Planner<'_> {
     fn copy(&mut self, from: Buffer, to: Buffer) {
         let (ty, from) = (&self.schedule.buffers[to], self.memory(from));
         let purpose = Purpose::Copy { from, to };
-        if !ty.is_native() {
+        if !ty.is_addressable() {
             let args = [to, from].map(|buffer| Arg::Tensor(View { buffer, window: None }));
             let call = Call::new(aten::copy_, args.into(), SourceLoc::default());
             return self.push(Step::Call(Call { writes: vec![0], ..call }), purpose);
@@ -327,7 +330,7 @@ impl Planner<'_> {
         let (name, params) = ("copy".to_owned(), vec![Param::Scalar(ty.numel().into())]);
         let launch =
             Launch { kernel: 0, device: ty.device, name, buffers: vec![from, to], params, failures: Vec::new() };
-        self.launch(copy_kernel(ty.dtype, ty.numel().hint()), launch, purpose);
+        self.launch(copy_kernel(ty.dtype.held_as(), ty.numel().hint()), launch, purpose);
     }
 }
 

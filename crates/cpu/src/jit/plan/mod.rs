@@ -1,6 +1,7 @@
 //! The decisions made before any code: the direction of vectors, and each pass's steps and unrolling.
 
 mod direction;
+mod pairs;
 mod prefetch;
 mod ranges;
 mod streaming;
@@ -11,6 +12,7 @@ pub(crate) use direction::{Direction, MAX_UNROLL};
 use firesteel_ir::DType;
 use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Kernel, Op, Pass, Reg, Write};
 
+pub(crate) use pairs::StorePair;
 pub(crate) use prefetch::{Ahead, Prefetch};
 
 pub(crate) use streaming::Thresholds;
@@ -56,6 +58,13 @@ pub(crate) struct Walk {
     pub streams: Vec<usize>,
     /// A streaming store whose alignment is known only at run time. The unrolled loop starts where it is aligned.
     pub aligns_to: Option<Address>,
+    pairs: Vec<StorePair>,
+}
+
+impl Walk {
+    pub fn pair_of(&self, effect: usize) -> Option<&StorePair> {
+        self.pairs.iter().find(|pair| effect == pair.earlier || effect == pair.later)
+    }
 }
 
 /// Scratch memory is a record for each vector of one space, in the order of the walk.
@@ -173,6 +182,7 @@ impl Planner<'_> {
         let (unroll, cost) =
             self.direction.axis(kernel, pass.space).map_or((1, 0), |axis| self.unroll_and_cost(&steps, pass, axis));
         Walk {
+            pairs: self.direction.axis(kernel, pass.space).map_or(Vec::new(), |axis| pairs::find(kernel, &steps, axis)),
             space: pass.space,
             reductions: pass.reductions.clone(),
             steps,

@@ -14,6 +14,9 @@ static NOWHERE: [u64; 256] = [0; 256];
 /// Byte offsets below this can be added to each other within an instruction's 32 bits.
 const NEAR: u64 = 1 << 28;
 
+/// A longer table takes more registers and shuffles than a gather is worth.
+const LONGEST_TABLE: usize = 32;
+
 /// An address, split by what changes along the vectors.
 #[derive(Clone, Copy)]
 struct Place {
@@ -115,6 +118,13 @@ impl Lowering<'_> {
             let lanes = self.s.load(&Memory::single(place.dtype, place.origin));
             return self.uniform(lanes);
         }
+        let fits_lanes = place.dtype.bytes() <= 4 && place.dtype != DType::Bool;
+        if let Some(offsets) = place.offsets.filter(|_| fits_lanes && mask.is_none() && place.stride == Int::Const(0))
+            && let Some(length @ ..=LONGEST_TABLE) = address.indirect.and_then(|reg| self.kernel.table_length(reg))
+        {
+            let table = Memory::single(place.dtype, place.origin);
+            return self.each_vector(false, |this, vector| this.s.look_up(&table, length, this.lanes(offsets, vector)));
+        }
         self.each_vector(false, |this, vector| {
             let mut memory = this.memory(&place, vector);
             memory.first.index = memory.first.index.map(|index| gate.map_or(index, |gate| this.s.b.and(index, gate)));
@@ -161,6 +171,15 @@ impl Lowering<'_> {
         let place = Place { caching, ..self.place(address) };
         let op = if place.dtype == DType::Bool { Binary::Or } else { Binary::Add };
         self.write(&place, value, add.then_some(op));
+    }
+
+    /// Stores the first value to `address`, and the second to the elements after those.
+    pub(super) fn store_interleaved(&mut self, address: &Address, values: [Wide; 2]) {
+        let place = self.place(address);
+        for vector in 0..self.count() {
+            let (memory, values) = (self.memory(&place, vector), values.map(|value| self.lanes(value, vector)));
+            self.s.store_interleaved(&memory, values);
+        }
     }
 
     fn write(&mut self, place: &Place, value: Wide, combiner: Option<Binary>) {

@@ -201,6 +201,12 @@ impl Lowering<'_> {
                 let value = self.kernel.insts[self.plan.walks[walk].reductions[at]].op.operands()[0];
                 self.feed(&reductions.members[at], self.value(value));
             }
+            Step::Effect(effect) if let Some(pair) = self.plan.walks[walk].pair_of(effect) => {
+                if effect == pair.later {
+                    let values = pair.values.map(|value| self.value(value));
+                    self.store_interleaved(&pair.address, values);
+                }
+            }
             Step::Effect(effect) => {
                 match totals.members.iter().find(|total| total.owner == effect).zip(self.total_of(effect)) {
                     Some((total, (_, value))) => self.feed(total, self.value(value)),

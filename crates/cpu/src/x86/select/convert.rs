@@ -23,6 +23,8 @@ impl Selector {
                 let (one, zero) = (self.int(to, 1), self.int(to, 0));
                 self.select(x, one, zero)
             }
+            // Eight bits need no rounding.
+            (U8 | I8, BF16) => via(self, F32).retyped(to),
             (U8 | I8 | I16 | BF16, _) => self.cast(x.retyped(x.dtype.widened()), to),
             (F16, _) => {
                 let packed = self.pack(x);

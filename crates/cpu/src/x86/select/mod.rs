@@ -8,6 +8,7 @@ mod arithmetic;
 mod convert;
 mod mask;
 mod memory;
+mod shuffle;
 
 use firesteel_ir::{DType, Element, ElementOp};
 use iced_x86::{Code, Mnemonic};

@@ -3,7 +3,7 @@
 use cranelift_entity::PrimaryMap;
 use firesteel_ir::kernel::{Reg, Write};
 use firesteel_ir::prim::{Failure, Value};
-use firesteel_ir::{Binary, DType, Element, ElementOp, Reduction, Scalar, Size, SourceLoc};
+use firesteel_ir::{Binary, DType, Element, ElementOp, Float8, Reduction, Scalar, Size, SourceLoc};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -14,6 +14,8 @@ pub struct Draft {
     pub insts: PrimaryMap<Reg, (Op, DType)>,
     pub effects: Vec<(Option<usize>, Action)>,
     pub wishes: Vec<Wish>,
+    /// The float32 that each byte stands for, where it was computed as a float8 of this format.
+    pub narrowed: FxHashMap<Reg, (Float8, Reg)>,
     known: FxHashMap<(Op, DType), Reg>,
 }
 
@@ -50,6 +52,7 @@ impl Draft {
     }
 
     pub fn constant(&mut self, element: Element) -> Reg {
+        let element = Element { dtype: element.dtype.held_as(), ..element };
         self.add(Op::Const(element), element.dtype)
     }
 
@@ -69,6 +72,16 @@ impl Draft {
 
     pub fn binary(&mut self, op: Binary, a: Reg, b: Reg) -> Reg {
         self.apply(ElementOp::Binary(op), &[a, b])
+    }
+
+    /// The operation of a primitive, whose first operand is a `from`, on registers that hold foreign types as bytes.
+    pub fn map(&mut self, op: ElementOp, from: DType, operands: &[Reg]) -> Reg {
+        match op {
+            ElementOp::Cast(to) if let Some(format) = to.float8() => self.narrow(format, operands[0]),
+            ElementOp::Cast(_) if let Some(format) = from.float8() => self.widen(format, operands[0]),
+            ElementOp::Bitcast(to) => self.apply(ElementOp::Bitcast(to.held_as()), operands),
+            _ => self.apply(op, operands),
+        }
     }
 
     pub fn apply(&mut self, op: ElementOp, operands: &[Reg]) -> Reg {
@@ -95,6 +108,7 @@ impl Draft {
             (ElementOp::Binary(Binary::Mul | Binary::Div), &[a, b]) if is(b, 1) => Some(a),
             (ElementOp::Binary(Binary::Mul), &[a, b]) if is(a, 1) => Some(b),
             (ElementOp::Binary(Binary::Add), &[a, b]) if is(b, 0) && self.insts[a].1.is_integer() => Some(a),
+            (ElementOp::Bitcast(to), &[a]) if self.insts[a].1 == to => Some(a),
             (ElementOp::Cast(to), &[a]) => match &self.insts[a] {
                 (_, from) if *from == to => Some(a),
                 (Op::Apply(ElementOp::Cast(_), narrow), wide) if *wide == to.widened() => {

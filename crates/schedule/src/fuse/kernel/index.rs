@@ -32,7 +32,8 @@ impl<'a> Indexer<'a> {
 
     pub fn address(&mut self, value: prim::Value, ty: &TensorType, index: &[Size]) -> Address {
         let (offset, strides, rest) = Size::dot(index, &ty.strides).rejoin_digits().affine_part(self.axes.all.len());
-        Address { value, dtype: ty.dtype, offset, strides, indirect: (rest != 0).then(|| self.compute(&rest)) }
+        let indirect = (rest != 0).then(|| self.compute(&rest));
+        Address { value, dtype: ty.dtype.held_as(), offset, strides, indirect }
     }
 
     /// Whether `index < end`. If that changes along an axis, wishes it unrolled so that it does not.

@@ -6,6 +6,7 @@
 mod axes;
 mod draft;
 mod finish;
+mod float8;
 mod index;
 pub mod origins;
 pub mod tile;

@@ -138,7 +138,7 @@ impl Writer<'_> {
         let reg = computed.unwrap_or_else(|| {
             let (slot, ty) = (self.slot(Slot::Captured(value)), type_in_memory(self.graph, value));
             let address = self.indexer.address(slot, &ty, index);
-            self.indexer.draft.add(Op::Load(address, None), ty.dtype)
+            self.indexer.draft.add(Op::Load(address, None), ty.dtype.held_as())
         });
         self.known.insert(key, reg);
         reg
@@ -171,9 +171,8 @@ impl Writer<'_> {
             Prim::Position(map) => self.indexer.compute(&map.substitute(index)),
             Prim::Copy(source) => self.value(*source, index),
             Prim::Map(op, operands) if is_inlined => {
-                let operands: SmallVec<[Reg; 3]> =
-                    operands.iter().map(|&operand| self.operand(operand, index)).collect();
-                self.indexer.draft.apply(*op, &operands)
+                let regs: SmallVec<[Reg; 3]> = operands.iter().map(|&operand| self.operand(operand, index)).collect();
+                self.indexer.draft.map(*op, graph.ty(operands[0]).dtype, &regs)
             }
             Prim::Read { source, at } => {
                 let sizes = &graph.ty(*source).sizes;

@@ -112,7 +112,7 @@ impl<'a> Writer<'a> {
             |(at, size): (&Size, &Size)| at.surely_nonnegative() && at.surely_lt(size) && Size::ZERO.surely_lt(size);
         let mask = mask.filter(|_| !index.iter().zip(&ty.sizes).all(within));
         let address = self.indexer.address(value, &ty, index);
-        self.indexer.draft.add(Op::Load(address, mask), ty.dtype)
+        self.indexer.draft.add(Op::Load(address, mask), ty.dtype.held_as())
     }
 
     fn compute(&mut self, value: Value, member: Option<&Member>, index: &[Size], mask: Option<Reg>) -> Reg {
@@ -129,8 +129,8 @@ impl<'a> Writer<'a> {
             }
             Prim::Position(map) => self.indexer.compute(&map.substitute(index)),
             Prim::Map(op, operands) => {
-                let operands: SmallVec<[Reg; 3]> = operands.iter().map(|&v| self.operand(v, index, mask)).collect();
-                self.indexer.draft.apply(*op, &operands)
+                let regs: SmallVec<[Reg; 3]> = operands.iter().map(|&v| self.operand(v, index, mask)).collect();
+                self.indexer.draft.map(*op, stages.graph.ty(operands[0]).dtype, &regs)
             }
             Prim::Copy(source) => self.value(*source, index, mask),
             Prim::Read { source, at } => {
