@@ -9,6 +9,7 @@ mod attention;
 pub mod convolution;
 mod epilogue;
 mod formula;
+mod grouped;
 mod halves;
 mod pace;
 mod product;
@@ -25,6 +26,7 @@ pub use attention::{Attender, Attention, Form, Gradients, Heads, TiledAttender, 
 pub use epilogue::{BoundEpilogue, Epilogue};
 use firesteel_cpu::Isa;
 use firesteel_ir::DType;
+pub use grouped::for_each_group;
 pub use halves::HalfMultiplier;
 pub use product::{Finish, Multiplier};
 pub use scan::Scan;

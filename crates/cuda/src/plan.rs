@@ -28,10 +28,16 @@ pub(crate) enum Origin {
 
 /// A kernel as compiled for one tiling.
 pub(crate) struct Variant {
-    /// A product has none: its source is a template, which shares no launch.
+    /// A template has none, and shares no launch.
     pub code: Option<Code>,
     pub module: Arc<Module>,
 }
+
+/// An instance of a template, with the words that the kernel inside it takes.
+pub(crate) type Instantiated = (Arc<Variant>, Vec<Word>);
+
+/// Templates count rows, columns and blocks in 32 bits, with room for the tiles that reach past them.
+pub(crate) const LONGEST_SIDE: u64 = (1 << 31) - (1 << 16);
 
 pub(crate) struct Step {
     pub variant: Arc<Variant>,

@@ -3,7 +3,7 @@
 //! Its call goes to the library where that would take too long, for a recurrent layer, which its operator defines, and
 //! where the sizes do not fit, so that the error is the library's.
 
-use firesteel_ir::structured::{Attention, Convolution, Operation, Product, Scan, ScanFold};
+use firesteel_ir::structured::{Attention, Convolution, Grouped, Operation, Product, Scan, ScanFold};
 use firesteel_ir::{Binary, Bindings, Call, DType, Element, Outcome, TensorType};
 
 use crate::{Library, RunError, Tensor, evaluate_sizes, indices};
@@ -24,6 +24,7 @@ pub(crate) fn evaluate(
             let dtype = results.first().and_then(Outcome::tensor).map(|ty| ty.dtype);
             dtype.and_then(|dtype| multiply(product, &operands, dtype)).map(|result| vec![result])
         }
+        Operation::Grouped(ragged) => multiply_groups(*ragged, &operands).map(|result| vec![result]),
         Operation::Attention(attention) => attend(attention, &operands, results),
         Operation::Convolution(convolution) => convolve(convolution, &operands, results, bindings),
         Operation::Recurrent(_) => None,
@@ -62,6 +63,30 @@ impl Sums {
         };
         sums.into_iter().zip(results).filter_map(round).collect()
     }
+}
+
+fn multiply_groups(ragged: Grouped, operands: &[&Tensor]) -> Option<Tensor> {
+    let [left, right, ends] = operands else { return None };
+    let (&[.., rows, depth], &[.., terms, columns]) = (&left.sizes[..], &right.sizes[..]) else { return None };
+    let has_all_groups = [left, right].iter().all(|factor| factor.sizes.len() == 2 || factor.sizes[0] == ends.sizes[0]);
+    if depth != terms || !has_all_groups || !is_small(&[&[rows, columns, depth]]) {
+        return None;
+    }
+    let (along, sides) = (ragged as usize, [rows, columns, depth]);
+    let runs = Vec::from_iter(Grouped::runs(ends.to_f64().into_iter().map(|end| end as i64), sides[along] as usize));
+    let element = |index: &[i64]| {
+        let &[.., row, column] = index else { return None };
+        let found = match ragged {
+            Grouped::Depth => Some((index[0] as usize, runs[index[0] as usize].clone())),
+            _ => runs.iter().rposition(|run| run.contains(&(index[along] as usize))).map(|at| (at, 0..depth as usize)),
+        };
+        let (group, terms) = found.unwrap_or_default();
+        let at = |factor: &Tensor, row, column| number(factor, &[group as i64, row, column][3 - factor.sizes.len()..]);
+        let sum = terms.map(|term| Some(at(left, row, term as i64)? * at(right, term as i64, column)?));
+        Some(Element::float(DType::F64, sum.sum::<Option<f64>>()?).cast(left.dtype))
+    };
+    let sizes = &[ends.sizes[0], rows, columns][3 - ragged.ranks()[2]..];
+    Tensor::try_from_fn(left.dtype, sizes, |index| element(index).ok_or(())).ok()
 }
 
 fn multiply(product: &Product, operands: &[&Tensor], dtype: DType) -> Option<Tensor> {

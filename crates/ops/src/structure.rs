@@ -2,7 +2,7 @@
 
 use firesteel_ir::prim::{Graph, Prim};
 use firesteel_ir::structured::{
-    Attention, Cell, Convolution, Operation, Product, Recurrent, Scan, ScanFold, Structured,
+    Attention, Cell, Convolution, Grouped, Operation, Product, Recurrent, Scan, ScanFold, Structured,
 };
 use firesteel_ir::{DType, Element, TensorType};
 
@@ -31,6 +31,12 @@ pub(crate) fn product(args: &Types, rank: usize) -> Option<Operation> {
     require(args.is_one(3) && args.is_one(4))?;
     let batch = (0..rank - 2).map(|dim| [dim, dim]).collect();
     Some(Operation::Product(Product { batch, contracted: vec![[rank - 1, rank - 2]] }))
+}
+
+/// The ranks of the factors say which dimension the offsets cut.
+pub(crate) fn grouped(args: &Types) -> Option<Operation> {
+    let ranks = [args.tensor(0)?.rank(), args.tensor(1)?.rank()];
+    Grouped::ALL.into_iter().find(|ragged| ragged.ranks()[..2] == ranks).map(Operation::Grouped)
 }
 
 /// As the CPU's flash attention takes it. Dropout is left to the library.

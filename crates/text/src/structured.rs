@@ -1,6 +1,7 @@
 //! The parameters of a structured primitive, which stand before the `call` that has its tensors.
 //! ```text
 //! product !batch(0:0) !contract(2:1)
+//! grouped rows
 //! attention !causal !masked !scale(0.125) !backward
 //! convolution !stride(2, 2) !padding(1, 1) !dilation(1, 1) !groups(1) !transposed !backward
 //! recurrent lstm !reverse !absent(7) !backward
@@ -10,7 +11,9 @@
 
 use firesteel_ir::DType;
 use firesteel_ir::kernel::Kernel;
-use firesteel_ir::structured::{Attention, Cell, Convolution, Operation, Product, Recurrent, Scan, ScanFold, Tiled};
+use firesteel_ir::structured::{
+    Attention, Cell, Convolution, Grouped, Operation, Product, Recurrent, Scan, ScanFold, Tiled,
+};
 
 use crate::names::name_of;
 use crate::parser::Parser;
@@ -28,6 +31,7 @@ pub fn print_operation(op: &Operation) -> String {
         Operation::Product(Product { batch, contracted }) => {
             vec!["product".into(), pairs("batch", batch), pairs("contract", contracted)]
         }
+        Operation::Grouped(ragged) => vec![format!("grouped {}", name_of(ragged))],
         &Operation::Attention(Attention { causal, masked, scale, backward }) => vec![
             "attention".into(),
             tag("causal", causal),
@@ -67,6 +71,8 @@ impl Parser<'_> {
         Ok(Some(if self.eat("product")? {
             let (batch, contracted) = (self.tagged_list("!batch", pair)?, self.tagged_list("!contract", pair)?);
             Operation::Product(Product { batch, contracted })
+        } else if self.eat("grouped")? {
+            Operation::Grouped(self.choice("a ragged dimension", &Grouped::ALL)?)
         } else if self.eat("attention")? {
             Operation::Attention(Attention {
                 causal: self.eat("!causal")?,

@@ -121,6 +121,15 @@ def _floor_divide(dividend: Any, divisor: Any) -> Any:
     return -dividend // -divisor if is_negative else dividend // divisor
 
 
+def _experts(input: torch.Tensor, weight: torch.Tensor, offs: torch.Tensor) -> Any:
+    """Transformers calls a loop of its own only while it is traced, because older fakes refuse all but bfloat16."""
+    is_aligned = all(side * input.element_size() % 16 == 0 for side in weight.shape[1:])
+    is_dense = input.is_contiguous() and (weight.is_contiguous() or weight.mT.is_contiguous())
+    if input.is_cpu and input.dtype is torch.float32 and offs.dtype is torch.int32 and is_aligned and is_dense:
+        return torch.nn.functional.grouped_mm(input, weight, offs=offs)
+    return torch.ops.transformers.grouped_mm_fallback(input, weight, offs)
+
+
 _UPSAMPLERS = {
     **{("nearest", rank, False): f"upsample_nearest{rank}d" for rank in (1, 2, 3)},
     **{("nearest-exact", rank, False): f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)},
@@ -146,8 +155,9 @@ _REPLACEMENTS: dict[object, Callable[..., Any]] = {
     _compat.PAD: _pad,
     torch.nn.functional.interpolate: _interpolate,
     **dict.fromkeys((torch.matmul, operator.matmul, "matmul") if torch_version() < (2, 16) else (), _matmul),
+    **({"transformers.grouped_mm_fallback": _experts} if torch_version() >= (2, 15) else {}),
 }
 
 
 def replacement_for(function: object) -> Callable[..., Any] | None:
-    return _REPLACEMENTS.get(function)
+    return _REPLACEMENTS.get(function) or _REPLACEMENTS.get(str(function).removesuffix(".default"))

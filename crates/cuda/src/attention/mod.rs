@@ -14,12 +14,10 @@ use rustc_hash::FxHashMap;
 
 use crate::Error;
 use crate::backend::{Backend, lock};
-use crate::emit::{ScoreFunction, Source, Subject, Surroundings, TENSOR_CORES, Word, entry_name, loads_along_rows};
-use crate::plan::{Origin, Plan, Request, Step, Variant};
+use crate::emit::{ScoreFunction, Source, Subject, Surroundings, TENSOR_CORES, entry_name, loads_along_rows};
+use crate::plan::{Instantiated, LONGEST_SIDE, Origin, Plan, Request, Step, Variant};
 
 const SIDE: u64 = Tiled::SIDE as u64;
-/// The template counts rows, columns and blocks in 32 bits, with room for the squares that reach past them.
-const LONGEST_SIDE: u64 = (1 << 31) - (1 << 16);
 /// Up to so many squares in a row, one instance serves any length.
 const FEWEST_SQUARES: u64 = 2048;
 /// Where blocks are too few, as in decoding, at most so many share a row, and each takes at least so many squares.
@@ -75,12 +73,9 @@ struct Instance {
     is_split: bool,
 }
 
-/// With the words that its score function takes.
-type Compiled = (Arc<Variant>, Vec<Word>);
-
 pub(crate) struct Attender {
     pub attention: Attention,
-    variants: Mutex<FxHashMap<Instance, Compiled>>,
+    variants: Mutex<FxHashMap<Instance, Instantiated>>,
 }
 
 impl Attention {
@@ -210,7 +205,7 @@ impl Attender {
         dtype: DType,
         instance: Instance,
         architecture: u32,
-    ) -> Compiled {
+    ) -> Instantiated {
         let Attention { precise, lefts, sums, starts, .. } = &self.attention;
         let new = |instance: &Instance| {
             tracing::debug!(name = subject.name, ?instance, "tiled");

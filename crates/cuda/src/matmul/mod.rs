@@ -22,13 +22,10 @@ use rustc_hash::FxHashMap;
 
 use crate::Error;
 use crate::backend::{Backend, lock};
-use crate::emit::{Epilogue, Source, Subject, TENSOR_CORES, Word, entry_name};
-use crate::plan::{Origin, Plan, Request, Variant};
+use crate::emit::{Epilogue, Source, Subject, TENSOR_CORES, entry_name};
+use crate::plan::{Instantiated, LONGEST_SIDE, Origin, Plan, Request, Variant};
 use crate::tiling::{Call, Tiling, for_epilogue};
 pub use hopper::TensorMap;
-
-/// The templates count rows, columns and the depth in 32 bits, with room for the tiles that reach past them.
-const LONGEST_SIDE: u64 = (1 << 31) - (1 << 16);
 
 /// `addend + left · right`, in the buffers and parameters of its epilogue.
 ///
@@ -104,12 +101,9 @@ struct Pass {
     words: Vec<Origin>,
 }
 
-/// With the words that its epilogue takes.
-type Compiled = (Arc<Variant>, Vec<Word>);
-
 pub(crate) struct Multiplier {
     pub matmul: Matmul,
-    variants: Mutex<FxHashMap<(Instance, Option<Tiling>), Compiled>>,
+    variants: Mutex<FxHashMap<(Instance, Option<Tiling>), Instantiated>>,
 }
 
 impl Matmul {
@@ -217,7 +211,7 @@ impl Multiplier {
         Ok(())
     }
 
-    fn variant(&self, subject: &Subject, backend: &Backend, instance: Instance, call: Call) -> Compiled {
+    fn variant(&self, subject: &Subject, backend: &Backend, instance: Instance, call: Call) -> Instantiated {
         let Instance { units, width, .. } = instance;
         let tiling = (units > 0).then(|| for_epilogue(&subject.kernel, &subject.analysis, call, width, units));
         let mut variants = lock(&self.variants);

@@ -2,10 +2,12 @@
 //!
 //! Made by lowering, for every device. The scheduler then gives each to a routine of ours or to the library.
 
+mod grouped;
 mod tiled;
 mod verify;
 
 use cranelift_entity::PrimaryMap;
+pub use grouped::Grouped;
 pub use tiled::{Tiled, TiledTensors};
 
 use crate::program::{Buffer, View, Window};
@@ -21,6 +23,7 @@ pub struct Structured<T> {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Operation {
     Product(Product),
+    Grouped(Grouped),
     Attention(Attention),
     Convolution(Convolution),
     Recurrent(Recurrent),

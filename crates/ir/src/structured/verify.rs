@@ -27,6 +27,7 @@ impl Operation {
                 let widens = matches!(dtypes[..], [DType::I8 | DType::U8, DType::I8, DType::I32]);
                 (has_one_dtype || widens) && has_all_results && results.len() == 1 && product.accepts(&tensors)
             }
+            Self::Grouped(grouped) => has_all_results && results.len() == 1 && grouped.accepts(&tensors),
             Self::Attention(attention) => {
                 has_all_results && results.len() == 2 + usize::from(attention.backward) && attention.accepts(&tensors)
             }

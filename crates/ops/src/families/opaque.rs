@@ -4,6 +4,7 @@
 
 use super::prelude::*;
 use crate::capture::never_drops;
+use crate::structure;
 
 pub(super) fn define(t: &mut Table) {
     t.op([aten::_local_scalar_dense, aten::item]).refuses(Refusal::Nothing);
@@ -55,7 +56,7 @@ fn products(t: &mut Table) {
     .workload(Workload::Opaque)
     .capturable();
     // Without its own kernel it copies the offsets to the host, and multiplies group after group.
-    t.op(aten::_grouped_mm).workload(Workload::Opaque).capturable_if(|a, gpu| {
+    t.op(aten::_grouped_mm).workload(Workload::Opaque).structure(structure::grouped).capturable_if(|a, gpu| {
         let is_bfloat16 = [0, 1].iter().all(|&at| a.tensor(at) == Some(DType::BF16));
         !a.given(2) || (is_bfloat16 && matches!(gpu.architecture, Some(90..110)))
     });

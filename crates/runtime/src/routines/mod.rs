@@ -4,6 +4,7 @@
 
 mod attention;
 mod convolution;
+mod grouped;
 mod product;
 mod recurrent;
 mod scan;
@@ -61,6 +62,7 @@ impl Routine {
         let (dtype, mut windows) = (program.buffers[buffers[0]].dtype, structured.windows(&program.buffers));
         let body = match &structured.op {
             Operation::Product(it) => Ok(product::link(it, &mut windows, dtype, isa)),
+            Operation::Grouped(it) => Ok(grouped::link(*it, &mut windows, dtype, isa)),
             Operation::Attention(it) => attention::link(*it, &mut windows, dtype, isa),
             Operation::Convolution(it) => Ok(convolution::link(it, &structured.call.results, isa)),
             Operation::Recurrent(it) => recurrent::link(it, &mut windows, dtype, isa),
@@ -91,6 +93,7 @@ fn name(routine: &program::Routine) -> &'static str {
     match (&routine.structured.op, routine.epilogue.is_some()) {
         (Operation::Product(_), false) => "matrix_product",
         (Operation::Product(_), true) => "matrix_product_with_epilogue",
+        (Operation::Grouped(_), _) => "grouped_product",
         (Operation::Attention(it), _) if it.backward => "attention_backward",
         (Operation::Attention(_), _) => "attention",
         (Operation::Convolution(it), _) if it.backward => "convolution_backward",

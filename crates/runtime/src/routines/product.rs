@@ -23,7 +23,7 @@ pub(super) fn link(
     }
 }
 
-fn product<T>(operands: &[Operand]) -> Result<Product<T>, RunError> {
+pub(super) fn product<T>(operands: &[Operand]) -> Result<Product<T>, RunError> {
     let [addend @ .., left, right, result] = operands else { unreachable!("a product has three matrices") };
     let sizes = |operand: &Operand| [0, 1, 2].map(|dim| operand.extents.sizes[dim] as usize);
     let ([batch, rows, depth], columns) = (sizes(left), sizes(right)[2]);

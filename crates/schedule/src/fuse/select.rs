@@ -66,6 +66,12 @@ fn suits_cpu(structured: &Structured<View>, types: &[&TensorType], tensors: &[Wi
     match &structured.op {
         Operation::Tiled(_) => true,
         Operation::Scan(_) => tensors[1..].iter().all(|result| result.strides == tensors[1].strides),
+        // The library multiplies group after group, so in float32 ours gains also where that is tuned.
+        Operation::Grouped(_) => {
+            let is_quick =
+                dtype == DType::F32 || (dtype == DType::BF16 && !cpu.is_slow(dtype) && !cpu.library_is_tuned);
+            cpu.has_linalg_kernels() && is_quick && has_contiguous_rows(&tensors[3])
+        }
         _ if !cpu.has_linalg_kernels() || types.iter().any(|ty| ty.dtype != dtype) => false,
         Operation::Product(product) => takes_product(product, tensors, dtype, cpu),
         Operation::Attention(attention) => is_real && !cpu.library_is_tuned && takes_attention(attention, tensors),
