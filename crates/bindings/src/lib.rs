@@ -3,6 +3,7 @@
 mod call;
 pub mod convert;
 mod debug;
+mod envelope;
 mod flatten;
 mod functorch;
 pub mod host;
@@ -24,6 +25,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     host::register(module)?;
     record::register(module)?;
     specialize::register(module)?;
+    envelope::register(module)?;
     flatten::register(module)?;
     functorch::register(module)?;
     watch::register(module)?;

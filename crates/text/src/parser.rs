@@ -24,6 +24,8 @@ pub struct Parser<'a> {
     names: FxHashMap<&'a str, usize>,
     pub symbols: FxHashMap<&'a str, Symbol>,
     pub hosts: FxHashMap<&'a str, HostObject>,
+    /// Those whose function and code are known, by file and number.
+    pub lines: FxHashMap<(&'a str, u32), &'a SourceLine>,
     pub regions: Vec<Region>,
     /// The extents of the loop variables in scope.
     pub extents: Vec<Size>,
@@ -39,8 +41,9 @@ impl<'a> Parser<'a> {
         if source.len() > MOST_BYTES {
             return Err(error_at(source, 0, format!("the text is longer than {} MiB", MOST_BYTES >> 20)));
         }
-        let (names, symbols, hosts, regions, extents) = Default::default();
-        let mut parser = Self { source, next: token_at(source, 0)?, depth: 0, names, symbols, hosts, regions, extents };
+        let (names, symbols, hosts, lines, regions, extents) = Default::default();
+        let next = token_at(source, 0)?;
+        let mut parser = Self { source, next, depth: 0, names, symbols, hosts, lines, regions, extents };
         parser.skip_blank_lines()?;
         Ok(parser)
     }
@@ -202,10 +205,14 @@ impl<'a> Parser<'a> {
     pub fn end_with_location(&mut self) -> Parsed<SourceLoc> {
         let read = |text: &str| {
             let (file, line) = text.strip_prefix("@ ")?.rsplit_once(':')?;
-            let (function, code) = Default::default();
-            Some(Arc::new(SourceLine { file: unescape(file)?, line: line.parse().ok()?, function, code }))
+            Some((unescape(file)?, line.parse().ok()?))
         };
-        let line = (self.next.kind == Kind::Location).then(|| self.convert("`@ file:line`", read)).transpose()?;
+        let place = (self.next.kind == Kind::Location).then(|| self.convert("`@ file:line`", read)).transpose()?;
+        let line = place.map(|(file, line): (String, u32)| {
+            let known = self.lines.get(&(file.as_str(), line));
+            let (function, code) = known.map(|it| (it.function.clone(), it.code.clone())).unwrap_or_default();
+            Arc::new(SourceLine { file, line, function, code })
+        });
         self.end_of_line().map(|()| SourceLoc(line))
     }
 

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
+use std::sync::Arc;
 
-use firesteel_ir::{HostObject, Region, SourceLoc, Symbol};
-use rustc_hash::FxHashMap;
+use firesteel_ir::{HostObject, Region, SourceLine, SourceLoc, Symbol};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::names::name_of;
 
@@ -14,6 +15,7 @@ pub struct Printer {
     depth: usize,
     pub symbols: Vec<Symbol>,
     pub hosts: FxHashMap<HostObject, usize>,
+    pub lines: FxHashSet<Arc<SourceLine>>,
     /// Those that the current block has defined.
     pub regions: FxHashMap<Region, usize>,
 }
@@ -24,6 +26,7 @@ impl Printer {
     }
 
     pub fn line_at(&mut self, line: String, loc: &SourceLoc) {
+        self.lines.extend(loc.0.clone());
         match &loc.0 {
             Some(at) => self.line(format!("{}  @ {}:{}", line.trim_end(), at.file.escape_debug(), at.line)),
             None => self.line(line),

@@ -83,12 +83,12 @@ def was_autocast_enabled() -> bool:
         return is_any_autocast_enabled()
 
 
-def attention_backends() -> tuple[Any, ...]:
-    return tuple(torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True))
+def attention_backends() -> tuple[int, ...]:
+    return tuple(map(int, torch.nn.attention._cur_sdpa_kernel_backends(with_priority=True)))
 
 
-def set_attention_backends(backends: Sequence[Any]) -> None:
-    torch.nn.attention._sdpa_kernel(backends, set_priority=True)
+def set_attention_backends(backends: Sequence[int]) -> None:
+    torch.nn.attention._sdpa_kernel(list(map(torch.nn.attention.SDPBackend, backends)), set_priority=True)
 
 
 def function_modes() -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -40,6 +40,23 @@ def recording_state() -> Iterator[None]:
         torch.set_grad_enabled(before.grad_enabled and not inference)
         torch.set_autocast_cache_enabled(before.autocast_cache and not inference)
         yield
+
+
+class Recording(NamedTuple):
+    """A finished trace, with what it assumes and changes of the thread's settings."""
+
+    trace: _core.Trace
+    constants: list[Any]
+    attention: tuple[Any, ...] | None
+    """The attention backends that were enabled, if they matter. Dynamo does not guard them."""
+    before: Ambient
+    after: Ambient
+
+    def compile(self, options: Options, **request: Any) -> _core.Compiled:
+        # The caller may be under `torch.compile`, which would take up any Python frame.
+        assumed = self.attention and (torch.compiler.disable(_compat.attention_switches), self.attention)
+        request |= {"constants": self.constants, "assumed": assumed, "leave": self.after.since(self.before)}
+        return _core.compile(self.trace, budget=options.memory_budget, replay=options.cuda_graphs, **request)
 
 
 class Compilation:
@@ -89,14 +106,13 @@ class Compilation:
     def compile(
         self,
         options: Options,
-        respecialize: Callable[..., Any] | None = None,
-        exact: Sequence[Any] | None = None,
         guard: Callable[[], Callable[[Sequence[Any]], bool]] | None = None,
-        formulas: Any = None,
+        keep: Callable[[Recording], None] | None = None,
+        **request: Any,
     ) -> _core.Compiled | Obstacle:
         """A function of the recording's arguments that returns its outputs.
 
-        It holds only for calls that share memory as the real arguments `exact` do, and that pass what `guard` makes.
+        It holds only for calls that pass what `guard` makes. `request` has further keywords for `_core.compile`.
         """
         recorder = self._recorder
         try:
@@ -108,23 +124,13 @@ class Compilation:
             added = len(extras) + len(recorder.literals)
             return options.delegate and options.delegate(recorder.examples(extras), added, recorder.fake_mode)
 
-        # The caller may be under `torch.compile`, which would take up any Python frame.
-        switches = torch.compiler.disable(_compat.attention_switches)
+        attention = self._attention if recorder.chose_attention else None
+        recording = Recording(trace, recorder.literals, attention, self._before, self._after)
         try:
-            return _core.compile(
-                trace,
-                constants=recorder.literals,
-                exact=exact,
-                budget=options.memory_budget,
-                replay=options.cuda_graphs,
-                delegate=options.delegate and compilers,
-                # Dynamo does not guard the choice of attention backends.
-                assumed=(switches, self._attention) if recorder.chose_attention else None,
-                accepts=guard and torch.compiler.disable(guard()),
-                leave=self._after.since(self._before),
-                respecialize=respecialize,
-                formulas=formulas,
-            )
+            if keep:
+                keep(recording)
+            accepts = guard and torch.compiler.disable(guard())
+            return recording.compile(options, delegate=options.delegate and compilers, accepts=accepts, **request)
         except Exception as error:
             return Obstacle(error, culprit=None if trace.culprit is None else recorder.culprit(trace.culprit))
 

@@ -62,20 +62,25 @@ struct Request<'py> {
     /// The values of the trace's first arguments.
     constants: Vec<Object<'py>>,
     /// The other arguments, if every call is to share memory just as these do.
+    #[pyo3(default)]
     exact: Option<Vec<Object<'py>>>,
     budget: (Option<u64>, f64),
     replay: Replay,
     /// Given the tensors that go before the trace's arguments, it brings a user's partitioner and compilers.
+    #[pyo3(default)]
     delegate: Option<Object<'py>>,
     /// A function of no arguments, and what it must give.
     assumed: Option<(Py<PyAny>, Py<PyAny>)>,
     /// Tells whether a list of arguments meets what the recording has assumed of its symbols.
+    #[pyo3(default)]
     accepts: Option<Py<PyAny>>,
     /// Changes the thread's settings as the program does.
     leave: Option<Py<PyAny>>,
     /// Takes the calls that the guards refuse. Without it, they give `NotImplemented`.
+    #[pyo3(default)]
     respecialize: Option<Py<PyAny>>,
     /// What was recorded, if it is the backward of one of our nodes.
+    #[pyo3(default)]
     formulas: Option<Py<Interpreter>>,
 }
 

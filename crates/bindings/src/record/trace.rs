@@ -3,11 +3,18 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use firesteel_ir::trace::{Statement, Trace};
-use firesteel_ir::{BrokenIr, CompileError, SourceLoc};
+use firesteel_ir::{BrokenIr, CompileError, SourceLine, SourceLoc};
 use firesteel_rewrite::Pattern;
+use firesteel_text::Context;
 use pyo3::prelude::*;
+use pyo3::types::PyType;
 
-use crate::convert::{Raise, catch_panic};
+use crate::convert::{Object, Raise, catch_panic, each, host_object_from_py, host_object_to_py};
+
+/// The fields of a [`SourceLine`].
+type Line = (String, u32, String, String);
+/// A trace's text, and its [`Context`].
+type Pickled<'py> = (String, Vec<Object<'py>>, Vec<Line>);
 
 /// A trace on its way from the recorder to the compiler.
 #[pyclass(frozen, name = "Trace", module = "firesteel._core")]
@@ -44,6 +51,23 @@ impl RecordedTrace {
 
 #[pymethods]
 impl RecordedTrace {
+    #[new]
+    fn unpickle(text: &str, hosts: Vec<Object<'_>>, lines: Vec<Line>) -> PyResult<Self> {
+        let line = |(file, line, function, code)| Arc::new(SourceLine { file, line, function, code });
+        let hosts = hosts.iter().map(host_object_from_py).collect();
+        let context = Context { hosts, lines: lines.into_iter().map(line).collect() };
+        let parse = || firesteel_text::parse_with_context(text, &context);
+        catch_panic(|| parse().map(Self::of).map_err(|error| BrokenIr(error.to_string()).raise()))
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyType>, Pickled<'py>)> {
+        let printed =
+            catch_panic(|| self.lock().as_ref().map(firesteel_text::print_with_context).ok_or_else(already_taken));
+        let (text, Context { hosts, lines }) = printed?;
+        let lines = lines.iter().map(|it| (it.file.clone(), it.line, it.function.clone(), it.code.clone())).collect();
+        Ok((py.get_type::<Self>(), (text, each(&hosts, |it| host_object_to_py(py, it))?, lines)))
+    }
+
     /// The position of the statement at which its compile has failed, if one is to blame.
     #[getter]
     fn culprit(&self) -> Option<usize> {
