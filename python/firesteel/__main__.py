@@ -1,8 +1,9 @@
-"""`python -m firesteel`: runs a script with firesteel as the backend of its `torch.compile` calls."""
+"""`python -m firesteel`: runs a script or a module with firesteel as the backend of its `torch.compile` calls."""
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -18,24 +19,27 @@ from firesteel._debug.verify import Verified
 
 
 def _run(given: argparse.Namespace) -> int:
-    return launch(given.script, given.arguments, backend)
+    return launch(given, backend)
 
 
 def _verify(given: argparse.Namespace) -> int:
-    checks, failures = Verified.checks, Verified.failures
-    status = launch(given.script, given.arguments, backend, verify=given.calls or True)
-    say(f"calls that agreed with eager: {Verified.checks - checks}")
-    if Verified.failures == failures:
-        return status
+    Verified.checks = Verified.failures = Verified.excuses = 0
+    status = launch(given, backend, verify=given.calls or True)
+    say(f"calls that agreed with eager: {Verified.checks}")
+    if Verified.excuses:
+        say(f"calls that could not be checked: {Verified.excuses}")
     # The script may have caught the error, or met it in a thread.
-    say(f"calls that differed from eager: {Verified.failures - failures}")
-    return status or 1
+    if Verified.failures:
+        say(f"calls that differed from eager: {Verified.failures}")
+    elif not Verified.checks:
+        say("verification fails, because nothing was checked")
+    return status or int(Verified.failures > 0 or Verified.checks == 0)
 
 
 def _explain(given: argparse.Namespace) -> int:
     session, output = Session(), given.output.absolute()
     with session.listening():
-        status = launch(given.script, given.arguments, session)
+        status = launch(given, session)
     if not session.profile.graph_count():
         say("no graph was compiled, so there is no report")
     # Under `torchrun`, every process has the same file to write.
@@ -46,10 +50,13 @@ def _explain(given: argparse.Namespace) -> int:
     return status
 
 
-def _script(name: str) -> str:
-    if not os.path.isfile(name):
-        raise argparse.ArgumentTypeError(f"no such file: {name}")
-    return name
+def _why_absent(given: argparse.Namespace) -> str | None:
+    """Looking for a submodule would run its package, so only that is looked for."""
+    if not given.is_module:
+        return None if os.path.isfile(given.script) else f"no such file: {given.script}"
+    package = given.script.partition(".")[0]
+    is_found = package not in ("", "__main__") and importlib.util.find_spec(package)
+    return None if is_found else f"no such module: {given.script}"
 
 
 def _output(name: str) -> Path:
@@ -78,7 +85,8 @@ def _parser() -> argparse.ArgumentParser:
 
     def add(name: str, action: Callable[[argparse.Namespace], int], purpose: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        command.add_argument("script", type=_script)
+        command.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+        command.add_argument("script", help="a file, or with -m the name of a module")
         command.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script").required = False
         command.set_defaults(action=action)
         return command
@@ -95,7 +103,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    given = _parser().parse_args(words)
+    parser = _parser()
+    given = parser.parse_args(words)
+    if "script" in given and (problem := _why_absent(given)):
+        parser.error(problem)
     # The parser takes a `--` that follows the script's name for its own.
     if "script" in given and words[-len(given.arguments) - 1] == "--":
         given.arguments.insert(0, "--")

@@ -68,6 +68,46 @@ def test_verify_counts_the_calls_that_it_checked(capsys):
     assert "calls that agreed with eager: 4" in capsys.readouterr().err
 
 
+UNCHECKABLE = """
+import torch
+
+torch.compile(lambda x: x + 1, options={"fallback": "warn"})(torch.ones(2, device="meta"))
+"""
+
+
+@pytest.mark.filterwarnings("ignore:firesteel")
+@pytest.mark.parametrize("text", ["pass", "import torch; torch.compile(torch.sin)", UNCHECKABLE])
+def test_verify_fails_if_it_could_check_nothing(text, tmp_path, capsys):
+    (tmp_path / "train.py").write_text(text)
+    assert main(["verify", "train.py"]) == 1
+    printed = capsys.readouterr().err
+    assert "nothing was checked" in printed and ("could not be checked: 1" in printed) == (text == UNCHECKABLE)
+
+
+PACKAGED = """
+import sys, torch
+from . import SIZE
+
+print(__name__, __spec__.name, sys.argv[0] == __file__, sys.argv[1:], torch.compile(torch.exp)(torch.zeros(SIZE)))
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "name", "module"),
+    [("run", "kit", "kit.__main__"), ("verify", "kit.train", "kit.train"), ("explain", "kit.train", "kit.train")],
+)
+def test_commands_take_a_module(command, name, module, tmp_path, capsys, request):
+    (tmp_path / "kit").mkdir()
+    for file, text in [("__init__", "SIZE = 1"), ("__main__", PACKAGED), ("train", PACKAGED)]:
+        (tmp_path / "kit" / f"{file}.py").write_text(text)
+    sys.path.insert(0, str(tmp_path))
+    request.addfinalizer(lambda: sys.modules.pop("kit"))
+    _core._census()
+    assert main([command, "-m", name, "-m", "x"]) == 0 and _core._census()[0] > 0
+    assert capsys.readouterr().out == f"__main__ {module} True ['-m', 'x'] tensor([1.])\n"
+    assert main([command, "-m", "kit.absent"]) == 1 and "no such module: kit.absent" in capsys.readouterr().err
+
+
 def test_explain_reports_on_a_late_step(tmp_path, capsys):
     assert main(["explain", "-o", "report.json", "train.py"]) == 7
     assert "4 graphs, 0 graph breaks, 2 recompiles" in capsys.readouterr().err
@@ -76,6 +116,9 @@ def test_explain_reports_on_a_late_step(tmp_path, capsys):
         [1, 1]
     ] * 2
     assert data["memory"]["eager"]["backward"] and data["memory"]["firesteel"]["backward"]
+    assert data["timing"]["scope"] == "graphs" and data["timing"]["eager"]["seconds"] > 0
+    recompiles = [advice for advice in data["advice"] if advice["kind"] == "recompile"]
+    assert len(recompiles) == 2 and all("dynamic=True" in advice["remedy"] for advice in recompiles)
 
 
 CHECKPOINTS = """
@@ -165,6 +208,7 @@ def test_only_the_first_rank_writes_a_report(tmp_path, monkeypatch):
     ("arguments", "message"),
     [
         (["run", "absent.py"], "no such file: absent.py"),
+        (["run", "-m", "absent.train"], "no such module: absent.train"),
         (["explain", "-o", "report.txt", "train.py"], "must end in .html or .json"),
         (["explain", "-o", "absent/report.html", "train.py"], "cannot write"),
         (["explain", "-o", "folder.html", "train.py"], "cannot write"),
@@ -198,9 +242,10 @@ with open(os.devnull, "w") as sys.stderr: pass
 """
     (tmp_path / "train.py").write_text(script)
     plain, ours = (
-        subprocess.run([sys.executable, "-I", *words, "train.py"], capture_output=True, text=True, check=True)
+        subprocess.run([sys.executable, "-I", *words, "train.py"], capture_output=True, text=True)
         for words in ([], ["-m", "firesteel", "verify"])
     )
+    assert (plain.returncode, ours.returncode) == (0, 1) and "Traceback" not in ours.stderr
     assert ours.stdout == plain.stdout and ours.stderr.count("calls that agreed") == 1
 
 

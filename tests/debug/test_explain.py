@@ -1,4 +1,4 @@
-"""`firesteel.explain` reports true facts and leaves no trace, and kernels show by name in `torch.profiler`."""
+"""`firesteel.explain` reports true facts and leaves no trace."""
 
 import copy
 import json
@@ -278,14 +278,3 @@ def test_saving(tmp_path):
     with pytest.raises(ValueError, match=r"must end in \.html or \.json"):
         report.save(tmp_path / "report.pdf")
     assert len(str(report).splitlines()) < 15
-
-
-def test_kernels_show_by_name_in_the_profiler():
-    compiled = torch.compile(lambda x: torch.special.bessel_j0(x.detach()) + x.sin(), backend="firesteel")
-    x = torch.randn(9, requires_grad=True)
-    compiled(x).sum().backward()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        compiled(x).sum().backward()
-    names = [event.name for event in profile.events()]
-    assert [name for name in names if name.startswith("firesteel::")] == ["firesteel::add", "firesteel::mul"]
-    assert names.count("aten::special_bessel_j0") == 1

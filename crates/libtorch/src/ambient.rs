@@ -31,6 +31,12 @@ pub fn is_inference_mode_enabled() -> bool {
     unsafe { (libtorch().functions.inference_enabled)() }
 }
 
+/// Whether a `TorchDispatchMode` waits to see this thread's operators.
+pub fn has_dispatch_modes() -> bool {
+    // SAFETY: it only reads this thread's state.
+    unsafe { (libtorch().functions.dispatch_modes)() > 0 }
+}
+
 /// Whether a `torch.func` transform is running.
 pub fn is_under_transform() -> bool {
     // SAFETY: it only reads this thread's state, and the keys came from torch.

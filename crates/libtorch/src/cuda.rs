@@ -15,7 +15,6 @@ struct Functions {
     enter_stream: unsafe extern "C" fn(usize, i32, *mut usize) -> Status,
     leave_stream: unsafe extern "C" fn(usize) -> Status,
     from_blob: unsafe extern "C" fn(u64, i64, *const i64, *const i64, i64, i32, i32, i32, *mut Handle) -> Status,
-    dispatch_modes: unsafe extern "C" fn() -> i64,
     context: unsafe extern "C" fn() -> *const c_void,
     deterministic: unsafe extern "C" fn(*const c_void) -> bool,
 }
@@ -29,7 +28,6 @@ fn functions() -> Result<&'static Functions, RunError> {
             enter_stream: function(c"aoti_torch_create_cuda_stream_guard").ok()?,
             leave_stream: function(c"aoti_torch_delete_cuda_stream_guard").ok()?,
             from_blob: function(c"aoti_torch_create_tensor_from_blob").ok()?,
-            dispatch_modes: function(c"_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv").ok()?,
             context: function(c"_ZN2at13globalContextEv").ok()?,
             deterministic: function(c"_ZNK2at7Context23deterministicAlgorithmsEv").ok()?,
         })
@@ -68,12 +66,6 @@ pub(crate) fn deterministic() -> Result<bool, RunError> {
     let functions = functions()?;
     // SAFETY: the context is a static, and this only reads a flag of it.
     Ok(unsafe { (functions.deterministic)((functions.context)()) })
-}
-
-/// Whether a dispatch mode would see the library calls of this thread.
-pub(crate) fn has_dispatch_modes() -> bool {
-    // SAFETY: it only reads a setting.
-    functions().is_ok_and(|functions| unsafe { (functions.dispatch_modes)() } > 0)
 }
 
 /// A tensor of no dimension or one, which does not own its memory.

@@ -192,7 +192,7 @@ unsafe impl<E: Embedder> Host for Session<E> {
     }
 
     fn watch(&self, step: Watched<'_>, work: &mut dyn FnMut() -> Result<(), E::Error>) -> Result<(), E::Error> {
-        let _range = (step.performer != Performer::Library).then(|| profiler::Range::begin(step.name));
+        let _ranges = (step.performer != Performer::Library).then(|| profiler::begin_ranges(step));
         self.embedder.time(step, work)
     }
 
@@ -230,7 +230,7 @@ unsafe impl<E: Embedder> Host for Session<E> {
     }
 
     fn capturer(&self) -> Option<&dyn Capturer<Self>> {
-        (!self.embedder.is_timing() && !crate::cuda::has_dispatch_modes()).then_some(self)
+        (!self.embedder.is_timing() && !crate::ambient::has_dispatch_modes()).then_some(self)
     }
 
     fn expect_long_work(&self) {

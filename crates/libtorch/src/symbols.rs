@@ -81,6 +81,7 @@ functions! {
     cpu_allocator = c"_ZN3c1015GetCPUAllocatorEv": fn() -> *mut c_void;
     default_cpu_allocator = c"_ZN3c1022GetDefaultCPUAllocatorEv": fn() -> *mut c_void;
     set_cpu_allocator = c"_ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh": fn(*mut c_void, u8);
+    dispatch_modes = c"_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv": fn() -> i64;
     profiling_memory = c"_ZN3c1022memoryProfilingEnabledEv": fn() -> bool;
 }
 

@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use cranelift_entity::PrimaryMap;
 use firesteel_ir::program::{Batch, Buffer, Program, Step, Stream, View};
+use firesteel_ir::structured::Structured;
 use firesteel_ir::{
     Call, CompileError, Control, DType, Device, Outcome, Size, SourceLoc, Stamp, Symbol, TensorType, WriteThrough,
 };
 use firesteel_target::Target;
+use rustc_hash::FxHashMap;
 
 use crate::Resolved;
 use crate::control::{Bodies, Transfer};
@@ -31,6 +33,8 @@ pub struct Executable<O> {
     pub(crate) arena: Option<Size>,
     /// In order.
     pub(crate) spans: Vec<(Span, Shelf)>,
+    /// For profiles, what each routine computes, by the position of its step.
+    pub(crate) structured: FxHashMap<usize, Structured<View>>,
 }
 
 pub(crate) struct Declared {
@@ -170,7 +174,12 @@ impl<O> Executable<O> {
         };
         let steps = CudaCall::load_all(&program, &routines)?.into_iter().enumerate().zip(callees);
         let spans = policy.into_iter().flat_map(|policy| replay::spans(&program, policy));
+        let structured = program.steps.iter().enumerate().filter_map(|(at, step)| match step {
+            Step::Routine(routine) => Some((at, routine.structured.clone())),
+            _ => None,
+        });
         Ok(Self {
+            structured: structured.collect(),
             spans: spans.map(|span| (span, Shelf::default())).collect(),
             actions: steps.map(load_step).collect::<Result<_, E>>()?,
             arena: (!program.arena.offsets.is_empty()).then(|| program.arena.bytes.clone()),

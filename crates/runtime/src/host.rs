@@ -1,7 +1,8 @@
 //! What the runtime needs from the tensor library that it runs inside.
 
 use firesteel_cpu::ThreadPool;
-use firesteel_ir::program::Buffer;
+use firesteel_ir::program::{Buffer, View};
+use firesteel_ir::structured::Structured;
 use firesteel_ir::{Bindings, DType, Device, Element, Stamp};
 use smallvec::SmallVec;
 
@@ -110,6 +111,16 @@ pub struct Watched<'a> {
     pub name: &'a str,
     /// Those of a launch, or the results of a call. They identify the step in the program.
     pub buffers: &'a [Buffer],
+    /// Of a kernel's buffers, or of a routine's operands.
+    pub shapes: &'a [TensorShape],
+    /// What a routine computes.
+    pub structured: Option<&'a Structured<View>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TensorShape {
+    pub dtype: DType,
+    pub sizes: SmallVec<[i64; 6]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

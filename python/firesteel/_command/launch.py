@@ -1,17 +1,19 @@
-"""Makes this process that of a script, as `python script.py` would, with its `torch.compile` calls redirected.
+"""Makes this process that of a script, as `python` or `python -m` would, with its `torch.compile` calls redirected.
 
 Nothing is put back afterwards, because the script's threads and exit handlers outlive its last line.
 """
 
 from __future__ import annotations
 
+import argparse
 import builtins
 import dataclasses
 import functools
+import importlib.util
 import os
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -33,7 +35,7 @@ def standard_error() -> TextIO | None:
     return sys.__stderr__ if getattr(sys.stderr, "closed", False) else sys.stderr
 
 
-def launch(script: str, arguments: Sequence[str], backend: Callable[..., Any], **defaults: object) -> int:
+def launch(command: argparse.Namespace, backend: Callable[..., Any], **defaults: object) -> int:
     """Gives the script's exit status. `defaults` are options for the calls that do not give them."""
     original, calls, ignored = torch.compile, 0, set[str]()
 
@@ -56,7 +58,7 @@ def launch(script: str, arguments: Sequence[str], backend: Callable[..., Any], *
         return original(*args, **{**kwargs, "backend": backend, "options": options})
 
     torch.compile = compile
-    process, status = os.getpid(), _run_as_main(script, arguments)
+    process, status = os.getpid(), _run_as_main(command)
     if os.getpid() != process:
         # A child that the script has forked has nothing to report.
         sys.exit(status)
@@ -71,16 +73,33 @@ def _needs_its_own_backend(caller: str) -> bool:
     return is_internal and caller not in _COMPILING_FOR_THE_USER
 
 
-def _run_as_main(script: str, arguments: Sequence[str]) -> int:
-    """Unlike `runpy`, it leaves `sys.argv[0]` as the user typed it."""
-    path, module = os.path.abspath(script), types.ModuleType("__main__")
-    vars(module).update(__file__=path, __builtins__=builtins)
-    sys.modules["__main__"], sys.argv = module, [script, *arguments]
+def _load_script(script: str, main: types.ModuleType) -> types.CodeType:
+    main.__file__ = os.path.abspath(script)
     # Unless -P or -I forbids it, Python has put the working folder first, where a script gets its own.
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[0] = os.path.dirname(os.path.realpath(script))
+    return compile(Path(script).read_bytes(), main.__file__, "exec", dont_inherit=True)
+
+
+def _load_module(name: str, main: types.ModuleType) -> types.CodeType:
+    spec: Any = importlib.util.find_spec(name)
+    if spec and spec.submodule_search_locations is not None:
+        return _load_module(f"{name}.__main__", main)
+    code: types.CodeType | None = spec and spec.loader.get_code(spec.name)
+    if code is None:
+        sys.exit(f"firesteel: no such module: {name}")
+    vars(main).update(__file__=spec.origin, __spec__=spec, __loader__=spec.loader, __package__=spec.parent)
+    sys.argv[0] = spec.origin
+    return code
+
+
+def _run_as_main(command: argparse.Namespace) -> int:
+    """Unlike `runpy`, it leaves a script's name in `sys.argv` as the user typed it, and `__main__` in place."""
+    main = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins)
+    sys.modules["__main__"], sys.argv = main, [command.script, *command.arguments]
     try:
-        exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        exec((_load_module if command.is_module else _load_script)(command.script, main), vars(main))
     except SystemExit as exit:
         if exit.code is not None and not isinstance(exit.code, int):
             print(exit.code, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""What Dynamo is doing, for reports and progress."""
+"""What Dynamo and PyTorch's own meters are doing, for reports and progress."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ import torch
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule
+
+is_profiling = torch._C._autograd._profiler_enabled
 
 
 class GraphBreak(NamedTuple):
@@ -54,13 +56,20 @@ def guard_failures(code: CodeType | None) -> list[str]:
     return [str(reason) for reason in utils.guard_failures.get(code, ()) if "BACKEND_MATCH" not in str(reason)]
 
 
+def counts_flops() -> bool:
+    """Whether a `FlopCounterMode` is in force, which has to see each operator."""
+    modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    return any(hasattr(getattr(mode, "counter", mode), "flop_registry") for mode in modes)
+
+
 def code_being_compiled() -> CodeType | None:
-    return _compile_argument("code")  # type: ignore[no-any-return]
+    return _local_of("convert_frame", "_compile", "code")  # type: ignore[no-any-return]
 
 
 def backend_being_served() -> Callable[..., Any] | None:
     """The one that a stance forces has no wrapper of `torch.compile` around it."""
-    wrapper = _compile_wrapper(_compile_argument("compiler_fn"))
+    given = _local_of("convert_frame", "_compile", "compiler_fn")
+    wrapper = _compile_wrapper(given or _local_of("aot_compile", "aot_compile_fullgraph", "backend"))
     return getattr(wrapper, "compiler_fn", wrapper)  # type: ignore[no-any-return]
 
 
@@ -68,12 +77,10 @@ def is_serving_us() -> bool:
     return (getattr(backend_being_served(), "__module__", None) or "").startswith("firesteel.")
 
 
-def _compile_argument(name: str) -> Any:
+def _local_of(module: str, function: str, name: str) -> Any:
+    """A variable of the innermost call of one of Dynamo's functions."""
     frame: FrameType | None = sys._getframe()
-    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (
-        "torch._dynamo.convert_frame",
-        "_compile",
-    ):
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (f"torch._dynamo.{module}", function):
         frame = frame.f_back
     return frame.f_locals.get(name) if frame else None
 

@@ -9,13 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firesteel import _compat
+from firesteel import _compat, _core
 from firesteel._values import tensors_in, why_not_plain
 
 
+def parts_of(tensor: Tensor, name: str = "") -> dict[str, Tensor]:
+    """The plain tensors inside a wrapper subclass, under names such as "scale of NAME". Any other is its own part."""
+    if not _core.is_wrapper(tensor):
+        return {name: tensor}
+    fields = {field: getattr(tensor, field) for field in tensor.__tensor_flatten__()[0]}  # type: ignore[attr-defined]
+    inner = (parts_of(value, f"{field} of {name}") for field, value in fields.items() if isinstance(value, Tensor))
+    return {name: part for parts in inner for name, part in parts.items()}
+
+
+def _all_parts(args: Sequence[Any]) -> list[Tensor]:
+    return list({id(part): part for tensor in tensors_in(args) for part in parts_of(tensor).values()}.values())
+
+
 def can_copy(args: Sequence[Any]) -> bool:
-    """Whether its tensors are plain arrays on a CPU or a GPU."""
-    is_plain = (not why_not_plain(tensor) and not _compat.is_transformed(tensor) for tensor in tensors_in(args))
+    """Whether its tensors are plain arrays on a CPU or a GPU, or wrappers around such."""
+    is_plain = (not why_not_plain(part) and not _compat.is_transformed(part) for part in _all_parts(args))
     return not _compat.under_transform() and all(is_plain)
 
 
@@ -38,11 +51,16 @@ def copy_arguments(args: Sequence[Any]) -> tuple[list[Any], dict[int, Tensor]]:
     """
     storages: dict[int, torch.UntypedStorage] = {}
     made: dict[int, tuple[Tensor, Tensor | None]] = {}
-    sharers = Counter(map(_compat.storage_id, {id(tensor): tensor for tensor in tensors_in(args)}.values()))
+    sharers = Counter(map(_compat.storage_id, _all_parts(args)))
 
     def copy(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
         if id(tensor) in made:
             return made[id(tensor)]
+        if _core.is_wrapper(tensor):
+            forms, numbers, plain = _core.flatten([tensor], [])
+            wrapper = forms.build(numbers, [copy(part)[0] for part in plain], [], True)[0]
+            leaf = wrapper if tensor.requires_grad else None
+            return made.setdefault(id(tensor), (wrapper if tensor.is_leaf else wrapper.clone(), leaf))
         key, base = _compat.storage_id(tensor), _compat.base_of(tensor)
         place = tensor.shape, tensor.stride(), tensor.storage_offset()
         is_plain_view = base is not None and base.dtype is tensor.dtype and not (tensor.is_conj() or tensor.is_neg())

@@ -8,7 +8,7 @@ roundings.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -64,13 +64,20 @@ class Float64(Probe):
             self._shadows[storage] = tensor.dtype, flat
         return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
+    def _forget(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if _is_float(value, _NARROW):
+                self._shadows.pop(value.untyped_storage(), None)
+
     def _widen(self, value: Any) -> Any:
         if isinstance(value, torch.dtype):
             return torch.float64 if value in _NARROW else value
         return self.reading(value) if isinstance(value, Tensor) else value
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func.__name__ == _compat.TRITON_LAUNCH:
+            # It writes behind the dispatcher's back.
+            self._forget(kwargs["kwargs"].values())
         if not isinstance(func, _compat.OpOverload) or func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         operator = describe(func)
@@ -86,9 +93,7 @@ class Float64(Probe):
                 wide = None
         result = func(*args, **kwargs)
         if wide is None:
-            for target in written:
-                if _is_float(target, _NARROW):
-                    self._shadows.pop(target.untyped_storage(), None)
+            self._forget(written)
         elif not written:
             for narrow, precise in zip(tensors_in(result), wide, strict=False):
                 if _is_float(narrow, _NARROW) and narrow.shape == precise.shape and 0 not in narrow.stride():
@@ -123,8 +128,7 @@ class Disturbance(Probe):
         moved = (tensor * (1 + self._sign * factors)).to(tensor.dtype)
         return torch.empty_like(tensor).copy_(torch.where(tensor == tensor.round(), tensor, moved))
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         operator = describe(func) if isinstance(func, _compat.OpOverload) else None
         if func.is_view if operator else not func.__name__.startswith("flex_attention"):
             return func(*args, **kwargs)

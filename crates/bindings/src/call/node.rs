@@ -22,7 +22,7 @@ use super::saved::{Store, Watch};
 use super::state::{Returned, State};
 use super::torch::{Tensor, Torch};
 use super::{hooks, pass};
-use crate::convert::catch_panic;
+use crate::convert::{catch_panic, compat};
 use crate::host::ambient::engine;
 use crate::host::{Held, TensorRef, ambient, to_objects};
 
@@ -125,7 +125,8 @@ fn backward<'py>(
     let mut tangents: Vec<_> = arrived.iter().take(backward.outputs()).map(present).collect();
     tangents.extend(state.returned.take(py, backward.operands().len())?);
 
-    let mut is_ordinary = !torch.is_transformed(py, tangents.iter().flatten())?;
+    let counts_flops = ambient::has_dispatch_modes() && compat!(py, "counts_flops").call0()?.is_truthy()?;
+    let mut is_ordinary = !counts_flops && !torch.is_transformed(py, tangents.iter().flatten())?;
     let layouts = tangents.iter().zip(backward.tangent_types()).map(|(tangent, ty)| {
         let tangent = tangent.as_ref()?;
         is_ordinary &= torch.can_run_on(tangent, ty);

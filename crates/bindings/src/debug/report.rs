@@ -50,6 +50,16 @@ impl Profile {
         self.lock().took(None, "dynamo", seconds);
     }
 
+    fn compared(&self, comparison: &Bound<'_, PyAny>) -> PyResult<()> {
+        let comparison = depythonize(comparison)?;
+        self.lock().compared(None, comparison);
+        Ok(())
+    }
+
+    fn set_paused(&self, is_paused: bool) {
+        self.lock().set_paused(is_paused);
+    }
+
     fn begin_iteration(&self) {
         self.lock().begin_iteration();
     }
@@ -142,8 +152,16 @@ impl GraphProfile {
         self.whole().fell_back(self.number, why);
     }
 
+    fn compared(&self, comparison: &Bound<'_, PyAny>) -> PyResult<()> {
+        let comparison = depythonize(comparison)?;
+        self.whole().compared(Some(self.number), comparison);
+        *lock(&self.since) = Instant::now();
+        Ok(())
+    }
+
     fn measured_eager(&self, forward: Vec<i64>, backward: Vec<i64>, gradients: i64) {
         self.whole().measured_eager(self.number, EagerMemory { forward, backward, gradients });
+        *lock(&self.since) = Instant::now();
     }
 }
 

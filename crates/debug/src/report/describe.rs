@@ -1,42 +1,112 @@
 //! What each step of a program does and why, and what is saved for backward.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use std::collections::{BTreeMap, VecDeque};
 
 use cranelift_entity::SecondaryMap;
 use firesteel_autograd::{Decision, Reason};
-use firesteel_ir::graph::{Graph, NodeId};
+use firesteel_ir::graph::Graph;
 use firesteel_ir::program::{Buffer, Program, Step, View};
-use firesteel_ir::{Bindings, Call, Device, Effect, OpId, Outcome, SourceLine, SourceLoc, TensorType, aten, builtin};
+use firesteel_ir::{
+    Bindings, BrokenIr, Call, Device, Effect, OpId, Outcome, Region, SourceLoc, TensorType, aten, builtin,
+};
 use firesteel_ops::Workload;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::members::Members;
 use super::work::{self, Work, bytes, numbers, type_of};
-use super::{Error, Host, Line, OperatorReport, Run, SavedValue, StepKind, StepReport};
+use super::{Error, Host, Line, Run, SavedValue, StepKind, StepReport};
 
-/// A program at the sizes of one run, without times.
-#[derive(Clone)]
+/// A program at the sizes of one run, without times. The steps of a body that it invokes stand in the place of the call.
+#[derive(Clone, Default)]
 pub struct Plan {
     pub steps: Vec<StepReport>,
+    /// By the `kernel` of the steps: the body that has it, unless the program itself does, and its position there.
+    pub kernels: BTreeMap<usize, (Option<Region>, usize)>,
     /// The bytes of each output.
     pub outputs: Vec<i64>,
 }
 
 /// `program` was made from `graph`, and `run` is one of its runs.
 pub fn plan(graph: &Graph, program: &Program, run: &Run, host: &dyn Host) -> Result<Plan, Error> {
-    let bindings = &run.bindings;
-    let mut members = members(graph, program, host)?;
-    let mut times = FxHashMap::<&[Buffer], VecDeque<usize>>::default();
-    run.steps.iter().enumerate().for_each(|(at, step)| times.entry(&step.buffers).or_default().push_back(at));
-    let mut memory = Memory::of(program);
-    let mut writers = SecondaryMap::<Buffer, Option<usize>>::new();
-    let mut steps: Vec<StepReport> = Vec::new();
-    // An epilogue is reported as a kernel after its routine.
-    let epilogue =
-        |step: &Step| if let Step::Routine(it) = step { it.epilogue.clone().map(Step::Launch) } else { None };
-    for step in &Vec::from_iter(program.steps.iter().flat_map(|step| [Some(step.clone()), epilogue(step)]).flatten()) {
-        let dropped = memory.follow(program, step, bindings);
-        steps.last_mut().into_iter().for_each(|last| last.drops.extend(dropped));
+    let mut walk = Walk {
+        bindings: &run.bindings,
+        times: FxHashMap::default(),
+        first_kernels: FxHashMap::default(),
+        kernel_count: program.kernels.len(),
+        plan: Plan::default(),
+    };
+    run.steps.iter().enumerate().for_each(|(at, step)| walk.times.entry(&step.buffers).or_default().push_back(at));
+    let (members, memory) = (Members::of(graph, program, host)?, Memory::of(program));
+    walk.follow(Frame { program, body: None, members, memory, writers: SecondaryMap::new() })?;
+    let output = |view: &View| bytes(&program.buffers[view.buffer], &run.bindings);
+    Ok(Plan { outputs: program.outputs.iter().map(output).collect(), ..walk.plan })
+}
+
+struct Walk<'a> {
+    bindings: &'a Bindings,
+    /// The positions among the run's times, by the buffers that identify a step.
+    times: FxHashMap<&'a [Buffer], VecDeque<usize>>,
+    /// The kernels of bodies are numbered after the program's own.
+    first_kernels: FxHashMap<Region, usize>,
+    kernel_count: usize,
+    plan: Plan,
+}
+
+/// The program itself, or one call of a body.
+struct Frame<'a> {
+    program: &'a Program,
+    body: Option<&'a Region>,
+    members: Members,
+    memory: Memory,
+    /// The step that wrote each buffer last.
+    writers: SecondaryMap<Buffer, Option<usize>>,
+}
+
+impl Walk<'_> {
+    /// Adds the frame's steps, and gives the one that wrote each output.
+    fn follow(&mut self, mut frame: Frame<'_>) -> Result<Vec<Option<usize>>, BrokenIr> {
+        let program = frame.program;
+        for step in &program.steps {
+            let held = frame.memory.held;
+            let dropped = frame.memory.follow(program, step, self.bindings).filter(|_| frame.body.is_none());
+            self.plan.steps.last_mut().into_iter().for_each(|last| last.drops.extend(dropped));
+            match step {
+                Step::Call(call) if call.op == builtin::invoke => self.invoke(&mut frame, call, held)?,
+                &Step::Reuse { from, to } => frame.writers[to] = frame.writers[from],
+                _ => self.add(&mut frame, step, true),
+            }
+            // An epilogue is reported as a kernel after its routine.
+            if let Step::Routine(routine) = step
+                && let Some(epilogue) = &routine.epilogue
+            {
+                self.add(&mut frame, &Step::Launch(epilogue.clone()), false);
+            }
+        }
+        Ok(program.outputs.iter().map(|output| frame.writers[output.buffer]).collect())
+    }
+
+    /// The caller has `held` so many bytes before the call.
+    fn invoke(&mut self, caller: &mut Frame<'_>, call: &Call<View>, held: i64) -> Result<(), BrokenIr> {
+        let body = call.regions().next().ok_or_else(|| BrokenIr("a call has lost its body".into()))?;
+        let program: &Program = body.get()?;
+        self.first_kernels.entry(body.clone()).or_insert_with(|| {
+            self.kernel_count += program.kernels.len();
+            self.kernel_count - program.kernels.len()
+        });
+        let mut writers = SecondaryMap::new();
+        for (&input, operand) in program.inputs.iter().zip(call.operands()) {
+            writers[input] = caller.writers[operand.buffer];
+        }
+        let members = caller.members.take(call.op.name()).body.as_deref().cloned().unwrap_or_default();
+        let memory = Memory { held, ..Memory::of(program) };
+        let written = self.follow(Frame { program, body: Some(body), members, memory, writers })?;
+        call.tensor_results().zip(written).for_each(|(result, writer)| caller.writers[result.buffer] = writer);
+        Ok(())
+    }
+
+    /// Reports `step`, if it computes something.
+    fn add(&mut self, frame: &mut Frame<'_>, step: &Step, is_timed: bool) {
+        let (program, bindings) = (frame.program, self.bindings);
         let whole = |&buffer: &Buffer| View { buffer, window: None };
         let of_call = |call: &Call<View>| {
             let reads: Vec<View> = call.operands().into_iter().cloned().collect();
@@ -55,17 +125,15 @@ pub fn plan(graph: &Graph, program: &Program, run: &Run, host: &dyn Host) -> Res
                 let reads = views(kernel.loads().map(|address| address.buffer).collect());
                 let writes = views(kernel.stores().map(|(address, _)| address.buffer).collect());
                 let work = work::of_kernel(program, launch, bindings);
-                (launch.name.clone(), Some(launch.kernel), launch.buffers.clone(), reads, writes, work)
+                let number = frame.body.map_or(0, |body| self.first_kernels[body]) + launch.kernel;
+                self.plan.kernels.insert(number, (frame.body.cloned(), launch.kernel));
+                (launch.name.clone(), Some(number), launch.buffers.clone(), reads, writes, work)
             }
             Step::Routine(routine) => of_call(&routine.structured.call),
             Step::Call(call) | Step::Start { call, .. } => of_call(call),
-            &Step::Reuse { from, to } => {
-                writers[to] = writers[from];
-                continue;
-            }
-            Step::Allocate(_) | Step::Release(_) | Step::Batch(_) | Step::Wait(_) => continue,
+            _ => return,
         };
-        let timed = times.get_mut(&key[..]).and_then(VecDeque::pop_front);
+        let timed = self.times.get_mut(&key[..]).filter(|_| is_timed).and_then(VecDeque::pop_front);
         let (kind, why) = match step {
             Step::Call(call) if call.has_regions() => (StepKind::Routine, Some(what_bodies_run(call))),
             Step::Call(call) | Step::Start { call, .. } => (StepKind::Library, Some(why_library(program, call))),
@@ -74,11 +142,11 @@ pub fn plan(graph: &Graph, program: &Program, run: &Run, host: &dyn Host) -> Res
             }
             _ => (StepKind::Kernel, None),
         };
-        let mut after: Vec<_> = reads.iter().chain(&writes).filter_map(|view| writers[view.buffer]).collect();
+        let mut after: Vec<_> = reads.iter().chain(&writes).filter_map(|view| frame.writers[view.buffer]).collect();
         after.sort_unstable();
         after.dedup();
-        writes.iter().for_each(|view| writers[view.buffer] = Some(steps.len()));
-        let nodes = members.get_mut(&name).and_then(VecDeque::pop_front).unwrap_or_default();
+        writes.iter().for_each(|view| frame.writers[view.buffer] = Some(self.plan.steps.len()));
+        let operators = frame.members.take(&name).operators;
         let types = |views: &[View]| views.iter().map(|view| spell(&type_of(program, view), bindings)).collect();
         let main = writes.first().or(reads.first()).map(|view| &program.buffers[view.buffer]);
         let device = match step {
@@ -86,10 +154,10 @@ pub fn plan(graph: &Graph, program: &Program, run: &Run, host: &dyn Host) -> Res
             Step::Launch(launch) => launch.device,
             _ => main.map_or(Device::Cpu, |ty| ty.device),
         };
-        steps.push(StepReport {
+        self.plan.steps.push(StepReport {
             kind,
             name,
-            operators: nodes.into_iter().map(|node| operator_report(graph, node)).collect(),
+            operators,
             why,
             kernel,
             device: device.to_string(),
@@ -97,56 +165,19 @@ pub fn plan(graph: &Graph, program: &Program, run: &Run, host: &dyn Host) -> Res
             reads: types(&reads),
             writes: types(&writes),
             after,
+            same_as: None,
             bytes,
             flops,
             seconds: None,
             limit: None,
             share_of_limit: None,
+            least_seconds: 0.0,
             is_matmul,
             timed,
-            held: memory.held,
+            held: frame.memory.held,
             drops: Vec::new(),
         });
     }
-    let output = |view: &View| bytes(&program.buffers[view.buffer], bindings);
-    Ok(Plan { steps, outputs: program.outputs.iter().map(output).collect() })
-}
-
-/// The nodes that each kernel and call of `graph` computes, by its name: launches on a GPU may run in another order.
-///
-/// The graph is scheduled again with a source line of its own for each node. Lines are told apart by their addresses
-/// and still compare as before, so the schedule comes out the same.
-fn members(
-    graph: &Graph,
-    program: &Program,
-    host: &dyn Host,
-) -> Result<FxHashMap<String, VecDeque<Vec<NodeId>>>, Error> {
-    let (mut tagged, mut nodes) = (graph.clone(), FxHashMap::default());
-    for (id, node) in &mut tagged.nodes {
-        let (file, line) = line_of(&node.call.loc).unwrap_or_default();
-        let tag = Arc::new(SourceLine { file, line, function: String::new(), code: String::new() });
-        nodes.insert(Arc::as_ptr(&tag), id);
-        node.call.loc = SourceLoc(Some(tag));
-    }
-    let fuses_dropout =
-        program.steps.iter().any(|step| matches!(step, Step::Call(call) if call.op == builtin::reserve_draws));
-    let target = host.target()?.with_fused_dropout(fuses_dropout);
-    let primitives = firesteel_rewrite::lower(&tagged, &target)?;
-    let mut members = FxHashMap::<String, VecDeque<_>>::default();
-    for (name, locs) in firesteel_schedule::sources(&primitives, &target) {
-        let mut found: Vec<_> =
-            locs.iter().filter_map(|loc| nodes.get(&Arc::as_ptr(loc.0.as_ref()?))).copied().collect();
-        found.sort();
-        found.dedup();
-        members.entry(name).or_default().push_back(found);
-    }
-    Ok(members)
-}
-
-fn operator_report(graph: &Graph, node: NodeId) -> OperatorReport {
-    let call = &graph.nodes[node].call;
-    let is_view = firesteel_ops::cost(graph, node) == firesteel_ops::Cost::View;
-    OperatorReport { op: call.op.to_string(), line: line_of(&call.loc), is_view }
 }
 
 fn what_bodies_run(call: &Call<View>) -> String {
@@ -251,6 +282,6 @@ fn spell(ty: &TensorType, bindings: &Bindings) -> String {
     format!("{}{:?}", ty.dtype, numbers(&ty.sizes, bindings))
 }
 
-fn line_of(loc: &SourceLoc) -> Line {
+pub fn line_of(loc: &SourceLoc) -> Line {
     loc.0.as_deref().filter(|line| line.line > 0).map(|line| (line.file.clone(), line.line))
 }

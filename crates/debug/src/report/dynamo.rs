@@ -1,5 +1,7 @@
 //! Puts what Dynamo says of a graph in words for its user.
 
+use super::Line;
+
 /// In the place of a reason that is only the name of one of Dynamo's own functions.
 pub fn break_reason(reason: &str) -> String {
     let plain = match reason.trim().split(' ').next() {
@@ -10,6 +12,63 @@ pub fn break_reason(reason: &str) -> String {
         _ => reason.trim(),
     };
     plain.to_owned()
+}
+
+/// What to do about a graph break, by the words of its reason.
+pub fn break_remedy(reason: &str) -> &'static str {
+    let remedies: [(&[&str], _); 5] = [
+        (
+            &["branches on", "data-dependent branch"],
+            "Keep the condition in the graph, or decide it outside the function",
+        ),
+        (
+            &["item()", "tolist()", "dynamic shape"],
+            "Use firesteel.compile, which keeps such numbers and sizes in the graph",
+        ),
+        (&["print", "logg"], "Move the printing or logging out of the compiled function"),
+        (&["graph_break"], "Remove the call of graph_break"),
+        (&["disable"], "Call the disabled function before or after the compiled one"),
+    ];
+    let otherwise = "Move this statement out of the compiled function. With fullgraph=True, Dynamo says more";
+    choose(reason, &remedies).unwrap_or(otherwise)
+}
+
+/// What to do about a recompile, by the guard that failed.
+pub fn recompile_remedy(reason: &str) -> &'static str {
+    let remedies: [(&[&str], _); 5] = [
+        (&["size mismatch", "size()"], "Compile with dynamic=True, or pad the inputs to one size"),
+        (&["stride mismatch"], "Pass the tensor in one layout, for example through contiguous()"),
+        (&["dtype", "rank mismatch", "dispatch key", "requires_grad"], "Pass the same kind of tensor on every call"),
+        (&["global_state", "training"], "Grad mode, autocast, train() and eval() each need their own compile, once"),
+        (&[" == "], "Pass a number that changes as a tensor, or compile with dynamic=True"),
+    ];
+    choose(reason, &remedies).unwrap_or("Keep this value the same on every call, or use it outside the function")
+}
+
+/// The first remedy one of whose words is in the first line of `reason`.
+fn choose(reason: &str, remedies: &[(&[&str], &'static str)]) -> Option<&'static str> {
+    let title = reason.trim().lines().next()?.to_lowercase();
+    let title = title.split("  # ").next()?;
+    remedies.iter().find(|(words, _)| words.iter().any(|word| title.contains(word))).map(|(_, remedy)| *remedy)
+}
+
+/// A reason for a recompile, without the number of the compile whose guard it was and the comment after the guard.
+pub fn failed_guard(reason: &str) -> &str {
+    let is_number = |text: &str| text.chars().all(|letter| letter.is_ascii_digit() || "/_".contains(letter));
+    let guard = reason.split_once(": ").filter(|(number, _)| is_number(number)).map_or(reason, |(_, guard)| guard);
+    guard.split("  # ").next().unwrap_or(guard)
+}
+
+/// The last line that a message names, as a traceback does or as our own warnings do.
+pub fn line_in(message: &str) -> Line {
+    message.lines().skip(1).collect::<Vec<_>>().iter().rev().find_map(|line| {
+        let place = line.trim().split_once(", in ")?.0;
+        let (file, number) = match place.strip_prefix("File \"") {
+            Some(quoted) => quoted.rsplit_once("\", line ")?,
+            None => place.rsplit_once(':')?,
+        };
+        Some((file.to_owned(), number.parse().ok().filter(|&number| number > 0)?))
+    })
 }
 
 /// Dynamo makes a function of its own from what follows a graph break, and again after each further one.

@@ -1,16 +1,20 @@
-//! What was compiled, and where the time and the memory of a training step go.
+//! What was compiled, whether that helped, where the time and the memory of a training step go, and what to do next.
 //!
 //! A [`Profile`] collects programs and their timed runs, and makes a [`Report`] of them. That is plain data, whose
 //! fields are the keys of its JSON. It prints as a summary, and can be made into a page.
 
+mod advice;
 mod code;
+mod costs;
 mod describe;
 mod dynamo;
+mod members;
 mod memory;
 mod page;
 mod profile;
 mod roofline;
 mod summary;
+mod timing;
 mod work;
 
 use std::collections::BTreeMap;
@@ -19,9 +23,11 @@ use std::num::NonZeroU32;
 use firesteel_target::Target;
 use serde::{Deserialize, Serialize};
 
+pub use self::advice::{Advice, Obstacle};
 pub use self::code::kernel_code;
 pub use self::memory::EagerMemory;
 pub use self::profile::{Loaded, Profile, Run, TimedStep};
+pub use self::timing::{Comparison, Scope, StepTime, Timing};
 pub use self::work::type_of;
 
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
@@ -48,6 +54,10 @@ pub struct Report {
     pub title: String,
     pub versions: BTreeMap<String, String>,
     pub threads: usize,
+    /// `None` if no step could be timed.
+    pub timing: Option<Timing>,
+    /// What would help most comes first.
+    pub advice: Vec<Advice>,
     pub compile_seconds: CompileSeconds,
     pub graph_breaks: Vec<GraphBreak>,
     pub graphs: Vec<GraphReport>,
@@ -69,6 +79,10 @@ pub struct CompileSeconds {
 }
 
 impl CompileSeconds {
+    fn total(&self) -> f64 {
+        self.clone().stages().iter().map(|(_, seconds)| **seconds).sum()
+    }
+
     fn stages(&mut self) -> [(&'static str, &mut f64); 7] {
         [
             ("dynamo", &mut self.dynamo),
@@ -117,7 +131,7 @@ pub struct ProgramReport {
     pub kernels: BTreeMap<String, KernelCode>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum StepKind {
     Kernel,
@@ -139,13 +153,18 @@ pub struct StepReport {
     pub writes: Vec<String>,
     /// The steps whose results it reads.
     pub after: Vec<usize>,
+    /// The first step that does the same, as in an earlier layer, unless it is that one.
+    pub same_as: Option<usize>,
     pub bytes: i64,
     pub flops: Option<i64>,
     /// `None` for a kernel that ran as the epilogue of a matmul.
     pub seconds: Option<f64>,
-    /// `memory` or `arithmetic`, whichever it is nearer to.
+    /// `memory` or `arithmetic`, whichever it is nearer to. A library's product is always rated by its arithmetic.
     pub limit: Option<String>,
     pub share_of_limit: Option<f64>,
+    /// What it would take at the nearer of the two limits.
+    #[serde(skip)]
+    least_seconds: f64,
     #[serde(skip)]
     is_matmul: bool,
     /// Its position among the times of a run.

@@ -5,15 +5,17 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use firesteel_autograd::Decision;
-use firesteel_ir::Bindings;
 use firesteel_ir::graph::Graph;
 use firesteel_ir::program::{Buffer, Program};
+use firesteel_ir::{Bindings, Region};
 use firesteel_runtime::Performer;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::describe::{self, Plan};
 use super::memory::{self, EagerMemory};
-use super::{CompileSeconds, Error, GraphReport, Host, Memory, ProgramReport, Report, dynamo, kernel_code, roofline};
+use super::timing::{Comparison, Scope, Timing, median};
+use super::{CompileSeconds, Error, GraphReport, Host, Memory, ProgramReport, Report};
+use super::{advice, costs, dynamo, kernel_code, roofline};
 
 /// Later iterations run unwatched, but for the first few runs of anything new.
 const TIMED_ITERATIONS: usize = 12;
@@ -64,6 +66,9 @@ pub struct Profile {
     past: Vec<Iteration>,
     current: Iteration,
     has_stopped_timing: bool,
+    is_paused: bool,
+    /// By graph, or of the whole function.
+    comparisons: FxHashMap<Option<usize>, Comparison>,
 }
 
 #[derive(Clone)]
@@ -116,6 +121,16 @@ impl Profile {
         self.graphs[graph].1 = Some(memory);
     }
 
+    /// `comparison` is of one call of a graph, or of the whole function.
+    pub fn compared(&mut self, graph: Option<usize>, comparison: Comparison) {
+        self.comparisons.insert(graph, comparison);
+    }
+
+    /// While it is paused, programs run as they do without a report.
+    pub fn set_paused(&mut self, is_paused: bool) {
+        self.is_paused = is_paused;
+    }
+
     pub fn begin_iteration(&mut self) {
         self.has_stopped_timing = self.past.len() + 1 >= TIMED_ITERATIONS;
         if !self.has_stopped_timing && !self.current.calls.is_empty() {
@@ -130,14 +145,14 @@ impl Profile {
         if may_begin && !self.has_stopped_timing && !awaits_backward && self.current.calls.contains(&graph) {
             self.begin_iteration();
         }
-        if !self.has_stopped_timing {
+        if !self.has_stopped_timing && !self.is_paused {
             self.current.calls.push(graph);
         }
     }
 
     /// Whether the next run of a program is to be timed.
     pub fn wants_run(&self, program: usize) -> bool {
-        !self.has_stopped_timing || self.programs[program].runs.len() < RUNS_OF_NEWCOMERS
+        !self.is_paused && (!self.has_stopped_timing || self.programs[program].runs.len() < RUNS_OF_NEWCOMERS)
     }
 
     pub fn ran(&mut self, program: usize, run: Arc<Run>) {
@@ -187,8 +202,20 @@ impl Profile {
         let programs = report.graphs.iter_mut().flat_map(|graph| &mut graph.programs);
         roofline::rate(programs.flat_map(|program| &mut program.steps).collect(), report.threads, host)?;
         report.memory = self.memory(iteration, &mut plans)?;
+        report.timing = self.timing(iteration);
+        report.advice = advice::advise(&report);
         report.sources = sources(&report, host)?;
         Ok(report)
+    }
+
+    fn timing(&self, iteration: &Iteration) -> Option<Timing> {
+        let compile_seconds = self.compile_seconds.total();
+        if let Some(whole) = self.comparisons.get(&None) {
+            return Timing::of(Scope::Function, &[whole], usize::MAX, compile_seconds);
+        }
+        let calls = iteration.calls.iter().map(|&graph| self.comparisons.get(&Some(graph)));
+        let laps = if iteration.has_backward { 2 } else { 1 };
+        Timing::of(Scope::Graphs, &calls.collect::<Option<Vec<_>>>()?, laps, compile_seconds)
     }
 
     fn memory(&self, iteration: &Iteration, plans: &mut Plans) -> Result<Memory, Error> {
@@ -230,8 +257,10 @@ impl Profiled {
         for step in &mut steps {
             step.seconds = step.timed.map(|at| times[at]);
         }
-        for kernel in steps.iter().filter_map(|step| step.kernel).collect::<BTreeSet<_>>() {
-            kernels.insert(kernel.to_string(), kernel_code(&self.loaded.program, kernel, host)?);
+        costs::find_repeats(&mut steps);
+        for (number, (body, kernel)) in &plan.kernels {
+            let program = body.as_ref().map_or(Ok(&self.loaded.program), Region::get)?;
+            kernels.insert(number.to_string(), kernel_code(program, *kernel, host)?);
         }
         let seconds = times.iter().fold(0.0, |sum, time| sum + time);
         Ok(ProgramReport { role: self.loaded.role.clone(), calls, seconds, steps, kernels })
@@ -247,22 +276,20 @@ impl Profiled {
             // The first run pays for fresh memory and cold caches.
             _ => _ = alike.remove(0),
         }
-        let median = |at: usize| {
-            let mut times: Vec<f64> = alike.iter().map(|run| run.steps[at].seconds).collect();
-            times.sort_by(f64::total_cmp);
-            (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2.0
-        };
-        (0..shown.steps.len()).map(median).collect()
+        (0..shown.steps.len())
+            .filter_map(|at| median(alike.iter().map(|run| run.steps[at].seconds).collect()))
+            .collect()
     }
 }
 
 fn sources(report: &Report, host: &dyn Host) -> Result<BTreeMap<String, Vec<(u32, String)>>, Error> {
     let breaks = report.graph_breaks.iter().map(|found| &found.line);
+    let advice = report.advice.iter().map(|advice| &advice.line);
     let saved = report.graphs.iter().flat_map(|graph| &graph.saved).map(|value| &value.line);
     let steps = report.graphs.iter().flat_map(|graph| &graph.programs).flat_map(|program| &program.steps);
     let operators = steps.flat_map(|step| &step.operators).map(|operator| &operator.line);
     let mut mentioned = BTreeMap::<&str, BTreeSet<u32>>::new();
-    for (file, line) in breaks.chain(saved).chain(operators).flatten() {
+    for (file, line) in breaks.chain(advice).chain(saved).chain(operators).flatten() {
         mentioned.entry(file).or_default().insert(*line);
     }
 

@@ -7,7 +7,7 @@ use super::{Error, Host, StepKind, StepReport};
 const SMALLEST_COPY: i64 = 1 << 18;
 const LARGEST_COPY: i64 = 1 << 28;
 
-/// Gives each step the share that it reaches of whichever limit it is nearer to.
+/// Gives each step the share that it reaches of whichever limit it is nearer to, but a library's product by its FLOPs.
 pub fn rate(steps: Vec<&mut StepReport>, threads: usize, host: &dyn Host) -> Result<(), Error> {
     let timed = steps.into_iter().filter_map(|step| Some((step.seconds.filter(|&seconds| seconds > 0.0)?, step)));
     let timed: Vec<_> = timed.filter(|(_, step)| step.flops.is_some() || step.kind == StepKind::Library).collect();
@@ -20,10 +20,12 @@ pub fn rate(steps: Vec<&mut StepReport>, threads: usize, host: &dyn Host) -> Res
     for (seconds, step) in timed {
         let (mut limit, mut least) =
             ("memory", step.bytes as f64 / host.copy_rate(&step.device, copy_size(step), threads)?);
+        step.least_seconds = least;
         if let Some(flops @ 1..) = step.flops {
             let own = fastest.get(&(step.device.clone(), step.dtype.clone())).copied().unwrap_or(0.0);
             let arithmetic = flops as f64 / host.matmul_rate(&step.device, &step.dtype, threads)?.max(own);
-            if arithmetic > least {
+            step.least_seconds = least.max(arithmetic);
+            if arithmetic > least || step.kind == StepKind::Library {
                 (limit, least) = ("arithmetic", arithmetic);
             }
         }

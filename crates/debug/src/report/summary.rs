@@ -1,56 +1,63 @@
-//! A report as a dozen lines of text.
+//! A report as a screen of text: whether compiling helped, where the time goes, and what to do next.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
-use super::{Line, ProgramReport, Report, StepKind, StepReport};
-use crate::format::{counted, size, time};
+use super::costs::Cost;
+use super::timing::{Scope, StepTime};
+use super::{Line, ProgramReport, Report, StepKind};
+use crate::format::{counted, printable, size, time};
 
-const MOST_LISTED: usize = 5;
-const LONGEST_REASON: usize = 200;
+pub const MOST_COSTS: usize = 5;
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut lines = self.capture_summary();
+        let recompiles = self.graphs.iter().filter(|graph| !graph.recompile_reasons.is_empty()).count();
+        let counts =
+            [(self.graphs.len(), "graph"), (self.graph_breaks.len(), "graph break"), (recompiles, "recompile")];
+        let counts = counts.map(|(count, noun)| counted(count, noun)).join(", ");
+        let mut lines = vec![format!("firesteel report for {}: {counts}", self.title)];
+        lines.extend(self.timing_summary());
+        let programs = self.graphs.iter().flat_map(|graph| &graph.programs);
+        let programs: Vec<_> = programs.filter(|program| program.calls > 0).collect();
+        if !programs.is_empty() {
+            let (forwards, backwards): (Vec<_>, Vec<_>) = programs.iter().partition(|it| it.role == "forward");
+            lines.extend(slowest(&self.costs()));
+            lines.extend(pass_summary("forward", &forwards));
+            lines.extend(pass_summary("backward", &backwards));
+            lines.extend(self.memory_summary());
+        }
         if self.graphs.is_empty() {
             lines.push("  nothing was compiled: Dynamo has captured no operator on tensors".to_owned());
         } else {
             lines.push(self.compile_summary());
         }
-        let programs = self.graphs.iter().flat_map(|graph| &graph.programs);
-        let programs: Vec<_> = programs.filter(|program| program.calls > 0).collect();
-        if !programs.is_empty() {
-            let (forwards, backwards): (Vec<_>, Vec<_>) = programs.iter().partition(|it| it.role == "forward");
-            lines.extend(pass_summary("forward", &forwards));
-            lines.extend(pass_summary("backward", &backwards));
-            lines.extend(slowest(&programs));
-            lines.extend(self.memory_summary());
-        }
-        f.write_str(&lines.join("\n"))
+        lines.extend(self.advice_summary());
+        f.write_str(&lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"))
     }
 }
 
 impl Report {
-    fn capture_summary(&self) -> Vec<String> {
-        let breaks = self.graph_breaks.iter().map(|found| format!("break at {}: {}", place(&found.line), found.reason));
-        let (mut recompiles, mut fallbacks) = (Vec::new(), Vec::new());
-        for graph in &self.graphs {
-            let function = &graph.function;
-            recompiles.extend(graph.recompile_reasons.first().map(|reason| format!("{function} recompiled: {reason}")));
-            fallbacks.extend(graph.fallback.as_ref().map(|why| format!("{function}: {why}")));
+    fn timing_summary(&self) -> Vec<String> {
+        let Some(timing) = &self.timing else { return Vec::new() };
+        let scope = if timing.scope == Scope::Graphs { " in the graphs" } else { "" };
+        let eager = timing.eager.map(|eager| format!(", and {} in eager", time(eager.seconds))).unwrap_or_default();
+        let mut lines =
+            vec![format!("step      {}{scope}{eager}: {}", time(timing.firesteel.seconds), timing.verdict())];
+        lines.extend(timing.repayment(self.compile_seconds.total()).map(|repayment| format!("          {repayment}")));
+        let split = |it: StepTime| Some((time(it.device_seconds?), time(it.waiting_seconds?)));
+        if let Some((busy, waiting)) = split(timing.firesteel) {
+            let eager = timing.eager.and_then(split).map(|(busy, waiting)| format!("; in eager {busy} and {waiting}"));
+            let eager = eager.unwrap_or_default();
+            lines.push(format!("GPU       {busy} on the device and {waiting} waiting for the host{eager}"));
         }
-        let counts = [(self.graphs.len(), "graph"), (breaks.len(), "graph break"), (recompiles.len(), "recompile")];
-        let counts = counts.map(|(count, noun)| counted(count, noun)).join(", ");
-        let heading = format!("firesteel report for {}: {counts}", self.title);
-        [vec![heading], listed(breaks.collect()), listed(recompiles), listed(fallbacks)].concat()
+        lines
     }
 
     fn compile_summary(&self) -> String {
         let stages = self.compile_seconds.clone().stages().map(|(stage, seconds)| (stage, *seconds));
-        let total = stages.iter().map(|(_, seconds)| seconds).sum();
         let timed = stages.iter().filter(|(_, seconds)| *seconds != 0.0);
         let timed: Vec<_> = timed.map(|(stage, seconds)| format!("{stage} {}", time(*seconds))).collect();
-        format!("compile   {} ({})", time(total), timed.join(", "))
+        format!("compile   {} ({})", time(self.compile_seconds.total()), timed.join(", "))
     }
 
     fn memory_summary(&self) -> Vec<String> {
@@ -65,17 +72,20 @@ impl Report {
         lines.push(format!("memory    {} at the peak{}", size(self.memory.firesteel.peak), eager.unwrap_or_default()));
         lines
     }
-}
 
-/// The beginnings of the first few items.
-fn listed(items: Vec<String>) -> Vec<String> {
-    let beginning =
-        |item: &str| item.lines().next().unwrap_or_default().chars().take(LONGEST_REASON).collect::<String>();
-    let mut lines: Vec<_> = items.iter().take(MOST_LISTED).map(|item| format!("  {}", beginning(item))).collect();
-    if items.len() > MOST_LISTED {
-        lines.push(format!("  and {} more", items.len() - MOST_LISTED));
+    fn advice_summary(&self) -> Vec<String> {
+        if self.advice.is_empty() {
+            let all_is_well = "nothing to fix: no graph break, recompile, fallback or slow library call";
+            return Vec::from_iter((!self.graphs.is_empty()).then(|| all_is_well.to_owned()));
+        }
+        let mut lines = vec!["what would help most".to_owned()];
+        for (rank, advice) in (1..).zip(&self.advice) {
+            let price = advice.price().map(|price| format!(" (about {price})")).unwrap_or_default();
+            lines.push(format!("  {rank}. {} at {}{price}: {}", advice.title, place(&advice.line), advice.cause));
+            lines.push(format!("     {}", advice.remedy));
+        }
+        lines
     }
-    lines
 }
 
 fn place(line: &Line) -> String {
@@ -109,42 +119,19 @@ impl StepKind {
     }
 }
 
-/// The runs of the steps that have one role, name and line.
-struct Group<'a> {
-    first: &'a StepReport,
-    count: usize,
-    seconds: f64,
-    seconds_at_limit: f64,
-}
-
-fn slowest(programs: &[&ProgramReport]) -> Vec<String> {
-    let mut groups = BTreeMap::new();
-    for program in programs {
-        for step in &program.steps {
-            let Some(seconds) = step.seconds.filter(|&seconds| seconds > 0.0) else { continue };
-            let line = step.operators.iter().rev().find_map(|operator| operator.line.clone());
-            let empty = Group { first: step, count: 0, seconds: 0.0, seconds_at_limit: 0.0 };
-            let group = groups.entry((&program.role, &step.name, place(&line))).or_insert(empty);
-            group.count += program.calls;
-            group.seconds += seconds * program.calls as f64;
-            group.seconds_at_limit += step.share_of_limit.unwrap_or(0.0) * seconds * program.calls as f64;
-        }
-    }
-    let total: f64 = groups.values().map(|group| group.seconds).sum();
-    let mut groups: Vec<_> = groups.into_iter().collect();
-    groups.sort_by(|(_, a), (_, b)| b.seconds.total_cmp(&a.seconds));
-
-    let mut lines = Vec::from_iter((!groups.is_empty()).then(|| "slowest".to_owned()));
-    for ((role, name, place), Group { first, count, seconds, seconds_at_limit }) in groups.into_iter().take(MOST_LISTED)
-    {
-        let (percent, time, kind) = (100.0 * seconds / total, time(seconds), first.kind.names().0);
-        let mut line = format!("  {percent:3.0}% {time:>8}  {count} x {name} ({kind}), {role} of {place}");
-        if let Some(limit) = &first.limit {
+fn slowest(costs: &[Cost]) -> Vec<String> {
+    let total: f64 = costs.iter().map(|cost| cost.seconds).sum();
+    let mut lines = Vec::from_iter((!costs.is_empty()).then(|| "slowest".to_owned()));
+    for Cost { step, role, line, count, seconds, seconds_at_limit, .. } in costs.iter().take(MOST_COSTS) {
+        let (percent, time, kind) = (100.0 * seconds / total, time(*seconds), step.kind.names().0);
+        let mut text =
+            format!("  {percent:3.0}% {time:>8}  {count} x {} ({kind}), {role} of {}", step.label(), place(line));
+        if let Some(limit) = &step.limit {
             let percent = 100.0 * seconds_at_limit / seconds;
             let share = if percent < 0.5 { "under 1%".to_owned() } else { format!("{percent:.0}%") };
-            line += &format!(", at {share} of the {limit} limit");
+            text += &format!(", at {share} of the {limit} limit");
         }
-        lines.push(line);
+        lines.push(text);
     }
     lines
 }

@@ -2,7 +2,7 @@
 
 use firesteel_ir::kernel::{Action, Address, Analysis, Axis, Int, Kernel, Op, Variation, Write};
 use firesteel_ir::program::{Launch, Param, Program, View};
-use firesteel_ir::{Bindings, Call, Combine, ElementOp, Size, TensorType};
+use firesteel_ir::{Bindings, Call, Combine, ElementOp, Size, TensorType, aten};
 use firesteel_ops::{Workload, facts};
 
 pub struct Work {
@@ -88,10 +88,25 @@ fn axes(kernel: &Kernel) -> impl Iterator<Item = Axis> {
 pub fn of_call(program: &Program, call: &Call<View>, bindings: &Bindings) -> Work {
     let views = call.operands().into_iter().chain(call.tensor_results());
     let bytes = views.map(|view| bytes(&type_of(program, view), bindings)).sum();
-    let multiplications = firesteel_ops::multiplications(call, |view| numbers(&type_of(program, view).sizes, bindings));
+    let sizes_of = |view: &View| numbers(&type_of(program, view).sizes, bindings);
+    let encoded = encoded_product(call, sizes_of);
+    let multiplications = firesteel_ops::multiplications(call, sizes_of).or(encoded);
     Work {
         bytes,
         flops: multiplications.map(|count| count.saturating_mul(2)),
-        is_matmul: facts(call.op).workload == Workload::Matmul,
+        is_matmul: facts(call.op).workload == Workload::Matmul || encoded.is_some(),
     }
+}
+
+/// The multiplications of a library's product of scaled, packed or grouped factors, which no cost model counts.
+fn encoded_product(call: &Call<View>, sizes_of: impl Fn(&View) -> Vec<i64>) -> Option<i64> {
+    let is_grouped = matches!(call.op, aten::_grouped_mm | aten::_scaled_grouped_mm);
+    if !is_grouped && !matches!(call.op, aten::_scaled_mm | aten::_weight_int4pack_mm | aten::_weight_int8pack_mm) {
+        return None;
+    }
+    let [left, right, ..] = call.operands()[..] else { return None };
+    let (left, result) = (sizes_of(left), sizes_of(call.tensor_results().next()?));
+    // The groups of two matrices divide the K dimension among them, and each gives one matrix of the result.
+    let splits_depth = is_grouped && left.len() == 2 && sizes_of(right).len() == 2;
+    Some(product(result.into_iter().skip(splits_depth.into()).chain(left.last().copied())))
 }

@@ -10,7 +10,9 @@ use crate::format::{fill, printable, significant};
 
 const TEMPLATE: &str = include_str!("script.txt");
 /// What the front end calls an `autograd.Function` by, if that was traced into two graphs.
-const TRACED_FUNCTION: (&str, &str) = ("traced_function(", include_str!("traced_function.txt"));
+/// What a script calls in the place of operators that Dynamo cannot trace a second time.
+const HELPERS: [(&str, &str); 2] =
+    [("traced_function(", include_str!("traced_function.txt")), ("traced_scan(", include_str!("traced_scan.txt"))];
 
 #[derive(Deserialize)]
 pub struct Script {
@@ -106,9 +108,15 @@ impl Script {
 
     fn definitions(&self) -> String {
         let mut definitions: Vec<String> = self.functions.iter().map(Function::text).collect();
-        let (call, definition) = TRACED_FUNCTION;
-        if self.functions.iter().flat_map(|it| &it.statements).any(|(_, expression, _)| expression.starts_with(call)) {
-            definitions.insert(0, definition.to_owned());
+        for (call, definition) in HELPERS {
+            if self
+                .functions
+                .iter()
+                .flat_map(|it| &it.statements)
+                .any(|(_, expression, _)| expression.starts_with(call))
+            {
+                definitions.insert(0, definition.to_owned());
+            }
         }
         definitions.join("\n\n")
     }
@@ -117,7 +125,7 @@ impl Script {
         let (mut lines, mut stored) = (Vec::new(), 0);
         if self.has_tensor(false) {
             let file = "io.BytesIO(zlib.decompress(base64.b64decode(STORED)))";
-            lines.push(format!("stored = torch.load({file}, weights_only=True)"));
+            lines.push(format!("stored = torch.load({file}, weights_only=False)"));
         }
         if self.has_tensor(true) {
             lines.push("generator = torch.Generator().manual_seed(1)".to_owned());

@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 
 pub use exception::{Exception, catch};
 use firesteel_ir::program::View;
-use firesteel_ir::{Arg, Bindings, Call, DType, ErrorKind, Outcome, Scalar, SourceLoc};
+use firesteel_ir::{Arg, Bindings, Call, DType, Element, ErrorKind, Outcome, Scalar, SourceLoc};
 use firesteel_runtime::{Returned, Returns, RunError};
 use value::{ElementType, Tags};
 pub use value::{Samples, Stack, Value};
@@ -46,6 +46,7 @@ functions! {
 struct Dispatcher {
     functions: Functions,
     tags: Tags,
+    integer: ElementType,
     wait_tensor: Option<&'static Operator>,
 }
 
@@ -59,9 +60,21 @@ fn dispatcher() -> &'static Dispatcher {
 pub fn load(samples: Samples<'_>) -> Result<(), Incompatible> {
     let functions = Functions::find()?;
     let wait_tensor = Operator::find(&functions, "_c10d_functional::wait_tensor", "");
-    let loaded = Dispatcher { functions, tags: Tags::learn(&samples)?, wait_tensor };
+    let loaded =
+        Dispatcher { functions, tags: Tags::learn(&samples)?, integer: ElementType(samples.list), wait_tensor };
     DISPATCHER.get_or_init(|| loaded);
     Ok(())
+}
+
+pub(crate) fn is_loaded() -> bool {
+    DISPATCHER.get().is_some()
+}
+
+/// An `int[]`.
+pub(crate) fn integers(numbers: &[usize]) -> Value {
+    let mut items = Stack::with_capacity(numbers.len());
+    numbers.iter().for_each(|&number| items.push(Value::number(Element::int(DType::I64, number as i64))));
+    Value::list(items, &dispatcher().integer)
 }
 
 /// Whether [`catch`] and the calling conventions here are written for this processor.

@@ -38,7 +38,7 @@ struct List {
 }
 
 /// The type of the items of a list: that of a sample, which keeps it alive.
-pub(super) struct ElementType(Value);
+pub(super) struct ElementType(pub(super) Value);
 
 /// Values that torch itself has boxed.
 pub struct Samples<'t> {
@@ -99,8 +99,12 @@ impl Tags {
 }
 
 impl Value {
+    pub(crate) fn none() -> Self {
+        Self { payload: 0, tag: dispatcher().tags.none }
+    }
+
     /// `element` is a `Bool`, an `I64` or an `F64`.
-    pub(super) fn number(element: Element) -> Self {
+    pub(crate) fn number(element: Element) -> Self {
         let tags = &dispatcher().tags;
         match element.dtype {
             DType::Bool => Self { payload: element.is_true().into(), tag: tags.bool },
@@ -109,7 +113,7 @@ impl Value {
         }
     }
 
-    pub(super) fn tensor(tensor: TensorRef<'_>) -> Self {
+    pub(crate) fn tensor(tensor: TensorRef<'_>) -> Self {
         let (dispatcher, owner) = (dispatcher(), ManuallyDrop::new(tensor.to_owned()));
         // SAFETY: the handle's reference moves into the value, so its memory is freed without its destructor.
         unsafe { (dispatcher.functions.delete)(owner.handle().cast()) };

@@ -107,7 +107,8 @@ impl<'r, H: Host> Frame<'r, H> {
             return Ok(true);
         }
         let mut work = || self.replay(site, tape).map(|sound| is_sound = sound);
-        let step = Watched { performer: Performer::Routine, name: "replay", buffers: &[] };
+        let step =
+            Watched { performer: Performer::Routine, name: "replay", buffers: &[], shapes: &[], structured: None };
         if is_watched { host.watch(step, &mut work) } else { work() }?;
         Ok(is_sound)
     }

@@ -1,10 +1,12 @@
-"""`firesteel.explain`: what was compiled, and where the time and the memory of a step go.
+"""`firesteel.explain`: what was compiled, whether that helped, and where the time and the memory of a step go.
 
-A `session` tells the extension of compiles and runs, and of the `memory` that eager takes. That makes the `report`.
+A `session` tells the extension of compiles and runs, of the `memory` that eager takes, and of what the `stopwatch`
+finds. That makes the `report`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,6 +21,7 @@ from firesteel._compat import pytree
 from firesteel._debug.copies import can_copy, copy_arguments
 from firesteel._debug.explain.report import Report
 from firesteel._debug.explain.session import Session
+from firesteel._debug.explain.stopwatch import Lap, compare
 from firesteel._debug.explain.undo import Undo, keeping_attributes, within_reach
 from firesteel._debug.trial import random_tangents
 from firesteel._generators import keeping_random_state
@@ -33,7 +36,7 @@ _TIMING_SECONDS = 5.0
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Compiles `function`, runs it forward and backward a few times on these arguments, and reports on that.
+    """Compiles `function`, runs it forward and backward on these arguments, compiled and in eager, and reports.
 
     Arguments, modules, optimizers, gradients and the random state are left as they were. A function or module that
     `torch.compile` has returned is compiled afresh, with the same options. One from `firesteel.functorch` is compiled
@@ -53,6 +56,24 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     def backend(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         return session(module, examples, **settings)
 
+    needs_backward = True
+
+    def step(called: Callable[..., Any], lap: Lap = contextlib.nullcontext) -> None:
+        nonlocal needs_backward
+        with undo.afterwards(reach), keeping_random_state(reach):
+            (args, kwargs), first_node = pytree.tree_unflatten(_stand_ins(flat), structure), _compat.next_node_number()
+            with lap():
+                result = called(*args, **kwargs)
+            # The function may be a whole step of training, which has had its backward.
+            if not session.is_paused:
+                needs_backward = not session.profile.has_backward()
+            if needs_backward:
+                _backward(result, first_node, lap)
+
+    def eager_step(lap: Lap) -> None:
+        with torch.compiler.set_stance("force_eager"):
+            step(original, lap)
+
     with (
         keeping_attributes(reach),
         _compat.passing_compile() as isolation,
@@ -65,15 +86,14 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
         deadline = None
         for _ in range(1 + _TIMED_STEPS):
             session.profile.begin_iteration()
-            try:
-                undo.note(reach)
-                with keeping_random_state(reach):
-                    _step(session, compiled, *pytree.tree_unflatten(_stand_ins(flat), structure))
-            finally:
-                undo.apply()
+            step(compiled)
             if deadline and time.monotonic() > deadline:
                 break
             deadline = deadline or time.monotonic() + _TIMING_SECONDS
+        if session.profile.graph_count():
+            with session.paused():
+                times = compare(session.gpus, firesteel=lambda lap: step(compiled, lap), eager=eager_step)
+            session.profile.compared(times)
         return session.report(str(getattr(original, "__name__", type(original).__name__)))
 
 
@@ -97,19 +117,17 @@ def _stand_ins(flat: list[Any]) -> list[Any]:
     return copies
 
 
-def _step(session: Session, compiled: Callable[..., Any], args: Any, kwargs: Any) -> None:
-    first_node = _compat.next_node_number()
-    result = compiled(*args, **kwargs)
+def _backward(result: Any, first_node: int, lap: Lap) -> None:
     if isinstance(result, Mapping) and isinstance(result.get("loss"), Tensor):
         result = result["loss"]
     leaves = [
         getattr(leaf, "__dict__", leaf) if not isinstance(leaf, Tensor) else leaf for leaf in pytree.tree_leaves(result)
     ]
     ends = [end for end in tensors_in(pytree.tree_leaves(leaves)) if end.grad_fn is not None]
-    # The function may be a whole step of training, which has had its backward.
-    if not session.profile.has_backward() and (roots := _roots(ends, first_node)):
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            torch.autograd.grad(ends, roots, random_tangents(ends), allow_unused=True)
+    if roots := _roots(ends, first_node):
+        tangents = random_tangents(ends)
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False), lap():
+            torch.autograd.grad(ends, roots, tangents, allow_unused=True)
 
 
 def _roots(ends: list[Tensor], first_node: int) -> list[Any]:

@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
 
 from firesteel import _compat
-from firesteel._debug.copies import can_copy
-from firesteel._debug.trial import Probe, attempt, held_by, why_not_repeatable
-from firesteel._record.block import Block
+from firesteel._debug.copies import parts_of
+from firesteel._debug.trial import Probe, attempt
 from firesteel._values import tensors_in
 
 
-def measure_eager(module: GraphModule, args: Sequence[Any]) -> tuple[list[int], list[int], int] | None:
+def measure_eager(graph: Callable[..., Any], args: Sequence[Any], held: Any) -> tuple[list[int], list[int], int] | None:
     """The bytes after each operator of the forward and of the backward, and those of the gradients, which outlast it.
 
     The graph runs once, on copies. `None` if that cannot be done.
     """
-    held = list(held_by(module).values())
-    if not can_copy([*args, *held]) or why_not_repeatable(module):
-        return None
     counter = _Counter()
-    if attempt(Block.of(module), args, counter, prefers_loss=True, held=held).errors:
+    if attempt(graph, args, counter, prefers_loss=True, held=held).errors:
         return None
-    leaves = {id(arg): arg for arg in tensors_in(args) if arg.requires_grad and arg.is_leaf}
+    leaves = {
+        id(it): it for arg in tensors_in(args) if arg.requires_grad and arg.is_leaf for it in parts_of(arg).values()
+    }
     return counter.forward, counter.backward, sum(leaf.nbytes for leaf in leaves.values())
 
 
@@ -42,9 +39,9 @@ class _Counter(Probe):
     def _free(self, key: int) -> None:
         self._total -= self._live.pop(key)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        operands = set(map(_compat.storage_id, _strided([args, list((kwargs or {}).values())])))
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        operands = set(map(_compat.storage_id, _strided([args, list(kwargs.values())])))
         for tensor in _strided(result):
             storage, key = tensor.untyped_storage(), _compat.storage_id(tensor)
             if key not in operands and key not in self._live:

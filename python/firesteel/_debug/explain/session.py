@@ -18,8 +18,11 @@ from firesteel import _backend, _compat, _core
 from firesteel._compile.fallback import FallbackWarning
 from firesteel._debug.explain.memory import measure_eager
 from firesteel._debug.explain.report import Report
+from firesteel._debug.explain.stopwatch import Lap, compare
 from firesteel._debug.observer import watching
-from firesteel._debug.trial import held_by
+from firesteel._debug.trial import attempt, held_by, why_no_trial
+from firesteel._record.block import Block
+from firesteel._values import tensors_in
 
 
 @contextlib.contextmanager
@@ -42,8 +45,9 @@ class Session:
     def __init__(
         self, on_arguments: Callable[[Sequence[Any]], None] | None = None, finds_iterations: bool = True
     ) -> None:
-        """`on_arguments` sees those of every call of a graph. Unless it `finds_iterations`, the caller begins each."""
-        self.profile = _core.Profile()
+        """`on_arguments` sees those of graphs. Unless it `finds_iterations`, the caller begins and times each."""
+        self.profile, self.is_paused = _core.Profile(), False
+        self.gpus: set[torch.device] = set()
         self._on_arguments, self._finds_iterations = on_arguments, finds_iterations
         self._failures_seen: dict[Any, int] = {}
         self._breaks_before = _compat.graph_break_counts()
@@ -59,6 +63,17 @@ class Session:
             yield
         finally:
             _compat.stop_listening_to_dynamo(self._dynamo_starts, self._dynamo_ends)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Graphs run as they do without a report."""
+        self.profile.set_paused(True)
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.profile.set_paused(False)
+            self.is_paused = False
 
     def _dynamo_starts(self, _: Any) -> None:
         self._dynamo_start = time.perf_counter()
@@ -76,24 +91,42 @@ class Session:
         name: str | None = None,
     ) -> Callable[..., Any]:
         held, calls = list(held_by(module).values()), itertools.count()
+        values = tensors_in([node.meta.get("example_value") for node in module.graph.nodes])
+        self.gpus |= {value.device for value in values if value.device.type == "cuda"}
         graph, start = self.profile.add_graph(self._facts(module)), time.perf_counter()
         with watching(graph):
             compiled = _backend.compile_graph(module, examples, _backend.settings_for(module, mode, options))
         self._dynamo_start += time.perf_counter() - start
 
         def call(*args: Any) -> Any:
+            is_first = next(calls) == 0
+            if self.is_paused and not is_first:
+                return compiled(*args)
             if self._on_arguments:
                 self._on_arguments([*args, *held])
-            is_first = next(calls) == 0
             with _noting_fallbacks(graph) if is_first else contextlib.nullcontext():
-                if is_first and (memory := measure_eager(module, args)):
-                    graph.measured_eager(*memory)
+                if is_first and not why_no_trial(module, [*args, *held]):
+                    self._measure(graph, Block.of(module), compiled, args, held)
                 # A call during a backward is a recomputation.
                 graph.calling(self._finds_iterations and _compat.current_pass() < 0)
                 with watching(graph):
                     return compiled(*args)
 
         return call
+
+    def _measure(self, graph: _core.GraphProfile, eager: Block, compiled: Any, args: Any, held: Any) -> None:
+        """Runs a graph on copies for eager's memory, and for both times if there is no whole function to time."""
+        if memory := measure_eager(eager, args, held):
+            graph.measured_eager(*memory)
+
+        def step(function: Callable[..., Any], lap: Lap) -> None:
+            for error in attempt(function, args, prefers_loss=True, held=held, lap=lap).errors.values():
+                raise error
+
+        if self._finds_iterations:
+            with self.paused(), watching(graph):
+                steps = {"firesteel": functools.partial(step, compiled), "eager": functools.partial(step, eager)}
+                graph.compared(compare(self.gpus, **steps))
 
     def __deepcopy__(self, memo: object) -> Session:
         return self

@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import random
 import sys
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from firesteel import _compat
 from firesteel._core import Snapshot, fixed_parts
+from firesteel._debug.copies import can_copy, parts_of
 
 _OWNERS = (Module, Optimizer, LRScheduler, GradScaler, torch.Generator)
 _DEPTH = 4
@@ -90,6 +92,17 @@ class Undo:
     def __init__(self) -> None:
         self._tensors: dict[int, _Before] = {}
         self._contents: dict[int, tuple[Tensor, Tensor]] = {}
+        self._met: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    @contextlib.contextmanager
+    def afterwards(self, values: Iterable[Any]) -> Iterator[None]:
+        """Covers `values`, what is noted meanwhile, and what was noted in earlier calls, which eager would not show."""
+        try:
+            self.note([*values, *self._met.values()])
+            yield
+        finally:
+            with _compat.without_overrides():
+                self._apply()
 
     def note(self, values: Iterable[Any]) -> None:
         """Remembers the tensors among `values`, and those of modules and optimizers, unless it has already."""
@@ -100,18 +113,22 @@ class Undo:
                 self.note(_compat.pytree.tree_leaves([value.param_groups, list(value.state.values())]))
             elif isinstance(value, GradScaler):
                 self.note(vars(value).values())
-            elif type(value) in (Tensor, torch.nn.Parameter) and id(value) not in self._tensors:
-                self._note_tensor(value)
+            elif isinstance(value, Tensor) and id(value) not in self._tensors:
+                with _compat.without_overrides():
+                    self._note_tensor(value)
 
     def _note_tensor(self, tensor: Tensor) -> None:
+        if torch.nn.parameter.is_lazy(tensor):
+            return
         grad = tensor.grad if tensor.is_leaf else None
-        self._tensors[id(tensor)] = _Before(tensor, _compat.version_of(tensor), grad)
+        self._tensors[id(tensor)], self._met[id(tensor)] = _Before(tensor, _compat.version_of(tensor), grad), tensor
         self.note([grad])
-        if tensor.layout is torch.strided and not tensor.is_meta and _compat.storage_id(tensor) not in self._contents:
-            whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-            self._contents[_compat.storage_id(tensor)] = whole, whole.clone()
+        for part in parts_of(tensor).values():
+            if can_copy([part]) and _compat.storage_id(part) not in self._contents:
+                whole = torch.empty(0, dtype=torch.uint8, device=part.device).set_(part.untyped_storage())
+                self._contents[_compat.storage_id(part)] = whole, whole.clone()
 
-    def apply(self) -> None:
+    def _apply(self) -> None:
         """Version counters go back too, so that a backward which was waiting can still run."""
         for whole, contents in self._contents.values():
             # Memory that was not written may be impossible to write.

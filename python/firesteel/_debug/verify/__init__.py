@@ -17,8 +17,7 @@ from torch.fx import GraphModule
 from firesteel import _compat
 from firesteel._core import Unsupported, first_difference
 from firesteel._debug.case import Case, calls_user_code, copy_module, line_of
-from firesteel._debug.copies import can_copy
-from firesteel._debug.trial import Outcome, attempt, held_by, why_not_repeatable
+from firesteel._debug.trial import Outcome, attempt, held_by, why_no_trial
 from firesteel._debug.verify.diagnosis import Compiler, VerificationError, diagnose
 from firesteel._options import Options
 
@@ -28,8 +27,8 @@ __all__ = ["VerificationError", "Verified"]
 class Verified:
     """A compiled graph whose first `options.verify` calls are checked."""
 
-    checks = failures = 0
-    """How many calls have passed in this process, and how many have not."""
+    checks = failures = excuses = 0
+    """How many calls have passed in this process, how many have not, and how many could not be checked."""
 
     def __init__(self, module: GraphModule, examples: Sequence[Any], options: Options, compiler: Compiler) -> None:
         # The compiler may change the graph that it is given.
@@ -48,9 +47,7 @@ class Verified:
         case = Case(self._module, [*args, *self._held])
         if any(isinstance(arg, _compat.FakeTensor) for arg in args):
             return None
-        if not can_copy(case.args):
-            return self._excuse_once("its tensors are subclasses, sparse, or under a transform from outside")
-        if reason := why_not_repeatable(case.module):
+        if reason := why_no_trial(case.module, case.args):
             return self._excuse_once(reason)
         expected = case.eager()
         actual = attempt(self._compiled, args, held=self._held)
@@ -67,6 +64,7 @@ class Verified:
         return None
 
     def _excuse_once(self, reason: str) -> None:
+        Verified.excuses += 1
         if reason != self._excuse:
             self._excuse = reason
             start = "".join(f"\n  {line_of(node)}" for node in Case(self._module, ()).operators[:1])

@@ -65,7 +65,8 @@ def blame(case: Case, compile: Callable[[Case], Callable[..., Any]], raises: boo
 
     def differs(forward: str, backward: str | None, must_run: bool) -> bool | None:
         forwards = sum(tap.role == "forward" for tap in interpreter.taps)
-        if forward == "trace" and (forwards != 1 or needs_split(Block.of(case.module))):
+        is_flattened = any(map(_core.is_wrapper, case.args))
+        if forward == "trace" and (forwards != 1 or is_flattened or needs_split(Block.of(case.module))):
             return None
         interpreter.forward, interpreter.backward, interpreter.failure = forward, backward, None
         actual = attempt(run_trace if forward == "trace" else compiled, case.args, backward=bool(backward))

@@ -112,7 +112,7 @@ def _culprit_first(case: Case, found: Difference) -> list[Node]:
     """The operators. The culprit gives the output that differs, or else is the last to use the argument."""
     nodes, (kind, _, position) = list(case.module.graph.nodes), found.name.rpartition(" ")
     near: list[Any] = []
-    if kind == "output":
+    if kind.endswith("output"):
         near = [nodes[-1].args[0][int(position)]]
     elif kind.endswith("argument"):
         near = list(nodes[int(position)].users)

@@ -18,9 +18,11 @@ from torch.nn import Parameter
 from firesteel import _compat, _core
 from firesteel._core import Difference
 from firesteel._debug.case import Case
+from firesteel._debug.copies import parts_of
 from firesteel._record.ambient import autocast_state
 from firesteel._record.block import FUNCTION, Block, run, source_line
 from firesteel._record.nodes import higher_order_name
+from firesteel._values import tensors_in
 
 _NAMESPACES = ("torch", "torch.nn.functional", "torch.linalg", "torch.special", "torch.fft", "operator", "math")
 
@@ -40,9 +42,10 @@ def drawn(args: Sequence[Any]) -> list[Any]:
 
 
 def _drawable(args: Sequence[Any]) -> list[bool]:
-    storages = [_compat.storage_id(arg) for arg in args if isinstance(arg, Tensor)]
+    storages = [_compat.storage_id(part) for arg in tensors_in(args) for part in parts_of(arg).values()]
     return [
         isinstance(arg, Tensor)
+        and not _core.is_wrapper(arg)
         and arg.is_floating_point()
         and arg.is_contiguous()
         and storages.count(_compat.storage_id(arg)) == 1
@@ -81,7 +84,7 @@ def _arguments(writer: _Writer, args: Sequence[Any], is_drawn: bool) -> tuple[li
         if not isinstance(arg, Tensor) or first.setdefault(id(arg), at) != at:
             described.append(first[id(arg)] if isinstance(arg, Tensor) else writer.literal(arg))
             continue
-        form = {"sizes": list(arg.shape), "dtype": str(arg.dtype), "device": str(arg.device)}
+        form = {"sizes": list(arg.shape) if is_drawable else [], "dtype": str(arg.dtype), "device": str(arg.device)}
         history = {
             "is_parameter": isinstance(arg, Parameter),
             "requires_grad": arg.requires_grad,
@@ -121,7 +124,9 @@ class _Writer:
         if name.endswith("activation_checkpoint"):
             self.imports.add("torch.utils.checkpoint")
             return f"torch.utils.checkpoint.checkpoint({', '.join(args)}, use_reentrant=False)"
-        function = "traced_function" if name == FUNCTION else self._qualified(node.target)
+        if name == "invoke_subgraph":
+            return f"torch.compiler.nested_compile_region({args[0]})({', '.join(args[2:])})"
+        function = {FUNCTION: "traced_function", "scan": "traced_scan"}.get(name) or self._qualified(node.target)
         return f"{function}({', '.join(args + keywords)})"
 
     def _qualified(self, target: Any) -> str:

@@ -22,6 +22,7 @@ function scaled(number, base, units) {
   for (; number >= 999.5 && power < units.length - 1; power++) number /= base;
   return `${Number(number.toPrecision(3))} ${units[power]}`.trim();
 }
+const capitalized = (text) => text[0].toUpperCase() + text.slice(1);
 const time = (seconds) => (seconds == null ? "–" : scaled(seconds * 1e6, 1000, ["µs", "ms", "s"]));
 const size = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
 const flops = (count) => (count == null ? "–" : scaled(count, 1000, ["", "k", "M", "G", "T"]));
@@ -32,7 +33,7 @@ const largest = (items, of) => items.reduce((most, item) => Math.max(most, of(it
 const clipped = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 const shortName = (op) =>
   op
-    .replace(/^aten\./, "")
+    .replace(/^(aten|firesteel)\./, "")
     .replace(/\.\w+$/, "")
     .replace(/^_+/, "");
 const keyOf = (line) => (line ? `${line[0]}:${line[1]}` : "");
@@ -72,16 +73,26 @@ const steps = programs.flatMap((program) =>
       chargedKeys: [...new Set(lines.map(keyOf))],
       label: step.kind === "kernel" ? step.name : shortName(step.name),
       total: (step.seconds ?? 0) * program.calls,
+      // The first step of each kind has the box, and knows those that repeat it.
+      original: program.steps[step.same_as] ?? step,
+      repeats: [],
       edges: [],
     });
   }),
 );
+steps.forEach((step) => step.original.repeats.push(step));
+const originals = steps.filter((step) => step.original === step);
+const countOf = (group) => sum(group, (step) => step.program.calls);
+const secondsOf = (group) => sum(group, (step) => step.total);
 const stepSeconds = sum(steps, (step) => step.total);
 
 const tag = (kind) => html("span", { class: `tag ${kind}` }, KINDS[kind]);
 const bar = (share, classes = "") => html("span", { class: `bar ${classes}`, style: `--share: ${share * 100}%` });
 const figure = (name, value) => html("div", {}, html("dt", {}, name), html("dd", {}, value));
 const link = (text, action) => html("button", { type: "button", class: "link", onclick: action }, text);
+
+const card = (title, note, ...content) =>
+  html("div", { class: "card" }, html("h2", {}, title), note && html("p", {}, note), ...content);
 
 /** Buttons of which one is selected. Each choice is a name and what to do. */
 function tabs(choices) {

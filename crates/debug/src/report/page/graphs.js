@@ -7,12 +7,13 @@ let picked = [];
 let codeChoice = 0;
 
 function drawSource() {
-  for (const step of steps) {
+  for (const step of originals) {
     step.lineKeys.forEach((key) => lineAt(key).steps.push(step));
-    step.chargedKeys.forEach((key) => (lineAt(key).seconds += step.total / step.chargedKeys.length));
+    step.chargedKeys.forEach((key) => (lineAt(key).seconds += secondsOf(step.repeats) / step.chargedKeys.length));
   }
   data.graphs.forEach((graph) => graph.saved.forEach((value) => value.line && lineAt(keyOf(value.line))));
   data.graph_breaks.forEach((found) => found.line && (lineAt(keyOf(found.line)).graphBreak = found));
+  data.advice.forEach((advice) => advice.line && (lineAt(keyOf(advice.line)).advice = advice));
   const slowest = largest([...sourceLines.values()], (line) => line.seconds);
   const files = Object.entries(data.sources).map(([file, lines]) => ({
     file,
@@ -49,7 +50,13 @@ function curve(points) {
   return `M${points[0]} ${points.slice(1).map(bend).join(" ")}`;
 }
 
+/** Of all the steps that a box stands for, in one training step or else in one run of their program. */
+const runsOf = (step) => step.repeats.length * (step.program.calls || 1);
+const boxSeconds = (step) =>
+  step.seconds == null ? null : sum(step.repeats, (it) => it.seconds) * (step.program.calls || 1);
+
 function drawStep(step, [x, y, width, height], rowCount, slowest) {
+  const count = runsOf(step) > 1 ? `×${runsOf(step)}` : "";
   const hidden = step.computed.length - rowCount;
   step.rows = step.computed.slice(0, rowCount).map((operator, at) => {
     const operators = hidden > 0 && at === rowCount - 1 ? step.computed.slice(at) : [operator];
@@ -74,17 +81,20 @@ function drawStep(step, [x, y, width, height], rowCount, slowest) {
     "g",
     attributes,
     svg("title", {}, `${step.label} (${KINDS[step.kind]})`),
+    count && svg("rect", { class: "stack", x: 3, y: 3, width, height, rx: 5 }),
     svg("rect", { class: "frame", width, height, rx: 5 }),
-    svg("rect", { class: "heat", x: 4, y: 1, width: ((width - 8) * (step.seconds ?? 0)) / slowest, height: 2.5 }),
-    svg("text", { class: "name", x: 7, y: 16 }, clipped(step.label, 24)),
+    svg("rect", { class: "heat", x: 4, y: 1, width: ((width - 8) * (boxSeconds(step) ?? 0)) / slowest, height: 2.5 }),
+    svg("text", { class: "name", x: 7, y: 16 }, clipped(step.label, count ? 23 - count.length : 24)),
+    count && svg("text", { class: "count", x: width - 7, y: 16 }, count),
     svg("text", { x: 7, y: 29 }, clipped(step.writes[0]?.replaceAll(" ", "") ?? "", 18)),
-    svg("text", { class: "time", x: width - 7, y: 29 }, step.seconds == null ? "epilogue" : time(step.seconds)),
+    svg("text", { class: "time", x: width - 7, y: 29 }, step.seconds == null ? "epilogue" : time(boxSeconds(step))),
     step.rows.map((row) => row.element),
   ));
 }
 
 function drawProgram(program, slowest) {
   const { boxes, rows, edges } = program.drawing;
+  const shown = program.drawing.steps.map((at) => program.steps[at]);
   const xs = [
     ...boxes.flatMap(([x, , width]) => [x, x + width]),
     ...edges.flatMap((edge) => (edge[2] ?? []).map(([x]) => x)),
@@ -99,17 +109,17 @@ function drawProgram(program, slowest) {
     const start = [fromY + fromHeight, bottoms.get(fromY)].map((y) => [fromX + fromWidth / 2, y]);
     const d = curve([...start, ...(route ?? []), [toX + toWidth / 2, toY]]);
     const path = svg("path", { class: route || toY - start[1][1] < 150 ? "edge" : "edge far", d });
-    [from, to].forEach((end) => program.steps[end].edges.push(path));
+    [from, to].forEach((end) => shown[end].edges.push(path));
     return path;
   });
-  const nodes = program.steps.map((step, at) => drawStep(step, boxes[at], rows[at], slowest));
+  const nodes = shown.map((step, at) => drawStep(step, boxes[at], rows[at], slowest));
   return svg("svg", { viewBox: `${left} -14 ${width} ${height}`, width, height }, paths, nodes);
 }
 
 function drawSide(side) {
   const pane = byId(side);
   const own = programs.filter((program) => program.side === side && program.steps.length);
-  const slowest = largest(steps, (step) => step.seconds) || 1;
+  const slowest = largest(originals, boxSeconds) || 1;
   const pictures = own.map((program) => {
     const calls = program.calls ? `${counted(program.calls, "run")} in the step` : "not part of the step shown";
     if (own.length > 1)
@@ -127,7 +137,7 @@ function drawSide(side) {
     pane.scrollTo(middle[0] * factor - pane.clientWidth / 2, middle[1] * factor - pane.clientHeight / 2);
   };
   const next = () => {
-    const candidates = steps.filter((step) => step.program.side === side && step.element.matches(".picked"));
+    const candidates = originals.filter((step) => step.program.side === side && step.element.matches(".picked"));
     const step = candidates[(candidates.findIndex((it) => it.element.matches(".current")) + 1) % candidates.length];
     if (step) showStep(step, true);
   };
@@ -145,7 +155,6 @@ function drawGraphs() {
   const hasBackward = programs.some((program) => program.side === "backward");
   byId("backward").parentElement.hidden = !hasBackward;
   byId("graphs").classList.toggle("inference", !hasBackward);
-  drawSource();
   ["forward", "backward"].forEach(drawSide);
 }
 
@@ -175,9 +184,6 @@ function mark(pickedSteps, keys) {
   }
 }
 
-/** Fused kernels come before calls, as they have more to show. */
-const weightOf = (group) => sum(group, (step) => step.total) + (group[0].kind === "kernel" ? stepSeconds : 0);
-
 function pickLine(key, scrollsSource = false) {
   const line = sourceLines.get(key);
   mark(line.steps, [key]);
@@ -185,15 +191,14 @@ function pickLine(key, scrollsSource = false) {
   const charged = line.steps.filter((step) => step.chargedKeys.includes(key));
   const foremost = (side) => {
     const own = (charged.length ? charged : line.steps).filter((step) => step.program.side === side);
-    const [slowest] = grouped(own, (step) => step.name).sort((a, b) => weightOf(b) - weightOf(a));
-    return slowest?.[0];
+    return own.sort((a, b) => boxSeconds(b) - boxSeconds(a))[0];
   };
   const shown = ["forward", "backward"].map(foremost).filter(Boolean);
   shown.forEach((step) => reveal(step.element, true));
   if (shown.length) return showStep(shown[0], false);
   const reason = line.graphBreak
     ? html("pre", {}, line.graphBreak.reason)
-    : html("p", {}, "No kernel computes this line.");
+    : html("p", {}, line.advice?.cause ?? "No kernel computes this line.");
   byId("details").replaceChildren(html("div", {}, html("h3", {}, placeOf(line.place)), reason));
 }
 
@@ -207,10 +212,12 @@ function pickStep(step, scrollsGraph = false) {
 function showStep(step, scrollsGraph) {
   picked.forEach((element) => element.classList.toggle("current", element === step.element));
   if (scrollsGraph) reveal(step.element, true);
+  const seconds = step.seconds == null ? null : boxSeconds(step) / runsOf(step);
+  const share = sum(step.repeats, (it) => it.share_of_limit) / step.repeats.length;
   const rate = (amount, unit) =>
-    step.seconds
+    seconds
       ? ` · ${scaled(
-          amount / step.seconds,
+          amount / seconds,
           1000,
           ["", "k", "M", "G", "T"].map((prefix) => prefix + unit),
         )}`
@@ -222,11 +229,11 @@ function showStep(step, scrollsGraph) {
     html(
       "dl",
       {},
-      figure("Time", time(step.seconds)),
+      runsOf(step) > 1 && figure(`Time of ${runsOf(step)} runs`, time(boxSeconds(step))),
+      figure("Time of one run", time(seconds)),
       figure("Bytes", size(step.bytes) + rate(step.bytes, "B/s")),
       figure("FLOPs", flops(step.flops) + (step.flops ? rate(step.flops, "/s") : "")),
-      step.limit &&
-        figure(`Of the ${step.limit} limit`, [bar(step.share_of_limit, step.kind), percent(step.share_of_limit)]),
+      step.limit && figure(`Of the ${step.limit} limit`, [bar(share, step.kind), percent(share)]),
     ),
     step.why && html("p", {}, `Not fused: ${step.why}.`),
     step.seconds == null &&

@@ -24,8 +24,6 @@ function drawHeader() {
     figure("Graphs", data.graphs.length),
     figure("Breaks", data.graph_breaks.length),
     figure("Recompiles", data.graphs.filter((graph) => graph.recompile_reasons.length).length),
-    figure("Compile", time(sum(Object.values(data.compile_seconds), (seconds) => seconds))),
-    figure("Step", time(stepSeconds)),
     figure("In our code", stepSeconds ? percent(native / stepSeconds) : "–"),
     figure("Peak memory", size(ours.peak)),
     figure("Eager's peak", eager ? size(eager.peak) : "–"),
@@ -40,11 +38,10 @@ function drawHeader() {
 }
 
 drawHeader();
+drawSource();
+drawOverview();
 showGraphs();
 
-// The page opens on the line whose fused kernels take longest, or on the compile if nothing ran.
-const fusedSeconds = (line) =>
-  sum(line.steps, (step) => (step.kind === "kernel" ? step.total / step.lineKeys.length : 0));
-const [opening] = [...sourceLines].sort(([, a], [, b]) => fusedSeconds(b) - fusedSeconds(a));
+// The page opens on the largest cost, or on the compile if nothing ran.
 if (steps.length === 0) viewTabs.at(-1).click();
-else if (opening) pickLine(opening[0], true);
+else if (data.costs.length) pickCost(data.costs[0]);

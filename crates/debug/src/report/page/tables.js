@@ -1,8 +1,5 @@
 // The views that are lists: kernels by time, memory, and the compile.
 
-const card = (title, note, ...content) =>
-  html("div", { class: "card" }, html("h2", {}, title), note && html("p", {}, note), ...content);
-
 /** Each column has a `name` and a `cell`, and with `by` it can sort the rows, largest first. */
 function table(columns, rows, sortedBy) {
   const body = html("tbody");
@@ -30,13 +27,11 @@ function table(columns, rows, sortedBy) {
   return html("table", {}, html("thead", {}, html("tr", {}, heads)), body);
 }
 const numbers = (name, by, format) => ({ name, by, isNumber: true, cell: (row) => format(by(row)) });
-const countOf = (group) => sum(group, (step) => step.program.calls);
-const secondsOf = (group) => sum(group, (step) => step.total);
 
 function stepLink(step) {
   return link(clipped(step.label, 44), () => {
     showGraphs();
-    pickStep(step, true);
+    pickStep(step.original, true);
   });
 }
 
@@ -71,17 +66,24 @@ function drawKernels() {
   ];
   const calls = grouped(
     inStep.filter((step) => step.kind === "library"),
-    (step) => [step.name, step.why].join(),
+    (step) => [step.name, keyOf(step.line), step.why].join(),
   );
   const callColumns = [
     { name: "Operator", style: "mono", cell: ([step]) => stepLink(step) },
     numbers("Runs", countOf, String),
     numbers("Time", secondsOf, time),
+    {
+      name: "Of the machine's limit",
+      style: "measure",
+      cell: (group) => group[0].limit && `${percent(limitOf(group))} of ${group[0].limit}`,
+    },
+    { name: "Line", cell: ([step]) => lineLink(step.line) },
     { name: "Why it is a library call", cell: ([step]) => step.why },
   ];
   const note =
-    "Equal steps of one line share a row. The limits are measured here: a copy of as many bytes, and a large matrix product.";
+    "Equal steps of one line share a row. The limits are measured here: a copy of as many bytes, and a large matmul.";
   byId("kernels").append(
+    card("Time by kernel", note, table(columns, alike, "Time")),
     card(
       "Library calls",
       calls.length
@@ -89,7 +91,6 @@ function drawKernels() {
         : "None: firesteel's own code runs every step.",
       calls.length > 0 && table(callColumns, calls, "Time"),
     ),
-    card("Time by kernel", note, table(columns, alike, "Time")),
   );
 }
 
