@@ -179,8 +179,13 @@ impl Driver<'_> {
         Ok(Code { forward: self.program("forward", &forward, hidden, &[])?, plan, backwards, footprint })
     }
 
-    /// A forward that gives just the trace's `outputs`, which are the graph's last, and leaves nothing to a plan.
     fn whole_call(&self, graph: Graph, boundary: &Boundary, outputs: usize) -> Result<Code, Error> {
+        let forward = self.program("graph", &self.values_graph(graph, boundary, outputs)?, Hidden::default(), &[])?;
+        Ok(Code { forward, plan: Default::default(), backwards: Vec::new(), footprint: Default::default() })
+    }
+
+    /// A graph that gives just the trace's `outputs`, which are the graph's last, and leaves nothing to a plan.
+    pub fn values_graph(&self, graph: Graph, boundary: &Boundary, outputs: usize) -> Result<Graph, Error> {
         let mut graph = firesteel_rewrite::simplify_attention(graph, boundary)?;
         // There is no autograd outside to tell of a write, so every input is simply overwritten.
         for write in &boundary.writes {
@@ -189,8 +194,7 @@ impl Driver<'_> {
             }
         }
         graph.outputs.drain(..graph.outputs.len() - outputs);
-        let forward = self.program("graph", &self.expand_gradients(&graph)?, Hidden::default(), &[])?;
-        Ok(Code { forward, plan: Default::default(), backwards: Vec::new(), footprint: Default::default() })
+        self.expand_gradients(&graph)
     }
 
     /// Gives what the observer wants in its place, if anything.

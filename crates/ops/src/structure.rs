@@ -4,7 +4,7 @@ use firesteel_ir::prim::{Graph, Prim};
 use firesteel_ir::structured::{
     Attention, Cell, Convolution, Grouped, Operation, Product, Recurrent, Scan, ScanFold, Structured,
 };
-use firesteel_ir::{DType, Element, TensorType};
+use firesteel_ir::{DType, Element, OpId, TensorType};
 
 use crate::args::{Args, require};
 use crate::table::find;
@@ -15,15 +15,18 @@ type Types<'a> = Args<&'a TensorType>;
 pub(crate) fn describe_calls(graph: &mut Graph) {
     for value in graph.nodes.keys() {
         let Prim::Call(call) = &graph.nodes[value].prim else { continue };
-        let Some(rule) = find(call.op).and_then(|operator| operator.structure.as_ref()) else { continue };
-        let Some(op) = rule(&Args(call.args.iter().map(|arg| arg.map(&mut |&it| graph.ty(it))).collect())) else {
-            continue;
-        };
+        let types = Args(call.args.iter().map(|arg| arg.map(&mut |&it| graph.ty(it))).collect());
+        let Some(op) = structure_of(call.op, &types) else { continue };
         let structured = Structured { op, call: (**call).clone() };
         if structured.is_well_typed(|&tensor| graph.ty(tensor).clone()) {
             graph.nodes[value].prim = Prim::Structured(Box::new(structured));
         }
     }
+}
+
+/// What a call computes, if its operator's entry can say. Its types are yet to be checked.
+pub fn structure_of(op: OpId, args: &Types) -> Option<Operation> {
+    find(op)?.structure.as_ref()?(args)
 }
 
 /// A matrix, or with `rank` 3 a batch of them, times another or a vector. It may have an addend, but no scaling.

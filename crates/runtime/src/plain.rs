@@ -81,7 +81,7 @@ impl Tensor {
     /// A row-major copy with elements of another type.
     pub fn converted(&self, dtype: DType) -> Result<Self, RunError> {
         let strides = row_major(&self.sizes).ok_or_else(|| RunError::Allocation(self.sizes.clone()))?;
-        Self::zeros(dtype, &self.sizes, &strides).inspect(|copy| copy.fill(self.elements()))
+        Self::zeros(dtype, &self.sizes, &strides).inspect(|copy| copy.fill(self.values()))
     }
 
     pub fn dtype(&self) -> DType {
@@ -101,15 +101,30 @@ impl Tensor {
         &self.strides
     }
 
+    /// Whether its elements fill a range of memory exactly once.
+    pub fn is_dense(&self) -> bool {
+        self.sizes.contains(&0) || PlainHost.layout(self).is_some_and(|layout| layout.is_dense())
+    }
+
+    /// A tensor in its memory. `offset` counts from its first element.
+    pub fn window(&self, offset: i64, sizes: &[i64], strides: &[i64]) -> Result<Self, RunError> {
+        PlainHost.view(self, offset, sizes, strides)
+    }
+
     /// In row-major order.
     pub fn elements(&self) -> Vec<Element> {
+        self.values().collect()
+    }
+
+    /// As [`Self::elements`], one by one.
+    pub fn values(&self) -> impl Iterator<Item = Element> {
         let read = |address: *mut u8| {
             let mut bytes = [0; 8];
             // SAFETY: the address is that of an element.
             unsafe { address.copy_to(bytes.as_mut_ptr(), self.dtype.bytes().min(8)) };
             Element::from_bits(self.dtype, u64::from_le_bytes(bytes))
         };
-        self.addresses().map(read).collect()
+        self.addresses().map(read)
     }
 
     /// Writes elements, cast to the tensor's dtype, in row-major order.
@@ -122,9 +137,17 @@ impl Tensor {
     }
 
     fn addresses(&self) -> impl Iterator<Item = *mut u8> {
-        (0..self.sizes.iter().product()).map(|position: i64| {
-            let step = |(rest, offset): (i64, i64), (size, stride)| (rest / size, offset + rest % size * stride);
-            self.at(self.sizes.iter().zip(&self.strides).rev().fold((position, 0), step).1)
+        let (mut index, mut offset) = (vec![0; self.sizes.len()], 0);
+        (0..self.sizes.iter().product::<i64>()).map(move |_| {
+            let address = self.at(offset);
+            for ((position, &size), &stride) in index.iter_mut().zip(&self.sizes).zip(&self.strides).rev() {
+                if *position + 1 < size {
+                    (*position, offset) = (*position + 1, offset + stride);
+                    break;
+                }
+                (*position, offset) = (0, offset - (size - 1) * stride);
+            }
+            address
         })
     }
 
@@ -179,7 +202,7 @@ unsafe impl<L: Library> Host for L {
     }
 
     fn copy(&self, to: &Tensor, from: &Tensor) -> Result<(), RunError> {
-        to.fill(from.elements());
+        to.fill(from.values());
         Ok(())
     }
 

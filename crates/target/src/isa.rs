@@ -30,6 +30,15 @@ impl Isa {
         Self::ALL.into_iter().find(|isa| isa.is_available()).unwrap_or(Self::Portable)
     }
 
+    /// The path that `name` stands for, if this machine can run it. Without a name, the preferred one.
+    pub fn named_or_preferred(name: Option<&str>) -> Result<Isa, String> {
+        let Some(name) = name.filter(|name| !name.is_empty()) else { return Ok(Self::preferred()) };
+        let isa: Isa = name.parse().map_err(|unknown: UnknownIsa| unknown.to_string())?;
+        let available: Vec<_> = Self::available().into_iter().map(Self::name).collect();
+        let refusal = || format!("this processor cannot run {isa}, only {}", available.join(" or "));
+        isa.is_available().then_some(isa).ok_or_else(refusal)
+    }
+
     pub fn is_available(self) -> bool {
         #[cfg(all(target_arch = "x86_64", unix))]
         {

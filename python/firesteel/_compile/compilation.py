@@ -116,7 +116,7 @@ class Compilation:
         """
         recorder = self._recorder
         try:
-            trace = self._derived_trace()
+            trace = self.derived_trace()
         except Exception as error:
             return self._stopped_by(error)
 
@@ -134,12 +134,17 @@ class Compilation:
         except Exception as error:
             return Obstacle(error, culprit=None if trace.culprit is None else recorder.culprit(trace.culprit))
 
+    @property
+    def literals(self) -> list[torch.Tensor]:
+        """The real tensors that the program holds, which are the trace's first arguments."""
+        return self._recorder.literals
+
     def mask_pattern(self) -> str | None:
         """In the place of `compile`: what the recording's one result does as an attention mask."""
         with self._faking():
             return self._recorder.finish(())[0].mask_pattern()
 
-    def _derived_trace(self) -> _core.Trace:
+    def derived_trace(self) -> _core.Trace:
         """The trace, with PyTorch's own derivative for each call that needs one."""
         with self._faking():
             trace, underived = self._recorder.finish(DISTRUSTED_RULES)

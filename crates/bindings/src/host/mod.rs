@@ -106,15 +106,8 @@ impl Loaded {
 
 /// The instruction set that `FIRESTEEL_ISA` names, or else the best one.
 fn isa() -> PyResult<Isa> {
-    let Some(name) = std::env::var("FIRESTEEL_ISA").ok().filter(|name| !name.is_empty()) else {
-        return Ok(Isa::preferred());
-    };
-    match name.parse::<Isa>() {
-        Ok(isa) if isa.is_available() => Ok(isa),
-        Ok(isa) => Err(format!("this processor cannot run {isa}, only {}", available_isas().join(" or "))),
-        Err(unknown) => Err(unknown.to_string()),
-    }
-    .map_err(|problem| PyValueError::new_err(format!("FIRESTEEL_ISA: {problem}")))
+    Isa::named_or_preferred(std::env::var("FIRESTEEL_ISA").ok().as_deref())
+        .map_err(|problem| PyValueError::new_err(format!("FIRESTEEL_ISA: {problem}")))
 }
 
 /// This processor and this torch. Whether dropout may be fused is known only for a graph: see [`fuses_dropout`].
