@@ -130,10 +130,11 @@ pub fn host_object_to_py<'py>(py: Python<'py>, object: &HostObject) -> PyResult<
     held.map(|held| held.bind(py).clone()).ok_or_else(|| BrokenIr("a host object is not from Python".into()).raise())
 }
 
-/// An argument that holds no tensor and no number.
+/// An argument that holds no tensor and no real number.
 pub fn constant_to_py<'py, T>(py: Python<'py>, arg: &Arg<T>) -> PyResult<Object<'py>> {
     match arg {
         Arg::None => Ok(py.None().into_bound(py)),
+        Arg::Complex([re, im]) => Ok(pyo3::types::PyComplex::from_doubles(py, re.to_f64(), im.to_f64()).into_any()),
         Arg::DType(dtype) => dtype_to_py(py, *dtype),
         Arg::Device(device) => device_to_py(py, *device),
         Arg::Str(text) => (&**text).into_bound_py_any(py),

@@ -1,4 +1,4 @@
-//! Matrix products, attention, convolution, recurrent layers and scans for the CPU, written once for every vector width.
+//! Matrix products, attention, convolution, recurrent layers, scans and sorts for the CPU, written once for every vector width.
 //!
 //! Each element of a product is summed in one order, whatever the threads do, and the same number of threads gives
 //! the same bits of anything else. This crate knows no graph and no tensor library. Any routine may be refused
@@ -15,7 +15,9 @@ mod pace;
 mod product;
 pub mod recurrent;
 mod scan;
+mod sort;
 mod tiling;
+mod vectorized;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -30,6 +32,7 @@ pub use grouped::for_each_group;
 pub use halves::HalfMultiplier;
 pub use product::{Finish, Multiplier};
 pub use scan::Scan;
+pub use sort::Sorting;
 pub use tiling::Rectangle;
 
 /// A batch of matrices in memory. Strides count elements, and may be 0.

@@ -170,6 +170,7 @@ fn describe(arg: &Arg<TensorType>) -> String {
         Arg::Tensor(ty) => TensorType::contiguous(ty.dtype, ty.device, ty.sizes.clone()).to_string(),
         Arg::List(items) => format!("[{}]", items.iter().map(describe).collect::<Vec<_>>().join(", ")),
         Arg::Scalar(scalar) => scalar.to_string(),
+        Arg::Complex([re, im]) => format!("({}{:+}j)", re.to_f64(), im.to_f64()),
         Arg::DType(dtype) => dtype.to_string(),
         Arg::Device(device) => device.to_string(),
         Arg::Str(text) | Arg::Named(text) => format!("{text:?}"),

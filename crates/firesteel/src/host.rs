@@ -57,7 +57,7 @@ impl ThreadPool for Threads {
 
 /// Whether every processor has a routine for it.
 pub fn is_ours_everywhere<T>(structured: &Structured<T>) -> bool {
-    matches!(structured.op, Operation::Scan(_))
+    matches!(structured.op, Operation::Scan(_) | Operation::Sort(_))
 }
 
 /// A library call that runs here.

@@ -1,6 +1,6 @@
 //! How an interpreted run fails.
 
-use firesteel_ir::{BrokenIr, ErrorKind, ScalarError};
+use firesteel_ir::{BrokenIr, ErrorKind, ScalarError, TensorType};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum RunError {
@@ -12,6 +12,17 @@ pub enum RunError {
     /// The program breaks a rule of its representation, for example by reading out of bounds.
     #[error(transparent)]
     Broken(#[from] BrokenIr),
+}
+
+impl RunError {
+    /// An element of the interpreters' has no room for a complex number.
+    pub(crate) fn unless_real<'a>(mut types: impl Iterator<Item = &'a TensorType>) -> Result<(), Self> {
+        if types.any(|ty| ty.dtype.is_complex()) {
+            Err(Self::UnknownOperator("complex tensors".into()))
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl From<ScalarError> for RunError {

@@ -44,6 +44,7 @@ pub fn interpret_in_place(
     library: &mut Library,
 ) -> Result<Vec<Tensor>, RunError> {
     graph.verify()?;
+    RunError::unless_real(graph.nodes.values().map(|node| &node.ty))?;
     ensure!(inputs.len() == graph.inputs.len(), "the graph takes {} inputs", graph.inputs.len());
     let mut given = SecondaryMap::<Value, Option<Tensor>>::new();
     for (&value, tensor) in graph.inputs.iter().zip(&*inputs) {
@@ -136,6 +137,7 @@ impl Machine<'_> {
             Prim::Input | Prim::Call(_) | Prim::Structured(_) | Prim::Result(_) => {
                 Err(BrokenIr(format!("nothing gives {value}")))?
             }
+            Prim::Complex(_) | Prim::Part(..) => unreachable!("complex tensors were refused"),
             Prim::Const(element) => each(&|_| Ok(*element))?,
             Prim::Undefined => each(&|_| Ok(Element::from_bits(dtype, UNDEFINED).cast(dtype)))?,
             Prim::Scalar(scalar) => each(&|_| Ok(scalar.evaluate(self.bindings)?))?,

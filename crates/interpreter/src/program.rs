@@ -29,6 +29,7 @@ pub fn interpret_in_place(
     bindings: &mut Bindings,
     library: &mut Library,
 ) -> Result<Vec<Tensor>, RunError> {
+    RunError::unless_real(program.buffers.values())?;
     let mut machine =
         Machine { program, bindings, memory: BTreeMap::new(), places: BTreeMap::new(), started: Vec::new() };
     for (&buffer, tensor) in program.inputs.iter().zip(&*inputs) {

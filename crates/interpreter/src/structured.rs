@@ -3,7 +3,7 @@
 //! Its call goes to the library where that would take too long, for a recurrent layer, which its operator defines, and
 //! where the sizes do not fit, so that the error is the library's.
 
-use firesteel_ir::structured::{Attention, Convolution, Grouped, Operation, Product, Scan, ScanFold};
+use firesteel_ir::structured::{Attention, Convolution, Grouped, Operation, Product, Scan, ScanFold, Sort, SortKind};
 use firesteel_ir::{Binary, Bindings, Call, DType, Element, Outcome, TensorType};
 
 use crate::{Library, RunError, Tensor, evaluate_sizes, indices};
@@ -30,6 +30,7 @@ pub(crate) fn evaluate(
         Operation::Recurrent(_) => None,
         Operation::Tiled(tiled) => Some(crate::tiled::evaluate(tiled, call, results, bindings)?),
         Operation::Scan(scan) => Some(fold_prefixes(scan, operands[0])),
+        Operation::Sort(sort) => (sort.kind == SortKind::Stable).then(|| sort_lines(sort, operands[0])),
     };
     tensors.map_or_else(|| library(call, bindings), Ok)
 }
@@ -265,4 +266,22 @@ fn fold_prefixes(&Scan { fold, dim }: &Scan, source: &Tensor) -> Vec<Tensor> {
         results.push(tensor(DType::I64, carried.iter().map(|&(_, at)| Element::int(DType::I64, at)).collect()));
     }
     results
+}
+
+fn sort_lines(&Sort { dim, descending, .. }: &Sort, source: &Tensor) -> Vec<Tensor> {
+    let (step, length) = (source.sizes[dim + 1..].iter().product::<i64>() as usize, source.sizes[dim] as usize);
+    let ascending = |a: Element, b: Element| match source.dtype.is_float() {
+        true => a.to_f64().partial_cmp(&b.to_f64()).unwrap_or(a.to_f64().is_nan().cmp(&b.to_f64().is_nan())),
+        false => a.to_i64().cmp(&b.to_i64()),
+    };
+    let (mut values, mut positions) = (source.clone(), Tensor { dtype: DType::I64, ..source.clone() });
+    for first in (0..source.elements.len()).filter(|place| (place / step).is_multiple_of(length)) {
+        let mut line: Vec<_> = (0..length).map(|at| (source.elements[first + at * step], at as i64)).collect();
+        line.sort_by(|&(a, _), &(b, _)| if descending { ascending(b, a) } else { ascending(a, b) });
+        for (at, (value, position)) in line.into_iter().enumerate() {
+            values.elements[first + at * step] = value;
+            positions.elements[first + at * step] = Element::int(DType::I64, position);
+        }
+    }
+    vec![values, positions]
 }

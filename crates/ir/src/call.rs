@@ -5,7 +5,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use crate::{DType, Device, OpId, Region, Scalar, Size, SourceLoc, Symbol, WriteThrough};
+use crate::{DType, Device, Element, OpId, Region, Scalar, Size, SourceLoc, Symbol, WriteThrough};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Call<T> {
@@ -32,6 +32,8 @@ pub enum Arg<T> {
     Tensor(T),
     /// Also a Python number given where the schema wants a tensor.
     Scalar(Scalar),
+    /// A Python complex number, as two `F64`.
+    Complex([Element; 2]),
     List(Vec<Arg<T>>),
     DType(DType),
     Device(Device),
@@ -68,7 +70,7 @@ pub enum Effect {
     Async,
 }
 
-/// A value that only the host understands, such as a generator or a complex number. Equal only to itself.
+/// A value that only the host understands, such as a generator. Equal only to itself.
 #[derive(Clone)]
 pub struct HostObject(pub Arc<dyn Any + Send + Sync>);
 
@@ -99,6 +101,7 @@ impl<T> Arg<T> {
             Self::None => Arg::None,
             Self::Tensor(tensor) => Arg::Tensor(convert(tensor)),
             Self::Scalar(scalar) => Arg::Scalar(scalar.clone()),
+            Self::Complex(parts) => Arg::Complex(*parts),
             Self::List(items) => Arg::List(items.iter().map(|item| item.map(convert)).collect()),
             Self::DType(dtype) => Arg::DType(*dtype),
             Self::Device(device) => Arg::Device(*device),

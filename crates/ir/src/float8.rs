@@ -26,9 +26,13 @@ impl DType {
     /// Two floats of four bits.
     pub const F4E2M1FNX2: Self = Self::Foreign { code: 45, bytes: 1 };
 
-    /// The type that a kernel loads and stores it as.
+    /// The type that a kernel loads and stores it as. A complex number is two of those.
     pub fn held_as(self) -> Self {
-        if self.float8().is_some() || matches!(self, Self::F8E8M0FNU | Self::F4E2M1FNX2) { Self::U8 } else { self }
+        if self.float8().is_some() || matches!(self, Self::F8E8M0FNU | Self::F4E2M1FNX2) {
+            Self::U8
+        } else {
+            self.real()
+        }
     }
 
     /// Its format, if it is one that [`crate::ElementOp::Cast`] takes to and from `F32`.

@@ -36,7 +36,7 @@ impl TensorType {
         self.sizes.iter().fold(self.dtype.bytes() as i64, |bytes, size| bytes.saturating_mul(size.hint().max(0)))
     }
 
-    /// Whether our kernels can read and write it, if only as bytes.
+    /// Whether our kernels can read and write it, if only as bytes or as the parts of complex numbers.
     pub fn is_addressable(&self) -> bool {
         !self.opaque && !self.dtype.held_as().is_foreign()
     }

@@ -12,7 +12,7 @@ use crate::facts::{Aliasing, AttentionKernel, Facts, Linearity, Placement, Refus
 use crate::site::Site;
 use crate::var::Var;
 
-type Lowering = dyn for<'a> Fn(&Site<'a>) -> Option<Slots<Expr<'a>>> + Send + Sync;
+pub(crate) type Lowering = dyn for<'a> Fn(&Site<'a>) -> Option<Slots<Expr<'a>>> + Send + Sync;
 type TypeRule = dyn Fn(&Args<&TensorType>) -> Option<Slots<TensorType>> + Send + Sync;
 type StructureRule = dyn Fn(&Args<&TensorType>) -> Option<Operation> + Send + Sync;
 type CaptureRule = dyn Fn(&Args<DType>, &Gpu) -> bool + Send + Sync;
@@ -21,6 +21,10 @@ type GradientRule = dyn for<'a> Fn(&Backward<'a>) -> Option<Slots<Var<'a>>> + Se
 #[derive(Default)]
 pub(crate) struct Operator {
     pub lowering: Option<Box<Lowering>>,
+    /// Takes the place of `lowering` in a call with complex numbers.
+    pub complex_lowering: Option<Box<Lowering>>,
+    /// `lowering` does no arithmetic, and so serves a complex result too.
+    pub moves_complex: bool,
     /// Asked where the lowering declines.
     pub structure: Option<Box<StructureRule>>,
     /// Eager begins by converting its first operand to the dtype of its result.
@@ -98,7 +102,7 @@ impl Table {
         let operator = self.op([views.as_ref(), &[copying]].concat());
         operator.copying = Some(copying);
         operator.bytes = Bytes::Moved;
-        operator.kind(Kind::View).any_dtype().aliasing(Aliasing::View).except(copying, Aliasing::Fresh)
+        operator.kind(Kind::View).any_dtype().moves_complex().aliasing(Aliasing::View).except(copying, Aliasing::Fresh)
     }
 }
 
@@ -137,6 +141,19 @@ impl Operator {
         rule: impl for<'a> Fn(&Site<'a>) -> Option<Slots<Expr<'a>>> + Send + Sync + 'static,
     ) -> &mut Self {
         self.lowering = Some(Box::new(rule));
+        self
+    }
+
+    pub fn lower_complex(
+        &mut self,
+        rule: impl for<'a> Fn(&Site<'a>) -> Option<Expr<'a>> + Send + Sync + 'static,
+    ) -> &mut Self {
+        self.complex_lowering = Some(Box::new(move |c| Some(vec![Some(rule(c)?)])));
+        self
+    }
+
+    pub fn moves_complex(&mut self) -> &mut Self {
+        self.moves_complex = true;
         self
     }
 

@@ -89,6 +89,10 @@ impl<'a> Expr<'a> {
         if let Prim::Const(element) = self.prim() { Some(element) } else { None }
     }
 
+    pub fn is_uniform(self) -> bool {
+        self.builder.borrow().graph().is_uniform(self.value)
+    }
+
     /// Its operands, if it is the result of `op`.
     pub fn operands_of<const N: usize>(self, op: ElementOp) -> Option<[Self; N]> {
         let Prim::Map(own, operands) = self.prim() else { return None };

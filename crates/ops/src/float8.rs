@@ -20,7 +20,7 @@ pub(crate) fn mark_operators(t: &mut Table) {
 /// `x` as a `dtype`. Eager reaches and leaves float8 through float32.
 pub(crate) fn convert<'a>(c: &Site<'a>, x: Expr<'a>, dtype: DType) -> Option<Expr<'a>> {
     let ends = [x.dtype(), dtype];
-    if x.dtype() == dtype || !ends.iter().any(|end| end.is_foreign()) {
+    if x.dtype() == dtype || ends.iter().all(|end| !end.is_foreign() || end.is_complex()) {
         return Some(x.cast(dtype));
     }
     require(ends.iter().all(|end| !end.is_foreign() || end.float8().is_some()))?;

@@ -209,7 +209,14 @@ pub fn is_elementwise(graph: &Graph, node: NodeId) -> bool {
     let stays_in_place = |prim: &Prim| {
         matches!(
             prim,
-            Prim::Input | Prim::Const(_) | Prim::Scalar(_) | Prim::HostScalar(_) | Prim::Map(..) | Prim::Copy(_)
+            Prim::Input
+                | Prim::Const(_)
+                | Prim::Scalar(_)
+                | Prim::HostScalar(_)
+                | Prim::Map(..)
+                | Prim::Copy(_)
+                | Prim::Complex(_)
+                | Prim::Part(..)
         )
     };
     sizes == graph.ty(result).sizes

@@ -12,7 +12,7 @@ use firesteel_target::Target;
 
 use crate::args::{Args, Slots, Typed, may_match, require};
 use crate::control::{copy_by_library, lower_control};
-use crate::entry::{Bytes, Kind, Operator};
+use crate::entry::{Bytes, Kind, Lowering, Operator};
 use crate::expr::Expr;
 use crate::facts::Placement;
 use crate::site::{Known, Site};
@@ -155,7 +155,7 @@ pub(crate) fn lower_natively(
         Kind::ForEach(op) => return lower_each(builder, op, args, known),
         Kind::Identity => Args(args.to_vec()).tensors(0)?.into_iter().map(Some).collect(),
         Kind::Plain | Kind::View | Kind::Library => {
-            let rule = operator.lowering.as_ref()?;
+            let rule = rule_for(operator, builder, args, known)?;
             let device = common_device(builder, args, takes_bytes(operator, builder, args))?;
             let shared = RefCell::new(std::mem::take(builder));
             let values = rule(&site(&shared, args, device, known));
@@ -187,6 +187,25 @@ fn takes_bytes(operator: &Operator, builder: &Builder, args: &[Arg<Value>]) -> b
     }
 }
 
+fn rule_for<'o>(operator: &'o Operator, builder: &Builder, args: &[Arg<Value>], known: Known) -> Option<&'o Lowering> {
+    let (mut has_tensor, mut has_number) = (false, false);
+    for arg in args {
+        arg.for_each_leaf(&mut |leaf| match leaf {
+            Arg::Tensor(value) => has_tensor |= builder.ty(*value).dtype.is_complex(),
+            Arg::DType(dtype) => has_tensor |= dtype.is_complex(),
+            Arg::Complex(_) => has_number = true,
+            _ => {}
+        });
+    }
+    if !has_tensor && !has_number {
+        return operator.lowering.as_deref();
+    }
+    // Eager warns or raises where an imaginary part would be lost.
+    let stays_complex = known.results.into_iter().flatten().filter_map(Outcome::tensor).all(|ty| ty.dtype.is_complex());
+    let moves = operator.moves_complex && stays_complex && !has_number;
+    operator.complex_lowering.as_deref().or(operator.lowering.as_deref().filter(|_| moves))
+}
+
 /// The one device of a call that our kernels can run. CPU tensors with no dimensions go with any.
 fn common_device(builder: &Builder, args: &[Arg<Value>], takes_bytes: bool) -> Option<Device> {
     let (mut device, mut native) = (None, true);
@@ -195,10 +214,13 @@ fn common_device(builder: &Builder, args: &[Arg<Value>], takes_bytes: bool) -> O
             Arg::Tensor(value) => {
                 let ty = builder.ty(*value);
                 let travels = ty.device == Device::Cpu && ty.rank() == 0;
-                let is_readable = ty.is_native() || (takes_bytes && ty.is_addressable() && !travels);
+                let is_readable =
+                    ty.is_native() || ty.is_addressable() && (ty.dtype.is_complex() || takes_bytes && !travels);
                 native &= is_readable && (travels || *device.get_or_insert(ty.device) == ty.device);
             }
-            Arg::DType(dtype) => native &= !if takes_bytes { dtype.held_as() } else { *dtype }.is_foreign(),
+            Arg::DType(dtype) => {
+                native &= !if takes_bytes || dtype.is_complex() { dtype.held_as() } else { *dtype }.is_foreign()
+            }
             Arg::Host(_) => native = false,
             _ => {}
         });

@@ -74,7 +74,7 @@ impl<'a> Site<'a> {
 
     /// PyTorch's default dtype, which only the recorded result can show.
     pub fn default_float(&self) -> DType {
-        self.recorded(0).map(|ty| ty.dtype).filter(|dtype| dtype.is_float()).unwrap_or(DType::F32)
+        self.recorded(0).map(|ty| ty.dtype.real()).filter(|dtype| dtype.is_float()).unwrap_or(DType::F32)
     }
 
     /// The dtype that a Python number of this kind gives a tensor.
@@ -93,12 +93,13 @@ impl<'a> Site<'a> {
     }
 
     /// The common dtype of some arguments. Tensors with dimensions outrank those without, which outrank Python
-    /// numbers; a lower rank counts only if it is of a higher kind.
+    /// numbers; a lower rank counts only if it is of a higher kind. A complex dtype counts as that of its parts.
     pub fn promoted(&self, domain: Domain, args: &[usize]) -> Option<DType> {
         let mut ranks = [None; 3];
         for &at in args {
             let (rank, dtype) = match self.tensor(at) {
-                Some(tensor) => (usize::from(tensor.rank() == 0), tensor.dtype()),
+                Some(tensor) => (usize::from(tensor.rank() == 0), tensor.dtype().real()),
+                None if matches!(self.arg(at), Arg::Complex(_)) => (2, self.default_float()),
                 None => (2, self.dtype_of(self.scalar(at)?.kind())),
             };
             ranks[rank] = Some(ranks[rank].map_or(dtype, |other| promote(dtype, other)));
@@ -162,6 +163,9 @@ impl<'a> Site<'a> {
 
     /// A number as a `dtype`, where eager refuses one that does not fit.
     pub fn fitted(&self, scalar: &Scalar, dtype: DType) -> Option<Expr<'a>> {
+        if let Some(part) = dtype.part() {
+            return Some(self.fitted(scalar, part)?.cast(dtype));
+        }
         let number = |dtype| self.build(|builder| builder.scalar(scalar, dtype, self.device));
         let narrow = match dtype {
             DType::Bool | DType::F64 => false,
@@ -241,6 +245,7 @@ fn kind(dtype: DType) -> ScalarKind {
 /// The common dtype of two tensors of equal rank in promotion.
 pub(crate) fn promote(a: DType, b: DType) -> DType {
     match (a.min(b), a.max(b)) {
+        (DType::F64, DType::COMPLEX64) => DType::COMPLEX128,
         (DType::U8, DType::I8) => DType::I16,
         (DType::F16, DType::BF16) => DType::F32,
         (_, wider) => wider,

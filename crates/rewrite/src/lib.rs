@@ -7,6 +7,7 @@
 mod attention;
 mod checks;
 mod chunks;
+mod complex_products;
 mod convolution;
 mod copier;
 mod generated_products;
@@ -52,6 +53,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<prim::Graph, CompileError
                 return Some(values);
             }
             let product = generated_products::generated_product(builder, call, results)
+                .or_else(|| complex_products::complex_product(builder, call, results, target))
                 .or_else(|| attention::tiles::live_tiles(builder, call, results))
                 .or_else(|| scaled_products::scaled_product(builder, call, results))
                 .or_else(|| narrowing::narrowed(builder, call, results));

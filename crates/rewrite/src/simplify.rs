@@ -115,7 +115,7 @@ fn template(graph: &Graph, node: NodeId) -> Option<Value> {
 
     let &Arg::Tensor(template) = call.args.first()? else { return None };
     let ignores_it = firesteel_ops::facts(call.op).takes_template;
-    (ignores_it && graph.ty(template).is_native() && firesteel_ops::is_native(graph, node)).then_some(template)
+    (ignores_it && graph.ty(template).is_addressable() && firesteel_ops::is_native(graph, node)).then_some(template)
 }
 
 pub fn push_zeros(graph: &mut Graph, ty: &TensorType, loc: &SourceLoc) -> Value {

@@ -9,11 +9,12 @@
 use std::sync::Arc;
 
 use firesteel_ir::graph::{Derivative, DerivativeInput};
-use firesteel_ir::{Arg, Call, Effect, HostObject, OpId, SourceLoc, WriteThrough};
+use firesteel_ir::{Arg, Call, DType, Effect, HostObject, OpId, SourceLoc, WriteThrough};
 
 use crate::lexer::{Kind, is_in_word};
 use crate::parser::Parser;
 use crate::printer::{Printer, commas, quote, tag, tag_list};
+use crate::scalar::print_element;
 use crate::tensor::read_dtype;
 use crate::{Parsed, Text};
 
@@ -73,6 +74,7 @@ impl Printer {
             Arg::None => "None".into(),
             Arg::Tensor(tensor) => tensor.print(self),
             Arg::Scalar(scalar) => self.scalar(scalar),
+            Arg::Complex(parts) => format!("complex({})", commas(parts.map(print_element))),
             Arg::List(items) => format!("[{}]", self.args(items)),
             Arg::DType(dtype) => dtype.to_string(),
             Arg::Device(device) => device.to_string(),
@@ -134,6 +136,10 @@ impl Parser<'_> {
         match text {
             "None" => self.advance().map(|_| Arg::None),
             "[" => self.list("[]", Self::arg).map(Arg::List),
+            "complex" => {
+                let part = |p: &mut Self| p.element(DType::F64);
+                self.after("complex", |p| p.within("()", |p| Ok(Arg::Complex([part(p)?, p.after(",", part)?]))))
+            }
             "cpu" | "cuda" => self.device().map(Arg::Device),
             _ if self.next.kind == Kind::Quoted => self.string().map(|text| Arg::Str(text.into())),
             _ if self.is_at_name(T::PREFIX) => self.operand().map(Arg::Tensor),

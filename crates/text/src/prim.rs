@@ -11,7 +11,7 @@
 //! ```
 //! A library call and its results share a line, on which only the results have names.
 
-use firesteel_ir::prim::{Coord, Failure, Graph, Node, Prim, Value};
+use firesteel_ir::prim::{Coord, Failure, Graph, Node, Part, Prim, Value};
 use firesteel_ir::structured::Structured;
 use firesteel_ir::{Combine, Commit, DType, Device, OpId, Size, TensorType};
 
@@ -103,6 +103,8 @@ fn print_prim(printer: &mut Printer, prim: &Prim) -> String {
         Prim::HostScalar(source) => format!("host_scalar {source}"),
         Prim::Position(map) => format!("position {}", printer.size(map)),
         Prim::Map(op, operands) => format!("{} {}", element_op_name(*op), commas(operands)),
+        Prim::Complex(parts) => format!("complex {}", commas(parts)),
+        Prim::Part(part, source) => format!("{} {source}", name_of(part)),
         Prim::Copy(source) => format!("copy {source}"),
         Prim::Read { source, at } => format!("read {source}[{}]", coords(at)),
         Prim::Reduce { op, source, dims } => format!("reduce {} {source}, [{}]", name_of(op), commas(dims)),
@@ -129,6 +131,9 @@ fn prim(p: &mut Parser, graph: &Graph, ty: &TensorType) -> Parsed<Prim> {
         "scalar" => Prim::Scalar(p.scalar()?),
         "host_scalar" => Prim::HostScalar(p.operand()?),
         "position" => Prim::Position(over(p, &ty.sizes, Parser::size)?),
+        "complex" => Prim::Complex([p.operand()?, p.after(",", Parser::operand)?]),
+        "real" => Prim::Part(Part::Real, p.operand()?),
+        "imag" => Prim::Part(Part::Imag, p.operand()?),
         "copy" => Prim::Copy(p.operand()?),
         "read" => Prim::Read { source: p.operand()?, at: over(p, &ty.sizes, coords)? },
         "reduce" => Prim::Reduce {

@@ -6,13 +6,14 @@
 //! convolution !stride(2, 2) !padding(1, 1) !dilation(1, 1) !groups(1) !transposed !backward
 //! recurrent lstm !reverse !absent(7) !backward
 //! cumulative sum, 1
+//! sort stable, 1 !descending
 //! tiled 1, 1, 0 !stores !softmax !precise { a kernel }    # products, sums and totals
 //! ```
 
 use firesteel_ir::DType;
 use firesteel_ir::kernel::Kernel;
 use firesteel_ir::structured::{
-    Attention, Cell, Convolution, Grouped, Operation, Product, Recurrent, Scan, ScanFold, Tiled,
+    Attention, Cell, Convolution, Grouped, Operation, Product, Recurrent, Scan, ScanFold, Sort, SortKind, Tiled,
 };
 
 use crate::names::name_of;
@@ -23,6 +24,7 @@ use crate::{Parsed, Text};
 
 const CELLS: [Cell; 4] = [Cell::Lstm, Cell::Gru, Cell::Tanh, Cell::Relu];
 const FOLDS: [ScanFold; 5] = [ScanFold::Sum, ScanFold::Prod, ScanFold::LogSumExp, ScanFold::Min, ScanFold::Max];
+const SORTS: [SortKind; 4] = [SortKind::Stable, SortKind::Unstable, SortKind::Top, SortKind::UnsortedTop];
 
 pub fn print_operation(op: &Operation) -> String {
     let pairs =
@@ -55,6 +57,9 @@ pub fn print_operation(op: &Operation) -> String {
             tag("backward", *backward),
         ],
         Operation::Scan(Scan { fold, dim }) => vec![format!("cumulative {}, {dim}", name_of(fold))],
+        &Operation::Sort(Sort { kind, dim, descending }) => {
+            vec![format!("sort {}, {dim}", name_of(&kind)), tag("descending", descending)]
+        }
         Operation::Tiled(Tiled { products, sums, totals, stores, softmax, precise, kernel }) => {
             let body: String = crate::print(kernel).lines().map(|line| format!("  {line}\n")).collect();
             let tags = [tag("stores", *stores), tag("softmax", *softmax), tag("precise", *precise)].concat();
@@ -98,6 +103,9 @@ impl Parser<'_> {
             })
         } else if self.eat("cumulative")? {
             Operation::Scan(Scan { fold: self.choice("a fold", &FOLDS)?, dim: self.after(",", Self::number)? })
+        } else if self.eat("sort")? {
+            let (kind, dim) = (self.choice("a kind of sort", &SORTS)?, self.after(",", Self::number)?);
+            Operation::Sort(Sort { kind, dim, descending: self.eat("!descending")? })
         } else if self.eat("tiled")? {
             let (products, sums, totals) =
                 (self.number()?, self.after(",", Self::number)?, self.after(",", Self::number)?);

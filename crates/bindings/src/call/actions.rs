@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::backwards::Backwards;
 use super::node;
 use super::stand_in::StandIn;
-use crate::convert::{Raise, host_object_to_py, scalar_to_py};
+use crate::convert::{Raise, constant_to_py, scalar_to_py};
 use crate::host::{Bare, Held, Operator, TensorRef, ambient, to_objects};
 
 /// A [`CallPlan`] with its Python objects looked up.
@@ -98,7 +98,7 @@ fn output_to_py<'py>(
         Arg::None => Ok(py.None().into_bound(py)),
         Arg::Tensor(slot) => Ok(slots[slot.index()].clone()),
         Arg::Scalar(scalar) => scalar_to_py(py, scalar, bindings),
-        Arg::Host(long_integer) => host_object_to_py(py, long_integer),
+        Arg::Complex(_) | Arg::Host(_) => constant_to_py(py, output),
         other => Err(BrokenIr(format!("cannot return {other:?}")).raise()),
     }
 }

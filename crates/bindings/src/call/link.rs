@@ -66,8 +66,8 @@ impl Census {
             self.launches += usize::from(step.launch().is_some());
             let call = match step {
                 Step::Routine(routine) => match &routine.structured {
-                    // A scan is ours on any CPU. Whether another routine is depends on the processor.
-                    Structured { op: Operation::Scan(_) | Operation::Tiled(_), .. } => continue,
+                    // A scan or a sort is ours on any CPU. Whether another routine is depends on the processor.
+                    Structured { op: Operation::Scan(_) | Operation::Sort(_) | Operation::Tiled(_), .. } => continue,
                     Structured { call, .. } => call,
                 },
                 Step::Call(call) | Step::Start { call, .. } if !call.has_regions() => call,

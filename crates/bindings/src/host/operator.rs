@@ -53,7 +53,8 @@ impl Schema {
             return Err(Unsupported::new_err(format!("{} is not compiled, {why}", call.op)));
         }
         let operator = describe_named(py, call.op.name())?;
-        let numbers: Vec<bool> = call.args.iter().map(|arg| matches!(arg, Arg::Scalar(_) | Arg::Host(_))).collect();
+        let numbers: Vec<bool> =
+            call.args.iter().map(|arg| matches!(arg, Arg::Scalar(_) | Arg::Complex(_) | Arg::Host(_))).collect();
         Ok(Self {
             function: py.import(OPERATORS)?.call_method1("callee", (&operator, numbers))?.unbind(),
             keywords: operator.get().keywords(py),

@@ -4,14 +4,14 @@ use std::any::Any;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use firesteel_ir::{Arg, BrokenIr, DType, Scalar, ScalarKind};
+use firesteel_ir::{Arg, BrokenIr, DType, Element, Scalar, ScalarKind};
 use firesteel_record::{
     Category, Fake, FakeTensor, History, HostResult, Number, Symbolic, SymbolicNumber, Type, Value,
 };
 use num_bigint::BigInt;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::types::{PyBool, PyComplex, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
 use crate::convert::{
     Object, Raise, Unsupported, compat, constant_to_py, device_from_py, dtype_from_py, each, element_to_py,
@@ -34,6 +34,9 @@ pub fn value_from_py(object: &Object<'_>) -> PyResult<Value<Fake>> {
         "device" if let Some(device) = device_from_py(object)? => Arg::Device(device),
         "layout" | "memory_format" => Arg::Named(object.str()?.extract::<&str>()?.trim_start_matches("torch.").into()),
         "UntypedStorage" => return Err(Unsupported::new_err("operators on storages are not compiled")),
+        _ if let Ok(number) = object.cast_exact::<PyComplex>() => {
+            Arg::Complex([number.real(), number.imag()].map(|part| Element::float(DType::F64, part)))
+        }
         _ if object.is_instance_of::<PyString>() => Arg::Str(object.extract::<&str>()?.into()),
         _ => Arg::Host(host_object_from_py(object)),
     }))

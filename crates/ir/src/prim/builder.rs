@@ -4,10 +4,10 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Coord, Failure, Graph, Node, Prim, Value, broadcast_index, broadcast_sizes};
+use super::{Coord, Failure, Graph, Node, Part, Prim, Value, broadcast_index, broadcast_sizes};
 use crate::{
-    Call, Combine, DType, Device, Element, ElementOp, OpId, Outcome, Reduction, Scalar, Size, SourceLoc, TensorType,
-    contiguous_strides, dense_strides,
+    Binary, Call, Combine, DType, Device, Element, ElementOp, OpId, Outcome, Reduction, Scalar, Size, SourceLoc,
+    TensorType, contiguous_strides, dense_strides,
 };
 
 #[derive(Default)]
@@ -52,6 +52,10 @@ impl Builder {
 
     /// `scalar` converted to `dtype`, with no dimensions.
     pub fn scalar(&mut self, scalar: &Scalar, dtype: DType, device: Device) -> Value {
+        if let Some(part) = dtype.part() {
+            let real = self.scalar(scalar, part, device);
+            return self.cast(real, dtype);
+        }
         if let Some(element) = scalar.as_const() {
             let folded = ElementOp::Cast(dtype).fold(&[element]);
             let value = self.full(folded.unwrap_or(element), device, &[]);
@@ -68,6 +72,7 @@ impl Builder {
         match self.graph.nodes[value].prim {
             _ if self.ty(value).device == device => value,
             Prim::Const(element) => self.intern(Prim::Const(element), ty),
+            _ if ty.dtype.is_complex() => self.by_parts([value], |this, [part]| this.host_scalar(part, device)),
             _ => self.intern(Prim::HostScalar(value), ty),
         }
     }
@@ -81,12 +86,15 @@ impl Builder {
     /// # Panics
     /// If `op` does not take the operands' types.
     pub fn map(&mut self, op: ElementOp, operands: &[Value]) -> Value {
+        if let (ElementOp::Select, &[condition, yes, no]) = (op, operands)
+            && self.ty(yes).dtype.is_complex()
+        {
+            return self.by_parts([yes, no], |this, [yes, no]| this.map(op, &[condition, yes, no]));
+        }
         let types: Vec<&TensorType> = operands.iter().map(|&operand| self.ty(operand)).collect();
         let dtypes: Vec<DType> = types.iter().map(|ty| ty.dtype).collect();
         let dtype = op.result_type(&dtypes).unwrap_or_else(|| panic!("{}: {op:?} does not take {dtypes:?}", self.op));
-        let sizes = broadcast_sizes(types.iter().map(|ty| &ty.sizes[..]));
-        let strides = dense_strides(&sizes, &pointwise_order(&sizes, &types));
-        let ty = TensorType { dtype, device: types[0].device, sizes, strides, opaque: false };
+        let ty = pointwise_type(dtype, &types);
         let constant =
             |&value| if let Prim::Const(element) = self.graph.nodes[value].prim { Some(element) } else { None };
         match operands.iter().map(constant).collect::<Option<Vec<_>>>().and_then(|elements| op.fold(&elements)) {
@@ -96,7 +104,58 @@ impl Builder {
     }
 
     pub fn cast(&mut self, value: Value, dtype: DType) -> Value {
-        if self.ty(value).dtype == dtype { value } else { self.map(ElementOp::Cast(dtype), &[value]) }
+        let from = self.ty(value).dtype;
+        match (from.is_complex(), dtype.part()) {
+            _ if from == dtype => value,
+            (false, None) => self.map(ElementOp::Cast(dtype), &[value]),
+            (false, Some(part)) => {
+                let real = self.cast(value, part);
+                let zero = self.full(Element::float(part, 0.0), self.ty(value).device, &[]);
+                self.complex(real, zero)
+            }
+            (true, Some(part)) => self.by_parts([value], |this, [own]| this.cast(own, part)),
+            (true, None) => {
+                let parts = Part::BOTH.map(|part| self.part(value, part)).map(|part| self.cast(part, dtype));
+                if dtype == DType::Bool { self.map(ElementOp::Binary(Binary::Or), &parts) } else { parts[0] }
+            }
+        }
+    }
+
+    /// # Panics
+    /// Unless the parts are `F32` or `F64`.
+    pub fn complex(&mut self, real: Value, imaginary: Value) -> Value {
+        let dtype = self.ty(real).dtype.complex().expect("the parts are single or double floats");
+        let ty = pointwise_type(dtype, &[self.ty(real), self.ty(imaginary)]);
+        let parts = [real, imaginary].map(|part| match self.graph.nodes[part].prim {
+            Prim::Const(element) => self.full(element, ty.device, &[]),
+            _ => part,
+        });
+        self.intern(Prim::Complex(parts), ty)
+    }
+
+    /// # Panics
+    /// Unless `source` is complex.
+    pub fn part(&mut self, source: Value, part: Part) -> Value {
+        let ty = pointwise_type(self.ty(source).dtype.part().expect("the source is complex"), &[self.ty(source)]);
+        match self.graph.nodes[source].prim {
+            Prim::Complex(parts) if let Prim::Const(element) = self.graph.nodes[parts[part as usize]].prim => {
+                self.intern(Prim::Const(element), ty)
+            }
+            _ => self.intern(Prim::Part(part, source), ty),
+        }
+    }
+
+    /// The complex tensor whose parts `compute` gives from those of `operands`.
+    fn by_parts<const N: usize>(
+        &mut self,
+        operands: [Value; N],
+        compute: impl Fn(&mut Self, [Value; N]) -> Value,
+    ) -> Value {
+        let [real, imaginary] = Part::BOTH.map(|part| {
+            let parts = operands.map(|operand| self.part(operand, part));
+            compute(self, parts)
+        });
+        self.complex(real, imaginary)
     }
 
     /// The same elements, laid out by `strides`. Free if it has those already.
@@ -106,7 +165,7 @@ impl Builder {
         }
         let ty = TensorType { strides: strides.to_vec(), ..self.ty(value).clone() };
         match &self.graph.nodes[value].prim {
-            prim @ Prim::Const(_) => self.intern(prim.clone(), ty),
+            prim if self.graph.is_uniform(value) => self.intern(prim.clone(), ty),
             Prim::Undefined => self.append(Prim::Undefined, ty),
             &Prim::Copy(source) => self.with_strides(source, strides),
             _ => self.intern(Prim::Copy(value), ty),
@@ -127,8 +186,8 @@ impl Builder {
             return source;
         }
         let mut ty = TensorType::contiguous(from.dtype, from.device, sizes.to_vec());
-        if let Prim::Const(element) = self.graph.nodes[source].prim {
-            return self.intern(Prim::Const(element), ty);
+        if self.graph.is_uniform(source) {
+            return self.intern(self.graph.nodes[source].prim.clone(), ty);
         }
         if let Some((_, mut strides)) = Size::dot(&at, &from.strides).rejoin_digits().as_affine(sizes.len()) {
             for dim in (0..sizes.len()).rev().filter(|&dim| sizes[dim] == 1) {
@@ -167,7 +226,8 @@ impl Builder {
     pub fn reshape(&mut self, source: Value, sizes: &[Size]) -> Value {
         let from = self.ty(source).sizes.clone();
         if from.iter().any(|size| *size == 0) {
-            return self.full(Element::from_bits(self.ty(source).dtype, 0), self.ty(source).device, sizes);
+            let zero = self.scalar(&0.into(), self.ty(source).dtype, self.ty(source).device);
+            return self.view(zero, sizes, |_| Vec::new());
         }
         let wide = |sizes: &[Size]| (0..sizes.len()).filter(|&dim| sizes[dim] != 1).collect::<Vec<_>>();
         let (old, new) = (wide(&from), wide(sizes));
@@ -217,7 +277,7 @@ impl Builder {
         if filled.len() < 2 {
             return *filled.first().unwrap_or(&pieces[0]);
         }
-        let varied = filled.iter().find(|&&piece| !matches!(self.graph.nodes[piece].prim, Prim::Const(_)));
+        let varied = filled.iter().find(|&&piece| !self.graph.is_uniform(piece));
         let mut ty = self.ty(*varied.unwrap_or(&filled[0])).clone();
         let order = if ty.sizes[dim] == 1 { (0..ty.rank()).collect() } else { ty.order() };
         ty.sizes[dim] = filled.iter().fold(Size::ZERO, |sum, &piece| sum + &self.ty(piece).sizes[dim]);
@@ -289,6 +349,12 @@ impl Builder {
     fn append(&mut self, prim: Prim, ty: TensorType) -> Value {
         self.graph.nodes.push(Node { prim, ty, op: self.op, loc: self.loc.clone() })
     }
+}
+
+fn pointwise_type(dtype: DType, operands: &[&TensorType]) -> TensorType {
+    let sizes = broadcast_sizes(operands.iter().map(|ty| &ty.sizes[..]));
+    let strides = dense_strides(&sizes, &pointwise_order(&sizes, operands));
+    TensorType { dtype, device: operands[0].device, sizes, strides, opaque: false }
 }
 
 /// The order in memory of a pointwise result, outermost first: for each pair of dimensions, the first operand that

@@ -3,6 +3,8 @@
 //! Each node is one tensor. An index map is a [`Size`] in which loop variable `d` stands for the position along
 //! dimension `d`. Strides mirror eager's and say how a node is laid out if it reaches memory. Where operands
 //! "broadcast", they do so as in ATen: aligned at the last dimension, and stretched where a size is the constant 1.
+//!
+//! A complex node is only moved: read, copied, concatenated or updated. Arithmetic is on its [`Part`]s.
 
 mod builder;
 mod verify;
@@ -56,6 +58,9 @@ pub enum Prim {
     Position(Size),
     /// Operands broadcast.
     Map(ElementOp, SmallVec<[Value; 3]>),
+    /// A complex tensor from its real and imaginary parts, which broadcast.
+    Complex([Value; 2]),
+    Part(Part, Value),
     /// The same elements under this node's strides.
     Copy(Value),
     /// A view or a gather: each element is `source[at]`, with one coordinate for each dimension of `source`.
@@ -95,6 +100,17 @@ pub enum Prim {
     Result(Value),
 }
 
+/// Of a complex number, in the order of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Part {
+    Real,
+    Imag,
+}
+
+impl Part {
+    pub const BOTH: [Part; 2] = [Part::Real, Part::Imag];
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Coord {
     /// Always within the dimension.
@@ -126,10 +142,13 @@ impl Prim {
         let data = |coord: &Coord| if let Coord::Data(value) = coord { Some(*value) } else { None };
         match self {
             Self::Input | Self::Const(_) | Self::Undefined | Self::Scalar(_) | Self::Position(_) => SmallVec::new(),
-            Self::HostScalar(source) | Self::Copy(source) | Self::Reduce { source, .. } | Self::Result(source) => {
-                SmallVec::from_slice(&[*source])
-            }
+            Self::HostScalar(source)
+            | Self::Part(_, source)
+            | Self::Copy(source)
+            | Self::Reduce { source, .. }
+            | Self::Result(source) => SmallVec::from_slice(&[*source]),
             Self::Map(_, operands) => operands.clone(),
+            Self::Complex(parts) => SmallVec::from_slice(parts),
             Self::Read { source, at } => [*source].into_iter().chain(at.iter().filter_map(data)).collect(),
             Self::Concat { pieces, .. } => SmallVec::from_slice(pieces),
             Self::Update { base, source, at, .. } => {
@@ -153,10 +172,15 @@ impl Prim {
         };
         match &mut prim {
             Self::Input | Self::Const(_) | Self::Undefined | Self::Scalar(_) | Self::Position(_) => {}
-            Self::HostScalar(source) | Self::Copy(source) | Self::Reduce { source, .. } | Self::Result(source) => {
+            Self::HostScalar(source)
+            | Self::Part(_, source)
+            | Self::Copy(source)
+            | Self::Reduce { source, .. }
+            | Self::Result(source) => {
                 visit(source);
             }
             Self::Map(_, operands) => operands.iter_mut().for_each(visit),
+            Self::Complex(parts) => parts.iter_mut().for_each(visit),
             Self::Read { source, at } => {
                 visit(source);
                 visit_data(at);
@@ -184,6 +208,15 @@ impl Coord {
 impl Graph {
     pub fn ty(&self, value: Value) -> &TensorType {
         &self.nodes[value].ty
+    }
+
+    /// Whether its primitive is one constant everywhere, and so holds for a node of any sizes and strides.
+    pub fn is_uniform(&self, value: Value) -> bool {
+        match self.nodes[value].prim {
+            Prim::Const(_) => true,
+            Prim::Complex(parts) => parts.iter().all(|&part| self.is_uniform(part) && self.ty(part).rank() == 0),
+            _ => false,
+        }
     }
 }
 

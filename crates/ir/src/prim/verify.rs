@@ -39,6 +39,13 @@ impl Graph {
             Prim::Result(call) => self.nodes[*call].prim.call().is_some(),
             Prim::HostScalar(source) => like(*source) && ty.rank() == 0 && self.ty(*source).device == Device::Cpu,
             _ if !ty.is_addressable() || !on_device() => false,
+            Prim::Complex(parts) => parts
+                .iter()
+                .all(|&part| ty.dtype.part() == Some(self.ty(part).dtype) && self.broadcasts(part, &ty.sizes)),
+            Prim::Part(_, source) => {
+                self.ty(*source).dtype.part() == Some(ty.dtype) && self.ty(*source).sizes == ty.sizes
+            }
+            Prim::Const(_) | Prim::Reduce { .. } if ty.dtype.is_complex() => false,
             Prim::Const(element) => element.dtype == ty.dtype,
             Prim::Scalar(scalar) => scalar.kind().dtype() == ty.dtype && ty.rank() == 0,
             Prim::Position(_) => ty.dtype == DType::I64,

@@ -23,7 +23,7 @@ impl Arena {
 
     /// The bytes that a buffer takes, if it can be in an arena.
     pub fn footprint(ty: &TensorType) -> Option<Size> {
-        let is_array = ty.device == Device::Cpu && ty.is_native() && ty.is_dense();
+        let is_array = ty.device == Device::Cpu && ty.is_addressable() && ty.is_dense();
         if !is_array || !ty.sizes.iter().all(Size::surely_nonnegative) {
             return None;
         }

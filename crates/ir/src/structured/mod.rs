@@ -28,6 +28,7 @@ pub enum Operation {
     Convolution(Convolution),
     Recurrent(Recurrent),
     Scan(Scan),
+    Sort(Sort),
     Tiled(Tiled),
 }
 
@@ -115,6 +116,27 @@ pub enum ScanFold {
     /// These two also give the `I64` position of the last NaN so far, or else of the last extreme.
     Min,
     Max,
+}
+
+/// Orders each line along `dim`, and gives as many of its first elements as the results have room for, with their `I64`
+/// positions. A NaN is greater than any number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Sort {
+    pub kind: SortKind,
+    pub dim: usize,
+    pub descending: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum SortKind {
+    /// Equal elements keep their order.
+    Stable,
+    /// Equal elements come as the library's `sort` leaves them when it need not be stable.
+    Unstable,
+    /// Equal elements come as the library's `topk` leaves them.
+    Top,
+    /// All elements come as the library's `topk` leaves them when it need not sort.
+    UnsortedTop,
 }
 
 impl<T> Structured<T> {

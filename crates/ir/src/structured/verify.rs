@@ -1,6 +1,8 @@
 //! The type rule of each structured primitive: how many tensors, of which dtypes and ranks, and sizes that may agree.
 
-use super::{Attention, AttentionTensors, Convolution, Operation, Product, Recurrent, Scan, ScanFold, Structured};
+use super::{
+    Attention, AttentionTensors, Convolution, Operation, Product, Recurrent, Scan, ScanFold, Sort, Structured,
+};
 use crate::{DType, Outcome, Size, TensorType};
 
 impl<T> Structured<T> {
@@ -39,6 +41,7 @@ impl Operation {
             }
             Self::Tiled(tiled) => has_all_results && tiled.accepts(&tensors),
             Self::Scan(scan) => has_all_results && operands.len() == 1 && scan.accepts(first, &tensors[1..]),
+            Self::Sort(sort) => has_all_results && operands.len() == 1 && sort.accepts(&tensors),
         }
     }
 }
@@ -104,6 +107,20 @@ impl Scan {
         self.dim < source.rank()
             && results.iter().map(|ty| ty.dtype).eq(dtypes.iter().copied())
             && results.iter().all(|ty| may_match(&ty.sizes, &source.sizes))
+    }
+}
+
+impl Sort {
+    fn accepts(&self, tensors: &[&TensorType]) -> bool {
+        let [source, values, positions] = tensors else { return false };
+        let fits = |dim: usize| match dim == self.dim {
+            true => !source.sizes[dim].surely_lt(&values.sizes[dim]),
+            false => source.sizes[dim].may_equal(&values.sizes[dim]),
+        };
+        (values.dtype, positions.dtype) == (source.dtype, DType::I64)
+            && (self.dim < source.rank() && values.rank() == source.rank())
+            && (0..source.rank()).all(fits)
+            && may_match(&values.sizes, &positions.sizes)
     }
 }
 

@@ -36,7 +36,9 @@ fn sums(t: &mut Table) {
     t.op(aten::abs)
         .lower(|c| c.map(if c.on_cpu() { Numbers } else { Any }, [0], |[x]| Some(x.abs())))
         .grad(0, |d, g| Some(g * d.tensor(0)?.apply(aten::sgn)));
-    t.op([aten::sign, aten::sgn]).lower(|c| c.map(Any, [0], |[x]| Some(x.sign()))).flat(0);
+    for op in [aten::sign, aten::sgn] {
+        t.op(op).lower(|c| c.map(Any, [0], |[x]| Some(x.sign()))).flat(0);
+    }
     t.op([aten::lerp::Scalar, aten::lerp::Tensor])
         .lower(lerp)
         .grad(0, |d, g| match d.tensor(2) {

@@ -6,6 +6,7 @@ mod activations;
 mod arithmetic;
 mod attention;
 mod comparisons;
+mod complex;
 mod creation;
 mod foreach;
 mod gamma;
@@ -27,6 +28,7 @@ mod searching;
 mod second_order;
 mod segments;
 mod softmax;
+mod sorting;
 mod special;
 mod vectors;
 mod views;
@@ -75,10 +77,12 @@ pub(crate) fn all() -> Table {
     scans::define(&mut table);
     searching::define(&mut table);
     softmax::define(&mut table);
+    sorting::define(&mut table);
     special::define(&mut table);
     vectors::define(&mut table);
     views::define(&mut table);
     crate::float8::mark_operators(&mut table);
+    complex::define(&mut table);
     opaque::mark_foreign_calls(&mut table);
     table
 }

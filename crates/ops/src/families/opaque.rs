@@ -20,8 +20,6 @@ pub(super) fn define(t: &mut Table) {
         aten::_pdist_backward,
         aten::_trilinear,
         aten::_weight_norm_interface_backward,
-        aten::complex,
-        aten::polar,
         aten::linspace,
         aten::logspace,
         aten::tril_indices,
@@ -30,7 +28,7 @@ pub(super) fn define(t: &mut Table) {
     .capturable();
 }
 
-/// Operators of other families that are library calls on complex numbers and other foreign types.
+/// Operators of other families that may be library calls on foreign types.
 pub(super) fn mark_foreign_calls(t: &mut Table) {
     let arithmetic = [aten::add::Tensor, aten::sub::Tensor, aten::mul::Tensor, aten::div::Tensor, aten::neg];
     let moves = [aten::cat, aten::clone, aten::_to_copy, aten::view_as_complex, aten::view_as_real, aten::_conj];
@@ -131,7 +129,7 @@ fn images(t: &mut Table) {
 }
 
 fn selections(t: &mut Table) {
-    t.op([aten::sort, aten::sort::stable, aten::topk, aten::kthvalue, aten::median::dim]).capturable();
+    t.op([aten::kthvalue, aten::median::dim]).capturable();
     t.op([aten::_embedding_bag, aten::_embedding_bag_forward_only]).capturable();
     // With equal bounds it reads the least and the greatest element back.
     t.op(aten::histc).capturable_if(|a, _| a.number(2).zip(a.number(3)).is_some_and(|(low, high)| low + 1.0 <= high));

@@ -20,8 +20,8 @@ pub(super) struct Axes {
 
 /// Where an overload has its `dim` and its `keepdim`. One that has neither reduces everything.
 type Places = Option<(usize, usize)>;
-const WHOLE: Places = None;
-const USUAL: Places = Some((1, 2));
+pub(super) const WHOLE: Places = None;
+pub(super) const USUAL: Places = Some((1, 2));
 
 impl Axes {
     pub fn of<T: Typed>(args: &Args<T>, places: Places) -> Option<Self> {
@@ -60,7 +60,7 @@ pub(super) fn accumulated<'a>(c: &Site<'a>, at: usize) -> Option<(Expr<'a>, DTyp
 }
 
 /// Eager's sums start from +0, so even that of one element clears a negative zero.
-fn total<'a>(x: Expr<'a>, dims: &[usize]) -> Expr<'a> {
+pub(super) fn total<'a>(x: Expr<'a>, dims: &[usize]) -> Expr<'a> {
     if x.count(dims) == 1 { x + 0 } else { x.sum(dims) }
 }
 
@@ -115,19 +115,21 @@ fn sums(t: &mut Table) {
         let (axes, x) = (Axes::of(c, USUAL)?, c.converted(0, DType::Bool)?);
         Some(axes.finish(x.cast(DType::I64).sum(&axes.dims), DType::I64))
     });
-    t.op([aten::dot, aten::vdot])
-        .linear(Linearity::Multilinear)
-        .workload(Workload::Matmul)
-        .capturable()
-        .lower(|c| {
-            let a = c
-                .tensor(0)
-                .filter(|a| a.rank() == 1 && (a.dtype().is_float() || a.dtype().is_integer() && c.on_cpu()))?;
-            let b = c.tensor_of(1, a.dtype()).filter(|b| may_match(&a.sizes(), &b.sizes()))?;
-            Some(total(a.widen() * b.widen(), &[0]).cast(a.dtype()).squeeze(&[0]))
-        })
-        .grad(0, |d, g| Some(g * d.arg(1)))
-        .grad(1, |d, g| Some(g * d.arg(0)));
+    for op in [aten::dot, aten::vdot] {
+        t.op(op)
+            .linear(Linearity::Multilinear)
+            .workload(Workload::Matmul)
+            .capturable()
+            .lower(|c| {
+                let a = c
+                    .tensor(0)
+                    .filter(|a| a.rank() == 1 && (a.dtype().is_float() || a.dtype().is_integer() && c.on_cpu()))?;
+                let b = c.tensor_of(1, a.dtype()).filter(|b| may_match(&a.sizes(), &b.sizes()))?;
+                Some(total(a.widen() * b.widen(), &[0]).cast(a.dtype()).squeeze(&[0]))
+            })
+            .grad(0, |d, g| Some(g * d.arg(1)))
+            .grad(1, |d, g| Some(g * d.arg(0)));
+    }
     t.op(aten::trace)
         .lower(|c| {
             let (x, dtype) = accumulated(c, 1).filter(|(x, _)| x.rank() == 2)?;

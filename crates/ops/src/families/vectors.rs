@@ -45,20 +45,24 @@ fn toward<'a>(g: Var<'a>, x: Var<'a>, norm: Var<'a>) -> Var<'a> {
     g * (x / norm).except_where(norm.eq(0))
 }
 
+const PLACES: Option<(usize, usize)> = Some((2, 3));
+
+/// The norm of `x` that the call asks for, in the dtype of `x`.
+pub(super) fn vector_norm<'a>(c: &Site<'a>, x: Expr<'a>) -> Option<Expr<'a>> {
+    let order = order(c, 1)?;
+    let has_identity = (0.0..f64::INFINITY).contains(&order);
+    let axes = if has_identity { Axes::of(c, PLACES)? } else { Axes::filled(c, PLACES, ErrorKind::Runtime)? };
+    Some(axes.finish(norm(x, order, &axes.dims), x.dtype()))
+}
+
 fn norms(t: &mut Table) {
-    const PLACES: Option<(usize, usize)> = Some((2, 3));
     /// The operand in the dtype that the call asks for, which must not be narrower.
     fn operand<'a>(c: &Site<'a>) -> Option<(Expr<'a>, DType)> {
         accumulated(c, 4).filter(|&(_, dtype)| c.float(0).is_some_and(|x| promote(x.dtype(), dtype) == dtype))
     }
     t.op([aten::linalg_vector_norm, aten::norm::ScalarOpt_dim, aten::norm::ScalarOpt_dim_dtype, aten::norm::Scalar])
         .contiguous()
-        .lower(|c| {
-            let (order, (x, dtype)) = (order(c, 1)?, operand(c)?);
-            let has_identity = (0.0..f64::INFINITY).contains(&order);
-            let axes = if has_identity { Axes::of(c, PLACES)? } else { Axes::filled(c, PLACES, ErrorKind::Runtime)? };
-            Some(axes.finish(norm(x, order, &axes.dims), dtype))
-        })
+        .lower(|c| operand(c).and_then(|(x, dtype)| Some(vector_norm(c, x)?.cast(dtype))))
         .grad(0, |d, g| {
             let (axes, x) = (Axes::of(d, PLACES)?, d.tensor(0)?);
             (order(d, 1)? == 2.0).then_some(toward(axes.restore(g, x), x, axes.restore(d.result(0)?, x)))

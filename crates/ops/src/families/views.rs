@@ -157,7 +157,7 @@ impl Range {
         let &Self { dim, ref start, ref step, .. } = self;
         require(may_match(&source.sizes(), &replaced(&base.sizes(), dim, &self.length)))?;
         let (source, end) = (source.cast(base.dtype()), start + source.size(dim));
-        if *step == 1 && (base.as_const().is_some() || source.size(dim) == base.size(dim)) {
+        if *step == 1 && (base.is_uniform() || source.size(dim) == base.size(dim)) {
             // A concatenation fuses with its neighbours, where an update is a kernel of its own.
             let (before, after) =
                 (base.narrow(dim, &Size::ZERO, start), base.narrow(dim, &end, &(base.size(dim) - &end)));
@@ -228,7 +228,7 @@ fn slices(t: &mut Table) {
     backward(t, aten::select_backward, aten::select::int).lower(|c| write_selection(c, blank(c)?, c.tensor(0)?));
 }
 
-fn selected<'a>(x: Expr<'a>, dim: usize, at: &Size) -> Expr<'a> {
+pub(super) fn selected<'a>(x: Expr<'a>, dim: usize, at: &Size) -> Expr<'a> {
     x.view(&without(&x.sizes(), &[dim]), |index| [&index[..dim], std::slice::from_ref(at), &index[dim..]].concat())
 }
 
@@ -432,7 +432,7 @@ fn reinterpretations(t: &mut Table) {
         })
         .lower(|c| {
             let (x, dtype) = (c.tensor(0)?, c.dtype(1)?);
-            require(x.dtype().bytes() == dtype.bytes())?;
+            require(x.dtype().bytes() == dtype.bytes() && !x.dtype().is_complex() && !dtype.is_complex())?;
             if [x.dtype(), dtype].contains(&DType::Bool) {
                 return (!x.dtype().is_foreign() && !dtype.is_foreign()).then(|| x.cast(dtype));
             }
@@ -441,6 +441,7 @@ fn reinterpretations(t: &mut Table) {
         .constant(&[0]);
     t.view(aten::_neg_view, aten::_neg_view_copy)
         .lower(|c| c.map(Numbers, [0], |[x]| Some(-x)))
+        .lower_complex(|c| Some((-c.tensor(0)?.parts()).join()))
         .grad(0, |_, g| Some(g.apply_as(aten::neg, g.ty().densified())));
     t.view(aten::_conj, aten::_conj_copy)
         .linear(Linearity::InFirst)
@@ -449,7 +450,7 @@ fn reinterpretations(t: &mut Table) {
         (aten::view_as_real, aten::view_as_real_copy, aten::view_as_complex),
         (aten::view_as_complex, aten::view_as_complex_copy, aten::view_as_real),
     ] {
-        t.view(name, copying).grad(0, move |d, g| {
+        t.view(name, copying).differs_from_eager().grad(0, move |d, g| {
             let ty = TensorType { strides: contiguous_strides(&d.tensor(0)?.sizes()), ..d.tensor(0)?.ty() };
             Some(g.call(aten::clone, vec![Arg::Named("contiguous_format".into())]).apply_as(inverse, ty))
         });

@@ -13,7 +13,8 @@ use firesteel_target::Target;
 
 use crate::parse;
 
-const COMPLEX: DType = DType::Foreign { code: 9, bytes: 8 };
+/// A pair of float16, which kernels cannot take apart.
+const COMPLEX: DType = DType::Foreign { code: 8, bytes: 4 };
 
 fn call_of(text: &str) -> Call<TensorType> {
     let (op, args) = parse(text);
@@ -111,8 +112,9 @@ fn a_view_of_a_foreign_dtype_is_a_copying_library_call() {
 }
 
 #[test]
-fn complex_arithmetic_has_no_rule_of_ours() {
-    let call = call_of("add.Tensor [3] [3]").with_operands(|ty| ty.with_dtype(COMPLEX));
+fn complex_arithmetic_is_lowered_and_has_pytorchs_derivative() {
+    let call = call_of("add.Tensor [3] [3]").with_operands(|ty| ty.with_dtype(DType::COMPLEX64));
+    assert_eq!(library_calls(&graph_of(&call).0), []);
     assert!(!has_derivative(call.op, &call.args, TensorType::clone));
 }
 

@@ -8,6 +8,7 @@ mod grouped;
 mod product;
 mod recurrent;
 mod scan;
+mod sort;
 mod tiled;
 
 use std::borrow::Cow;
@@ -16,7 +17,7 @@ use firesteel_cpu::{Isa, ThreadPool};
 use firesteel_cpu_linalg::{Epilogue, Finish, Matrix};
 use firesteel_ir::program::{self, Buffer, Program};
 use firesteel_ir::structured::Operation;
-use firesteel_ir::{Bindings, BrokenIr, CompileError};
+use firesteel_ir::{Bindings, BrokenIr, CompileError, DType};
 
 use crate::RunError;
 use crate::kernels::{KernelCall, compile_error};
@@ -68,6 +69,7 @@ impl Routine {
             Operation::Recurrent(it) => recurrent::link(it, &mut windows, dtype, isa),
             Operation::Tiled(it) => tiled::link(it, &structured.call, program, isa),
             Operation::Scan(it) => Ok(Some(scan::link(*it, dtype))),
+            Operation::Sort(it) => Ok(sort::link(*it, dtype, isa)),
         };
         let missing = || BrokenIr(format!("{isa} has no routine for {dtype} {:?}", structured.op));
         let body = body.map_err(compile_error)?.ok_or_else(missing)?;
@@ -104,12 +106,17 @@ fn name(routine: &program::Routine) -> &'static str {
         (Operation::Tiled(it), _) if it.softmax => "tiled_attention",
         (Operation::Tiled(_), _) => "tiled_attention_backward",
         (Operation::Scan(_), _) => "cumulative",
+        (Operation::Sort(_), _) => "sort",
     }
 }
 
 impl Operand<'_> {
     fn first<T>(&self) -> *mut T {
         self.address.cast::<T>().wrapping_offset(self.extents.offset as isize)
+    }
+
+    fn first_of(&self, dtype: DType) -> *mut u8 {
+        self.address.wrapping_offset(self.extents.offset as isize * dtype.bytes() as isize)
     }
 
     /// With its last two dimensions as rows and columns, and the first as the batch if there are more. A vector is a row.

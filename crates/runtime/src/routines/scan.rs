@@ -21,15 +21,14 @@ impl Body for Scanner {
     unsafe fn run(&self, operands: &[Operand], _: &Bindings, pool: &dyn ThreadPool) -> Result<(), RunError> {
         let [source, values, positions @ ..] = operands else { unreachable!("a scan has a source and a result") };
         check_sizes("a scan", operands, operands.iter().all(|it| it.extents.sizes == source.extents.sizes))?;
-        let first = |it: &Operand| it.address.wrapping_offset(it.extents.offset as isize * self.dtype.bytes() as isize);
         let scan = firesteel_cpu_linalg::Scan {
             fold: self.scan.fold,
             dtype: self.dtype,
             dim: self.scan.dim,
             sizes: &source.extents.sizes,
-            source: first(source),
+            source: source.first_of(self.dtype),
             source_strides: &source.extents.strides,
-            values: first(values),
+            values: values.first_of(self.dtype),
             positions: positions.first().map_or(std::ptr::null_mut(), Operand::first),
             result_strides: &values.extents.strides,
         };

@@ -97,6 +97,7 @@ pub fn estimates(graph: &Graph) -> SecondaryMap<Value, Estimate> {
         let repeats_rows = row.is_some_and(|row| row >= LONG_ROW) && is_small(node.prim.operands()[0]);
         let instructions = match &node.prim {
             Prim::Const(_) | Prim::Undefined | Prim::Scalar(_) | Prim::HostScalar(_) => 0,
+            Prim::Complex(_) | Prim::Part(..) => 0,
             Prim::Position(_) => 1,
             Prim::Map(op, _) => op.cost(),
             Prim::Concat { pieces, .. } => 2 * pieces.len() as u32,
@@ -118,10 +119,10 @@ pub fn estimates(graph: &Graph) -> SecondaryMap<Value, Estimate> {
                 own.looks_up && node.ty.device != Device::Cpu && is_small(operand) && elements(node) >= MANY_LOOKUPS;
             let is_stored = is_table || ((is_reread || repeats_rows) && !own.is_cheap());
             let seen = if is_stored { Estimate::in_memory(own.bytes) } else { own };
-            let share = if matches!(node.prim, Prim::Read { .. }) {
-                elements(node) / elements(&graph.nodes[operand])
-            } else {
-                1.0
+            let share = match node.prim {
+                Prim::Read { .. } => elements(node) / elements(&graph.nodes[operand]),
+                Prim::Part(..) => 0.5,
+                _ => 1.0,
             };
             total.instructions = total.instructions.saturating_add(seen.instructions);
             total.looks_up |= seen.looks_up;

@@ -141,9 +141,9 @@ impl Rewriter<'_> {
             Prim::Update { base, source, .. } if is_empty(self.graph.ty(source)) => Prim::Copy(base),
             Prim::Update { base, source, at, combine } => {
                 // Equal constants are one node, and filling memory is quicker than copying that.
-                let base = match self.graph.nodes[base].prim {
-                    Prim::Const(element) => self.push(Prim::Const(element), node.ty.clone(), node),
-                    _ => base,
+                let base = match self.graph.is_uniform(base) {
+                    true => self.push(self.graph.nodes[base].prim.clone(), node.ty.clone(), node),
+                    false => base,
                 };
                 Prim::Update { base: self.copy(base, node.ty.clone()), source, at, combine }
             }

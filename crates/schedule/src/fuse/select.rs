@@ -66,6 +66,7 @@ fn suits_cpu(structured: &Structured<View>, types: &[&TensorType], tensors: &[Wi
     match &structured.op {
         Operation::Tiled(_) => true,
         Operation::Scan(_) => tensors[1..].iter().all(|result| result.strides == tensors[1].strides),
+        Operation::Sort(_) => true,
         // The library multiplies group after group, so in float32 ours gains also where that is tuned.
         Operation::Grouped(_) => {
             let is_quick =

@@ -327,10 +327,12 @@ impl Planner<'_> {
             let call = Call::new(aten::copy_, args.into(), SourceLoc::default());
             return self.push(Step::Call(Call { writes: vec![0], ..call }), purpose);
         }
-        let (name, params) = ("copy".to_owned(), vec![Param::Scalar(ty.numel().into())]);
+        let dtype = ty.dtype.held_as();
+        let count = ty.numel() * (ty.dtype.bytes() / dtype.bytes()) as i64;
+        let (name, params) = ("copy".to_owned(), vec![Param::Scalar(count.clone().into())]);
         let launch =
             Launch { kernel: 0, device: ty.device, name, buffers: vec![from, to], params, failures: Vec::new() };
-        self.launch(copy_kernel(ty.dtype.held_as(), ty.numel().hint()), launch, purpose);
+        self.launch(copy_kernel(dtype, count.hint()), launch, purpose);
     }
 }
 

@@ -122,11 +122,13 @@ impl Estimate<'_> {
     }
 
     fn access(&self, address: &Address, space: Option<usize>, per_lane: f64) -> f64 {
-        let is_whole = self.direction.axis(self.kernel, space).is_none_or(|axis| {
-            matches!(address.stride(axis), Int::Const(-1..=1))
-                && address.indirect.is_none_or(|reg| !self.analysis.variation[reg].includes(axis))
-        });
-        if is_whole { 1.0 } else { per_lane * self.lanes as f64 }
+        let Some(axis) = self.direction.axis(self.kernel, space) else { return 1.0 };
+        let is_affine = address.indirect.is_none_or(|reg| !self.analysis.variation[reg].includes(axis));
+        match address.stride(axis) {
+            Int::Const(-1..=1) if is_affine => 1.0,
+            Int::Const(2) if is_affine => 2.0,
+            _ => per_lane * self.lanes as f64,
+        }
     }
 }
 

@@ -82,6 +82,8 @@ pub(crate) struct Plan {
     pub kept: Kept,
     /// The `I64` values that fit in 32 bits.
     pub small: SecondaryMap<Reg, bool>,
+    /// For a load whose neighbour in memory is loaded too, whether it is the second of the two.
+    pub pairs: SecondaryMap<Reg, Option<bool>>,
     /// The buffers that must start on a cache line.
     pub aligned: Vec<usize>,
     /// How many columns there are, if their folds stay in registers. Then one round covers a row.
@@ -118,7 +120,8 @@ impl Plan {
         let aligned =
             streaming.map(|least| streaming::add_streams(kernel, direction, &mut walks, least)).unwrap_or_default();
         prefetch::add_prefetches(kernel, direction, &mut walks);
-        Self { direction, walks, kept: planner.kept, small: ranges::small_values(kernel), aligned, held_columns }
+        let (small, pairs) = (ranges::small_values(kernel), pairs::paired_loads(kernel));
+        Self { direction, walks, kept: planner.kept, small, pairs, aligned, held_columns }
     }
 }
 
@@ -241,7 +244,7 @@ impl Planner<'_> {
             Op::Apply(op, _) => op.cost(),
             Op::Load { address, .. } => {
                 let is_indirect = address.indirect.is_some_and(|reg| self.analysis.variation[reg].includes(vectors));
-                if is_indirect || address.stride(vectors).hint().unsigned_abs() > 1 { WORTH_KEEPING } else { 1 }
+                if is_indirect || address.stride(vectors).hint().unsigned_abs() > 2 { WORTH_KEEPING } else { 1 }
             }
             _ => 1,
         }

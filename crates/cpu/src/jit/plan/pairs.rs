@@ -1,7 +1,10 @@
-//! Finds stores that fill the even and the odd elements of one run of memory, as a stack of two tensors makes them.
+//! Finds loads and stores that take the even and the odd elements of one run of memory, and so together move whole
+//! vectors. Such are the parts of complex numbers, and a stack of two tensors.
 
+use cranelift_entity::SecondaryMap;
 use firesteel_ir::DType;
-use firesteel_ir::kernel::{Action, Address, Axis, Int, Kernel, Reg, Write};
+use firesteel_ir::kernel::{Action, Address, Axis, Int, Kernel, Op, Reg, Write};
+use rustc_hash::FxHashSet;
 
 use super::Step;
 
@@ -22,11 +25,7 @@ pub(super) fn find(kernel: &Kernel, steps: &[Step], vectors: Axis) -> Vec<StoreP
         let &Step::Effect(later) = step else { continue };
         let Action::Store { ref address, value, write: Write::Assign } = kernel.effects[later].action else { continue };
         let dtype = kernel.buffers[address.buffer];
-        if address.stride(vectors) != Int::Const(2)
-            || address.indirect.is_some()
-            || dtype.bytes() > 4
-            || dtype == DType::Bool
-        {
+        if address.stride(vectors) != Int::Const(2) || address.indirect.is_some() || dtype == DType::Bool {
             continue;
         }
         let Some(at) = single.iter().position(|(_, other, _)| precedes(other, address) || precedes(address, other))
@@ -43,6 +42,22 @@ pub(super) fn find(kernel: &Kernel, steps: &[Step], vectors: Axis) -> Vec<StoreP
 }
 
 fn precedes(even: &Address, odd: &Address) -> bool {
-    let is_next = matches!((even.offset, odd.offset), (Int::Const(even), Int::Const(odd)) if even + 1 == odd);
-    is_next && (even.buffer, &even.strides) == (odd.buffer, &odd.strides)
+    even.shifted(1).as_ref() == Some(odd)
+}
+
+/// For each load that has a partner, whether it is the second of the two in memory.
+pub(super) fn paired_loads(kernel: &Kernel) -> SecondaryMap<Reg, Option<bool>> {
+    let loads = || {
+        kernel.insts.iter().filter_map(|(reg, inst)| match &inst.op {
+            Op::Load { address, mask } if inst.dtype != DType::Bool => Some((reg, address, *mask)),
+            _ => None,
+        })
+    };
+    let all: FxHashSet<_> = loads().map(|(_, address, mask)| (address.clone(), mask)).collect();
+    let mut sides = SecondaryMap::new();
+    for (reg, address, mask) in loads() {
+        let has_neighbour = |step: i64| address.shifted(step).is_some_and(|other| all.contains(&(other, mask)));
+        sides[reg] = [false, true].into_iter().find(|&is_second| has_neighbour(if is_second { -1 } else { 1 }));
+    }
+    sides
 }

@@ -98,7 +98,8 @@ impl Lowering<'_> {
         Memory { dtype, first, layout, mask: self.tail(vector), caching: place.caching }
     }
 
-    pub(super) fn load(&mut self, address: &Address, mut mask: Option<Wide>) -> Wide {
+    /// `is_second` is as in [`crate::jit::plan::Plan::pairs`].
+    pub(super) fn load(&mut self, address: &Address, mut mask: Option<Wide>, is_second: Option<bool>) -> Wide {
         let mut place = self.place(address);
         let is_dense = place.offsets.is_none() && matches!(place.stride, Int::Const(-1..=1));
         // A mask that is one bool turns the address aside instead, and the load is whole.
@@ -129,7 +130,13 @@ impl Lowering<'_> {
             let mut memory = this.memory(&place, vector);
             memory.first.index = memory.first.index.map(|index| gate.map_or(index, |gate| this.s.b.and(index, gate)));
             memory.mask = this.s.both(memory.mask, mask.map(|mask| this.lanes(mask, vector)));
-            this.s.load(&memory)
+            match (memory.layout, is_second) {
+                (Layout::Strided(2), Some(is_second)) => {
+                    let first = memory.first.plus(-i32::from(is_second) * memory.dtype.bytes() as i32);
+                    this.s.load_half(&Memory { first, ..memory }, is_second)
+                }
+                _ => this.s.load(&memory),
+            }
         })
     }
 

@@ -63,7 +63,7 @@ impl Lowering<'_> {
             }
             Op::Position(axis) => self.position_value(*axis, self.plan.small[reg]),
             Op::Apply(op, regs) => self.operation(reg, *op, regs),
-            Op::Load { address, mask } => self.load(address, mask.map(|mask| self.value(mask))),
+            Op::Load { address, mask } => self.load(address, mask.map(|mask| self.value(mask)), self.plan.pairs[reg]),
             Op::Reduce { .. } => self.value(reg),
         }
     }

@@ -63,6 +63,7 @@ impl Selector {
                 self.reverse(loaded)
             }
             Layout::Strided(2) if bytes <= 4 && dtype != Bool && memory.mask.is_none() => self.load_alternate(memory),
+            Layout::Strided(2) if bytes >= 4 => self.load_firsts(memory),
             Layout::Strided(stride) if bytes == 4 && self.moves_singly(memory, stride) => {
                 self.load_singly(memory, stride)
             }

@@ -8,6 +8,7 @@ mod arithmetic;
 mod convert;
 mod mask;
 mod memory;
+mod pairs;
 mod shuffle;
 
 use firesteel_ir::{DType, Element, ElementOp};

@@ -1,8 +1,8 @@
 //! Accesses that would take an instruction for each lane, as a few shuffles.
 
-use firesteel_ir::DType::{BF16, I16, I32};
-use firesteel_ir::{Binary, Compare};
-use iced_x86::Mnemonic::{Vpermd, Vpslld, Vpsrld, Vunpckhps, Vunpcklps};
+use firesteel_ir::Compare;
+use firesteel_ir::DType::I32;
+use iced_x86::Mnemonic::Vpermd;
 
 use super::{Lanes, Layout, Memory, Selector};
 
@@ -23,35 +23,5 @@ impl Selector {
             }));
         }
         found.expect("a table has elements")
-    }
-
-    /// Stores `even` to `memory`, whose stride is 2, and `odd` between. They have 32 bits at most, and are no bools.
-    pub fn store_interleaved(&mut self, memory: &Memory, [even, odd]: [Lanes; 2]) {
-        let (dense, bits) = (Memory { layout: Layout::Strided(1), ..*memory }, 8 * memory.dtype.bytes() as u8);
-        if bits < 32 {
-            let [low, high] = match memory.dtype {
-                BF16 => [self.op_imm(Vpsrld, &[even.v()], bits), odd.v()],
-                _ => [
-                    self.with_bits(Binary::And, even.retyped(I32), (1 << bits) - 1).v(),
-                    self.op_imm(Vpslld, &[odd.v()], bits),
-                ],
-            };
-            let dtype = if bits == 16 { I32 } else { I16 };
-            let pairs = self.binary(Binary::Or, Lanes::one(I32, low), Lanes::one(I32, high));
-            return self.store(&Memory { dtype, ..dense }, pairs.retyped(dtype));
-        }
-        if memory.mask.is_some() {
-            self.store(memory, even);
-            return self.store(&Memory { first: memory.first.plus(4), ..*memory }, odd);
-        }
-        // Unpacking stays within each four lanes, so those get two elements from each half of the vector.
-        let half = self.target.lanes() / 2;
-        let order = self.table(|lane| (lane / 4 * 2 + lane % 2 + lane % 4 / 2 * half) as i32);
-        let spread = [even, odd].map(|values| self.op(Vpermd, &[order, values.v()]));
-        for (part, unpack) in [Vunpcklps, Vunpckhps].into_iter().enumerate() {
-            let (first, pairs) =
-                (memory.first.plus((part * self.target.vector_bytes()) as i32), self.op(unpack, &spread));
-            self.store(&Memory { first, ..dense }, Lanes::one(memory.dtype, pairs));
-        }
     }
 }

@@ -1,6 +1,7 @@
 //! Index maps as addresses, conditions and instructions.
 
 use firesteel_ir::kernel::Reg;
+use firesteel_ir::prim::Part;
 use firesteel_ir::{Atom, Binary, Compare, DType, Element, ElementOp, Size, TensorType, prim};
 
 use super::axes::{Axes, MOST_COPIES, Wish};
@@ -34,6 +35,20 @@ impl<'a> Indexer<'a> {
         let (offset, strides, rest) = Size::dot(index, &ty.strides).rejoin_digits().affine_part(self.axes.all.len());
         let indirect = (rest != 0).then(|| self.compute(&rest));
         Address { value, dtype: ty.dtype.held_as(), offset, strides, indirect }
+    }
+
+    /// The address of an element, or of one part of a complex one.
+    pub fn address_of_part(
+        &mut self,
+        value: prim::Value,
+        ty: &TensorType,
+        index: &[Size],
+        part: Option<Part>,
+    ) -> Address {
+        let Some(part) = part else { return self.address(value, ty, index) };
+        let strides = ty.strides.iter().map(|stride| stride * 2).collect();
+        let real = self.address(value, &TensorType { strides, ..ty.clone() }, index);
+        Address { offset: &real.offset + part as i64, ..real }
     }
 
     /// Whether `index < end`. If that changes along an axis, wishes it unrolled so that it does not.

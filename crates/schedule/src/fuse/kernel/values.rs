@@ -1,8 +1,10 @@
 //! Evaluates primitives at symbolic indices. Members of the group are inlined like anything else: grouping made
 //! sure that they are asked for at the current point only, so each is computed once.
+//!
+//! A complex value is evaluated one part at a time, so a kernel knows only real numbers.
 
 use firesteel_ir::kernel::{Reg, Write};
-use firesteel_ir::prim::{Coord, Prim, Value, broadcast_index};
+use firesteel_ir::prim::{Coord, Part, Prim, Value, broadcast_index};
 use firesteel_ir::{Binary, Element, ElementOp, Reduction, Size, Unary};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -13,11 +15,14 @@ use super::index::Indexer;
 use crate::fuse::domain::{Domain, Member, Role};
 use crate::fuse::stages::Stages;
 
+/// A real value, or one part of a complex one.
+type Item = (Value, Option<Part>);
+
 pub struct Writer<'a> {
     stages: &'a Stages<'a>,
     domain: &'a Domain,
     indexer: Indexer<'a>,
-    known: FxHashMap<(Value, Vec<Size>, Option<Reg>), Reg>,
+    known: FxHashMap<(Item, Vec<Size>, Option<Reg>), Reg>,
 }
 
 impl<'a> Writer<'a> {
@@ -37,6 +42,7 @@ impl<'a> Writer<'a> {
         let rows = |index: &[Size]| axes.walk(None, ty, &member.rows, index);
         let inner = |index: &[Size]| axes.walk(space, ty, &member.inner, index);
         let points = || rows(&origin).iter().flat_map(|row| inner(row)).collect::<Vec<_>>();
+        let parts = if ty.dtype.is_complex() { &Part::BOTH.map(Some)[..] } else { &[None] };
         match (&node.prim, member.role) {
             (Prim::Check { holds, witness, failure }, _) => {
                 for index in points() {
@@ -48,34 +54,39 @@ impl<'a> Writer<'a> {
             (Prim::Update { source, at, combine, .. }, _) => {
                 let write = if stages.scatters(stage) { Write::Scatter(*combine) } else { Write::Assign };
                 for index in points() {
-                    let (value, at) = (self.value(*source, &index, None), self.coordinates(at, stage, &index, None));
-                    self.store(stage, space, &at, value, write);
+                    for &part in parts {
+                        let (value, at) =
+                            (self.item((*source, part), &index, None), self.coordinates(at, stage, &index, None));
+                        self.store((stage, part), space, &at, value, write);
+                    }
                 }
             }
             (&Prim::Reduce { op, source, .. }, Role::FoldsColumns) => {
                 for column in inner(&origin) {
                     let value = self.combined(op, source, &rows(&column));
-                    self.store(stage, space, &column, value, Write::Columns(op));
+                    self.store((stage, None), space, &column, value, Write::Columns(op));
                 }
             }
             (&Prim::Reduce { op, source, .. }, Role::FoldsAll) => {
                 let value = self.combined(op, source, &points());
-                self.store(stage, space, &origin, value, Write::Total(op));
+                self.store((stage, None), space, &origin, value, Write::Total(op));
             }
             (_, role) => {
                 let (space, indices) = if role == Role::FoldsRow { (None, rows(&origin)) } else { (space, points()) };
                 for index in indices {
-                    let value = self.value(stage, &index, None);
-                    if stored {
-                        self.store(stage, space, &index, value, Write::Assign);
+                    for &part in parts {
+                        let value = self.item((stage, part), &index, None);
+                        if stored {
+                            self.store((stage, part), space, &index, value, Write::Assign);
+                        }
                     }
                 }
             }
         }
     }
 
-    fn store(&mut self, stage: Value, space: Option<usize>, index: &[Size], value: Reg, write: Write) {
-        let address = self.indexer.address(stage, &self.stages.buffer_type(stage), index);
+    fn store(&mut self, (stage, part): Item, space: Option<usize>, index: &[Size], value: Reg, write: Write) {
+        let address = self.indexer.address_of_part(stage, &self.stages.buffer_type(stage), index, part);
         self.indexer.draft.effects.push((space, Action::Store(address, value, write)));
     }
 
@@ -90,37 +101,41 @@ impl<'a> Writer<'a> {
         self.value(value, &broadcast_index(&self.stages.graph.ty(value).sizes, index), mask)
     }
 
-    /// Where `mask` is false, `index` may be out of range and the result is not used.
     fn value(&mut self, value: Value, index: &[Size], mask: Option<Reg>) -> Reg {
+        self.item((value, None), index, mask)
+    }
+
+    /// Where `mask` is false, `index` may be out of range and the result is not used.
+    fn item(&mut self, item @ (value, _): Item, index: &[Size], mask: Option<Reg>) -> Reg {
         let member = self.domain.members.iter().find(|member| member.stage == value);
         let mask = mask.filter(|_| member.is_none());
-        let key = (value, index.to_vec(), mask);
+        let key = (item, index.to_vec(), mask);
         if let Some(&reg) = self.known.get(&key) {
             return reg;
         }
         let reg = match member {
-            None if !self.stages.is_inlined(value) => self.load(value, index, mask),
-            _ => self.compute(value, member, index, mask),
+            None if !self.stages.is_inlined(value) => self.load(item, index, mask),
+            _ => self.compute(item, member, index, mask),
         };
         self.known.insert(key, reg);
         reg
     }
 
-    fn load(&mut self, value: Value, index: &[Size], mask: Option<Reg>) -> Reg {
+    fn load(&mut self, (value, part): Item, index: &[Size], mask: Option<Reg>) -> Reg {
         let ty = self.stages.buffer_type(value);
         let within =
             |(at, size): (&Size, &Size)| at.surely_nonnegative() && at.surely_lt(size) && Size::ZERO.surely_lt(size);
         let mask = mask.filter(|_| !index.iter().zip(&ty.sizes).all(within));
-        let address = self.indexer.address(value, &ty, index);
+        let address = self.indexer.address_of_part(value, &ty, index, part);
         self.indexer.draft.add(Op::Load(address, mask), ty.dtype.held_as())
     }
 
-    fn compute(&mut self, value: Value, member: Option<&Member>, index: &[Size], mask: Option<Reg>) -> Reg {
+    fn compute(&mut self, (value, part): Item, member: Option<&Member>, index: &[Size], mask: Option<Reg>) -> Reg {
         let (stages, axes) = (self.stages, self.indexer.axes);
         let node = &stages.graph.nodes[value];
         match &node.prim {
             Prim::Const(element) => self.indexer.draft.constant(*element),
-            Prim::Undefined => self.indexer.draft.constant(Element::from_bits(node.ty.dtype, 0)),
+            Prim::Undefined => self.indexer.draft.constant(Element::from_bits(node.ty.dtype.held_as(), 0)),
             Prim::Scalar(scalar) => self.indexer.draft.scalar(scalar.clone()),
             Prim::HostScalar(source) => {
                 let place = stages.place(*source);
@@ -132,7 +147,11 @@ impl<'a> Writer<'a> {
                 let regs: SmallVec<[Reg; 3]> = operands.iter().map(|&v| self.operand(v, index, mask)).collect();
                 self.indexer.draft.map(*op, stages.graph.ty(operands[0]).dtype, &regs)
             }
-            Prim::Copy(source) => self.value(*source, index, mask),
+            Prim::Complex(parts) => {
+                self.operand(parts[part.expect("a complex value is asked for by parts") as usize], index, mask)
+            }
+            Prim::Part(part, source) => self.item((*source, Some(*part)), index, mask),
+            Prim::Copy(source) => self.item((*source, part), index, mask),
             Prim::Read { source, at } => {
                 let (coordinates, mut mask) = (self.coordinates(at, *source, index, mask), mask);
                 // Clamping cannot make an index fit a dimension that turns out to be empty.
@@ -142,9 +161,9 @@ impl<'a> Writer<'a> {
                     let filled = self.indexer.is_below(&Size::ZERO, size);
                     mask = self.both(mask, filled);
                 }
-                self.value(*source, &coordinates, mask)
+                self.item((*source, part), &coordinates, mask)
             }
-            Prim::Concat { dim, pieces } => self.concat(*dim, pieces, index, mask),
+            Prim::Concat { dim, pieces } => self.concat(*dim, pieces, part, index, mask),
             Prim::Reduce { op, source, .. } => {
                 let (ty, inner) = (stages.walked(value), &member.expect("a reduction is a stage").inner);
                 let space = axes.space_of(ty, inner).expect("a reduction walks a space");
@@ -174,7 +193,7 @@ impl<'a> Writer<'a> {
         at.iter().zip(sizes).map(coordinate).collect()
     }
 
-    fn concat(&mut self, dim: usize, pieces: &[Value], index: &[Size], mask: Option<Reg>) -> Reg {
+    fn concat(&mut self, dim: usize, pieces: &[Value], part: Option<Part>, index: &[Size], mask: Option<Reg>) -> Reg {
         let (mut start, mut remaining, mut choices) = (Size::ZERO, mask, Vec::new());
         for (position, &piece) in pieces.iter().enumerate() {
             let mut at = index.to_vec();
@@ -187,7 +206,8 @@ impl<'a> Writer<'a> {
             let known = self.indexer.draft.as_const(chosen).map(Element::is_true);
             if known != Some(false) {
                 let mask = self.both(remaining, chosen);
-                choices.push((chosen, self.operand(piece, &at, mask)));
+                let at = broadcast_index(&self.stages.graph.ty(piece).sizes, &at);
+                choices.push((chosen, self.item((piece, part), &at, mask)));
             }
             if known == Some(true) {
                 break;
