@@ -436,3 +436,13 @@ def test_empty_arguments_share_a_version_too(compile):
 
     run, x = compile(save_then_write), leaf(0, 3)
     return [outcome(lambda it=it: run(x, it).sum().backward()) for it in (torch.ones(0, 3), x.detach())]
+
+
+def test_a_leaf_that_is_made_before_a_cut_has_a_history_after_it():
+    def f(x):
+        copy = (x + 1).requires_grad_().clone()
+        torch.set_warn_always(False)
+        return copy.mul_(3).detach()
+
+    x = torch.randn(3)
+    torch.testing.assert_close(torch.compile(f, backend="firesteel")(x), f(x))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel import _core
@@ -304,3 +305,165 @@ def test_the_backward_keeps_the_default_dtype_of_its_forward():
     finally:
         torch.set_default_dtype(torch.float32)
     assert torch.autograd.grad(y.sum(), x)[0].b == y.b
+
+
+def test_a_view_that_was_made_without_grad_passes_no_gradient_on():
+    def f(x):
+        with torch.no_grad():
+            row, column = x.sin()[0], x.t()[0]
+            returned = x[1]
+        return row * x, column.cos(), returned
+
+    def use(function):
+        x = two(3, 3).requires_grad_()
+        results = function(x * 2)
+        return results, [it.requires_grad for it in results], torch.autograd.grad(results[0].sum(), x)
+
+    check(f, use)
+
+
+def test_a_write_reaches_an_argument_that_shares_its_memory():
+    def f(x, row):
+        before = row.exp()
+        with torch.no_grad():
+            x.mul_(2)
+        return before * row.detach().sin()
+
+    def use(function):
+        x = two(3, 4).requires_grad_()
+        result = function(x, row := x.detach()[0].requires_grad_())
+        return result, x, torch.autograd.grad(result.sum(), row)
+
+    check(f, use)
+
+
+def test_views_of_a_hidden_tensor_have_it_as_their_base():
+    flat, every_other = compiled(lambda x: (flat := (x + 1).view(-1), flat[::2]))(two(2, 3))
+    assert flat._base is every_other._base is not None
+
+
+def test_a_piece_of_a_split_is_returned_after_a_write_to_its_base():
+    def f(x):
+        row = (hidden := x * 2).unbind()[0]
+        hidden.sigmoid_()
+        return row
+
+    check(f, lambda function: function(two(2, 3).requires_grad_()).detach())
+
+
+def test_what_only_unused_results_save_may_be_overwritten():
+    def f(x, unused):
+        (unused * unused).sin()
+        return x.sin()
+
+    def use(function):
+        x, unused = two(3).requires_grad_(), two(3).requires_grad_()
+        result = function(x, unused)
+        unused.detach().zero_()
+        return torch.autograd.grad(result.sum(), x)
+
+    check(f, use)
+
+
+@pytest.mark.parametrize("make", [two, lambda *sizes: nn.Parameter(torch.randn(sizes))], ids=["wrapper", "parameter"])
+def test_a_subclass_on_the_right_of_a_comparison_decides_the_strides(make):
+    x, y = torch.randn(4, 4).t(), make(4, 4)
+    ours, theirs = compiled(lambda x, y: x < y)(x, y), x < y
+    assert ours.stride() == theirs.stride()
+    torch.testing.assert_close(opened(ours), opened(theirs))
+
+
+def saved_and_gradients(function, args):
+    """The bytes that a call saves besides its arguments, and the gradients of its results."""
+    storages = {}
+
+    def pack(tensor):
+        storages.update(
+            (it.untyped_storage().data_ptr(), it.untyped_storage()) for it in _core.flatten([tensor], [])[2]
+        )
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        results = function(*args)
+    given = {it.untyped_storage().data_ptr() for it in _core.flatten(args, [])[2]}
+    gradients = torch.autograd.grad([it.sum() for it in results], args)
+    return sum(it.nbytes() for address, it in storages.items() if address not in given), opened(gradients)
+
+
+def tower(x, w, bias):
+    for _ in range(5):
+        x = torch.addmm(bias, x, w).tanh()
+    return [x.sum(0)]
+
+
+def towers(x, w, bias, *others):
+    return tower(x, w, bias) + tower(*others)
+
+
+def tower_arguments(rows, count=1):
+    return [it.requires_grad_() for _ in range(count) for it in (two(rows, 8), two(8, 8), two(8))]
+
+
+@pytest.mark.parametrize(("function", "count"), [(tower, 1), (towers, 2)])
+def test_a_budget_in_bytes_holds_and_is_spent(function, count):
+    args = tower_arguments(64, count)
+    usual, expected = saved_and_gradients(function, args)
+    saved, gradients = saved_and_gradients(compiled(function, options={"memory_budget": usual // 2}), args)
+    assert usual // 4 < saved <= usual // 2
+    torch.testing.assert_close(gradients, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_budget_that_cannot_be_met_raises_before_any_write_and_names_the_smallest():
+    def f(x, w, bias):
+        calls.add_(1)
+        return tower(x, w, bias)
+
+    calls, args = torch.zeros(()), tower_arguments(64)
+    # The caller may overwrite the bias, so both its halves are copied.
+    with pytest.raises(RuntimeError, match="smallest that can be met here is 64 bytes"):
+        compiled(f, options={"memory_budget": 63})(*args)
+    assert calls == 0
+    assert saved_and_gradients(compiled(f, options={"memory_budget": 64}), args)[0] == 64
+
+
+def test_a_budget_holds_at_the_sizes_of_each_call():
+    function = compiled(tower, options={"memory_budget": 10_000}, dynamic=True)
+    for rows in 16, 24, 64, 200, 25:
+        args = tower_arguments(rows)
+        (usual, expected), (saved, gradients) = (saved_and_gradients(it, args) for it in (tower, function))
+        assert saved <= 10_000
+        assert saved == usual or rows > 25
+        torch.testing.assert_close(gradients, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_results_with_separate_histories_each_save_a_minimum_cut():
+    def f(x, y):
+        return x.sin().cos().sin(), y.cos().sin().cos()
+
+    args = [two(100).requires_grad_() for _ in range(2)]
+    saved, gradients = saved_and_gradients(compiled(f), args)
+    assert saved == 0
+    torch.testing.assert_close(gradients, saved_and_gradients(f, args)[1])
+
+
+def test_a_functional_gradient_compiles_unless_an_argument_requires_grad():
+    def f(x):
+        return torch.func.grad(lambda y: y.sin().square().sum())(x) * x
+
+    check(f, lambda function: function(two(4)))
+    with pytest.raises(firesteel.Unsupported, match="needs detached arguments"):
+        compiled(f)(two(4).requires_grad_())
+
+
+def test_a_ragged_size_passes_into_a_checkpoint_and_past_it():
+    def f(x):
+        batch, length, _ = x.shape
+        inner = checkpoint(lambda x: (x @ w).view(batch, length, 2, 2).sin(), x.cos(), use_reentrant=False)
+        return inner.view(batch, length, 4).softmax(-1)
+
+    w, function = torch.randn(4, 4, requires_grad=True), compiled(f)
+    for lengths in (2, 3), (4, 1), (3, 2):
+        x = torch.nested.nested_tensor([torch.randn(length, 4) for length in lengths], layout=torch.jagged)
+        _core._census()
+        torch.testing.assert_close(*(torch.autograd.grad(it(x).values().square().sum(), w) for it in (function, f)))
+    assert _core._census()[0] == 0

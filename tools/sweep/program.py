@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from firesteel._core import is_wrapper
 
@@ -176,6 +177,12 @@ class Program:
     def run(self, function: Callable[..., Any]) -> list[Observation]:
         return [self._observe(function, call) for call in self.calls]
 
+    def crashes_eager(self) -> bool:
+        if not (self.wrapped and ".set_(" in self.source()):
+            return False
+        runs = [self._observe(self.function(), call, lambda _: _RefusingMixedSets()) for call in self.calls]
+        return any(isinstance(run.error, _MixedSet) for run in runs)
+
     def alternatives(self, call: int) -> list[Observation]:
         return jittered(lambda region: self._observe(self.function(), self.calls[call], region))
 
@@ -204,6 +211,17 @@ class Program:
                 return None
             replays.append(replay)
         return replays
+
+
+class _MixedSet(Exception):
+    pass
+
+
+class _RefusingMixedSets(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket is torch.ops.aten.set_ and not is_wrapper(args[0]) and any(map(is_wrapper, args)):
+            raise _MixedSet
+        return func(*args, **(kwargs or {}))
 
 
 def _step(replay: Replay, statement: Statement, device: str) -> bool:

@@ -8,7 +8,7 @@ from .generate import generate, shrink
 from .observe import Backward
 from .program import Program
 from .untraced import judge_through
-from .verdict import Verdict, judge
+from .verdict import Kind, Verdict, judge
 
 
 def sweep(
@@ -27,6 +27,8 @@ def sweep(
         return judge(program, backend, program.details)
 
     program = dataclasses.replace(generate(seed, device), backward=backward, breaks=breaks, wrapped=wrapped)
+    if program.crashes_eager():
+        return Verdict(Kind.SKIPPED, f"eager would give a plain tensor the empty storage of a wrapper\n{program}\n")
     verdict = try_out(program)
     if verdict.is_fault and shrinks:
         kind = verdict.kind

@@ -13,9 +13,8 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyTuple};
 use rustc_hash::FxHashMap;
 
+use crate::convert::{Object, compat, each};
 use crate::host::TensorRef;
-
-type Object<'py> = Bound<'py, PyAny>;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Forms>()?;
@@ -29,6 +28,11 @@ enum Form {
     Constant(Py<PyAny>),
     /// The tensor at this position among the known ones.
     Known(usize),
+    /// The ragged size of the jagged tensor at this position, which is no integer and is new for each batch.
+    Ragged {
+        at: usize,
+        dim: usize,
+    },
     Plain {
         requires_grad: bool,
     },
@@ -67,7 +71,17 @@ fn flatten<'py>(
 ) -> PyResult<(Forms, Vec<Object<'py>>, Vec<Object<'py>>)> {
     let positions = known.iter().enumerate().map(|(at, tensor)| (tensor.as_ptr().addr(), at)).collect();
     let mut walk = Walk { known, positions, numbers: Vec::new(), plain: Vec::new() };
-    let forms = values.try_iter()?.map(|value| walk.visit(&value?)).collect::<PyResult<_>>()?;
+    let values = values.try_iter()?.collect::<PyResult<Vec<_>>>()?;
+    let mut forms = each(&values, |value| walk.visit(value))?;
+    // A ragged size may come before its tensor.
+    for (form, value) in forms.iter_mut().zip(&values) {
+        if matches!(form, Form::Constant(_))
+            && is_ragged(value)?
+            && let Some((at, dim)) = compat!(value.py(), "ragged_place").call1((value, known))?.extract()?
+        {
+            *form = Form::Ragged { at, dim };
+        }
+    }
     Ok((Forms(forms), walk.numbers, walk.plain))
 }
 
@@ -111,13 +125,12 @@ impl<'py> Walk<'_, 'py> {
     }
 
     fn wrapper(&mut self, tensor: &Object<'py>, requires_grad: bool) -> PyResult<Wrapper> {
-        static LAYOUT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = tensor.py();
         let (names, context): (Object<'py>, Py<PyAny>) =
             tensor.call_method0(intern!(py, "__tensor_flatten__"))?.extract()?;
         let names = names.try_iter()?.collect::<PyResult<Vec<_>>>()?;
         let fields = names.iter().map(|name| self.visit(&tensor.getattr(name.str()?)?)).collect::<PyResult<_>>()?;
-        let layout = LAYOUT.import(py, "firesteel._compat", "outer_layout")?.call1((tensor,))?;
+        let layout = compat!(py, "outer_layout").call1((tensor,))?;
         let layout: Option<Vec<Object<'py>>> = layout.extract()?;
         let rank = layout.as_ref().map(|numbers| numbers.len() / 2);
         self.numbers.extend(layout.into_iter().flatten());
@@ -127,11 +140,19 @@ impl<'py> Walk<'_, 'py> {
 }
 
 fn is_number(value: &Object<'_>) -> PyResult<bool> {
-    static SYMBOLIC: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     if value.is_exact_instance_of::<PyInt>() || value.is_exact_instance_of::<PyFloat>() {
         return Ok(true);
     }
+    Ok(is_symbolic(value)? && !is_ragged(value)?)
+}
+
+fn is_symbolic(value: &Object<'_>) -> PyResult<bool> {
+    static SYMBOLIC: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     value.is_instance(SYMBOLIC.import(value.py(), "firesteel._values", "SYMBOLIC")?)
+}
+
+fn is_ragged(value: &Object<'_>) -> PyResult<bool> {
+    Ok(is_symbolic(value)? && compat!(value.py(), "is_ragged").call1((value,))?.is_truthy()?)
 }
 
 #[pymethods]
@@ -145,7 +166,14 @@ impl Forms {
         known: &Bound<'py, PyList>,
         requires_grad: bool,
     ) -> PyResult<Vec<Object<'py>>> {
-        Builder { numbers: numbers.into_iter(), plain: plain.into_iter(), known, requires_grad }.all(&self.0)
+        let mut builder = Builder { numbers: numbers.into_iter(), plain: plain.into_iter(), known, requires_grad };
+        let mut values = builder.all(&self.0)?;
+        for (value, form) in values.iter_mut().zip(&self.0) {
+            if let Form::Ragged { at, dim } = *form {
+                *value = known.get_item(at)?.getattr(intern!(known.py(), "shape"))?.get_item(dim)?;
+            }
+        }
+        Ok(values)
     }
 
     fn __eq__(&self, py: Python<'_>, other: &Self) -> PyResult<bool> {
@@ -175,6 +203,8 @@ impl<'py> Builder<'_, 'py> {
             Form::Number => return self.numbers.next().ok_or_else(too_few),
             Form::Constant(value) => return Ok(value.bind(py).clone()),
             Form::Known(at) => return self.known.get_item(*at),
+            // It is filled in once its tensor is there.
+            Form::Ragged { .. } => return Ok(py.None().into_bound(py)),
             Form::Sequence(class, items) => {
                 let (class, items) = (class.bind(py), self.all(items)?);
                 return class.getattr_opt(intern!(py, "_make"))?.as_ref().unwrap_or(class).call1((items,));
@@ -190,14 +220,13 @@ impl<'py> Builder<'_, 'py> {
     }
 
     fn wrapper(&mut self, Wrapper { class, context, rank, names, fields, .. }: &Wrapper) -> PyResult<Object<'py>> {
-        static UNFLATTEN: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let (py, named) = (self.known.py(), PyDict::new(self.known.py()));
         for (name, field) in names.iter().zip(self.all(fields)?) {
             named.set_item(name, field)?;
         }
         let mut numbers = || rank.map(|rank| PyTuple::new(py, self.numbers.by_ref().take(rank))).transpose();
         let (sizes, strides) = (numbers()?, numbers()?);
-        UNFLATTEN.import(py, "firesteel._compat", "unflatten")?.call1((class, named, context, sizes, strides))
+        compat!(py, "unflatten").call1((class, named, context, sizes, strides))
     }
 }
 
@@ -214,6 +243,7 @@ impl Form {
             (Self::Number, Self::Number) => true,
             (Self::Constant(a), Self::Constant(b)) => a.bind(py).get_type().is(b.bind(py).get_type()) && same(a, b),
             (Self::Known(a), Self::Known(b)) => a == b,
+            (Self::Ragged { at: a, dim: i }, Self::Ragged { at: b, dim: j }) => (a, i) == (b, j),
             (Self::Plain { requires_grad: a }, Self::Plain { requires_grad: b }) => a == b,
             (Self::Sequence(a, ours), Self::Sequence(b, theirs)) => a.is(b) && all_equal(py, ours, theirs)?,
             (Self::Wrapper(a), Self::Wrapper(b)) => {

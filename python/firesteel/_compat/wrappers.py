@@ -15,9 +15,9 @@ def _tracing() -> Any:
     return proxy_tensor
 
 
-def traced_graph() -> Any:
-    """The one that `make_fx` is writing."""
-    return _tracing().get_proxy_mode().tracer.graph
+def traced_nodes() -> Any:
+    """Those that `make_fx` has written so far, if it is at work."""
+    return mode.tracer.graph.nodes if (mode := _tracing().get_proxy_mode()) else ()
 
 
 def untraced() -> contextlib.AbstractContextManager[Any]:
@@ -29,6 +29,16 @@ def outer_layout(wrapper: torch.Tensor) -> tuple[Any, ...] | None:
     """Its sizes and then its strides, unless it is jagged."""
     with torch._C.DisableTorchFunction():
         return None if wrapper.is_nested else (*wrapper.shape, *wrapper.stride())
+
+
+def is_ragged(number: Any) -> bool:
+    return isinstance(number, torch.SymInt) and bool(number.node.is_nested_int())
+
+
+def ragged_place(size: torch.SymInt, tensors: list[Any]) -> tuple[int, int] | None:
+    """The position of a jagged tensor that has this size, and the dimension. Comparing symbols would add a guard."""
+    places = ((at, tensor._ragged_idx) for at, tensor in enumerate(tensors) if hasattr(tensor, "_ragged_idx"))
+    return next(((at, dim) for at, dim in places if str(tensors[at].shape[dim]) == str(size)), None)
 
 
 def unflatten(kind: Any, fields: dict[str, Any], context: Any, sizes: Any, strides: Any) -> torch.Tensor:

@@ -187,11 +187,12 @@ def _reading_moved_views(block: Block) -> Iterator[Node]:
 
 
 def _passes_and_leaves(block: Block) -> list[Node]:
-    """Calls of `autograd.grad`, and what makes leaves for them. A piece neither sees a history nor returns a leaf."""
+    """Calls of `autograd.grad`, and what makes leaves. A piece neither sees a history nor returns a leaf."""
     passes = [node for node in block.body if node.target is torch.autograd.grad]
     given = set(map(id, _examples(block.inputs)))
     made = ((node, it) for node in (block.body if passes else ()) for it in _examples([node]) if id(it) not in given)
-    return passes + [node for node, tensor in made if tensor.requires_grad and tensor.is_leaf]
+    marks = [node for node in block.body if node.target == "requires_grad_"]
+    return passes + marks + [node for node, tensor in made if tensor.requires_grad and tensor.is_leaf]
 
 
 def _with_nesting(block: Block) -> Iterator[tuple[Node, bool]]:

@@ -20,13 +20,20 @@ import torch.utils.checkpoint
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from firesteel import _compat
+from firesteel import _compat, _core
 from firesteel._numbers import OPERATIONS
 from firesteel._record.associative_scan import associative_scan
 from firesteel._record.attention import flex_attention
 from firesteel._record.composites import replacement_for
 from firesteel._record.derivatives import apply_function
-from firesteel._record.nodes import has_hidden_effects, higher_order_name, is_opaque, on_stream, refusing_effects
+from firesteel._record.nodes import (
+    example,
+    has_hidden_effects,
+    higher_order_name,
+    is_opaque,
+    on_stream,
+    refusing_effects,
+)
 from firesteel._record.obstacles import GraphLine, NeedsEager, NotCompiled, SourceLine
 from firesteel._record.recorder import Recorder
 from firesteel._record.recurrent import replacement_for_layers
@@ -38,6 +45,8 @@ FUNCTION = "autograd_function_apply"
 IS_REGION = "firesteel_is_region"
 
 _OTHERS_KNOWN = ("print", "flex_attention", _compat.TRITON_LAUNCH)
+_REFLECTED = {operator.eq: operator.eq, operator.ne: operator.ne, operator.lt: operator.gt, operator.gt: operator.lt}
+_REFLECTED |= {operator.le: operator.ge, operator.ge: operator.le}
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n(?: {4}(.*))?')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _UNKNOWN_LINE = SourceLine("<unknown>", 0, "<unknown>", "")
@@ -86,9 +95,18 @@ def run(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if node.op == "call_method":
         return getattr(args[0], target)(*args[1:], **kwargs)
     if node.op == "call_function":
+        if target in _REFLECTED and _is_reflected(*node.args):
+            return _REFLECTED[target](*reversed(args))
         return _HIGHER_ORDER.get(higher_order_name(node), target)(*args, **kwargs)
     attribute = operator.attrgetter(target)(node.graph.owning_module)
     return attribute if node.op == "get_attr" else attribute(*args, **kwargs)
+
+
+def _is_reflected(*operands: Any) -> bool:
+    """Whether the right one is of a subclass, and so compares first. That decides the strides, and fakes hide it."""
+    left, right = (example(it) if isinstance(it, Node) else it for it in operands)
+    is_plain = isinstance(left, _compat.FakeTensor) and not isinstance(left, torch.nn.Parameter)
+    return is_plain and (isinstance(right, torch.nn.Parameter) or _core.is_wrapper(right))
 
 
 def why_not_compiled(node: Node) -> NotCompiled | None:

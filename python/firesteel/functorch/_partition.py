@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
-from firesteel import _compat
+from firesteel import _compat, _core
 from firesteel._budget import Budget
 from firesteel._compat import pytree
-from firesteel._compile.partition import partition
+from firesteel._values import NUMBERS, is_strided, leaves
 from firesteel.functorch import _fx
 from firesteel.functorch._compilers import config
 from firesteel.functorch._cse import fx_graph_cse
+
+# What we plan for when a size depends on data.
+_GUESS = 64
 
 
 def default_partition(
@@ -72,7 +76,30 @@ def _add_values(module: fx.GraphModule, inputs: Any) -> None:
 def _partition(
     module: fx.GraphModule, graph: fx.Graph, count: int, fraction: float | None
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    early, saved, late = partition(graph, count, fraction)
+    early, saved, late = _core.partition(graph, count, fraction, _bytes, _size_sources)
     results = _fx.outputs(graph)
     forward, backward = _fx.extract(*early, [*results[:count], *saved]), _fx.extract(*late, results[count:])
     return fx.GraphModule(module, forward), fx.GraphModule(module, backward)
+
+
+def _size_sources(numbers: list[fx.Node], inputs: list[fx.Node]) -> list[fx.Node]:
+    """The numbers that a compiler needs to make sense of the backward's symbolic sizes, such as `s0` for `2 * s0`."""
+    values: list[Any] = [node.meta.get("val") for node in inputs]
+    sizes = leaves([(value.shape, value.stride()) if is_strided(value) else value for value in values])
+    expressions = (_compat.expression(size) for size in sizes if isinstance(size, torch.SymInt))
+    wanted = {symbol for expression in expressions if not expression.is_Symbol for symbol in expression.free_symbols}
+    sources: dict[Any, fx.Node] = {}
+    for node in numbers:
+        if isinstance(value := node.meta["val"], torch.SymInt) and _compat.expression(value) in wanted:
+            sources.setdefault(_compat.expression(value), node)
+    return list(sources.values())
+
+
+def _bytes(node: fx.Node) -> int | None:
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor):
+        sizes = (_compat.hint(size) if isinstance(size, torch.SymInt) else size for size in value.shape)
+        return math.prod(_GUESS if size is None else int(size) for size in sizes) * value.dtype.itemsize
+    if (meta := node.meta.get("tensor_meta")) and hasattr(meta, "dtype"):
+        return int(math.prod(meta.shape) * meta.dtype.itemsize)
+    return 0 if isinstance(value, NUMBERS) or node.op == "placeholder" else None

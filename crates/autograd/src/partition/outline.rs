@@ -3,6 +3,7 @@
 //! Its nodes are in definition order, and each has one result. The operators may be any, and any compiler may run them,
 //! so costs go by a few kinds and by bytes. Nothing that draws or has an effect ever runs twice.
 
+use crate::Budget;
 use crate::partition::flow::{INFINITE, Network, SINK, SOURCE};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,15 +141,14 @@ impl Outline {
         })
     }
 
-    /// What to save by a minimum cut. `fraction` goes from 0, the least that can be saved, to 1, no limit.
-    pub fn min_cut(&self, fraction: f64) -> Vec<usize> {
+    /// What to save by a minimum cut. It is as little as can be if the budget cannot be met.
+    pub fn min_cut(&self, budget: Budget) -> Vec<usize> {
         let usual = self.cut(None);
-        if fraction >= 1.0 {
+        if budget.allows(self.footprint(&usual)) {
             return usual;
         }
         let mut best = self.cut(Some(0));
-        let least = self.footprint(&best);
-        let limit = least + (self.footprint(&usual).saturating_sub(least) as f64 * fraction.max(0.0)) as u64;
+        let limit = budget.limit(self.footprint(&best), self.footprint(&usual));
         // The dearer it is to run a library call again, the more is saved.
         let (mut low, mut high) = (0, 64 * PARTS);
         while low < high {
@@ -247,7 +247,7 @@ impl Outline {
                 network.add_edge(made, SINK, INFINITE);
                 continue;
             }
-            network.add_edge(made, available, self.cost_of_saving(at, written[at]));
+            network.add_edge(made, available, self.cost_of_saving(at, written[at], price.is_some()));
             network.add_edge(SOURCE, made, self.cost_of_repeating(at, read_late[at], price));
         }
         self.roots().filter(|&root| !late[root]).for_each(|root| network.add_edge(edges[root].1, SINK, INFINITE));
@@ -255,7 +255,7 @@ impl Outline {
         self.frontier(|at| !late[at] && !in_backward[edges[at].0])
     }
 
-    fn cost_of_saving(&self, at: usize, is_written: bool) -> u64 {
+    fn cost_of_saving(&self, at: usize, is_written: bool, is_budgeted: bool) -> u64 {
         let node = &self.nodes[at];
         let Some(bytes) = node.bytes.map(|bytes| bytes.min(1 << 36) * PARTS) else { return INFINITE };
         let tuple = node.operands.first().map(|&operand| &self.nodes[operand]).filter(|tuple| tuple.bytes.is_none());
@@ -263,6 +263,7 @@ impl Outline {
         let cost = match kind {
             Kind::Number | Kind::Constant => return 1,
             // It is read like any other, but takes no memory.
+            Kind::Primal if is_budgeted => return 1,
             Kind::Primal => bytes / 2,
             Kind::Library | Kind::Ordered => bytes,
             // What it shows is saved in its place, unless the view is much smaller.
@@ -309,11 +310,15 @@ mod tests {
         Outline { outputs: vec![kinds.len()], demands: vec![nodes.len() - 1], nodes }
     }
 
+    fn share(fraction: f64) -> Budget {
+        Budget { bytes: None, fraction }
+    }
+
     #[test]
     fn cheap_operators_run_again_and_library_calls_do_not() {
         let outline = chain(&[Kind::Pointwise, Kind::Library, Kind::Pointwise, Kind::Pointwise]);
         assert_eq!(outline.as_eager(), [0, 1, 2, 3]);
-        assert_eq!(outline.min_cut(1.0), [0, 2]);
+        assert_eq!(outline.min_cut(share(1.0)), [0, 2]);
     }
 
     #[test]
@@ -327,12 +332,12 @@ mod tests {
     #[test]
     fn no_budget_repeats_a_draw() {
         let outline = chain(&[Kind::Library, Kind::Ordered, Kind::Library, Kind::Library, Kind::Pointwise]);
-        assert_eq!(outline.min_cut(1.0), [0, 1, 2, 3, 4]);
-        assert_eq!(outline.min_cut(0.0), [0, 2]);
+        assert_eq!(outline.min_cut(share(1.0)), [0, 1, 2, 3, 4]);
+        assert_eq!(outline.min_cut(share(0.0)), [0, 2]);
     }
 
     #[test]
     fn half_a_budget_saves_every_other_layer() {
-        assert_eq!(chain(&[Kind::Library; 7]).min_cut(0.5), [0, 2, 4, 6]);
+        assert_eq!(chain(&[Kind::Library; 7]).min_cut(share(0.5)), [0, 2, 4, 6]);
     }
 }

@@ -2,10 +2,11 @@
 //!
 //! Its nodes may call anything, so all that is known of one is what the front end reads off it. [`Call`] says what
 //! follows from that. [`sharing`] tells which repeats may be merged, [`partition`] cuts a joint graph in two, and
-//! [`shares`] finds each autograd node's part of the two halves, whoever has cut them. Nodes are in definition order,
-//! and known by their positions.
+//! [`shares`] finds each autograd node's part of the two halves, whoever has cut them. [`flat`] chooses what a
+//! function on wrapper subclasses saves. Nodes are in definition order, and known by their positions.
 
 mod call;
+pub mod flat;
 pub mod partition;
 pub mod shares;
 pub mod sharing;

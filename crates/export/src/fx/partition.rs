@@ -1,5 +1,6 @@
 //! Cuts a joint graph into a forward and a backward, with PyTorch's calling convention. [`Outline`] chooses the cut.
 
+use firesteel_autograd::Budget;
 use firesteel_autograd::outline::{self, Hint, Kind, Outline, Policy};
 
 use super::{Call, Callee, Gives, Graph, Node, Overload, Role};
@@ -40,7 +41,8 @@ impl<'a> Cut<'a> {
         outline.place(&graph.nodes.iter().map(hint).collect::<Vec<_>>());
         roots.extend(graph.matching(Node::must_run).filter(|&at| !outline.nodes[at].is_forward));
         outline.demands = graph.matching(|node| node.marks.is_recalled).chain(roots.iter().copied()).collect();
-        let saved = fraction.map_or_else(|| outline.as_eager(), |fraction| outline.min_cut(fraction));
+        let min_cut = |fraction| outline.min_cut(Budget { bytes: None, fraction });
+        let saved = fraction.map_or_else(|| outline.as_eager(), min_cut);
         Self { graph, outline, roots, saved }
     }
 
@@ -84,7 +86,7 @@ fn hint(node: &Node) -> Hint {
     Hint { is_forward: if is_early { Some(true) } else { node.marks.is_forward }, is_item: node.is_item() }
 }
 
-fn kind(graph: &Graph, at: usize) -> Kind {
+pub(super) fn kind(graph: &Graph, at: usize) -> Kind {
     let node = &graph.nodes[at];
     match &node.role {
         Role::Primal if node.marks.is_foreign => Kind::ForeignPrimal,

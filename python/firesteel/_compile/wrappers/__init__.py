@@ -36,10 +36,10 @@ class Flattened(Specialized):
         self._whole = whole
 
     def _record_flat(self, forms: _core.Forms, ambient: Ambient, numbers: list[Any], plain: list[Tensor]) -> Any:
-        return Flattening(self._whole, forms, ambient).record(numbers, plain, self._options.memory_budget.fraction)
+        return Flattening(self._whole, forms, ambient).record(numbers, plain, self._options.memory_budget)
 
     def __call__(self, *args: Any) -> Any:
-        if _compat.under_transform():
+        if _compat.under_transform() or _compat.counts_flops():
             return self._whole(*args)
         known: list[Tensor] = []
         (forms, numbers, plain), ambient = _core.flatten(args, known), Ambient.now()
@@ -48,6 +48,8 @@ class Flattened(Specialized):
             flattening, *results = super().__call__(forms, ambient, numbers, plain)
         if not isinstance(flattening, Flattening):
             return flattening(*args)
+        if flattening.is_over_budget:
+            _core.FlatGraph.check_budget(self._options.memory_budget.bytes, *results)
         outputs = flattening.outputs.build(results, known)
         for tensor, version in itertools.compress(zip(plain, versions, strict=True), flattening.written):
             _compat.set_version(tensor, version)

@@ -10,15 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.utils.checkpoint import CheckpointPolicy
 
 from firesteel import _compat, _core
 from firesteel._compat import FakeTensor, pytree
-from firesteel._compile.partition import recomputation
 from firesteel._core import Forms
 from firesteel._record.ambient import Ambient
 from firesteel._record.block import Block
-from firesteel._record.nodes import example
 from firesteel._values import edges_behind, tensors_in
 
 
@@ -43,32 +41,21 @@ class Part:
     """The `Flattening`."""
     inputs: list[int]
     outputs: list[int]
-    watched: list[int]
-    """Those that eager saves, or whose memory it does, and which the caller may therefore not overwrite."""
     memory: set[int]
-    """The storages that eager saves."""
+    """The storages that eager saves, and those that a budget has the backward read."""
     owned: list[bool]
     """For each tensor that the whole forward saves, whether it is for this part."""
     saved: Values
+    watched: Sequence[int] = ()
+    """The tensors in `memory`, which the caller may not overwrite."""
+    recompute: Block = dataclasses.field(init=False)
+    """From what is saved to what eager saves."""
     compiled: Any = None
-    recompute: Block | None = None
 
     @property
     def is_freed(self) -> bool:
         """Whether a second pass needs `retain_graph`."""
         return any(self.owned) or self.saved.plain.stop > self.saved.plain.start
-
-    def save_less(self, graph: Graph, results: Sequence[Any], fraction: float) -> Sequence[Any]:
-        """Has the backward compute what eager saves from a minimum cut, which holds for any tangents."""
-        forms, numbers, plain = self.saved
-        others, wanted = list(results[: plain.start]), list(results[plain])
-        self.recompute = recomputation(graph, others, wanted, self.memory, fraction) if wanted else None
-        if self.recompute is None:
-            return results
-        cut = self.recompute.inputs
-        end = plain.start + sum(not isinstance(example(node), Tensor) for node in cut)
-        self.saved = Values(forms, slice(numbers.start, end), slice(end, plain.start + len(cut)))
-        return [*others, *cut]
 
     def gradients(self, numbers: Any, plain: Any, saved_numbers: Any, saved: Any, tangents: Any, inputs: Any) -> Any:
         """The backward. It has `inputs` only under `create_graph`.
@@ -76,10 +63,11 @@ class Part:
         The forward runs again, untraced, to make autograd's nodes. Those get the tensors that the real one saved.
         """
         forward, backward, is_real = self.forward, Ambient.now(), not isinstance(plain[0], FakeTensor)
-        if self.recompute:
-            cut = [*saved_numbers, *saved]
-            saved = self.recompute(*cut[len(cut) - len(self.recompute.inputs) :])
+        cut = [*saved_numbers, *saved]
+        saved = self.recompute(*cut[len(cut) - len(self.recompute.inputs) :])
         tensors, attributes = self.saved.forms.build(saved_numbers, saved, list(plain))
+        for node in _compat.traced_nodes():
+            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
         values = dict(zip(itertools.compress(itertools.count(), self.owned), tensors, strict=True))
         # A second derivative reads them too, so they are among what this function saves.
         keep, fetch = (inputs and _compat.saving_hooks(False)) or (lambda it: it, lambda it: it)
@@ -106,7 +94,7 @@ class Part:
 
         with contextlib.ExitStack() as stack:
             stack.callback(backward.install)
-            stack.enter_context(_compat.untraced())
+            stack.enter_context(_compat.without_modes() if is_real else _compat.untraced())
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
             stack.enter_context(torch.random.fork_rng({it.device for it in plain if it.is_cuda}, is_real))
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -24,17 +24,23 @@ from firesteel._values import SYMBOLIC, edges_behind, leaves, storages, tensors_
 ORIGIN = "firesteel_origin"
 
 
-def run_untied(function: Callable[..., Any], args: list[Any], recorder: Recorder) -> Any:
-    """Raises `NeedsEager` at a node of a graph that ties two of the caller's tensors, as only eager can."""
+def run_untied(function: Callable[..., Any], args: list[Any], recorder: Recorder, starts: list[int]) -> Any:
+    """Raises `NeedsEager` at a node of a graph that ties two of the caller's tensors, as only eager can.
+
+    `starts` gets the number of the first autograd node of each operator.
+    """
     if not isinstance(function, Block):
         return function(*args)
     values, passed = dict(zip(function.inputs, args, strict=True)), set(map(id, tensors_in(args)))
     for node in function.body:
         recorder.line = _line(node)
+        starts.append(_compat.next_node_number())
         operands, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
         tensors = tensors_in([operands, list(keywords.values())])
         arguments = [it for it in (*tensors, *map(_compat.base_of, tensors)) if id(it) in passed]
         before = _identity(arguments)
+        has_autograd = torch.is_grad_enabled() and not _compat.under_transform()
+        is_rootless = has_autograd and not any(it.requires_grad and _is_rooted(it, passed) for it in tensors)
         if not tensors and _may_round_otherwise(node, operands):
             raise Unsupported(f"{node.name} needs the values of its operands")
         try:
@@ -42,15 +48,19 @@ def run_untied(function: Callable[..., Any], args: list[Any], recorder: Recorder
         except _compat.data_dependence() as error:
             raise NeedsEager(f"{node.name} needs a number that depends on data") from error
         except RuntimeError as error:
+            if "support saved tensor hooks" in str(error):
+                raise Unsupported("torch.func.grad on tensor subclasses needs detached arguments to compile") from error
             if "leaf Variable" not in str(error):
                 raise
             raise NeedsEager("a write changes the history of an argument") from error
         # The backward runs the forward again, and could not tell that such a number is the same.
         if torch.is_grad_enabled() and tensors and any(map(_depends_on_data, leaves(values[node]))):
             raise NeedsEager(f"{node.name} gives a number that depends on data")
+        if is_rootless and any(it.requires_grad and not it.is_leaf for it in tensors_in(values[node])):
+            raise NeedsEager("a history begins inside the graph")
         if _identity(arguments) != before:
             raise NeedsEager("a write changes the layout or history of an argument")
-        for made in itertools.takewhile(lambda made: ORIGIN not in made.meta, reversed(_compat.traced_graph().nodes)):
+        for made in itertools.takewhile(lambda made: ORIGIN not in made.meta, reversed(_compat.traced_nodes())):
             made.meta |= {ORIGIN: _line(node), "stack_trace": node.stack_trace}
     recorder.line = None
     returned: list[Node] = []
@@ -58,6 +68,12 @@ def run_untied(function: Callable[..., Any], args: list[Any], recorder: Recorder
     # The first node to give a tensor has made it, and any other has written to it.
     makers = {id(it): node for node in reversed(function.body) for it in tensors_in(values[node])}
     outputs = {id(it): it for it in tensors_in([values[node] for node in returned]) if id(it) not in passed}
+    for output in outputs.values():
+        maker, base = makers[id(output)], _compat.base_of(output)
+        if _compat.is_spoiled_view(output) or (output.requires_grad and output.is_leaf):
+            raise NeedsEager("a result has no history that leads to the arguments", _line(maker))
+        if base is not None and _is_viewed_later(maker, values):
+            raise NeedsEager("a later view needs the base of a result", _line(maker))
     ancestors, seen = {node for node, _ in edges_behind(list(outputs.values()))}, memory_of(args)
     for output in outputs.values():
         own = memory_of([output], _holds_values)
@@ -67,6 +83,18 @@ def run_untied(function: Callable[..., Any], args: list[Any], recorder: Recorder
             raise EndsPiece("a result is an ancestor of another", _line(makers[id(output)]))
         seen |= own
     return map_arg(function.outputs, values.__getitem__)
+
+
+def _is_rooted(tensor: Tensor, passed: Container[int]) -> bool:
+    """A view that was made without grad requires it all the same, and passes none on."""
+    return id(tensor) in passed or _compat.is_spoiled_view(tensor) or not tensor.is_leaf
+
+
+def _is_viewed_later(node: Node, own: Container[Node]) -> bool:
+    """Whether a node outside this piece takes a view of what it gives, which is a view itself."""
+    bases = {id(base) for it in tensors_in(example(node)) if (base := _compat.base_of(it)) is not None}
+    later = tensors_in([example(user) for user in node.users if user not in own and example(user) is not example(node)])
+    return any(id(_compat.base_of(it)) in bases for it in later)
 
 
 def _is_observable(node: Node) -> bool:

@@ -1,5 +1,6 @@
 //! The analyses of [`firesteel_export::fx`] for Python. Each takes graphs of `torch.fx`, and answers with their nodes.
 
+mod flat;
 mod read;
 mod repeats;
 
@@ -15,6 +16,7 @@ use self::read::Read;
 use crate::convert::{Object, catch_panic, each};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<flat::FlatGraph>()?;
     module.add_class::<Share>()?;
     module.add_class::<Subgraph>()?;
     module.add_function(wrap_pyfunction!(dead_nodes, module)?)?;
