@@ -4,11 +4,13 @@ import _firesteel_accelerate
 from firesteel import _compat
 from firesteel._backend import compile
 from firesteel._compile.fallback import FallbackWarning
-from firesteel._core import InternalError, Unsupported, __version__, empty_cache
+from firesteel._core import ExportedModel, InternalError, Unsupported, __version__, empty_cache, load
 from firesteel._debug.explain import Report, explain
 from firesteel._debug.verify import VerificationError
+from firesteel._export import export
 
 __all__ = [
+    "ExportedModel",
     "FallbackWarning",
     "InternalError",
     "Report",
@@ -18,7 +20,9 @@ __all__ = [
     "compile",
     "empty_cache",
     "explain",
+    "export",
     "flex_attention",
+    "load",
 ]
 
 

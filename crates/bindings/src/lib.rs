@@ -7,6 +7,7 @@ mod envelope;
 mod flatten;
 mod functorch;
 pub mod host;
+mod model;
 mod record;
 mod specialize;
 mod watch;
@@ -28,6 +29,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     envelope::register(module)?;
     flatten::register(module)?;
     functorch::register(module)?;
+    model::register(module)?;
     watch::register(module)?;
     debug::register(module)?;
     call::register(module)
