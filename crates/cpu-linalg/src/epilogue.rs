@@ -39,7 +39,8 @@ pub struct BoundEpilogue<'e> {
 unsafe impl Sync for BoundEpilogue<'_> {}
 
 impl Epilogue {
-    /// `whole` walks any axes of batches, then the rows, and the columns in its one space. It neither reduces nor checks.
+    /// `whole` walks any axes of batches, then the rows, and the columns in its one space, where further axes may
+    /// follow that are never cut. It neither reduces nor checks.
     pub fn compile(whole: &Kernel, isa: Isa) -> Result<Self, CpuError> {
         let (batches, by_column) = (whole.rows.len() - 1, Axis::Inner { space: 0, axis: 0 });
         let (axes, by_row) = ((0..=batches).map(Axis::Row).chain([by_column]), Axis::Row(batches));
@@ -58,10 +59,12 @@ impl Epilogue {
         kernel.substitute_positions(|axis| match axis {
             Axis::Row(batch) if batch < batches => vec![(None, param(batch, 0))],
             Axis::Row(_) => vec![(None, param(batches, 0)), (Some(Axis::Row(0)), Int::Const(1))],
-            Axis::Inner { .. } => vec![(None, param(batches + 1, 0)), (Some(by_column), Int::Const(1))],
+            _ if axis == by_column => vec![(None, param(batches + 1, 0)), (Some(axis), Int::Const(1))],
+            Axis::Inner { .. } => vec![(Some(axis), Int::Const(1))],
         });
-        (kernel.rows, kernel.spaces) =
-            (vec![param(batches + 2, TYPICAL[0])], vec![vec![param(batches + 3, TYPICAL[1])]]);
+        let uncut: i64 = whole.spaces[0][1..].iter().map(|extent| extent.hint().max(1)).product();
+        kernel.rows = vec![param(batches + 2, TYPICAL[0])];
+        kernel.spaces[0][0] = param(batches + 3, (TYPICAL[1] / uncut).max(1));
         kernel.params.resize(whole.params.len() + batches + 4, DType::I64);
         kernel.buffers = walks.iter().map(|walk| walk.dtype).collect();
         Ok(Self { kernel: CpuKernel::compile(&kernel, isa)?, walks })

@@ -16,6 +16,8 @@ mod product;
 pub mod recurrent;
 mod scan;
 mod sort;
+#[cfg(target_arch = "x86_64")]
+mod staged;
 mod tiling;
 mod vectorized;
 #[cfg(target_arch = "x86_64")]
@@ -33,6 +35,8 @@ pub use halves::HalfMultiplier;
 pub use product::{Finish, Multiplier};
 pub use scan::Scan;
 pub use sort::Sorting;
+#[cfg(target_arch = "x86_64")]
+pub use staged::{Arguments, Prologue, StagedMultiplier};
 pub use tiling::Rectangle;
 
 /// A batch of matrices in memory. Strides count elements, and may be 0.

@@ -3,13 +3,12 @@
 //! An outer product only writes, and a product with a vector uses each element of its matrix once, so both run at the
 //! memory's speed in a generated kernel. A tiny product is over before cuBLAS has been called. As primitives, they
 //! share a kernel with their neighbours: a dequantization or a norm's scale before them, and a bias, a gate or a residual
-//! after. On the CPU only an outer product gains by it, and a vector times quantized weights, which are then never
-//! written out as floats.
+//! after. On the CPU only an outer product gains by it.
 
 use std::cell::RefCell;
 
-use firesteel_ir::prim::{Builder, Prim, Value};
-use firesteel_ir::{Call, DType, Device, Outcome, Size, TensorType, aten};
+use firesteel_ir::prim::{Builder, Value};
+use firesteel_ir::{Call, Device, Outcome, Size, TensorType, aten};
 use firesteel_ops::rules::{Args, Expr, Typed, may_broadcast, require};
 
 /// From here on, cuBLAS makes up for its call by reading each operand less often.
@@ -26,19 +25,6 @@ pub(crate) fn is_generated(ty: &TensorType, depth: &Size) -> bool {
 
 fn is_below(ty: &TensorType, depth: &Size, multiplications: i64) -> bool {
     (ty.numel() * depth).as_const().is_some_and(|count| (1..multiplications).contains(&count))
-}
-
-/// Whether it is computed from integers, element by element, in no more than `steps`.
-fn is_dequantized(builder: &Builder, value: Value, steps: usize) -> bool {
-    let node = &builder.graph().nodes[value];
-    let is_as_large = |operand: &Value| builder.ty(*operand).numel() == node.ty.numel();
-    match &node.prim {
-        Prim::Input => matches!(node.ty.dtype, DType::I8 | DType::U8),
-        Prim::Map(..) | Prim::Copy(_) | Prim::Read { .. } if steps > 0 => {
-            node.prim.operands().into_iter().filter(is_as_large).any(|it| is_dequantized(builder, it, steps - 1))
-        }
-        _ => false,
-    }
 }
 
 /// The operands of a call that multiplies matrices, or a matrix and a vector, and perhaps adds to that, with no scaling.
@@ -114,9 +100,7 @@ pub(crate) fn generated_product(
     let is_tall = rank == 1 || ty.sizes[rows].hint() > ty.sizes[rows + 1].hint();
     let step = if is_tall { &builder.ty(a).strides[rows + 1] } else { &builder.ty(b).strides[rows] };
     let lies_well = *step == 1 || depth == 1 || depth == 2;
-    let has_vector = rank == 1 || ty.sizes[if is_tall { rows + 1 } else { rows }] == 1;
-    let gains = is_generated(ty, &depth) || (has_vector && is_dequantized(builder, if is_tall { a } else { b }, 8));
-    require(gains && (lies_well || is_below(ty, &depth, MANY_MULTIPLICATIONS)))?;
+    require(is_generated(ty, &depth) && (lies_well || is_below(ty, &depth, MANY_MULTIPLICATIONS)))?;
 
     let shared = RefCell::new(std::mem::take(builder));
     let wide = |value| Expr { builder: &shared, value }.widen();

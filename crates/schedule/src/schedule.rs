@@ -2,7 +2,7 @@
 
 use cranelift_entity::{EntitySet, PrimaryMap};
 use firesteel_ir::kernel::Kernel;
-use firesteel_ir::program::{Buffer, Launch, Param, View};
+use firesteel_ir::program::{Buffer, Factor, Launch, Param, View};
 use firesteel_ir::structured::Structured;
 use firesteel_ir::{BrokenIr, Call, Commit, Device, Effect, TensorType, ensure};
 
@@ -28,8 +28,13 @@ pub struct Task {
 pub enum Work {
     /// The launch's own kernel number is not yet assigned.
     Launch(Kernel, Launch),
-    /// A structured primitive that our own code runs, and its epilogue. The task defines the results of both.
-    Routine(Box<Structured<View>>, Option<(Kernel, Launch)>),
+    /// A structured primitive that our own code runs. The task defines its results and those of its epilogue. Nothing
+    /// defines the factor that its prologue computes, which has no memory.
+    Routine {
+        structured: Box<Structured<View>>,
+        prologue: Option<Box<(Kernel, Launch)>>,
+        epilogue: Option<(Kernel, Launch)>,
+    },
     /// An operand in [`Call::writes`] is a buffer that the task defines.
     Call(Call<View>),
     /// Its contents are laid out as those of an overwrite are. Tasks that may fail stay on their side of it.
@@ -55,23 +60,32 @@ impl Work {
     /// Its launch, or its epilogue.
     pub fn launch(&self) -> Option<(&Kernel, &Launch)> {
         match self {
-            Self::Launch(kernel, launch) | Self::Routine(_, Some((kernel, launch))) => Some((kernel, launch)),
+            Self::Launch(kernel, launch) | Self::Routine { epilogue: Some((kernel, launch)), .. } => {
+                Some((kernel, launch))
+            }
             _ => None,
         }
+    }
+
+    /// The launch of its prologue, and the factor that it computes.
+    pub fn prologue(&self) -> Option<(&Launch, Buffer)> {
+        let Self::Routine { prologue: Some(prologue), .. } = self else { return None };
+        let (kernel, launch) = &**prologue;
+        Some((launch, Factor::computed_by(kernel, launch)?))
     }
 
     /// Its library call, or the one that has the tensors of its routine.
     pub fn call(&self) -> Option<&Call<View>> {
         match self {
             Self::Call(call) => Some(call),
-            Self::Routine(structured, _) => Some(&structured.call),
+            Self::Routine { structured, .. } => Some(&structured.call),
             _ => None,
         }
     }
 
     /// Whether `buffer` is a result of its routine, and so is computed before the epilogue runs.
     pub fn is_routine_result(&self, buffer: Buffer) -> bool {
-        matches!(self, Self::Routine(it, _) if it.call.tensor_results().any(|result| result.buffer == buffer))
+        matches!(self, Self::Routine { structured: it, .. } if it.call.tensor_results().any(|result| result.buffer == buffer))
     }
 }
 
@@ -86,6 +100,10 @@ impl Task {
                 Param::Scalar(_) => None,
             });
             reads.extend(launch.buffers.iter().chain(elements));
+        }
+        if let Some((launch, factor)) = self.work.prologue() {
+            reads.extend(&launch.buffers);
+            reads.retain(|&read| read != factor);
         }
         if let Work::Commit(commit) = &self.work {
             reads.extend(commit.contents);
@@ -107,7 +125,7 @@ impl Task {
     pub fn may_fail(&self) -> bool {
         match &self.work {
             Work::Launch(_, launch) => !launch.failures.is_empty(),
-            Work::Routine(structured, _) => structured.call.effect != Effect::Pure,
+            Work::Routine { structured, .. } => structured.call.effect != Effect::Pure,
             Work::Call(call) => call.effect != Effect::Pure,
             Work::Commit(_) | Work::Nothing => false,
         }

@@ -5,9 +5,9 @@ mod dots;
 mod halves;
 mod pack;
 pub(crate) mod prefetch;
-mod tile;
+pub(crate) mod tile;
 pub(crate) mod vectors;
-mod widths;
+pub(crate) mod widths;
 
 use std::cell::RefCell;
 use std::num::NonZeroUsize;

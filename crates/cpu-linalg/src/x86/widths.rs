@@ -112,6 +112,8 @@ macro_rules! vector {
     };
 }
 
+pub(crate) mod integers;
+
 vector!(
     F32x8(__m256): 8 x f32, 2 across, "avx2,fma",
     _mm256_setzero_ps _mm256_set1_ps _mm256_loadu_ps _mm256_storeu_ps _mm256_add_ps _mm256_fmadd_ps total_f32,

@@ -85,7 +85,12 @@ fn matrix_products(t: &mut Table) {
     t.op([aten::addmm::dtype, aten::baddbmm::dtype]).workload(Workload::Matmul).capturable();
     // The memory planner makes these of a product that may overwrite its addend.
     t.op([aten::addmm::out, aten::addmm::dtype_out]).capturable();
-    t.op(aten::_int_mm).workload(Workload::Matmul).capturable();
+    t.op(aten::_int_mm).workload(Workload::Matmul).capturable().structure(|a| structure::product(a, 2)).typed(|a| {
+        // On a GPU the library refuses many sizes.
+        let (left, right) = (a.tensor(0)?, a.tensor(1).filter(|ty| ty.device == Device::Cpu && ty.dtype == DType::I8)?);
+        require(matches!(left.dtype, DType::I8 | DType::U8))?;
+        product(&left.with_dtype(DType::F32), &right.with_dtype(DType::F32), 2).map(|ty| ty.with_dtype(DType::I32))
+    });
 }
 
 /// Some of the library's kernels know only one layout, and the result of a forward tells whether it chose those.

@@ -263,10 +263,21 @@ impl<'r, H: Host> Frame<'r, H> {
     }
 
     fn routine(&self, routine: &Routine) -> Result<(), H::Error> {
+        let factor = routine.prologue.as_ref().map(|&(_, factor)| factor);
+        let address = |buffer| match Some(buffer) == factor {
+            true => Ok(std::ptr::null_mut()),
+            false => self.slot(buffer).map(|slot| slot.address),
+        };
+        let (mut sources, mut words) = (Words::new(), Words::new());
+        if let Some((call, _)) = &routine.prologue {
+            call.launch.buffers.iter().try_for_each(|&buffer| address(buffer).map(|it| sources.push(it)))?;
+            self.params(call, &mut words)?;
+        }
         let mut operands = SmallVec::<[Operand; 4]>::new();
-        for (buffer, shape) in &routine.tensors {
+        for &(buffer, ref shape) in &routine.tensors {
             let extents = shape.evaluate(self.bindings).map_err(RunError::from)?;
-            operands.push(Operand { address: self.slot(*buffer)?.address, extents });
+            let prologue = (Some(buffer) == factor).then_some((&sources[..], &words[..]));
+            operands.push(Operand { address: address(buffer)?, extents, prologue });
         }
         let threads = self.begin_work(operands.iter().filter_map(|operand| operand.extents.span).max().unwrap_or(0))?;
         if let Some(((call, epilogue), product)) = routine.epilogue.as_ref().zip(routine.body.as_product()) {

@@ -39,8 +39,7 @@ pub(super) fn link(ragged: Grouped, windows: &mut [Window], dtype: DType, isa: I
 impl<M: Send + Sync, T: Copy> Body for GroupedProduct<M, T> {
     unsafe fn run(&self, operands: &[Operand], _: &Bindings, pool: &dyn ThreadPool) -> Result<(), RunError> {
         let [left, right, ends, result] = operands else { unreachable!("a grouped product has four tensors") };
-        let matrices =
-            [left, right, result].map(|it| Operand { address: it.address, extents: Cow::Borrowed(&it.extents) });
+        let matrices = [left, right, result].map(|it| Operand { extents: Cow::Borrowed(&it.extents), ..*it });
         let whole = product::product(&matrices)?;
         check_sizes("a grouped product", operands, ends.extents.sizes[0] == whole.batch as i64)?;
         // SAFETY: the caller's promise, for as many elements as there are.

@@ -9,13 +9,15 @@ mod product;
 mod recurrent;
 mod scan;
 mod sort;
+#[cfg(target_arch = "x86_64")]
+mod staged;
 mod tiled;
 
 use std::borrow::Cow;
 
 use firesteel_cpu::{Isa, ThreadPool};
 use firesteel_cpu_linalg::{Epilogue, Finish, Matrix};
-use firesteel_ir::program::{self, Buffer, Program};
+use firesteel_ir::program::{self, Buffer, Factor, Program};
 use firesteel_ir::structured::Operation;
 use firesteel_ir::{Bindings, BrokenIr, CompileError, DType};
 
@@ -30,6 +32,8 @@ pub(crate) struct Routine {
     pub tensors: Vec<(Buffer, Shape)>,
     pub results: Vec<Buffer>,
     pub body: Box<dyn Body>,
+    /// With the factor that it computes, which has no memory.
+    pub prologue: Option<(KernelCall, Buffer)>,
     pub epilogue: Option<(KernelCall, Epilogue)>,
 }
 
@@ -37,6 +41,8 @@ pub(crate) struct Routine {
 pub(crate) struct Operand<'a> {
     pub address: *mut u8,
     pub extents: Cow<'a, Extents>,
+    /// The addresses and the parameters of the prologue that computes it, if it has no memory.
+    pub prologue: Option<(&'a [*mut u8], &'a [u64])>,
 }
 
 pub(crate) trait Body: Send + Sync {
@@ -62,6 +68,10 @@ impl Routine {
         let buffers: Vec<Buffer> = structured.tensors().iter().map(|view| view.buffer).collect();
         let (dtype, mut windows) = (program.buffers[buffers[0]].dtype, structured.windows(&program.buffers));
         let body = match &structured.op {
+            #[cfg(target_arch = "x86_64")]
+            Operation::Product(it) if routine.prologue.is_some() || dtype.is_integer() => {
+                staged::link(it, routine, program, &mut windows, isa)
+            }
             Operation::Product(it) => Ok(product::link(it, &mut windows, dtype, isa)),
             Operation::Grouped(it) => Ok(grouped::link(*it, &mut windows, dtype, isa)),
             Operation::Attention(it) => attention::link(*it, &mut windows, dtype, isa),
@@ -73,6 +83,10 @@ impl Routine {
         };
         let missing = || BrokenIr(format!("{isa} has no routine for {dtype} {:?}", structured.op));
         let body = body.map_err(compile_error)?.ok_or_else(missing)?;
+        let prologue = routine.prologue.as_ref().and_then(|launch| {
+            let kernel = &program.kernels[launch.kernel];
+            Some((KernelCall::new(launch, kernel, None), Factor::computed_by(kernel, launch)?))
+        });
         let mut epilogue = None;
         if let Some(launch) = &routine.epilogue {
             let kernel = &program.kernels[launch.kernel];
@@ -85,6 +99,7 @@ impl Routine {
             tensors: buffers.into_iter().zip(shapes).collect(),
             results: structured.call.tensor_results().map(|view| view.buffer).collect(),
             body,
+            prologue,
             epilogue,
         })
     }
@@ -93,6 +108,8 @@ impl Routine {
 /// For profiles.
 fn name(routine: &program::Routine) -> &'static str {
     match (&routine.structured.op, routine.epilogue.is_some()) {
+        (Operation::Product(_), false) if routine.prologue.is_some() => "matrix_product_with_prologue",
+        (Operation::Product(_), true) if routine.prologue.is_some() => "matrix_product_with_prologue_and_epilogue",
         (Operation::Product(_), false) => "matrix_product",
         (Operation::Product(_), true) => "matrix_product_with_epilogue",
         (Operation::Grouped(_), _) => "grouped_product",

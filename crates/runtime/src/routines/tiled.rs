@@ -44,7 +44,7 @@ pub(super) fn link(
 
 impl<T: Real> Body for Attend<T> {
     unsafe fn run(&self, operands: &[Operand], bindings: &Bindings, pool: &dyn ThreadPool) -> Result<(), RunError> {
-        let describe = |(Operand { address, extents }, dtype): (&Operand, &DType)| TiledTensor {
+        let describe = |(Operand { address, extents, .. }, dtype): (&Operand, &DType)| TiledTensor {
             first: address.wrapping_offset(extents.offset as isize * dtype.bytes() as isize),
             sizes: std::array::from_fn(|dim| extents.sizes.get(dim).map_or(1, |&size| size as usize)),
             strides: std::array::from_fn(|dim| extents.strides.get(dim).map_or(1, |&stride| stride as isize)),

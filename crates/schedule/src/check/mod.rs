@@ -180,8 +180,15 @@ impl<'a> Machine<'a> {
             (Work::Launch(kernel, meant), Step::Launch(given)) => {
                 self.launch((kernel, meant), (&program.kernels[given.kernel], given))?
             }
-            (Work::Routine(meant, epilogue), Step::Routine(given)) => {
-                let results = self.routine(meant, &given.structured)?;
+            (Work::Routine { structured: meant, prologue, epilogue }, Step::Routine(given)) => {
+                let factors = match (prologue.as_deref(), &given.prologue) {
+                    (Some((kernel, meant)), Some(given)) => {
+                        self.launch((kernel, meant), (&program.kernels[given.kernel], given))?
+                    }
+                    (None, None) => Vec::new(),
+                    _ => return Err(BrokenIr("a routine has another prologue".into())),
+                };
+                let results = self.routine(meant, &given.structured, &factors)?;
                 self.write(task, results)?;
                 match (epilogue, &given.epilogue) {
                     (Some((kernel, meant)), Some(given)) => {
@@ -208,8 +215,13 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
-    /// Checks the reads of a routine itself, and returns its writes.
-    fn routine(&self, meant: &Structured<View>, given: &Structured<View>) -> Result<Vec<(Buffer, Buffer)>, BrokenIr> {
+    /// Checks the reads of a routine itself, and returns its writes. `factors` are those of its prologue.
+    fn routine(
+        &self,
+        meant: &Structured<View>,
+        given: &Structured<View>,
+        factors: &[(Buffer, Buffer)],
+    ) -> Result<Vec<(Buffer, Buffer)>, BrokenIr> {
         let form = |it: &Structured<View>| {
             (it.op.clone(), it.call.results.iter().map(|result| result.map(|_| ())).collect::<Vec<_>>())
         };
@@ -221,6 +233,7 @@ impl<'a> Machine<'a> {
             match results.iter().find(|(result, _)| result.buffer == operand.buffer) {
                 // An addend that the result continues, whose contents are checked with the write.
                 Some((_, written)) => ensure!(written.buffer == memory.buffer, "a routine adds to other memory"),
+                None if factors.contains(&(operand.buffer, memory.buffer)) => {}
                 None => self.read(operand.buffer, memory.buffer)?,
             }
         }

@@ -22,7 +22,7 @@ type Buffers = PrimaryMap<Buffer, TensorType>;
 /// Appends `task` to `tasks`, or makes it the epilogue of one of the last of them.
 pub fn push_or_attach(tasks: &mut Vec<Task>, task: Task, buffers: &Buffers, target: &Target) {
     let Some((at, tables, epilogue)) = placement(tasks, &task, buffers, target) else { return tasks.push(task) };
-    let Work::Routine(_, slot) = &mut tasks[at].work else { unreachable!("a producer is a routine") };
+    let Work::Routine { epilogue: slot, .. } = &mut tasks[at].work else { unreachable!("a producer is a routine") };
     *slot = Some(epilogue);
     tasks[at].defines.extend(task.defines);
     for (moved, table) in tables.into_iter().rev().enumerate() {
@@ -43,7 +43,8 @@ fn placement(
         return None;
     }
     let (at, tables) = producer(tasks, task, buffers)?;
-    let (Work::Routine(structured, None), &[(product, _)]) = (&tasks[at].work, &tasks[at].defines[..]) else {
+    let (Work::Routine { structured, epilogue: None, .. }, &[(product, _)]) = (&tasks[at].work, &tasks[at].defines[..])
+    else {
         return None;
     };
     if launch.device != buffers[product].device {
@@ -56,7 +57,7 @@ fn placement(
 /// such as a batch norm's scales. Also gives the tasks that make those, last first.
 fn producer(tasks: &[Task], consumer: &Task, buffers: &Buffers) -> Option<(usize, Vec<usize>)> {
     let reach = || tasks.iter().enumerate().rev().take(REACH);
-    reach().find(|(_, task)| matches!(task.work, Work::Routine(_, None)))?;
+    reach().find(|(_, task)| matches!(task.work, Work::Routine { epilogue: None, .. }))?;
     let (needed, mut overwritten) = (consumer.reads(), overwritten_by(consumer));
     let (mut tables, mut needed_earlier) = (Vec::new(), overwritten.clone());
     for (at, task) in reach() {
@@ -70,7 +71,7 @@ fn producer(tasks: &[Task], consumer: &Task, buffers: &Buffers) -> Option<(usize
         if !defines(&needed) && !defines(&needed_earlier) {
             continue;
         }
-        if let Work::Routine(..) = task.work {
+        if let Work::Routine { .. } = task.work {
             return (!defines(&needed_earlier)).then_some((at, tables));
         }
         let is_large = task.defines.iter().any(|&(buffer, _)| buffers[buffer].bytes_hint() > TABLE_BYTES);
@@ -84,7 +85,7 @@ fn producer(tasks: &[Task], consumer: &Task, buffers: &Buffers) -> Option<(usize
     None
 }
 
-fn overwritten_by(task: &Task) -> Vec<Buffer> {
+pub(super) fn overwritten_by(task: &Task) -> Vec<Buffer> {
     let old = |&(_, origin): &(Buffer, Origin)| match origin {
         Origin::Continues(old) | Origin::Replaces(old) => Some(old),
         Origin::Fresh | Origin::Library => None,
@@ -146,7 +147,7 @@ fn split_axes(sides: &[Size; 3], kernel: &Kernel, launch: &Launch) -> Option<Vec
     sides.next().is_none().then_some(parts)
 }
 
-fn as_size(int: Int, launch: &Launch) -> Option<Size> {
+pub(super) fn as_size(int: Int, launch: &Launch) -> Option<Size> {
     match int {
         Int::Const(value) => Some(value.into()),
         Int::Param { index, .. } if let Param::Scalar(Scalar::Int(size)) = &launch.params[index] => Some(size.clone()),
@@ -154,7 +155,7 @@ fn as_size(int: Int, launch: &Launch) -> Option<Size> {
     }
 }
 
-fn as_int(size: &Size, params: &mut Vec<Param>) -> Int {
+pub(super) fn as_int(size: &Size, params: &mut Vec<Param>) -> Int {
     if let Some(value) = size.as_const() {
         return Int::Const(value);
     }

@@ -1,13 +1,14 @@
-//! Fusion, in seven steps:
+//! Fusion, in eight steps:
 //!
 //! 1. [`prepare`] puts the graph in the form that the others expect, after [`attention`] has taken in score functions.
 //! 2. [`stages`] picks the values that get a loop nest of their own, and inlines the rest into them.
 //! 3. [`groups`] gathers stages that can walk one [`domain`], and orders the groups among the library calls and
 //!    the commits.
 //! 4. [`kernel`] writes each group as a kernel. A stage that only its own group reads never reaches memory.
-//! 5. [`select`] gives each structured primitive to a routine of ours or to the library.
-//! 6. [`epilogue`] attaches a kernel to the routine whose result it consumes.
-//! 7. [`overlap`] moves work between the start of a collective and the first use of its result.
+//! 5. [`prologue`] attaches a kernel to the products whose factor it computes.
+//! 6. [`select`] gives each other structured primitive to a routine of ours or to the library.
+//! 7. [`epilogue`] attaches a kernel to the routine whose result it consumes.
+//! 8. [`overlap`] moves work between the start of a collective and the first use of its result.
 
 mod attention;
 mod concat;
@@ -19,6 +20,7 @@ mod groups;
 mod kernel;
 mod overlap;
 mod prepare;
+mod prologue;
 mod select;
 pub mod sources;
 mod stages;
@@ -31,6 +33,7 @@ use firesteel_ir::{Call, Outcome};
 use firesteel_target::Target;
 
 use self::groups::{Group, Groups};
+use self::select::Choice;
 use self::stages::{Place, Stages};
 use crate::{Origin, Schedule, Task, Work};
 
@@ -39,38 +42,46 @@ pub fn fuse(graph: &prim::Graph, target: &Target) -> Schedule {
     assemble(&Stages::choose(&prepare::prepare(fused.as_ref().unwrap_or(graph))), target, |_, _| ())
 }
 
-/// `observe` sees each group and its task, before that may become an epilogue.
+/// `observe` sees each group and its task, before that may become a prologue or an epilogue.
 fn assemble(stages: &Stages, target: &Target, mut observe: impl FnMut(&Group, &Task)) -> Schedule {
     let (graph, groups) = (stages.graph, Groups::form(stages));
-    let mut assembly = Assembly { stages, target, schedule: Schedule::default(), buffers: SecondaryMap::new() };
+    let mut assembly = Assembly { stages, schedule: Schedule::default(), buffers: SecondaryMap::new() };
     assembly.schedule.inputs = graph.inputs.iter().map(|&input| assembly.buffer(input)).collect();
-    let mut in_flight = overlap::InFlight::default();
     for group in groups.in_order() {
         let task = assembly.task(group, &groups);
         observe(group, &task);
-        // As an epilogue it would make the whole routine wait.
-        let waits = in_flight.holds_up(&task);
-        in_flight.run(&task);
-        if waits {
-            assembly.schedule.tasks.push(task);
-        } else {
-            epilogue::push_or_attach(&mut assembly.schedule.tasks, task, &assembly.schedule.buffers, target);
-        }
+        assembly.schedule.tasks.push(task);
     }
-    select::leave_to_library(&mut assembly.schedule, target);
-    overlap::overlap(&mut assembly.schedule);
     assembly.schedule.outputs = graph.outputs.iter().map(|&output| assembly.view(stages.place(output))).collect();
     for &(input, value) in &graph.overwrites {
         let pair = (assembly.schedule.inputs[input], assembly.buffer(stages.place(value).root));
         assembly.schedule.overwrites.push(pair);
     }
-    assembly.schedule
+
+    let mut schedule = assembly.schedule;
+    prologue::attach(&mut schedule, target);
+    let mut in_flight = overlap::InFlight::default();
+    for mut task in std::mem::take(&mut schedule.tasks) {
+        select::leave_to_library(&mut task, Choice::Library, &schedule.buffers, target);
+        // As an epilogue it would make the whole routine wait.
+        let waits = in_flight.holds_up(&task);
+        in_flight.run(&task);
+        if waits {
+            schedule.tasks.push(task);
+        } else {
+            epilogue::push_or_attach(&mut schedule.tasks, task, &schedule.buffers, target);
+        }
+    }
+    for task in &mut schedule.tasks {
+        select::leave_to_library(task, Choice::RoutineWithEpilogue, &schedule.buffers, target);
+    }
+    overlap::overlap(&mut schedule);
+    schedule
 }
 
 /// Turns groups into tasks, and the values that reach memory into buffers.
 struct Assembly<'a> {
     stages: &'a Stages<'a>,
-    target: &'a Target,
     schedule: Schedule,
     buffers: SecondaryMap<Value, Option<Buffer>>,
 }
@@ -121,12 +132,9 @@ impl Assembly<'_> {
 
     fn structured(&mut self, Structured { op, call }: &Structured<Value>) -> Task {
         let Task { work: Work::Call(call), mut defines } = self.call(call) else { unreachable!("a call is placed") };
-        let placed = Structured { op: op.clone(), call };
-        if select::choose(&placed, &self.schedule.buffers, self.target) == select::Choice::Library {
-            return Task { work: Work::Call(placed.call), defines };
-        }
+        let structured = Box::new(Structured { op: op.clone(), call });
         defines.iter_mut().for_each(|(_, origin)| *origin = Origin::Fresh);
-        Task { work: Work::Routine(Box::new(placed), None), defines }
+        Task { work: Work::Routine { structured, prologue: None, epilogue: None }, defines }
     }
 
     fn call(&mut self, call: &Call<Value>) -> Task {

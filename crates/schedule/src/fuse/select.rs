@@ -11,7 +11,7 @@ use firesteel_ir::{DType, Device, Size, TensorType, dense_strides};
 use firesteel_target::{Cpu, Isa, Target};
 
 use super::gpu_products;
-use crate::{Origin, Schedule, Task, Work};
+use crate::{Origin, Task, Work};
 
 /// Up to this many multiplications, calling the library costs more than its tuning can win back.
 const SMALL_WORK: i64 = 1 << 18;
@@ -19,6 +19,12 @@ const SMALL_WORK: i64 = 1 << 18;
 const FEWEST_EPILOGUE_ELEMENTS: i64 = 1 << 14;
 /// A narrower product leaves its epilogue's vectors part empty, and a shallower one may wake too few threads for it.
 const SHORTEST_EPILOGUE_SIDE: i64 = 16;
+/// With fewer weights in a matrix, running a prologue block by block costs more than their trip through the cache.
+const FEWEST_QUANTIZED_WEIGHTS: i64 = 1 << 12;
+const FEWEST_COMPUTED_WEIGHTS: i64 = 1 << 18;
+/// With more inputs, storing the weights is a small part of a product's time. A tuned library soon makes up for it.
+const MOST_PROLOGUE_INPUTS: i64 = 256;
+const MOST_TUNED_PROLOGUE_INPUTS: i64 = 32;
 
 type Buffers = PrimaryMap<Buffer, TensorType>;
 
@@ -48,15 +54,13 @@ pub fn choose(structured: &Structured<View>, buffers: &Buffers, target: &Target)
     }
 }
 
-/// Makes library calls again of the routines that were chosen for an epilogue, and got none.
-pub fn leave_to_library(Schedule { tasks, buffers, .. }: &mut Schedule, target: &Target) {
-    for Task { work, defines } in tasks {
-        if let Work::Routine(structured, None) = work
-            && choose(structured, buffers, target) == Choice::RoutineWithEpilogue
-        {
-            *work = Work::Call(structured.call.clone());
-            defines.iter_mut().for_each(|(_, origin)| *origin = Origin::Library);
-        }
+/// Makes a library call of a routine that has neither a prologue nor an epilogue, if this is the choice for it.
+pub fn leave_to_library(Task { work, defines }: &mut Task, choice: Choice, buffers: &Buffers, target: &Target) {
+    if let Work::Routine { structured, prologue: None, epilogue: None } = work
+        && choose(structured, buffers, target) == choice
+    {
+        *work = Work::Call(structured.call.clone());
+        defines.iter_mut().for_each(|(_, origin)| *origin = Origin::Library);
     }
 }
 
@@ -72,6 +76,9 @@ fn suits_cpu(structured: &Structured<View>, types: &[&TensorType], tensors: &[Wi
             let is_quick =
                 dtype == DType::F32 || (dtype == DType::BF16 && !cpu.is_slow(dtype) && !cpu.library_is_tuned);
             cpu.has_linalg_kernels() && is_quick && has_contiguous_rows(&tensors[3])
+        }
+        Operation::Product(product) if types.last().is_some_and(|result| result.dtype != dtype) => {
+            cpu.has_linalg_kernels() && !cpu.library_is_tuned && takes_bytes(product, tensors)
         }
         _ if !cpu.has_linalg_kernels() || types.iter().any(|ty| ty.dtype != dtype) => false,
         Operation::Product(product) => takes_product(product, tensors, dtype, cpu),
@@ -131,6 +138,32 @@ fn takes_product(product: &Product, tensors: &[Window], dtype: DType, cpu: &Cpu)
         DType::F32 | DType::F64 => is_quicker,
         _ => false,
     }
+}
+
+/// A product of bytes reads its left matrix by rows, and its right one either way.
+fn takes_bytes(product: &Product, tensors: &[Window]) -> bool {
+    let matrices = product.as_matrices(tensors);
+    let Some([left, right, result]) = matrices.as_deref() else { return false };
+    has_contiguous_rows(left) && has_contiguous_rows(result) && right.strides[1..].contains(&Size::ONE)
+}
+
+/// Whether a product is ours, and quicker, if it computes the factor at `at` among its matrices a block at a time.
+/// `is_quantized` if that is made of integers in far less memory. A GPU has no such product yet.
+pub fn takes_prologue(matrices: &[Window], at: usize, ty: &TensorType, is_quantized: bool, target: &Target) -> bool {
+    let ([addend @ .., left, right, result], cpu) = (matrices, &target.cpu) else { return false };
+    let is_left = at == addend.len();
+    let inputs = if is_left { &right.pick(&[0, 2, 1].map(Some)) } else { left };
+    let [count, outputs] = if is_left { [2, 1] } else { [1, 2] }.map(|side| result.sizes[side].hint());
+    let weights = outputs.saturating_mul(left.sizes[2].hint());
+    let repays = match is_quantized {
+        _ if cpu.library_is_tuned && count > MOST_TUNED_PROLOGUE_INPUTS => false,
+        // Where both factors are computed, the smaller must not take the only prologue.
+        true if is_left => weights >= FEWEST_QUANTIZED_WEIGHTS && outputs >= count,
+        true => weights >= FEWEST_QUANTIZED_WEIGHTS && outputs >= count.min(MOST_PROLOGUE_INPUTS),
+        false => weights >= FEWEST_COMPUTED_WEIGHTS && outputs >= 4 * count && count <= MOST_PROLOGUE_INPUTS,
+    };
+    let has_code = ty.device == Device::Cpu && cpu.has_linalg_kernels() && (ty.dtype.is_float() || !is_left);
+    has_code && repays && addend.iter().chain([inputs, result]).all(has_contiguous_rows)
 }
 
 fn takes_attention(attention: &Attention, tensors: &[Window]) -> bool {

@@ -28,14 +28,25 @@ pub fn sources(graph: &prim::Graph, target: &Target) -> Vec<(String, Vec<SourceL
     };
     // An epilogue has moved, so a kernel is known by its buffers.
     let mut lines = FxHashMap::<Vec<Buffer>, VecDeque<_>>::default();
+    // A prologue has another buffer for its result.
+    let mut by_reads = FxHashMap::<Vec<Buffer>, Vec<SourceLoc>>::default();
     let schedule = assemble(&stages, target, |group, task| {
         if let (Group::Kernel(domain), Some((_, launch))) = (group, task.work.launch()) {
-            lines.entry(launch.buffers.clone()).or_default().push_back(with_inlined(domain.stages().collect()));
+            let locs = with_inlined(domain.stages().collect());
+            by_reads.entry(task.reads()).or_insert_with(|| locs.clone());
+            lines.entry(launch.buffers.clone()).or_default().push_back(locs);
         }
     });
     let mut sources = Vec::new();
     for task in &schedule.tasks {
-        sources.extend(task.work.call().map(|call| (call.op.to_string(), vec![call.loc.clone()])));
+        if let Some(call) = task.work.call() {
+            let mut locs = vec![call.loc.clone()];
+            if let Some((launch, factor)) = task.work.prologue() {
+                let read: Vec<Buffer> = launch.buffers.iter().copied().filter(|&buffer| buffer != factor).collect();
+                locs.extend(by_reads.get(&read).into_iter().flatten().cloned());
+            }
+            sources.push((call.op.to_string(), locs));
+        }
         if let Some((_, launch)) = task.work.launch() {
             let own = lines.get_mut(&launch.buffers).and_then(VecDeque::pop_front);
             sources.push((launch.name.clone(), own.unwrap_or_default()));

@@ -20,7 +20,7 @@ pub fn accumulate_in_place(schedule: &mut Schedule) {
             (&mut schedule.tasks[index], Arg::Tensor(View { buffer: result, window: None }));
         defines.iter_mut().filter(|it| it.0 == result).for_each(|it| it.1 = Origin::Continues(addend));
         match work {
-            Work::Routine(structured, _) => structured.call.args[0] = own,
+            Work::Routine { structured, .. } => structured.call.args[0] = own,
             Work::Call(call) => {
                 let (op, before_out) = out_form(call.op).expect("only such a call has an addend");
                 // `beta` and `alpha` may have been left out.
@@ -50,7 +50,7 @@ fn addend_and_result(schedule: &Schedule, task: &Task) -> Option<(Buffer, Buffer
     let result = call.tensor_results().next()?.buffer;
     let ty = &schedule.buffers[result];
     let is_able = match task.work {
-        Work::Routine(..) => ty.device == Device::Cpu && matches!(ty.dtype, DType::F32 | DType::F64),
+        Work::Routine { .. } => ty.device == Device::Cpu && matches!(ty.dtype, DType::F32 | DType::F64),
         _ => ty.is_native(),
     };
     let is_read_once = task.reads().iter().filter(|&&read| read == addend).count() == 1;

@@ -179,7 +179,8 @@ impl Planner<'_> {
         let continuations =
             task.defines.iter().filter(|(other, origin)| *other != to && *origin == Origin::Continues(from));
         let is_operand = task.work.call().is_some_and(|call| call.operands().iter().any(|view| view.buffer == from));
-        if self.last_use[from] > Some(index) || continuations.count() > 0 || is_operand {
+        let feeds_prologue = task.work.prologue().is_some_and(|(launch, _)| launch.buffers.contains(&from));
+        if self.last_use[from] > Some(index) || continuations.count() > 0 || is_operand || feeds_prologue {
             return false;
         }
         let Some((kernel, launch)) = task.work.launch() else { return !task.reads().contains(&from) };
@@ -202,17 +203,15 @@ impl Planner<'_> {
                 let (kernel, launch) = relocated(kernel, launch, memory);
                 self.launch(kernel, launch, Purpose::Task(index));
             }
-            Work::Routine(structured, epilogue) => {
+            Work::Routine { structured, prologue, epilogue } => {
                 let Structured { op, call } = &**structured;
                 let moved = |view: &View| self.view_in(memory(view.buffer), view);
                 let results = call.results.iter().map(|result| result.map(moved)).collect();
                 let structured = Structured { op: op.clone(), call: Call { results, ..call.with_operands(moved) } };
-                let epilogue = epilogue.as_ref().map(|(kernel, launch)| relocated(kernel, launch, memory));
-                let epilogue = epilogue.map(|(kernel, launch)| self.numbered(kernel, launch));
-                self.push(
-                    Step::Routine(Box::new(Routine { structured, prologue: None, epilogue })),
-                    Purpose::Task(index),
-                );
+                let [prologue, epilogue] = [prologue.as_deref(), epilogue.as_ref()]
+                    .map(|attached| attached.map(|(kernel, launch)| relocated(kernel, launch, memory)))
+                    .map(|attached| attached.map(|(kernel, launch)| self.numbered(kernel, launch)));
+                self.push(Step::Routine(Box::new(Routine { structured, prologue, epilogue })), Purpose::Task(index));
             }
             Work::Call(call) => {
                 let call = Call {

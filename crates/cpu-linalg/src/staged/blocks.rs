@@ -1,0 +1,268 @@
+//! More than a few inputs times weights that are made ready a block at a time.
+//!
+//! The inputs are packed once, to lie along the lanes, and the weights are broadcast from wherever their block is, so they
+//! are never transposed. Each thread takes a range of outputs and completes them a *strip* at a time: for each *layer* of
+//! the depth, the strip's *bands* are computed and multiplied in turn, while the memory of the next is being fetched.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use firesteel_cpu::ThreadPool;
+use firesteel_cpu::scratch::Scratch;
+
+use super::prologue::BoundPrologue;
+use super::terms::{Terms, Word, inputs_as_words, weights_as_words};
+use super::{Job, typed};
+use crate::tiling::{TILE_ROWS, for_each_claimed, share, threads_for};
+use crate::x86::prefetch::Prefetcher;
+use crate::x86::tile::{cover, instalments};
+use crate::x86::vectors::Vector;
+use crate::{Matrix, Product, Rectangle};
+
+/// Up to this many inputs would leave most lanes of a tile empty, and take dot products where the weights allow.
+const MOST_DOTTED_INPUTS: usize = 12;
+/// More inputs than this are taken in groups, and each group computes the weights again.
+const MOST_INPUTS: usize = 256;
+/// Sums start afresh after this many words, which keeps them as accurate as those of other products.
+const RUN_WORDS: usize = 256;
+/// The packed inputs of a layer, and a band, share the second-level cache. A band for dot products stays in the first.
+const LAYER_BYTES: usize = 256 << 10;
+const BAND_BYTES: usize = 96 << 10;
+const DOTTED_BAND_BYTES: usize = 16 << 10;
+/// The outputs of a strip, where a line holds the weights of one output, and where it crosses them.
+const STRIP: [usize; 2] = [192, 256];
+/// Threads share the outputs, and layers the depth, in multiples of this, and lines of scratch memory end in so much room.
+const UNIT: usize = 16;
+
+/// How a job is cut, which is the same on every thread.
+#[derive(Clone, Copy)]
+struct Cut {
+    lies_along_depth: bool,
+    takes_dots: bool,
+    /// The outputs of a strip and of a band, and the terms of a layer.
+    strip: usize,
+    band: usize,
+    layer: usize,
+}
+
+/// Some weights of one matrix.
+#[derive(Clone)]
+struct Block {
+    outputs: Range<usize>,
+    terms: Range<usize>,
+}
+
+/// A thread's work on one part of the result.
+struct Worker<'a, T: Terms> {
+    job: &'a Job<'a, T>,
+    prologue: Option<&'a BoundPrologue<'a>>,
+    cut: Cut,
+    part: &'a Rectangle,
+    /// The words of the inputs: a row for each for dot products, and panels of a column for each for tiles.
+    inputs: Matrix<Word<T>>,
+    starts: *mut Word<T>,
+    /// A band as the prologue gives it, and as words.
+    computed: Matrix<T::Weight>,
+    words: Matrix<Word<T>>,
+    /// Those of a strip, with a row for each output, and room to transpose them.
+    sums: Matrix<Word<T>>,
+    turned: Matrix<Word<T>>,
+}
+
+/// # Safety
+/// As for [`super::StagedMultiplier::run`], on a processor that has the vectors of `T`.
+pub(super) unsafe fn multiply<T: Terms>(job: &Job<T>, prologue: Option<&BoundPrologue>, pool: &dyn ThreadPool) {
+    let &Job { batch, inputs, outputs, depth, .. } = job;
+    let cut = Cut::of(job, prologue);
+    let unit = if cut.lies_along_depth { UNIT } else { whole_pieces(UNIT, prologue) };
+    let threads = threads_for([batch, inputs.max(TILE_ROWS), outputs, depth / T::GROUP], pool);
+    let groups = inputs.div_ceil(MOST_INPUTS);
+    let is_even = (batch * groups).is_multiple_of(threads) || batch * groups >= 8 * threads;
+    let shares = if is_even { 1 } else { threads.min(outputs.div_ceil(unit)) };
+    for_each_claimed(batch * groups * shares, threads, pool, &|claims| {
+        for index in claims {
+            let rows = share(inputs, T::Tiles::LANES, index / shares % groups, groups);
+            let part = Rectangle {
+                batch: index / shares / groups,
+                rows,
+                columns: share(outputs, unit, index % shares, shares),
+            };
+            // SAFETY: the caller's promise, and the parts are disjoint.
+            unsafe { Worker::run(job, prologue, cut, &part) };
+        }
+    });
+}
+
+/// The least multiple of `unit` that is whole pieces of the prologue's lines.
+fn whole_pieces(unit: usize, prologue: Option<&BoundPrologue>) -> usize {
+    let piece = prologue.map_or(1, |prologue| prologue.piece);
+    (1..=unit).map(|count| count * piece).find(|length| length.is_multiple_of(unit)).unwrap_or(unit * piece)
+}
+
+impl Cut {
+    fn of<T: Terms>(job: &Job<T>, prologue: Option<&BoundPrologue>) -> Self {
+        let stored_along_depth = job.weights.column_stride == 1 || job.depth <= 1;
+        let lies_along_depth = prologue.map_or(stored_along_depth, |prologue| prologue.whole.lies_along_depth);
+        let takes_dots =
+            lies_along_depth && job.inputs <= MOST_DOTTED_INPUTS && job.depth >= UNIT * T::GROUP * job.inputs;
+        if !lies_along_depth {
+            let strip = STRIP[1].next_multiple_of(whole_pieces(UNIT, prologue)).min(job.outputs);
+            return Self { lies_along_depth, takes_dots, strip, band: strip, layer: RUN_WORDS * T::GROUP };
+        }
+        let word = size_of::<Word<T>>();
+        let deepest = T::GROUP * LAYER_BYTES / word / job.inputs.min(MOST_INPUTS).next_multiple_of(UNIT);
+        let layer = job.depth.div_ceil(job.depth.div_ceil(deepest).max(1));
+        let layer = layer.next_multiple_of(whole_pieces(UNIT * T::GROUP, prologue)).min(job.depth).max(1);
+        let (bytes, unit) = if takes_dots { (DOTTED_BAND_BYTES, 4) } else { (BAND_BYTES, TILE_ROWS) };
+        let band = (bytes / word / layer.div_ceil(T::GROUP) / unit * unit).clamp(unit, STRIP[0]);
+        Self { lies_along_depth, takes_dots, strip: STRIP[0], band, layer }
+    }
+
+    /// The block's lines and the elements of each, or the other way round.
+    fn oriented<X>(self, outputs: X, terms: X) -> [X; 2] {
+        if self.lies_along_depth { [outputs, terms] } else { [terms, outputs] }
+    }
+}
+
+fn steps(range: Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    range.clone().step_by(step).map(move |start| start..range.end.min(start + step))
+}
+
+impl<'a, T: Terms> Worker<'a, T> {
+    unsafe fn run(job: &'a Job<T>, prologue: Option<&'a BoundPrologue>, cut: Cut, part: &'a Rectangle) {
+        thread_local!(static KEPT: Cell<Scratch> = Cell::default());
+        let (count, words, width) = (part.rows.len(), job.depth.div_ceil(T::GROUP), T::Tiles::TILE_WIDTH);
+        // An odd number of cache lines, so that the rows of a block fall into different sets.
+        let pitch = |length: usize, per_word: usize| (length.div_ceil(UNIT * per_word) | 1) * UNIT * per_word;
+        let per_word = size_of::<Word<T>>() / size_of::<T::Weight>();
+        let [lines, length] = cut.oriented(cut.band, cut.layer);
+        let [word_lines, word_length] = cut.oriented(cut.band, cut.layer.div_ceil(T::GROUP));
+        let shapes = [
+            [count.min(width), pitch(words, 1)],
+            [if cut.takes_dots { 0 } else { count.next_multiple_of(width) }, words],
+            [1, count],
+            [lines, pitch(length, per_word) / per_word],
+            [word_lines, pitch(word_length, 1)],
+            [cut.strip, pitch(count, 1)],
+            [count, pitch(cut.strip, 1)],
+        ];
+        let lengths = shapes.map(|[rows, pitch]| (rows * pitch).next_multiple_of(UNIT));
+        Scratch::lend(&KEPT, lengths.iter().sum(), |first: *mut Word<T>| {
+            let [rows, panels, starts, computed, band, sums, turned] = std::array::from_fn(|at| {
+                Matrix::by_rows(first.wrapping_add(lengths[..at].iter().sum()), shapes[at][1])
+            });
+            let panels = Matrix { row_stride: width as isize, column_stride: words as isize, ..panels };
+            let computed = Matrix { row_stride: computed.row_stride * per_word as isize, ..typed(&computed) };
+            let (inputs, starts) = (if cut.takes_dots { rows } else { panels }, starts.first);
+            // SAFETY: the caller's promise, and the scratch has room for each of those shapes.
+            unsafe {
+                for some in steps(0..count, width) {
+                    let from = job.left.from(part.batch, part.rows.start + some.start, 0);
+                    inputs_as_words::<T>(&from, [some.len(), job.depth], &rows, starts.add(some.start));
+                    if !cut.takes_dots {
+                        T::Tiles::pack_panels(&rows.transposed(), words, some.len(), panels.at(0, some.start));
+                    }
+                }
+                Self { job, prologue, cut, part, inputs, starts, computed, words: band, sums, turned }.strips();
+            }
+        });
+    }
+
+    unsafe fn strips(&self) {
+        let (Cut { strip, band, layer, .. }, depth) = (self.cut, self.job.depth);
+        for outputs in steps(self.part.columns.clone(), strip) {
+            let bands = steps(outputs.clone(), band);
+            let blocks = steps(0..depth, layer)
+                .flat_map(|terms| bands.clone().map(move |outputs| Block { outputs, terms: terms.clone() }));
+            let end = self.part.columns.end.min(outputs.end + band);
+            let after = Block { outputs: outputs.end..end, terms: 0..depth.min(layer) };
+            // SAFETY: as for `run`.
+            unsafe {
+                if depth == 0 {
+                    self.sums.first.write_bytes(0, outputs.len() * self.sums.row_stride as usize);
+                }
+                for (block, next) in blocks.clone().zip(blocks.skip(1).chain([after])) {
+                    self.add(&block, &next, &self.sums.from(0, block.outputs.start - outputs.start, 0));
+                }
+                self.deliver(outputs);
+            }
+        }
+    }
+
+    /// Adds the terms of a block to its `sums`.
+    unsafe fn add(&self, block: &Block, next: &Block, sums: &Matrix<Word<T>>) {
+        let (outputs, inputs) = (block.outputs.len(), self.part.rows.len());
+        let words = block.terms.start / T::GROUP..block.terms.end.div_ceil(T::GROUP);
+        let addend = |word: usize| if word == 0 { Matrix::by_rows(self.starts, 0) } else { *sums };
+        // SAFETY: as for `run`.
+        unsafe {
+            let sides = [outputs, block.terms.len()];
+            let weights = weights_as_words::<T>(&self.weights(block), sides, self.cut.lies_along_depth, &self.words);
+            let product = |run: Range<usize>, right| Product {
+                batch: 1,
+                rows: outputs,
+                columns: inputs,
+                depth: run.len(),
+                left: weights.from(0, 0, run.start - words.start),
+                right,
+                addend: Some(addend(run.start)),
+                result: *sums,
+            };
+            if self.cut.takes_dots {
+                let right = self.inputs.transposed().from(0, words.start, 0);
+                return T::Dots::dots(&product(words.clone(), right).transposed());
+            }
+            let turns = instalments::<T::Tiles>([outputs, words.len(), inputs]);
+            let mut ahead = [self.prefetcher(next, turns), Prefetcher::IDLE];
+            for run in steps(words.clone(), RUN_WORDS) {
+                cover::<T::Tiles, false>(&product(run.clone(), self.inputs.from(0, run.start, 0)), &mut ahead);
+            }
+        }
+    }
+
+    /// The weights of a block, with a row for each output.
+    unsafe fn weights(&self, block: &Block) -> Matrix<T::Weight> {
+        let Some(prologue) = self.prologue else {
+            return self.job.weights.from(self.part.batch, block.outputs.start, block.terms.start);
+        };
+        let [lines, elements] = self.lines(block);
+        // SAFETY: as for `run`, and blocks are cut between pieces.
+        unsafe { prologue.run(lines, elements, &self.computed) };
+        if self.cut.lies_along_depth { self.computed } else { self.computed.transposed() }
+    }
+
+    /// A block's lines, counted through the whole batch, and the elements of each.
+    fn lines(&self, block: &Block) -> [Range<usize>; 2] {
+        let [lines, elements] = self.cut.oriented(block.outputs.clone(), block.terms.clone());
+        let before = self.part.batch * self.cut.oriented(self.job.outputs, self.job.depth)[0];
+        [before + lines.start..before + lines.end, elements]
+    }
+
+    fn prefetcher(&self, Block { outputs, terms }: &Block, turns: usize) -> Prefetcher {
+        let Some(prologue) = self.prologue else {
+            let stored = self.job.weights.from(self.part.batch, outputs.start, terms.start);
+            return Prefetcher::new(&stored, outputs.len(), terms.len(), turns);
+        };
+        let [lines, elements] = self.lines(&Block { outputs: outputs.clone(), terms: terms.clone() });
+        let source = prologue.source(lines.start, &elements);
+        source.map_or(Prefetcher::IDLE, |(first, bytes)| Prefetcher::new(&first, lines.len(), bytes, turns))
+    }
+
+    unsafe fn deliver(&self, outputs: Range<usize>) {
+        let (mut sums, turned) = (self.sums.transposed(), self.turned);
+        // SAFETY: as for `run`.
+        unsafe {
+            if !self.job.is_transposed {
+                T::Tiles::pack_rows(
+                    &sums,
+                    self.part.rows.len(),
+                    outputs.len(),
+                    turned.first,
+                    turned.row_stride as usize,
+                );
+                sums = turned;
+            }
+            self.job.deliver(&sums, &Rectangle { columns: outputs, ..self.part.clone() });
+        }
+    }
+}
