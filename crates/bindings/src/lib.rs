@@ -7,6 +7,7 @@ mod envelope;
 mod flatten;
 mod functorch;
 pub mod host;
+mod likeness;
 mod model;
 mod record;
 mod specialize;
@@ -28,6 +29,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     specialize::register(module)?;
     envelope::register(module)?;
     flatten::register(module)?;
+    likeness::register(module)?;
     functorch::register(module)?;
     model::register(module)?;
     watch::register(module)?;
