@@ -37,6 +37,31 @@ def inference_32(compile: Compile, device: str) -> Step:
     return inference_step(compile, device, 32)
 
 
+@workload("other", captures_more=True)
+def physics_loss(compile: Compile, device: str) -> Step:
+    """The residual of Burgers' equation, with its second derivatives inside the graph. Inductor refuses it."""
+    model = nn.Sequential(nn.Linear(2, 64))
+    for width in (64, 64, 64, 64, 1):
+        model.extend([nn.Tanh(), nn.Linear(64, width)])
+    points = torch.rand(16384 if device == "cuda" else 4096, 2, requires_grad=True)
+
+    def residual(points: Tensor) -> Tensor:
+        u = model(points)
+        (first,) = torch.autograd.grad(u.sum(), points, create_graph=True)
+        (second,) = torch.autograd.grad(first[:, 0].sum(), points, create_graph=True)
+        return (first[:, 1] + u[:, 0] * first[:, 0] - 0.01 * second[:, 0]).square().mean()
+
+    compiled = compile(residual)
+
+    def step() -> Sequence[Tensor]:
+        model.zero_grad()
+        loss = compiled(points)
+        loss.backward(inputs=list(model.parameters()))
+        return [loss.detach(), model[2].weight.grad]
+
+    return step
+
+
 @workload("other")
 def gradient_penalty(compile: Compile, device: str) -> Step:
     """Inductor refuses the second backward."""

@@ -1,4 +1,4 @@
-"""Two gloo ranks on loopback, against one process in eager. One pair of processes runs all the scenarios."""
+"""Two and four gloo ranks on loopback, against eager. One set of processes runs all the scenarios for its size."""
 
 import contextlib
 import copy
@@ -14,9 +14,12 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+import firesteel
 from firesteel import _core
 
 pytestmark = pytest.mark.cpu
@@ -196,6 +199,57 @@ def writes_reach_distributed_arguments(mesh):
         loss.backward()
 
 
+class Experts(nn.Module):
+    """Each rank of `mesh` has one expert, and tokens travel to theirs in numbers that depend on data."""
+
+    def __init__(self, width, mesh):
+        super().__init__()
+        self.router, self.group = nn.Linear(width, mesh.size()), mesh.get_group()
+        self.weight = nn.Parameter(distribute_tensor(torch.randn(mesh.size(), width, width) / 4, mesh, [Shard(0)]))
+
+    def forward(self, x):
+        gate, choice = self.router(x).softmax(-1).max(-1)
+        order, counts = choice.argsort(stable=True), nn.functional.one_hot(choice, self.router.out_features).sum(0)
+        sent, received = counts.tolist(), collectives.all_to_all_single(counts, None, None, self.group).tolist()
+        tokens = collectives.all_to_all_single_autograd(x[order], received, sent, self.group)
+        answers = (tokens @ self.weight.to_local()[0]).tanh()
+        returned = collectives.all_to_all_single_autograd(answers, sent, received, self.group)
+        return torch.zeros_like(x).index_add(0, order, returned) * gate[:, None]
+
+
+class Layer(nn.Module):
+    def __init__(self, width, mesh):
+        super().__init__()
+        self.dense, self.experts = example.Block(width), Experts(width, mesh)
+        parallelize_module(self.dense, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+
+    def forward(self, x):
+        x = torch.utils.checkpoint.checkpoint(self.dense, x, use_reentrant=False)
+        return x + self.experts(x)
+
+
+def fsdp_with_tensor_parallelism_checkpoints_and_experts(mesh):
+    grid = init_device_mesh("cpu", (mesh.size() // 2, 2), mesh_dim_names=("data", "tensor"))
+
+    def train(compile):
+        torch.manual_seed(0)
+        model, seen = nn.Sequential(*(compile(Layer(16, grid["tensor"])) for _ in range(2))), []
+        for module in *model, model:
+            fully_shard(module, mesh=grid["data"])
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+        torch.manual_seed(grid["data"].get_local_rank())
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = model(torch.randn(24, 16)).square().mean()
+            loss.backward()
+            optimizer.step()
+            seen += [loss, *(it.grad.to_local() for it in model.parameters())]
+        return seen
+
+    torch.testing.assert_close(train(lambda layer: firesteel.compile(layer, fullgraph=True)), train(lambda it: it))
+    assert _core._census()[1] > 0
+
+
 SCENARIOS = {how: trains_as_one_process_does(how) for how in ("ddp", "fsdp", "tensor")} | {
     scenario.__name__: scenario
     for scenario in (
@@ -210,16 +264,17 @@ SCENARIOS = {how: trains_as_one_process_does(how) for how in ("ddp", "fsdp", "te
         returned_activations_and_views_keep_their_ties,
         checkpoints_and_autocast_hold,
         writes_reach_distributed_arguments,
+        fsdp_with_tensor_parallelism_checkpoints_and_experts,
     )
 }
 
 
-def serve(rank, store, pipe):
+def serve(rank, count, store, pipe):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "FIRESTEEL_FALLBACK": "error"}
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=90)
-    dist.init_process_group("gloo", f"file://{store}", timeout, RANKS, rank)
-    mesh = init_device_mesh("cpu", (RANKS,))
+    dist.init_process_group("gloo", f"file://{store}", timeout, count, rank)
+    mesh = init_device_mesh("cpu", (count,))
     for name in iter(pipe.recv, None):
         torch.compiler.reset()
         torch.manual_seed(0)
@@ -231,23 +286,42 @@ def serve(rank, store, pipe):
             pipe.send(traceback.format_exc(limit=-8))
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    spawn, store = multiprocessing.get_context("spawn"), tmp_path_factory.mktemp("ranks") / "store"
-    pipes = [spawn.Pipe() for _ in range(RANKS)]
+@contextlib.contextmanager
+def running(count, store):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp"])
+    pipes = [context.Pipe() for _ in range(count)]
     processes = [
-        spawn.Process(target=serve, args=(rank, store, pipe[1]), daemon=True) for rank, pipe in enumerate(pipes)
+        context.Process(target=serve, args=(rank, count, store, pipe[1]), daemon=True)
+        for rank, pipe in enumerate(pipes)
     ]
     for process in processes:
         process.start()
-    yield [ours for ours, _ in pipes]
-    for process in processes:
-        process.kill()
+    try:
+        yield [ours for ours, _ in pipes]
+    finally:
+        for process in processes:
+            process.kill()
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_two_ranks(name, ranks):
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    with running(RANKS, tmp_path_factory.mktemp("ranks") / "store") as pipes:
+        yield pipes
+
+
+def run(name, ranks):
     for rank in ranks:
         rank.send(name)
     failures = [rank.recv() if rank.poll(240) else "no answer" for rank in ranks]
     assert not any(failures), "\n".join(filter(None, failures))
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_two_ranks(name, ranks):
+    run(name, ranks)
+
+
+def test_four_ranks(tmp_path):
+    with running(4, tmp_path / "store") as pipes:
+        run(fsdp_with_tensor_parallelism_checkpoints_and_experts.__name__, pipes)
