@@ -15,7 +15,7 @@ from firesteel._options import Options, check_torch_version
 from firesteel._progress import follow_dynamo
 from firesteel._saving import SavedGraph
 
-__all__ = ["backend", "capturing_more", "compile", "compile_graph", "settings_for"]
+__all__ = ["backend", "capturing_more", "compile", "compile_graph", "drop_size_arguments", "settings_for"]
 
 _DYNAMO_SETTINGS = {"allow_rnn": True, "capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
 
@@ -32,14 +32,15 @@ def backend(
     settings = settings_for(module, mode, options)
     if _compat.is_compiling_to_save(SavedGraph):
         return SavedGraph(module, (mode, dict(options or {})), settings.memory_budget.fraction).compile(examples)
+    examples = drop_size_arguments(module, examples, backend)
     if settings.verify:
         return Verified(module, examples, settings, compile_graph)
-    return compile_graph(module, _drop_size_arguments(module, examples), settings)
+    return compile_graph(module, examples, settings)
 
 
-def _drop_size_arguments(module: GraphModule, examples: Sequence[Any]) -> Sequence[Any]:
+def drop_size_arguments(module: GraphModule, examples: Sequence[Any], served: object) -> Sequence[Any]:
     """Has the graph read sizes from its tensors. Dynamo takes three Python calls to fetch each as an argument."""
-    sizes = _compat.sizes_passed_apart(module, backend)
+    sizes = _compat.sizes_passed_apart(module, served)
     if not sizes:
         return examples
     graph = module.graph

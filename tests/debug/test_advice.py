@@ -50,7 +50,7 @@ def test_gpu_waits_whenever_no_stream_has_work(monkeypatch):
     ours = samples([0.001, 0.003], device_work=[forward, backward])
     report = explained_with(monkeypatch, ours, samples([0.005], device_work=[[(0.0, 5100.0)]]))
     assert report.data["timing"]["firesteel"] == pytest.approx(
-        {"seconds": 0.004, "device_seconds": 0.001, "waiting_seconds": 0.003}
+        {"seconds": 0.004, "fastest_seconds": 0.004, "device_seconds": 0.001, "waiting_seconds": 0.003}
     )
     assert "1 ms on the device and 3 ms waiting for the host; in eager 5 ms and 0 us" in str(report)
     assert [(advice["kind"], advice["seconds"]) for advice in report.data["advice"]] == [("host", pytest.approx(0.003))]

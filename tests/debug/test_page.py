@@ -96,6 +96,17 @@ def test_every_view_has_its_content_and_markup_stays_text(page):
     assert page.locator("img, b").count() == 0 and page.evaluate("window.attacked") is None
 
 
+def test_page_opens_on_the_verdict_the_largest_cost_and_the_advice(page, report):
+    verdict, costs, advice = (card.inner_text() for card in page.locator("#overview .card").all())
+    assert "as eager" in verdict and "the compile of" in verdict
+    assert page.locator(".step.current .name").text_content() in costs.splitlines()[1]
+    assert "Graph break at <b>model.py:6" in advice and "Library call special_bessel_j0 at <b>model.py:9" in advice
+    page.locator("#overview li", has_text="bessel").locator(".link").click()
+    assert "bessel_j0" in page.locator(".line.picked").text_content()
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
 def test_light_and_dark(page):
     def is_dark():
         return page.evaluate("Number(getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0]) < 128")
@@ -114,7 +125,7 @@ def test_notebook_shows_the_page_in_a_frame(visit, report, tmp_path):
     assert visit(cell).frame_locator("iframe").locator("h1").text_content() == HOSTILE
 
 
-def test_deep_graph_is_a_narrow_column_without_overlaps(visit, tmp_path):
+def test_deep_graph_is_drawn_once_with_a_count_and_without_overlaps(visit, tmp_path):
     def deep(x, w):
         for _ in range(50):
             x = x + (x @ w).softmax(1)
@@ -125,7 +136,9 @@ def test_deep_graph_is_a_narrow_column_without_overlaps(visit, tmp_path):
     places = "nodes => nodes.map(node => node.querySelector('.frame').getBoundingClientRect().toJSON())"
     for side, program in zip(("forward", "backward"), report.data["graphs"][0]["programs"], strict=True):
         boxes, pane = page.eval_on_selector_all(f"#{side} .step", places), page.locator(f"#{side}").bounding_box()
-        assert len(boxes) == len(program["steps"])
+        counts = [int(text[1:]) for text in page.locator(f"#{side} .count").all_text_contents()]
+        assert len(boxes) < 15 and max(counts) >= 49
+        assert sum(counts) + len(boxes) - len(counts) == len(program["steps"])
         assert all(pane["x"] <= box["left"] and box["right"] <= pane["x"] + pane["width"] for box in boxes)
         for at, a in enumerate(boxes):
             assert all(

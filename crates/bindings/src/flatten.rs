@@ -56,7 +56,7 @@ pub struct Forms(Vec<Form>);
 
 /// Whether it is a tensor of a subclass that says which tensors it is made of.
 #[pyfunction]
-fn is_wrapper(value: &Object<'_>) -> PyResult<bool> {
+pub fn is_wrapper(value: &Object<'_>) -> PyResult<bool> {
     let Some(tensor) = TensorRef::of(value) else { return Ok(false) };
     // An ordinary tensor has no `__torch_dispatch__`, and a lazy sign would be lost.
     let may_be = !(tensor.is_ordinary() || tensor.is_conj() || tensor.is_neg());

@@ -13,17 +13,8 @@ from firesteel import _compat, _core
 from firesteel._values import tensors_in, why_not_plain
 
 
-def parts_of(tensor: Tensor, name: str = "") -> dict[str, Tensor]:
-    """The plain tensors inside a wrapper subclass, under names such as "scale of NAME". Any other is its own part."""
-    if not _core.is_wrapper(tensor):
-        return {name: tensor}
-    fields = {field: getattr(tensor, field) for field in tensor.__tensor_flatten__()[0]}  # type: ignore[attr-defined]
-    inner = (parts_of(value, f"{field} of {name}") for field, value in fields.items() if isinstance(value, Tensor))
-    return {name: part for parts in inner for name, part in parts.items()}
-
-
 def _all_parts(args: Sequence[Any]) -> list[Tensor]:
-    return list({id(part): part for tensor in tensors_in(args) for part in parts_of(tensor).values()}.values())
+    return list({id(part): part for tensor in tensors_in(args) for part in _core.parts_of(tensor).values()}.values())
 
 
 def can_copy(args: Sequence[Any]) -> bool:

@@ -123,9 +123,9 @@ _WRAPPED = object()
 def _snapshot(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
-    if _compat.is_transformed(value) or value.layout is not torch.strided:
+    if _compat.is_transformed(value) or not (value.layout is torch.strided or _core.is_wrapper(value)):
         return _WRAPPED
     with torch.inference_mode(False), torch.enable_grad():
         copy = value.detach().clone()
         # Not a leaf, so that it may be written to.
-        return copy.requires_grad_().view_as(copy) if value.requires_grad else copy
+        return copy.requires_grad_().clone() if value.requires_grad else copy

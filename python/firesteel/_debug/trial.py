@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from firesteel import _compat, _core
-from firesteel._debug.copies import can_copy, copy_arguments, parts_of
+from firesteel._debug.copies import can_copy, copy_arguments
 from firesteel._generators import generators_of, keeping_random_state
 from firesteel._record.ambient import Ambient, aside
 from firesteel._record.block import higher_order_name, run
-from firesteel._values import is_inexact, is_strided, leaves, tensors_in
+from firesteel._values import is_inexact, leaves, tensors_in
 
 
 @dataclass
@@ -119,9 +119,9 @@ def attempt(
                 outputs = leaves(function(*copies[: len(args)]))
         except Exception as error:
             return Outcome(errors={"forward": error})
-        outcome.values.update((f"output {at}", output) for at, output in enumerate(outputs))
-        outcome.values.update((f"argument {at}", copy) for at, copy in enumerate(copies) if isinstance(copy, Tensor))
-        outcome.aliases = _aliases(_unwrapped(outcome.values))
+        results = {f"output {at}": output for at, output in enumerate(outputs)}
+        arguments = {f"argument {at}": copy for at, copy in enumerate(copies) if isinstance(copy, Tensor)}
+        outcome.values, outcome.aliases = results | arguments, _core.aliases_among(arguments | results)
         for name, value in list(outcome.values.items()) if backward else ():
             if name in outcome.aliases or _core.is_wrapper(value):
                 outcome.values[f"requires_grad of {name}"] = str(value.requires_grad)
@@ -133,18 +133,11 @@ def attempt(
                 _differentiate(outcome, ends, roots, probe, prefers_loss, lap)
             except Exception as error:
                 outcome.errors["backward"] = error
-        outcome.values = _unwrapped(outcome.values)
+        outcome.values = _core.without_wrappers(outcome.values)
         for name, value in outcome.values.items():
             if isinstance(value, Tensor):
                 outcome.values[name] = probe.reading(value.detach()) if probe else value.detach()
     return outcome
-
-
-def _unwrapped(values: dict[str, Any]) -> dict[str, Any]:
-    """A wrapper subclass is compared by its class and its parts."""
-    wrappers = {name: value for name, value in values.items() if _core.is_wrapper(value)}
-    parts = {own: part for name, wrapper in wrappers.items() for own, part in parts_of(wrapper, name).items()}
-    return values | {name: f"a {type(wrapper).__name__}" for name, wrapper in wrappers.items()} | parts
 
 
 def _differentiate(
@@ -187,18 +180,8 @@ def random_tangents(ends: Sequence[Tensor]) -> list[Tensor]:
         if end.layout is not torch.strided and not _core.is_wrapper(end):
             return draw(end).to(end)
         made = torch.empty_like(end)
-        for part in filter(is_inexact, parts_of(made).values()):
+        for part in filter(is_inexact, _core.parts_of(made).values()):
             part.copy_(draw(part))
         return made
 
     return list(map(tangent, ends))
-
-
-def _aliases(values: dict[str, Any]) -> dict[str, str]:
-    first: dict[int, str] = {}
-    ordered = sorted(values.items(), key=lambda item: "output " in item[0])
-    return {
-        name: first.setdefault(_compat.storage_id(value), name)
-        for name, value in ordered
-        if is_strided(value) and value.numel() > 0
-    }

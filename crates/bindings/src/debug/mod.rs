@@ -2,6 +2,8 @@
 
 mod compare;
 mod outcome;
+mod parts;
+mod reach;
 mod report;
 
 use std::time::Duration;
@@ -21,6 +23,10 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<report::GraphProfile>()?;
     module.add_class::<report::Profile>()?;
     module.add_function(wrap_pyfunction!(outcome::first_difference, module)?)?;
+    module.add_function(wrap_pyfunction!(parts::parts_of, module)?)?;
+    module.add_function(wrap_pyfunction!(parts::without_wrappers, module)?)?;
+    module.add_function(wrap_pyfunction!(parts::aliases_among, module)?)?;
+    module.add_function(wrap_pyfunction!(reach::within_reach, module)?)?;
     module.add_function(wrap_pyfunction!(report::summary, module)?)?;
     module.add_function(wrap_pyfunction!(report::page, module)?)?;
     module.add_function(wrap_pyfunction!(report::kernel_code, module)?)?;

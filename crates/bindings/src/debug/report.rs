@@ -148,6 +148,10 @@ impl GraphProfile {
         *lock(&self.since) = Instant::now();
     }
 
+    fn called(&self, seconds: f64) {
+        self.whole().called(self.number, seconds);
+    }
+
     fn fell_back(&self, why: String) {
         self.whole().fell_back(self.number, why);
     }

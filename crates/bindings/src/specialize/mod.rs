@@ -20,6 +20,7 @@ use pyo3::{PyTraverseError, PyVisit, intern};
 
 use self::arguments::{Arguments, TakenApart, take_apart};
 use self::entry::{Entry, Refusal};
+pub use self::state::fixed_parts;
 use crate::call::arguments::Real;
 use crate::call::torch::Torch;
 use crate::convert::catch_panic;
@@ -30,7 +31,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("NotPlain", module.py().get_type::<state::NotPlain>())?;
     module.add_class::<state::State>()?;
     module.add_class::<state::Snapshot>()?;
-    module.add_function(wrap_pyfunction!(state::fixed_parts, module)?)?;
     module.add_class::<Arguments>()?;
     module.add_class::<results::Results>()?;
     module.add_class::<Specializer>()

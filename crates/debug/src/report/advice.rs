@@ -4,8 +4,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
 use super::costs::Cost;
-use super::timing::Scope;
-use super::{GraphReport, Line, Report, StepKind, dynamo};
+use super::{GraphBreak, GraphReport, Line, Report, StepKind, dynamo};
 use crate::format::{counted, time};
 
 const MOST_ADVICE: usize = 5;
@@ -62,13 +61,13 @@ pub fn advise(report: &Report) -> Vec<Advice> {
     let in_kernels = costs.iter().map(|cost| cost.seconds).sum();
     let ours = report.timing.as_ref().map(|timing| timing.firesteel);
     let step_seconds = ours.map_or(in_kernels, |ours| ours.seconds);
-    let outside = ours.map(|ours| ours.waiting_seconds.unwrap_or((ours.seconds - in_kernels).max(0.0)));
+    // Other processes disturb a whole step more often than one kernel, so the fastest step counts.
+    let outside = ours.map(|ours| ours.waiting_seconds.unwrap_or(ours.fastest_seconds - in_kernels));
 
-    let mut all = interruptions(report, outside);
-    // Otherwise they are what keeps the host busy.
-    if all.is_empty() {
-        all.extend(outside.filter(|&seconds| seconds >= LEAST_SHARE_OF_HOST * step_seconds).map(|it| host(report, it)));
-    }
+    let mut all = [fallbacks(report), graph_breaks(report)].concat();
+    let explained: f64 = all.iter().filter_map(|advice| advice.seconds).sum();
+    let rest = outside.map(|outside| outside - explained).filter(|&rest| rest >= LEAST_SHARE_OF_HOST * step_seconds);
+    all.extend(rest.map(|seconds| host(report, seconds)));
     all.extend(recompiles(report));
     all.extend(library_calls(&costs, step_seconds));
     all.sort_by(|a, b| b.weight(step_seconds).total_cmp(&a.weight(step_seconds)));
@@ -80,40 +79,36 @@ pub fn advise(report: &Report) -> Vec<Advice> {
     all
 }
 
-/// Fallbacks and graph breaks. They share the time `outside` the kernels, a graph in eager by its operators.
-fn interruptions(report: &Report, outside: Option<f64>) -> Vec<Advice> {
-    let mut found = Vec::new();
-    for graph in &report.graphs {
-        let Some(warning) = &graph.fallback else { continue };
-        let advice = Advice {
+/// Each costs what the calls of its graph take outside our programs.
+fn fallbacks(report: &Report) -> Vec<Advice> {
+    let advise = |graph: &GraphReport| {
+        let warning = graph.fallback.as_ref()?;
+        let forwards = graph.programs.iter().filter(|program| program.role == "forward");
+        let compiled: f64 = forwards.map(|program| program.seconds * program.calls as f64).sum();
+        Some(Advice {
             kind: Obstacle::Fallback,
             title: "fallback to eager".to_owned(),
             line: dynamo::line_in(warning).or(graph.line.clone()),
             cause: first_line(warning),
             remedy: "Change what the cause names, or move it out of the compiled function".to_owned(),
-            seconds: None,
-        };
-        found.push((advice, if graph.programs.is_empty() { graph.operators.max(1) } else { 1 }));
-    }
-    for ending in &report.graph_breaks {
-        let advice = Advice {
-            kind: Obstacle::GraphBreak,
-            title: "graph break".to_owned(),
-            line: ending.line.clone(),
-            cause: first_line(&ending.reason),
-            remedy: dynamo::break_remedy(&ending.reason).to_owned(),
-            seconds: None,
-        };
-        found.push((advice, 1));
-    }
-    let shares: usize = found.iter().map(|(_, share)| share).sum();
-    // What a script does between its graphs is not timed.
-    let sees_breaks = report.timing.as_ref().is_some_and(|timing| timing.scope == Scope::Function);
-    let priced = |(advice, share): (Advice, usize)| {
-        let known = outside.filter(|&seconds| seconds > 0.0 && (sees_breaks || advice.kind == Obstacle::Fallback));
-        Advice { seconds: known.map(|seconds| seconds * share as f64 / shares as f64), ..advice }
+            seconds: Some(graph.call_seconds - compiled).filter(|&seconds| seconds > 0.0),
+        })
     };
-    found.into_iter().map(priced).collect()
+    report.graphs.iter().filter_map(advise).collect()
+}
+
+/// They share the time between the graphs.
+fn graph_breaks(report: &Report) -> Vec<Advice> {
+    let between = report.timing.as_ref().and_then(|timing| timing.seconds_between_graphs);
+    let advise = |ending: &GraphBreak| Advice {
+        kind: Obstacle::GraphBreak,
+        title: "graph break".to_owned(),
+        line: ending.line.clone(),
+        cause: first_line(&ending.reason),
+        remedy: dynamo::break_remedy(&ending.reason).to_owned(),
+        seconds: between.filter(|&seconds| seconds > 0.0).map(|seconds| seconds / report.graph_breaks.len() as f64),
+    };
+    report.graph_breaks.iter().map(advise).collect()
 }
 
 fn host(report: &Report, seconds: f64) -> Advice {
@@ -127,7 +122,7 @@ fn host(report: &Report, seconds: f64) -> Advice {
     } else {
         (
             "time outside the kernels",
-            "Python, Dynamo's guards and autograd take much of the step",
+            "Python, guards, autograd and code that is not compiled take much of the step",
             "Use a larger batch, or compile a larger part of the program at once",
         )
     };

@@ -90,7 +90,7 @@ impl StepReport {
         if self.kind == StepKind::Kernel {
             return &self.name;
         }
-        let name = self.name.strip_prefix("aten.").unwrap_or(&self.name);
+        let name = self.name.strip_prefix("aten.").map_or(&self.name[..], |name| name.trim_start_matches('_'));
         let is_builtin = name.starts_with("firesteel.") && name.matches('.').count() == 1;
         name.rsplit_once('.').map_or(name, |(packet, last)| if is_builtin { last } else { packet })
     }

@@ -115,6 +115,8 @@ pub struct GraphReport {
     /// Why it runs eager, if it does.
     pub fallback: Option<String>,
     pub compile_seconds: f64,
+    /// What the host spends in its calls in one step, without their backwards.
+    pub call_seconds: f64,
     pub programs: Vec<ProgramReport>,
     pub saved: Vec<SavedValue>,
 }

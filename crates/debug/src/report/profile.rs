@@ -67,6 +67,8 @@ pub struct Profile {
     current: Iteration,
     has_stopped_timing: bool,
     is_paused: bool,
+    /// By graph, how long its last calls took.
+    call_seconds: Vec<VecDeque<f64>>,
     /// By graph, or of the whole function.
     comparisons: FxHashMap<Option<usize>, Comparison>,
 }
@@ -91,6 +93,7 @@ impl Profile {
     pub fn add_graph(&mut self, mut graph: GraphReport) -> usize {
         graph.function = dynamo::function_name(&graph.function);
         self.graphs.push((graph, None));
+        self.call_seconds.push(VecDeque::new());
         self.graphs.len() - 1
     }
 
@@ -150,6 +153,10 @@ impl Profile {
         }
     }
 
+    pub fn called(&mut self, graph: usize, seconds: f64) {
+        push_recent(&mut self.call_seconds[graph], seconds);
+    }
+
     /// Whether the next run of a program is to be timed.
     pub fn wants_run(&self, program: usize) -> bool {
         !self.is_paused && (!self.has_stopped_timing || self.programs[program].runs.len() < RUNS_OF_NEWCOMERS)
@@ -157,10 +164,7 @@ impl Profile {
 
     pub fn ran(&mut self, program: usize, run: Arc<Run>) {
         let Profiled { loaded, runs, .. } = &mut self.programs[program];
-        if runs.len() == RUNS_KEPT {
-            runs.pop_front();
-        }
-        runs.push_back(run.clone());
+        push_recent(runs, run.clone());
         if !self.has_stopped_timing {
             self.current.runs.push((program, run));
             self.current.has_backward |= loaded.role == "backward";
@@ -190,6 +194,10 @@ impl Profile {
         let mut plans = Plans { profile: self, host, known: FxHashMap::default() };
         report.compile_seconds = self.compile_seconds.clone();
         report.graphs = self.graphs.iter().map(|(graph, _)| graph.clone()).collect();
+        for (number, graph) in report.graphs.iter_mut().enumerate() {
+            let calls = iteration.calls.iter().filter(|&&called| called == number).count();
+            graph.call_seconds = median(self.call_seconds[number].clone().into()).unwrap_or(0.0) * calls as f64;
+        }
         let endings = report.graphs.iter_mut().flat_map(|graph| &mut graph.graph_break);
         endings.chain(&mut report.graph_breaks).for_each(|found| found.reason = dynamo::break_reason(&found.reason));
         for (number, profiled) in self.programs.iter().enumerate() {
@@ -202,16 +210,21 @@ impl Profile {
         let programs = report.graphs.iter_mut().flat_map(|graph| &mut graph.programs);
         roofline::rate(programs.flat_map(|program| &mut program.steps).collect(), report.threads, host)?;
         report.memory = self.memory(iteration, &mut plans)?;
-        report.timing = self.timing(iteration);
+        report.timing = self.timing(iteration, &report.graphs);
         report.advice = advice::advise(&report);
         report.sources = sources(&report, host)?;
         Ok(report)
     }
 
-    fn timing(&self, iteration: &Iteration) -> Option<Timing> {
+    fn timing(&self, iteration: &Iteration, graphs: &[GraphReport]) -> Option<Timing> {
         let compile_seconds = self.compile_seconds.total();
         if let Some(whole) = self.comparisons.get(&None) {
-            return Timing::of(Scope::Function, &[whole], usize::MAX, compile_seconds);
+            let backwards = graphs.iter().flat_map(|graph| &graph.programs).filter(|it| it.role != "forward");
+            let in_backwards = backwards.map(|program| program.seconds * program.calls as f64).sum();
+            let in_calls = graphs.iter().map(|graph| graph.call_seconds).sum();
+            let seconds_between_graphs = whole.seconds_between_graphs(in_calls, in_backwards);
+            let timing = Timing::of(Scope::Function, &[whole], usize::MAX, compile_seconds)?;
+            return Some(Timing { seconds_between_graphs, ..timing });
         }
         let calls = iteration.calls.iter().map(|&graph| self.comparisons.get(&Some(graph)));
         let laps = if iteration.has_backward { 2 } else { 1 };
@@ -230,6 +243,13 @@ impl Profile {
             eager: measured.map(|calls| memory::eager_curve(&calls, iteration.has_backward)),
         })
     }
+}
+
+fn push_recent<T>(recent: &mut VecDeque<T>, item: T) {
+    if recent.len() == RUNS_KEPT {
+        recent.pop_front();
+    }
+    recent.push_back(item);
 }
 
 /// Describes a program once for each set of sizes.

@@ -41,14 +41,29 @@ pub struct Timing {
     pub speedup: Option<f64>,
     /// `None` if no number of steps does.
     pub steps_to_repay: Option<u64>,
+    /// What a whole function spends in Python and eager operators, outside its graphs and their backwards.
+    pub seconds_between_graphs: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StepTime {
+    /// The median of the runs, and the least.
     pub seconds: f64,
+    pub fastest_seconds: f64,
     /// For how much of that a GPU had work, and for how much it waited for the host.
     pub device_seconds: Option<f64>,
     pub waiting_seconds: Option<f64>,
+}
+
+impl Comparison {
+    /// Of a whole function, whose calls of graphs take `in_calls` and whose compiled backwards take `in_backwards`.
+    pub fn seconds_between_graphs(&self, in_calls: f64, in_backwards: f64) -> Option<f64> {
+        let call = StepTime::of([&self.firesteel].into_iter(), 1)?;
+        let has_own_backward = self.firesteel.runs.iter().all(|laps| laps.len() == 1);
+        let between = call.seconds - in_calls - if has_own_backward { in_backwards } else { 0.0 };
+        // A call of a graph returns before a GPU has done its work.
+        Some(between.min(call.waiting_seconds.unwrap_or(between)).max(0.0))
+    }
 }
 
 impl Timing {
@@ -59,6 +74,7 @@ impl Timing {
         let slower = eager.filter(|eager| firesteel.seconds < (1.0 - LEAST_GAIN) * eager.seconds);
         Some(Self {
             scope,
+            seconds_between_graphs: None,
             firesteel,
             eager,
             speedup: eager.map(|eager| eager.seconds / firesteel.seconds),
@@ -94,17 +110,19 @@ fn rounded_up(count: u64) -> u64 {
 
 impl StepTime {
     fn of<'a>(parts: impl Iterator<Item = &'a Samples>, laps: usize) -> Option<Self> {
-        let (mut seconds, mut busy) = (0.0, 0.0);
+        let (mut seconds, mut fastest_seconds, mut busy) = (0.0, 0.0, 0.0);
         for part in parts {
             // The first runs find cold caches, and on a GPU they record what later ones replay.
             let warm = part.runs.iter().skip((part.runs.len() + 1) / 3);
-            seconds += median(warm.map(|run| run.iter().take(laps).sum()).collect())?;
+            let times: Vec<f64> = warm.map(|run| run.iter().take(laps).sum()).collect();
+            fastest_seconds += times.iter().copied().reduce(f64::min)?;
+            seconds += median(times)?;
             busy += part.device_work.iter().take(laps).map(|work| covered(work) * 1e-6).sum::<f64>();
         }
         // Kernels take a little longer while they are traced.
         let device_seconds = (busy > 0.0).then(|| busy.min(seconds));
         let waiting_seconds = device_seconds.map(|busy| seconds - busy);
-        (seconds > 0.0).then_some(Self { seconds, device_seconds, waiting_seconds })
+        (seconds > 0.0).then_some(Self { seconds, fastest_seconds, device_seconds, waiting_seconds })
     }
 }
 

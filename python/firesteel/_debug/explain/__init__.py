@@ -7,6 +7,7 @@ finds. That makes the `report`.
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,13 +17,13 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.fx import GraphModule
 
-from firesteel import _backend, _compat
+from firesteel import _backend, _compat, _core
 from firesteel._compat import pytree
 from firesteel._debug.copies import can_copy, copy_arguments
 from firesteel._debug.explain.report import Report
 from firesteel._debug.explain.session import Session
 from firesteel._debug.explain.stopwatch import Lap, compare
-from firesteel._debug.explain.undo import Undo, keeping_attributes, within_reach
+from firesteel._debug.explain.undo import OWNERS, Undo, keeping_attributes
 from firesteel._debug.trial import random_tangents
 from firesteel._generators import keeping_random_state
 from firesteel._options import check_torch_version
@@ -50,7 +51,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     undo = Undo()
     session = Session(undo.note, finds_iterations=False)
     flat, structure = pytree.tree_flatten((args, kwargs))
-    reach = within_reach(original, flat)
+    reach = _core.within_reach(original, flat, OWNERS)
     dynamic = settings.pop("dynamic", None)
 
     def backend(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
@@ -70,9 +71,9 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
             if needs_backward:
                 _backward(result, first_node, lap)
 
-    def eager_step(lap: Lap) -> None:
-        with torch.compiler.set_stance("force_eager"):
-            step(original, lap)
+    def step_under(stance: str, called: Callable[..., Any], lap: Lap) -> None:
+        with torch.compiler.set_stance(stance):
+            step(called, lap)
 
     with (
         keeping_attributes(reach),
@@ -91,9 +92,11 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
                 break
             deadline = deadline or time.monotonic() + _TIMING_SECONDS
         if session.profile.graph_count():
+            # A forced backend would cost time on each call. This runs what is compiled by now, and compiles no more.
+            ours = functools.partial(step_under, "eager_on_recompile", compiled)
+            eager = functools.partial(step_under, "force_eager", original)
             with session.paused():
-                times = compare(session.gpus, firesteel=lambda lap: step(compiled, lap), eager=eager_step)
-            session.profile.compared(times)
+                session.profile.compared(compare(session.gpus, firesteel=ours, eager=eager))
         return session.report(str(getattr(original, "__name__", type(original).__name__)))
 
 

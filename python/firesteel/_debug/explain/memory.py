@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from firesteel import _compat
-from firesteel._debug.copies import parts_of
+from firesteel._core import parts_of
 from firesteel._debug.trial import Probe, attempt
 from firesteel._values import tensors_in
 

@@ -90,6 +90,7 @@ class Session:
         options: Mapping[str, object] | None = None,
         name: str | None = None,
     ) -> Callable[..., Any]:
+        examples = _backend.drop_size_arguments(module, examples, _compat.backend_being_served())
         held, calls = list(held_by(module).values()), itertools.count()
         values = tensors_in([node.meta.get("example_value") for node in module.graph.nodes])
         self.gpus |= {value.device for value in values if value.device.type == "cuda"}
@@ -98,19 +99,25 @@ class Session:
             compiled = _backend.compile_graph(module, examples, _backend.settings_for(module, mode, options))
         self._dynamo_start += time.perf_counter() - start
 
+        def timed(args: Sequence[Any]) -> Any:
+            start = time.perf_counter()
+            result = compiled(*args)
+            graph.called(time.perf_counter() - start)
+            return result
+
         def call(*args: Any) -> Any:
-            is_first = next(calls) == 0
-            if self.is_paused and not is_first:
-                return compiled(*args)
+            if self.is_paused:
+                return timed(args)
             if self._on_arguments:
                 self._on_arguments([*args, *held])
+            is_first = next(calls) == 0
             with _noting_fallbacks(graph) if is_first else contextlib.nullcontext():
                 if is_first and not why_no_trial(module, [*args, *held]):
                     self._measure(graph, Block.of(module), compiled, args, held)
                 # A call during a backward is a recomputation.
                 graph.calling(self._finds_iterations and _compat.current_pass() < 0)
                 with watching(graph):
-                    return compiled(*args)
+                    return timed(args)
 
         return call
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import random
 import sys
 import weakref
@@ -19,44 +18,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from firesteel import _compat
-from firesteel._core import Snapshot, fixed_parts
-from firesteel._debug.copies import can_copy, parts_of
+from firesteel._core import Snapshot, parts_of
+from firesteel._debug.copies import can_copy
 
-_OWNERS = (Module, Optimizer, LRScheduler, GradScaler, torch.Generator)
-_DEPTH = 4
-_LONGEST = 1000
-"""A longer container is taken for a data set, and not searched."""
-
-
-def within_reach(function: Any, args: Sequence[Any]) -> list[Any]:
-    """The tensors that it takes or names, and the modules, generators and other owners of state near it.
-
-    The arguments of its graphs are too late for what it does before them, such as `zero_grad`.
-    """
-    level = [function, *args]
-    found = {id(value): value for value in [*args, *_references(function)] if isinstance(value, Tensor)}
-    seen: dict[int, Any] = {}
-    for _ in range(_DEPTH + 1):
-        fresh = {id(value): value for value in level if id(value) not in seen}
-        seen |= fresh
-        found |= {key: value for key, value in fresh.items() if issubclass(type(value), _OWNERS)}
-        level = [inner for value in fresh.values() for inner in _references(value)]
-    return list(found.values())
-
-
-def _references(value: Any) -> Iterable[Any]:
-    # A closure's cell may be empty, and a weak proxy dead.
-    with contextlib.suppress(ValueError, ReferenceError):
-        if inspect.isfunction(value):
-            named = inspect.getclosurevars(value)
-            return *named.nonlocals.values(), *named.globals.values()
-        if isinstance(value, (list, tuple, dict)):
-            return () if len(value) > _LONGEST else value.values() if isinstance(value, dict) else value
-        if parts := fixed_parts(value):
-            return [inner for part in parts for inner in (part, *_references(part))]
-        if not (inspect.ismodule(value) or inspect.isclass(value)):
-            return list(getattr(value, "__dict__", {}).values())
-    return ()
+OWNERS = (Module, Optimizer, LRScheduler, GradScaler, torch.Generator)
 
 
 @contextlib.contextmanager

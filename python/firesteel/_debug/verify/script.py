@@ -18,7 +18,6 @@ from torch.nn import Parameter
 from firesteel import _compat, _core
 from firesteel._core import Difference
 from firesteel._debug.case import Case
-from firesteel._debug.copies import parts_of
 from firesteel._record.ambient import autocast_state
 from firesteel._record.block import FUNCTION, Block, run, source_line
 from firesteel._record.nodes import higher_order_name
@@ -42,7 +41,7 @@ def drawn(args: Sequence[Any]) -> list[Any]:
 
 
 def _drawable(args: Sequence[Any]) -> list[bool]:
-    storages = [_compat.storage_id(part) for arg in tensors_in(args) for part in parts_of(arg).values()]
+    storages = [_compat.storage_id(part) for arg in tensors_in(args) for part in _core.parts_of(arg).values()]
     return [
         isinstance(arg, Tensor)
         and not _core.is_wrapper(arg)

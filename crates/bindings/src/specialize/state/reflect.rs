@@ -131,7 +131,6 @@ impl<'py> Scope<'py> {
 }
 
 /// What a method, a partial call or a tuple is made of. `None` for an object whose parts can be changed.
-#[pyfunction]
 pub fn fixed_parts<'py>(value: &Object<'py>) -> PyResult<Option<Vec<Object<'py>>>> {
     let (py, class) = (value.py(), value.get_type());
     let is = |module: &str, name: &str| PyResult::Ok(class.is(py.import(module)?.getattr(name)?));

@@ -35,7 +35,8 @@ const shortName = (op) =>
   op
     .replace(/^(aten|firesteel)\./, "")
     .replace(/\.\w+$/, "")
-    .replace(/^_+/, "");
+    .replace(/^_+/, "")
+    .replace(/^scaled_dot_product_|_for_cpu/g, "");
 const keyOf = (line) => (line ? `${line[0]}:${line[1]}` : "");
 const placeOf = (line) => (line ? `${line[0].split(/[\\/]/).pop()}:${line[1]}` : "");
 

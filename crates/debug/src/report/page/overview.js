@@ -30,14 +30,17 @@ const stepOf = ({ place: [graph, program, step] }) => data.graphs[graph].program
 
 function pickCost(cost) {
   showGraphs();
-  if (cost.line) pickLine(keyOf(cost.line), true);
-  pickStep(stepOf(cost).original, true);
+  const { program, name, line } = stepOf(cost);
+  const alike = originals.filter((it) => it.program === program && it.name === name && keyOf(it.line) === keyOf(line));
+  if (line) pickLine(keyOf(line), true);
+  mark(alike, line ? [keyOf(line)] : []);
+  showStep(alike.sort((a, b) => boxSeconds(b) - boxSeconds(a))[0], true);
 }
 
 function drawCosts() {
   const rows = data.costs.map((cost) => {
     const step = stepOf(cost);
-    const name = [link(step.label, () => pickCost(cost)), cost.count > 1 && ` ×${cost.count}`];
+    const name = [link(clipped(step.label, 22), () => pickCost(cost)), cost.count > 1 && ` ×${cost.count}`];
     return html(
       "tr",
       {},
