@@ -6,7 +6,7 @@ from harness import refuses
 from observations import gradients, observe
 from scenarios import IS_OLD_TORCH
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
@@ -159,21 +159,61 @@ def test_the_definition_fills_the_reserve_as_the_kernels_do(cell):
     torch.testing.assert_close(firesteel.compile(function, fullgraph=True)(*operands), function(*operands))
 
 
-def test_packed_sequences_and_autocast_run_in_eager():
-    layer = nn.GRU(3, 4, bidirectional=True)
+@pytest.mark.parametrize(("kind", "operator"), [(nn.GRU, torch.gru), (nn.RNN, torch.rnn_tanh)])
+def test_packed_data_and_its_batch_sizes(kind, operator, only_our_kernels):
+    layer = kind(3, 4, bidirectional=True)
+
+    def packed(data, batch_sizes, state):
+        return operator(data, batch_sizes, state, list(layer.parameters()), True, 1, 0.0, True, True)
+
+    compiled = firesteel.compile(packed, fullgraph=True)
+    data, state = torch.randn(7, 3, requires_grad=True), torch.randn(2, 3, 4, requires_grad=True)
+    check(packed, [data, torch.tensor([3, 3, 1]), state], layer, compiled)
+    for wrong in ([3, 3, 2], [3, 1, 3], [4, 2, 1], [3, 5, -1]):
+        with pytest.raises(RuntimeError, match="batch_sizes of a packed sequence"):
+            compiled(data, torch.tensor(wrong), state)
+
+
+def test_an_lstm_on_packed_sequences(only_our_kernels):
+    layer = nn.LSTM(3, 40, num_layers=2, bidirectional=True, proj_size=30, dropout=0.3)
 
     # Older versions of Dynamo fail on it under the settings of `firesteel.compile`.
     pad = torch.compiler.disable(pad_packed_sequence) if IS_OLD_TORCH else pad_packed_sequence
 
-    def packed(x):
-        return pad(layer(pack_padded_sequence(x.tanh(), [2, 4, 1], enforce_sorted=False))[0])[0] * 2
+    def packed(x, lengths):
+        output, state = layer(pack_padded_sequence(x.tanh(), lengths, enforce_sorted=False))
+        return pad(output)[0] * 2, state
+
+    compiled = firesteel.compile(packed)
+    for lengths in ([2, 4, 1], [30, 1, 7, 30, 12, 3, 25, 9], [5]):
+        x = torch.randn(max(lengths), len(lengths), 3, requires_grad=True)
+        check(packed, [x, torch.tensor(lengths)], layer, compiled)
+    with torch.profiler.profile() as profile:
+        compiled(x, torch.tensor(lengths))
+    assert "aten::lstm" not in {event.name for event in profile.events()}
+
+
+def test_a_gradient_penalty_through_a_packed_sequence():
+    layer, data = nn.LSTM(3, 4, bidirectional=True), torch.randn(7, 3, requires_grad=True)
+
+    def output(data, batch_sizes):
+        return layer(PackedSequence(data, batch_sizes))[0].data
+
+    def penalty(function):
+        [slope] = torch.autograd.grad(function(data, torch.tensor([3, 2, 2])).sum(), data, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [data, *layer.parameters()])
+
+    torch.testing.assert_close(penalty(firesteel.compile(output)), penalty(output), **CLOSE)
+
+
+def test_autocast_runs_in_eager():
+    layer = nn.GRU(3, 4, bidirectional=True)
 
     def rounded(x):
         with torch.autocast("cpu"):
             return layer(x)[0] * 2
 
-    for function in (packed, rounded):
-        check(function, [torch.randn(4, 3, 3)], layer, firesteel.compile(function))
+    check(rounded, [torch.randn(4, 3, 3)], layer, firesteel.compile(rounded))
 
 
 def test_what_eager_refuses_is_refused():

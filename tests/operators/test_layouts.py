@@ -40,7 +40,7 @@ def channels_last(*sizes):
 @pytest.mark.parametrize("route", Route, ids=lambda route: route.value)
 def test_random_convolutions_match_eager(route, device):
     if route not in convolutions.routes(device):
-        pytest.skip("it is a route of the CPU")
+        pytest.skip("it is a route of the other device")
     for seed in range(12):
         case = convolutions.generate(seed, route, device)
         _, verdict = convolutions.judge(case, device)

@@ -37,15 +37,15 @@ class Route(enum.Enum):
     NATIVE = "native"
     """Our kernels: in float32 on the CPU, and for depthwise and patch convolutions in half precision on a GPU."""
     WIDENED = "widened"
-    """Half precision, computed in float32."""
+    """Half precision on the CPU that the library never sees: widened to float32, or on our bfloat16 kernels."""
     CHANNELS_LAST = "channels-last"
-    """The library, in a layout that we chose."""
+    """The library on a GPU, in a layout that we chose."""
     LIBRARY = "library"
     """The library, in eager's layout."""
 
 
 def routes(device: str) -> list[Route]:
-    return list(Route) if device == "cpu" else [Route.NATIVE, Route.CHANNELS_LAST, Route.LIBRARY]
+    return [Route.NATIVE, Route.WIDENED if device == "cpu" else Route.CHANNELS_LAST, Route.LIBRARY]
 
 
 @dataclass(frozen=True)
@@ -183,11 +183,11 @@ def generate(seed: int, route: Route, device: str = "cpu") -> Convolution:
     rank = 2 if is_ours_on_gpu else rng.choice(ranks.get(route, [1, 2, 3]))
     is_plain = route is Route.CHANNELS_LAST or is_ours_on_gpu or rng.random() < 0.15
     is_ungrouped = is_plain
-    if device != "cpu" and route is Route.CHANNELS_LAST:
+    if route is Route.CHANNELS_LAST:
         is_plain = rng.random() < 0.3
     # On the CPU, only narrow images are left to the library in float32, and only much work in half precision.
     is_narrow = route is Route.LIBRARY and device == "cpu" and rank < 3 and dtype is torch.float32
-    needs_work = device == "cpu" and route in (Route.CHANNELS_LAST, Route.LIBRARY) and dtype is torch.bfloat16
+    needs_work = device == "cpu" and route is Route.LIBRARY and dtype is torch.bfloat16
     # Without instructions for it, eager's float16 is too slow for much work.
     work = _HEAVY if needs_work or (rng.random() < 0.3 and dtype is not torch.float16) else _LIGHT
 
@@ -211,7 +211,6 @@ def generate(seed: int, route: Route, device: str = "cpu") -> Convolution:
         taps = each(1, 1, 2, 3, 3, 3, 4, 5, 7, rng.randint(1, 16))
         padding = tuple(rng.choice([own // 2, rng.randint(0, own // 2)]) for own in taps)
         if route is Route.CHANNELS_LAST and rng.random() < 0.6:
-            # On the CPU, only these leave the weight's gradient to the library too.
             stride, padding = (1,) * rank, tuple(min(own, 1) for own in padding)
         call = None
         if is_ours_on_gpu and rng.random() < 0.7:
@@ -264,10 +263,8 @@ class _Call(NamedTuple):
         _, weight, _, padding, dilation, transposed, _, groups = self.problem
         pads_little = all(2 * own <= taps for own, taps in zip(padding, weight[2:], strict=False))
         is_regular = (set(dilation), transposed) == ({1}, False) and pads_little
-        if self.on_gpu:
-            is_ours = groups == 1 or (is_regular and weight[:2] == (groups, 1))
-            return is_ours and self.dtype in (torch.bfloat16, torch.float16) and len(weight) == 4
-        return is_regular and groups == 1 and self.dtype is torch.bfloat16 and len(weight) == 4
+        is_ours = groups == 1 or (is_regular and weight[:2] == (groups, 1))
+        return self.on_gpu and is_ours and self.dtype in (torch.bfloat16, torch.float16) and len(weight) == 4
 
 
 @contextlib.contextmanager

@@ -44,6 +44,12 @@ impl Formula {
         Self { dtype, kernel: RefCell::new(kernel) }
     }
 
+    /// The same, with `matrices` in another dtype, which loads and stores convert.
+    pub fn storing(mut self, dtype: DType, matrices: &[usize]) -> Self {
+        matrices.iter().for_each(|&matrix| self.kernel.get_mut().buffers[matrix] = dtype);
+        self
+    }
+
     pub fn compile(self, isa: Isa) -> Result<Compiled, CpuError> {
         CpuKernel::compile(&self.kernel.into_inner(), isa).map(Compiled)
     }
@@ -69,12 +75,18 @@ impl Formula {
     }
 
     pub fn load(&self, matrix: usize) -> Term<'_> {
-        self.term(|kernel| kernel.push(self.dtype, Op::Load { address: address(matrix, true), mask: None }))
+        self.read(matrix, true)
     }
 
     /// Reads a matrix that has one column.
     pub fn load_column(&self, matrix: usize) -> Term<'_> {
-        self.term(|kernel| kernel.push(self.dtype, Op::Load { address: address(matrix, false), mask: None }))
+        self.read(matrix, false)
+    }
+
+    fn read(&self, matrix: usize, is_wide: bool) -> Term<'_> {
+        let (stored, address) = (self.kernel.borrow().buffers[matrix], address(matrix, is_wide));
+        let value = self.term(|kernel| kernel.push(stored, Op::Load { address, mask: None }));
+        if stored == self.dtype { value } else { value.cast(self.dtype) }
     }
 
     pub fn store(&self, matrix: usize, value: Term) {
@@ -86,6 +98,8 @@ impl Formula {
     }
 
     fn write(&self, matrix: usize, value: Term, is_wide: bool) {
+        let stored = self.kernel.borrow().buffers[matrix];
+        let value = if stored == self.dtype { value } else { value.cast(stored) };
         let action = Action::Store { address: address(matrix, is_wide), value: value.reg, write: Write::Assign };
         self.kernel.borrow_mut().effects.push(Effect { space: is_wide.then_some(0), action });
     }
@@ -153,7 +167,7 @@ operators!(Add add, Sub sub, Mul mul, Div div);
 
 impl Compiled {
     /// # Safety
-    /// The matrices that the formula uses have its dtype and `sides`, and no element that it stores belongs to two of
+    /// The matrices that the formula uses have their dtypes and `sides`, and no element that it stores belongs to two of
     /// them or is used elsewhere until this returns.
     pub unsafe fn run<T>(&self, sides: [usize; 2], matrices: &[Matrix<T>], words: &[u64], pool: &dyn ThreadPool) {
         let buffers: SmallVec<[*mut u8; 16]> = matrices.iter().map(|matrix| matrix.first.cast()).collect();

@@ -8,7 +8,9 @@ mod abridged;
 mod attention;
 pub mod convolution;
 mod epilogue;
+mod factor;
 mod formula;
+mod gram;
 mod grouped;
 mod halves;
 mod pace;
@@ -28,8 +30,10 @@ use std::ops::{Add, Mul};
 pub use abridged::Abridged;
 pub use attention::{Attender, Attention, Form, Gradients, Heads, TiledAttender, TiledTensor};
 pub use epilogue::{BoundEpilogue, Epilogue};
+pub use factor::Factor;
 use firesteel_cpu::Isa;
 use firesteel_ir::DType;
+pub use half::bf16;
 pub use grouped::for_each_group;
 pub use halves::HalfMultiplier;
 pub use product::{Finish, Multiplier};
@@ -48,9 +52,9 @@ pub struct Matrix<T> {
     pub column_stride: isize,
 }
 
-/// `result = left @ right + addend`, for each of `batch` triples.
+/// `result = left @ right + addend`, for each of `batch` triples. The sums may be of a wider type than the factors.
 #[derive(Clone, Copy, Debug)]
-pub struct Product<T> {
+pub struct Product<T, S = T> {
     pub batch: usize,
     pub rows: usize,
     pub columns: usize,
@@ -58,8 +62,8 @@ pub struct Product<T> {
     pub left: Matrix<T>,
     pub right: Matrix<T>,
     /// This and the result have a column stride of 1.
-    pub addend: Option<Matrix<T>>,
-    pub result: Matrix<T>,
+    pub addend: Option<Matrix<S>>,
+    pub result: Matrix<S>,
 }
 
 // SAFETY: it only describes memory. Whoever computes with it promises that the memory is theirs for that long.
@@ -119,12 +123,18 @@ impl<T> Matrix<T> {
         Self { row_stride: self.column_stride, column_stride: self.row_stride, ..*self }
     }
 
+    /// The same address and strides, for elements of another type.
+    fn cast<U>(&self) -> Matrix<U> {
+        let &Self { first, batch_stride, row_stride, column_stride } = self;
+        Matrix { first: first.cast(), batch_stride, row_stride, column_stride }
+    }
+
     fn at(&self, row: usize, column: usize) -> *mut T {
         self.from(0, row, column).first
     }
 }
 
-/// Both need valid elements that are apart, and contiguous rows in `self`.
+/// All need valid elements that are apart, and contiguous rows in `self`.
 impl<T: Real> Matrix<T> {
     /// Copies `rows` by `columns` elements, or clears them if there is nothing to copy.
     unsafe fn fill(&self, [rows, columns]: [usize; 2], from: Option<Self>) {
@@ -141,11 +151,27 @@ impl<T: Real> Matrix<T> {
         }
     }
 
+    /// Multiplies each row by its element of a column.
+    unsafe fn scale(&self, [rows, columns]: [usize; 2], by: &Self) {
+        for row in 0..rows {
+            // SAFETY: the caller's promise.
+            let (elements, by) = unsafe { (std::slice::from_raw_parts_mut(self.at(row, 0), columns), *by.at(row, 0)) };
+            elements.iter_mut().for_each(|element| *element = *element * by);
+        }
+    }
+
     unsafe fn add(&self, [rows, columns]: [usize; 2], from: &Self) {
         for row in 0..rows {
             let to = self.at(row, 0);
             // SAFETY: the caller's promise.
-            (0..columns).for_each(|column| unsafe { *to.add(column) = *to.add(column) + *from.at(row, column) });
+            unsafe {
+                if from.column_stride == 1 {
+                    let from = from.at(row, 0);
+                    (0..columns).for_each(|column| *to.add(column) = *to.add(column) + *from.add(column));
+                } else {
+                    (0..columns).for_each(|column| *to.add(column) = *to.add(column) + *from.at(row, column));
+                }
+            }
         }
     }
 }

@@ -2,15 +2,20 @@
 
 use firesteel_cpu::ThreadPool;
 
-use crate::tiling::{Rectangle, TILE_ROWS, for_each_claimed, for_each_rectangle, threads_for};
-use crate::{Matrix, Product};
+use crate::tiling::{FEWEST_ROWS, Rectangle, TILE_ROWS, for_each_claimed, for_each_rectangle, threads_for};
+use crate::{Matrix, Product, gram};
 
 /// With no more rows than this, packing the right matrix costs more than it saves.
 pub(crate) const FEW_ROWS: usize = 2 * TILE_ROWS;
+/// With more rows than this, packing it is a small part of the work.
+const FEW_DOZEN_ROWS: usize = 192;
 /// A dot product ends in a sum across its lanes, which takes this many terms for each row to repay.
 const DOT_TERMS_PER_ROW: usize = 16;
 /// A right matrix that spans no more than this stays in the first-level cache wherever it lies.
 const NEAR_BYTES: usize = 20 << 10;
+const SHORT_ROW_BYTES: usize = 1 << 10;
+/// The terms and columns of a block of a product that waits for memory.
+pub(crate) const SMALL_BLOCK: [usize; 2] = [128, 256];
 /// A left matrix is read where it lies if it crosses no more than this many tiles.
 const FEW_TILES: usize = 4;
 
@@ -33,6 +38,8 @@ pub struct Multiplier<T> {
 pub(crate) enum Method {
     /// A few rows against columns that each lie in a line, with vectors along the depth.
     Dots,
+    /// A few dozen rows against such columns, with vectors along the columns of the result.
+    FewRows,
     /// Register tiles, with vectors along the rows of the result.
     Tiles { packs_left: bool, right: Right },
 }
@@ -46,8 +53,27 @@ pub(crate) enum Right {
     Streamed,
     /// It is copied into panels, a block at a time.
     Copied,
+    /// The same in small blocks, as [`Product::waits_for_rows`].
+    Trickled,
     /// The caller has made the panels.
     Packed,
+}
+
+impl Method {
+    /// The way to read a column-major right matrix where it lies, if that is quicker than packing it.
+    pub(crate) fn in_place([rows, depth, columns]: [usize; 3]) -> Option<Self> {
+        if rows <= FEW_ROWS && depth >= DOT_TERMS_PER_ROW * rows {
+            return Some(Self::Dots);
+        }
+        // It transposes the left matrix, on every thread, and the result, to spare transposing the right matrix.
+        let transposes_less = rows.saturating_mul(2 * depth + columns) <= depth.saturating_mul(columns);
+        (rows <= FEW_DOZEN_ROWS && depth > 0 && transposes_less).then_some(Self::FewRows)
+    }
+
+    /// The fewest rows and columns that a thread should take, where a register tile has `width`.
+    pub(crate) fn smallest_part(self, width: usize) -> [usize; 2] {
+        if self == Self::FewRows { [FEW_DOZEN_ROWS, width / 2] } else { [FEWEST_ROWS, width] }
+    }
 }
 
 impl<T: Copy> Multiplier<T> {
@@ -70,6 +96,10 @@ impl<T: Copy> Multiplier<T> {
 
     unsafe fn run_finishing(&self, product: &Product<T>, finish: Option<&Finish>, pool: &dyn ThreadPool) {
         let product = &product.with_contiguous_rows();
+        if product.is_gram() {
+            // SAFETY: the caller's promise, for the same elements.
+            return unsafe { gram::run(product, pool, finish.unwrap_or(&|_| ()), &|block| self.run(block, pool)) };
+        }
         let turned = product.transposed();
         // A matrix times a few vectors is a few rows times a matrix.
         if product.columns < product.rows.min(TILE_ROWS) {
@@ -87,18 +117,21 @@ impl<T: Copy> Multiplier<T> {
     unsafe fn run_by(&self, product: &Product<T>, method: Method, finish: Option<&Finish>, pool: &dyn ThreadPool) {
         // SAFETY: the caller's promise, and the rectangles are disjoint parts of the result.
         let run = |part: &Rectangle| unsafe { (self.rectangle)(product, method, part, finish) };
-        for_each_rectangle(product, self.width, pool, &run);
+        for_each_rectangle(product, method.smallest_part(self.width), pool, &run);
     }
 
     fn method(&self, product: &Product<T>) -> Method {
         let &Product { rows, depth, right, .. } = product;
-        if rows <= FEW_ROWS && right.row_stride == 1 && depth >= DOT_TERMS_PER_ROW * rows {
-            return Method::Dots;
+        if let Some(method) = Method::in_place([rows, depth, product.columns]).filter(|_| right.row_stride == 1) {
+            return method;
         }
         let span = depth.saturating_mul(right.row_stride.unsigned_abs().max(product.columns) * size_of::<T>());
         let right = match right.column_stride {
+            // Short rows are fetched well enough one after another.
+            1 if rows <= FEW_ROWS && product.columns * size_of::<T>() <= SHORT_ROW_BYTES => Right::Near,
             1 if span <= NEAR_BYTES && (rows <= FEW_ROWS || !product.left_is_scattered()) => Right::Near,
             1 if rows <= FEW_ROWS => Right::Streamed,
+            _ if product.waits_for_rows() => Right::Trickled,
             _ => Right::Copied,
         };
         self.tiles(product, right)
@@ -107,7 +140,7 @@ impl<T: Copy> Multiplier<T> {
     fn tiles(&self, product: &Product<T>, right: Right) -> Method {
         let is_reused = product.columns > FEW_TILES * self.width;
         Method::Tiles {
-            packs_left: matches!(right, Right::Copied | Right::Packed) && (is_reused || product.left_is_scattered()),
+            packs_left: !matches!(right, Right::Near | Right::Streamed) && (is_reused || product.left_is_scattered()),
             right,
         }
     }
@@ -162,9 +195,15 @@ impl<T: Copy> Multiplier<T> {
     }
 }
 
-impl<T: Copy> Product<T> {
+impl<T: Copy, S: Copy> Product<T, S> {
     pub(crate) fn has_contiguous_rows(&self) -> bool {
         self.result.column_stride == 1 && self.addend.is_none_or(|addend| addend.column_stride == 1)
+    }
+
+    /// Whether the right matrix is wide and row-major, and takes about as long to fetch as to multiply by. Blocks are
+    /// then small, so that little is fetched before the first multiplication or multiplied after the last fetch.
+    pub(crate) fn waits_for_rows(&self) -> bool {
+        self.right.column_stride == 1 && self.rows <= FEW_DOZEN_ROWS / 2 && self.columns > SMALL_BLOCK[1]
     }
 
     /// Whether the left matrix is large and lies by columns, so that tiles would read a part of a cache line at a time.
@@ -174,11 +213,11 @@ impl<T: Copy> Product<T> {
     }
 
     /// A stride along a side of 1 may be anything, and here becomes the one that is easiest to work with.
-    fn with_contiguous_rows(&self) -> Self {
+    pub(crate) fn with_contiguous_rows(&self) -> Self {
         let mut product = *self;
         if self.columns <= 1 {
-            let matrices = [&mut product.right, &mut product.result].into_iter().chain(&mut product.addend);
-            matrices.for_each(|matrix| matrix.column_stride = 1);
+            product.right.column_stride = 1;
+            product.addend.iter_mut().chain([&mut product.result]).for_each(|matrix| matrix.column_stride = 1);
         }
         assert!(product.has_contiguous_rows(), "rows must be contiguous");
         product
@@ -198,7 +237,7 @@ impl<T: Copy> Product<T> {
 
     /// The single product that gives `part` of the result.
     pub(crate) fn part(&self, part: &Rectangle) -> Self {
-        let corner = |matrix: &Matrix<T>| matrix.from(part.batch, part.rows.start, part.columns.start);
+        let corner = |matrix: &Matrix<S>| matrix.from(part.batch, part.rows.start, part.columns.start);
         Self {
             batch: 1,
             rows: part.rows.len(),

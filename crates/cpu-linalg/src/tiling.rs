@@ -15,7 +15,7 @@ const WORK_OF_A_THREAD: usize = 1 << 17;
 /// With this many pieces each, one more or less hardly matters.
 const PIECES_OF_A_THREAD: usize = 8;
 /// Each rectangle packs its own part of the right matrix, which pays only if enough rows then use it.
-const FEWEST_ROWS: usize = 8 * TILE_ROWS;
+pub const FEWEST_ROWS: usize = 8 * TILE_ROWS;
 
 /// A part of one matrix of a batch.
 #[derive(Clone, Debug)]
@@ -37,9 +37,10 @@ impl Rectangle {
     }
 }
 
-pub fn for_each_rectangle<T>(
-    product: &Product<T>,
-    width: usize,
+/// A thread takes at least `fewest_rows`, and columns in multiples of `width`.
+pub fn for_each_rectangle<T, S>(
+    product: &Product<T, S>,
+    [fewest_rows, width]: [usize; 2],
     pool: &dyn ThreadPool,
     run: &(dyn Fn(&Rectangle) + Sync),
 ) {
@@ -60,7 +61,7 @@ pub fn for_each_rectangle<T>(
             claims.flat_map(|index| share(batch, 1, index, runs)).for_each(whole);
         });
     }
-    let (down, across) = grid(rows.div_ceil(FEWEST_ROWS), columns.div_ceil(width), threads);
+    let (down, across) = grid(rows.div_ceil(fewest_rows), columns.div_ceil(width), threads);
     let tasks = down * across;
     if tasks == 1 {
         return for_each_claimed(batch, threads, pool, &|claims| claims.for_each(whole));

@@ -11,8 +11,8 @@ use firesteel_cpu_linalg::recurrent::{Cell, Layer, LayerGradients, LayerResults,
 use threads::Threads;
 
 /// Steps, batch, features and units: whole tiles of each vector width and their tails, with weights packed and not.
-const SIDES: [[usize; 4]; 6] =
-    [[1, 1, 1, 1], [3, 1, 40, 33], [4, 3, 5, 16], [2, 13, 17, 7], [4, 7, 3, 70], [5, 3, 66, 50]];
+const SIDES: [[usize; 4]; 7] =
+    [[1, 1, 1, 1], [3, 1, 40, 33], [4, 3, 5, 16], [2, 13, 17, 7], [4, 7, 3, 70], [5, 3, 66, 50], [33, 1, 3, 20]];
 
 /// The input, the hidden state, the memory, two weights, two biases and the projection. Those that are absent are empty.
 type Operands = [Vec<f64>; 8];
@@ -86,6 +86,7 @@ fn check<T: Float>(isa: Isa, sides: [usize; 4], cell: Cell, is_projected: bool, 
     let layer = Layer {
         steps,
         batch,
+        starts: None,
         features,
         units,
         width,
@@ -126,6 +127,14 @@ fn laid<T, const N: usize>(tensors: &mut [Vec<T>; N], shapes: [[usize; 3]; N]) -
     std::array::from_fn(|at| {
         (!tensors[at].is_empty()).then(|| matrices(&mut tensors[at], shapes[at][1], shapes[at][2]))
     })
+}
+
+fn narrowed<T: Float>(numbers: &[f64]) -> Vec<T> {
+    numbers.iter().map(|&number| (number as f32).into()).collect()
+}
+
+fn unwritten<T: Float>(count: usize) -> Vec<T> {
+    vec![f32::NAN.into(); count]
 }
 
 #[test]

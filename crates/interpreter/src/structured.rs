@@ -20,6 +20,7 @@ pub(crate) fn evaluate(
 ) -> Result<Vec<Tensor>, RunError> {
     let operands: Vec<&Tensor> = call.operands().into_iter().copied().collect();
     let tensors = match op {
+        Operation::Product(Product { scales: Some(_), .. }) => None,
         Operation::Product(product) => {
             let dtype = results.first().and_then(Outcome::tensor).map(|ty| ty.dtype);
             dtype.and_then(|dtype| multiply(product, &operands, dtype)).map(|result| vec![result])

@@ -4,7 +4,7 @@ use firesteel_ir::prim::{Graph, Prim};
 use firesteel_ir::structured::{
     Attention, Cell, Convolution, Grouped, Operation, Product, Recurrent, Scan, ScanFold, Structured,
 };
-use firesteel_ir::{DType, Element, OpId, TensorType};
+use firesteel_ir::{DType, Device, Element, OpId, TensorType};
 
 use crate::args::{Args, require};
 use crate::table::find;
@@ -31,9 +31,23 @@ pub fn structure_of(op: OpId, args: &Types) -> Option<Operation> {
 
 /// A matrix, or with `rank` 3 a batch of them, times another or a vector. It may have an addend, but no scaling.
 pub(crate) fn product(args: &Types, rank: usize) -> Option<Operation> {
-    require(args.is_one(3) && args.is_one(4))?;
+    let scales = if args.is_one(3) && args.is_one(4) { None } else { Some(scales(args)?) };
     let batch = (0..rank - 2).map(|dim| [dim, dim]).collect();
-    Some(Operation::Product(Product { batch, contracted: vec![[rank - 1, rank - 2]] }))
+    Some(Operation::Product(Product { batch, contracted: vec![[rank - 1, rank - 2]], scales }))
+}
+
+/// The `alpha` and `beta` of an `addmm` or `baddbmm`, if eager on the CPU just multiplies by them.
+pub fn plain_scales(beta: f64, alpha: f64) -> Option<[f64; 2]> {
+    // With an `alpha` of zero, eager may not read the factors at all. It refuses a number beyond the dtype.
+    let is_moderate = |number: f64| (f64::from(f32::MIN_POSITIVE)..=f64::from(f32::MAX)).contains(&number.abs());
+    (is_moderate(alpha) && (beta == 0.0 || is_moderate(beta))).then_some([alpha, beta])
+}
+
+/// Wider types are scaled by an epilogue. In bfloat16 that would round twice.
+fn scales(args: &Types) -> Option<[Element; 2]> {
+    let right = args.tensor(2)?;
+    require((right.dtype, right.device) == (DType::BF16, Device::Cpu) && right.rank() > 1)?;
+    Some(plain_scales(args.number(3)?, args.number(4)?)?.map(|scale| Element::float(DType::F64, scale)))
 }
 
 /// The ranks of the factors say which dimension the offsets cut.
@@ -77,7 +91,8 @@ pub(crate) fn recurrent(args: &Types, backward: bool) -> Option<Operation> {
         _ => return None,
     };
     let absent = (0..operands).filter(|&at| !args.given(at)).collect();
-    Some(Operation::Recurrent(Recurrent { cell, reverse: args.flag(operands + 1)?, backward, absent }))
+    let (reverse, packed) = (args.flag(operands + 1)?, args.given(operands + 2 + usize::from(backward)));
+    Some(Operation::Recurrent(Recurrent { cell, reverse, backward, absent, packed }))
 }
 
 pub(crate) fn scan(args: &Types, fold: ScanFold) -> Option<Operation> {

@@ -3,8 +3,8 @@
 //! A library picks its kernel by the strides of its operands, and some of those kernels are wrong. On bfloat16
 //! channels-last images, oneDNN's weight gradient may be garbage or overrun its memory if the convolution is dilated,
 //! strided, or padded by more than the image's height, and its forward may crash if the padding is wider than the
-//! filter. So a library gets eager's layout on every route but [`Route::LibraryChannelsLast`]. Send no more that
-//! way than `python -m tools.sweep convolutions` has proved.
+//! filter. So on the CPU a library always gets eager's layout. On a GPU, send no more by
+//! [`Route::LibraryChannelsLast`] than `python -m tools.sweep convolutions` has proved.
 
 use firesteel_ir::{Call, DType, Device, OpId, Outcome, Size, TensorType, aten};
 use firesteel_ops::rules::{Args, Convolved};
@@ -23,7 +23,7 @@ const LEAST_LIBRARY_WORK: i64 = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
-    /// Our float32 kernels, on channels-last images. The scheduler must select them, or a library would get it.
+    /// Our kernels, on channels-last images. The scheduler must select them, or a library would get it.
     Native,
     /// The library, with images and weight channels-last.
     LibraryChannelsLast,
@@ -50,11 +50,8 @@ pub(crate) struct Convolution<'a> {
     has_bias: bool,
     /// Whether its strides, paddings and dilations are known when compiling.
     is_constant: bool,
-    /// Whether it has a stride or a padding over 1.
-    takes_long_steps: bool,
     has_one_dtype: bool,
     gives_input_gradient: bool,
-    gives_weight_gradient: bool,
     gives_bias_gradient: bool,
 }
 
@@ -89,26 +86,22 @@ impl<'a> Convolution<'a> {
             tiles_the_image,
             has_bias: input_at == 0 && args.given(2),
             is_constant: [strides, paddings, dilations].into_iter().all(|at| args.ints(at).is_some()),
-            takes_long_steps: !(are_at_most_one(strides) && are_at_most_one(paddings)),
             has_one_dtype: call.operands().into_iter().all(|operand| type_of(operand).dtype == result.dtype),
             gives_input_gradient: input_at == 1 && gives(0),
-            gives_weight_gradient: gives(1),
             gives_bias_gradient: gives(2),
         })
     }
 
     pub fn route(&self, target: &Target) -> Route {
-        let dtype = self.input.dtype;
         if self.input.device != Device::Cpu {
             return self.route_on_gpu();
         }
-        if self.fits_our_kernels() && (dtype == DType::F32 || self.is_widened(target)) {
-            return if target.cpu.has_linalg_kernels() { Route::Native } else { Route::Library };
+        let has_our_dtype = self.input.dtype == DType::F32 || self.is_in_pairs(target) || self.is_widened(target);
+        if self.fits_our_kernels() && has_our_dtype && target.cpu.has_linalg_kernels() {
+            Route::Native
+        } else {
+            Route::Library
         }
-        // oneDNN has other kernels for the processors that it is tuned for, and no sweep has run on those.
-        let is_known_library = !target.cpu.library_is_tuned && self.fits_our_kernels();
-        let is_known_case = self.is_plain() && self.is_dense_batch() && self.input.rank() == 4 && dtype == DType::BF16;
-        if is_known_library && is_known_case { Route::LibraryChannelsLast } else { Route::Library }
     }
 
     fn route_on_gpu(&self) -> Route {
@@ -145,10 +138,6 @@ impl<'a> Convolution<'a> {
         (pays && self.is_constant && !self.gives_input_gradient && !self.gives_bias_gradient).then_some(depth)
     }
 
-    fn is_plain(&self) -> bool {
-        self.groups == 1 && self.is_regular
-    }
-
     /// Whether eager on a GPU adds the bias to a result that it has rounded. It does after cuDNN, which runs all but
     /// the depthwise convolutions of images that are not channels-last.
     pub fn rounds_before_bias(&self) -> bool {
@@ -161,16 +150,21 @@ impl<'a> Convolution<'a> {
         self.groups > 1 && self.weight.sizes[1] == 1
     }
 
+    /// Whether our kernels run it on bfloat16 dot products, which need two channels or two filters in a group.
+    fn is_in_pairs(&self, target: &Target) -> bool {
+        let is_lanewise = self.weight.sizes[1] == 1 && self.weight.sizes[0].may_equal(&self.groups.into());
+        self.input.dtype == DType::BF16 && target.cpu.has_bfloat16_kernels() && self.fits_our_kernels() && !is_lanewise
+    }
+
     /// Whether it is in half precision, and computed in float32.
     pub fn is_widened(&self, target: &Target) -> bool {
         let sides = self.output.sizes.iter().chain(&self.weight.sizes[1..]);
         let is_small = sides.map(Size::hint).fold(1, i64::saturating_mul) < LEAST_LIBRARY_WORK;
-        // The library cannot be trusted with these channels-last, and any other layout costs two transpositions.
-        let is_unproved =
-            self.input.rank() == 4 && (!self.is_plain() || (self.gives_weight_gradient && self.takes_long_steps));
-        let gains_little = self.is_depthwise() || is_small || is_unproved;
+        // The library cannot be trusted with images channels-last, and any other layout costs two transpositions.
+        let library_gains_little = self.is_depthwise() || is_small || self.input.rank() == 4;
         let is_cpu_half = self.input.device == Device::Cpu && matches!(self.input.dtype, DType::BF16 | DType::F16);
-        is_cpu_half && (target.cpu.is_slow(self.input.dtype) || (!target.cpu.library_is_tuned && gains_little))
+        let is_quicker = target.cpu.is_slow(self.input.dtype) || (!target.cpu.library_is_tuned && library_gains_little);
+        is_cpu_half && is_quicker && !self.is_in_pairs(target)
     }
 
     fn is_dense_batch(&self) -> bool {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use firesteel_ir::prim::{Builder, Value};
 use firesteel_ir::{Arg, Call, DType, Device, Outcome, TensorType, aten};
-use firesteel_ops::rules::{Args, Expr, may_broadcast, require};
+use firesteel_ops::rules::{Args, Expr, may_broadcast, plain_scales, require};
 
 /// The result of `call`, if it is such a product.
 pub(crate) fn scaled_product(
@@ -25,9 +25,7 @@ pub(crate) fn scaled_product(
     let is_alike =
         |operand: &&Value| (builder.ty(**operand).dtype, builder.ty(**operand).is_native()) == (ty.dtype, true);
     require(call.operands().iter().all(is_alike) && may_broadcast(&builder.ty(bias).sizes, &ty.sizes))?;
-    // With an `alpha` of zero, eager may not read the factors at all. It refuses a number beyond the dtype.
-    let is_moderate = |number: f64| (f64::from(f32::MIN_POSITIVE)..=f64::from(f32::MAX)).contains(&number.abs());
-    require((beta, alpha) != (1.0, 1.0) && is_moderate(alpha) && (beta == 0.0 || is_moderate(beta)))?;
+    require((beta, alpha) != (1.0, 1.0) && plain_scales(beta, alpha).is_some())?;
 
     let factors = vec![Arg::Tensor(args.tensor(1)?), Arg::Tensor(args.tensor(2)?)];
     let unscaled = Call { op: plain, args: factors, ..call.clone() };

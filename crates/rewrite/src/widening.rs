@@ -29,8 +29,12 @@ pub(crate) fn widened(
     let first = results.iter().find_map(Outcome::tensor).filter(|ty| matches!(ty.dtype, DType::BF16 | DType::F16))?;
     let convolution = Convolution::of(call, results, |&operand| builder.ty(operand));
     let weight_at = convolution.as_ref().map(|convolution| convolution.weight_at);
+    // The normalizer, which a backward takes, has three dimensions.
+    let is_wide_mask = |ty: &TensorType| ty.dtype == DType::F32 && ty.rank() != 3;
+    let has_wide_mask = || call.operands().into_iter().any(|&operand| is_wide_mask(builder.ty(operand)));
     let is_quicker = match convolution {
         Some(convolution) => convolution.is_widened(target),
+        None if is_attention && target.cpu.has_bfloat16_kernels() && first.dtype == DType::BF16 => has_wide_mask(),
         None => target.cpu.is_slow(first.dtype) || (!target.cpu.library_is_tuned && is_attention),
     };
     is_quicker.then_some(())?;

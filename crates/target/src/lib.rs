@@ -146,6 +146,11 @@ impl Cpu {
         self.isa != Isa::Portable
     }
 
+    /// Whether our attention and convolution on the processor's bfloat16 dot products are the quickest there are.
+    pub fn has_bfloat16_kernels(&self) -> bool {
+        self.isa == Isa::Avx512 && !self.is_slow(DType::BF16) && !self.library_is_tuned
+    }
+
     /// Whether products and convolutions of `dtype` are quicker in float32.
     pub fn is_slow(&self, dtype: DType) -> bool {
         self.slow_dtypes.contains(&dtype)

@@ -4,7 +4,7 @@
 //! grouped rows
 //! attention !causal !masked !scale(0.125) !backward
 //! convolution !stride(2, 2) !padding(1, 1) !dilation(1, 1) !groups(1) !transposed !backward
-//! recurrent lstm !reverse !absent(7) !backward
+//! recurrent lstm !reverse !absent(7) !packed !backward
 //! cumulative sum, 1
 //! sort stable, 1 !descending
 //! tiled 1, 1, 0 !stores !softmax !precise { a kernel }    # products, sums and totals
@@ -30,8 +30,9 @@ pub fn print_operation(op: &Operation) -> String {
     let pairs =
         |name, pairs: &[[usize; 2]]| tag_list(name, pairs.iter().map(|[left, right]| format!("{left}:{right}")));
     let parts = match op {
-        Operation::Product(Product { batch, contracted }) => {
-            vec!["product".into(), pairs("batch", batch), pairs("contract", contracted)]
+        Operation::Product(Product { batch, contracted, scales }) => {
+            let scales = tag_list("scales", scales.iter().flatten().copied().map(print_element));
+            vec!["product".into(), pairs("batch", batch), pairs("contract", contracted), scales]
         }
         Operation::Grouped(ragged) => vec![format!("grouped {}", name_of(ragged))],
         &Operation::Attention(Attention { causal, masked, scale, backward }) => vec![
@@ -50,10 +51,11 @@ pub fn print_operation(op: &Operation) -> String {
             tag("transposed", *transposed),
             tag("backward", *backward),
         ],
-        Operation::Recurrent(Recurrent { cell, reverse, backward, absent }) => vec![
+        Operation::Recurrent(Recurrent { cell, reverse, backward, absent, packed }) => vec![
             format!("recurrent {}", name_of(cell)),
             tag("reverse", *reverse),
             tag_list("absent", absent),
+            tag("packed", *packed),
             tag("backward", *backward),
         ],
         Operation::Scan(Scan { fold, dim }) => vec![format!("cumulative {}, {dim}", name_of(fold))],
@@ -75,7 +77,9 @@ impl Parser<'_> {
         let pair = |p: &mut Self| Ok([p.number()?, p.after(":", Self::number)?]);
         Ok(Some(if self.eat("product")? {
             let (batch, contracted) = (self.tagged_list("!batch", pair)?, self.tagged_list("!contract", pair)?);
-            Operation::Product(Product { batch, contracted })
+            let element = |p: &mut Self| p.element(DType::F64);
+            let scales = self.tagged("!scales", |p| Ok([element(p)?, p.after(",", element)?]))?;
+            Operation::Product(Product { batch, contracted, scales })
         } else if self.eat("grouped")? {
             Operation::Grouped(self.choice("a ragged dimension", &Grouped::ALL)?)
         } else if self.eat("attention")? {
@@ -99,6 +103,7 @@ impl Parser<'_> {
                 cell: self.choice("a kind of cell", &CELLS)?,
                 reverse: self.eat("!reverse")?,
                 absent: self.tagged_list("!absent", Self::number)?,
+                packed: self.eat("!packed")?,
                 backward: self.eat("!backward")?,
             })
         } else if self.eat("cumulative")? {

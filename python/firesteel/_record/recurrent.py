@@ -28,19 +28,9 @@ def replacement_for_layers(node: Node) -> Callable[..., Any] | None:
     return functools.partial(stack_of_layers, cell) if cell else None
 
 
-def stack_of_layers(
-    cell: str,
-    input: Tensor,
-    hx: Any,
-    params: Sequence[Tensor],
-    has_biases: bool,
-    num_layers: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-    batch_first: bool,
-) -> tuple[Tensor, ...]:
+def stack_of_layers(cell: str, *args: Any) -> tuple[Tensor, ...]:
     """`torch.lstm` and its kin, with eager's draws, strides and views."""
+    input, hx, params, (has_biases, num_layers, dropout, train, bidirectional, batch_first), sizes = _as_padded(args)
     states = list(hx) if cell == "lstm" else [hx]
     sequence = (input.transpose(0, 1) if batch_first else input).contiguous()
     if input.is_cuda:
@@ -50,11 +40,19 @@ def stack_of_layers(
             sequence, hidden, memory, weights, MODES[cell], num_layers, bidirectional, train
         )
     else:
-        sequence, *finals = _layer_by_layer(cell, sequence, states, params, has_biases, num_layers, dropout * train)
+        rate = dropout * train
+        sequence, *finals = _layer_by_layer(cell, sequence, states, params, has_biases, num_layers, rate, sizes)
     if batch_first:
         is_view = cell == "lstm" and input.is_cpu
         sequence = sequence.transpose(0, 1) if is_view else sequence.clone().transpose_(0, 1)
-    return sequence, *finals[: len(states)]
+    return sequence if sizes is None else sequence.squeeze(1).clone(), *finals[: len(states)]
+
+
+def _as_padded(args: Sequence[Any]) -> tuple[Tensor, Any, Sequence[Tensor], list[Any], Tensor | None]:
+    """The input, the states, the parameters, the options, and the batch sizes if the sequence is packed."""
+    if isinstance(args[3], bool):
+        return args[0], args[1], args[2], list(args[3:]), None
+    return args[0].unsqueeze(1), args[2], args[3], [*args[4:], False], args[1]
 
 
 def _layer_by_layer(
@@ -65,6 +63,7 @@ def _layer_by_layer(
     has_biases: bool,
     layers: int,
     rate: float,
+    batch_sizes: Tensor | None,
 ) -> tuple[Tensor, ...]:
     directions, each = len(states[0]) // layers, len(params) // len(states[0])
     finals: list[list[Tensor]] = [[] for _ in states]
@@ -76,7 +75,8 @@ def _layer_by_layer(
             weights: list[Tensor | None] = [*params[at * each : (at + 1) * each], None]
             weights[2:2] = [] if has_biases else [None, None]
             hidden, memory, *_ = *(state[at] for state in states), None
-            output, *after = recurrent(sequence, hidden, memory, *weights[:5], cell, at > layer * directions)
+            reverse = at > layer * directions
+            output, *after = recurrent(sequence, hidden, memory, *weights[:5], cell, reverse, batch_sizes)
             outputs.append(output)
             for final, state in zip(finals, after, strict=False):
                 final.append(state)
@@ -84,12 +84,18 @@ def _layer_by_layer(
     return sequence, *map(torch.stack, finals)
 
 
-def suits(cell: str, input: Tensor, hx: Any, params: Sequence[Tensor], *options: Any) -> bool:
+def suits(cell: str, *args: Any) -> bool:
     """Whether the call can stay in the graph. One that eager refuses is left for eager to explain."""
-    has_biases, layers, dropout, train, bidirectional, batch_first = options
+    input, hx, params, (has_biases, layers, dropout, train, bidirectional, batch_first), sizes = _as_padded(args)
     states = list(hx) if cell == "lstm" else [hx]
     tensors = [input, *states, *params]
     if _compat.under_transform() or not all(_is_plain(it) and it.device == input.device for it in tensors):
+        return False
+    if sizes is None:
+        # A size that depends on data may be 0.
+        if not all(_is_positive(size) for tensor in tensors for size in tensor.shape):
+            return False
+    elif not (input.is_cpu and sizes.is_cpu and (sizes.dtype, sizes.dim()) == (torch.int64, 1)):
         return False
     if input.is_cuda:
         # cuDNN's dropout has a state of its own.
@@ -102,7 +108,8 @@ def suits(cell: str, input: Tensor, hx: Any, params: Sequence[Tensor], *options:
     directions, width, units = 2 if bidirectional else 1, states[0].shape[2], states[-1].shape[2]
     sums = GATES[cell] * units
     shapes: list[tuple[int, ...]] = [input.shape]
-    shapes += [(layers * directions, input.shape[0 if batch_first else 1], state.shape[2]) for state in states]
+    batch = input.shape[0 if batch_first else 1] if sizes is None else states[0].shape[1]
+    shapes += [(layers * directions, batch, state.shape[2]) for state in states]
     for at in range(layers * directions):
         shapes += [(sums, input.shape[2] if at < directions else directions * width), (sums, width)]
         shapes += [(sums,)] * (2 if has_biases else 0) + ([(width, units)] if width != units else [])
@@ -110,10 +117,11 @@ def suits(cell: str, input: Tensor, hx: Any, params: Sequence[Tensor], *options:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    if type(tensor) is not _compat.FakeTensor or _compat.is_transformed(tensor) or tensor.layout is not torch.strided:
-        return False
-    # A size that depends on data may be 0.
-    return all((isinstance(size, int) or _compat.hint(size)) and size > 0 for size in tensor.shape)
+    return type(tensor) is _compat.FakeTensor and not _compat.is_transformed(tensor) and tensor.layout is torch.strided
+
+
+def _is_positive(size: Any) -> bool:
+    return bool((isinstance(size, int) or _compat.hint(size)) and size > 0)
 
 
 def _has_kernels(input: Tensor) -> bool:
@@ -130,4 +138,5 @@ def _answer_dynamo(cell: str, node: Node, *args: Any) -> Any:
 
 
 for _cell in GATES:
-    _compat.answer_for_dynamo(getattr(_compat.aten, _cell).input, functools.partial(_answer_dynamo, _cell))
+    for _overload in getattr(_compat.aten, _cell).input, getattr(_compat.aten, _cell).data:
+        _compat.answer_for_dynamo(_overload, functools.partial(_answer_dynamo, _cell))

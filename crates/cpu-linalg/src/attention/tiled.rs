@@ -37,8 +37,8 @@ pub struct TiledAttender<T> {
     locals: usize,
     multiplier: Multiplier<T>,
     weights: Epilogue,
-    /// That of a sum.
-    softmax: Option<Compiled>,
+    /// That of a sum, and the division that ends it.
+    softmax: Option<[Compiled; 2]>,
     /// That of a total, which takes the place of `total`.
     normalizer: Option<Compiled>,
     total: Compiled,
@@ -98,7 +98,10 @@ impl<T: Real> TiledAttender<T> {
         for local in kernel.addresses_mut().filter(|address| address.buffer < op.locals()) {
             local.strides = vec![(row, Int::Const(PITCH as i64)), (column, Int::Const(1))];
         }
-        let softmax = rows::formula(T::DTYPE, Form { causal: false, masked: false, backward: false }, true);
+        let softmax = || {
+            let weights = rows::formula::<T>(Form { causal: false, masked: false, backward: false }, true);
+            Ok::<_, CpuError>([weights.compile(isa)?, rows::quotient::<T>().compile(isa)?])
+        };
         let total = Formula::new(T::DTYPE, 2);
         total.store_column(1, total.load_column(1) + total.load(0).reduce(Reduction::Sum));
         let copy = Formula::new(T::DTYPE, 2);
@@ -108,7 +111,7 @@ impl<T: Real> TiledAttender<T> {
             locals: op.locals(),
             multiplier,
             weights: Epilogue::compile(&kernel, isa)?,
-            softmax: (op.softmax && op.sums > 0).then(|| softmax.compile(isa)).transpose()?,
+            softmax: (op.softmax && op.sums > 0).then(softmax).transpose()?,
             normalizer: (op.softmax && op.sums == 0).then(|| normalizer::<T>().compile(isa)).transpose()?,
             copy: copy.compile(isa)?,
             total: total.compile(isa)?,
@@ -138,21 +141,20 @@ impl<T: Real> TiledAttender<T> {
     unsafe fn band(&self, band: &Band<T>) {
         let (TiledTensors { values, sums, totals, stored, .. }, height) = (band.tensors, band.rows.len());
         let own = |result: &Tensor| band.of::<T>(result, band.rows.start);
-        let mut links = [T::NEG_INFINITY, T::default(), T::default()].map(|start| [start; SIDE]);
-        let [peaks, denominators, earlier_shares] = links.each_mut().map(|it| Matrix::by_rows(it.as_mut_ptr(), 1));
+        let mut links = rows::Links::<T, SIDE>::new();
+        let [peaks, denominators, decays] = links.columns();
         // SAFETY: as for `run`.
         unsafe {
             sums.iter().chain(totals).for_each(|result| own(result).fill([height, result.sizes[3]], None));
             for (turn, columns) in band.runs().enumerate() {
                 self.fill_weights(band, &columns);
                 let (weights, sides) = (&band.locals[self.products..], [height, columns.len()]);
-                if let Some(softmax) = &self.softmax {
-                    let matrices =
-                        [weights[0], own(&totals[0]), weights[0], weights[0], peaks, denominators, earlier_shares];
+                if let Some([softmax, _]) = &self.softmax {
+                    let (it, normalizer) = (weights[0], own(&totals[0]));
+                    let matrices = [it, it, it, it, normalizer, it, peaks, denominators, decays];
                     softmax.run(sides, &matrices, &[1f64.to_bits(), 0], &Serial);
-                    for row in (0..height).filter(|_| turn > 0) {
-                        let earlier = std::slice::from_raw_parts_mut(own(&sums[0]).at(row, 0), sums[0].sizes[3]);
-                        earlier.iter_mut().for_each(|element| *element = *element * *earlier_shares.at(row, 0));
+                    if turn > 0 {
+                        own(&sums[0]).scale([height, sums[0].sizes[3]], &decays);
                     }
                 }
                 for ((&weight, values), sum) in weights.iter().zip(values).zip(sums) {
@@ -176,6 +178,9 @@ impl<T: Real> TiledAttender<T> {
                     self.copy.run(sides, &[weight, own(stored).from(0, 0, columns.start)], &[], &Serial);
                 }
             }
+            if let Some([_, quotient]) = &self.softmax {
+                quotient.run([height, sums[0].sizes[3]], &[own(&sums[0]), denominators, own(&sums[0])], &[], &Serial);
+            }
             for row in (0..height).filter(|_| self.softmax.is_some() || self.normalizer.is_some()) {
                 let peak = *peaks.at(row, 0);
                 *own(&totals[1]).at(row, 0) = peak;
@@ -197,7 +202,7 @@ impl<T: Real> TiledAttender<T> {
             for ([left, right], &product) in tensors.factors.iter().zip(band.locals) {
                 let (sides, right) =
                     ([rows.len(), left.sizes[3], columns.len()], band.of(right, columns.start).transposed());
-                super::multiply(&self.multiplier, sides, band.of(left, rows.start), right, product, false);
+                super::multiply::<T>(&self.multiplier, sides, band.of(left, rows.start), right, product, false);
             }
             let corner = [band.batch, band.head, rows.start, columns.start];
             self.weights.bind(&buffers, band.params).run_at(&corner, [rows.len(), columns.len()]);

@@ -3,6 +3,8 @@
 //! A piece of work is a layer of channels, a strip of filters and a slice of the positions. Its sums lie in packed
 //! panels, in the cache, while the chunks of its slice pass, and are then copied to their places. Where the weight
 //! alone gives too few pieces, each further slice has a gradient of its own, and those are added in order at the end.
+//!
+//! A chunk counts its images in lanes: in bfloat16 each stands for two, which are paired as they are copied.
 
 use std::ops::Range;
 use std::slice;
@@ -12,8 +14,8 @@ use firesteel_cpu::scratch::reserved;
 
 use super::geometry::{Bundle, Chunk, Chunks, Zone, overlap};
 use super::panels::{CACHED_ELEMENTS, LINE, Lanes, Packing, Weights, with_scratch};
-use super::sweep::{Panel, Row, Sweep};
-use super::{Convolution, Convolver, Filters, Images};
+use super::sweep::{Panel, Results, Row, Sweep};
+use super::{Channel, Convolution, Convolver, Filters, Images};
 use crate::Matrix;
 use crate::tiling::{for_each_claimed, share};
 
@@ -22,29 +24,28 @@ const CHUNK_POSITIONS: usize = 192;
 const LAYER_TERMS: usize = 48;
 const FEW_TAPS: usize = 3;
 
-pub(super) struct Correlation<'a> {
-    pub convolver: &'a Convolver,
+pub(super) struct Correlation<'a, T: Channel> {
+    pub convolver: &'a Convolver<T>,
     pub convolution: &'a Convolution,
-    pub input: Images,
-    pub tangent: Images,
-    pub gradient: Filters,
+    pub input: Images<T>,
+    pub tangent: Images<T>,
+    pub gradient: Filters<T>,
 }
 
 /// One piece of work, and its memory.
-struct Piece<'a> {
-    weights: Weights,
+struct Piece<'a, T> {
+    weights: Weights<T>,
     strip: &'a [Lanes],
     layer: Range<usize>,
     packing: Packing,
-    sums: *mut f32,
     /// Room for a chunk of the tangent as panels, and for the pixels under it.
     tangent: *mut f32,
     input: *mut f32,
-    /// There each channel has a plane of its own, and they are this far apart.
+    /// There the channels are this far apart. Each has a plane of its own, but pairs stay channels-last.
     plane: usize,
 }
 
-impl Piece<'_> {
+impl<T: Channel> Piece<'_, T> {
     /// Those of the input that it reads.
     fn channels(&self) -> Range<usize> {
         let source = |at: usize| self.weights.source(&self.strip[at]);
@@ -52,15 +53,16 @@ impl Piece<'_> {
     }
 }
 
-impl Correlation<'_> {
+impl<T: Channel> Correlation<'_, T> {
     /// # Safety
     /// As for [`Convolver::weight_gradient`].
     pub unsafe fn run(&self, pool: &dyn ThreadPool) {
         let (Self { convolver, convolution, .. }, slides) = (self, &self.convolution.slides);
-        let weights = Weights::by_filter(convolution, self.gradient);
+        let weights = Weights::unjoined(convolution, self.gradient);
         let layers = weights.depth.div_ceil(LAYER_TERMS * if weights.taps <= FEW_TAPS { 2 } else { 1 });
         let terms = weights.depth.min(weights.depth.div_ceil(LINE).div_ceil(layers) * LINE);
-        let chunks = Chunks::new([convolution.images, slides[0].output, slides[1].output], CHUNK_POSITIONS);
+        let chunks =
+            Chunks::new([convolution.images.div_ceil(T::TERMS), slides[0].output, slides[1].output], CHUNK_POSITIONS);
         let (packing, [images, height, width]) = (weights.packing(convolver, terms), chunks.largest());
         let under = |side: usize, outputs: usize| {
             let slide = &slides[side];
@@ -83,66 +85,89 @@ impl Correlation<'_> {
         let input_room = (widest * own_planes).max(terms * plane);
 
         let size = weights.groups * weights.lanes * weights.depth * weights.taps;
-        let mut partials = reserved((slices - 1) * size);
-        partials.resize((slices - 1) * size, 0.0);
-        let further = Filters { first: partials.as_mut_ptr(), ..self.gradient };
+        // A narrow gradient is rounded only once it is whole.
+        let direct = usize::from(T::IS_WIDE || slices == 1);
+        let mut partials = reserved((slices - direct) * size);
+        partials.resize((slices - direct) * size, 0.0);
+        let (further, stage_room) =
+            (Matrix::by_rows(partials.as_mut_ptr(), size), usize::from(!T::IS_WIDE) * packing.elements);
         let (zones, bundles) = match weights.is_lanewise {
             true => (slides.map(|slide| slide.output_zones()), Default::default()),
             false => (Default::default(), slides.map(|slide| slide.bundles())),
         };
         for_each_claimed(slices * blocks * strips * layers, threads, pool, &|pieces| {
-            with_scratch(widest * packing.elements + tangents_room + input_room, |sums| {
-                let mut sweep = Sweep { is_lanewise: weights.is_lanewise, accumulates: true, ..Sweep::default() };
+            with_scratch(widest * packing.elements + (tangents_room + input_room).max(stage_room), |sums| {
+                let mut sweep = Sweep {
+                    results: Results { sums, rounded: None },
+                    is_lanewise: weights.is_lanewise,
+                    accumulates: true,
+                    ..Sweep::default()
+                };
                 let tangent = sums.wrapping_add(widest * packing.elements);
                 for index in pieces {
                     let (strip, slice) = (index / layers % (blocks * strips), index / (layers * blocks * strips));
                     let strip = &all[strip / strips * panels..][share(panels, 1, strip % strips, strips)];
-                    let (layer, mut weights) = (share(weights.depth, LINE, index % layers, layers), weights);
-                    if slice > 0 {
-                        weights.filters = further;
-                        weights.filters.first = weights.filters.first.wrapping_add((slice - 1) * size);
-                    }
-                    let input = tangent.wrapping_add(tangents_room);
-                    let piece = Piece { weights, strip, layer, packing, sums, tangent, input, plane };
+                    let layer = share(weights.depth, LINE, index % layers, layers);
+                    let partial = slice.checked_sub(direct).map(|at| weights.moved_to(further.at(at, 0)));
+                    let (input, plane) = (tangent.wrapping_add(tangents_room), if T::IS_WIDE { plane } else { 1 });
+                    let piece = Piece { weights, strip, layer, packing, tangent, input, plane };
                     // SAFETY: the caller's promise; the scratch has the room counted above, and pieces have different
                     // results.
                     unsafe {
                         sums.write_bytes(0, strip.len() * packing.elements);
                         let mut chunks = chunks.slice(slice, slices).peekable();
                         while let Some(chunk) = chunks.next() {
-                            self.announce(&piece, chunks.peek(), &mut sweep);
+                            sweep.expect_nothing();
+                            match (chunks.peek(), partial) {
+                                (Some(next), _) => self.announce(&piece, next, &mut sweep),
+                                (None, Some(partial)) => partial.announce(strip, &piece.layer, &mut sweep),
+                                (None, None) => weights.announce(strip, &piece.layer, &mut sweep),
+                            }
                             match weights.is_lanewise {
                                 true => self.add_lanewise(&piece, &chunk, &zones, &mut sweep),
                                 false => self.add(&piece, &chunk, &bundles, &mut sweep),
                             }
                         }
                         for (at, lanes) in strip.iter().enumerate() {
-                            let panel = sums.add(at * packing.elements);
-                            weights.transfer::<false>(convolver, (lanes, &piece.layer), (panel, packing));
+                            let (part, panel) = ((lanes, &piece.layer), (sums.add(at * packing.elements), packing));
+                            match partial {
+                                Some(partial) => partial.transfer::<false, T>(convolver, part, panel),
+                                None => weights.unpack(convolver, part, panel, tangent),
+                            }
                         }
                     }
                 }
             });
         });
         // SAFETY: the gradient has no gaps, and every piece has ended.
-        let whole = unsafe { slice::from_raw_parts_mut(self.gradient.first, size) };
-        for partial in partials.chunks(size) {
-            whole.iter_mut().zip(partial).for_each(|(whole, part)| *whole += part);
+        unsafe { self.add_up(&mut partials, size) };
+    }
+
+    /// Completes the gradient from the `partials` of the slices that did not write to it, which each have `size`.
+    unsafe fn add_up(&self, partials: &mut [f32], size: usize) {
+        let (mut partials, gradient) = (partials.chunks_mut(size), Matrix::by_rows(self.gradient.first, size));
+        // SAFETY: the caller's promise.
+        let own = gradient.as_sums().map(|sums| unsafe { slice::from_raw_parts_mut(sums.first, size) });
+        let Some(whole) = own.or_else(|| partials.next()) else { return };
+        for partial in partials {
+            whole.iter_mut().zip(partial).for_each(|(whole, part)| *whole += *part);
+        }
+        if let Some(round) = self.convolver.round {
+            // SAFETY: the caller's promise.
+            unsafe { round(&Matrix::by_rows(whole.as_mut_ptr(), size), &gradient, [1, 1, size]) };
         }
     }
 
-    /// Has the sweeps of a chunk fetch what the `next` one reads, or after the last one, where the sums go.
-    fn announce(&self, piece @ Piece { weights, strip, layer, .. }: &Piece, next: Option<&Chunk>, sweep: &mut Sweep) {
-        sweep.expect_nothing();
-        let Some(chunk) = next.filter(|_| !weights.is_lanewise) else {
-            return if next.is_none() {
-                weights.announce(strip, layer, sweep)
-            };
-        };
+    /// Has the sweeps of a chunk fetch what the `next` one reads.
+    fn announce(&self, piece @ Piece { weights, strip, .. }: &Piece<T>, next: &Chunk, sweep: &mut Sweep) {
+        if weights.is_lanewise {
+            return;
+        }
         let (channels, filters) = (piece.channels(), weights.targets(strip));
         for (from, [images, rows, columns], channels) in
-            [(self.input, self.under(chunk), channels), (self.tangent, chunk.clone(), filters)]
+            [(self.input, self.under(next), channels), (self.tangent, next.clone(), filters)]
         {
+            let images = images.start * T::TERMS..self.convolution.images.min(images.end * T::TERMS);
             let joined = if from.strides[2] == channels.len() as isize { columns.len().max(1) } else { 1 };
             for (image, row) in images.flat_map(|image| rows.clone().map(move |row| (image, row))) {
                 for column in columns.clone().step_by(joined) {
@@ -159,11 +184,12 @@ impl Correlation<'_> {
     }
 
     /// Taps that are over the input at the same positions make one sweep, with a row for each channel of each.
-    unsafe fn add(&self, piece: &Piece, chunk: &Chunk, bundles: &[Vec<Bundle>; 2], sweep: &mut Sweep) {
+    unsafe fn add(&self, piece: &Piece<T>, chunk: &Chunk, bundles: &[Vec<Bundle>; 2], sweep: &mut Sweep) {
         let (pitch, channels) = (piece.packing.pitch, piece.channels());
+        let steps = [if T::IS_WIDE { 1 } else { channels.len() }, piece.plane];
         // SAFETY: as for `run`.
-        let input = unsafe { self.copy(self.input, &self.under(chunk), &channels, piece.input, [1, piece.plane]) };
-        let (room, mut tangent) = (chunk.iter().map(Range::len).product::<usize>() * pitch, self.tangent);
+        let input = unsafe { self.copy(self.input, &self.under(chunk), &channels, piece.input, steps) };
+        let (room, mut tangent) = (chunk.iter().map(Range::len).product::<usize>() * pitch, input);
         sweep.panels.clear();
         for (at, lanes) in piece.strip.iter().enumerate() {
             let (first, packed) = (piece.weights.target(lanes), piece.tangent.wrapping_add(at * room));
@@ -194,7 +220,7 @@ impl Correlation<'_> {
                         let Row { source, target } = self.row_of(piece, input, [upper, tap]);
                         let row = |term| Row {
                             source: source.wrapping_add(term * piece.plane),
-                            target: target.wrapping_add(term * pitch),
+                            target: target + (term * pitch) as isize,
                         };
                         sweep.rows.extend((0..piece.layer.len()).map(row));
                     }
@@ -206,23 +232,24 @@ impl Correlation<'_> {
     }
 
     /// A tap has one row only, so the positions that have the same taps make one sweep.
-    unsafe fn add_lanewise(&self, piece: &Piece, chunk: &Chunk, zones: &[Vec<Zone>; 2], sweep: &mut Sweep) {
+    unsafe fn add_lanewise(&self, piece: &Piece<T>, chunk: &Chunk, zones: &[Vec<Zone>; 2], sweep: &mut Sweep) {
+        // Only wide images are ever lanewise.
+        let [input, tangent]: [Images; 2] =
+            [self.input, self.tangent].map(|it| Images { first: it.first.cast(), strides: it.strides });
         sweep.panels.clear();
         sweep.panels.extend(piece.strip.iter().enumerate().map(|(at, &Lanes { first, width, .. })| Panel {
             source: first,
             target: at * piece.packing.elements,
             width,
-            right: self.tangent.first.wrapping_add(first),
+            right: tangent.first.wrapping_add(first),
             bias: std::ptr::null(),
         }));
         for down in &zones[0] {
             for across in &zones[1] {
                 let met = [chunk[0].clone(), overlap(&chunk[1], &down.steps), overlap(&chunk[2], &across.steps)];
-                if self.set_runs(&met, [self.input, self.tangent], 0, sweep) {
+                if self.set_runs(&met, [input, tangent], 0, sweep) {
                     for &(upper, _) in &down.taps {
-                        sweep
-                            .rows
-                            .extend(across.taps.iter().map(|&(tap, _)| self.row_of(piece, self.input, [upper, tap])));
+                        sweep.rows.extend(across.taps.iter().map(|&(tap, _)| self.row_of(piece, input, [upper, tap])));
                     }
                     // SAFETY: as for `run`, and a zone has only the taps that are over the input.
                     unsafe { sweep.run(self.convolver) };
@@ -232,10 +259,10 @@ impl Correlation<'_> {
     }
 
     /// That of a tap's first channel.
-    fn row_of(&self, piece: &Piece, input: Images, [upper, tap]: [usize; 2]) -> Row {
+    fn row_of(&self, piece: &Piece<T>, input: Images, [upper, tap]: [usize; 2]) -> Row {
         let [down, across] = &self.convolution.slides;
         let shift = down.shift(upper) * input.strides[1] + across.shift(tap) * input.strides[2];
-        let target = piece.sums.wrapping_add((upper * across.taps + tap) * piece.packing.tap);
+        let target = ((upper * across.taps + tap) * piece.packing.tap) as isize;
         Row { source: input.first.wrapping_offset(shift), target }
     }
 
@@ -274,7 +301,7 @@ impl Correlation<'_> {
     /// copy takes the original's coordinates.
     unsafe fn copy(
         &self,
-        from: Images,
+        from: Images<T>,
         pixels: &Chunk,
         channels: &Range<usize>,
         room: *mut f32,
@@ -287,19 +314,33 @@ impl Correlation<'_> {
         let joined = if from.strides[1] == columns.len() as isize * from.strides[2] { lines.len().max(1) } else { 1 };
         for image in images.clone() {
             for line in lines.clone().step_by(joined) {
-                let pixel = [image, line, columns.start];
-                let source = Matrix {
-                    row_stride: from.strides[2],
-                    ..Matrix::by_rows(from.at(pixel).wrapping_add(channels.start), 0)
+                let (first, count) = (from.at([image * T::TERMS, line, columns.start]), joined * columns.len());
+                let source =
+                    Matrix { row_stride: from.strides[2], ..Matrix::by_rows(first.wrapping_add(channels.start), 0) };
+                let target = Matrix {
+                    column_stride: step as isize,
+                    ..Matrix::by_rows(to.at([image, line, columns.start]), pitch)
                 };
                 // SAFETY: the caller gives pixels of the image, and room for them.
                 unsafe {
-                    (self.convolver.copy)(
+                    let Some(pair) = self.convolver.pair else {
+                        (self.convolver.copy)(&source.cast(), &target, [count, channels.len()]);
+                        continue;
+                    };
+                    // Each pixel is a matrix of its channels in this image and the next, if there is one.
+                    let source = Matrix {
+                        batch_stride: source.row_stride,
+                        row_stride: 1,
+                        column_stride: from.strides[0],
+                        ..source
+                    };
+                    let target = Matrix { batch_stride: target.row_stride, row_stride: 1, column_stride: 0, ..target };
+                    pair(
                         &source,
-                        &Matrix { column_stride: step as isize, ..Matrix::by_rows(to.at(pixel), pitch) },
-                        [joined * columns.len(), channels.len()],
-                    )
-                };
+                        &target,
+                        [count, channels.len(), T::TERMS.min(self.convolution.images - image * T::TERMS)],
+                    );
+                }
             }
         }
         to

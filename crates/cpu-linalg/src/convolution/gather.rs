@@ -3,14 +3,16 @@
 //! A strip of panels is packed, one layer of terms at a time, and stays in the cache while the positions pass it, chunk
 //! by chunk. The positions of a chunk that have the same taps make one sweep, whichever images they are in.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use firesteel_cpu::ThreadPool;
+use firesteel_cpu::scratch::Scratch;
 
 use super::geometry::{Chunk, Chunks, Zone, overlap};
 use super::panels::{CACHED_ELEMENTS, LINE, Lanes, Packing, Weights, with_scratch};
-use super::sweep::{Panel, Row, Sweep};
-use super::{Convolution, Convolver, Images};
+use super::sweep::{Panel, Results, Row, Sweep};
+use super::{Channel, Convolution, Convolver, Images};
 use crate::Finish;
 use crate::tiling::{Rectangle, for_each_claimed, share};
 
@@ -21,30 +23,51 @@ const CHUNK_POSITIONS: usize = 384;
 /// With no more chunks than this, waiting for the weights to be packed is a large part of the time.
 const FEW_CHUNKS: usize = 1;
 
-pub(super) struct Gather<'a> {
-    pub convolver: &'a Convolver,
+pub(super) struct Gather<'a, T: Channel> {
+    pub convolver: &'a Convolver<T>,
     pub convolution: &'a Convolution,
+    /// Its channels are lanes, as the terms of the weights are.
     pub source: Images,
-    pub target: Images,
-    pub weights: Weights,
-    pub bias: *const f32,
+    pub target: Images<T>,
+    pub weights: Weights<T>,
+    pub bias: Option<&'a [f32]>,
     /// Of the target, down and across.
     pub zones: [Vec<Zone>; 2],
 }
 
-// SAFETY: threads only read the bias, and each writes its own positions or lanes.
-unsafe impl Sync for Gather<'_> {}
-
-impl Gather<'_> {
+impl<T: Channel> Gather<'_, T> {
     /// # Safety
     /// As for [`Convolver::output`].
     pub unsafe fn run(&self, pool: &dyn ThreadPool, finish: &Finish) {
+        thread_local!(static WAITING: Cell<Scratch> = Cell::default());
         let Self { convolver, weights, .. } = self;
         let met: usize =
             self.zones.iter().map(|zones| zones.iter().fold(1, |most, it| it.taps.len().max(most))).product();
         let fitting = 2 * CACHED_ELEMENTS / weights.packing(convolver, 1).elements;
         let terms = (LAYER_ROWS / met).min(fitting).clamp(LINE, LAYER_TERMS) / LINE * LINE;
         let layers = weights.depth.div_ceil(terms);
+        // Sums that will be rounded wait from one layer to the next in an image of their own.
+        let waiting = if T::IS_WIDE || layers == 1 { 0 } else { self.span() };
+        Scratch::lend(&WAITING, waiting, |first| {
+            let sums = Images {
+                first: if T::IS_WIDE { self.target.first.cast() } else { first },
+                strides: self.target.strides,
+            };
+            // SAFETY: the caller's promise.
+            unsafe { self.run_layers(layers, &sums, pool, finish) }
+        });
+    }
+
+    /// The elements from the first of the target to its last.
+    fn span(&self) -> usize {
+        let last = |zone: &Zone| zone.first + (zone.steps.end - 1) * zone.leap;
+        let [row, column] = self.zones.each_ref().map(|zones| zones.iter().map(last).max().unwrap_or(0));
+        self.target.offset([self.convolution.images - 1, row, column]) as usize
+            + self.weights.groups * self.weights.lanes
+    }
+
+    unsafe fn run_layers(&self, layers: usize, sums: &Images, pool: &dyn ThreadPool, finish: &Finish) {
+        let Self { convolver, weights, .. } = self;
         let packing =
             weights.packing(convolver, weights.depth.min(weights.depth.div_ceil(LINE).div_ceil(layers) * LINE));
         let [down, across] = [0, 1].map(|side| self.zones[side].iter().map(|zone| zone.steps.end).max().unwrap_or(1));
@@ -52,8 +75,12 @@ impl Gather<'_> {
         let (panels, threads) = (weights.panels(convolver), self.convolution.threads(pool));
         let (strips, slices) = chunks.deal(panels.len(), CACHED_ELEMENTS / packing.elements, 1, threads);
         for_each_claimed(strips * slices, threads, pool, &|pieces| {
-            with_scratch(panels.len().div_ceil(strips) * packing.elements, |scratch| {
-                let mut sweep = Sweep { is_lanewise: weights.is_lanewise, ..Sweep::default() };
+            with_scratch((panels.len().div_ceil(strips) + usize::from(!T::IS_WIDE)) * packing.elements, |scratch| {
+                let mut sweep = Sweep {
+                    results: Results { sums: sums.first, rounded: None },
+                    is_lanewise: weights.is_lanewise,
+                    ..Sweep::default()
+                };
                 let blocks = pieces.flat_map(|piece| (0..layers).map(move |layer| (piece, layer)));
                 let (mut blocks, mut packed) = (blocks.peekable(), None);
                 let block = |piece: usize, layer| {
@@ -62,7 +89,7 @@ impl Gather<'_> {
                 while let Some((piece, index)) = blocks.next() {
                     let (strip, layer) = block(piece, index);
                     if packed.replace((piece / slices, index)) != Some((piece / slices, index)) {
-                        // SAFETY: the caller's promise, and the scratch holds a strip.
+                        // SAFETY: the caller's promise, and the scratch holds a strip, and a stage if that is needed.
                         unsafe { self.pack(strip, &layer, (scratch, packing), &mut sweep) };
                     }
                     sweep.expect_nothing();
@@ -96,12 +123,14 @@ impl Gather<'_> {
         sweep: &mut Sweep,
     ) {
         sweep.accumulates = layer.start > 0;
+        sweep.results.rounded = (!T::IS_WIDE && layer.end == self.weights.depth).then_some(self.target.first.cast());
         sweep.panels.clear();
+        let stage = scratch.wrapping_add(strip.len() * packing.elements);
         for (at, lanes) in strip.iter().enumerate() {
             let (right, target) = (scratch.wrapping_add(at * packing.elements), self.weights.target(lanes));
             // SAFETY: as for `run`.
-            unsafe { self.weights.transfer::<true>(self.convolver, (lanes, layer), (right, packing)) };
-            let bias = if self.bias.is_null() { self.bias } else { self.bias.wrapping_add(target) };
+            unsafe { self.weights.pack(self.convolver, (lanes, layer), (right, packing), stage) };
+            let bias = self.bias.map_or(std::ptr::null(), |bias| bias[target..].as_ptr());
             let source = self.weights.source(lanes) + layer.start;
             sweep.panels.push(Panel { source, target, width: lanes.width, right, bias });
         }
@@ -119,10 +148,10 @@ impl Gather<'_> {
                 for image in images.clone() {
                     for row in rows.clone() {
                         let source = self.source.at([image, row * down.pace, 0]).cast_const();
-                        let target = self.target.at([image, down.first + row * down.leap, across.first]);
+                        let target = self.target.offset([image, down.first + row * down.leap, across.first]);
                         sweep.rows.extend(columns.clone().map(|column| Row {
                             source: source.wrapping_offset(column as isize * pace),
-                            target: target.wrapping_offset(column as isize * leap),
+                            target: target + column as isize * leap,
                         }));
                     }
                 }

@@ -2,43 +2,105 @@
 
 use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 
+use firesteel_cpu::Isa;
+use half::bf16;
+
 use super::Convolver;
 use super::panels::LINE;
-use super::sweep::{Panel, Row, Sweep};
-use crate::Matrix;
+use super::sweep::{Panel, Results, Row, Sweep};
 use crate::tiling::TILE_ROWS;
+use crate::x86::pairs::{Pairs, pair, round};
 use crate::x86::prefetch::prefetch;
 use crate::x86::vectors::{Transposable, Vector};
-use crate::x86::{F32x8, F32x16};
+use crate::x86::{EmulatedPairs8, F32x8, F32x16, Pairs16, enabled};
+use crate::{HalfMultiplier, Matrix, Multiplier};
 
 /// Memory delivers about one line in the time of this many terms.
 const TERMS_OF_A_FETCH: usize = 4;
 
-macro_rules! convolver {
-    ($name:ident, $vector:ty, $features:literal) => {
-        pub(super) const $name: Convolver = {
-            #[target_feature(enable = $features)]
-            unsafe fn enabled(work: &Sweep) {
-                // SAFETY: the caller's promise.
-                unsafe { if work.is_lanewise { sweep::<$vector, true>(work) } else { sweep::<$vector, false>(work) } }
-            }
-            Convolver {
-                sweep: enabled,
-                copy,
-                multiplier: crate::x86::multiplier::<$vector>(),
-                lanes: <$vector>::LANES,
-                width: <$vector>::TILE_WIDTH,
-            }
+pub(super) fn of_floats(products: Multiplier<f32>, isa: Isa) -> Convolver<f32> {
+    fn of<V: Sums>(products: Multiplier<f32>) -> Convolver<f32> {
+        // SAFETY: the caller's promise.
+        let sweep = |work: &Sweep| unsafe {
+            enabled!(V, if work.is_lanewise { sweep::<V, true>(work) } else { sweep::<V, false>(work) });
         };
-    };
+        Convolver { sweep, copy, pair: None, round: None, products, lanes: V::LANES, width: V::TILE_WIDTH }
+    }
+    if isa == Isa::Avx512 { of::<F32x16>(products) } else { of::<F32x8>(products) }
 }
-convolver!(AVX2, F32x8, "avx2,fma");
-convolver!(AVX512, F32x16, "avx512f");
+
+pub(super) fn of_pairs(products: HalfMultiplier, isa: Isa) -> Convolver<bf16> {
+    fn of<V: Pairs>(products: HalfMultiplier) -> Convolver<bf16> {
+        Convolver {
+            // SAFETY: the caller's promise, here and in the next two.
+            sweep: |work| unsafe { enabled!(V, sweep::<V, false>(work)) },
+            // SAFETY: as above.
+            pair: Some(|from, to, [count, rows, columns]| unsafe {
+                enabled!(
+                    V,
+                    for at in 0..count {
+                        pair::<V>(&from.from(at, 0, 0), [rows, columns], &to.from(at, 0, 0));
+                    }
+                );
+            }),
+            // SAFETY: as above.
+            round: Some(|sums, to, [count, rows, columns]| unsafe {
+                enabled!(
+                    V,
+                    for at in 0..count {
+                        round::<V>(&sums.from(at, 0, 0), [rows, columns], None, [1.0; 2], &to.from(at, 0, 0));
+                    }
+                );
+            }),
+            copy,
+            products,
+            lanes: V::LANES,
+            width: V::TILE_WIDTH,
+        }
+    }
+    if HalfMultiplier::new(isa).is_some() { of::<Pairs16>(products) } else { of::<EmulatedPairs8>(products) }
+}
+
+/// A vector of a tile's results.
+trait Sums: Vector<Element = f32> {
+    /// Stores the first `lanes` at this offset of the sweep's results.
+    #[inline(always)]
+    unsafe fn put(self, results: Results, offset: isize, lanes: usize) {
+        // SAFETY: as for `sweep`.
+        unsafe { store_some(self, results.sums.offset(offset), lanes) }
+    }
+
+    #[inline(always)]
+    fn place(results: Results, offset: isize) -> *const f32 {
+        results.sums.wrapping_offset(offset)
+    }
+}
+
+impl Sums for F32x8 {}
+impl Sums for F32x16 {}
+
+impl<V: Pairs> Sums for V {
+    #[inline(always)]
+    unsafe fn put(self, results: Results, offset: isize, lanes: usize) {
+        // SAFETY: as for `sweep`.
+        unsafe {
+            match results.rounded {
+                Some(rounded) => self.narrow(rounded.offset(offset), lanes),
+                None => store_some(self, results.sums.offset(offset), lanes),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn place(results: Results, offset: isize) -> *const f32 {
+        results.rounded.map_or(results.sums.wrapping_offset(offset), |rounded| rounded.wrapping_offset(offset).cast())
+    }
+}
 
 /// # Safety
 /// As for [`Sweep::run`], on a processor that has `V`.
 #[inline(always)]
-unsafe fn sweep<V: Vector<Element = f32>, const LANEWISE: bool>(work: &Sweep) {
+unsafe fn sweep<V: Sums, const LANEWISE: bool>(work: &Sweep) {
     let mut rest = &work.rows[..];
     while !rest.is_empty() {
         // A tile of few rows waits on its own sums, so the last ones share out what remains.
@@ -62,11 +124,7 @@ unsafe fn sweep<V: Vector<Element = f32>, const LANEWISE: bool>(work: &Sweep) {
 }
 
 #[inline(always)]
-unsafe fn band<V: Vector<Element = f32>, const LANEWISE: bool, const ROWS: usize>(
-    work: &Sweep,
-    rows: &[Row],
-    later: &[Row],
-) {
+unsafe fn band<V: Sums, const LANEWISE: bool, const ROWS: usize>(work: &Sweep, rows: &[Row], later: &[Row]) {
     let rows: &[Row; ROWS] = rows.try_into().expect("a band has as many rows as its tiles");
     let mut instalments = work.fresh.chunks(work.fresh.len().div_ceil(work.panels.len()).max(1));
     for panel in &work.panels {
@@ -74,7 +132,9 @@ unsafe fn band<V: Vector<Element = f32>, const LANEWISE: bool, const ROWS: usize
             later.iter().for_each(|row| prefetch(row.source.wrapping_offset(offset)));
         }
         for line in 0..V::TILE_WIDTH / LINE {
-            later.iter().for_each(|row| prefetch(row.target.wrapping_add(panel.target + line * LINE)));
+            later
+                .iter()
+                .for_each(|row| prefetch(V::place(work.results, row.target + (panel.target + line * LINE) as isize)));
         }
         // SAFETY: as for `sweep`.
         unsafe {
@@ -91,7 +151,7 @@ unsafe fn band<V: Vector<Element = f32>, const LANEWISE: bool, const ROWS: usize
 
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "counted loops are the ones that surely unroll into registers")]
-unsafe fn tile<V: Vector<Element = f32>, const LANEWISE: bool, const ROWS: usize, const VECTORS: usize>(
+unsafe fn tile<V: Sums, const LANEWISE: bool, const ROWS: usize, const VECTORS: usize>(
     work: &Sweep,
     rows: &[Row; ROWS],
     panel: &Panel,
@@ -127,15 +187,16 @@ unsafe fn tile<V: Vector<Element = f32>, const LANEWISE: bool, const ROWS: usize
                 (left, right) = (left + left_step, right.wrapping_offset(right_step));
             }
         }
+        let (results, accumulates) = (work.results, work.accumulates);
         for row in 0..ROWS {
-            let target = rows[row].target.add(panel.target);
-            let start = if work.accumulates { target.cast_const() } else { panel.bias };
+            let target = rows[row].target + panel.target as isize;
+            let start = if accumulates { results.sums.offset(target).cast_const() } else { panel.bias };
             for vector in 0..VECTORS {
                 let mut sum = sums[row][vector];
                 if !start.is_null() {
                     sum = sum.add(V::load_first(start.add(vector * V::LANES), lanes(vector)));
                 }
-                store_some(sum, target.add(vector * V::LANES), lanes(vector));
+                sum.put(results, target + (vector * V::LANES) as isize, lanes(vector));
             }
         }
     }

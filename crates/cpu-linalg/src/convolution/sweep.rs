@@ -4,17 +4,19 @@
 
 use std::cell::Cell;
 
-use super::Convolver;
+use half::bf16;
+
 use super::panels::LINE;
+use super::{Channel, Convolver};
 
 /// Lines are fetched between runs, so those are kept short.
 const LONGEST_RUN: usize = 64;
 
-/// Where a row's left factors and its results are measured from.
+/// Where a row's left factors are measured from, and the offset of its results.
 #[derive(Clone, Copy)]
 pub(super) struct Row {
     pub source: *const f32,
-    pub target: *mut f32,
+    pub target: isize,
 }
 
 /// As many results of each row as a register tile is wide, or fewer.
@@ -37,8 +39,17 @@ pub(super) struct Run {
     pub terms: usize,
 }
 
+/// What the offsets of results count from.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Results {
+    pub sums: *mut f32,
+    /// If it is there, results go to it, and the sums are only read.
+    pub rounded: Option<*mut bf16>,
+}
+
 #[derive(Default)]
 pub(super) struct Sweep {
+    pub results: Results,
     pub rows: Vec<Row>,
     pub panels: Vec<Panel>,
     pub runs: Vec<Run>,
@@ -49,7 +60,7 @@ pub(super) struct Sweep {
     pub fetched: Cell<usize>,
     /// From one term of a run to the next, left and right.
     pub steps: [isize; 2],
-    /// Whether the results start from what the target holds.
+    /// Whether the results start from what the sums hold.
     pub accumulates: bool,
     /// Whether each lane has a left factor of its own, as it has a right one. Then only a panel of less than one vector
     /// may end within a vector.
@@ -88,13 +99,14 @@ impl Sweep {
     }
 
     /// Asks for `length` elements from `first` to be fetched while sweeps run.
-    pub fn expect(&mut self, first: *const f32, length: usize) {
-        self.upcoming.extend((0..length.div_ceil(LINE)).map(|line| first.wrapping_add(line * LINE)));
+    pub fn expect<T>(&mut self, first: *const T, length: usize) {
+        let lines = (length * size_of::<T>()).div_ceil(LINE * size_of::<f32>());
+        self.upcoming.extend((0..lines).map(|line| first.cast::<f32>().wrapping_add(line * LINE)));
     }
 
     /// # Safety
     /// Every factor and every result that it describes is valid, and nothing else touches the results.
-    pub unsafe fn run(&self, convolver: &Convolver) {
+    pub unsafe fn run<T: Channel>(&self, convolver: &Convolver<T>) {
         // SAFETY: the caller's promise, and a convolver exists only for this processor.
         unsafe { (convolver.sweep)(self) }
     }

@@ -57,6 +57,21 @@ fn check(it: &Convolution, rng: &mut Rng) {
     let spoiled = &mut operands[rng.usize(..4)];
     *rng.choice(spoiled).expect("no tensor is empty") = f32::INFINITY;
     let want = by_definition(it, &operands);
+    check_in::<f32>(it, operands.clone(), &want, |number| number, rng);
+    if !it.is_depthwise() {
+        check_in(it, operands, &want, bf16::from_f32, rng);
+    }
+}
+
+fn check_in<T: Channel>(
+    it: &Convolution,
+    operands: [Vec<f32>; 4],
+    want: &[Vec<f32>; 3],
+    round: fn(f32) -> T,
+    rng: &mut Rng,
+) {
+    let ([down, across], taps) = (it.slides, it.taps());
+    let (channels, filters, bias) = (it.groups * it.channels, it.groups * it.filters, operands[3].clone());
 
     let by_taps = rng.bool();
     let strides = if by_taps { [it.channels * taps, 1, it.channels] } else { [it.channels * taps, taps, 1] };
@@ -65,18 +80,17 @@ fn check(it: &Convolution, rng: &mut Rng) {
             .map(|(index, stride)| index * stride)
             .sum::<usize>()
     };
-    let [mut input, plain, mut tangent, bias] = operands;
+    let [mut input, plain, mut tangent, _] = operands.map(|operand| Vec::from_iter(operand.into_iter().map(round)));
     let mut weight = plain.clone();
     plain.iter().enumerate().for_each(|(at, &value)| weight[place(at)] = value);
-    let inputs = |elements: &mut Vec<f32>| Images::packed(elements.as_mut_ptr(), [down.input, across.input], channels);
-    let outputs =
-        |elements: &mut Vec<f32>| Images::packed(elements.as_mut_ptr(), [down.output, across.output], filters);
+    let inputs = |elements: &mut Vec<T>| Images::packed(elements.as_mut_ptr(), [down.input, across.input], channels);
+    let outputs = |elements: &mut Vec<T>| Images::packed(elements.as_mut_ptr(), [down.output, across.output], filters);
     let weights =
-        |elements: &mut Vec<f32>| Filters { first: elements.as_mut_ptr(), strides: strides.map(|by| by as isize) };
+        |elements: &mut Vec<T>| Filters { first: elements.as_mut_ptr(), strides: strides.map(|by| by as isize) };
     let (x, w, g) = (inputs(&mut input), weights(&mut weight), outputs(&mut tangent));
     let pool = &Pretended([1, 2, 64][rng.usize(..3)]);
-    for convolver in Isa::available().into_iter().filter_map(Convolver::new) {
-        let [mut output, mut by_input, mut by_weight] = want.clone().map(|like| vec![0.5; like.len()]);
+    for convolver in Isa::available().into_iter().filter_map(T::convolver) {
+        let [mut output, mut by_input, mut by_weight] = want.clone().map(|like| vec![round(0.5); like.len()]);
         let finished = Mutex::new(vec![0; output.len()]);
         let finish = |part: &Rectangle| {
             let counts = &mut finished.lock().unwrap();
@@ -84,15 +98,20 @@ fn check(it: &Convolution, rng: &mut Rng) {
         };
         // SAFETY: each tensor has a vector of its own, of its size.
         unsafe {
-            convolver.output(it, (x, w, bias.as_ptr()), outputs(&mut output), pool, &finish);
-            convolver.input_gradient(it, (g, w, std::ptr::null()), inputs(&mut by_input), pool);
+            convolver.output(it, (x, w, Some(&bias)), outputs(&mut output), pool, &finish);
+            convolver.input_gradient(it, (g, w, None), inputs(&mut by_input), pool);
             convolver.weight_gradient(it, (x, g), weights(&mut by_weight), pool);
         }
         assert!(finished.into_inner().unwrap().iter().all(|&count| count == 1), "{it:?}");
         let got = [output, by_input, (0..by_weight.len()).map(|at| by_weight[place(at)]).collect()];
-        for (result, (got, want)) in got.iter().zip(&want).enumerate() {
-            let same = |(a, b): (&f32, &f32)| a == b || a.is_nan() && b.is_nan();
-            assert!(got.iter().zip(want).all(same), "result {result} of {it:?}, {by_taps}, {} threads", pool.0);
+        for (result, (got, want)) in got.iter().zip(want).enumerate() {
+            let same = |(a, &b): (&T, &f32)| a.widened() == round(b).widened() || a.widened().is_nan() && b.is_nan();
+            assert!(
+                got.iter().zip(want).all(same),
+                "{} result {result} of {it:?}, {by_taps}, {} threads",
+                T::STORED,
+                pool.0
+            );
         }
     }
 }
@@ -145,6 +164,7 @@ fn several_layers_strips_and_chunks_are_exact() {
         ([2, 1, 3, 20], [61, 58], [7, 7], 2),
         ([1, 1, 52, 4], [1, 1700], [1, 4], 2),
         ([3, 45, 1, 1], [30, 31], [5, 5], 1),
+        ([3, 2, 261, 259], [2, 3], [3, 3], 2),
         ([1, 1, 3, 17], [33, 32], [16, 16], 16),
     ] {
         let slide = |side: usize| Slide {

@@ -32,25 +32,25 @@ struct Slopes<T> {
     from_input: Matrix<T>,
     from_hidden: Matrix<T>,
     output: Matrix<T>,
-    /// For one step.
+    /// For one step. The last two are carried to the step before.
     unprojected: Matrix<T>,
     memory: Matrix<T>,
-    first_hidden: Matrix<T>,
+    hidden: Matrix<T>,
 }
 
 impl<T: Real> Recurrence<T> {
     /// Also gives the room for the hidden weight and for the projection.
     fn backward_scratch(&self, layer: &Layer<T>, workspace: &mut Workspace<T>) -> (Slopes<T>, [Option<*mut T>; 2]) {
-        let &Layer { steps, batch, units, width, .. } = layer;
+        let &Layer { batch, units, width, .. } = layer;
         let sums = self.cell.gates() * units;
-        let from_input = workspace.sequence(steps, batch, sums);
+        let from_input = workspace.sequence(layer, sums);
         let slopes = Slopes {
             from_input,
-            from_hidden: if self.cell == Cell::Gru { workspace.sequence(steps, batch, sums) } else { from_input },
-            output: workspace.sequence(steps, batch, width),
-            unprojected: workspace.sequence(1, batch, units),
-            memory: workspace.sequence(1, batch, units),
-            first_hidden: workspace.sequence(1, batch, width),
+            from_hidden: if self.cell == Cell::Gru { workspace.sequence(layer, sums) } else { from_input },
+            output: workspace.sequence(layer, width),
+            unprojected: workspace.matrix(batch, units),
+            memory: workspace.matrix(batch, units),
+            hidden: workspace.matrix(batch, width),
         };
         let projection = layer.projection.and_then(|_| self.room(layer, width, units, workspace));
         (slopes, [self.room(layer, sums, width, workspace), projection])
@@ -74,11 +74,11 @@ impl<T: Real> Recurrence<T> {
         workspace: *mut T,
         pool: &dyn ThreadPool,
     ) {
-        let &Layer { steps, batch, units, width, .. } = layer;
+        let &Layer { steps, units, width, .. } = layer;
         let (gates, sums) = (self.cell.gates(), self.cell.gates() * units);
         let (mut slopes, rooms) = self.backward_scratch(layer, &mut Workspace { first: workspace, used: 0 });
         slopes.memory = gradients.memory.unwrap_or(slopes.memory);
-        slopes.first_hidden = gradients.hidden.unwrap_or(slopes.first_hidden);
+        slopes.hidden = gradients.hidden.unwrap_or(slopes.hidden);
         // SAFETY: the caller's promise.
         let (hidden_weight, projection) = unsafe {
             (
@@ -87,41 +87,40 @@ impl<T: Real> Recurrence<T> {
             )
         };
         // SAFETY: the caller's promise, and each sequence has its own rows of everything that is written.
-        self.for_sequences(layer, pool, &|sequences, pool| unsafe {
-            let rows = sequences.len();
-            let at = |matrix: Matrix<T>, step: usize| matrix.from(step, sequences.start, 0);
-            // An output's gradient starts as its tangent, and the step after it adds the rest.
-            let begin = |step: usize| {
-                at(slopes.output, step).fill([rows, width], tangents.output.map(|tangent| at(tangent, step)));
-                at(slopes.output, step)
-            };
-            let last = begin(layer.step(steps - 1));
-            if let Some(tangent) = tangents.hidden {
-                last.add([rows, width], &at(tangent, 0));
-            }
-            at(slopes.memory, 0).fill([rows, units], tangents.memory.map(|tangent| at(tangent, 0)));
-            at(slopes.first_hidden, 0).fill([rows, width], None);
+        self.for_sequences(layer, pool, &|members, pool| unsafe {
+            let own = |matrix: Matrix<T>| matrix.from(0, members.start, 0);
+            let (hidden, memory, unprojected) = (own(slopes.hidden), own(slopes.memory), own(slopes.unprojected));
+            hidden.fill([members.len(), width], tangents.hidden.map(own));
+            memory.fill([members.len(), units], tangents.memory.map(own));
             for done in (0..steps).rev() {
                 let step = layer.step(done);
-                let earlier = if done > 0 { begin(layer.step(done - 1)) } else { at(slopes.first_hidden, 0) };
-                let mut output = at(slopes.output, step);
-                if let Some(projection) = &projection {
-                    self.apply(projection, rows, [output, at(slopes.unprojected, 0)], None, pool);
-                    output = at(slopes.unprojected, 0);
+                let (rows, at) = (layer.active(step, &members), |sequence| layer.at(sequence, step, members.start));
+                if rows == 0 {
+                    continue;
                 }
-                let carried = if self.cell == Cell::Gru { earlier } else { at(slopes.memory, 0) };
-                let named = [at(layer.reserve, step), at(layer.reserved(gates), step), output, carried];
-                let groups = [layer.reserved(0), slopes.from_hidden, slopes.from_input].map(|group| at(group, step));
+                let mut output = at(slopes.output);
+                output.fill([rows, width], Some(hidden));
+                if let Some(tangent) = tangents.output {
+                    output.add([rows, width], &at(tangent));
+                }
+                if let Some(projection) = &projection {
+                    self.apply(projection, rows, [output, unprojected], None, pool);
+                    output = unprojected;
+                }
+                // Only a GRU's hidden state reaches the next one other than through the gates.
+                let bypass = (self.cell == Cell::Gru).then_some(hidden);
+                let named = [at(layer.reserve), at(layer.reserved(gates)), output, bypass.unwrap_or(memory)];
+                let groups = [layer.reserved(0), slopes.from_hidden, slopes.from_input].map(at);
                 self.run_cell([rows, units], named, &groups, pool);
                 if done > 0 || gradients.hidden.is_some() {
-                    self.apply(&hidden_weight, rows, [at(slopes.from_hidden, step), earlier], Some(earlier), pool);
+                    self.apply(&hidden_weight, rows, [at(slopes.from_hidden), hidden], bypass, pool);
                 }
             }
         });
 
         let mut one = T::ONE;
         let ones = Matrix { first: &raw mut one, batch_stride: 0, row_stride: 0, column_stride: 0 };
-        let (all, features) = (steps * batch, layer.features);
+        let (all, features) = (layer.rows(), layer.features);
         let multiply = |result: Option<Matrix<T>>, [rows, depth, columns]: [usize; 3], left, right| {
             let Some(result) = result else { return };
             let product = Product { batch: 1, rows, columns, depth, left, right, addend: None, result };

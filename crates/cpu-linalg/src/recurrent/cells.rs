@@ -22,7 +22,7 @@ const KEPT: usize = 1;
 /// The step's result, before any projection, or its gradient.
 const OUTPUT: usize = 2;
 /// An LSTM's memory after the step, or its gradient, which is updated in place. For a GRU's backward, the gradient of
-/// the previous hidden state, which is added to.
+/// the previous hidden state, as far as that does not pass through the gates.
 const CARRIED: usize = 3;
 const NAMED: usize = 4;
 
@@ -107,7 +107,7 @@ impl Cell {
                 let of_update = through_sigmoid(slope * (f.load(PREVIOUS) - candidate), update);
                 self.store_all(&f, FROM_INPUT, &[of_reset, of_update, of_candidate]);
                 self.store_all(&f, FROM_HIDDEN, &[of_reset, of_update, of_candidate * reset]);
-                f.store(CARRIED, f.load(CARRIED) + slope * update);
+                f.store(CARRIED, slope * update);
             }
             Self::Tanh => self.store_all(&f, FROM_INPUT, &[through_tanh(slope, gate(0))]),
             Self::Relu => self.store_all(&f, FROM_INPUT, &[where_positive(&f, gate(0), slope)]),

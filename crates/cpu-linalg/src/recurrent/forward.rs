@@ -8,7 +8,7 @@ use crate::{Matrix, Product, Real};
 #[derive(Clone, Copy, Debug)]
 pub struct LayerResults<T> {
     pub output: Matrix<T>,
-    /// The state after the last step. Only an LSTM writes the memory.
+    /// The state, which each step brings up to date. Only an LSTM writes the memory.
     pub hidden: Matrix<T>,
     pub memory: Matrix<T>,
 }
@@ -26,8 +26,8 @@ impl<T: Real> Recurrence<T> {
     fn forward_scratch(&self, layer: &Layer<T>, workspace: &mut Workspace<T>) -> Scratch<T> {
         let sums = self.cell.gates() * layer.units;
         Scratch {
-            biases: workspace.sequence(1, 2, sums),
-            shares: workspace.sequence(1, layer.batch, sums),
+            biases: workspace.matrix(2, sums),
+            shares: workspace.matrix(layer.batch, sums),
             hidden_weight: self.room(layer, layer.width, sums, workspace),
             projection: layer.projection.and_then(|_| self.room(layer, layer.units, layer.width, workspace)),
         }
@@ -50,7 +50,7 @@ impl<T: Real> Recurrence<T> {
         workspace: *mut T,
         pool: &dyn ThreadPool,
     ) {
-        let &Layer { steps, batch, units, width, .. } = layer;
+        let &Layer { steps, units, width, .. } = layer;
         let (gates, sums) = (self.cell.gates(), self.cell.gates() * units);
         let scratch = self.forward_scratch(layer, &mut Workspace { first: workspace, used: 0 });
         let [input_bias, hidden_bias] = [(0, layer.input_bias), (1, layer.hidden_bias)].map(|(row, bias)| {
@@ -60,7 +60,7 @@ impl<T: Real> Recurrence<T> {
         });
         let from_input = Product {
             batch: 1,
-            rows: steps * batch,
+            rows: layer.rows(),
             columns: sums,
             depth: layer.features,
             left: layer.input,
@@ -78,29 +78,35 @@ impl<T: Real> Recurrence<T> {
         };
         let shares = scratch.shares;
         // SAFETY: the caller's promise, and each sequence has its own rows of everything that is written.
-        self.for_sequences(layer, pool, &|sequences, pool| unsafe {
-            let rows = sequences.len();
-            let at = |matrix: Matrix<T>, step: usize| matrix.from(step, sequences.start, 0);
-            at(layer.reserve, layer.step(0)).fill([rows, width], Some(at(layer.hidden, 0)));
-            if let Some(memory) = layer.memory {
-                at(layer.reserved(gates), layer.step(0)).fill([rows, units], Some(at(memory, 0)));
+        self.for_sequences(layer, pool, &|members, pool| unsafe {
+            let own = |matrix: Matrix<T>| matrix.from(0, members.start, 0);
+            let (hidden, memory, shares) = (own(results.hidden), own(results.memory), own(shares));
+            hidden.fill([members.len(), width], Some(own(layer.hidden)));
+            if let Some(first) = layer.memory {
+                memory.fill([members.len(), units], Some(own(first)));
             }
-            for done in 0..steps {
-                let step = layer.step(done);
-                let [next_hidden, next_memory] = if done + 1 < steps {
-                    [layer.reserve, layer.reserved(gates)].map(|part| at(part, layer.step(done + 1)))
-                } else {
-                    [results.hidden, results.memory].map(|last| at(last, 0))
-                };
-                let (previous, output) = (at(layer.reserve, step), at(results.output, step));
-                let unprojected = if projection.is_some() { at(layer.reserved(gates + 1), step) } else { output };
-                self.apply(&hidden_weight, rows, [previous, at(shares, 0)], hidden_bias, pool);
-                let named = [previous, at(layer.reserved(gates), step), unprojected, next_memory];
-                self.run_cell([rows, units], named, &[at(layer.reserved(0), step), at(shares, 0)], pool);
+            for step in (0..steps).map(|done| layer.step(done)) {
+                let (rows, at) = (layer.active(step, &members), |sequence| layer.at(sequence, step, members.start));
+                if rows == 0 {
+                    continue;
+                }
+                let (previous, kept, output) = (at(layer.reserve), at(layer.reserved(gates)), at(results.output));
+                previous.fill([rows, width], Some(hidden));
+                if layer.memory.is_some() {
+                    kept.fill([rows, units], Some(memory));
+                }
+                let unprojected = if projection.is_some() { at(layer.reserved(gates + 1)) } else { output };
+                self.apply(&hidden_weight, rows, [hidden, shares], hidden_bias, pool);
+                self.run_cell(
+                    [rows, units],
+                    [previous, kept, unprojected, memory],
+                    &[at(layer.reserved(0)), shares],
+                    pool,
+                );
                 if let Some(projection) = &projection {
                     self.apply(projection, rows, [unprojected, output], None, pool);
                 }
-                next_hidden.fill([rows, width], Some(output));
+                hidden.fill([rows, width], Some(output));
             }
         });
     }

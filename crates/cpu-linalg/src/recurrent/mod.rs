@@ -28,13 +28,18 @@ use crate::{Matrix, Multiplier, Product, Real};
 const NEAR_WEIGHT_BYTES: usize = 1 << 20;
 /// Packing repays itself after this many steps, if a step has enough sequences to fill half a tile.
 const FEWEST_PACKED_STEPS: usize = 4;
+/// With fewer sequences it takes this many, as dot products are then nearly as quick.
+const FEWEST_THIN_PACKED_STEPS: usize = 32;
 
 /// A sequence has a matrix for each step, and in it a row for each member of the batch. In those that the layer
 /// writes, and in its input, the rows of all steps are evenly spaced. Whatever it writes has contiguous rows.
 #[derive(Clone, Copy, Debug)]
-pub struct Layer<T> {
+pub struct Layer<'a, T> {
     pub steps: usize,
     pub batch: usize,
+    /// If the batch is a packed sequence: the row at which each step begins, and then the count of rows. A sequence is
+    /// then one matrix, and a step has rows for only the first members of the batch.
+    pub starts: Option<&'a [usize]>,
     /// The width of the input.
     pub features: usize,
     /// The width of a gate.
@@ -82,7 +87,33 @@ impl Cell {
     }
 }
 
-impl<T> Layer<T> {
+impl<T> Layer<'_, T> {
+    /// Those of all steps.
+    fn rows(&self) -> usize {
+        self.starts.map_or(self.steps * self.batch, |starts| starts[self.steps])
+    }
+
+    /// How many of these members of the batch have `step`.
+    fn active(&self, step: usize, members: &Range<usize>) -> usize {
+        let present = self.starts.map_or(self.batch, |starts| starts[step + 1] - starts[step]);
+        present.min(members.end).saturating_sub(members.start)
+    }
+
+    /// The rows of a sequence at `step`, from that of `member` on.
+    fn at(&self, sequence: Matrix<T>, step: usize, member: usize) -> Matrix<T> {
+        self.starts.map_or(sequence.from(step, member, 0), |starts| sequence.from(0, starts[step] + member, 0))
+    }
+
+    /// Part `index` of `parts` of the batch, which have about as many rows each.
+    fn members(&self, index: usize, parts: usize) -> Range<usize> {
+        if self.starts.is_none() {
+            return share(self.batch, 1, index, parts);
+        }
+        let rows_before = |member: usize| (0..self.steps).map(|step| self.active(step, &(0..member))).sum::<usize>();
+        let boundary = |index| (0..self.batch).find(|&member| rows_before(member) * parts >= self.rows() * index);
+        boundary(index).unwrap_or(self.batch)..boundary(index + 1).filter(|_| index + 1 < parts).unwrap_or(self.batch)
+    }
+
     /// The step that runs after `done` others.
     fn step(&self, done: usize) -> usize {
         if self.reverse { self.steps - 1 - done } else { done }
@@ -101,9 +132,12 @@ impl<T> Workspace<T> {
         self.first.wrapping_add(start)
     }
 
-    fn sequence(&mut self, steps: usize, rows: usize, columns: usize) -> Matrix<T> {
-        let (batch_stride, row_stride) = ((rows * columns) as isize, columns as isize);
-        Matrix { first: self.elements(steps * rows * columns), batch_stride, row_stride, column_stride: 1 }
+    fn matrix(&mut self, rows: usize, columns: usize) -> Matrix<T> {
+        Matrix::by_rows(self.elements(rows * columns), columns)
+    }
+
+    fn sequence(&mut self, layer: &Layer<T>, columns: usize) -> Matrix<T> {
+        Matrix { batch_stride: (layer.batch * columns) as isize, ..self.matrix(layer.rows(), columns) }
     }
 }
 
@@ -117,7 +151,8 @@ impl<T: Real> Recurrence<T> {
 
     /// Room for a weight of `depth` by `columns`, if it is worth packing.
     fn room(&self, layer: &Layer<T>, depth: usize, columns: usize, workspace: &mut Workspace<T>) -> Option<*mut T> {
-        let repays = layer.steps >= FEWEST_PACKED_STEPS && 2 * layer.batch >= TILE_ROWS;
+        let fewest = if 2 * layer.batch >= TILE_ROWS { FEWEST_PACKED_STEPS } else { FEWEST_THIN_PACKED_STEPS };
+        let repays = layer.steps >= fewest;
         repays.then(|| workspace.elements(self.multiplier.packed_length([1, depth, columns])))
     }
 
@@ -168,14 +203,18 @@ impl<T: Real> Recurrence<T> {
         walk: &(dyn Fn(Range<usize>, &dyn ThreadPool) + Sync),
     ) {
         let weights = self.cell.gates() * layer.units * layer.width;
-        let threads = threads_for([layer.steps, layer.batch, weights, 1], pool).min(layer.batch);
+        let threads = threads_for([layer.rows(), weights, 1, 1], pool).min(layer.batch);
         let sharing_a_step = threads_for([layer.batch.max(TILE_ROWS), weights, 1, 1], pool);
         let is_near = weights * size_of::<T>() <= NEAR_WEIGHT_BYTES;
-        if threads == 1 || !is_near || threads < sharing_a_step {
+        // Threads that share so short a step lose more by meeting after it than they gain.
+        if threads <= 1 && weights * size_of::<T>() <= NEAR_WEIGHT_BYTES / 2 {
+            return walk(0..layer.batch, &Serial);
+        }
+        if threads <= 1 || !is_near || threads < sharing_a_step {
             return walk(0..layer.batch, pool);
         }
         for_each_claimed(threads, threads, pool, &|claims| {
-            claims.for_each(|index| walk(share(layer.batch, 1, index, threads), &Serial));
+            claims.for_each(|index| walk(layer.members(index, threads), &Serial));
         });
     }
 }

@@ -10,7 +10,7 @@ use super::prefetch::Prefetcher;
 use super::tile::{THIN_ROWS, cover, instalments};
 use super::vectors::Vector;
 use super::{BAND_ROWS, BAND_STRIDE, BLOCK_DEPTH, band_scratch, block_bytes, scratch};
-use crate::product::{Finish, Right};
+use crate::product::{Finish, Right, SMALL_BLOCK};
 use crate::tiling::{Rectangle, share};
 use crate::{Matrix, Product};
 
@@ -61,12 +61,13 @@ pub unsafe fn multiply<V: Vector>(
 ) {
     let &Product { rows, columns, depth, left, right, addend, result, .. } = product;
     let room = block_bytes() / size_of::<V::Element>();
-    let (deepest, fetches) = match source {
-        Right::Near => (BLOCK_DEPTH, false),
+    let (largest @ [deepest, _], fetches) = match source {
+        Right::Near => ([BLOCK_DEPTH, usize::MAX], false),
         // With so little to compute, our prefetches would only get in the way of the processor's own.
-        Right::Streamed if rows <= THIN_ROWS => (STREAMED_DEPTH, false),
-        Right::Streamed => (2 * STREAMED_DEPTH, true),
-        Right::Copied | Right::Packed => (BLOCK_DEPTH, true),
+        Right::Streamed if rows <= THIN_ROWS => ([STREAMED_DEPTH, usize::MAX], false),
+        Right::Packed if rows <= THIN_ROWS => ([BLOCK_DEPTH, usize::MAX], false),
+        Right::Streamed | Right::Trickled => (SMALL_BLOCK, true),
+        Right::Copied | Right::Packed => ([BLOCK_DEPTH, usize::MAX], true),
     };
     if !packs_left && depth <= deepest && depth * columns.next_multiple_of(V::TILE_WIDTH) <= room && rows <= BAND_ROWS {
         // SAFETY: the caller's promise, and the block fits the scratch.
@@ -77,13 +78,13 @@ pub unsafe fn multiply<V: Vector>(
         return finish.into_iter().for_each(|finish| finish(part));
     }
 
-    let (band, blocks) = (band_scratch(), Blocks::new::<V>([depth, columns], [deepest, usize::MAX]));
+    let (band, blocks) = (band_scratch(), Blocks::new::<V>([depth, columns], largest));
     for index in 0..blocks.count() {
         let ((terms, strip), (next_terms, next_strip)) = (blocks.span(index), blocks.span(index + 1));
         let turns = |rows: usize| instalments::<V>([rows, terms.len(), strip.len()]);
         let mut ahead = [Prefetcher::IDLE; 2];
         let next = right.from(0, next_terms.start, next_strip.start);
-        if source == Right::Packed {
+        if source == Right::Packed && fetches {
             let panels = Matrix { row_stride: next.column_stride * V::TILE_WIDTH as isize, column_stride: 1, ..next };
             let count = next_strip.len().div_ceil(V::TILE_WIDTH);
             ahead[0] = Prefetcher::new(&panels, count, next_terms.len() * V::TILE_WIDTH, turns(rows));
@@ -130,7 +131,7 @@ pub unsafe fn multiply<V: Vector>(
 /// A block of the right matrix, ready for tiles.
 #[inline(always)]
 unsafe fn block<V: Vector>(source: Right, from: Matrix<V::Element>, depth: usize, width: usize) -> Matrix<V::Element> {
-    if source != Right::Copied {
+    if !matches!(source, Right::Copied | Right::Trickled) {
         return from;
     }
     let first = scratch();

@@ -71,19 +71,17 @@ unsafe fn dots<V: Vector, const ROWS: usize, const COLUMNS: usize>(
 ) {
     let lefts: [_; ROWS] = std::array::from_fn(|row| layer.left.at(top + row, 0));
     let rights: [_; COLUMNS] = std::array::from_fn(|column| layer.right.at(0, first + column));
-    let (line, ahead) = (64 / size_of::<V::Element>(), COLUMNS as isize * layer.right.column_stride);
-    // Where several groups of rows pass these columns, the first and the last each fetch half of the next ones.
-    let next = [0, 1].map(|at| layer.right.at(0, first + COLUMNS + at + if top + ROWS == layer.rows { 2 } else { 0 }));
+    let (line, ahead) = (64 / size_of::<V::Element>(), 2 * COLUMNS as isize * layer.right.column_stride);
+    // Each group of rows that passes these columns fetches its share of later ones, so that memory is never idle.
+    let passes = layer.rows.div_ceil(ROWS_AT_ONCE);
+    let (mut next, pace) = (ahead + (top / ROWS_AT_ONCE * layer.depth / passes) as isize, line.div_ceil(passes));
     // SAFETY: as for `multiply`. Lanes past the depth are masked.
     unsafe {
         let mut sums = [[V::zero(); COLUMNS]; ROWS];
         let lines = layer.depth / line * line;
         for term in (0..lines).step_by(line) {
-            if ROWS == layer.rows {
-                rights.iter().for_each(|right| prefetch(right.wrapping_offset(ahead).wrapping_add(term)));
-            } else {
-                next.iter().for_each(|next| prefetch(next.wrapping_add(term)));
-            }
+            rights.iter().for_each(|right| prefetch(right.wrapping_offset(next)));
+            next += pace as isize;
             for vector in 0..line / V::LANES {
                 accumulate(&mut sums, &lefts, &rights, term + vector * V::LANES, V::LANES);
             }

@@ -1,9 +1,22 @@
 //! The vector code of products, for AVX2 and AVX-512.
 
+/// Runs some code with the instructions of a [`Vector`] enabled. What it calls on vectors must be `#[inline(always)]`.
+macro_rules! enabled {
+    ($vector:ty, $work:expr) => {
+        <$vector>::enabled(
+            #[inline(always)]
+            || $work,
+        )
+    };
+}
+pub(crate) use enabled;
+
 mod blocks;
 mod dots;
+mod few_rows;
 mod halves;
 mod pack;
+pub(crate) mod pairs;
 pub(crate) mod prefetch;
 pub(crate) mod tile;
 pub(crate) mod vectors;
@@ -17,10 +30,10 @@ use once_cell::race::OnceNonZeroUsize;
 
 use half::bf16;
 
-pub use widths::{F32x8, F32x16, F64x4, F64x8};
+pub use widths::{EmulatedPairs8, F32x8, F32x16, F64x4, F64x8, Pairs16};
 
+use self::pairs::Pairs;
 use self::vectors::Vector;
-use self::widths::{EmulatedPairs8, Pairs16};
 use crate::product::{Finish, Method};
 use crate::tiling::{Rectangle, TILE_ROWS};
 use crate::{HalfMultiplier, Matrix, Multiplier, Product};
@@ -56,20 +69,14 @@ fn band_scratch<T>() -> Matrix<T> {
     Matrix::by_rows(scratch::<T>().wrapping_byte_add(block_bytes()), BAND_STRIDE)
 }
 
-macro_rules! half_multiplier {
-    ($name:ident, $vector:ty, $features:literal) => {
-        pub const $name: HalfMultiplier = {
-            #[target_feature(enable = $features)]
-            unsafe fn rectangle(product: &Product<bf16>, part: &Rectangle, finish: &Finish) {
-                // SAFETY: the caller's promise.
-                unsafe { halves::multiply::<$vector>(product, part, finish) }
-            }
-            HalfMultiplier { rectangle, width: <$vector>::TILE_WIDTH }
-        };
-    };
+pub const fn half_multiplier<V: Pairs>() -> HalfMultiplier {
+    HalfMultiplier {
+        rounded: halves::multiply::<V, bf16>,
+        unrounded: halves::multiply::<V, f32>,
+        width: V::TILE_WIDTH,
+        scales: [1.0; 2],
+    }
 }
-half_multiplier!(PAIRS, Pairs16, "avx512f,avx512bw,avx512vl");
-half_multiplier!(EMULATED_PAIRS, EmulatedPairs8, "avx2,fma");
 
 pub const fn multiplier<V: Vector>() -> Multiplier<V::Element> {
     Multiplier { rectangle: rectangle::<V>, pack_panels: V::pack_panels, spin: V::spin, width: V::TILE_WIDTH }
@@ -89,10 +96,37 @@ unsafe fn rectangle<V: Vector>(
         Method::Tiles { packs_left, right } => unsafe {
             blocks::multiply::<V>(product, packs_left, right, part, finish);
         },
+        // SAFETY: likewise.
+        Method::FewRows => unsafe {
+            let &Product { rows, columns, depth, ref left, ref right, .. } = product;
+            few_rows::multiply::<V>([left, right], [rows, depth, columns], |sums, strip| {
+                let done = Rectangle { batch: 0, rows: 0..rows, columns: strip };
+                enabled!(V, store::<V, _>(sums, &product.part(&done)));
+                finish.into_iter().for_each(|finish| finish(&part.within(0..rows, done.columns.clone())));
+            });
+        },
         Method::Dots => {
             // SAFETY: likewise.
             unsafe { V::dots(product) };
             finish.into_iter().for_each(|finish| finish(part));
+        }
+    }
+}
+
+/// Gives `product` its result: `sums` and the addend.
+#[inline(always)]
+unsafe fn store<V: Vector, T>(sums: &Matrix<V::Element>, product: &Product<T, V::Element>) {
+    for row in 0..product.rows {
+        for column in (0..product.columns).step_by(V::LANES) {
+            let lanes = V::LANES.min(product.columns - column);
+            // SAFETY: the caller's promise that all three have these elements, in contiguous rows.
+            unsafe {
+                let mut sum = V::load_first(sums.at(row, column), lanes);
+                if let Some(addend) = &product.addend {
+                    sum = sum.add(V::load_first(addend.at(row, column), lanes));
+                }
+                sum.store_first(product.result.at(row, column), lanes);
+            }
         }
     }
 }

@@ -42,7 +42,7 @@ pub unsafe fn pack<V: Vector>(
         }
         for column in if deep == rows { wide } else { 0 }..columns {
             for row in if column < wide { deep } else { 0 }..rows {
-                *place(row, column) = *from.at(row, column);
+                *place(row, column) = from.at(row, column).read_unaligned();
             }
         }
     }

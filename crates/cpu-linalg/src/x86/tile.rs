@@ -9,7 +9,7 @@ use crate::tiling::TILE_ROWS;
 /// So few rows make too few sums to keep the multipliers busy, unless their tiles are wider.
 pub const THIN_ROWS: usize = TILE_ROWS / 2;
 /// The prefetchers advance once in this many terms. A tile's whole share at once would fill the queue of misses.
-const STRETCH: usize = 32;
+const STRETCH: usize = 8;
 
 /// How often the prefetchers advance in a patch of these rows, terms and columns.
 #[inline(always)]

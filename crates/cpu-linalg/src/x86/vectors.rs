@@ -26,6 +26,8 @@ pub trait Vector: Copy {
 
     // The generic routines, compiled with this vector's instructions enabled.
 
+    /// Use it through [`super::enabled`].
+    unsafe fn enabled(work: impl FnOnce());
     unsafe fn pack_panels(from: &Matrix<Self::Element>, depth: usize, width: usize, to: *mut Self::Element);
     /// Packs rows that are `stride` apart.
     unsafe fn pack_rows(from: &Matrix<Self::Element>, rows: usize, depth: usize, to: *mut Self::Element, stride: usize);

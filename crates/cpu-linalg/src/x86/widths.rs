@@ -38,7 +38,7 @@ macro_rules! vector {
         |$address:ident, $count:ident, $value:ident| $load_first:expr, $store_first:expr
     ) => {
         #[derive(Clone, Copy)]
-        pub struct $name($raw);
+        pub struct $name(pub(super) $raw);
 
         #[allow(unsafe_op_in_unsafe_fn, reason = "each body is one intrinsic, under the trait's contract")]
         impl Vector for $name {
@@ -52,7 +52,7 @@ macro_rules! vector {
             }
             #[inline(always)]
             unsafe fn splat(from: *const $element) -> Self {
-                Self($splat(*from))
+                Self($splat(from.read_unaligned()))
             }
             #[inline(always)]
             unsafe fn load(from: *const $element) -> Self {
@@ -82,6 +82,11 @@ macro_rules! vector {
             #[inline(always)]
             unsafe fn total(self) -> $element {
                 $total(self.0)
+            }
+            #[target_feature(enable = $features)]
+            #[inline(never)]
+            unsafe fn enabled(work: impl FnOnce()) {
+                work()
             }
             #[target_feature(enable = $features)]
             unsafe fn pack_panels(from: &Matrix<$element>, depth: usize, width: usize, to: *mut $element) {
@@ -138,7 +143,7 @@ vector!(
 // In these, each lane of a factor holds two bfloat16 terms, and that of a sum one float32.
 
 vector!(
-    Pairs16(__m512): 16 x f32, 4 across, "avx512f,avx512bf16",
+    Pairs16(__m512): 16 x f32, 4 across, "avx512f,avx512bw,avx512vl,avx512bf16",
     _mm512_setzero_ps _mm512_set1_ps _mm512_loadu_ps _mm512_storeu_ps _mm512_add_ps add_pairs _mm512_reduce_add_ps,
     |at, lanes, value| _mm512_maskz_loadu_ps((1 << lanes) - 1, at), _mm512_mask_storeu_ps(at, (1 << lanes) - 1, value)
 );

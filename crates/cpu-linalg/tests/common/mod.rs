@@ -20,14 +20,6 @@ pub fn numbers(rng: &mut Rng, count: usize, size: f32) -> Vec<f64> {
     (0..count).map(|_| ((2.0 * rng.f32() - 1.0) * size).into()).collect()
 }
 
-pub fn narrowed<T: Float>(numbers: &[f64]) -> Vec<T> {
-    numbers.iter().map(|&number| (number as f32).into()).collect()
-}
-
-pub fn unwritten<T: Float>(count: usize) -> Vec<T> {
-    vec![f32::NAN.into(); count]
-}
-
 pub fn matrices<T>(elements: &mut [T], rows: usize, columns: usize) -> Matrix<T> {
     let (batch_stride, row_stride) = ((rows * columns) as isize, columns as isize);
     Matrix { first: elements.as_mut_ptr(), batch_stride, row_stride, column_stride: 1 }

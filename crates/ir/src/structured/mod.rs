@@ -41,6 +41,8 @@ pub struct Product {
     /// Pairs of a dimension of the left factor and one of the right.
     pub batch: Vec<[usize; 2]>,
     pub contracted: Vec<[usize; 2]>,
+    /// BLAS's `alpha` and `beta`, which multiply the unrounded sums and the addend. An addend times 0 is not read.
+    pub scales: Option<[Element; 2]>,
 }
 
 /// `softmax(scale · query · keyᵀ + mask) · value` on `[batch, head, position, feature]`, or its backward. A key head may
@@ -91,6 +93,8 @@ pub struct Recurrent {
     pub backward: bool,
     /// The positions of the operands that are left out. A result that is left out has one dimension and no elements.
     pub absent: Vec<usize>,
+    /// Whether a last operand gives the batch size of each step. Sequences then have a step of one row for each row.
+    pub packed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -212,12 +216,18 @@ impl Recurrent {
         if backward { (12, 8) } else { (8, 4) }
     }
 
-    /// For each of those, its position among `tensors`, if it is not left out.
+    /// The position of the batch sizes among the tensors, which follows the other operands.
+    pub fn batch_sizes(&self) -> Option<usize> {
+        self.packed.then(|| (0..Self::arity(self.backward).0).filter(|at| !self.absent.contains(at)).count())
+    }
+
+    /// For each operand and result that [`Self::arity`] counts, its position among `tensors`, if it is not left out.
     pub fn places(&self, tensors: &[Window]) -> Vec<Option<usize>> {
         let mut positions = 0..tensors.len();
         let mut places: Vec<_> = (0..Self::arity(self.backward).0)
             .map(|at| if self.absent.contains(&at) { None } else { positions.next() })
             .collect();
+        let positions = positions.skip(self.packed.into());
         places.extend(positions.map(|at| Some(at).filter(|&at| tensors[at].sizes != [0])));
         places
     }

@@ -37,7 +37,12 @@ impl Operation {
             Self::Recurrent(recurrent) => {
                 let (slots, count) = Recurrent::arity(recurrent.backward);
                 let given = (0..slots).filter(|at| !recurrent.absent.contains(at)).count();
-                has_one_dtype && has_all_results && (operands.len(), results.len()) == (given, count)
+                let suits = |(at, ty): (usize, &&TensorType)| match recurrent.batch_sizes() == Some(at) {
+                    true => ty.dtype == DType::I64 && ty.rank() == 1,
+                    false => ty.dtype == first.dtype,
+                };
+                let counts = (given + usize::from(recurrent.packed), count);
+                tensors.iter().enumerate().all(suits) && has_all_results && (operands.len(), results.len()) == counts
             }
             Self::Tiled(tiled) => has_all_results && tiled.accepts(&tensors),
             Self::Scan(scan) => has_all_results && operands.len() == 1 && scan.accepts(first, &tensors[1..]),

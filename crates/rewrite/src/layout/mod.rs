@@ -1,6 +1,6 @@
 //! Rewrites a finished graph so that its convolutions and products get their operands as their fast kernels need them.
 //!
-//! Our convolutions want channels-last images, and so do the libraries on one [`Route`], so images stay channels-last
+//! Our convolutions want channels-last images, and so does cuDNN on one [`Route`], so images stay channels-last
 //! from one convolution to the next, and from a forward to its backward. Whatever could tell the difference, such as the
 //! caller, any other library call or a random draw, gets eager's layout. Only types change: a copy that is added here
 //! fuses with its neighbours.

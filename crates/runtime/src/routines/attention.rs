@@ -1,7 +1,7 @@
 //! Attention and its backward.
 
 use firesteel_cpu::{CpuError, Isa, ThreadPool};
-use firesteel_cpu_linalg::{Attender, Attention, Form, Gradients, Heads, Real};
+use firesteel_cpu_linalg::{Attender, Attention, Factor, Form, Gradients, Heads, bf16};
 use firesteel_ir::program::Window;
 use firesteel_ir::structured::{self, AttentionTensors};
 use firesteel_ir::{Bindings, DType, Element};
@@ -9,7 +9,7 @@ use firesteel_ir::{Bindings, DType, Element};
 use super::{Body, Operand, check_sizes};
 use crate::RunError;
 
-struct Attend<T> {
+struct Attend<T: Factor> {
     attender: Attender<T>,
     op: structured::Attention,
 }
@@ -20,7 +20,7 @@ pub(super) fn link(
     dtype: DType,
     isa: Isa,
 ) -> Result<Option<Box<dyn Body>>, CpuError> {
-    fn body<T: Real>(op: structured::Attention, isa: Isa) -> Result<Option<Box<dyn Body>>, CpuError> {
+    fn body<T: Factor>(op: structured::Attention, isa: Isa) -> Result<Option<Box<dyn Body>>, CpuError> {
         let attender = Attender::<T>::new(Form { causal: op.causal, masked: op.masked, backward: op.backward }, isa)?;
         Ok(attender.map(|attender| Box::new(Attend { attender, op }) as _))
     }
@@ -35,11 +35,12 @@ pub(super) fn link(
     match dtype {
         DType::F32 => body::<f32>(op, isa),
         DType::F64 => body::<f64>(op, isa),
+        DType::BF16 => body::<bf16>(op, isa),
         _ => Ok(None),
     }
 }
 
-impl<T: Real> Body for Attend<T> {
+impl<T: Factor> Body for Attend<T> {
     unsafe fn run(&self, operands: &[Operand], _: &Bindings, pool: &dyn ThreadPool) -> Result<(), RunError> {
         let AttentionTensors { query, key, value, output, normalizer, mask, gradients } =
             self.op.tensors(operands).expect("they were linked");
@@ -54,8 +55,8 @@ impl<T: Real> Body for Attend<T> {
             && heads.is_multiple_of(key_heads);
         check_sizes("attention", operands, agree)?;
         let scale = self.op.scale.map_or(1.0 / (features as f64).sqrt(), Element::to_f64);
-        let [query, key, value, output, normalizer] = [query, key, value, output, normalizer].map(of_heads);
-        let mask = mask.map(of_heads);
+        let [query, key, value, output] = [query, key, value, output].map(of_heads);
+        let (normalizer, mask) = (of_heads(normalizer), mask.map(of_heads));
         let attention = Attention {
             batch,
             heads,

@@ -1,21 +1,21 @@
-//! Convolution of channels-last `f32` images of one or two dimensions, and its backward.
+//! Convolution of channels-last images of one or two dimensions, and its backward.
 
 use firesteel_cpu::{Isa, ThreadPool};
-use firesteel_cpu_linalg::Finish;
-use firesteel_cpu_linalg::convolution::{Convolution, Convolver, Filters, Images, Slide};
+use firesteel_cpu_linalg::convolution::{Channel, Convolution, Convolver, Filters, Images, Slide};
+use firesteel_cpu_linalg::{Finish, bf16};
 use firesteel_ir::program::View;
-use firesteel_ir::{Bindings, Outcome, structured};
+use firesteel_ir::{Bindings, DType, Outcome, structured};
 
 use super::{Body, Multiply, Operand, check_sizes};
 use crate::RunError;
 
-/// Eager unfolds a lone image of up to this many elements, unless the filter is grouped or over this size both ways.
+/// Eager unfolds a lone float32 image of up to this many elements, unless the filter is grouped or over this size both ways.
 /// That multiplies the padding, which its other kernels skip.
 const UNFOLDED_ELEMENTS: usize = 20480;
 const UNFOLDED_TAPS: usize = 3;
 
-struct Convolve {
-    convolver: Convolver,
+struct Convolve<T: Channel> {
+    convolver: Convolver<T>,
     /// Stride, padding and dilation, each down and across.
     steps: [[usize; 2]; 3],
     groups: usize,
@@ -26,9 +26,22 @@ struct Convolve {
 }
 
 /// A convolution that takes an epilogue, as a product with a row for each pixel does.
-struct Forward(Convolve);
+struct Forward<T: Channel>(Convolve<T>);
 
-pub(super) fn link(op: &structured::Convolution, results: &[Outcome<View>], isa: Isa) -> Option<Box<dyn Body>> {
+pub(super) fn link(
+    op: &structured::Convolution,
+    results: &[Outcome<View>],
+    dtype: DType,
+    isa: Isa,
+) -> Option<Box<dyn Body>> {
+    match dtype {
+        DType::F32 => body::<f32>(op, results, isa),
+        DType::BF16 => body::<bf16>(op, results, isa),
+        _ => None,
+    }
+}
+
+fn body<T: Channel>(op: &structured::Convolution, results: &[Outcome<View>], isa: Isa) -> Option<Box<dyn Body>> {
     // A signal is an image of one row, for which the setting is `idle`.
     let pair = |steps: &[usize], idle: usize| match *steps {
         [across] => Some([idle, across]),
@@ -36,7 +49,7 @@ pub(super) fn link(op: &structured::Convolution, results: &[Outcome<View>], isa:
         _ => None,
     };
     let convolve = Convolve {
-        convolver: Convolver::new(isa)?,
+        convolver: T::convolver(isa)?,
         steps: [pair(&op.stride, 1)?, pair(&op.padding, 0)?, pair(&op.dilation, 1)?],
         groups: op.groups,
         is_transposed: op.transposed,
@@ -45,7 +58,7 @@ pub(super) fn link(op: &structured::Convolution, results: &[Outcome<View>], isa:
     Some(if op.backward || op.transposed { Box::new(convolve) } else { Box::new(Forward(convolve)) })
 }
 
-impl Convolve {
+impl<T: Channel> Convolve<T> {
     /// `None` unless the sizes fit each other.
     fn plan(&self, input: &Operand, weight: &Operand, output: &Operand) -> Option<Convolution> {
         let ([filters, channels, taps @ ..], given) = (sizes_of(weight), sizes_of(input));
@@ -59,7 +72,8 @@ impl Convolve {
             slide.fitting().is_some_and(|most| most == slide.output || self.is_transposed && most > slide.output)
         };
         let agree = wide[0] == narrow[0] && wide[1] == channels * self.groups && narrow[1] == filters;
-        let is_unfolded = self.groups == 1
+        let is_unfolded = T::IS_WIDE
+            && self.groups == 1
             && given[0] == 1
             && given.iter().product::<usize>() <= UNFOLDED_ELEMENTS
             && taps[0].min(taps[1]) <= UNFOLDED_TAPS;
@@ -101,15 +115,16 @@ impl Convolve {
             if plan.images == 0 {
                 by_weight
                     .into_iter()
-                    .for_each(|it| it.first::<f32>().write_bytes(0, it.extents.span.unwrap_or(0) as usize));
+                    .for_each(|it| it.first::<T>().write_bytes(0, it.extents.span.unwrap_or(0) as usize));
                 return Ok(());
             }
+            let widened = |bias: &Operand| {
+                let elements = std::slice::from_raw_parts(bias.first::<T>(), bias.extents.sizes[0] as usize);
+                Vec::from_iter(elements.iter().map(|element| element.widened()))
+            };
             let pass = |forwards: bool, source, bias: Option<&Operand>, target| {
-                let operands = (
-                    images(source),
-                    filters(weight),
-                    bias.map_or(std::ptr::null_mut(), Operand::first::<f32>).cast_const(),
-                );
+                let bias = bias.map(widened);
+                let operands = (images(source), filters(weight), bias.as_deref());
                 match forwards != self.is_transposed {
                     true => self.convolver.output(&plan, operands, images(target), pool, finish),
                     false => self.convolver.input_gradient(&plan, operands, images(target), pool),
@@ -130,14 +145,14 @@ impl Convolve {
     }
 }
 
-impl Body for Convolve {
+impl<T: Channel> Body for Convolve<T> {
     unsafe fn run(&self, operands: &[Operand], _: &Bindings, pool: &dyn ThreadPool) -> Result<(), RunError> {
         // SAFETY: the caller's promise.
         unsafe { self.run_then(operands, pool, &|_| ()) }
     }
 }
 
-impl Multiply for Forward {
+impl<T: Channel> Multiply for Forward<T> {
     unsafe fn multiply(&self, operands: &[Operand], pool: &dyn ThreadPool, finish: &Finish) -> Result<(), RunError> {
         // SAFETY: the caller's promise.
         unsafe { self.0.run_then(operands, pool, finish) }
@@ -157,12 +172,12 @@ fn strides_of(operand: &Operand) -> [isize; 4] {
     as_image(&operand.extents.strides, 0).map(|stride| stride as isize)
 }
 
-fn images(operand: &Operand) -> Images {
+fn images<T>(operand: &Operand) -> Images<T> {
     let [image, _, row, pixel] = strides_of(operand);
     Images { first: operand.first(), strides: [image, row, pixel] }
 }
 
-fn filters(operand: &Operand) -> Filters {
+fn filters<T>(operand: &Operand) -> Filters<T> {
     let [filter, channel, row, tap] = strides_of(operand);
     Filters { first: operand.first(), strides: [filter, channel, if sizes_of(operand)[3] == 1 { row } else { tap }] }
 }

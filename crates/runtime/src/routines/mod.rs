@@ -75,7 +75,7 @@ impl Routine {
             Operation::Product(it) => Ok(product::link(it, &mut windows, dtype, isa)),
             Operation::Grouped(it) => Ok(grouped::link(*it, &mut windows, dtype, isa)),
             Operation::Attention(it) => attention::link(*it, &mut windows, dtype, isa),
-            Operation::Convolution(it) => Ok(convolution::link(it, &structured.call.results, isa)),
+            Operation::Convolution(it) => Ok(convolution::link(it, &structured.call.results, dtype, isa)),
             Operation::Recurrent(it) => recurrent::link(it, &mut windows, dtype, isa),
             Operation::Tiled(it) => tiled::link(it, &structured.call, program, isa),
             Operation::Scan(it) => Ok(Some(scan::link(*it, dtype))),

@@ -1,7 +1,7 @@
 //! Matrix products. A large one looks at its operands, for zeros to skip.
 
 use firesteel_cpu::{Isa, ThreadPool};
-use firesteel_cpu_linalg::{Abridged, Finish, HalfMultiplier, Multiplier, Product, Real};
+use firesteel_cpu_linalg::{Abridged, Factor, Finish, HalfMultiplier, Multiplier, Product, Real, bf16};
 use firesteel_ir::program::Window;
 use firesteel_ir::{Bindings, DType, structured};
 
@@ -16,9 +16,14 @@ pub(super) fn link(
 ) -> Option<Box<dyn Body>> {
     *windows = product.as_matrices(windows)?;
     match dtype {
+        DType::BF16 if let Some(scales) = product.scales => {
+            let [alpha, beta] = scales.map(|scale| scale.to_f64() as f32);
+            Some(Box::new(bf16::products(isa)?.scaled(alpha, beta)))
+        }
+        _ if product.scales.is_some() => None,
         DType::F32 => Some(Box::new(f32::multiplier(isa)?)),
         DType::F64 => Some(Box::new(f64::multiplier(isa)?)),
-        DType::BF16 => Some(Box::new(HalfMultiplier::new(isa).or_else(|| HalfMultiplier::emulated(isa))?)),
+        DType::BF16 => Some(Box::new(bf16::products(isa)?)),
         _ => None,
     }
 }

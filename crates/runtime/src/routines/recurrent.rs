@@ -21,6 +21,7 @@ struct Recur<T> {
     backward: bool,
     /// For each tensor argument and then each result, its place among the routine's operands, if it has one.
     places: Vec<Option<usize>>,
+    batch_sizes: Option<usize>,
 }
 
 pub(super) fn link(
@@ -38,7 +39,9 @@ pub(super) fn link(
             structured::Cell::Relu => Cell::Relu,
         };
         let recurrence = Recurrence::<T>::new(cell, backward, isa)?;
-        Ok(recurrence.map(|recurrence| Box::new(Recur { recurrence, cell, reverse, backward, places }) as _))
+        let batch_sizes = op.batch_sizes();
+        Ok(recurrence
+            .map(|recurrence| Box::new(Recur { recurrence, cell, reverse, backward, places, batch_sizes }) as _))
     }
     // The rows of all steps of a sequence are one matrix, even if each step has one.
     for window in windows.iter_mut().filter(|window| window.sizes.len() == 3 && window.sizes[1] == 1) {
@@ -51,17 +54,40 @@ pub(super) fn link(
     }
 }
 
+/// The row at which each step of a packed sequence begins, and then the count of its rows.
+///
+/// # Safety
+/// `batch_sizes` is a valid vector of 64-bit integers.
+unsafe fn starts(batch_sizes: &Operand, batch: usize, rows: usize) -> Result<Vec<usize>, RunError> {
+    let (first, stride) = (batch_sizes.first::<i64>(), batch_sizes.extents.strides[0]);
+    // SAFETY: the caller's promise.
+    let sizes =
+        Vec::from_iter((0..batch_sizes.extents.sizes[0]).map(|at| unsafe { *first.offset((at * stride) as isize) }));
+    let falls_from_the_batch = sizes.first() == Some(&(batch as i64)) && sizes.is_sorted_by(|a, b| a >= b && *b >= 0);
+    if !falls_from_the_batch || sizes.iter().sum::<i64>() != rows as i64 {
+        let wanted = format!("begin at {batch}, never rise, and add up to its {rows} rows");
+        return Err(RunError::Mismatch(format!("the batch_sizes of a packed sequence must {wanted}")));
+    }
+    let mut starts = vec![0];
+    sizes.iter().for_each(|&size| starts.push(starts[starts.len() - 1] + size as usize));
+    Ok(starts)
+}
+
 impl<T: Real> Body for Recur<T> {
     unsafe fn run(&self, operands: &[Operand], _: &Bindings, pool: &dyn ThreadPool) -> Result<(), RunError> {
         let tensor = |at: usize| self.places[at].map(|place| &operands[place]);
         let size =
             |at: usize, dim: usize| tensor(at).and_then(|it| it.extents.sizes.get(dim)).map_or(0, |&n| n as usize);
-        let (steps, batch, features, width) = (size(0, 0), size(0, 1), size(0, 2), size(1, 1));
+        let (batch, features, width) = (size(1, 0), size(0, 2), size(1, 1));
+        // SAFETY: the caller's promise.
+        let starts = self.batch_sizes.map(|at| unsafe { starts(&operands[at], batch, size(0, 0)) }).transpose()?;
+        let steps = starts.as_ref().map_or(size(0, 0), |starts| starts.len() - 1);
+        let sequence = |columns| [size(0, 0), if starts.is_some() { 1 } else { batch }, columns];
         let (sums, units, is_projected) = (size(4, 0), size(4, 0) / self.cell.gates(), tensor(7).is_some());
 
-        let (input, output) = ([steps, batch, features], [steps, batch, width]);
+        let (input, output) = (sequence(features), sequence(width));
         let (hidden, memory) = ([batch, width], [batch, units]);
-        let reserve = [steps, batch, self.cell.reserve_width(units, width, is_projected)];
+        let reserve = sequence(self.cell.reserve_width(units, width, is_projected));
         let own: [&[usize]; OPERANDS] =
             [&input, &hidden, &memory, &[sums, features], &[sums, width], &[sums], &[sums], &[width, units]];
         let rest: [&[usize]; 4] =
@@ -83,6 +109,7 @@ impl<T: Real> Body for Recur<T> {
         let layer = Layer {
             steps,
             batch,
+            starts: starts.as_deref(),
             features,
             units,
             width,

@@ -6,7 +6,7 @@
 use cranelift_entity::{EntitySet, PrimaryMap, SecondaryMap};
 use firesteel_ir::kernel::{Address, Axis, Int, Kernel};
 use firesteel_ir::program::{Buffer, Factor, Launch, Param};
-use firesteel_ir::structured::Operation;
+use firesteel_ir::structured::{Operation, Product};
 use firesteel_ir::{Arg, DType, Size, TensorType};
 use firesteel_target::Target;
 use smallvec::SmallVec;
@@ -127,7 +127,7 @@ fn is_quantized(kernel: &Kernel, bytes_stored: i64) -> bool {
 /// How `buffer` is a factor of the task's product, if that would gain by computing it.
 fn factor_of(task: &Task, buffer: Buffer, is_quantized: bool, buffers: &Buffers, target: &Target) -> Option<Factor> {
     let Work::Routine { structured, prologue: None, .. } = &task.work else { return None };
-    let Operation::Product(product) = &structured.op else { return None };
+    let Operation::Product(product @ Product { scales: None, .. }) = &structured.op else { return None };
     let (operands, matrices) = (structured.call.operands(), product.as_matrices(&structured.windows(buffers))?);
     let places: Vec<usize> = (0..operands.len()).filter(|&at| operands[at].buffer == buffer).collect();
     let (&[at], ty) = (&places[..], &buffers[buffer]) else { return None };

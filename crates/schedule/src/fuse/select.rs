@@ -80,13 +80,25 @@ fn suits_cpu(structured: &Structured<View>, types: &[&TensorType], tensors: &[Wi
         Operation::Product(product) if types.last().is_some_and(|result| result.dtype != dtype) => {
             cpu.has_linalg_kernels() && !cpu.library_is_tuned && takes_bytes(product, tensors)
         }
-        _ if !cpu.has_linalg_kernels() || types.iter().any(|ty| ty.dtype != dtype) => false,
-        Operation::Product(product) => takes_product(product, tensors, dtype, cpu),
-        Operation::Attention(attention) => is_real && !cpu.library_is_tuned && takes_attention(attention, tensors),
-        Operation::Convolution(convolution) => {
-            dtype == DType::F32 && takes_convolution(convolution, structured, tensors)
+        _ if !cpu.has_linalg_kernels() => false,
+        // Bfloat16 that has not been widened is on dot products, or is a step of decoding, which memory bounds.
+        Operation::Attention(attention) => {
+            let has_its_dtype = |it: AttentionTensors<&&TensorType>| it.mask.is_none_or(|mask| mask.dtype == dtype);
+            (is_real || dtype == DType::BF16)
+                && !cpu.library_is_tuned
+                && attention.tensors(types).is_some_and(has_its_dtype)
+                && takes_attention(attention, tensors)
         }
         Operation::Recurrent(recurrent) => is_real && takes_recurrent(recurrent, tensors),
+        _ if types.iter().any(|ty| ty.dtype != dtype) => false,
+        Operation::Product(product) => takes_product(product, tensors, dtype, cpu),
+        Operation::Convolution(convolution) => {
+            // Pairs of terms are neighbouring channels or filters, of which a depthwise group has one each.
+            let weight = &tensors[1 + usize::from(convolution.backward)];
+            let is_depthwise = weight.sizes[1] == 1 && weight.sizes[0].may_equal(&(convolution.groups as i64).into());
+            let has_pairs = dtype == DType::BF16 && cpu.has_bfloat16_kernels() && !is_depthwise;
+            (dtype == DType::F32 || has_pairs) && takes_convolution(convolution, structured, tensors)
+        }
     }
 }
 
