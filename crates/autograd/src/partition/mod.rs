@@ -7,6 +7,7 @@ pub mod aligned;
 pub mod budget;
 pub mod choice;
 pub mod decision;
+pub mod dequantized;
 pub mod dropout;
 pub mod flow;
 pub mod logits;
@@ -31,6 +32,7 @@ use crate::partition::aligned::aligned_views;
 use crate::partition::budget::{bytes, elements};
 use crate::partition::choice::{Choice, Item, Price, Problem, Step};
 use crate::partition::decision::Reason;
+use crate::partition::dequantized::dequantized_factors;
 use crate::partition::dropout::masked_values;
 use crate::partition::widened::widened_heads;
 use crate::partition::work::library_time;
@@ -42,7 +44,7 @@ const CHECKPOINT_PENALTY: u64 = 1 << 12;
 /// The price of each saved byte of a dropout's result. It is just above that of writing the result again and reading it:
 /// where the operand and the mask are saved anyway, as for attention's weights, that takes little time and halves the memory.
 const MASKED_PRICE: u64 = 3;
-/// For each byte of a widened copy: more than it takes to save the narrow tensor and to write the copy again.
+/// For each byte of a widened or dequantized copy: more than it takes to save the narrow tensor and to write the copy again.
 const WIDENED_PRICE: u64 = 4;
 
 /// What one backward asks of the forward.
@@ -81,6 +83,8 @@ pub struct Partitioner {
     /// The results of dropouts.
     masked: EntitySet<Value>,
     widened: EntitySet<Value>,
+    /// Values that a product computes for itself, in either pass.
+    dequantized: EntitySet<Value>,
     /// Views that must not be saved in the place of their operands.
     aligned: FxHashMap<Value, Value>,
 }
@@ -114,6 +118,7 @@ impl Partitioner {
         streams.extend(long_lived.iter().filter(|&value| target.costs(forward.ty(value).device).memory_price == 0));
         let (target, sizes, chunked, masked) = (*target, sizes.clone(), EntitySet::new(), masked_values(forward));
         let widened = widened_heads(forward, |node| costs[node]);
+        let dequantized = dequantized_factors(forward, |node| costs[node]);
         let (aligned, is_pressed) = (aligned_views(forward, |node| costs[node]), false);
         Self {
             target,
@@ -127,6 +132,7 @@ impl Partitioner {
             chunked,
             masked,
             widened,
+            dequantized,
             aligned,
         }
     }
@@ -178,7 +184,9 @@ impl Partitioner {
         let (mut in_memory, mut steps) = (demand.in_memory.clone(), Vec::new());
         for &id in candidates.iter().rev() {
             let call = &forward.nodes[id].call;
-            let is_written = |result: &Value| in_memory.contains(result) || self.streams.contains(*result);
+            let is_written = |result: &Value| {
+                (in_memory.contains(result) || self.streams.contains(*result)) && !self.dequantized.contains(*result)
+            };
             let written: Vec<_> = call.tensor_results().copied().filter(is_written).collect();
             if self.costs[id] == Cost::View && !written.is_empty() {
                 in_memory.extend(call.operands().into_iter().take(1));
@@ -281,7 +289,7 @@ impl Partitioner {
             (bytes + 1) * CHECKPOINT_PENALTY
         } else if self.masked.contains(value) {
             MASKED_PRICE * bytes + overhead
-        } else if self.widened.contains(value) {
+        } else if self.widened.contains(value) || self.dequantized.contains(value) {
             WIDENED_PRICE * bytes + overhead
         } else if self.written.contains(value) {
             bytes + overhead

@@ -3,6 +3,7 @@
 //! A row's light walks would wait for memory while its heaviest walk leaves memory idle, so the heaviest walk asks
 //! for what the light ones need: the rest of this row, and the start of the next.
 
+use firesteel_ir::DType;
 use firesteel_ir::kernel::{Action, Address, Axis, Int, Kernel, Op, Write};
 
 use super::{Direction, Step, Walk};
@@ -55,7 +56,9 @@ pub(super) fn add_prefetches(kernel: &Kernel, direction: Direction, walks: &mut 
     let host = direction.axis(kernel, walks[heaviest].space).filter(|_| walks[heaviest].cost >= HEAVY);
     for (address, walk, vectors) in streams {
         let ahead = if walk > heaviest { Ahead::SameRow } else { Ahead::NextRow };
-        if walks[walk].cost >= HEAVY {
+        // A line of bytes lasts for four times as many vectors as a line of floats.
+        let is_bytes = matches!(kernel.buffers[address.buffer], DType::I8 | DType::U8);
+        if walks[walk].cost >= if is_bytes { HEAVY / 4 } else { HEAVY } {
             walks[walk].prefetches.push(Prefetch { address: address.clone(), ahead: Ahead::Along });
         } else if row_bytes <= MAX_ROW_BYTES && (ahead == Ahead::SameRow || last_row.is_some()) {
             let address = host.and_then(|host| as_seen_along(kernel, address, vectors, host));
