@@ -43,10 +43,6 @@ functions! {
     new_undefined = c"aoti_torch_new_uninitialized_tensor": fn(*mut Handle) -> Status;
     delete_handle = c"aoti_torch_delete_tensor_object": fn(Handle) -> Status;
 
-    dim = c"aoti_torch_get_dim": fn(Handle, *mut i64) -> Status;
-    sizes = c"aoti_torch_get_sizes": fn(Handle, *mut *const i64) -> Status;
-    strides = c"aoti_torch_get_strides": fn(Handle, *mut *const i64) -> Status;
-    storage_offset = c"aoti_torch_get_storage_offset": fn(Handle, *mut i64) -> Status;
     dtype = c"aoti_torch_get_dtype": fn(Handle, *mut i32) -> Status;
     device_type = c"aoti_torch_get_device_type": fn(Handle, *mut i32) -> Status;
     device_index = c"aoti_torch_get_device_index": fn(Handle, *mut i32) -> Status;

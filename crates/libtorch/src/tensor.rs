@@ -1,6 +1,6 @@
 //! Torch tensors, read without calling Python.
 //!
-//! The C interface gives sizes, strides and data. The rest is read from the `TensorImpl` itself, and
+//! The C interface gives the data. The rest is read from the `TensorImpl` itself, as each call asks for it, and
 //! [`Internals::check`] compares every such reading with the embedder's own answer when libtorch is loaded.
 
 use std::marker::PhantomData;
@@ -23,6 +23,24 @@ const STORAGE_IS_RESIZABLE: usize = 57;
 const VERSION: usize = 16;
 /// The least size of a `TensorImpl`. The dispatch keys are its last word, here or a little later.
 const LEAST_IMPL_BYTES: usize = 176;
+
+/// The places for the [`Geometry`] in the versions that we know.
+const GEOMETRY: [usize; 3] = [56, 64, 72];
+/// Up to this rank, sizes and strides lie in the `TensorImpl` itself.
+const INLINE_RANK: usize = 5;
+
+/// The part of a `TensorImpl` from its `SizesAndStrides` to its device. Only an ordinary tensor's is to be believed.
+#[repr(C)]
+struct Geometry {
+    rank: usize,
+    /// Room for the sizes and then for the strides, or else the address of an array with both.
+    numbers: [i64; 2 * INLINE_RANK],
+    offset: i64,
+    elements: i64,
+    dtype: u16,
+    device_type: i8,
+    device_index: i8,
+}
 
 /// `c10::DeviceType`.
 pub(crate) const CPU: i32 = 0;
@@ -97,38 +115,49 @@ impl<'t> TensorRef<'t> {
     }
 
     /// Whether it is an array in CPU or CUDA memory: not sparse, nested, quantized, fake, batched or otherwise wrapped.
+    #[inline]
     pub fn is_ordinary(self) -> bool {
         let (own, keys) = (self.keys(), &libtorch().keys);
         own & keys.dense != 0 && own & !keys.ordinary == 0
     }
 
     /// Empty unless the tensor [is ordinary](Self::is_ordinary), as are the strides.
+    #[inline]
     pub fn sizes(self) -> &'t [i64] {
-        self.per_dimension(libtorch().functions.sizes)
+        self.geometry().map_or(&[], |geometry| geometry.sizes_and_strides().0)
     }
 
+    #[inline]
     pub fn strides(self) -> &'t [i64] {
-        self.per_dimension(libtorch().functions.strides)
+        self.geometry().map_or(&[], |geometry| geometry.sizes_and_strides().1)
     }
 
+    #[inline]
     pub fn storage_offset(self) -> i64 {
-        if self.is_ordinary() { self.get(libtorch().functions.storage_offset, 0) } else { 0 }
+        self.geometry().map_or(0, |geometry| geometry.offset)
     }
 
+    #[inline]
     pub fn dtype_code(self) -> u8 {
-        self.get(libtorch().functions.dtype, -1) as u8
+        self.geometry().map_or_else(|| self.get(libtorch().functions.dtype, -1) as u8, |geometry| geometry.dtype as u8)
     }
 
+    #[inline]
     pub fn dtype(self) -> DType {
         libtorch().dtypes[usize::from(self.dtype_code())]
     }
 
     /// `None` for a device that we do not compile for.
+    #[inline]
     pub fn device(self) -> Option<Device> {
         let functions = &libtorch().functions;
-        match self.get(functions.device_type, -1) {
+        let (kind, index) = match self.geometry() {
+            Some(geometry) => (geometry.device_type.into(), geometry.device_index.into()),
+            None => (self.get(functions.device_type, -1), self.get(functions.device_index, -1)),
+        };
+        match kind {
             CPU => Some(Device::Cpu),
-            CUDA => self.get(functions.device_index, -1).try_into().ok().map(Device::Cuda),
+            CUDA => index.try_into().ok().map(Device::Cuda),
             _ => None,
         }
     }
@@ -189,6 +218,7 @@ impl<'t> TensorRef<'t> {
     }
 
     /// `None` unless the tensor [is ordinary](Self::is_ordinary).
+    #[inline]
     pub fn layout(self) -> Option<Layout<'t>> {
         if !self.is_ordinary() {
             return None;
@@ -260,13 +290,22 @@ impl<'t> TensorRef<'t> {
         value
     }
 
-    fn per_dimension(self, getter: unsafe extern "C" fn(Handle, *mut *const i64) -> Status) -> &'t [i64] {
-        let first = if self.is_ordinary() { self.get(getter, ptr::null()) } else { ptr::null() };
-        if first.is_null() {
-            return &[];
+    #[inline]
+    fn geometry(self) -> Option<&'t Geometry> {
+        // SAFETY: the offset was found in a real tensor, which outlives `'t`.
+        self.is_ordinary().then(|| unsafe { &*self.implementation().add(libtorch().internals.geometry).cast() })
+    }
+}
+
+impl Geometry {
+    #[inline]
+    fn sizes_and_strides(&self) -> (&[i64], &[i64]) {
+        if self.rank <= INLINE_RANK {
+            return (&self.numbers[..self.rank], &self.numbers[INLINE_RANK..][..self.rank]);
         }
-        // SAFETY: the tensor owns an array with an entry for each dimension.
-        unsafe { std::slice::from_raw_parts(first, self.get(libtorch().functions.dim, 0) as usize) }
+        let first = ptr::with_exposed_provenance(self.numbers[0] as usize);
+        // SAFETY: at this rank the tensor owns such an array.
+        unsafe { std::slice::from_raw_parts(first, 2 * self.rank) }.split_at(self.rank)
     }
 }
 
@@ -309,9 +348,10 @@ impl Drop for Tensor {
 /// The offsets that differ between versions of torch.
 pub(crate) struct Internals {
     keys: usize,
+    geometry: usize,
 }
 
-/// A CPU tensor of `float64` that has no other owner, and what the embedder says about it.
+/// A CPU vector of `float64` that has no other owner, and what the embedder says about it.
 pub struct Probe<'t> {
     pub tensor: TensorRef<'t>,
     pub implementation: usize,
@@ -331,7 +371,18 @@ impl Internals {
         // SAFETY: the search ends at the last word of the `TensorImpl` of any version that we know.
         let holds_keys = |&offset: &usize| unsafe { field::<u64>(implementation, offset) } == probe.keys;
         let keys = [LEAST_IMPL_BYTES - 8, LEAST_IMPL_BYTES, LEAST_IMPL_BYTES + 8].into_iter().find(holds_keys);
-        keys.map(|keys| Self { keys }).ok_or_else(|| Incompatible("its dispatch keys are in an unknown place".into()))
+        let keys = keys.ok_or_else(|| Incompatible("its dispatch keys are in an unknown place".into()))?;
+        let length = (probe.storage_bytes / size_of::<f64>()) as i64;
+        let holds_geometry = |&offset: &usize| {
+            // SAFETY: it would end within the `TensorImpl`, and any bits are valid for it.
+            let it = unsafe { &*implementation.add(offset).cast::<Geometry>() };
+            (it.rank, it.numbers[0], it.numbers[INLINE_RANK], it.offset, it.elements) == (1, length, 1, 0, length)
+                && (it.dtype, it.device_index) == (dtype_code(DType::F64).into(), -1)
+        };
+        let geometry =
+            GEOMETRY.into_iter().filter(|offset| offset + size_of::<Geometry>() <= keys).find(holds_geometry);
+        let geometry = geometry.ok_or_else(|| Incompatible("its sizes are in an unknown place".into()))?;
+        Ok(Self { keys, geometry })
     }
 
     pub(crate) fn check(probe: &Probe<'_>) -> Result<(), Incompatible> {

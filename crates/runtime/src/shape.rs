@@ -29,15 +29,11 @@ impl Shape {
         symbolic.evaluate(&Bindings::default()).map(Cow::into_owned).map_or(symbolic, Self::Fixed)
     }
 
+    #[inline]
     pub fn evaluate(&self, bindings: &Bindings) -> Result<Cow<'_, Extents>, ScalarError> {
         match self {
             Self::Fixed(extents) => Ok(Cow::Borrowed(extents)),
-            Self::Symbolic { offset, sizes, strides } => {
-                let numbers = |list: &[Size]| list.iter().map(|size| size.evaluate(bindings)).collect::<Result<_, _>>();
-                let (sizes, strides): (Numbers, Numbers) = (numbers(sizes)?, numbers(strides)?);
-                let span = span(&sizes, &strides);
-                Ok(Cow::Owned(Extents { offset: offset.evaluate(bindings)?, sizes, strides, span }))
-            }
+            Self::Symbolic { offset, sizes, strides } => Extents::of(offset, sizes, strides, bindings).map(Cow::Owned),
         }
     }
 
@@ -57,6 +53,19 @@ fn as_symbol(size: &Size) -> Option<Symbol> {
 }
 
 impl Extents {
+    fn of(offset: &Size, sizes: &[Size], strides: &[Size], bindings: &Bindings) -> Result<Self, ScalarError> {
+        let value = |size: &Size| size.as_const().map_or_else(|| size.evaluate(bindings), Ok);
+        let mut extents = Self { offset: value(offset)?, sizes: Numbers::new(), strides: Numbers::new(), span: None };
+        for size in sizes {
+            extents.sizes.push(value(size)?);
+        }
+        for stride in strides {
+            extents.strides.push(value(stride)?);
+        }
+        extents.span = span(&extents.sizes, &extents.strides);
+        Ok(extents)
+    }
+
     /// Whether `strides` put every element where these strides do.
     pub fn has_strides(&self, strides: &[i64]) -> bool {
         let same = |((&size, ours), theirs)| size == 1 || ours == theirs;

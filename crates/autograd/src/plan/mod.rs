@@ -268,6 +268,12 @@ impl<'a> Planner<'a> {
                     Slot::at(argument)
                 }
                 &Source::Result { output, .. } => self.output(output),
+                Source::View { call, grad_enabled, .. } if let Some(result) = self.transposed_back(call) => {
+                    let alias = Call::new(aten::alias, vec![Arg::Tensor(self.output(result))], call.loc.clone());
+                    let view = self.make(Action::Replay { call: alias, results: 1, grad_enabled: *grad_enabled }, 1);
+                    self.bump(view, self.counters.get(&next).copied().unwrap_or(0));
+                    view
+                }
                 Source::View { call, result, grad_enabled } => {
                     if let Some(&base) = call.operands().into_iter().find(|&&base| self.visible[base].is_none()) {
                         pending.push(base);
@@ -282,6 +288,20 @@ impl<'a> Planner<'a> {
             pending.pop();
         }
         self.visible[tensor].expect("the loop ends with it")
+    }
+
+    /// The output that `view` gives again, if it undoes a transpose of it and autograd follows neither.
+    ///
+    /// Most gradients of weights that `torch.func` returns are such views.
+    fn transposed_back(&self, view: &Call<Visible>) -> Option<usize> {
+        let source = |call: &Call<Visible>| call.operands().first().map(|&&base| &self.boundary.visible[base].source);
+        let Some(Source::View { call: first, grad_enabled: true, .. }) = source(view) else { return None };
+        let Some(&Source::Result { output, .. }) = source(first) else { return None };
+        let (dims, first_dims) = (&view.args[1..], &first.args[1..]);
+        let are_inverse = matches!(view.op, aten::t | aten::transpose::int)
+            && view.op == first.op
+            && (dims == first_dims || dims.iter().eq(first_dims.iter().rev()));
+        (are_inverse && !self.graph.values[self.graph.outputs[output]].requires_grad).then_some(output)
     }
 
     /// A result of a view operator. The pieces of one split come from one call, but no object is given out twice.

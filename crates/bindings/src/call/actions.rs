@@ -14,7 +14,7 @@ use super::backwards::Backwards;
 use super::node;
 use super::stand_in::StandIn;
 use crate::convert::{Raise, constant_to_py, scalar_to_py};
-use crate::host::{Bare, Held, Operator, TensorRef, ambient, to_objects};
+use crate::host::{Bare, Held, Replayed, TensorRef, ambient, to_objects};
 
 /// A [`CallPlan`] with its Python objects looked up.
 pub struct Plan {
@@ -37,7 +37,7 @@ enum Step {
     StandIn(StandIn),
     RequireGrad(Slot),
     Attach { attachment: Attachment, backwards: Arc<Backwards> },
-    Replay { operator: Operator, operands: Vec<Slot>, results: usize, grad_enabled: bool },
+    Replay { operator: Replayed, operands: Vec<Slot>, results: usize, grad_enabled: bool },
     Rebind { argument: Slot, to: Slot },
 }
 
@@ -58,7 +58,7 @@ impl Plan {
                 }
                 Action::Replay { call, results, grad_enabled } => {
                     let operands = call.operands().into_iter().copied().collect();
-                    Step::Replay { operator: Operator::load(py, &call)?, operands, results, grad_enabled }
+                    Step::Replay { operator: Replayed::load(py, &call, results)?, operands, results, grad_enabled }
                 }
                 Action::Rebind { argument, to } => Step::Rebind { argument, to },
             })
@@ -124,8 +124,7 @@ impl Step {
             }
             Self::Replay { operator, operands, results, grad_enabled } => {
                 let operands: SmallVec<[_; 2]> = operands.iter().map(|slot| slots[slot.index()].clone()).collect();
-                let returned = ambient::with_grad_mode(*grad_enabled, || operator.call(py, &operands, bindings))?;
-                let made = operator.flatten(returned)?;
+                let made = ambient::with_grad_mode(*grad_enabled, || operator.call(py, &operands, bindings))?;
                 if made.len() < *results {
                     return Err(BrokenIr("a view operator gave fewer views than were recorded".into()).raise());
                 }

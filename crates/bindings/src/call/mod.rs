@@ -37,7 +37,7 @@ use self::arguments::{Exact, Real};
 use self::formulas::Interpreter;
 pub use self::link::front_end;
 use self::linked::Linked;
-use self::torch::Torch;
+use self::torch::{HiddenFromDynamo, Torch};
 use crate::convert::{Raise, Unsupported, catch_panic, host_object_from_py, host_object_to_py};
 use crate::host::{Replay, to_bare};
 use crate::record::RecordedTrace;
@@ -213,10 +213,14 @@ impl Compiled {
 
 #[pymethods]
 impl Compiled {
+    /// Dynamo's bytecode may call this with no wrapper of its own around it.
     #[pyo3(signature = (*args))]
     fn __call__<'py>(&self, args: &Bound<'py, PyTuple>) -> PyResult<Object<'py>> {
-        let py = args.py();
-        catch_panic(|| match (self.attempt(py, args.iter().collect())?, &self.respecialize) {
+        let (py, _hidden) = (args.py(), HiddenFromDynamo::new(args.py())?);
+        // The forward's results go after the arguments.
+        let mut slots = Vec::with_capacity(2 * args.len() + 2);
+        slots.extend(args);
+        catch_panic(|| match (self.attempt(py, slots)?, &self.respecialize) {
             (Ok(outputs), _) => Ok(outputs.into_any()),
             (Err(_), Some(respecialize)) => respecialize.bind(py).call1(args),
             (Err(_), None) => Ok(py.NotImplemented().into_bound(py)),

@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyString;
 
+use crate::convert::compat;
 use crate::host::ambient::engine;
 use crate::host::{TensorRef, ambient};
 
@@ -40,14 +41,16 @@ pub struct HiddenFromDynamo<'py> {
 
 impl<'py> HiddenFromDynamo<'py> {
     pub fn new(py: Python<'py>) -> PyResult<Self> {
-        let set = py.import("firesteel._compat")?.getattr("set_frame_callback")?;
-        Ok(Self { callback: set.call1((py.None(),))?, set })
+        let set = compat!(py, "set_frame_callback");
+        Ok(Self { callback: set.call1((py.None(),))?, set: set.clone() })
     }
 }
 
 impl Drop for HiddenFromDynamo<'_> {
     fn drop(&mut self) {
-        self.set.call1((&self.callback,)).map_err(|error| error.write_unraisable(self.set.py(), None)).ok();
+        if !self.callback.is_none() {
+            self.set.call1((&self.callback,)).map_err(|error| error.write_unraisable(self.set.py(), None)).ok();
+        }
     }
 }
 

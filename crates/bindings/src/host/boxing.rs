@@ -6,7 +6,6 @@ use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 
 use firesteel_ir::Call;
-use firesteel_ir::program::View;
 use firesteel_libtorch::dispatcher::{self, BoxedCall, Exception, Samples, Signature, Value, catch};
 use firesteel_libtorch::{Incompatible, TensorRef, function};
 use pyo3::prelude::*;
@@ -49,7 +48,7 @@ pub(super) fn load(tensor: &Bound<'_, PyAny>) {
     }
 }
 
-pub(super) fn prepare(py: Python<'_>, operator: &Operator, call: &Call<View>) -> PyResult<Option<BoxedCall>> {
+pub(super) fn prepare<T>(py: Python<'_>, operator: &Operator, call: &Call<T>) -> PyResult<Option<BoxedCall>> {
     let Some(converter) = CONVERTER.get().filter(|_| call.op.is_aten() || call.op.is_collective()) else {
         return Ok(None);
     };

@@ -6,6 +6,7 @@ mod operator;
 mod pointers;
 mod probes;
 mod python;
+mod replayed;
 mod tensor;
 mod trials;
 
@@ -22,6 +23,7 @@ pub use pointers::PointerCall;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use python::{Binding, Failure, Interpreter};
+pub use replayed::Replayed;
 pub use tensor::{Held, to_bare, to_objects};
 pub use trials::{fuses_dropout, tiles_attention};
 

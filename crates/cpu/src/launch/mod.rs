@@ -76,9 +76,21 @@ impl Launcher {
         pool: &dyn ThreadPool,
     ) -> Result<(), Fault> {
         assert!(buffers.len() >= self.buffers && params.len() >= self.params, "a launch lacks arguments");
-        let whole = self.shape.whole(params);
+        let mut whole = Spans::new();
+        self.shape.whole(params, &mut whole);
         let mut grid = Grid::default();
         let tasks = self.shape.cut(&whole, &self.limits, pool, &mut grid);
+        if tasks == 1 && self.folds.is_empty() {
+            // Most small kernels come here, and would take less time than the dealing of cells does.
+            // SAFETY: the caller's promise, and the task has the scratch memory that the body asks for.
+            return Scratch::lend(
+                &MEMORY,
+                body.scratch_bytes(&whole).next_multiple_of(LINE),
+                |scratch: *mut u8| unsafe {
+                    body.run(&Task { buffers, params, spans: &whole, partials: &[], scratch })
+                },
+            );
+        }
         let cells = grid.cells();
         let stack = if self.shape.has_columns { grid.cells_along(|slot| self.shape.is_row(slot)) } else { cells };
         let launch = Launch { folds: &self.folds, body, buffers, params, whole: &whole, grid: &grid, cells, stack };

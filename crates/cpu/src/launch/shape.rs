@@ -79,11 +79,15 @@ impl Shape {
         slot < self.rows
     }
 
-    pub fn whole(&self, params: &[u64]) -> Spans {
-        self.extents.iter().map(|extent| Span { start: 0, end: extent.value(params).max(0) }).collect()
+    #[inline]
+    pub fn whole(&self, params: &[u64], spans: &mut Spans) {
+        for extent in &self.extents {
+            spans.push(Span { start: 0, end: extent.value(params).max(0) });
+        }
     }
 
     /// Cuts `grid`, and returns how many tasks should share its cells: none if there is nothing to run.
+    #[inline]
     pub fn cut(&self, whole: &[Span], limits: &Limits, pool: &dyn ThreadPool, grid: &mut Grid) -> usize {
         let points = |spans: &[Span]| spans.iter().fold(1usize, |all, span| all.saturating_mul(span.len()));
         let rows = points(&whole[..self.rows]);

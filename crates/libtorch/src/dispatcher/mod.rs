@@ -13,14 +13,13 @@ use std::ffi::{c_char, c_void};
 use std::sync::OnceLock;
 
 pub use exception::{Exception, catch};
-use firesteel_ir::program::View;
 use firesteel_ir::{Arg, Bindings, Call, DType, Element, ErrorKind, Outcome, Scalar, SourceLoc};
 use firesteel_runtime::{Returned, Returns, RunError};
 use value::{ElementType, Tags};
 pub use value::{Samples, Stack, Value};
 
-use crate::Tensor;
 use crate::symbols::{Incompatible, functions};
+use crate::{Tensor, TensorRef};
 
 // A first argument marked `out` is the place for a result that C++ returns by value.
 functions! {
@@ -166,7 +165,7 @@ enum Argument {
 
 impl BoxedCall {
     /// `None` for an operator or an argument that only the binding can take.
-    pub fn new(call: &Call<View>, signature: Signature<'_>) -> Option<Self> {
+    pub fn new<T>(call: &Call<T>, signature: Signature<'_>) -> Option<Self> {
         let args = call.args.iter().chain(std::iter::repeat(&Arg::None));
         let arguments = args.zip(&signature.samples).map(|(arg, sample)| Argument::new(arg, sample));
         Some(Self {
@@ -181,7 +180,21 @@ impl BoxedCall {
     /// `None` if an operand is undefined or a number does not fit in 64 bits, whose meaning is up to the binding.
     pub(crate) fn push_arguments(&self, operands: &[&Tensor], bindings: &Bindings) -> Option<Stack> {
         let room = self.arguments.len().max(self.returns_operand.len());
-        Argument::box_all(&self.arguments, room, &mut operands.iter(), bindings)
+        Argument::box_all(&self.arguments, room, &mut operands.iter().map(|operand| operand.borrow()), bindings)
+    }
+
+    /// Calls an operator of one tensor in the thread's present state, so that autograd sees it, and gives its first.
+    ///
+    /// `None` if only the binding can take the arguments.
+    pub fn apply(&self, operand: TensorRef<'_>, bindings: &Bindings) -> Result<Option<Tensor>, Exception> {
+        let operands = &mut std::iter::once(operand);
+        let Some(mut stack) = Argument::box_all(&self.arguments, self.arguments.len(), operands, bindings) else {
+            return Ok(None);
+        };
+        // SAFETY: the stack is this call's.
+        catch(|| unsafe { self.invoke(&mut stack) })?;
+        let first = stack.values().first().and_then(|result| result.items().map_or(Some(result), <[Value]>::first));
+        Ok(first.and_then(Value::to_tensor))
     }
 
     /// Replaces the arguments by the results.
@@ -226,7 +239,7 @@ impl BoxedCall {
 }
 
 impl Argument {
-    fn new(arg: &Arg<View>, sample: &Value) -> Option<Self> {
+    fn new<T>(arg: &Arg<T>, sample: &Value) -> Option<Self> {
         let mut varies = false;
         arg.for_each_leaf(&mut |leaf| {
             varies |= matches!(leaf, Arg::Tensor(_)) || matches!(leaf, Arg::Scalar(it) if it.as_const().is_none());
@@ -243,17 +256,17 @@ impl Argument {
         }
     }
 
-    fn box_all(
+    fn box_all<'t>(
         arguments: &[Self],
         room: usize,
-        operands: &mut std::slice::Iter<'_, &Tensor>,
+        operands: &mut impl Iterator<Item = TensorRef<'t>>,
         bindings: &Bindings,
     ) -> Option<Stack> {
         let mut stack = Stack::with_capacity(room);
         for argument in arguments {
             stack.push(match argument {
                 Self::Constant(value) => value.try_clone()?,
-                Self::Operand => Value::tensor(operands.next()?.borrow()),
+                Self::Operand => Value::tensor(operands.next()?),
                 Self::Number(scalar, dtype) => Value::number(scalar.evaluate(bindings).ok()?.cast(*dtype)),
                 Self::List(items, element_type) => {
                     Value::list(Self::box_all(items, items.len(), operands, bindings)?, element_type)

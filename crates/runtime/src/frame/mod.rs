@@ -238,7 +238,7 @@ impl<'r, H: Host> Frame<'r, H> {
 
     #[inline]
     fn params(&self, call: &KernelCall, params: &mut Words<u64>) -> Result<(), RunError> {
-        params.extend_from_slice(&call.words);
+        call.words.iter().for_each(|&word| params.push(word));
         for &(position, dtype) in &call.late {
             params[position] = self.param(&call.launch.params[position], dtype)?;
         }
