@@ -1,7 +1,8 @@
 //! Takes a trace through all the stages, and gives a [`Module`]: guards, forward, backwards, call plan and constants.
 //!
 //! The extension, the public crate and `firesteel-opt` all compile through the one [`Driver`]. It knows no Python, and
-//! runs nothing: a front end links each program for its own host. [`specialize`] decides what a front end records.
+//! runs nothing: a front end links each program for its own host. [`specialize`] decides what a front end records,
+//! and [`split`] where it cuts a graph.
 
 mod amount;
 mod budget;
@@ -10,6 +11,7 @@ mod guards;
 mod module;
 mod observer;
 pub mod specialize;
+pub mod split;
 mod stages;
 
 pub use amount::parse_bytes;

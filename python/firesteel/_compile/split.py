@@ -6,13 +6,14 @@ What a recorder would not see, such as a wait for a stream, runs for real, and a
 Only eager can pair one tensor's memory with another history, as a view returned by an `autograd.Function` and an
 assignment to `.data` do.
 
-Those are known from the graph. For others a compile gives an `Obstacle`, which names one operator that a pure graph
-cannot express, such as a write whose result depends on the order of eager's loops. Then the graph is cut there.
+`crates/driver/src/split.rs` finds those in the graph. For others a compile gives an `Obstacle`, which names one
+operator that a pure graph cannot express, such as a write whose result depends on the order of eager's loops. Then the
+graph is cut there.
 """
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +43,7 @@ from firesteel._record.nodes import bodies, has_hidden_effects, higher_order_nam
 from firesteel._record.obstacles import EndsPiece, GraphLine, MakesWrappers, NotCompiled, Obstacle
 from firesteel._record.recurrent import replacement_for_layers
 from firesteel._record.regions import RECORDED
-from firesteel._values import leaves, storages, tensors_in
+from firesteel._values import leaves
 
 
 class _Step(NamedTuple):
@@ -50,6 +51,7 @@ class _Step(NamedTuple):
     inputs: Sequence[Node]
     outputs: Sequence[Node]
     stream: int | None
+    dead: Sequence[Node]
 
 
 def prepare(block: Block, options: Options) -> Callable[..., Any]:
@@ -74,7 +76,7 @@ def specialize_block(block: Block, options: Options) -> Callable[..., Any]:
         nodes: Sequence[Node] = obstacle.culprit.nodes if isinstance(obstacle.culprit, GraphLine) else ()
         if (at := obstacle.argument) is not None:
             nodes = [node for node in block.body if not set(block.inputs[at : at + 1]).isdisjoint(node.all_input_nodes)]
-        if not nodes or (nodes[0], True) not in _with_nesting(block):
+        if not nodes or nodes[0] not in _cuts_of(block).outermost():
             return None
         if isinstance(obstacle.cause, EndsPiece) and nodes[0] is not block.body[-1]:
             return Split(block, options, end=nodes[0])
@@ -93,14 +95,15 @@ def _flattened(block: Block, options: Options, cut: Cut) -> Callable[..., Any]:
         rest = (node for node in block.body if node not in floats)
         return Split(Block(block.inputs, [*floats, *rest], block.outputs), options, floats)
     # A trace of the backward could not see what a checkpoint has captured, so each stays around its compiled body.
-    nested = ((node, higher_order_name(node)) for node, outermost in _with_nesting(block) if outermost)
-    checkpoints = dict.fromkeys(node for node, name in nested if name.endswith("checkpoint"))
+    outermost = _cuts_of(block).outermost()
+    checkpoints = dict.fromkeys(node for node in outermost if higher_order_name(node).endswith("checkpoint"))
     return Split(block, options, checkpoints) if checkpoints else Flattened(block, options, cut)
 
 
 def has_wrappers(block: Block) -> bool:
     inner = (Block.of(body) for node in block.body for body in bodies(node))
-    return any(map(_core.is_wrapper, _examples([*block.inputs, *block.body]))) or any(map(has_wrappers, inner))
+    examples = leaves([node.meta.get("example_value") for node in (*block.inputs, *block.body)])
+    return any(map(_core.is_wrapper, examples)) or any(map(has_wrappers, inner))
 
 
 def choose_regions(module: GraphModule, options: Options) -> None:
@@ -120,22 +123,31 @@ def choose_regions(module: GraphModule, options: Options) -> None:
 
 
 def needs_split(block: Block) -> bool:
-    returned = _returned_storages(block)
-    outermost = (node for node, is_outermost in _with_nesting(block) if is_outermost)
-    return block.switches_streams or any(_is_eager(node, returned) for node in outermost)
+    return _cuts_of(block).are_needed()
 
 
-def _is_eager(node: Node, returned: set[int]) -> bool:
+def _cuts_of(block: Block) -> _core.Cuts:
+    outputs = [node for node in leaves(block.outputs) if isinstance(node, Node)]
+    return _core.Cuts(block.inputs, block.body, outputs, _describe)
+
+
+def _describe(node: Node) -> tuple[str | None, bool, int | None]:
+    """Its role, whether it has to run on real tensors, and its stream."""
     role, name = _compat.role(node.target), higher_order_name(node)
-    if _is_beyond_recording(node):
-        return True
+    is_real = role in ("inference", "rebind", "uncount") or name == "print" or _is_beyond_recording(node)
+    is_real |= role == "recurrent" and not replacement_for_layers(node)
+    is_real |= name in CONTROL_FLOW and not node.meta.get(IS_REGION)
     if name == FUNCTION and not node.kwargs.get("dirty_idx"):
-        return any(_compat.storage_id(alias) in returned or _compat.version_of(alias) for alias in _aliases(node))
-    if role == "recurrent":
-        return not replacement_for_layers(node)
-    if name in CONTROL_FLOW:
-        return not node.meta.get(IS_REGION)
-    return role in ("inference", "rebind", "uncount") or name == "print"
+        role = "function"
+    elif node.op == "get_attr":
+        role = "lookup"
+    elif picks_result(node):
+        role = "pick"
+    elif node.target is torch.autograd.grad:
+        role = "pass"
+    elif node.target == "requires_grad_":
+        role = "leaf"
+    return role, is_real, _compat.stream_index(node)
 
 
 def _is_beyond_recording(node: Node) -> bool:
@@ -144,65 +156,6 @@ def _is_beyond_recording(node: Node) -> bool:
     stream = _compat.stream_index(node)
     is_in_a_body = any(_is_beyond_recording(it) or _compat.stream_index(it) not in (None, stream) for it in inner)
     return has_hidden_effects(node) or why_not_compiled(node) is not None or is_in_a_body
-
-
-def _examples(nodes: Sequence[Node]) -> list[torch.Tensor]:
-    """The fakes with which Dynamo traced these nodes."""
-    return tensors_in([node.meta.get("example_value") for node in nodes])
-
-
-def _aliases(node: Node) -> Iterator[torch.Tensor]:
-    """The results of a node that share memory with an operand or with each other."""
-    taken = storages(_examples(node.all_input_nodes))
-    for result in {id(result): result for result in _examples([node])}.values():
-        if storages(result) & taken:
-            yield result
-        taken |= storages(result)
-
-
-def _returned_storages(block: Block) -> set[int]:
-    return storages(_examples([node for node in leaves(block.outputs) if isinstance(node, Node)]))
-
-
-def _saving_uncounted_writes(block: Block) -> Iterator[Node]:
-    """The nodes that may save what is written through `.data`. A piece would not see such a write in a later one."""
-    aliases = _examples([node for node in block.body if _compat.role(node.target) == "data"])
-    written = storages([alias for alias in aliases if _compat.version_of(alias)])
-    for node in block.body if written else ():
-        is_followed = any(result.requires_grad for result in _examples([node]))
-        if is_followed and not written.isdisjoint(storages(_examples([node, *node.all_input_nodes]))):
-            yield node
-
-
-def _reading_moved_views(block: Block) -> Iterator[Node]:
-    """The nodes that read a view after its `set_`. Autograd still derives its history from its old base."""
-    moved: set[int] = set()
-    for node in block.body:
-        if moved and not moved.isdisjoint(map(id, _examples(node.all_input_nodes))):
-            yield node
-        if _compat.role(node.target) == "rebind":
-            moved.update(
-                id(it) for it in _examples(node.all_input_nodes[:1]) if it.requires_grad and _compat.is_view(it)
-            )
-
-
-def _passes_and_leaves(block: Block) -> list[Node]:
-    """Calls of `autograd.grad`, and what makes leaves. A piece neither sees a history nor returns a leaf."""
-    passes = [node for node in block.body if node.target is torch.autograd.grad]
-    given = set(map(id, _examples(block.inputs)))
-    made = ((node, it) for node in (block.body if passes else ()) for it in _examples([node]) if id(it) not in given)
-    marks = [node for node in block.body if node.target == "requires_grad_"]
-    return passes + marks + [node for node, tensor in made if tensor.requires_grad and tensor.is_leaf]
-
-
-def _with_nesting(block: Block) -> Iterator[tuple[Node, bool]]:
-    """Each node, and whether it is outside every `torch.func` transform."""
-    depth = 0
-    for node in block.body:
-        role = _compat.role(node.target)
-        depth += role == "enter transform"
-        yield node, depth == 0
-        depth -= role == "exit transform"
 
 
 class Split:
@@ -216,43 +169,25 @@ class Split:
         """A node of `cuts` has the cause to report, if running it in eager is no detail. `end` ends its piece."""
         self._block, self._options, cuts = block, options, cuts or {}
         self._bodies: dict[GraphModule, Callable[..., Any]] = {}
-        self._steps: list[_Step] = []
         self._changes_ambient = any(_compat.role(node.target) == "ambient" for node in block.body)
-        piece: list[Node] = []
-        returned = _returned_storages(block)
-        known = *_saving_uncounted_writes(block), *_reading_moved_views(block), *_passes_and_leaves(block)
-        cuts = {**dict.fromkeys(known), **cuts}
-        for node, outermost in _with_nesting(block):
-            role = _compat.role(node.target)
-            if node.op == "get_attr" or role == "lookup" or (not piece and picks_result(node)):
-                self._add_call(node)
-                continue
-            # An ambient setting may be changed in one piece and restored in another.
-            is_real = outermost and (node in cuts or _is_eager(node, returned) or role == "ambient")
-            is_apart = piece and (piece[-1] is end or _compat.stream_index(node) != _compat.stream_index(piece[0]))
-            if is_real or (outermost and is_apart):
-                self._add_piece(piece)
-                piece = []
-            if not is_real:
-                piece.append(node)
+        self._steps: list[_Step] = []
+        for is_compiled, nodes, inputs, outputs, dead in _cuts_of(block).plan(list(cuts), end):
+            node, part = nodes[0], Block(inputs, nodes, outputs)
+            if is_compiled:
+                function = specialize_block(part, options)
             elif cause := cuts.get(node) or why_not_compiled(node):
-                self._add_fallback(node, Obstacle.of(cause))
+                obstacle = Obstacle.of(cause)
+                obstacle = dataclasses.replace(obstacle, line=obstacle.line or source_line(node))
+                function = Fallback(part, obstacle, options, what="one operator")
             else:
-                self._add_call(node)
-        self._add_piece(piece)
-        last_step = {node: at for at, step in enumerate(self._steps) for node in step.inputs}
-        map_arg(block.outputs, lambda node: last_step.pop(node, None))
-        if block.switches_streams:
-            last_step.clear()
-        self._dead_after = [
-            [node for node in step.inputs if last_step.get(node) == at] for at, step in enumerate(self._steps)
-        ]
+                function = self._call_of(node)
+            self._steps.append(_Step(function, inputs, outputs, _compat.stream_index(node), dead))
 
     def __call__(self, *args: Any) -> Any:
         values = dict(zip(self._block.inputs, args, strict=True))
         before = Ambient.now() if self._changes_ambient else None
         try:
-            for (function, inputs, outputs, stream), dead in zip(self._steps, self._dead_after, strict=True):
+            for function, inputs, outputs, stream, dead in self._steps:
                 with on_stream(stream):
                     values.update(zip(outputs, function(*(values[node] for node in inputs)), strict=True))
                 for node in dead:
@@ -264,20 +199,7 @@ class Split:
             raise
         return map_arg(self._block.outputs, values.__getitem__)
 
-    def _add_piece(self, body: list[Node]) -> None:
-        if body:
-            inside = set(body)
-            inputs = list({used: None for node in body for used in node.all_input_nodes if used not in inside})
-            outputs = [node for node in body if not inside.issuperset(node.users)]
-            compiled = specialize_block(Block(inputs, body, outputs), self._options)
-            self._steps.append(_Step(compiled, inputs, outputs, _compat.stream_index(body[0])))
-
-    def _add_fallback(self, node: Node, obstacle: Obstacle) -> None:
-        obstacle = dataclasses.replace(obstacle, line=obstacle.line or source_line(node))
-        fallback = Fallback(Block(node.all_input_nodes, [node], [node]), obstacle, self._options, what="one operator")
-        self._steps.append(_Step(fallback, node.all_input_nodes, [node], None))
-
-    def _add_call(self, node: Node) -> None:
+    def _call_of(self, node: Node) -> Callable[..., Any]:
         inputs = node.all_input_nodes
         function: Callable[..., Any] | None = None
         if control := WITH_BODIES.get(higher_order_name(node)):
@@ -293,7 +215,7 @@ class Split:
             args, kwargs = map_arg((node.args, node.kwargs), dict(zip(inputs, values, strict=True)).__getitem__)
             return [function(*args, **kwargs) if function else run(node, args, kwargs)]
 
-        self._steps.append(_Step(call, inputs, [node], _compat.stream_index(node)))
+        return call
 
     def _compiled(self, module: GraphModule) -> Callable[..., Any]:
         if module not in self._bodies:

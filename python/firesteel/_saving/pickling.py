@@ -85,7 +85,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, torch.Tensor):
             memory = self._storages.setdefault(frozenset(storages(value) or [id(value)]), _Call(_load_storage))
             history = _compat.version_of(value), value.requires_grad, value.is_leaf, _compat.is_view(value)
-            outline = _Call(_load_tensor, None if _core.is_wrapper(value) else memory, *history)
+            is_parameter = isinstance(value, torch.nn.Parameter)
+            outline = _Call(_load_tensor, None if _core.is_wrapper(value) else memory, *history, is_parameter)
             return self._outlines.setdefault(id(value), outline)
         if not _compat.pytree.tree_is_leaf(value):
             return dict(enumerate(map(self._outline, _compat.pytree.tree_leaves(value))))
@@ -129,9 +130,13 @@ def _load_storage() -> torch.Tensor:
     return torch.empty(1, dtype=torch.float32, device="meta")
 
 
-def _load_tensor(memory: Any, version: int, requires_grad: bool, is_leaf: bool, is_view: bool) -> torch.Tensor:
+def _load_tensor(
+    memory: Any, version: int, requires_grad: bool, is_leaf: bool, is_view: bool, is_parameter: bool
+) -> torch.Tensor:
     if memory is None:
         tensor: torch.Tensor = _compat.SomeWrapper()
+    elif is_parameter:
+        tensor = torch.nn.Parameter(memory.data, requires_grad=False)
     else:
         tensor = memory.data.requires_grad_(not is_leaf)
         tensor = tensor.view(1) if is_view else tensor if is_leaf else _compat.UNSAFE_VIEW(tensor, [1])

@@ -1,6 +1,7 @@
 //! [`firesteel_record`] for Python, and PyTorch for it.
 
 mod cache;
+mod cuts;
 mod host;
 pub mod operator;
 mod recorder;
@@ -16,6 +17,7 @@ pub use self::trace::RecordedTrace;
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<RecordedTrace>()?;
     module.add_class::<cache::ResultCache>()?;
+    module.add_class::<cuts::Cuts>()?;
     module.add_class::<operator::Operator>()?;
     module.add_class::<recorder::Recorder>()?;
     module.add_class::<shared::Call>()?;
