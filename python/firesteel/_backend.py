@@ -17,7 +17,13 @@ from firesteel._saving import SavedGraph
 
 __all__ = ["backend", "capturing_more", "compile", "compile_graph", "drop_size_arguments", "settings_for"]
 
-_DYNAMO_SETTINGS = {"allow_rnn": True, "capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
+_DYNAMO_SETTINGS = {
+    "allow_rnn": True,
+    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": True,
+    # By default a hook that is added to a compiled module is ignored.
+    "skip_nnmodule_hook_guards": False,
+}
 
 
 def backend(
@@ -80,8 +86,8 @@ def compile(
 ) -> Any:
     """`torch.compile` with this backend, and with Dynamo set to capture more while the result is being called.
 
-    Recurrent layers, `item()`, sizes that depend on data and calls of autograd then stay in the graph. Without
-    `model`, a decorator.
+    Recurrent layers, `item()`, sizes that depend on data and calls of autograd then stay in the graph, and a
+    repeated layer is traced once. Without `model`, a decorator.
     """
     check_torch_version()
     options = {**(options or {}), "cuda_graphs": Options.parse(mode, options).cuda_graphs}
@@ -95,7 +101,7 @@ def capturing_more(compiled: Any, autograd: object = _compat.VETTED) -> Any:
     """What `torch.compile` returned, with our settings for Dynamo in force during its calls."""
     _compat.vet_autograd_calls()
     inner = compiled.forward if isinstance(compiled, torch.nn.Module) else compiled
-    outer = _compat.dynamo_settings(**_DYNAMO_SETTINGS, trace_autograd_ops=autograd)(inner)
+    outer = _compat.capturing(inner, {**_DYNAMO_SETTINGS, "trace_autograd_ops": autograd})
     outer.firesteel_wraps = inner
     if inner is compiled:
         return outer

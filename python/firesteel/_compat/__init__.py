@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from firesteel._compat.attention import *
 from firesteel._compat.autograd import *
+from firesteel._compat.capture import *
 from firesteel._compat.cuda import *
 from firesteel._compat.distributed import *
 from firesteel._compat.dynamo import *

@@ -81,9 +81,19 @@ def dynamo_fakes(mode: FakeTensorMode, module: GraphModule, examples: Sequence[A
             fakes.append(node.meta.get("example_value", example))
         elif (context := contexts.get(example)) is not None:
             fakes.append(mode.from_tensor(example, symbolic_context=context, source=context.tensor_source, trace=False))
+        elif type(example) is torch.nn.Parameter and example.is_contiguous() and not example.storage_offset():
+            fakes.append(_fake_parameter(mode, example))
         else:
             fakes.append(mode.from_tensor(example, static_shapes=True))
     return fakes
+
+
+def _fake_parameter(mode: FakeTensorMode, real: torch.Tensor) -> torch.Tensor:
+    """Repeated layers have hundreds, and `from_tensor` takes ten times as long to learn that they are plain."""
+    blank = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device="meta")
+    fake: Any = mode.fake_tensor_converter.from_meta_and_device(mode, blank, real.device)
+    fake._is_param = True
+    return fake.requires_grad_(real.requires_grad)  # type: ignore[no-any-return]
 
 
 def sizes_passed_apart(module: GraphModule, backend: object) -> dict[Node, tuple[Node, int]]:

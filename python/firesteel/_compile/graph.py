@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule
 
 from firesteel import _compat
+from firesteel._budget import UNLIMITED
 from firesteel._compile.compilation import Compilation, Recording, check_plain, recording_state
 from firesteel._compile.fallback import Fallback
 from firesteel._compile.masks import restore_eager_attention
@@ -17,6 +18,7 @@ from firesteel._compile.wrappers import Flattened
 from firesteel._core import InternalError, Unsupported
 from firesteel._options import Options
 from firesteel._record.block import Block
+from firesteel._record.layers import sharing_layers
 from firesteel._record.obstacles import Obstacle
 from firesteel._values import is_tagged
 
@@ -39,7 +41,10 @@ def compile_symbolic(
     with recording_state():
         fakes = _compat.dynamo_fakes(fake_mode, module, examples)
         compilation = Compilation(fakes, fake_mode)
-        return compilation.record(Block.of(module)) or compilation.compile(settings, keep=keep, respecialize=variants)
+        # A budget could save all that a region does, or nothing.
+        may_share = settings.memory_budget == UNLIMITED and not settings.delegate
+        function = sharing_layers(Block.of(module)) if may_share else Block.of(module)
+        return compilation.record(function) or compilation.compile(settings, keep=keep, respecialize=variants)
 
 
 def compile_graph(

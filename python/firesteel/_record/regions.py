@@ -229,12 +229,12 @@ def _while_loop(proceed: Function, step: Function, carried: Sequence[Any], captu
     return tuple(unpack(results[1:]))
 
 
-def _invoke(function: Any, _name: str, *operands: Any) -> Any:
+def invoke(function: Any, name: Hashable, *operands: Any) -> Any:
     """A body that is better off among its neighbors, or that a region cannot express, is inlined."""
     recorder, tensors = _current(), tensors_in(operands)
     if recorder.checkpointed or len(set(map(id, tensors))) < len(tensors):
         return function(*operands)
-    key = (function.graph, Ambient.now(), *(_signature(recorder, operand) for operand in operands))
+    key = (function.graph, name, Ambient.now(), *(_signature(recorder, operand) for operand in operands))
     if key not in recorder.invoked:
         recorder.invoked[key] = _invoked_body(recorder, function, operands)
     if (body := recorder.invoked[key]) is None:
@@ -281,5 +281,5 @@ RECORDED: dict[str, Function] = {
     "scan": _cutting_on_failure()(_scan),
     "map_impl": _cutting_on_failure()(lambda step, xs, captured: _scan(step, (), xs, captured)),
     "associative_scan": _cutting_on_failure()(_associative_scan),
-    "invoke_subgraph": _invoke,
+    "invoke_subgraph": invoke,
 }
