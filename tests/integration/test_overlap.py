@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
+from torch.utils.checkpoint import checkpoint
 
 from firesteel._debug.observer import Observer, watching
 
@@ -57,3 +58,18 @@ def test_a_collective_does_not_start_before_a_check_that_fails(link):
     with pytest.raises(IndexError):
         torch.compile(f, backend="firesteel", fullgraph=True)(torch.zeros(4), torch.tensor([7]))
     assert not link.events
+
+
+def test_a_checkpoint_gathers_its_weight_again_and_does_not_save_it(link):
+    def layer(x):
+        return (x @ collectives.all_gather_tensor(shard, 0, dist.group.WORLD)).tanh()
+
+    def f(x):
+        return checkpoint(layer, x.sin(), use_reentrant=False).sum()
+
+    x, shard = torch.randn(2, 8, requires_grad=True), torch.randn(4, 8)
+    loss = torch.compile(f, backend="firesteel", fullgraph=True)(x)
+    link.reset(0)
+    gradient = torch.autograd.grad(loss, x)
+    assert link.events == ["start 0", "wait 0"]
+    torch.testing.assert_close(gradient, torch.autograd.grad(f(x), x))

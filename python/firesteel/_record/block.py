@@ -105,7 +105,7 @@ def run(node: Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _is_reflected(*operands: Any) -> bool:
     """Whether the right one is of a subclass, and so compares first. That decides the strides, and fakes hide it."""
     left, right = (example(it) if isinstance(it, Node) else it for it in operands)
-    is_plain = isinstance(left, _compat.FakeTensor) and not isinstance(left, torch.nn.Parameter)
+    is_plain = torch.is_tensor(left) and not (isinstance(left, torch.nn.Parameter) or _core.is_wrapper(left))
     return is_plain and (isinstance(right, torch.nn.Parameter) or _core.is_wrapper(right))
 
 
@@ -207,6 +207,9 @@ def _checkpoint(body: Callable[..., Any], *args: Any, **settings: Any) -> Any:
         recorder.checkpointed, recorder.policy = enclosed, outer_policy
     if recorder.is_followed(outputs) and recorder.writes_older_memory(start):
         raise NeedsEager("a checkpoint whose writes happen again in the backward is not compiled")
+    if recorder.is_followed(outputs) and any(_compat.is_gather(node.target) for node in nodes):
+        # A program runs each collective once, and would save what sharding is meant to free.
+        raise NeedsEager("a checkpoint that gathers again in the backward is not compiled")
     if not enclosed:
         recorder.keep(outputs)
     return outputs

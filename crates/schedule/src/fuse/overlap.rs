@@ -93,10 +93,10 @@ impl<'a> Scheduler<'a> {
     /// companions, so a sharded model gathers one layer ahead.
     fn prefetch(&mut self, reach: &Range<usize>) {
         let collectives: Vec<_> = reach.clone().filter(|&at| is_collective(&self.schedule.tasks[at])).collect();
-        let largest = collectives.iter().map(|&at| self.bytes(at, |_| true)).max().unwrap_or(0);
+        let largest = collectives.iter().map(|&at| self.growth(at)).max().unwrap_or(0);
         let mut allowance = largest.saturating_add(largest / 2).max(FREE_BYTES);
         for collective in collectives {
-            allowance = allowance.saturating_sub(self.bytes(collective, |_| true));
+            allowance = allowance.saturating_sub(self.growth(collective));
             if self.is_placed[collective] {
                 continue;
             }
@@ -107,6 +107,13 @@ impl<'a> Scheduler<'a> {
                 _ => return,
             }
         }
+    }
+
+    /// By how much a collective's results are larger than the temporaries that it takes. A reduction's are not.
+    fn growth(&self, at: usize) -> i64 {
+        let temporaries = self.schedule.tasks[at].needs().into_iter().filter(|&buffer| self.makers[buffer].is_some());
+        let taken = temporaries.map(|buffer| self.schedule.buffers[buffer].bytes_hint());
+        taken.fold(self.bytes(at, |_| true), i64::saturating_sub).max(0)
     }
 
     /// A collective and the tasks that it still needs, if they are few and all may run now.
@@ -218,6 +225,12 @@ mod tests {
     #[test]
     fn sharded_layers_are_gathered_one_ahead() {
         assert_eq!(overlapped("A~a Xa=w B~b wb=x C~c xc=y D~d yd=z"), "A~a B~b Xa=w C~c wb=x D~d xc=y yd=z");
+    }
+
+    #[test]
+    fn each_gradient_is_reduced_at_once_while_the_uses_of_the_results_wait() {
+        let expected = "A=a a~b A=c c~d A=e e~f b=x d=y f=z";
+        assert_eq!(overlapped("A=a a~b b=x A=c c~d d=y A=e e~f f=z"), expected);
     }
 
     #[test]

@@ -80,6 +80,13 @@ fn the_memory_in_flight_is_bounded() {
 }
 
 #[test]
+fn operands_do_not_pile_up_across_layers_but_may_in_a_burst() {
+    let sunk = |steps| reordered(waits::sink, 1 << 20, steps);
+    assert_eq!(sunk("0=3 3~4 ?4 -3 1=5 5~6 ?6 -5 2=7 7~8 ?8 -7"), "0=3 3~4 1=5 5~6 2=7 ?4 -3 7~8 ?6 -5 ?8 -7");
+    assert_eq!(sunk("0~3 ?3 -0 1~4 ?4 -1 2~5 ?5 -2"), "0~3 1~4 2~5 ?3 -0 ?4 -1 ?5 -2");
+}
+
+#[test]
 fn independent_launches_in_a_chain_form_a_wave_unless_they_are_tiny() {
     let steps = "+3 0>3 +4 3>4 +5 4>5 +6 5>6 +7 5>7 -5";
     assert_eq!(reordered(batches::form, 8, steps), "+3 [5] 0>3 +4 3>4 +5 4>5 +6 5>6 +7 5>7 -5");
