@@ -9,10 +9,11 @@ from torch.fx import GraphModule
 
 from firesteel import _compat
 from firesteel._compile.graph import compile_graph
-from firesteel._core import empty_cache
+from firesteel._core import Compiled, empty_cache
 from firesteel._debug.verify import Verified
 from firesteel._options import Options, check_torch_version
 from firesteel._progress import follow_dynamo
+from firesteel._record.recurrent import answering_for_dynamo
 from firesteel._saving import SavedGraph
 
 __all__ = ["backend", "capturing_more", "compile", "compile_graph", "drop_size_arguments", "settings_for"]
@@ -41,7 +42,8 @@ def backend(
     examples = drop_size_arguments(module, examples, backend)
     if settings.verify:
         return Verified(module, examples, settings, compile_graph)
-    return compile_graph(module, examples, settings)
+    compiled = compile_graph(module, examples, settings)
+    return _compat.called_directly(module, backend, compiled) if isinstance(compiled, Compiled) else compiled
 
 
 def drop_size_arguments(module: GraphModule, examples: Sequence[Any], served: object) -> Sequence[Any]:
@@ -65,15 +67,23 @@ def drop_size_arguments(module: GraphModule, examples: Sequence[Any], served: ob
 def settings_for(module: GraphModule, mode: str | None, options: Mapping[str, object] | None) -> Options:
     """How every backend of ours begins."""
     check_torch_version()
-    follow_dynamo()
+    _join_dynamo()
     settings = Options.parse(mode, options)
     return dataclasses.replace(settings, memory_budget=settings.memory_budget.for_graph(module))
 
 
+def _join_dynamo() -> None:
+    """Takes part in Dynamo's tracing, which comes before a backend is called. `torch.compiler.reset()` undoes it."""
+    follow_dynamo()
+    _compat.while_serving_us(answering_for_dynamo)
+
+
 # `torch.compiler.reset()` calls this. Compiled code goes when Dynamo drops it.
 backend.reset = empty_cache  # type: ignore[attr-defined]
-_compat.on_choosing(backend, follow_dynamo)
+_compat.on_choosing(backend, _join_dynamo)
 follow_dynamo()
+if _compat.is_dynamo_loaded():
+    _join_dynamo()
 
 
 def compile(
@@ -101,7 +111,10 @@ def capturing_more(compiled: Any, autograd: object = _compat.VETTED) -> Any:
     """What `torch.compile` returned, with our settings for Dynamo in force during its calls."""
     _compat.vet_autograd_calls()
     inner = compiled.forward if isinstance(compiled, torch.nn.Module) else compiled
-    outer = _compat.capturing(inner, {**_DYNAMO_SETTINGS, "trace_autograd_ops": autograd})
+    settings = {**_DYNAMO_SETTINGS, "trace_autograd_ops": autograd}
+    outer = _compat.capturing(inner, settings, _join_dynamo)
+    if hasattr(inner, "aot_compile"):
+        outer.aot_compile = _compat.dynamo_settings(**settings)(answering_for_dynamo()(inner.aot_compile))
     outer.firesteel_wraps = inner
     if inner is compiled:
         return outer

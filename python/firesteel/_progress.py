@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 from firesteel import _compat
 
@@ -61,7 +60,6 @@ def _activity(frame: FrameType | None) -> str:
 
 class _State(threading.local):
     ticker: _Ticker | None = None
-    dynamo: contextlib.ExitStack | None = None
 
 
 _state = _State()
@@ -89,22 +87,10 @@ def showing_progress(activity: str | None = None) -> Iterator[None]:
         ticker.finish()
 
 
-def _dynamo_starts(_: Any) -> None:
-    if _is_terminal() and _compat.is_serving_us():
-        _state.dynamo = contextlib.ExitStack()
-        _state.dynamo.enter_context(showing_progress())
-
-
-def _dynamo_ends(_: Any) -> None:
-    if _state.dynamo:
-        _state.dynamo.close()
-        _state.dynamo = None
-
-
 def follow_dynamo() -> None:
     """Makes the line cover Dynamo's tracing, which comes before the backend is called and takes longest.
 
     `torch.compiler.reset()` undoes it, so it is asked for again with each graph.
     """
     if _is_terminal():
-        _compat.listen_to_dynamo(_dynamo_starts, _dynamo_ends)
+        _compat.while_serving_us(showing_progress)

@@ -1,5 +1,7 @@
 """What a call does around its kernels: reading arguments, and making results."""
 
+import sys
+
 import pytest
 import torch
 
@@ -44,3 +46,35 @@ def test_the_first_piece_of_a_split_is_still_one_of_several_views():
     first = compiled(lambda x: x.sin().split(2)[0])(torch.randn(4, requires_grad=True))
     with pytest.raises(RuntimeError, match="multiple views"):
         first.add_(1)
+
+
+def test_later_calls_run_no_python_between_dynamos_bytecode_and_the_kernels():
+    def scaled(x):
+        return x * 2
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_back.f_code.co_name == "scaled":
+            callees.append(frame.f_code.co_name)
+
+    function, x, callees = compiled(scaled), torch.ones(3), []
+    function(x)
+    sys.setprofile(note)
+    try:
+        result = function(x)
+    finally:
+        sys.setprofile(None)
+    torch.testing.assert_close(result, scaled(x))
+    # Older versions call two helpers, to mark the fetching of arguments for the profiler.
+    assert [name for name in callees if name != "inner"] == []
+
+
+def test_dynamo_does_not_trace_the_python_that_a_compiled_call_runs():
+    def pack(tensor):
+        were_traced.append(torch.compiler.is_dynamo_compiling())
+        return tensor.detach() * 1
+
+    function, x, were_traced = compiled(lambda x: x.sin()), torch.ones(3, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        for _ in range(3):
+            function(x)
+    assert were_traced == [False] * 3

@@ -250,3 +250,14 @@ def test_another_backend_gets_dynamos_own_treatment_of_a_layer():
     with torch._dynamo.config.patch(allow_rnn=True):
         torch.compile(nn.LSTM(3, 4), backend=other, fullgraph=True)(torch.randn(5, 2, 3))
     assert marks == []
+
+
+def test_pytorchs_decompositions_are_its_own_outside_our_compiles(only_our_kernels):
+    def modules_of_kernels():
+        return {getattr(kernel, "__module__", "functools") for kernel in torch.ops.aten.lstm.input.py_kernels.values()}
+
+    layer, x = nn.LSTM(3, 4), torch.randn(5, 2, 3)
+    compiled = firesteel.compile(layer)
+    torch.compiler.reset()
+    torch.testing.assert_close(compiled(x), layer(x), **CLOSE)
+    assert all(name.startswith("torch.") for name in modules_of_kernels())

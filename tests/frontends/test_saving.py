@@ -253,18 +253,30 @@ def test_wrapper_subclasses():
     torch.testing.assert_close((result.a, result.b), (scaled(x.a), scaled(x.b)))
 
 
-def test_a_recurrent_layer_stays_in_the_graph_for_any_length(recordings):
-    def last(layer, x):
-        return layer(x)[0][-1]
+def last_state(layer, x):
+    return layer(x)[0][-1]
 
-    layer = nn.GRU(3, 4)
-    with torch._dynamo.config.patch(allow_rnn=True):
-        loaded = load(saved(last, layer, torch.randn(7, 2, 3), dynamic=True))
+
+def test_a_recurrent_layer_is_saved_for_any_length(recordings):
+    layer, x = nn.GRU(3, 4), torch.randn(7, 2, 3)
+    made = firesteel.compile(last_state, fullgraph=True, dynamic=True).aot_compile(((layer, x), {}))
+    loaded = load(type(made).serialize(made).serialized_data)
     recordings.clear()
     for length in (7, 11):
         x = torch.randn(length, 2, 3)
-        torch.testing.assert_close(loaded(layer, x), last(layer, x))
+        torch.testing.assert_close(loaded(layer, x), last_state(layer, x))
     assert len(recordings) <= 2
+
+
+@pytest.mark.cpu
+def test_a_recurrent_layer_that_dynamo_has_unrolled_is_compiled_whole(cuts):
+    layer, x = nn.GRU(3, 4), torch.randn(3, 2, 3)
+    with torch._dynamo.config.patch(allow_rnn=True):
+        loaded = load(saved(last_state, layer, x))
+    result = loaded(layer, x)
+    torch.testing.assert_close(result, last_state(layer, x))
+    assert "Firesteel" in result._base.grad_fn.name()
+    assert not cuts
 
 
 def test_options_are_saved():

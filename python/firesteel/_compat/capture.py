@@ -19,22 +19,23 @@ _DYNAMOS_LIMIT = 8
 # Prompts and cached steps, one sequence and a batch, fixed and symbolic sizes: `generate()` alone needs up to eight.
 _RECOMPILE_LIMIT = 32
 
-_settings: contextvars.ContextVar[Mapping[str, object] | None] = contextvars.ContextVar("settings", default=None)
+_request: contextvars.ContextVar[Any] = contextvars.ContextVar("request", default=None)
 
 
-def capturing(function: Callable[..., Any], settings: Mapping[str, object]) -> Any:
-    """`function`, with these settings of Dynamo's for the frames that it compiles during a call."""
+def capturing(function: Callable[..., Any], settings: Mapping[str, object], prepare: Callable[[], None]) -> Any:
+    """`function`, with these settings of Dynamo's for each frame that a call compiles, after `prepare`."""
     from torch._dynamo.eval_frame import skip_code
 
     _enclose_compiles()
+    request = settings, prepare
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        token = _settings.set(settings)
+        token = _request.set(request)
         try:
             return function(*args, **kwargs)
         finally:
-            _settings.reset(token)
+            _request.reset(token)
 
     skip_code(call.__code__)
     return call
@@ -50,8 +51,10 @@ def _enclose_compiles() -> None:
     def enclosed(code: Any, *args: Any, **kwargs: Any) -> Any:
         from firesteel._compat.layers import sharing_layers
 
-        if (settings := _settings.get()) is None:
+        if (request := _request.get()) is None:
             return compile_frame(code, *args, **kwargs)
+        settings, prepare = request
+        prepare()
         limit = _RECOMPILE_LIMIT if config.recompile_limit == _DYNAMOS_LIMIT else config.recompile_limit
         with config.patch({**settings, "recompile_limit": limit}), _without_collections(), sharing_layers(code):
             return compile_frame(code, *args, **kwargs)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from firesteel._compat.progress import backend_being_served
+from firesteel._compat.progress import backend_being_served, is_serving_us, listen_to_dynamo
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule, Node
@@ -27,20 +29,40 @@ def dynamo_settings(**settings: object) -> Any:
     return torch._dynamo.config.patch(settings)
 
 
-def answer_for_dynamo(op: OpOverload, answer: Callable[..., Any]) -> None:
-    """When Dynamo runs a node on fakes to learn its types, and that calls the composite `op`, `answer(node, *args)` is
-    asked before PyTorch's decomposition. It may return NotImplemented. Nothing else that calls `op` is affected."""
+@contextlib.contextmanager
+def answering_for_dynamo(ops: Sequence[OpOverload], answer: Callable[..., Any]) -> Iterator[None]:
+    """When Dynamo runs a node on fakes to learn its types, and that calls one of the composite `ops`,
+    `answer(node, *args)` is asked before PyTorch's decomposition. It may return NotImplemented."""
+    from torch._dynamo.utils import get_current_node
 
     def kernel(decomposition: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        dynamo = sys.modules.get("torch._dynamo.utils")
-        node = dynamo.get_current_node() if dynamo else None
+        node = get_current_node()
         result = NotImplemented if node is None or kwargs else answer(node, *args)
         return decomposition(*args, **kwargs) if result is NotImplemented else result
 
-    for key in (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd):
-        if key in op.py_kernels:
-            op.py_kernels[key] = functools.partial(kernel, op.py_kernels[key])
-    op._dispatch_cache.clear()
+    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    with contextlib.ExitStack() as stack:
+        for op in ops:
+            ours = {key: functools.partial(kernel, op.py_kernels[key]) for key in keys if key in op.py_kernels}
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(patch.dict(op.py_kernels, ours))
+            op._dispatch_cache.clear()
+        yield
+
+
+def is_dynamo_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def while_serving_us(context: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+    """Until its next reset, Dynamo is within `context()` whenever it compiles for a backend of ours."""
+    listen_to_dynamo(*_listeners(context))
+
+
+@functools.cache
+def _listeners(context: Callable[[], Any]) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    stack = contextlib.ExitStack()
+    return lambda _: is_serving_us() and stack.enter_context(context()), lambda _: stack.close()
 
 
 def activation_memory_budget() -> object:
@@ -96,16 +118,34 @@ def _fake_parameter(mode: FakeTensorMode, real: torch.Tensor) -> torch.Tensor:
     return fake.requires_grad_(real.requires_grad)  # type: ignore[no-any-return]
 
 
-def sizes_passed_apart(module: GraphModule, backend: object) -> dict[Node, tuple[Node, int]]:
-    """The arguments that are a size of a tensor argument, each with that tensor and the dimension.
-
-    None unless Dynamo itself has called `backend` with its own graph. Only then does it pass the arguments that remain.
-    """
-    from torch._dynamo.source import TensorProperty, TensorPropertySource
+def _output_for(module: GraphModule, backend: object) -> Any:
+    """What writes the bytecode around the call of `module`, if Dynamo itself has given `backend` its own graph."""
     from torch._dynamo.symbolic_convert import tls
 
-    tracer = getattr(tls, "current_tx", None)
-    if tracer is None or tracer.output.graph is not module.graph or backend_being_served() is not backend:
+    output = getattr(getattr(tls, "current_tx", None), "output", None)
+    return output if output and output.graph is module.graph and backend_being_served() is backend else None
+
+
+def called_directly(module: GraphModule, backend: object, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """`compiled`, which hides from Dynamo by itself. Its first call takes Dynamo's `disable` from around it."""
+    if not (output := _output_for(module, backend)):
+        return compiled
+    scope, name = output.global_scope, module.meta["backend_id"]
+
+    def first(*args: Any) -> Any:
+        if getattr(getattr(scope.get(name), "_torchdynamo_orig_callable", None), "__wrapped__", None) is compiled:
+            scope[name] = compiled
+        return compiled(*args)
+
+    first.__wrapped__ = compiled  # type: ignore[attr-defined]
+    return first
+
+
+def sizes_passed_apart(module: GraphModule, backend: object) -> dict[Node, tuple[Node, int]]:
+    """The arguments that are a size of a tensor argument, each with that tensor and the dimension, if they may go."""
+    from torch._dynamo.source import TensorProperty, TensorPropertySource
+
+    if not _output_for(module, backend):
         return {}
     arguments = {node: node.meta["grapharg"] for node in module.graph.find_nodes(op="placeholder")}
     plain = (torch.Tensor, torch.nn.Parameter)

@@ -2,8 +2,9 @@
 and on a GPU as one call of cuDNN.
 
 To learn the types of such a call, Dynamo would run it on fake tensors a step at a time, which is slow and fixes the
-length of the sequence. So, for our backend alone, we answer in its place where the call can stay, and mark its
-node. Any other call cuts the graph, and keeps eager's autograd nodes.
+length of the sequence. So, while it compiles for us, we answer in its place where the call can stay, and mark on its
+node whether it does. The recording decides for a node without a mark. A call that cannot stay cuts the graph, and keeps
+eager's autograd nodes.
 """
 
 import functools
@@ -17,15 +18,22 @@ from torch.fx import Node
 
 from firesteel import _compat, _core
 from firesteel._record.cudnn_layers import MODES, computing_dtype, cudnn_layers
+from firesteel._record.obstacles import NeedsEager
 from firesteel._record.recurrent_operators import GATES, recurrent
 
 _MARK = "firesteel_recurrent"
 
 
 def replacement_for_layers(node: Node) -> Callable[..., Any] | None:
-    """What to record for a node whose role is "recurrent", if it can stay in the graph."""
-    cell = node.meta.get(_MARK)
-    return functools.partial(stack_of_layers, cell) if cell else None
+    """What to record for a node whose role is "recurrent", unless it is known not to stay in the graph."""
+    is_kept = _compat.role(node.target) == "recurrent" and node.meta.get(_MARK, True)
+    return functools.partial(_recorded, node.target.__name__) if is_kept else None  # type: ignore[union-attr]
+
+
+def _recorded(cell: str, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    if kwargs or not suits(cell, *args):
+        raise NeedsEager(f"this {cell} is not compiled")
+    return stack_of_layers(cell, *args)
 
 
 def stack_of_layers(cell: str, *args: Any) -> tuple[Tensor, ...]:
@@ -130,13 +138,14 @@ def _has_kernels(input: Tensor) -> bool:
     return input.is_cpu and is_vectorized and is_wide
 
 
-def _answer_dynamo(cell: str, node: Node, *args: Any) -> Any:
-    if _compat.role(node.target) != "recurrent" or not _compat.is_serving_us() or not suits(cell, *args):
+def answering_for_dynamo() -> Any:
+    packets = [getattr(_compat.aten, cell) for cell in GATES]
+    return _compat.answering_for_dynamo([op for it in packets for op in (it.input, it.data)], _answer_dynamo)
+
+
+def _answer_dynamo(node: Node, *args: Any) -> Any:
+    if _compat.role(node.target) != "recurrent":
         return NotImplemented
-    node.meta[_MARK] = cell
-    return stack_of_layers(cell, *args)
-
-
-for _cell in GATES:
-    for _overload in getattr(_compat.aten, _cell).input, getattr(_compat.aten, _cell).data:
-        _compat.answer_for_dynamo(_overload, functools.partial(_answer_dynamo, _cell))
+    cell = node.target.__name__  # type: ignore[union-attr]
+    node.meta[_MARK] = suits(cell, *args)
+    return stack_of_layers(cell, *args) if node.meta[_MARK] else NotImplemented
