@@ -97,10 +97,21 @@ impl HalfMultiplier {
 }
 
 impl Matrix<bf16> {
-    /// The same matrices with each two of `columns` as one, if they lie so. The pairs may be misaligned.
+    /// The first matrix with each two of `columns` as one, if they lie so. The pairs may be misaligned.
     pub(crate) fn as_pairs(&self, columns: usize) -> Option<Matrix<f32>> {
-        let (first, batch_stride, row_stride) = (self.first.cast::<f32>(), self.batch_stride / 2, self.row_stride / 2);
-        let is_even = columns.is_multiple_of(2) && self.row_stride % 2 == 0 && self.batch_stride % 2 == 0;
-        (self.column_stride == 1 && is_even).then_some(Matrix { first, batch_stride, row_stride, column_stride: 1 })
+        let is_paired = self.column_stride == 1 && columns.is_multiple_of(2) && self.row_stride % 2 == 0;
+        is_paired.then_some(Matrix { batch_stride: 0, row_stride: self.row_stride / 2, ..self.cast() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stride_of_a_batch_does_not_keep_a_matrix_from_being_read_in_place() {
+        let matrix = Matrix { batch_stride: 1, ..Matrix::<bf16>::by_rows(std::ptr::null_mut(), 8) };
+        assert_eq!(matrix.as_pairs(6).map(|pairs| pairs.row_stride), Some(4));
+        assert!(matrix.as_pairs(5).is_none() && matrix.transposed().as_pairs(6).is_none());
     }
 }
