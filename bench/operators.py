@@ -99,8 +99,10 @@ def step_of(function: Callable[..., Any], operands: Sequence[Tensor], backward: 
     if not tangents:
         return None
 
-    def step() -> object:
-        return torch.autograd.grad(differentiable(function(*operands)), operands[:3], tangents, allow_unused=True)
+    def step() -> None:
+        for operand in operands:
+            operand.grad = None
+        torch.autograd.backward(differentiable(function(*operands)), tangents)
 
     step()
     return step

@@ -46,7 +46,9 @@ def test_sort(dtype, length):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("length", "counts"), [(8, (0, 1, 2, 8)), (64, (1, 2, 8, 30)), (700, (1, 10, 11, 300, 700))])
+@pytest.mark.parametrize(
+    ("length", "counts"), [(8, (0, 1, 2, 8)), (64, (1, 2, 8, 30)), (700, (1, 10, 11, 300, 700)), (5000, (3, 70))]
+)
 def test_topk(dtype, length, counts):
     def function(x):
         picks = [(x.topk(k), x.t().topk(k, 0, largest=False), x.topk(k, sorted=False)) for k in counts]

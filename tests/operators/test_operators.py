@@ -96,6 +96,28 @@ def test_operators_match_eager(text, special, exact, dtype):
     assert not faults, "\n".join(faults)
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int64, torch.cfloat, torch.cdouble]
+)
+def test_large_moves_match_eager(isa, dtype):
+    """At these sizes loads are transposed in tiles, and concatenations are written piece by piece."""
+
+    def function(x):
+        padded = F.pad(x, (2, -1, 0, 3)), F.pad(x[None], (2, 1, 1, 0), "reflect")
+        return x.t().contiguous(), x.roll((5, -1), (0, 1)), x.roll(7), x.flip(1), x[:, :1].t() * x.t(), *padded
+
+    x = (torch.randn(150, 261, dtype=torch.cdouble if dtype.is_complex else None) * 50).to(dtype)
+    torch.testing.assert_close(specialize(function)(x), function(x), rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.cpu
+def test_inverse_error_functions_are_within_a_few_ulps():
+    y = torch.cat([torch.linspace(-1, 1, 4001), 1 - torch.logspace(-7, -1, 999), torch.logspace(-37, -1, 999)])
+    for function in (torch.erfinv, torch.special.ndtri):
+        got = specialize(lambda y, function=function: function(y))(y)
+        torch.testing.assert_close(got, function(y.double()).float(), rtol=4e-7, atol=0, equal_nan=True)
+
+
 @pytest.mark.cpu
 def test_image_operators_match_eager():
     for expression in expressions(IMAGES):

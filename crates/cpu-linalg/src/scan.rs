@@ -226,7 +226,12 @@ impl Scan<'_> {
                     interleaved([start; INTERLEAVED], across.moved(first, line), across, along, load, step);
                 }
                 for line in whole..lines.len() {
-                    interleaved([start], across.moved(first, line), across, along, load, step);
+                    let first = across.moved(first, line);
+                    match along.strides {
+                        // Constant strides spare the loop two counters.
+                        [1, 1] => interleaved([start], first, across, Dim { strides: [1, 1], ..along }, load, step),
+                        _ => interleaved([start], first, across, along, load, step),
+                    }
                 }
             }
         });
@@ -275,7 +280,7 @@ fn neighbours<C, X>(
     }
 }
 
-#[inline]
+#[inline(always)]
 fn interleaved<C, X, const LINES: usize>(
     mut carried: [C; LINES],
     first: [isize; 2],

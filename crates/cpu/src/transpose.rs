@@ -4,9 +4,10 @@
 //! line that it touches. [`Tiling`] rewrites the kernel to load from small arrays instead, and [`Tiled`] fills those
 //! before it runs each tile.
 
-use firesteel_ir::kernel::{Address, Axis, Fault, Int, Kernel, Op, Write};
+use firesteel_ir::kernel::{Address, Axis, Fault, Int, Kernel, Op, Reg, Write};
 use smallvec::SmallVec;
 
+use crate::neighbours::paired_loads;
 use crate::task::{Body, Granule, Span, Task, slot};
 
 /// The side of a tile. A multiple of any body's granule, so tiles are cut where tasks may be.
@@ -14,9 +15,12 @@ const SIDE: usize = 64;
 /// Along a shorter axis, tiles are too thin to repay the copy.
 const MIN_EXTENT: i64 = 16;
 
-/// A load that is served from a tile.
+/// A load that is served from a tile, or two that take neighbours.
+#[derive(PartialEq)]
 struct Source {
     buffer: usize,
+    /// Of one of the buffer's elements, and of what a tile holds for each point.
+    element_bytes: usize,
     bytes: usize,
     offset: Int,
     /// By slot.
@@ -29,7 +33,7 @@ impl Source {
     fn corner(&self, task: &Task<'_>, tile: &[Span]) -> *mut u8 {
         let terms = self.strides.iter().map(|(slot, stride)| tile[*slot].start * stride.value(task.params));
         let first = self.offset.value(task.params) + terms.sum::<i64>();
-        task.buffers[self.buffer].wrapping_offset(first as isize * self.bytes as isize)
+        task.buffers[self.buffer].wrapping_offset(first as isize * self.element_bytes as isize)
     }
 }
 
@@ -51,28 +55,44 @@ impl Tiling {
         }
         let along = Axis::Inner { space: 0, axis: kernel.spaces[0].len().checked_sub(1)? };
         let is_long = |axis| kernel.extent(axis).hint() >= MIN_EXTENT;
-        let contiguous_axis = |op: &Op| {
-            let Op::Load { address: address @ Address { indirect: None, .. }, mask: None } = op else { return None };
-            let &(axis, _) =
-                address.strides.iter().find(|&&(axis, stride)| stride == Int::Const(1) && is_long(axis))?;
+        let pairs = paired_loads(kernel);
+        // The axis along which a load is contiguous, and how many elements each point has there.
+        let contiguous_axis = |reg: Reg| {
+            let Op::Load { address: address @ Address { indirect: None, .. }, mask: None } = &kernel.insts[reg].op
+            else {
+                return None;
+            };
+            let along_with = |width: i64| {
+                address.strides.iter().find(|&&(axis, stride)| stride == Int::Const(width) && is_long(axis))
+            };
+            let &(axis, width) = along_with(1).or_else(|| along_with(2).filter(|_| pairs[reg].is_some()))?;
             let is_stored = || kernel.stores().any(|(store, _)| store.buffer == address.buffer);
-            (is_long(along) && address.stride(along).hint() >= MIN_EXTENT && !is_stored()).then_some(axis)
+            (is_long(along) && address.stride(along).hint() >= MIN_EXTENT && !is_stored())
+                .then_some((axis, width.hint()))
         };
-        let across = kernel.insts.values().find_map(|inst| contiguous_axis(&inst.op))?;
+        let (across, _) = kernel.insts.keys().find_map(contiguous_axis)?;
 
         let (mut tiled, mut sources) = (kernel.clone(), Vec::new());
-        for inst in tiled.insts.values_mut().filter(|inst| contiguous_axis(&inst.op) == Some(across)) {
+        for (reg, inst) in &mut tiled.insts {
+            let Some((_, width)) = contiguous_axis(reg).filter(|&(axis, _)| axis == across) else { continue };
             let Op::Load { address, .. } = &mut inst.op else { continue };
-            sources.push(Source {
+            let within = i64::from(width == 2 && pairs[reg] == Some(true));
+            let source = Source {
                 buffer: address.buffer,
-                bytes: inst.dtype.bytes(),
-                offset: address.offset,
+                element_bytes: inst.dtype.bytes(),
+                bytes: inst.dtype.bytes() * width as usize,
+                offset: address.shifted(-within).map_or(address.offset, |first| first.offset),
                 strides: address.strides.iter().map(|&(axis, stride)| (slot(kernel, axis), stride)).collect(),
                 leap: address.stride(along),
+            };
+            let tile = sources.iter().position(|known| *known == source).unwrap_or_else(|| {
+                sources.push(source);
+                tiled.buffers.push(inst.dtype);
+                sources.len() - 1
             });
-            let strides = vec![(across, Int::Const(SIDE as i64)), (along, Int::Const(1))];
-            *address = Address { buffer: tiled.buffers.len(), offset: Int::Const(0), strides, indirect: None };
-            tiled.buffers.push(inst.dtype);
+            let strides = vec![(across, Int::Const(width * SIDE as i64)), (along, Int::Const(width))];
+            *address =
+                Address { buffer: kernel.buffers.len() + tile, offset: Int::Const(within), strides, indirect: None };
         }
         let (along, across) = (slot(kernel, along), slot(kernel, across));
         Some((Self { along, across, buffers: kernel.buffers.len(), sources }, tiled))
@@ -116,21 +136,17 @@ impl Body for Tiled {
                 (slot + 1..spans.len()).for_each(|slot| next[slot] = piece(slot, task.spans[slot].start));
             }
             for source in sources {
-                let from = source.corner(task, &spans);
-                let (leap, sides) =
-                    (source.leap.value(task.params) as isize, (spans[*along].len(), spans[*across].len()));
+                let [from, ahead] = [&spans, &next].map(|tile| source.corner(task, tile).cast_const());
+                let leap = source.leap.value(task.params) as isize * source.element_bytes as isize;
+                let runs = Runs { from, ahead, leap, count: spans[*along].len(), length: spans[*across].len() };
                 // SAFETY: the original kernel loads all these elements, and scratch memory has room for the tile.
                 unsafe {
                     match source.bytes {
-                        1 => transpose(from, leap, scratch, sides),
-                        2 => transpose::<u16>(from.cast(), leap, scratch.cast(), sides),
-                        4 => transpose_words(
-                            [from, source.corner(task, &next)].map(<*mut u8>::cast),
-                            leap,
-                            scratch.cast(),
-                            sides,
-                        ),
-                        _ => transpose::<u64>(from.cast(), leap, scratch.cast(), sides),
+                        1 => runs.transpose::<1, 16>(scratch),
+                        2 => runs.transpose::<2, 8>(scratch),
+                        4 => runs.transpose::<4, 4>(scratch),
+                        8 => runs.transpose::<8, 2>(scratch),
+                        _ => runs.transpose::<16, 1>(scratch),
                     }
                 }
                 // The kernel adds whole positions to the pointer, not those within the tile.
@@ -149,53 +165,95 @@ impl Body for Tiled {
     }
 }
 
-/// Copies `lines` runs of `length` elements, `leap` apart, to the columns of a tile.
-///
-/// # Safety
-/// All those elements may be read, and `tile` has `length` rows of [`SIDE`] elements.
-unsafe fn transpose<T: Copy>(from: *const T, leap: isize, tile: *mut T, (lines, length): (usize, usize)) {
-    for line in 0..lines {
-        for at in 0..length {
-            // SAFETY: the caller's promise.
-            unsafe { tile.add(at * SIDE + line).write(from.offset(line as isize * leap + at as isize).read()) };
+/// `count` runs of `length` elements, `leap` bytes apart.
+struct Runs {
+    from: *const u8,
+    /// Those of the next tile, which are fetched meanwhile: runs are too short for the processor to foresee.
+    ahead: *const u8,
+    leap: isize,
+    count: usize,
+    length: usize,
+}
+
+impl Runs {
+    /// Copies them to the columns of a tile, in squares whose side `N` fills 16 bytes.
+    ///
+    /// # Safety
+    /// All their elements may be read, and `tile` has `length` rows of [`SIDE`] elements.
+    unsafe fn transpose<const BYTES: usize, const N: usize>(&self, tile: *mut u8) {
+        let offset = |run: usize, at: usize| run as isize * self.leap + (at * BYTES) as isize;
+        let target = |run: usize, at: usize| tile.wrapping_add((at * SIDE + run) * BYTES);
+        // Wide elements go four runs at a time, or the tile's lines would leave the cache before they are full.
+        let band = N.max(4);
+        let (runs, length) =
+            if cfg!(target_arch = "x86_64") { (self.count / band * band, self.length / N * N) } else { (0, 0) };
+        #[cfg(target_arch = "x86_64")]
+        for first in (0..runs).step_by(band) {
+            for at in (0..length).step_by(N) {
+                // Four squares share each line of the cache, so each asks for a quarter of the next tile's.
+                for quarter in 0..band / 4 {
+                    let line = offset(first + 4 * quarter + at / N % 4, at / (4 * N) * 4 * N);
+                    squares::prefetch(self.ahead.wrapping_offset(line));
+                }
+                for square in 0..band / N {
+                    let run = first + square * N;
+                    let from = self.from.wrapping_offset(offset(run, at));
+                    // SAFETY: the caller's promise.
+                    unsafe { squares::transpose::<N>(from, self.leap, target(run, at), SIDE * BYTES) };
+                }
+            }
+        }
+        for run in 0..self.count {
+            for at in if run < runs { length } else { 0 }..self.length {
+                // SAFETY: the caller's promise, for the two strips that remain.
+                unsafe {
+                    target(run, at)
+                        .cast::<[u8; BYTES]>()
+                        .write(self.from.offset(offset(run, at)).cast::<[u8; BYTES]>().read())
+                };
+            }
         }
     }
 }
 
-/// Fetches the `next` tile meanwhile: the runs are too short for the processor to foresee.
-///
-/// # Safety
-/// As for [`transpose`].
-unsafe fn transpose_words([from, next]: [*mut f32; 2], leap: isize, tile: *mut f32, (lines, length): (usize, usize)) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: the caller's promise; every x86-64 processor has these instructions.
-    let done = unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _MM_TRANSPOSE4_PS, _mm_loadu_ps, _mm_prefetch, _mm_storeu_ps};
-        let done = (lines / 4 * 4, length / 4 * 4);
-        for line in (0..done.0).step_by(4) {
-            for at in (0..done.1).step_by(4) {
-                let source = from.wrapping_offset(line as isize * leap + at as isize);
-                let ahead = next.wrapping_offset((line + at / 4 % 4) as isize * leap + (at / 16 * 16) as isize);
-                _mm_prefetch::<_MM_HINT_T1>(ahead.cast());
-                let (mut a, mut b) = (_mm_loadu_ps(source), _mm_loadu_ps(source.wrapping_offset(leap)));
-                let mut c = _mm_loadu_ps(source.wrapping_offset(2 * leap));
-                let mut d = _mm_loadu_ps(source.wrapping_offset(3 * leap));
-                _MM_TRANSPOSE4_PS(&mut a, &mut b, &mut c, &mut d);
-                let target = tile.wrapping_add(at * SIDE + line);
-                _mm_storeu_ps(target, a);
-                _mm_storeu_ps(target.wrapping_add(SIDE), b);
-                _mm_storeu_ps(target.wrapping_add(2 * SIDE), c);
-                _mm_storeu_ps(target.wrapping_add(3 * SIDE), d);
+/// On SSE2, which every x86-64 processor has.
+#[cfg(target_arch = "x86_64")]
+mod squares {
+    use std::arch::x86_64::*;
+
+    #[inline(always)]
+    pub fn prefetch(address: *const u8) {
+        // SAFETY: a hint is harmless at any address.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+
+    /// Transposes `N` rows of `N` elements, by interleaving the upper rows with the lower ones until they are columns.
+    ///
+    /// # Safety
+    /// Each row has 16 bytes, which may be read or written. They lie the given numbers of bytes apart.
+    #[inline(always)]
+    pub unsafe fn transpose<const N: usize>(from: *const u8, leap: isize, to: *mut u8, pitch: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut rows = [_mm_setzero_si128(); N];
+            for (row, vector) in rows.iter_mut().enumerate() {
+                *vector = _mm_loadu_si128(from.wrapping_offset(row as isize * leap).cast());
+            }
+            for _ in 0..N.ilog2() {
+                let before = rows;
+                for row in 0..N / 2 {
+                    let (a, b) = (before[row], before[row + N / 2]);
+                    (rows[2 * row], rows[2 * row + 1]) = match N {
+                        16 => (_mm_unpacklo_epi8(a, b), _mm_unpackhi_epi8(a, b)),
+                        8 => (_mm_unpacklo_epi16(a, b), _mm_unpackhi_epi16(a, b)),
+                        4 => (_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)),
+                        _ => (_mm_unpacklo_epi64(a, b), _mm_unpackhi_epi64(a, b)),
+                    };
+                }
+            }
+            for (row, vector) in rows.into_iter().enumerate() {
+                _mm_storeu_si128(to.wrapping_add(row * pitch).cast(), vector);
             }
         }
-        done
-    };
-    #[cfg(not(target_arch = "x86_64"))]
-    let (done, _) = ((0, 0), next);
-    let (from, tile) = (from.cast::<u32>(), tile.cast::<u32>());
-    // SAFETY: these are the two strips that remain.
-    unsafe {
-        transpose(from.wrapping_add(done.1), leap, tile.add(done.1 * SIDE), (done.0, length - done.1));
-        transpose(from.wrapping_offset(done.0 as isize * leap), leap, tile.add(done.0), (lines - done.0, length));
     }
 }

@@ -10,7 +10,7 @@ use firesteel_ir::program::Program;
 use firesteel_ir::trace::Trace;
 use firesteel_ir::{Bindings, BrokenIr, prim};
 use firesteel_rewrite::{
-    Hidden, assign_layouts, chunk_heads, concatenate_tiles, join_products, simplify, tile_attention,
+    Hidden, assign_layouts, chunk_heads, concatenate_tiles, flatten_volumes, join_products, simplify, tile_attention,
 };
 use firesteel_target::Target;
 
@@ -134,6 +134,7 @@ impl Driver<'_> {
             graph = chunk_heads(&graph, &target)?.map_or(graph, Cow::Owned);
             graph = concatenate_tiles(&graph).map_or(graph, Cow::Owned);
             graph = join_products(&graph, &target).map_or(graph, Cow::Owned);
+            graph = flatten_volumes(&graph, &target).map_or(graph, Cow::Owned);
             graph = assign_layouts(&graph, hidden, &target).map_or(graph, Cow::Owned);
             if matches!(graph, Cow::Owned(_)) || self.observer.is_some() {
                 self.show("layouts", &*graph)?;

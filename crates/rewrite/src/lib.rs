@@ -21,6 +21,7 @@ mod scaled_products;
 mod separate;
 mod simplify;
 mod tiled_sums;
+mod volumes;
 mod widening;
 
 pub use attention::spelled::{TiledAttention, tile_attention};
@@ -39,6 +40,7 @@ pub use routing::simplify_routing;
 pub use separate::separate_steps;
 pub use simplify::{live_nodes, merge, prune, push_copy, push_zeros, simplify, with_type};
 pub use tiled_sums::concatenate_tiles;
+pub use volumes::flatten_volumes;
 
 /// Lowers each node by its rule in the table, or else in a way that suits `target`, or else as a library call.
 pub fn lower(graph: &Graph, target: &Target) -> Result<prim::Graph, CompileError> {
@@ -72,5 +74,6 @@ fn lower_body(body: &Graph, target: &Target) -> Result<prim::Graph, CompileError
     target.gpu.fuses_dropout = false;
     let body = simplify(body);
     let body = join_products(&body, &target).unwrap_or(body);
+    let body = flatten_volumes(&body, &target).unwrap_or(body);
     lower(assign_layouts(&body, Hidden::default(), &target).as_ref().unwrap_or(&body), &target)
 }

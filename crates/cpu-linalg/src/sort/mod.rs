@@ -19,6 +19,8 @@ const PIECES_OF_A_THREAD: usize = 4;
 const SHORTEST_RADIX_SORT: usize = 192;
 /// Up to this many are picked by a pass each, which has no branch to mispredict.
 const MOST_PASSES: usize = 17;
+/// So many elements are tested against the top of a heap at once.
+const BLOCK: usize = 32;
 /// Eager's `topk` keeps a heap if a line is this many times longer than its result.
 const HEAP_RATIO: usize = 64;
 /// From this length on, eager sorts a vector of integers upwards by radix, which is stable.
@@ -138,24 +140,29 @@ impl Sorting<'_> {
         let (lines, steps) = (elements / length, self.strides.map(|strides| strides[self.sort.dim] as isize));
         let threads = (elements / WORK_OF_A_THREAD).clamp(1, pool.threads()).min(lines);
         let (pieces, kind) = (lines.min(PIECES_OF_A_THREAD * threads), self.kind());
+        let keeps_heap = matches!(kind, SortKind::Top | SortKind::UnsortedTop) && self.kept * HEAP_RATIO <= length;
         for_each_claimed(pieces, threads, pool, &|claims| {
-            let (mut words, mut scratch) = (vec![W::default(); length], Scratch::default());
+            let (mut words, mut scratch) =
+                (vec![W::default(); if keeps_heap { self.kept } else { length }], Scratch::default());
             for line in claims.flat_map(|piece| share(lines, 1, piece, pieces)) {
                 let [source, values, positions] = self.offsets(line);
                 let source = self.source.cast::<T>().wrapping_offset(source);
                 // SAFETY: the caller's promise, for a position within the line.
-                let element = |position: usize, step: isize| unsafe { *source.offset(position as isize * step) };
-                // SAFETY: the caller's promise.
-                unsafe {
-                    match steps[0] {
-                        1 => vectorized(
+                let element = move |position: usize, step: isize| unsafe { *source.offset(position as isize * step) };
+                match steps[0] {
+                    // SAFETY: the caller's promise.
+                    1 => unsafe {
+                        vectorized(
                             self.isa,
                             #[inline(always)]
-                            || fill(&mut words, |at| key(element(at, 1))),
-                        ),
-                        step => fill(&mut words, |at| key(element(at, step))),
-                    }
-                    self.arrange(kind, &mut words, &mut scratch);
+                            || read(&mut words, length, move |at| key(element(at, 1))),
+                        )
+                    },
+                    step => read(&mut words, length, move |at| key(element(at, step))),
+                }
+                if !keeps_heap {
+                    // SAFETY: the caller's promise.
+                    unsafe { self.arrange(kind, &mut words, &mut scratch) };
                 }
                 for (at, word) in (0..).zip(&words[..self.kept]) {
                     // SAFETY: the caller's promise, for positions within the results' lines.
@@ -197,6 +204,8 @@ impl Sorting<'_> {
     #[inline(never)]
     unsafe fn arrange<W: Word>(&self, kind: SortKind, words: &mut [W], Scratch { spare, stops }: &mut Scratch<W>) {
         let kept = self.kept;
+        // Vectors cannot compare words of 128 bits.
+        let is_few = kept < MOST_PASSES && size_of::<W>() == 8;
         // SAFETY: the caller's promise.
         unsafe {
             vectorized(
@@ -204,10 +213,9 @@ impl Sorting<'_> {
                 #[inline(always)]
                 || {
                     let unsorted = match kind {
-                        SortKind::Stable => return stable_sort(words, spare, self.dtype.bytes()),
+                        SortKind::Stable => return stable_sort(words, spare),
                         SortKind::Unstable => words,
-                        _ if kept * HEAP_RATIO <= words.len() => return unstable::heap_sort(words, kept),
-                        SortKind::Top if kept < MOST_PASSES && pick_distinct(words, kept) => return,
+                        SortKind::Top if is_few && pick_distinct(words, kept) => return,
                         SortKind::Top | SortKind::UnsortedTop => {
                             unstable::select(words, kept - 1, stops);
                             &mut words[..if kind == SortKind::Top { kept - 1 } else { 0 }]
@@ -226,11 +234,29 @@ struct Scratch<W> {
     stops: unstable::Stops,
 }
 
+/// Fills `words` from a line of `length`. If they are fewer, they become its least ones in order, by way of a heap.
 #[inline(always)]
-fn fill<W: Word>(words: &mut [W], key_at: impl Fn(usize) -> u64) {
+fn read<W: Word>(words: &mut [W], length: usize, key_at: impl Fn(usize) -> u64) {
     for (position, word) in words.iter_mut().enumerate() {
         *word = W::new(key_at(position), position);
     }
+    if words.len() == length {
+        return;
+    }
+    unstable::make_heap(words);
+    for first in (words.len()..length).step_by(BLOCK) {
+        let top = words[0].key();
+        let mut candidates = match length - first {
+            BLOCK.. => (0..BLOCK).fold(0u32, |bits, at| bits | u32::from(key_at(first + at) < top) << at),
+            rest => (1 << rest) - 1,
+        };
+        while candidates != 0 {
+            let position = first + candidates.trailing_zeros() as usize;
+            candidates &= candidates - 1;
+            unstable::offer(words, &mut W::new(key_at(position), position));
+        }
+    }
+    unstable::sort_heap(words);
 }
 
 /// Puts the `count` least words first, in order, unless equal keys leave a choice among them. Tells whether it did.
@@ -250,11 +276,14 @@ fn pick_distinct<W: Word>(words: &mut [W], count: usize) -> bool {
 }
 
 /// The words must be in the order of their positions.
-fn stable_sort<W: Word>(words: &mut [W], spare: &mut Vec<W>, key_bytes: usize) {
+fn stable_sort<W: Word>(words: &mut [W], spare: &mut Vec<W>) {
     if words.len() < SHORTEST_RADIX_SORT {
         return words.sort_unstable();
     }
-    let digit = |word: W, byte: usize| usize::from((word.key() >> (8 * byte)) as u8);
+    let (least, most) =
+        words.iter().fold((u64::MAX, 0), |(least, most), word| (word.key().min(least), word.key().max(most)));
+    let key_bytes = (u64::BITS - (most - least).leading_zeros()).div_ceil(8) as usize;
+    let digit = |word: W, byte: usize| usize::from(((word.key() - least) >> (8 * byte)) as u8);
     let mut counts = [[0usize; 256]; 8];
     for &word in &*words {
         counts[..key_bytes].iter_mut().enumerate().for_each(|(byte, counts)| counts[digit(word, byte)] += 1);

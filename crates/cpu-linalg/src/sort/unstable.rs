@@ -11,21 +11,9 @@ use super::Word;
 /// A longer range is partitioned, when selecting and when sorting.
 const LONGEST_SELECTED: usize = 3;
 const LONGEST_SORTED: usize = 16;
-/// So many words are tested against the top of the heap at once.
-const BLOCK: usize = 32;
 
 /// The positions at which a partition's two scans would stop.
 pub(super) type Stops = [Vec<usize>; 2];
-
-/// Puts the `count` least words first, in order.
-#[inline(always)]
-pub(super) fn heap_sort<W: Word>(words: &mut [W], count: usize) {
-    heap_select(words, count);
-    for last in (1..count).rev() {
-        let (heap, rest) = words.split_at_mut(last);
-        replace_top(heap, &mut rest[0]);
-    }
-}
 
 /// Puts at `nth` the word that belongs there, with none greater before it and none less after.
 #[inline(always)]
@@ -33,7 +21,9 @@ pub(super) fn select<W: Word>(mut words: &mut [W], mut nth: usize, stops: &mut S
     let mut depth = 2 * words.len().ilog2();
     while words.len() > LONGEST_SELECTED {
         if depth == 0 {
-            heap_select(words, nth + 1);
+            let (heap, rest) = words.split_at_mut(nth + 1);
+            make_heap(heap);
+            rest.iter_mut().for_each(|word| offer(heap, word));
             return words.swap(0, nth);
         }
         depth -= 1;
@@ -51,7 +41,8 @@ pub(super) fn sort<W: Word>(words: &mut [W], stops: &mut Stops) {
         if words.len() <= LONGEST_SORTED {
             sort_few(words);
         } else if depth == 0 {
-            heap_sort(words, words.len());
+            make_heap(words);
+            sort_heap(words);
         } else {
             let cut = partition(words, stops);
             let (low, high) = words.split_at_mut(cut);
@@ -107,20 +98,23 @@ fn partition<W: Word>(words: &mut [W], stops: &mut Stops) -> usize {
     last_sent
 }
 
-/// Makes the first `count` words a heap of the least ones, with the greatest of those on top.
+/// With the greatest word on top.
+pub(super) fn make_heap<W: Word>(heap: &mut [W]) {
+    (0..heap.len() / 2).rev().for_each(|parent| sift(heap, parent, heap[parent]));
+}
+
+/// Exchanges the top of the heap for `word`, if that is less.
 #[inline(always)]
-fn heap_select<W: Word>(words: &mut [W], count: usize) {
-    let (heap, rest) = words.split_at_mut(count);
-    (0..count / 2).rev().for_each(|parent| sift(heap, parent, heap[parent]));
-    for block in rest.chunks_mut(BLOCK) {
-        let top = W::new(heap[0].key(), 0);
-        if block.iter().fold(false, |any, &word| any | (word < top)) {
-            for word in block {
-                if word.key() < heap[0].key() {
-                    replace_top(heap, word);
-                }
-            }
-        }
+pub(super) fn offer<W: Word>(heap: &mut [W], word: &mut W) {
+    if word.key() < heap[0].key() {
+        replace_top(heap, word);
+    }
+}
+
+pub(super) fn sort_heap<W: Word>(words: &mut [W]) {
+    for last in (1..words.len()).rev() {
+        let (heap, rest) = words.split_at_mut(last);
+        replace_top(heap, &mut rest[0]);
     }
 }
 

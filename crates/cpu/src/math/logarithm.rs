@@ -106,7 +106,7 @@ pub(super) fn pow<'a, V: Copy>(x: Value<'a, V>, y: Value<'a, V>) -> Value<'a, V>
     let size = exp_of_sum(high, Some(correction));
     let has_fraction = |v: Value<'a, V>| v.unary(Unary::Round).compare(Compare::Ne, v);
     let power = size.times_sign_of(x).only_if(has_fraction(y * 0.5), size).unless(has_fraction(y), size);
-    // What is left: NaN, zero times infinity, and a fractional power of a negative number.
-    let irregular = high.is_nan() | (x.lt(0.0) & has_fraction(y));
-    power.patched(irregular, ElementOp::Binary(Binary::Pow), [x, y])
+    let power = power.unless(x.lt(0.0) & x.gt(f64::NEG_INFINITY) & has_fraction(y), f64::NAN);
+    // What is left: NaN, and zero times infinity.
+    power.patched(high.is_nan(), ElementOp::Binary(Binary::Pow), [x, y])
 }

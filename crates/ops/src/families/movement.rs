@@ -164,6 +164,11 @@ fn flipped<'a>(x: Expr<'a>, dims: &[usize]) -> Expr<'a> {
     x.view(&sizes, |index| index.iter().enumerate().map(place).collect())
 }
 
+/// Of nested concatenations, the one along this dimension should be the last, which can be written piece by piece.
+fn is_innermost(x: Expr, dim: usize) -> bool {
+    x.inspect(|ty| ty.strides[dim] == 1)
+}
+
 fn roll<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
     let (x, shifts) = (c.tensor(0)?, c.sizes(1)?);
     let dims = if c.given(2) { c.ints(2)? } else { Vec::new() };
@@ -171,8 +176,10 @@ fn roll<'a>(c: &Site<'a>) -> Option<Expr<'a>> {
     require(shifts.len() == dims.len() && rolled.rank() > 0)?;
     // Eager refuses a shift below -2⁶², where PyTorch keeps its symbolic integers.
     require(shifts.iter().all(|shift| shift.as_const().is_none_or(|shift| shift >= -(1 << 62))))?;
-    for (shift, dim) in shifts.iter().zip(dims) {
-        let dim = wrap_dim(dim, rolled.rank())?;
+    let dims: Vec<usize> = dims.into_iter().map(|dim| wrap_dim(dim, rolled.rank())).collect::<Option<_>>()?;
+    let mut rolls: Vec<_> = shifts.iter().zip(dims).collect();
+    rolls.sort_by_key(|&(_, dim)| is_innermost(rolled, dim));
+    for (shift, dim) in rolls {
         let moved = shift.floor_mod(&rolled.size(dim));
         let kept = rolled.size(dim) - &moved;
         rolled = Expr::concat(dim, &[rolled.narrow(dim, &kept, &moved), rolled.narrow(dim, &Size::ZERO, &kept)]);
@@ -225,7 +232,9 @@ fn constant_padding(t: &mut Table) {
         .lower(|c| {
             let mut x = c.tensor(0)?;
             let value = c.fitted(&c.scalar_or(2, 0)?, x.dtype())?;
-            for (dim, before, after) in widths(&c.sizes(1)?, x.rank())? {
+            let mut widths = widths(&c.sizes(1)?, x.rank())?;
+            widths.sort_by_key(|&(dim, ..)| c.on_cpu() && is_innermost(x, dim));
+            for (dim, before, after) in widths {
                 // A negative width cuts.
                 let [cut_before, cut_after] = [&before, &after].map(|width| (-width).maximum(&Size::ZERO));
                 let length = x.size(dim) - &cut_before - cut_after;
@@ -271,7 +280,7 @@ impl Border {
 
     /// Vectors run along the innermost dimension of a CPU tensor, where choosing among three pieces beats a gather.
     fn pad<'a>(&self, x: Expr<'a>, on_cpu: bool) -> Expr<'a> {
-        let innermost = self.widths.iter().find(|(dim, ..)| on_cpu && x.inspect(|ty| ty.strides[*dim] == 1));
+        let innermost = self.widths.iter().find(|(dim, ..)| on_cpu && is_innermost(x, *dim));
         let Some((dim, before, after)) = innermost else {
             return x.view(&self.padded_sizes(), |index| self.locate(index, None));
         };

@@ -62,7 +62,12 @@ fn resampler(t: &mut Table, forward: OpId, backward: OpId, filter: Filter, rank:
             let x = c.float(0)?;
             let axes = Axis::all(c, filter, &x.sizes(), 2).filter(|axes| axes.len() == rank)?;
             let wide = if filter.blends() { x.widen() } else { x };
-            Some(axes.iter().rev().fold(wide, |x, axis| axis.forward(x)).cast(x.dtype()))
+            // What is stored between two axes is row-major, so the dimensions go in the order of memory.
+            let order = if c.on_cpu() && !filter.blends() { x.ty().order() } else { x.all_dims() };
+            let mut places = x.all_dims();
+            places.sort_by_key(|&place| order[place]);
+            let resample = |x, axis: Axis| Axis { dim: places[axis.dim], ..axis }.forward(x);
+            Some(axes.into_iter().rev().fold(wide.permute(&order), resample).permute(&places).cast(x.dtype()))
         })
         .grad(0, move |d, g| Some(g.call(backward, [args![d.arg(1), d.tensor(0)?.sizes()], d.rest(2)].concat())));
 }

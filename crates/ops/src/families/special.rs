@@ -49,10 +49,12 @@ fn error_functions(t: &mut Table) {
         })
         .grad(0, |d, g| Some(g * (1.0 / TAU.sqrt()) * (-(d.result(0)? + d.tensor(0)?.pow(2) * 0.5)).apply(aten::exp)));
     t.op(aten::erfinv)
-        .lower(|c| c.map(ToFloat, [0], |[y]| Some(inverse_erf(y, 1.0 - y.abs()))))
+        .lower(|c| c.map(ToFloat, [0], |[y]| repays_inverting(c).then(|| inverse_erf(y, 1.0 - y.abs()))))
         .grad(0, |d, g| Some(d.tensor(0)?.apply(aten::erfinv).pow(2).apply(aten::exp) * (PI.sqrt() / 2.0) * g));
     t.op(aten::special_ndtri)
-        .lower(|c| unhalved(c, |p| inverse_erf(p.mul_add(2, -1), p.min(1.0 - p) * 2) * SQRT_2))
+        .lower(|c| {
+            unhalved(c, |p| inverse_erf(p.mul_add(2, -1), p.min(1.0 - p) * 2) * SQRT_2).filter(|_| repays_inverting(c))
+        })
         .grad(0, |d, g| Some(g * TAU.sqrt() * (d.result(0)?.pow(2) * 0.5).apply(aten::exp)));
 }
 
@@ -64,6 +66,11 @@ fn scaled_erfc(x: Expr) -> Expr {
     x.gt(far).select(tail * (FRAC_2_SQRT_PI / 2.0) / x, near.mul_add(x.mul_add(x, -square), near))
 }
 
+/// In float64 the CPU's own rational approximations are several times as quick as [`inverse_erf`].
+fn repays_inverting(c: &Site) -> bool {
+    !c.on_cpu() || c.promoted(ToFloat, &[0]) != Some(DType::F64)
+}
+
 /// The inverse of the error function at `y`, given also `rest = 1 - |y|`, which may be more precise than `y`.
 fn inverse_erf<'a>(y: Expr<'a>, rest: Expr<'a>) -> Expr<'a> {
     // Winitzki's approximation has three digits, and so has the leading term of the asymptotic series far out.
@@ -73,11 +80,14 @@ fn inverse_erf<'a>(y: Expr<'a>, rest: Expr<'a>) -> Expr<'a> {
     let middle = depth.mul_add(-0.5, 2.0 / (PI * SHAPE));
     let guess = depth / SHAPE / (middle.mul_add(middle, depth / SHAPE).sqrt() + middle);
     let mut x = log_rest.lt(-12).select((log_rest * -PI).log().mul_add(-0.5, -log_rest), guess).sqrt();
-    // Halley's method triples the digits at each step.
-    for _ in 0..if y.dtype() == DType::F64 { 3 } else { 2 } {
+    // Each step takes four terms of the inverse's Taylor series, and so multiplies the digits by five.
+    for _ in 0..if y.dtype() == DType::F64 { 2 } else { 1 } {
         let in_the_tail = x.mul_add(x, log_rest).exp() - scaled_erfc(x);
         let step = central.select((x.erf() - size) * x.square().exp(), in_the_tail) / FRAC_2_SQRT_PI;
-        x = x - step / x.mul_add(step, 1);
+        let (third, fourth) =
+            (x.square().polynomial(&[1.0 / 3.0, 4.0 / 3.0]), x * x.square().polynomial(&[7.0 / 6.0, 2.0]));
+        let t = -step;
+        x = fourth.mul_add(t, third).mul_add(t, x).mul_add(t.square(), t) + x;
     }
     rest.eq(0).select(f64::INFINITY, x).copysign(y)
 }

@@ -14,6 +14,9 @@ const MOST_UNEQUAL_PIECES: usize = 3;
 const LARGE: i64 = 1 << 21;
 /// The pieces of a shorter row share sectors of memory, which each of their kernels would fetch and write in part.
 const SHORTEST_ROW: i64 = 128;
+/// From here on, a CPU spends more on masking the loads of unequal pieces than on a launch for each.
+const LARGE_ON_A_CPU: i64 = 1 << 15;
+const SHORTEST_ROW_ON_A_CPU: i64 = 32;
 /// No search visits more nodes than this.
 const REACH: usize = 64;
 
@@ -29,6 +32,7 @@ pub fn piecewise(graph: &Graph) -> FxHashMap<Value, TensorType> {
         // What a library reads must reach memory anyway, and its pieces can go straight to the library's layout.
         for &operand in node.prim.call().iter().flat_map(|call| call.operands()) {
             let wanted = graph.ty(operand);
+            chosen.extend(ragged_on_a_cpu(graph, operand));
             if wanted.device == Device::Cpu || wanted.numel().hint() < LARGE || !wanted.is_native() {
                 continue;
             }
@@ -42,7 +46,28 @@ pub fn piecewise(graph: &Graph) -> FxHashMap<Value, TensorType> {
             }
         }
     }
+    chosen.extend(graph.outputs.iter().filter_map(|&output| ragged_on_a_cpu(graph, output)));
     chosen
+}
+
+/// The concatenation that `stored` is, and its type in that memory, if unequal pieces meet within its vectors.
+fn ragged_on_a_cpu(graph: &Graph, stored: Value) -> Option<(Value, TensorType)> {
+    let wanted = graph.ty(stored);
+    if wanted.device != Device::Cpu || wanted.numel().hint() < LARGE_ON_A_CPU || !wanted.is_addressable() {
+        return None;
+    }
+    let (root, at) = rearranged(graph, stored);
+    let ty = laid_out(graph.ty(root), &Size::dot(&at, &wanted.strides))?;
+    let (root, ty) = match graph.nodes[root].prim {
+        // A vector that was given more dimensions.
+        Prim::Read { source, .. } if graph.ty(source).sizes == [ty.numel()] && ty.is_contiguous() => {
+            (source, graph.ty(source).densified())
+        }
+        _ => (root, ty),
+    };
+    let Prim::Concat { dim, pieces } = &graph.nodes[root].prim else { return None };
+    let has_long_rows = ty.strides[*dim] == 1 && ty.sizes[*dim].hint() >= SHORTEST_ROW_ON_A_CPU;
+    (has_long_rows && !are_equal(graph, *dim, pieces)).then_some((root, ty))
 }
 
 fn are_equal(graph: &Graph, dim: usize, pieces: &[Value]) -> bool {

@@ -19,6 +19,9 @@ const MOST_NODES: usize = 200;
 const MOST_VIEWS: u32 = 48;
 const MOST_INDEX_ATOMS: usize = 96;
 
+/// Repeating some work fewer times than this costs a CPU less than a launch that does it once.
+const MANY_EVALUATIONS: f64 = 32768.0;
+
 /// Loop variables from here on stand for indices that have no known relation to a stage's own.
 const UNRELATED: usize = 1 << 16;
 
@@ -395,7 +398,10 @@ impl Chooser<'_, '_> {
         if node.prim.operands().is_empty() {
             return true;
         }
-        if self.waiting.contains(value) || self.would_outlive_its_source(value, demands) {
+        if self.waiting.contains(value)
+            || self.would_outlive_its_source(value, demands)
+            || self.is_gathered_often(value, demands)
+        {
             return false;
         }
         if is_view(&node.prim) {
@@ -425,6 +431,17 @@ impl Chooser<'_, '_> {
             demand.times >= fewest.max(MANY_READS * elements(node)) && !self.dims_along_row(demand).is_empty()
         };
         suits && demands.iter().any(repeats_across_rows)
+    }
+
+    /// Whether a CPU kernel would collect the same elements of a view one by one, for row after row.
+    fn is_gathered_often(&self, value: Value, demands: &[Demand]) -> bool {
+        let node = &self.chosen.graph.nodes[value];
+        if node.ty.device != Device::Cpu || !matches!(node.prim, Prim::Read { .. }) || !is_view(&node.prim) {
+            return false;
+        }
+        let Some(dim) = innermost(&node.ty).filter(|&dim| node.ty.strides[dim].hint() > 2) else { return false };
+        let is_often = |demand: &Demand| demand.times >= MANY_EVALUATIONS.max(MANY_READS * elements(node));
+        demands.iter().all(|demand| is_often(demand) && self.dims_along_row(demand) == [dim])
     }
 
     /// The dimensions of a value that its reader moves along in its innermost loop.

@@ -120,7 +120,7 @@ impl Plan {
         let aligned =
             streaming.map(|least| streaming::add_streams(kernel, direction, &mut walks, least)).unwrap_or_default();
         prefetch::add_prefetches(kernel, direction, &mut walks);
-        let (small, pairs) = (ranges::small_values(kernel), pairs::paired_loads(kernel));
+        let (small, pairs) = (ranges::small_values(kernel), crate::neighbours::paired_loads(kernel));
         Self { direction, walks, kept: planner.kept, small, pairs, aligned, held_columns }
     }
 }

@@ -1,10 +1,8 @@
-//! Finds loads and stores that take the even and the odd elements of one run of memory, and so together move whole
+//! Finds stores that fill the even and the odd elements of one run of memory, and so together move whole
 //! vectors. Such are the parts of complex numbers, and a stack of two tensors.
 
-use cranelift_entity::SecondaryMap;
 use firesteel_ir::DType;
-use firesteel_ir::kernel::{Action, Address, Axis, Int, Kernel, Op, Reg, Write};
-use rustc_hash::FxHashSet;
+use firesteel_ir::kernel::{Action, Address, Axis, Int, Kernel, Reg, Write};
 
 use super::Step;
 
@@ -43,21 +41,4 @@ pub(super) fn find(kernel: &Kernel, steps: &[Step], vectors: Axis) -> Vec<StoreP
 
 fn precedes(even: &Address, odd: &Address) -> bool {
     even.shifted(1).as_ref() == Some(odd)
-}
-
-/// For each load that has a partner, whether it is the second of the two in memory.
-pub(super) fn paired_loads(kernel: &Kernel) -> SecondaryMap<Reg, Option<bool>> {
-    let loads = || {
-        kernel.insts.iter().filter_map(|(reg, inst)| match &inst.op {
-            Op::Load { address, mask } if inst.dtype != DType::Bool => Some((reg, address, *mask)),
-            _ => None,
-        })
-    };
-    let all: FxHashSet<_> = loads().map(|(_, address, mask)| (address.clone(), mask)).collect();
-    let mut sides = SecondaryMap::new();
-    for (reg, address, mask) in loads() {
-        let has_neighbour = |step: i64| address.shifted(step).is_some_and(|other| all.contains(&(other, mask)));
-        sides[reg] = [false, true].into_iter().find(|&is_second| has_neighbour(if is_second { -1 } else { 1 }));
-    }
-    sides
 }

@@ -9,7 +9,7 @@ use crate::x86::lir::{Mem, V};
 use crate::x86::select::{Caching, Lanes, Layout, Memory};
 
 /// What a load reads, around the middle, when its mask is false in all lanes.
-static NOWHERE: [u64; 256] = [0; 256];
+static NOWHERE: [u64; 512] = [0; 512];
 
 /// Byte offsets below this can be added to each other within an instruction's 32 bits.
 const NEAR: u64 = 1 << 28;
@@ -101,7 +101,7 @@ impl Lowering<'_> {
     /// `is_second` is as in [`crate::jit::plan::Plan::pairs`].
     pub(super) fn load(&mut self, address: &Address, mut mask: Option<Wide>, is_second: Option<bool>) -> Wide {
         let mut place = self.place(address);
-        let is_dense = place.offsets.is_none() && matches!(place.stride, Int::Const(-1..=1));
+        let is_dense = place.offsets.is_none() && matches!(place.stride, Int::Const(-2..=2));
         // A mask that is one bool turns the address aside instead, and the load is whole.
         let gate = mask.take_if(|mask| is_dense && mask.is_uniform).map(|mask| {
             let (all, none) = (self.s.int(DType::I64, -1), self.s.int(DType::I64, 0));
@@ -131,7 +131,7 @@ impl Lowering<'_> {
             memory.first.index = memory.first.index.map(|index| gate.map_or(index, |gate| this.s.b.and(index, gate)));
             memory.mask = this.s.both(memory.mask, mask.map(|mask| this.lanes(mask, vector)));
             match (memory.layout, is_second) {
-                (Layout::Strided(2), Some(is_second)) => {
+                (Layout::Strided(2 | -2), Some(is_second)) => {
                     let first = memory.first.plus(-i32::from(is_second) * memory.dtype.bytes() as i32);
                     this.s.load_half(&Memory { first, ..memory }, is_second)
                 }

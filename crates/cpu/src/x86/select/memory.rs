@@ -58,7 +58,7 @@ impl Selector {
             }
             Layout::Strided(1) => self.load_consecutive(memory),
             Layout::Strided(-1) => {
-                let forward = self.forward(memory);
+                let forward = self.forward(memory, 1);
                 let loaded = self.load_consecutive(&forward);
                 self.reverse(loaded)
             }
@@ -89,7 +89,7 @@ impl Selector {
             }
             Layout::Strided(1) => self.store_consecutive(memory, value),
             Layout::Strided(-1) => {
-                let (forward, reversed) = (self.forward(memory), self.reverse(value));
+                let (forward, reversed) = (self.forward(memory, 1), self.reverse(value));
                 self.store_consecutive(&forward, reversed);
             }
             Layout::Strided(stride) if memory.dtype.bytes() == 2 && self.moves_singly(memory, stride) => {
@@ -143,12 +143,17 @@ impl Selector {
     }
 
     /// The same elements as a reversed vector's, lowest first.
-    fn forward(&mut self, memory: &Memory) -> Memory {
-        let first = memory.first.plus(-(((self.target.lanes() - 1) * memory.dtype.bytes()) as i32));
-        Memory { first, mask: memory.mask.map(|mask| self.reverse(mask)), ..*memory }
+    pub(super) fn forward(&mut self, memory: &Memory, step: usize) -> Memory {
+        let first = memory.first.plus(-(((self.target.lanes() - 1) * step * memory.dtype.bytes()) as i32));
+        Memory {
+            first,
+            layout: Layout::Strided(step as i64),
+            mask: memory.mask.map(|mask| self.reverse(mask)),
+            ..*memory
+        }
     }
 
-    fn reverse(&mut self, x: Lanes) -> Lanes {
+    pub(super) fn reverse(&mut self, x: Lanes) -> Lanes {
         if x.dtype == Bool {
             let numbers = self.cast(x, I32);
             let reversed = self.reverse(numbers);

@@ -10,6 +10,11 @@ use crate::x86::lir::V;
 impl Selector {
     /// The first or the second element of each pair, from `memory` on. The other may be read too.
     pub fn load_half(&mut self, memory: &Memory, is_second: bool) -> Lanes {
+        if let Layout::Strided(-2) = memory.layout {
+            let forward = self.forward(memory, 2);
+            let loaded = self.load_half(&forward, is_second);
+            return self.reverse(loaded);
+        }
         let halves = self.spanned(memory, memory.mask.map(|mask| [mask; 2])).map(|half| self.load(&half));
         self.deinterleave(halves, is_second)
     }
