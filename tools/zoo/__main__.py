@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from tools.zoo.architectures import ARCHITECTURES
+from tools.zoo.exporting import NOT_EXPORTED, try_export
 from tools.zoo.trial import LENGTHS, Outcome, try_out
 
 _PAGE = """# Models
@@ -64,6 +65,21 @@ def _attempt(name: str, quick: bool, timed: bool) -> Outcome:
         return Outcome(problems=[traceback.format_exc(limit=-6)])
 
 
+def _export(names: list[str], command: Path) -> int:
+    """Fails for a model that does not run as in eager, unless it is known to lack something."""
+    failed = []
+    for name in names:
+        torch.manual_seed(0)
+        try:
+            problem = try_export(ARCHITECTURES[name].build(), command)
+        except Exception as error:
+            problem = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+        print(f"{name}: {problem or 'equals eager'}", flush=True)
+        failed += [name] * bool(problem)
+    print(f"{len(names) - len(failed)} of {len(names)} run in {command.name}")
+    return int(not NOT_EXPORTED.issuperset(failed))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.zoo", description=__doc__)
     parser.add_argument(
@@ -73,7 +89,10 @@ def main() -> int:
     parser.add_argument("--untimed", action="store_true", help="only compare")
     parser.add_argument("--resume", type=Path, metavar="FILE", help="keep outcomes here, and skip those that agreed")
     parser.add_argument("--write", type=Path, metavar="FILE", help="write the table as a page")
+    parser.add_argument("--export", type=Path, metavar="COMMAND", help="export each, and run it in this firesteel-run")
     args = parser.parse_args()
+    if args.export:
+        return _export(list(args.k), args.export)
     # Past its limit Dynamo would run a frame in eager, and the comparison would prove nothing.
     torch._dynamo.config.recompile_limit = 64
     kept = json.loads(args.resume.read_text()) if args.resume and args.resume.exists() else {}

@@ -112,7 +112,7 @@ fn save(parameters: &[Vec<f32>], path: &Path) -> Result<()> {
     for ((name, sizes), bytes) in PARAMETERS.into_iter().zip(&bytes) {
         tensors.push((name, TensorView::new(safetensors::Dtype::F32, sizes.to_vec(), bytes)?));
     }
-    Ok(safetensors::serialize_to_file(tensors, &None, path)?)
+    Ok(safetensors::serialize_to_file(tensors, None, path)?)
 }
 
 #[test]

@@ -7,17 +7,14 @@
 
 use firesteel_ir::graph::Graph;
 use firesteel_ir::prim::{self, Coord, Prim};
-use firesteel_ir::{Arg, Device, Effect, OpId, Scalar, Size, SourceLoc, TensorType, aten, builtin};
+use firesteel_ir::structured::Operation;
+use firesteel_ir::{Arg, Call, Device, Effect, OpId, Outcome, Scalar, Size, SourceLoc, TensorType, builtin};
+use firesteel_model::limits::{call_problem, type_problem};
 use firesteel_ops::Cost;
 
 use crate::error::{Error, Result};
+use crate::layers::{self, LAYERS};
 use crate::names::{PRODUCTS, is_known};
-
-/// ATen's own limit.
-const MOST_DIMENSIONS: usize = 64;
-/// Far beyond any memory, and small enough that arithmetic on addresses does not overflow.
-const MOST_ELEMENTS: i64 = 1 << 46;
-const MOST_PIECES: i64 = 1 << 16;
 
 pub struct Checked {
     pub results: Vec<Option<TensorType>>,
@@ -27,21 +24,10 @@ pub struct Checked {
 }
 
 pub fn check_type(ty: &TensorType, loc: &SourceLoc) -> Result<()> {
-    let constants = || ty.sizes.iter().filter_map(Size::as_const);
-    let problem = if !ty.is_native() || ty.device != Device::Cpu {
-        "only PyTorch has tensors such as"
-    } else if constants().any(|size| size < 0) {
-        "a size is negative in"
-    } else if ty.rank() > MOST_DIMENSIONS {
-        "there are too many dimensions in"
-    } else if constants().fold(1, |count: i64, size| count.saturating_mul(size.max(1))) > MOST_ELEMENTS
-        || ty.strides.iter().filter_map(Size::as_const).any(|stride| !(0..=MOST_ELEMENTS).contains(&stride))
-    {
-        "no memory could hold"
-    } else {
-        return Ok(());
-    };
-    Err(Error::invalid(format!("{problem} {ty}"), loc))
+    if !ty.is_native() || ty.device != Device::Cpu {
+        return Err(Error::invalid(format!("only PyTorch has tensors such as {ty}"), loc));
+    }
+    type_problem(ty).map_or(Ok(()), |problem| Err(Error::invalid(problem, loc)))
 }
 
 pub fn check_call(op: OpId, args: &[Arg<TensorType>], loc: &SourceLoc) -> Result<Checked> {
@@ -52,15 +38,22 @@ pub fn check_call(op: OpId, args: &[Arg<TensorType>], loc: &SourceLoc) -> Result
         let args: Vec<_> = args.iter().map(describe).collect();
         Error::invalid(format!("{op} does not take ({}), or takes them only in PyTorch", args.join(", ")), loc)
     };
-    if has_too_many_pieces(op, args) {
-        return Err(Error::invalid(format!("{op} would give more than {MOST_PIECES} tensors"), loc));
+    let first = if let Some(Arg::Tensor(first)) = args.first() { Some(first) } else { None };
+    if let Some(problem) = call_problem(op, args, first) {
+        return Err(Error::invalid(problem, loc));
     }
     if args.iter().any(would_overflow) {
         return Err(Error::invalid(format!("no memory could hold the sizes given to {op}"), loc));
     }
     let mut graph = Graph::default();
     let operands = args.iter().map(|arg| arg.map(&mut |ty| graph.add_input(ty.clone(), false))).collect();
-    let results = firesteel_ops::emit(&mut graph, op, operands, loc.clone()).map_err(|_| refusal())?;
+    let results = if LAYERS.contains(&op) {
+        let types = layers::result_types(&Call::new(op, args.to_vec(), loc.clone())).ok_or_else(refusal)?;
+        let node = graph.push(Call::new(op, operands, loc.clone()), types.into_iter().map(Outcome::Tensor).collect());
+        graph.nodes[node].call.tensor_results().copied().map(Some).collect()
+    } else {
+        firesteel_ops::emit(&mut graph, op, operands, loc.clone()).map_err(|_| refusal())?
+    };
     graph.outputs = results.iter().flatten().copied().collect();
     graph.outputs.iter().try_for_each(|&result| check_type(graph.ty(result), loc))?;
     let node = graph.nodes.keys().next_back().ok_or_else(refusal)?;
@@ -70,7 +63,7 @@ pub fn check_call(op: OpId, args: &[Arg<TensorType>], loc: &SourceLoc) -> Result
     let primitives = firesteel_ops::lower(&graph).map_err(Error::compiling)?;
     for node in primitives.nodes.values() {
         match node.prim.call() {
-            _ if matches!(&node.prim, Prim::Structured(it) if crate::host::is_ours_everywhere(it)) => {}
+            _ if matches!(&node.prim, Prim::Structured(it) if runs_everywhere(&it.op)) => {}
             Some(call) if !PRODUCTS.contains(&call.op) => return Err(Error::needs_pytorch(call.op, loc)),
             Some(call) if call.args.iter().skip(3).any(|arg| !matches!(arg, Arg::Scalar(_) | Arg::None)) => {
                 return Err(refusal());
@@ -88,6 +81,12 @@ pub fn check_call(op: OpId, args: &[Arg<TensorType>], loc: &SourceLoc) -> Result
         firesteel_ops::cost(&graph, node) == Cost::View && op.is_aten() && firesteel_ops::facts(op).shares_memory();
     let results = results.iter().map(|result| result.map(|value| graph.ty(value).clone())).collect();
     Ok(Checked { results, effect, is_view, primitives })
+}
+
+/// Whether a routine or our portable code takes it on any processor. Products are asked about by their calls.
+fn runs_everywhere(op: &Operation) -> bool {
+    use Operation::*;
+    matches!(op, Attention(_) | Convolution(_) | Recurrent(_) | Scan(_) | Sort(_))
 }
 
 impl Checked {
@@ -146,23 +145,6 @@ fn would_overflow(arg: &Arg<TensorType>) -> bool {
     let numbers =
         items.iter().filter_map(|item| if let Arg::Scalar(Scalar::Int(n)) = item { n.as_const() } else { None });
     numbers.fold(1, |product: u64, number| product.saturating_mul(number.unsigned_abs().max(1))) >> 62 != 0
-}
-
-fn has_too_many_pieces(op: OpId, args: &[Arg<TensorType>]) -> bool {
-    let number = |at: usize| match args.get(at) {
-        Some(Arg::Scalar(scalar)) => scalar.as_const().map(|number| number.to_i64()),
-        _ => None,
-    };
-    let (length, dim) = match op {
-        aten::unbind::int | aten::unbind_copy::int => (1, number(1)),
-        aten::split::Tensor | aten::unsafe_split::Tensor | aten::split_copy::Tensor => {
-            (number(1).unwrap_or(1).max(1), number(2))
-        }
-        _ => return false,
-    };
-    let Some(Arg::Tensor(ty)) = args.first() else { return false };
-    let size = ty.sizes.get(dim.unwrap_or(0).rem_euclid(ty.rank().max(1) as i64) as usize).and_then(Size::as_const);
-    size.is_some_and(|size| size / length > MOST_PIECES)
 }
 
 fn describe(arg: &Arg<TensorType>) -> String {

@@ -7,16 +7,15 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use firesteel_driver::{Convention, Module, Options};
-use firesteel_ir::program::Step;
+use firesteel_driver::Driver;
 use firesteel_ir::trace::Trace;
-use firesteel_ir::{Arg, Atom, Bindings, BrokenIr, DType, Element, Size, SourceLoc, Symbol};
+use firesteel_ir::{Arg, Atom, Bindings, DType, Element, Size, SourceLoc, Symbol};
+use firesteel_model::schedule_without_library;
 use firesteel_runtime::Executable;
-use firesteel_target::Target;
 use rustc_hash::FxHashMap;
 
 use crate::error::{Error, Result, guarded};
-use crate::host::{Operator, Threads, is_ours_everywhere};
+use crate::host::{self, Operator, Session, Threads};
 use crate::record::Recorder;
 use crate::replay::Replay;
 use crate::{Input, Tensor};
@@ -97,22 +96,15 @@ impl Compiled {
         let inputs: Vec<_> = inputs.into_iter().collect();
         guarded(|| {
             let mut bindings = self.bind(&inputs)?;
-            let lend = |(at, input): (usize, &Input)| {
-                // SAFETY: the tensors end with this call, and those that are written are checked below.
-                unsafe { input.lend() }.ok_or_else(|| {
-                    Error::Mismatch(format!(
-                        "input {at} has {} elements, and the sizes {:?}",
-                        input.length(),
-                        input.sizes
-                    ))
-                })
-            };
+            // SAFETY: the tensors end with this call, and those that are written are checked below.
+            let lend = |(at, input): (usize, &Input)| unsafe { input.lend(format_args!("input {at}")) };
             let tensors = inputs.iter().enumerate().map(lend).collect::<Result<_>>()?;
             let code = self.code_for(&inputs, &bindings)?;
             if let Some(at) = code.written.iter().find(|&&at| !inputs[at].is_mutable) {
                 return Err(Error::Mismatch(format!("the graph writes to input {at}, so it must be Input::mutable")));
             }
-            let outputs = code.executable.run(&self.threads, tensors, &mut bindings).map_err(Error::running)?;
+            let session = Session { threads: &self.threads, generator: None };
+            let outputs = code.executable.run(&session, tensors, &mut bindings).map_err(Error::running)?;
             outputs.iter().map(Tensor::copy_of).collect()
         })
     }
@@ -196,27 +188,16 @@ impl Code {
         let outputs =
             outputs.map(|output| Arg::Tensor(recorder.contiguous_copy(output, &SourceLoc::default()))).collect();
         let trace = Trace { outputs, ..recorder.trace };
-        let (options, target) = (Options { convention: Convention::Values, ..Options::default() }, Target::host());
-        let Module { guards, code, .. } =
-            firesteel_driver::compile(&trace, &options, &target).map_err(Error::compiling)?;
-        // A derivative may call the library. What runs must not depend on which routines this processor has.
-        for step in &code.forward.steps {
-            let call = match step {
-                Step::Routine(routine) if !is_ours_everywhere(&routine.structured) => Some(&routine.structured.call),
-                Step::Call(call) => Some(call),
-                _ => None,
-            };
-            if let Some(call) = call
-                && Operator::of(call).is_none()
-            {
-                return Err(Error::needs_pytorch(call.op, &call.loc));
-            }
-        }
-        let executable = Executable::load(code.forward, &target, |call, _| {
-            Operator::of(call).ok_or_else(|| BrokenIr(format!("loading added a call of {}", call.op)).into())
-        });
-        let executable = executable.map_err(Error::compiling)?;
-        Ok(Self { executable, written: guards.written_positions().collect() })
+        let driver = Driver::new(host::target()?);
+        let pure = driver.functionalize(&trace);
+        let graph = pure.and_then(|(graph, boundary)| driver.values_graph(graph, &boundary, trace.outputs.len()));
+        let graph = graph.map_err(|error| Error::compiling(error.into()))?;
+        let (_, program) = schedule_without_library(&driver, &graph, &|_| Ok(())).map_err(|error| match error {
+            firesteel_model::Error::BadFile(message) => Error::Internal(message),
+            other => Error::of_model(other),
+        })?;
+        let written = graph.overwrites.iter().map(|&(input, _)| input).collect();
+        Ok(Self { executable: host::link(program, &driver.target)?, written })
     }
 }
 

@@ -3,11 +3,12 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use firesteel_ir::{BrokenIr, CompileError, SourceLoc};
+use firesteel_model::place;
 use firesteel_runtime::RunError;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a graph could not be built, parsed, compiled or run. Messages are for people, and may change.
+/// Why a graph or a model could not be built, read, compiled or run. Messages are for people, and may change.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -43,17 +44,18 @@ pub enum Error {
     /// The data is at fault, as with an index that is out of range. No input has been changed.
     #[error("{0}")]
     Data(String),
+    /// A file cannot be read or written.
+    #[error("{0}")]
+    Io(String),
+    /// A file is cut, damaged, past a limit, of a newer version or of another kind, or its program fails verification.
+    #[error("{0}")]
+    BadFile(String),
     /// The system gave no memory or no thread.
     #[error("{0}")]
     Resources(String),
     /// A fault in firesteel. Please report it, with the graph's text.
     #[error("internal error in firesteel: {0}")]
     Internal(String),
-}
-
-/// The end of a message.
-pub(crate) fn place(loc: &SourceLoc) -> String {
-    loc.0.as_ref().map_or_else(String::new, |at| format!(" (at {}:{})", at.file, at.line))
 }
 
 // These are no `From` impls, which would be public.
@@ -74,12 +76,23 @@ impl Error {
         }
     }
 
+    pub(crate) fn of_model(error: firesteel_model::Error) -> Self {
+        use firesteel_model::Error as Model;
+        match error {
+            Model::Io { .. } => Self::Io(error.to_string()),
+            Model::BadFile(message) => Self::BadFile(message),
+            Model::Mismatch(message) => Self::Mismatch(message),
+            Model::Unsupported(message) => Self::Unsupported(message),
+            Model::Operator { op, loc } => Self::needs_pytorch(op, &loc),
+        }
+    }
+
     pub(crate) fn running(error: RunError) -> Self {
         match error {
             RunError::Refused { message, loc, .. } => Self::Data(message + &place(&loc)),
             RunError::Mismatch(message) => Self::Mismatch(message),
             RunError::Scalar(error) => Self::Mismatch(format!("a size cannot be computed: {error}")),
-            RunError::Allocation(_) => Self::Resources(error.to_string()),
+            RunError::Allocation(_) | RunError::Scratch(_) => Self::Resources(error.to_string()),
             RunError::Broken(BrokenIr(message)) => Self::Internal(message),
             other => Self::Internal(other.to_string()),
         }

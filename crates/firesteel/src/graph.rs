@@ -12,7 +12,7 @@ use firesteel_text::{Any, ParseError, error_in_statement};
 use crate::error::{Error, Result, guarded};
 use crate::record::Recorder;
 use crate::replay::Replay;
-use crate::{Arg, Compiled, DType, Size, arg, names};
+use crate::{Arg, Compiled, DType, Size, arg, composites, names};
 
 /// A tensor in a [`Graph`]. Like a tensor in PyTorch it names memory, so a later write changes what it holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -132,12 +132,16 @@ impl Graph {
         };
         let args: Vec<_> = args.iter().map(|arg| arg.0.map(&mut own)).collect();
         foreign?;
-        let (op, is_in_place) = names::resolve(operator, &args, &loc)?;
-        let results = self.recorder.attempt(|recorder| match is_in_place {
-            true => recorder.call_in_place(op, args, &loc).map(|target| vec![Some(target)]),
-            false => recorder.call(op, args, true, &loc),
+        let results = self.recorder.attempt(|recorder| {
+            if let Some(results) = composites::record(recorder, operator, &args, &loc) {
+                return results;
+            }
+            Ok(match names::resolve(operator, &args, &loc)? {
+                (op, true) => vec![recorder.call_in_place(op, args, &loc)?],
+                (op, false) => recorder.call(op, args, true, &loc)?.into_iter().flatten().collect(),
+            })
         })?;
-        Ok(results.into_iter().flatten().map(|tensor| self.value(tensor)).collect())
+        Ok(results.into_iter().map(|tensor| self.value(tensor)).collect())
     }
 
     /// The gradient of `loss`, a tensor of one float, by each of `inputs` as it is when a run begins.

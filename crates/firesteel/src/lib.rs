@@ -22,17 +22,24 @@
 //! # Ok::<(), firesteel::Error>(())
 //! ```
 //!
-//! Whatever is wrong with a graph, a text or an input comes back as an [`Error`].
+//! Or [load](Model::load) a model that `firesteel.export` has saved in Python, and [run](Model::run) or
+//! [train](Model::step) it.
+//!
+//! Whatever is wrong with a graph, a text, a file or an input comes back as an [`Error`].
 
 #![warn(missing_docs, missing_debug_implementations)]
 
 mod arg;
 mod check;
 mod compiled;
+mod composites;
 mod defaults;
 mod error;
+mod files;
 mod graph;
 mod host;
+mod layers;
+mod model;
 mod names;
 mod record;
 mod replay;
@@ -41,7 +48,9 @@ mod tensor;
 pub use arg::{Arg, Size};
 pub use compiled::Compiled;
 pub use error::Error;
+pub use files::{read_tensors, write_tensors};
 pub use graph::{Graph, Value};
+pub use model::{Model, Port};
 pub use tensor::{DType, Element, Input, Tensor};
 
 #[cfg(doctest)]

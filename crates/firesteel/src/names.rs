@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use firesteel_ir::{Arg, OpId, SourceLoc, aten};
 
 use crate::error::{Error, Result};
+use crate::layers::LAYERS;
 
 /// The library calls that the host makes itself.
 pub const PRODUCTS: [OpId; 4] = [aten::mm, aten::bmm, aten::addmm, aten::baddbmm];
@@ -13,7 +14,8 @@ pub const PRODUCTS: [OpId; 4] = [aten::mm, aten::bmm, aten::addmm, aten::baddbmm
 /// The overloads of each operator that can run here, by its name with its namespace.
 static OVERLOADS: LazyLock<BTreeMap<&str, Vec<&str>>> = LazyLock::new(|| {
     let mut overloads: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    let names = firesteel_ops::lowered_operators().chain(PRODUCTS).filter_map(|op| op.name().rsplit_once('.'));
+    let names =
+        firesteel_ops::lowered_operators().chain(PRODUCTS).chain(LAYERS).filter_map(|op| op.name().rsplit_once('.'));
     names.for_each(|(operator, overload)| overloads.entry(operator).or_default().push(overload));
     overloads.values_mut().for_each(|names| names.sort_unstable());
     overloads.values_mut().for_each(Vec::dedup);

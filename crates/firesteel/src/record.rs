@@ -6,12 +6,13 @@
 use cranelift_entity::EntitySet;
 use firesteel_ir::trace::{Statement, Tensor, TensorInfo, Trace};
 use firesteel_ir::{
-    Arg, Call, DType, Device, OpId, Outcome, Size, SourceLoc, TensorType, aten, builtin, contiguous_strides,
+    Arg, Call, DType, Device, OpId, Outcome, Size, SourceLoc, TensorType, aten, builtin, contiguous_strides, layers,
 };
 
 use crate::check::{check_call, check_type};
 use crate::defaults::fill_defaults;
 use crate::error::{Error, Result};
+use crate::layers::recurrent_derivative;
 use crate::names::reads_storage;
 
 #[derive(Clone, Debug, Default)]
@@ -85,6 +86,11 @@ impl Recorder {
         if checked.is_view {
             self.views.extend(results.iter().flatten().copied());
             self.trace.statements.push(Statement::View { call, grad_enabled: tracked || op == aten::detach });
+        } else if op == layers::recurrent {
+            let results = results.iter().flatten().map(|&result| Outcome::Tensor(self.ty(result).clone())).collect();
+            let derivative = recurrent_derivative(&Call { results, ..Call::new(op, types, loc.clone()) });
+            let derivative = Some(Box::new(derivative));
+            self.trace.statements.push(Statement::Compute { call, derivative, checkpointed: false });
         } else {
             self.push(call);
         }

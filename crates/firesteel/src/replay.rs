@@ -5,9 +5,8 @@
 use cranelift_entity::{EntityRef, SecondaryMap};
 use firesteel_ir::graph::Graph;
 use firesteel_ir::trace::{Statement, Tensor, Trace};
-use firesteel_ir::{
-    Arg, Atom, Call, OpId, Outcome, Scalar, ScalarKind, Size, SourceLoc, Symbol, TensorType, aten, builtin,
-};
+use firesteel_ir::{Arg, Call, OpId, Outcome, Scalar, ScalarKind, Size, SourceLoc, Symbol, TensorType, aten, builtin};
+use firesteel_model::substitute::Substitution;
 
 use crate::error::{Error, Result};
 use crate::names::reads_storage;
@@ -21,36 +20,17 @@ pub struct Replay<'a, T: EntityRef> {
     pub done: usize,
     /// Whether a result must have the dtype and sizes that the original gives it.
     is_strict: bool,
-    value_of: &'a dyn Fn(Symbol) -> Size,
+    symbols: Substitution<'a>,
 }
 
 impl<'a, T: EntityRef> Replay<'a, T> {
     pub fn new(value_of: &'a dyn Fn(Symbol) -> Size, is_strict: bool) -> Self {
-        Self { recorder: Recorder::default(), copies: SecondaryMap::new(), done: 0, is_strict, value_of }
-    }
-
-    pub fn size(&self, size: &Size) -> Size {
-        size.map_atoms(|atom| match atom {
-            Atom::Symbol(symbol) => (self.value_of)(*symbol),
-            Atom::FloorDiv(a, b) => self.size(a).floor_div(&self.size(b)),
-            Atom::Mod(a, b) => self.size(a).floor_mod(&self.size(b)),
-            Atom::Min(a, b) => self.size(a).minimum(&self.size(b)),
-            Atom::Max(a, b) => self.size(a).maximum(&self.size(b)),
-            Atom::Formula(formula) => match self.scalar(&Scalar::Formula(formula.clone())) {
-                Scalar::Int(size) => size,
-                _ => atom.clone().into(),
-            },
-            Atom::Index { .. } => atom.clone().into(),
-        })
-    }
-
-    fn scalar(&self, scalar: &Scalar) -> Scalar {
-        match scalar {
-            Scalar::Int(size) => self.size(size).into(),
-            Scalar::Formula(formula) => {
-                Scalar::apply(formula.op, &formula.operands.iter().map(|x| self.scalar(x)).collect::<Vec<_>>())
-            }
-            other => other.clone(),
+        Self {
+            recorder: Recorder::default(),
+            copies: SecondaryMap::new(),
+            done: 0,
+            is_strict,
+            symbols: Substitution(value_of),
         }
     }
 
@@ -61,14 +41,14 @@ impl<'a, T: EntityRef> Replay<'a, T> {
     fn arg(&self, arg: &Arg<T>) -> Result<Arg<Tensor>> {
         Ok(match arg {
             Arg::Tensor(tensor) => Arg::Tensor(self.copy_of(*tensor)?),
-            Arg::Scalar(scalar) => Arg::Scalar(self.scalar(scalar)),
+            Arg::Scalar(scalar) => Arg::Scalar(self.symbols.scalar(scalar)),
             Arg::List(items) => Arg::List(items.iter().map(|item| self.arg(item)).collect::<Result<_>>()?),
             other => other.map(&mut |_| unreachable!("only lists hold tensors")),
         })
     }
 
     fn input(&mut self, original: T, ty: &TensorType) -> Result<()> {
-        let sizes = ty.sizes.iter().map(|size| self.size(size)).collect();
+        let sizes = ty.sizes.iter().map(|size| self.symbols.size(size)).collect();
         self.copies[original] = Some(self.recorder.input(TensorType { sizes, ..ty.clone() }, &SourceLoc::default())?);
         Ok(())
     }
@@ -96,7 +76,7 @@ impl<'a, T: EntityRef> Replay<'a, T> {
         for (declared, result) in call.results.iter().zip(results) {
             let (&Outcome::Tensor(declared), Some(result)) = (declared, result) else { continue };
             let (claimed, found) = (original(declared).0, self.recorder.ty(result));
-            let agree = |(claimed, found): (&Size, &Size)| self.size(claimed).hint() == found.hint();
+            let agree = |(claimed, found): (&Size, &Size)| self.symbols.size(claimed).hint() == found.hint();
             let is_right = (claimed.dtype, claimed.rank()) == (found.dtype, found.rank())
                 && claimed.sizes.iter().zip(&found.sizes).all(agree);
             if self.is_strict && !is_right {

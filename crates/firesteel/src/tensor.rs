@@ -46,7 +46,20 @@ macro_rules! dtypes {
             pub(crate) fn of(dtype: ir::DType) -> Result<Self> {
                 match dtype {
                     $(ir::DType::$dtype => Ok(Self::$dtype),)*
-                    foreign => Err(Error::Invalid(format!("only PyTorch computes with the dtype {foreign}"))),
+                    foreign => Err(Error::Unsupported(format!("only PyTorch takes and gives the dtype {foreign}"))),
+                }
+            }
+
+            /// `elements` is a `Vec` of this type, here and below.
+            fn input<'a>(self, elements: &'a dyn Any, sizes: &[usize]) -> Input<'a> {
+                match self {
+                    $(Self::$dtype => Input::new(elements.downcast_ref::<Vec<$type>>().expect("it is one"), sizes)),*
+                }
+            }
+
+            fn mutable_input<'a>(self, elements: &'a mut dyn Any, sizes: &[usize]) -> Input<'a> {
+                match self {
+                    $(Self::$dtype => Input::mutable(elements.downcast_mut::<Vec<$type>>().expect("it is one"), sizes)),*
                 }
             }
 
@@ -66,12 +79,15 @@ macro_rules! dtypes {
 dtypes!(Bool: bool, U8: u8, I8: i8, I16: i16, I32: i32, I64: i64, F16: half::f16, BF16: half::bf16, F32: f32, F64: f64);
 
 /// # Safety
-/// `first` leads to `count` elements.
+/// `first` leads to `count` elements, which need not be aligned.
 unsafe fn to_vec<T: Copy>(first: *const u8, count: usize) -> Option<Vec<T>> {
-    let mut elements = Vec::new();
+    let mut elements = Vec::<T>::new();
     elements.try_reserve_exact(count).ok()?;
-    // SAFETY: the caller's promise.
-    elements.extend_from_slice(unsafe { std::slice::from_raw_parts(first.cast(), count) });
+    // SAFETY: the caller's promise, and the vector has room for them.
+    unsafe {
+        first.copy_to_nonoverlapping(elements.as_mut_ptr().cast(), count * size_of::<T>());
+        elements.set_len(count);
+    }
     Some(elements)
 }
 
@@ -106,22 +122,21 @@ impl<'a> Input<'a> {
         Self { dtype: T::DTYPE, sizes: sizes.to_vec(), is_mutable: true, first, length, borrow: PhantomData }
     }
 
-    pub(crate) fn length(&self) -> usize {
-        self.length
-    }
-
-    /// `None` unless the sizes account for exactly the slice.
+    /// Fails unless the sizes account for exactly the slice.
     ///
     /// # Safety
     /// The result does not outlive the borrow, and is written only if the input is mutable.
-    pub(crate) unsafe fn lend(&self) -> Option<plain::Tensor> {
-        let sizes: Vec<i64> = self.sizes.iter().map(|&size| size.try_into().ok()).collect::<Option<_>>()?;
+    pub(crate) unsafe fn lend(&self, name: impl fmt::Display) -> Result<plain::Tensor> {
+        let sizes: Vec<i64> = self.sizes.iter().map(|&size| size.try_into().unwrap_or(-1)).collect();
         // SAFETY: the slice has that many elements, and the caller's promise covers the rest.
-        unsafe { plain::Tensor::borrowed(self.first, self.length, self.dtype.inner(), &sizes) }
+        let tensor = unsafe { plain::Tensor::borrowed(self.first, self.length, self.dtype.inner(), &sizes) };
+        tensor.ok_or_else(|| {
+            Error::Mismatch(format!("{name} has {} elements, and the sizes {:?}", self.length, self.sizes))
+        })
     }
 }
 
-/// An output of a run, which owns its elements.
+/// An output of a run or a tensor from a file, which owns its elements.
 pub struct Tensor {
     dtype: DType,
     sizes: Vec<usize>,
@@ -131,16 +146,39 @@ pub struct Tensor {
 
 impl Tensor {
     pub(crate) fn copy_of(tensor: &plain::Tensor) -> Result<Self> {
-        let (dtype, sizes) = (DType::of(tensor.dtype())?, tensor.sizes().iter().map(|&size| size as usize));
-        let sizes: Vec<usize> = sizes.collect();
         let mut dims = tensor.sizes().iter().zip(tensor.strides()).rev();
         let count = dims.try_fold(1, |count, (&size, &by)| (size == 1 || by == count).then_some(count * size));
-        let count = if sizes.contains(&0) { Some(0) } else { count };
-        let count = count.ok_or_else(|| Error::Internal("an output is not contiguous".into()))?;
+        if count.is_none() && !tensor.sizes().contains(&0) {
+            return Err(Error::Internal("an output is not contiguous".into()));
+        }
         // SAFETY: the elements lie in a row, in memory that began as zeros. Kernels store a bool as 0 or 1.
-        let elements = unsafe { dtype.copy(tensor.address(), count as usize) };
-        let elements = elements.ok_or_else(|| Error::Resources(format!("no memory for an output of {sizes:?}")))?;
+        unsafe { Self::copy_from(tensor.address(), DType::of(tensor.dtype())?, tensor.sizes()) }
+    }
+
+    /// # Safety
+    /// `first` leads to the elements of such a tensor, which need not be aligned.
+    pub(crate) unsafe fn copy_from(first: *const u8, dtype: DType, sizes: &[i64]) -> Result<Self> {
+        let sizes: Vec<usize> = sizes.iter().map(|&size| size as usize).collect();
+        // SAFETY: the caller's promise.
+        let elements = unsafe { dtype.copy(first, sizes.iter().product()) };
+        let elements = elements.ok_or_else(|| Error::Resources(format!("no memory for a tensor of {sizes:?}")))?;
         Ok(Self { dtype, sizes, elements })
+    }
+
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        let Input { first, length, .. } = self.as_input();
+        // SAFETY: those are its elements, which have no padding.
+        unsafe { std::slice::from_raw_parts(first, length * self.dtype.inner().bytes()) }
+    }
+
+    /// For a run to read.
+    pub fn as_input(&self) -> Input<'_> {
+        self.dtype.input(&*self.elements, &self.sizes)
+    }
+
+    /// For a run that may write to it.
+    pub fn as_mutable_input(&mut self) -> Input<'_> {
+        self.dtype.mutable_input(&mut *self.elements, &self.sizes)
     }
 
     /// The type of its elements.

@@ -16,6 +16,7 @@ pub mod limits;
 mod runner;
 mod shapes;
 mod signature;
+mod stages;
 pub mod substitute;
 pub mod verify;
 
@@ -24,7 +25,7 @@ pub use file::{ModelFile, VERSION, save};
 use firesteel_ir::graph::Graph;
 use firesteel_ir::{Device, TensorType};
 pub use from_trace::{DimRange, Recorded};
-pub use runner::{Library, Linker, Runner, Variant, schedule_without_library};
+pub use runner::{Library, Linker, Runner, schedule_without_library};
 pub use signature::{Argument, Constant, Key, Signature, Tree};
 
 use crate::container::Entry;

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use firesteel_driver::{Cache, Driver};
-use firesteel_ir::graph::Graph;
+use firesteel_ir::graph::{Graph, Value};
 use firesteel_ir::prim::{self, Prim};
 use firesteel_ir::program::{Program, Step};
 use firesteel_ir::{Arg, Bindings, BrokenIr, Call, DType, Device, Element, OpId, RegionMap, Size, SourceLoc, Symbol};
 use firesteel_ir::{TensorType, aten};
 use firesteel_rewrite::{Copier, Hidden};
+use rustc_hash::FxHashMap;
 
 use crate::error::refusing_panics;
+use crate::stages::{Stage, stages};
 use crate::substitute::Substitution;
 use crate::{Error, Model, Result, attention, device, verify};
 
@@ -36,72 +38,134 @@ pub enum Library {
 /// A model on one device. Any number of threads may use it at once.
 pub struct Runner<Code> {
     model: Arc<Model>,
-    device: Device,
     library: Library,
-    symbols: Vec<Symbol>,
+    /// The values that stand for the weights and the inputs among those of the stages.
+    inputs: Vec<Value>,
+    stages: Vec<Compiles<Code>>,
+}
+
+/// What has been made of one stage so far.
+struct Compiles<Code> {
+    stage: Stage,
     /// Code for a symbol holds from its least value on, so a smaller one, such as a batch of 1, is compiled as a constant.
     variants: Cache<Vec<Option<i64>>, Variant<Code>>,
     /// By the values of the symbols.
     verified: Cache<Vec<i64>, Arc<Variant<Code>>, 4096>,
 }
 
-pub struct Variant<Code> {
-    pub code: Code,
+struct Variant<Code> {
+    code: Code,
     primitives: prim::Graph,
     program: Program,
 }
 
 impl<Code> Runner<Code> {
-    pub fn new(model: Arc<Model>, device: Device, library: Library) -> Self {
-        let symbols = model.shapes.symbols();
-        Self { model, device, library, symbols, variants: Cache::default(), verified: Cache::default() }
+    pub fn new(model: Arc<Model>, device: Device, library: Library) -> Result<Self> {
+        let graph = refusing_panics(|| {
+            let mut graph = without_conditions(&model);
+            if matches!(library, Library::None) {
+                make_outputs_contiguous(&mut graph);
+            }
+            Ok::<_, Error>(if device == Device::Cpu { graph } else { device::moved(&graph, device)? })
+        })?;
+        let compiles = |stage| Compiles { stage, variants: Cache::default(), verified: Cache::default() };
+        let stages = stages(&graph, &model.shapes.symbols()).into_iter().map(compiles).collect();
+        Ok(Self { model, library, inputs: graph.inputs, stages })
     }
 
-    /// Compiles and verifies it at the sizes that it was exported with.
+    /// Compiles it, and verifies it at the sizes that it was exported with, as far as the inputs decide them.
     pub fn warm_up<L: Linker<Code = Code>>(&self, linker: &L) -> Result<(), L::Error> {
         let mut bindings = Bindings::default();
-        self.symbols.iter().for_each(|&symbol| bindings.set(symbol, Element::int(DType::I64, symbol.hint)));
-        self.verified_at(&bindings, linker, Error::invalid).map(drop)
+        self.model.shapes.symbols().into_iter().for_each(|it| bindings.set(it, Element::int(DType::I64, it.hint)));
+        for compiles @ Compiles { stage, variants, .. } in &self.stages {
+            if stage.symbols.iter().all(|&symbol| bindings.get(symbol).is_ok()) {
+                self.verified(compiles, &bindings, linker, Error::invalid)?;
+            } else {
+                let general = vec![None; stage.symbols.len()];
+                variants.get(&general, || refusing_panics(|| self.compile(stage, &general, linker, &|_| Ok(()))))?;
+            }
+        }
+        Ok(())
     }
 
-    /// The code for inputs of these types, and the bindings that it must run with.
-    pub fn prepare<L: Linker<Code = Code>>(
+    /// Takes the weights and then the inputs, which are of these `types`, and gives the outputs.
+    ///
+    /// `execute` runs some code on a host's tensors. Only its last call overwrites any.
+    pub fn run<L: Linker<Code = Code>, T: Clone>(
         &self,
         linker: &L,
-        inputs: &[(DType, &[i64])],
-    ) -> Result<(Arc<Variant<Code>>, Bindings), L::Error> {
-        let bindings = self.model.shapes.bind(inputs)?;
-        let misfit = |problem| Error::Mismatch(format!("at the sizes of these inputs, {problem}"));
-        Ok((self.verified_at(&bindings, linker, misfit)?, bindings))
+        tensors: Vec<T>,
+        types: &[(DType, &[i64])],
+        mut execute: impl FnMut(&Code, Vec<T>, &mut Bindings) -> Result<Vec<T>, L::Error>,
+    ) -> Result<Vec<T>, L::Error> {
+        let mut bindings = self.model.shapes.bind(types)?;
+        let mut run = |compiles: &Compiles<Code>, inputs: Vec<T>| {
+            let misfit = |problem| Error::Mismatch(format!("at the sizes of this run, {problem}"));
+            execute(&self.verified(compiles, &bindings, linker, misfit)?.code, inputs, &mut bindings)
+        };
+        if let [only] = &self.stages[..] {
+            return run(only, tensors);
+        }
+        let (mut values, mut outputs): (FxHashMap<_, _>, _) = (self.inputs.iter().zip(tensors).collect(), Vec::new());
+        for compiles in &self.stages {
+            outputs = run(compiles, compiles.stage.inputs.iter().map(|input| values[input].clone()).collect())?;
+            values.extend(compiles.stage.outputs.iter().zip(outputs.iter().cloned()));
+        }
+        Ok(outputs)
     }
 
-    fn verified_at<L: Linker<Code = Code>>(
+    fn verified<L: Linker<Code = Code>>(
         &self,
+        Compiles { stage, variants, verified }: &Compiles<Code>,
         bindings: &Bindings,
         linker: &L,
         blame: impl Fn(String) -> Error,
     ) -> Result<Arc<Variant<Code>>, L::Error> {
-        let values: Vec<i64> = self.symbols.iter().map(|&it| bindings.get(it).map_or(0, Element::to_i64)).collect();
-        let prove = |primitives: &prim::Graph| verify::primitives(primitives, bindings).map_err(|it| blame(it.0));
+        let value =
+            |&symbol: &Symbol| bindings.get(symbol).map_err(|_| Error::invalid(format!("nothing gives {symbol}")));
+        let values = stage.symbols.iter().map(|it| value(it).map(Element::to_i64)).collect::<Result<Vec<_>>>()?;
+        // The proof is kept for these values, so it may rest on no others.
+        let mut own = Bindings::default();
+        stage
+            .symbols
+            .iter()
+            .zip(&values)
+            .for_each(|(&symbol, &value)| own.set(symbol, Element::int(DType::I64, value)));
+        let prove = |primitives: &prim::Graph| {
+            let verdict = if stage.gives_sizes { Ok(()) } else { verify::primitives(primitives, &own) };
+            verdict.map_err(|BrokenIr(problem)| blame(problem))
+        };
         let verify = || {
             let is_small = |(symbol, &value): (&Symbol, &i64)| symbol.least.filter(|&it| value < it).map(|_| value);
-            let constants: Vec<Option<i64>> = self.symbols.iter().zip(&values).map(is_small).collect();
-            let variant = self.variants.get(&constants, || self.compile(&constants, linker, &prove))?;
+            let constants: Vec<Option<i64>> = stage.symbols.iter().zip(&values).map(is_small).collect();
+            let variant = variants.get(&constants, || self.compile(stage, &constants, linker, &prove))?;
             prove(&variant.primitives)?;
-            verify::program(&variant.program, bindings).map_err(|BrokenIr(problem)| blame(problem))?;
+            let verdict = match stage.gives_sizes {
+                true => verify::only_calls(&variant.program),
+                false => verify::program(&variant.program, &own),
+            };
+            verdict.map_err(|BrokenIr(problem)| blame(problem))?;
             Ok::<_, L::Error>(variant)
         };
-        Ok(Arc::clone(&*self.verified.get(&values, || refusing_panics(verify))?))
+        Ok(Arc::clone(&*verified.get(&values, || refusing_panics(verify))?))
     }
 
     /// `prove` keeps from the scheduler what is not valid at any sizes.
     fn compile<L: Linker<Code = Code>>(
         &self,
+        Stage { graph, symbols, .. }: &Stage,
         constants: &[Option<i64>],
         linker: &L,
-        prove: &dyn Fn(&prim::Graph) -> Result<()>,
+        prove: &Check<'_>,
     ) -> Result<Variant<Code>, L::Error> {
-        let (graph, driver) = (self.graph_for(constants)?, linker.driver()?);
+        let value_of = |symbol: Symbol| {
+            let constant = symbols.binary_search(&symbol).ok().and_then(|at| constants[at]);
+            constant.map_or(symbol.into(), Size::from)
+        };
+        let graph = match constants.iter().any(Option::is_some) {
+            true => &Substitution(&value_of).graph(graph.clone()).map_err(Error::from)?,
+            false => graph,
+        };
         let check = |primitives: &prim::Graph| {
             primitives.verify()?;
             if let Library::PyTorch { trusted } = &self.library {
@@ -109,32 +173,23 @@ impl<Code> Runner<Code> {
             }
             prove(primitives)
         };
+        let driver = linker.driver()?;
         let (primitives, program) = match self.library {
-            Library::None => schedule_without_library(&driver, &graph, &check)?,
-            Library::PyTorch { .. } => schedule(&driver, &graph, &check)?,
+            Library::None => schedule_without_library(&driver, graph, &check)?,
+            Library::PyTorch { .. } => schedule(&driver, graph, &check)?,
         };
         Ok(Variant { code: linker.link(&driver, program.clone())?, primitives, program })
     }
+}
 
-    fn graph_for(&self, constants: &[Option<i64>]) -> Result<Graph> {
-        let Model { graph: stored, shapes, .. } = &*self.model;
-        let (mut copier, mut graph) = Copier::with_inputs(stored);
-        for (id, _) in stored.nodes.iter().filter(|(_, node)| shapes.as_condition(&node.call).is_none()) {
-            copier.node(&mut graph, id);
-        }
-        copier.finish(&mut graph);
-        if constants.iter().any(Option::is_some) {
-            let value_of = |symbol: Symbol| {
-                let constant = self.symbols.iter().position(|&own| own == symbol).and_then(|at| constants[at]);
-                constant.map_or(symbol.into(), Size::from)
-            };
-            graph = Substitution(&value_of).graph(graph)?;
-        }
-        if matches!(self.library, Library::None) {
-            make_outputs_contiguous(&mut graph);
-        }
-        Ok(if self.device == Device::Cpu { graph } else { device::moved(&graph, self.device)? })
+/// They are checked before anything runs.
+fn without_conditions(Model { graph: stored, shapes, .. }: &Model) -> Graph {
+    let (mut copier, mut graph) = Copier::with_inputs(stored);
+    for (id, _) in stored.nodes.iter().filter(|(_, node)| shapes.as_condition(&node.call).is_none()) {
+        copier.node(&mut graph, id);
     }
+    copier.finish(&mut graph);
+    graph
 }
 
 fn make_outputs_contiguous(graph: &mut Graph) {

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from firesteel._compat.symbols import FakeArguments, expression, shape_env, symbol_hint
+
+ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 
 
 def fake_mode_of(examples: Sequence[Any]) -> FakeTensorMode:
@@ -22,13 +25,31 @@ def fake_mode_of(examples: Sequence[Any]) -> FakeTensorMode:
 
 @contextlib.contextmanager
 def taking_guards(mode: FakeTensorMode) -> Iterator[None]:
-    """An exported program's environment is frozen, and would drop further assumptions without a word."""
+    """An exported program's environment is frozen, and would drop further assumptions without a word.
+
+    The libraries of convolutions are turned off, as in `torch.export`, since choosing among them assumes sizes.
+    """
+    from torch.export._trace import _ignore_backend_decomps
+
     environment = shape_env(mode)
     frozen, environment.frozen = environment.frozen, False
     try:
-        yield
+        with _ignore_backend_decomps():
+            yield
     finally:
         environment.frozen = frozen
+
+
+@contextlib.contextmanager
+def decomposing(functions: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """While `torch.export` learns the types of these composite operators, it runs those functions for them."""
+    keys = torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd
+    with contextlib.ExitStack() as stack:
+        for op, function in functions.items():
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(patch.dict(op.py_kernels, {key: function for key in keys if key in op.py_kernels}))
+            op._dispatch_cache.clear()
+        yield
 
 
 def guards_of(mode: FakeTensorMode) -> list[torch.SymBool]:

@@ -10,7 +10,7 @@ import torch
 from firesteel import _compat, _core
 from firesteel._compile.compilation import Compilation, recording_state
 from firesteel._core import ExportedModel, Unsupported
-from firesteel._export.program import Program
+from firesteel._export.program import RECURRENT_LAYERS, Program
 from firesteel._export.training import Training
 from firesteel._options import check_torch_version
 
@@ -77,4 +77,6 @@ def _exported_program(model: Any, args: Sequence[Any], kwargs: Any, dynamic_shap
     if not isinstance(model, torch.nn.Module):
         function, model = model, torch.nn.Module()
         model.forward = function
-    return torch.export.export(model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, strict=False)
+    # PyTorch's own decompositions take a step at a time, which fixes the length of a sequence.
+    with _compat.decomposing(RECURRENT_LAYERS):
+        return torch.export.export(model, tuple(args), kwargs, dynamic_shapes=dynamic_shapes, strict=False)

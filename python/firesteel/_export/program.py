@@ -26,10 +26,8 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 _CPU = torch.device("cpu")
-_STAND_INS: dict[object, Any] = {
-    aten.detach_.default: aten.detach.default,
-    **{getattr(aten, cell).input: functools.partial(stack_of_layers, cell) for cell in GATES},
-}
+RECURRENT_LAYERS = {getattr(aten, cell).input: functools.partial(stack_of_layers, cell) for cell in GATES}
+_STAND_INS: dict[object, Any] = {aten.detach_.default: aten.detach.default, **RECURRENT_LAYERS}
 _SETTINGS: dict[str, Callable[..., Any]] = {
     "wrap_with_set_grad_enabled": torch.set_grad_enabled,
     "wrap_with_autocast": lambda _device, *settings: torch.autocast("cpu", *settings),
@@ -111,6 +109,8 @@ def _place(real: Tensor) -> Hashable:
 
 def _adapt(node: Node) -> None:
     """Makes it a node as Dynamo would have given it for the CPU."""
+    if node.target is _compat.ASSERT_METADATA:  # The types of the inputs decide it, and those are checked.
+        return node.graph.erase_node(node)
     moved: Any = map_aggregate((node.args, node.kwargs), lambda arg: _CPU if isinstance(arg, torch.device) else arg)
     node.args, node.kwargs = moved
     node.meta |= {"example_value": node.meta.get("val"), IS_REGION: higher_order_name(node) in RECORDED}

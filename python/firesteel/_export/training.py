@@ -56,7 +56,10 @@ class Training:
         with torch.no_grad():
             if self._max_grad_norm is not None:
                 torch.nn.utils.clip_grad_norm_(trained.values(), self._max_grad_norm, foreach=False)
-            inspect.unwrap(type(self._optimizer).step)(self._optimizer)
+            try:
+                inspect.unwrap(type(self._optimizer).step)(self._optimizer)
+            except _compat.data_dependence() as error:
+                raise Unsupported(f"the step of {type(self._optimizer).__name__} branches on its state") from error
             for fake, state in self._optimizer.state.items():
                 for key, new in state.items():
                     _carry(key, before[fake].get(key), new)

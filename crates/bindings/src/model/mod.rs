@@ -105,9 +105,10 @@ struct Placed {
 }
 
 impl Placed {
-    fn new(model: &Arc<Model>, trusted: &[OpId], device: Device, weights: Vec<Object<'_>>) -> Arc<Self> {
+    fn new(model: &Arc<Model>, trusted: &[OpId], device: Device, weights: Vec<Object<'_>>) -> PyResult<Arc<Self>> {
         let runner = Runner::new(model.clone(), device, Library::PyTorch { trusted: trusted.to_vec() });
-        Arc::new(Self { device, weights: weights.into_iter().map(Bound::unbind).collect(), runner })
+        let (weights, runner) = (weights.into_iter().map(Bound::unbind).collect(), runner.map_err(Raise::raise)?);
+        Ok(Arc::new(Self { device, weights, runner }))
     }
 
     fn weights<'py>(&self, py: Python<'py>) -> Vec<Object<'py>> {
@@ -151,7 +152,7 @@ fn export(py: Python<'_>, trace: &RecordedTrace, request: Option<Bound<'_, PyDic
     }
     let (weights, mut trusted) = (weights::copies(model.weights(), &originals, Device::Cpu)?, Vec::new());
     loop {
-        let placed = Placed::new(&model, &trusted, Device::Cpu, weights.clone());
+        let placed = Placed::new(&model, &trusted, Device::Cpu, weights.clone())?;
         match placed.runner.warm_up(&TorchLinker(py)) {
             Ok(()) => break warn_of(py, &trusted).map(|()| ExportedModel::new(model, trusted, true, placed)),
             Err(Failure::Model(Error::Operator { op, .. })) => trusted.push(op),
@@ -189,7 +190,7 @@ fn load(py: Python<'_>, path: PathBuf, device: Option<Object<'_>>, operators: Ve
         weights = weights::copies(model.weights(), &weights, device)?;
     }
     let trusted: Vec<OpId> = operators.iter().map(|name| OpId::named(name)).collect();
-    let placed = Placed::new(&model, &trusted, device, weights);
+    let placed = Placed::new(&model, &trusted, device, weights)?;
     placed.runner.warm_up(&TorchLinker(py)).map_err(|failure| match failure {
         Failure::Model(error) => error.in_file(&path).raise(),
         Failure::Python(error) => error,
@@ -228,13 +229,11 @@ impl ExportedModel {
         }
         if device != guard.device {
             let weights = weights::copies(model.weights(), &guard.weights(py), device)?;
-            *guard = Placed::new(model, &self.trusted, device, weights);
+            *guard = Placed::new(model, &self.trusted, device, weights)?;
         }
         let placed = guard.clone();
         let _alone = model.written().any(|at| at < placed.weights.len()).then_some(guard);
 
-        let types: Vec<_> = tensors.iter().map(|tensor| (tensor.dtype, tensor.sizes)).collect();
-        let (variant, mut bindings) = placed.runner.prepare(&TorchLinker(py), &types).map_err(Raise::raise)?;
         let mut all = placed.weights(py);
         for (input, tensor) in inputs.iter().zip(&tensors) {
             let is_there = tensor.device == device;
@@ -244,7 +243,10 @@ impl ExportedModel {
             let name = name(at - placed.weights.len());
             return Err(PyValueError::new_err(format!("the model writes to {name}, which overlaps another tensor")));
         }
-        let outputs = variant.code.run(py, all.clone(), &mut bindings)?;
+        let types: Vec<_> = tensors.iter().map(|tensor| (tensor.dtype, tensor.sizes)).collect();
+        let execute =
+            |code: &host::Runner, inputs, bindings: &mut _| code.run(py, inputs, bindings).map_err(Failure::Python);
+        let outputs = placed.runner.run(&TorchLinker(py), all.clone(), &types, execute).map_err(Raise::raise)?;
         let changed = model.written().filter_map(|at| TensorRef::of(&all[at]));
         changed.filter(|tensor| !tensor.is_inference()).for_each(|tensor| tensor.bump_version(1));
         Ok(outputs)

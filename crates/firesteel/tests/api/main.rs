@@ -1,5 +1,6 @@
 //! The crate as its users see it.
 
+mod layers;
 mod programs;
 mod random;
 mod refusals;

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 /// The overload is `default` unless it is named.
 const FUNCTIONS: &str = "
     mm mm.dtype bmm bmm.dtype addmm addmm.dtype baddbmm baddbmm.dtype addbmm mv addmv dot vdot _int_mm _scaled_mm
-    _grouped_mm scaled_dot_product_attention _cdist_forward _pdist_forward
+    _grouped_mm scaled_dot_product_attention _cdist_forward _euclidean_dist _pdist_forward _trilinear
     _local_scalar_dense _assert_scalar _assert_async _assert_async.msg _linalg_check_errors
     _to_copy clone copy cat stack view_copy expand_copy permute_copy slice_copy.Tensor select_copy.int t_copy
     transpose_copy.int unsqueeze_copy squeeze_copy.dim squeeze_copy.dims split_copy.Tensor split_with_sizes_copy
@@ -32,9 +32,15 @@ const FUNCTIONS: &str = "
     upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
     _fft_r2c _fft_c2r _fft_c2c
     linalg_inv_ex linalg_cholesky_ex linalg_qr linalg_solve_triangular linalg_matrix_exp _linalg_solve_ex _linalg_det
-    _linalg_slogdet _linalg_svd _linalg_eigh
+    _linalg_slogdet _linalg_svd _linalg_eigh linalg_eig _linalg_eigvals linalg_lu linalg_lu_factor_ex linalg_lstsq
+    linalg_pinv.atol_rtol_tensor linalg_householder_product cholesky_inverse cholesky_solve triangular_solve geqrf
+    nonzero nonzero_static masked_select _unique2 unique_consecutive unique_dim bincount
+    igamma igammac special_zeta special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1
+    special_modified_bessel_k0 special_modified_bessel_k1 special_scaled_modified_bessel_k0
+    special_scaled_modified_bessel_k1 special_chebyshev_polynomial_t special_chebyshev_polynomial_u
+    special_hermite_polynomial_h special_laguerre_polynomial_l special_legendre_polynomial_p
     rand randn rand_like randn_like randint randint.low randint_like randperm multinomial bernoulli bernoulli.p uniform
-    normal_functional
+    normal_functional normal.Tensor_Tensor exponential
 ";
 /// They overwrite the elements of their first operand.
 const FILLS: &str = "bernoulli_.float bernoulli_.Tensor uniform_ normal_ exponential_ random_ random_.from random_.to";

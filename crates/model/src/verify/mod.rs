@@ -20,10 +20,10 @@ mod program;
 
 pub use calls::library_calls;
 use firesteel_ir::graph::{Graph, Node};
-use firesteel_ir::{Arg, Bindings, BrokenIr, DType, Device, Effect, Outcome, Region, ScalarError, Size, Symbol};
+use firesteel_ir::{Arg, Bindings, BrokenIr, DType, Device, Effect, Outcome, ScalarError, Size, Symbol};
 use firesteel_ir::{TensorType, contiguous_strides, ensure};
 pub use primitives::primitives;
-pub use program::program;
+pub use program::{only_calls, program};
 use rustc_hash::FxHashSet;
 
 use crate::container::stored_dtype;
@@ -38,23 +38,28 @@ pub(crate) fn graph(graph: &Graph, given: &[Symbol]) -> Result<(), BrokenIr> {
     for ty in graph.inputs.iter().map(|&input| graph.ty(input)) {
         ensure!(ty.strides == contiguous_strides(&ty.sizes), "an input of {ty} is not contiguous");
     }
-    body(graph, &given.iter().copied().collect())
+    body(graph, &mut given.iter().copied().collect())
 }
 
-fn body(graph: &Graph, given: &FxHashSet<Symbol>) -> Result<(), BrokenIr> {
+/// `bound` are the symbols that have values so far. It gains those of the graph.
+fn body(graph: &Graph, bound: &mut FxHashSet<Symbol>) -> Result<(), BrokenIr> {
     for ty in graph.values.values().map(|info| &info.ty) {
         ensure!(is_known(ty.dtype) && ty.device == Device::Cpu && !ty.opaque, "no model has a tensor of {ty}");
         type_problem(ty).map_or(Ok(()), |problem| Err(BrokenIr(problem)))?;
     }
     let mut written = FxHashSet::default();
     ensure!(graph.overwrites.iter().all(|&(input, _)| written.insert(input)), "an input is overwritten twice");
+    let mut regions = FxHashSet::default();
     for node in graph.nodes.values() {
-        call(graph, node, given).map_err(|BrokenIr(problem)| BrokenIr(problem + &place(&node.call.loc)))?;
+        for region in node.call.regions().filter(|&region| regions.insert(region)) {
+            body(region.get()?, bound)?;
+        }
+        call(graph, node, bound).map_err(|BrokenIr(problem)| BrokenIr(problem + &place(&node.call.loc)))?;
     }
-    Region::distinct(graph.nodes.values().map(|node| &node.call)).try_for_each(|region| body(region.get()?, given))
+    Ok(())
 }
 
-fn call(graph: &Graph, Node { call, derivative, .. }: &Node, given: &FxHashSet<Symbol>) -> Result<(), BrokenIr> {
+fn call(graph: &Graph, Node { call, derivative, .. }: &Node, bound: &mut FxHashSet<Symbol>) -> Result<(), BrokenIr> {
     let op = call.op;
     let is_plain = derivative.is_none() && call.through.is_empty() && call.effect != Effect::Async;
     ensure!(is_plain && (call.has_regions() || !op.is_builtin()), "no model has such a call of {op}");
@@ -72,9 +77,12 @@ fn call(graph: &Graph, Node { call, derivative, .. }: &Node, given: &FxHashSet<S
         });
     }
     ensure!(are_plain, "{op} is given an object that no file can hold");
-    // All else is proved for the value that such a symbol has when the run begins.
-    let rebinds = |result: &Outcome<_>| matches!(result, Outcome::Symbol(symbol) if given.contains(symbol));
-    ensure!(!call.results.iter().any(rebinds), "{op} gives a size of an input another value");
+    // What is proved for a symbol's value holds only as long as it keeps that.
+    let rebinds = |result: &Outcome<_>| matches!(*result, Outcome::Symbol(symbol) if !bound.insert(symbol));
+    ensure!(!call.results.iter().any(rebinds), "{op} gives a symbol a second value");
+    let mut in_types = Vec::new();
+    call.tensor_results().for_each(|&result| graph.ty(result).collect_symbols(&mut in_types));
+    bound.extend(in_types);
     let first = if let Some(&Arg::Tensor(first)) = call.args.first() { Some(graph.ty(first)) } else { None };
     call_problem(op, &call.args, first).map_or(Ok(()), |problem| Err(BrokenIr(problem)))
 }

@@ -28,6 +28,17 @@ pub fn program(program: &Program, bindings: &Bindings) -> Result<(), BrokenIr> {
     program.bodies().try_for_each(|body| self::program(body, bindings))
 }
 
+/// For a program whose sizes cannot be known before it runs: it must leave all its work to the library.
+pub fn only_calls(program: &Program) -> Result<(), BrokenIr> {
+    let is_whole = |view: &View| view.window.is_none();
+    let is_call = |step: &Step| match step {
+        Step::Call(call) => !call.has_regions() && call.operands().into_iter().all(is_whole),
+        other => matches!(other, Step::Release(_)),
+    };
+    ensure!(program.steps.iter().all(is_call) && program.outputs.iter().all(is_whole), "a size has no source");
+    program.verify()
+}
+
 struct Checker<'a> {
     program: &'a Program,
     bindings: &'a Bindings,
