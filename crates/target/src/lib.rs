@@ -27,6 +27,8 @@ pub struct Cpu {
     pub slow_dtypes: &'static [DType],
     /// Whether PyTorch's BLAS and oneDNN run near the processor's peak. They do on Intel's, and hold back on AMD's.
     pub library_is_tuned: bool,
+    /// How many columns of 4-bit weights PyTorch packs together, if it does so in the layout that we know.
+    pub int4_block: Option<u8>,
     pub costs: CostModel,
 }
 
@@ -89,7 +91,7 @@ const GPU_COSTS: CostModel = CostModel {
 impl Target {
     /// Runs on any machine: it has no generated code, and leaves products and convolutions to the library.
     pub const PORTABLE: Self = Self {
-        cpu: Cpu { isa: Isa::Portable, slow_dtypes: &[], library_is_tuned: true, costs: CPU_COSTS },
+        cpu: Cpu { isa: Isa::Portable, slow_dtypes: &[], library_is_tuned: true, int4_block: None, costs: CPU_COSTS },
         gpu: Gpu {
             architecture: None,
             multiprocessors: 132,

@@ -1,8 +1,8 @@
 //! More than a few inputs times weights that are made ready a block at a time.
 //!
-//! The inputs are packed once, to lie along the lanes, and the weights are broadcast from wherever their block is, so they
-//! are never transposed. Each thread takes a range of outputs and completes them a *strip* at a time: for each *layer* of
-//! the depth, the strip's *bands* are computed and multiplied in turn, while the memory of the next is being fetched.
+//! The weights are multiplied as their block lies, and are never transposed. Each thread takes a range of outputs and
+//! completes them a *strip* at a time: for each *layer* of the depth, the strip's *bands* are computed and multiplied in
+//! turn, while the memory of the next is being fetched.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -19,8 +19,8 @@ use crate::x86::tile::{cover, instalments};
 use crate::x86::vectors::Vector;
 use crate::{Matrix, Product, Rectangle};
 
-/// Up to this many inputs would leave most lanes of a tile empty, and take dot products where the weights allow.
-const MOST_DOTTED_INPUTS: usize = 12;
+/// Up to this many inputs, vectors run along the lines of the weights: if those lie along the depth, and if they do not.
+const FEW_INPUTS: [usize; 2] = [12, 28];
 /// More inputs than this are taken in groups, and each group computes the weights again.
 const MOST_INPUTS: usize = 256;
 /// Sums start afresh after this many words, which keeps them as accurate as those of other products.
@@ -29,16 +29,29 @@ const RUN_WORDS: usize = 256;
 const LAYER_BYTES: usize = 256 << 10;
 const BAND_BYTES: usize = 96 << 10;
 const DOTTED_BAND_BYTES: usize = 16 << 10;
-/// The outputs of a strip, where a line holds the weights of one output, and where it crosses them.
-const STRIP: [usize; 2] = [192, 256];
+/// The outputs of a strip, where a line holds the weights of one output.
+const STRIP: usize = 192;
+/// Otherwise the outputs and the words of a block: for few inputs, with which it stays in the first-level cache, and for many.
+const CROSSING_BLOCKS: [[usize; 2]; 2] = [[512, 16], [256, RUN_WORDS]];
 /// Threads share the outputs, and layers the depth, in multiples of this, and lines of scratch memory end in so much room.
 const UNIT: usize = 16;
+
+/// What the lanes of a vector run along.
+#[derive(Clone, Copy, PartialEq)]
+enum Lanes {
+    /// In dot products.
+    Depth,
+    /// In tiles that broadcast the inputs.
+    Outputs,
+    /// In tiles that broadcast the weights. The inputs are packed into panels first.
+    Inputs,
+}
 
 /// How a job is cut, which is the same on every thread.
 #[derive(Clone, Copy)]
 struct Cut {
     lies_along_depth: bool,
-    takes_dots: bool,
+    lanes: Lanes,
     /// The outputs of a strip and of a band, and the terms of a layer.
     strip: usize,
     band: usize,
@@ -58,7 +71,7 @@ struct Worker<'a, T: Terms> {
     prologue: Option<&'a BoundPrologue<'a>>,
     cut: Cut,
     part: &'a Rectangle,
-    /// The words of the inputs: a row for each for dot products, and panels of a column for each for tiles.
+    /// The words of the inputs: panels with a column for each if the lanes run along them, and else a row for each.
     inputs: Matrix<Word<T>>,
     starts: *mut Word<T>,
     /// A band as the prologue gives it, and as words.
@@ -103,19 +116,27 @@ impl Cut {
     fn of<T: Terms>(job: &Job<T>, prologue: Option<&BoundPrologue>) -> Self {
         let stored_along_depth = job.weights.column_stride == 1 || job.depth <= 1;
         let lies_along_depth = prologue.map_or(stored_along_depth, |prologue| prologue.whole.lies_along_depth);
-        let takes_dots =
-            lies_along_depth && job.inputs <= MOST_DOTTED_INPUTS && job.depth >= UNIT * T::GROUP * job.inputs;
         if !lies_along_depth {
-            let strip = STRIP[1].next_multiple_of(whole_pieces(UNIT, prologue)).min(job.outputs);
-            return Self { lies_along_depth, takes_dots, strip, band: strip, layer: RUN_WORDS * T::GROUP };
+            let is_few = job.inputs <= FEW_INPUTS[1];
+            let (lanes, [strip, words]) =
+                if is_few { (Lanes::Outputs, CROSSING_BLOCKS[0]) } else { (Lanes::Inputs, CROSSING_BLOCKS[1]) };
+            let strip = strip.next_multiple_of(whole_pieces(UNIT, prologue)).min(job.outputs);
+            return Self { lies_along_depth, lanes, strip, band: strip, layer: words * T::GROUP };
         }
+        let takes_dots = job.inputs <= FEW_INPUTS[0] && job.depth >= UNIT * T::GROUP * job.inputs;
         let word = size_of::<Word<T>>();
         let deepest = T::GROUP * LAYER_BYTES / word / job.inputs.min(MOST_INPUTS).next_multiple_of(UNIT);
         let layer = job.depth.div_ceil(job.depth.div_ceil(deepest).max(1));
         let layer = layer.next_multiple_of(whole_pieces(UNIT * T::GROUP, prologue)).min(job.depth).max(1);
         let (bytes, unit) = if takes_dots { (DOTTED_BAND_BYTES, 4) } else { (BAND_BYTES, TILE_ROWS) };
-        let band = (bytes / word / layer.div_ceil(T::GROUP) / unit * unit).clamp(unit, STRIP[0]);
-        Self { lies_along_depth, takes_dots, strip: STRIP[0], band, layer }
+        let band = (bytes / word / layer.div_ceil(T::GROUP) / unit * unit).clamp(unit, STRIP);
+        Self {
+            lies_along_depth,
+            lanes: if takes_dots { Lanes::Depth } else { Lanes::Inputs },
+            strip: STRIP,
+            band,
+            layer,
+        }
     }
 
     /// The block's lines and the elements of each, or the other way round.
@@ -137,9 +158,11 @@ impl<'a, T: Terms> Worker<'a, T> {
         let per_word = size_of::<Word<T>>() / size_of::<T::Weight>();
         let [lines, length] = cut.oriented(cut.band, cut.layer);
         let [word_lines, word_length] = cut.oriented(cut.band, cut.layer.div_ceil(T::GROUP));
+        let packs = cut.lanes == Lanes::Inputs;
+        let at_once = if packs { width.min(count) } else { count };
         let shapes = [
-            [count.min(width), pitch(words, 1)],
-            [if cut.takes_dots { 0 } else { count.next_multiple_of(width) }, words],
+            [at_once, pitch(words, 1)],
+            [if packs { count.next_multiple_of(width) } else { 0 }, words],
             [1, count],
             [lines, pitch(length, per_word) / per_word],
             [word_lines, pitch(word_length, 1)],
@@ -153,13 +176,14 @@ impl<'a, T: Terms> Worker<'a, T> {
             });
             let panels = Matrix { row_stride: width as isize, column_stride: words as isize, ..panels };
             let computed = Matrix { row_stride: computed.row_stride * per_word as isize, ..typed(&computed) };
-            let (inputs, starts) = (if cut.takes_dots { rows } else { panels }, starts.first);
+            let (inputs, starts) = (if packs { panels } else { rows }, starts.first);
+            let [sums, turned] = if cut.lanes == Lanes::Outputs { [turned.transposed(), sums] } else { [sums, turned] };
             // SAFETY: the caller's promise, and the scratch has room for each of those shapes.
             unsafe {
-                for some in steps(0..count, width) {
+                for some in steps(0..count, at_once) {
                     let from = job.left.from(part.batch, part.rows.start + some.start, 0);
                     inputs_as_words::<T>(&from, [some.len(), job.depth], &rows, starts.add(some.start));
-                    if !cut.takes_dots {
+                    if packs {
                         T::Tiles::pack_panels(&rows.transposed(), words, some.len(), panels.at(0, some.start));
                     }
                 }
@@ -178,7 +202,12 @@ impl<'a, T: Terms> Worker<'a, T> {
             let after = Block { outputs: outputs.end..end, terms: 0..depth.min(layer) };
             // SAFETY: as for `run`.
             unsafe {
-                if depth == 0 {
+                if self.cut.lanes == Lanes::Outputs {
+                    for input in 0..self.part.rows.len() {
+                        std::slice::from_raw_parts_mut(self.sums.at(0, input), outputs.len())
+                            .fill(*self.starts.add(input));
+                    }
+                } else if depth == 0 {
                     self.sums.first.write_bytes(0, outputs.len() * self.sums.row_stride as usize);
                 }
                 for (block, next) in blocks.clone().zip(blocks.skip(1).chain([after])) {
@@ -193,29 +222,35 @@ impl<'a, T: Terms> Worker<'a, T> {
     unsafe fn add(&self, block: &Block, next: &Block, sums: &Matrix<Word<T>>) {
         let (outputs, inputs) = (block.outputs.len(), self.part.rows.len());
         let words = block.terms.start / T::GROUP..block.terms.end.div_ceil(T::GROUP);
-        let addend = |word: usize| if word == 0 { Matrix::by_rows(self.starts, 0) } else { *sums };
+        let (starts, lanes) = (Matrix::by_rows(self.starts, 0), self.cut.lanes);
+        let right = if lanes == Lanes::Inputs { self.inputs } else { self.inputs.transposed() };
         // SAFETY: as for `run`.
         unsafe {
             let sides = [outputs, block.terms.len()];
             let weights = weights_as_words::<T>(&self.weights(block), sides, self.cut.lies_along_depth, &self.words);
-            let product = |run: Range<usize>, right| Product {
+            let product = |run: Range<usize>| Product {
                 batch: 1,
                 rows: outputs,
                 columns: inputs,
                 depth: run.len(),
                 left: weights.from(0, 0, run.start - words.start),
-                right,
-                addend: Some(addend(run.start)),
+                right: right.from(0, run.start, 0),
+                addend: Some(if run.start == 0 && lanes != Lanes::Outputs { starts } else { *sums }),
                 result: *sums,
             };
-            if self.cut.takes_dots {
-                let right = self.inputs.transposed().from(0, words.start, 0);
-                return T::Dots::dots(&product(words.clone(), right).transposed());
-            }
-            let turns = instalments::<T::Tiles>([outputs, words.len(), inputs]);
-            let mut ahead = [self.prefetcher(next, turns), Prefetcher::IDLE];
-            for run in steps(words.clone(), RUN_WORDS) {
-                cover::<T::Tiles, false>(&product(run.clone(), self.inputs.from(0, run.start, 0)), &mut ahead);
+            let ahead = |sides| [self.prefetcher(next, instalments::<T::Tiles>(sides)), Prefetcher::IDLE];
+            match lanes {
+                Lanes::Depth => T::Dots::dots(&product(words.clone()).transposed()),
+                Lanes::Outputs => {
+                    cover::<T::Dots, false>(
+                        &product(words.clone()).transposed(),
+                        &mut ahead([inputs, words.len(), outputs]),
+                    );
+                }
+                Lanes::Inputs => {
+                    let mut ahead = ahead([outputs, words.len(), inputs]);
+                    steps(words.clone(), RUN_WORDS).for_each(|run| cover::<T::Tiles, false>(&product(run), &mut ahead));
+                }
             }
         }
     }
@@ -249,17 +284,15 @@ impl<'a, T: Terms> Worker<'a, T> {
     }
 
     unsafe fn deliver(&self, outputs: Range<usize>) {
-        let (mut sums, turned) = (self.sums.transposed(), self.turned);
+        let (is_transposed, inputs, turned) = (self.job.is_transposed, self.part.rows.len(), self.turned);
+        let (mut sums, [rows, columns]) = match is_transposed {
+            true => (self.sums, [outputs.len(), inputs]),
+            false => (self.sums.transposed(), [inputs, outputs.len()]),
+        };
         // SAFETY: as for `run`.
         unsafe {
-            if !self.job.is_transposed {
-                T::Tiles::pack_rows(
-                    &sums,
-                    self.part.rows.len(),
-                    outputs.len(),
-                    turned.first,
-                    turned.row_stride as usize,
-                );
+            if sums.column_stride != 1 {
+                T::Tiles::pack_rows(&sums, rows, columns, turned.first, turned.row_stride as usize);
                 sums = turned;
             }
             self.job.deliver(&sums, &Rectangle { columns: outputs, ..self.part.clone() });

@@ -15,6 +15,8 @@ use crate::{Matrix, Rectangle};
 
 /// Each input adds a load, a multiplication and an addition to every weight, so more are better off with blocks.
 pub(super) const MOST_INPUTS: usize = 4;
+/// An axis this short, such as that over the nibbles of a word, is unrolled, and vectors run along the one before it.
+const MOST_PACKED: i64 = 8;
 /// Each plane, and each input's sums, begin at a multiple of this many elements, and so on a cache line.
 const ALIGNMENT: usize = 16;
 
@@ -42,14 +44,15 @@ struct Writer<'a> {
 
 impl Fused {
     pub fn compile(prologue: &Prologue, inputs: usize, dtypes: [DType; 2], isa: Isa) -> Result<Self, CpuError> {
-        let (whole, [narrow, wide]) = (&prologue.kernel, dtypes);
+        let unrolled = prologue.kernel.unrolled(MOST_PACKED);
+        let (whole, [narrow, wide]) = (unrolled.as_ref().unwrap_or(&prologue.kernel), dtypes);
         let planes = if prologue.lies_along_depth { whole.effects.len() } else { 0 };
         let mut kernel = Kernel { effects: Vec::new(), ..whole.clone() };
         kernel.buffers.extend([vec![narrow; inputs], vec![wide; inputs * (1 + planes)]].concat());
         let mut writer = Writer { whole, kernel, inputs, wide, derived: Vec::new() };
-        let spread = if planes > 0 { Some(writer.dot_products()) } else { None };
+        let spread = if planes > 0 { Some(writer.dot_products(prologue.is_left)) } else { None };
         if spread.is_none() {
-            writer.sums_of_lines();
+            writer.sum_of_lines();
         }
         let spread = spread.map(|kernel| CpuKernel::compile(&kernel, isa)).transpose()?;
         Ok(Self { multiply: CpuKernel::compile(&writer.kernel, isa)?, spread, planes, derived: writer.derived })
@@ -65,41 +68,29 @@ impl Fused {
         params.extend(self.derived.iter().map(product));
         let [pitch, plane] = [outputs, depth / self.planes.max(1)].map(|length| length.next_multiple_of(ALIGNMENT));
         let planes = inputs * self.planes;
-        Scratch::lend(&KEPT, 2 * inputs * pitch + planes * plane, |first: *mut Word<T>| {
-            let sums = Matrix::by_rows(first, pitch);
+        Scratch::lend(&KEPT, inputs * pitch + planes * plane, |first: *mut Word<T>| {
+            let sums = Matrix::by_rows(first, if job.is_transposed { inputs } else { pitch });
+            let sums_of = |input| if job.is_transposed { sums.at(0, input) } else { sums.at(input, 0) };
             let mut buffers = SmallVec::<[*mut u8; 32]>::from_slice(arguments.buffers);
             buffers.extend((0..inputs).map(|input| job.left.at(input, 0).cast()));
-            buffers.extend((0..inputs).map(|input| sums.at(input, 0).cast()));
-            buffers.extend((0..planes).map(|at| sums.at(2 * inputs, at * plane).cast()));
-            // SAFETY: the caller's promise, and the scratch holds the sums, in both orders, and the planes.
+            buffers.extend((0..inputs).map(|input| sums_of(input).cast()));
+            buffers.extend((0..planes).map(|at| first.wrapping_add(inputs * pitch + at * plane).cast()));
+            // SAFETY: the caller's promise, and the scratch holds the sums and the planes.
             unsafe {
                 let spread = self.spread.iter().try_for_each(|spread| spread.run(&buffers, &params, &Serial));
                 spread.and_then(|()| self.multiply.run(&buffers, &params, pool)).expect("neither has checks");
-                let mut ready = sums;
-                if job.is_transposed && inputs > 1 {
-                    ready = Matrix::by_rows(sums.at(inputs, 0), inputs);
-                    ready.fill_from(&sums.transposed(), [outputs, inputs]);
-                    ready = ready.transposed();
-                }
-                job.deliver(&ready, &Rectangle { batch: 0, rows: 0..inputs, columns: 0..outputs });
+                job.deliver(&sums, &Rectangle { batch: 0, rows: 0..inputs, columns: 0..outputs });
             }
         });
     }
 }
 
-impl<T: Copy> Matrix<T> {
-    unsafe fn fill_from(&self, from: &Self, [rows, columns]: [usize; 2]) {
-        for (row, column) in (0..rows).flat_map(|row| (0..columns).map(move |column| (row, column))) {
-            // SAFETY: the caller's promise that both have these elements.
-            unsafe { *self.at(row, column) = *from.at(row, column) };
-        }
-    }
-}
-
 impl Writer<'_> {
     /// Makes each line a sum for each input, and gives the kernel that fills the planes.
-    fn dot_products(&mut self) -> Kernel {
-        let by_line = self.dense_strides(&self.whole.rows, Axis::Row);
+    fn dot_products(&mut self, is_transposed: bool) -> Kernel {
+        let lines = [&self.whole.rows[..], &[Int::Const(if is_transposed { self.inputs as i64 } else { 1 })]].concat();
+        let mut by_line = self.dense_strides(&lines, Axis::Row);
+        by_line.pop();
         let in_plane = self.dense_strides(&self.whole.spaces[0], |axis| Axis::Inner { space: 0, axis });
         let (weights, wide) = (self.weights(), self.wide);
         let mut spread = Kernel { rows: Vec::new(), insts: Default::default(), ..self.kernel.clone() };
@@ -127,17 +118,20 @@ impl Writer<'_> {
         spread
     }
 
-    /// Scales each line by one term of each input, and sums over the lines.
-    fn sums_of_lines(&mut self) {
-        let (by_line, weights) = (self.dense_strides(&self.whole.rows, Axis::Row), self.weights());
-        for input in 0..self.inputs {
-            let (terms, sums) = (address(self.buffer(0, input), &by_line), self.buffer(1, input));
-            let term = load_as(&mut self.kernel, terms, self.wide);
-            for (within_line, weight) in &weights {
-                let product = self.kernel.binary(Binary::Mul, *weight, term);
-                let sums = Address { buffer: sums, ..within_line.clone() };
-                store(&mut self.kernel, Some(0), sums, product, Write::Columns(Reduction::Sum));
-            }
+    /// Scales each line by one term of the only input, and sums over the lines.
+    fn sum_of_lines(&mut self) {
+        let by_line = self.dense_strides(&self.whole.rows, Axis::Row);
+        let (terms, sums) = (address(self.buffer(0, 0), &by_line), self.buffer(1, 0));
+        let term = load_as(&mut self.kernel, terms, self.wide);
+        for (within_line, weight) in self.weights() {
+            let product = self.kernel.binary(Binary::Mul, weight, term);
+            store(
+                &mut self.kernel,
+                Some(0),
+                Address { buffer: sums, ..within_line },
+                product,
+                Write::Columns(Reduction::Sum),
+            );
         }
     }
 

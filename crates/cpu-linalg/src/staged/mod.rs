@@ -3,7 +3,7 @@
 //!
 //! | Inputs | Method |
 //! |---|---|
-//! | Up to 4 | [`fused`]: one generated kernel computes the weights and multiplies them in registers |
+//! | One, or up to 4 if the weights lie along the depth | [`fused`]: one generated kernel computes the weights and multiplies them in registers |
 //! | More | [`blocks`]: dot products or register tiles on each block, in the format of [`terms`] |
 
 mod blocks;
@@ -106,7 +106,9 @@ impl StagedMultiplier {
         // SAFETY: the caller's promise.
         unsafe {
             match (&self.prologue, self.fused.get(inputs - 1)) {
-                (Some(prologue), Some(fused)) if batch == 1 && depth > 0 => {
+                (Some(prologue), Some(fused))
+                    if batch == 1 && depth > 0 && (prologue.lies_along_depth || inputs == 1) =>
+                {
                     let compile = || Fused::compile(prologue, inputs, self.dtypes, self.isa).map(Box::new);
                     fused.get_or_try_init(compile)?.run(&job, arguments, pool);
                 }
@@ -119,15 +121,14 @@ impl StagedMultiplier {
 }
 
 impl<T: Terms> Job<'_, T> {
-    /// Completes a part of the result from its sums, which have a row for each input.
+    /// Completes the part of the result that has these inputs and outputs, from sums that are laid out as it was given.
     ///
     /// # Safety
-    /// The sums are valid, and contiguous along the outputs, or along the inputs if the job is transposed.
+    /// The sums are valid, and their rows are contiguous.
     unsafe fn deliver(&self, sums: &Matrix<terms::Word<T>>, part: &Rectangle) {
-        let (sums, part) =
-            if self.is_transposed { (sums.transposed(), part.transposed()) } else { (*sums, part.clone()) };
+        let part = if self.is_transposed { part.transposed() } else { part.clone() };
         // SAFETY: the caller's promise, and the parts are disjoint.
-        unsafe { self.output.store(&sums, &self.given.part(&part)) };
+        unsafe { self.output.store(sums, &self.given.part(&part)) };
         (self.finish)(&part);
     }
 }

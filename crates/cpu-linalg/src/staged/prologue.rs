@@ -44,7 +44,13 @@ pub(super) struct BoundPrologue<'a> {
 impl Prologue {
     pub fn new(kernel: &Kernel, factor: &Factor, is_left: bool) -> Self {
         let lies_along_depth = factor.is_column_major != is_left;
-        Self { kernel: kernel.clone(), is_left, lies_along_depth, by_blocks: OnceBox::new() }
+        // Stores that interleave are quick only in pairs.
+        Self {
+            kernel: kernel.unrolled(2).unwrap_or_else(|| kernel.clone()),
+            is_left,
+            lies_along_depth,
+            by_blocks: OnceBox::new(),
+        }
     }
 
     /// The stores differ only in their offsets.

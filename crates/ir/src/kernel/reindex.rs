@@ -2,7 +2,7 @@
 
 use cranelift_entity::PrimaryMap;
 
-use super::{Action, Address, Axis, Inst, Int, Kernel, Op, Reg};
+use super::{Action, Address, Axis, Effect, Inst, Int, Kernel, Op, Reg};
 use crate::{Binary, DType, Element, ElementOp};
 
 /// The term `factor · position`, or with no axis just `factor`.
@@ -23,8 +23,44 @@ impl Kernel {
 
     /// Replaces each [`Op::Position`] with the sum of the terms that `terms` gives for its axis.
     pub fn substitute_positions(&mut self, terms: impl Fn(Axis) -> Vec<PositionTerm>) {
+        let (insts, effects) = (std::mem::take(&mut self.insts), std::mem::take(&mut self.effects));
+        self.append(insts, effects, terms);
+    }
+
+    /// The kernel with its code written out for each position along the last axis of its one space, if that has a constant
+    /// extent of at most `most`, constant strides, and another axis before it.
+    pub fn unrolled(&self, most: i64) -> Option<Self> {
+        let [outer @ .., Int::Const(extent)] = &self.spaces[0][..] else { return None };
+        if outer.is_empty() || !(1..=most).contains(extent) || self.reduces_rows() {
+            return None;
+        }
+        let last = Axis::Inner { space: 0, axis: outer.len() };
+        let (insts, effects) = Default::default();
+        let mut unrolled = Self { spaces: vec![outer.to_vec()], insts, effects, ..self.clone() };
+        for position in 0..*extent {
+            let mut copy = self.clone();
+            for address in copy.addresses_mut().filter(|address| address.stride(last) != Int::Const(0)) {
+                let (Int::Const(offset), Some((_, Int::Const(stride)))) = (address.offset, address.strides.pop())
+                else {
+                    return None;
+                };
+                address.offset = Int::Const(offset + position * stride);
+            }
+            let term = |axis| if axis == last { (None, Int::Const(position)) } else { (Some(axis), Int::Const(1)) };
+            unrolled.append(copy.insts, copy.effects, |axis| vec![term(axis)]);
+        }
+        Some(unrolled)
+    }
+
+    /// Appends the code of another kernel, with the positions that `terms` gives.
+    fn append(
+        &mut self,
+        insts: PrimaryMap<Reg, Inst>,
+        effects: Vec<Effect>,
+        terms: impl Fn(Axis) -> Vec<PositionTerm>,
+    ) {
         let mut renamed: PrimaryMap<Reg, Reg> = PrimaryMap::new();
-        for (_, mut inst) in std::mem::take(&mut self.insts) {
+        for (_, mut inst) in insts {
             let used: Vec<&mut Reg> = match &mut inst.op {
                 &mut Op::Position(axis) => {
                     renamed.push(self.push_sum(terms(axis)));
@@ -38,12 +74,13 @@ impl Kernel {
             used.into_iter().for_each(|reg| *reg = renamed[*reg]);
             renamed.push(self.insts.push(inst));
         }
-        for effect in &mut self.effects {
+        for mut effect in effects {
             let used: Vec<&mut Reg> = match &mut effect.action {
                 Action::Store { address, value, .. } => address.indirect.iter_mut().chain([value]).collect(),
                 Action::Check { holds, witness, .. } => vec![holds, witness],
             };
             used.into_iter().for_each(|reg| *reg = renamed[*reg]);
+            self.effects.push(effect);
         }
     }
 

@@ -79,7 +79,8 @@ defaults! {
     _upsample_nearest_exact3d _upsample_nearest_exact3d_backward upsample_trilinear3d upsample_trilinear3d_backward
     _values values _values_copy values_copy vdot view view_as_complex view_as_complex_copy view_as_real
     view_as_real_copy view_copy
-    _weight_int4pack_mm _weight_int8pack_mm _weight_norm_interface _weight_norm_interface_backward
+    _weight_int4pack_mm _weight_int4pack_mm_for_cpu _weight_int8pack_mm _weight_norm_interface
+    _weight_norm_interface_backward
     zero zeros zeros_like
 }
 

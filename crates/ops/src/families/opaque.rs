@@ -48,6 +48,7 @@ fn products(t: &mut Table) {
         aten::addbmm,
         aten::_scaled_mm,
         aten::_weight_int4pack_mm,
+        aten::_weight_int4pack_mm_for_cpu,
         aten::_weight_int8pack_mm,
         aten::cudnn_convolution,
     ])

@@ -269,7 +269,13 @@ impl Lowering<'_> {
             self.s.b.assign(position, aligned);
             extent = None;
         }
-        if extent.is_none_or(|extent| extent >= step) {
+        if extent == Some(step) {
+            // One round is never cut, and with no branch the loop outside keeps its registers.
+            self.s.b.open();
+            self.vectors = Some(main);
+            body(self);
+            self.s.b.close();
+        } else if extent.is_none_or(|extent| extent >= step) {
             let limit = self.s.b.address(Mem::at(end).plus(1 - step as i32));
             self.vectors = Some(main);
             self.repeat(position, limit, step, extent.is_none_or(|extent| is_cut && extent % step != 0), body);

@@ -26,7 +26,7 @@ impl Selector {
     pub(super) fn try_binary(&mut self, op: Binary, a: Lanes, b: Lanes) -> Option<Lanes> {
         let lacks = matches!(op, Binary::Pow | Binary::Atan2 | Binary::Hypot | Binary::Gcd)
             || (op == Binary::Rem && a.dtype.is_float());
-        (!lacks).then(|| self.binary(op, a, b))
+        (!lacks).then(|| self.bounded_binary(op, a, b))
     }
 
     /// Any operation but those on floats that need a math function.

@@ -4,6 +4,7 @@ use firesteel_ir::DType::{self, BF16, Bool, F16, F32, F64, I8, I16, I32, I64, U8
 use firesteel_ir::{Binary, Compare, Element, ElementOp};
 use iced_x86::Mnemonic::{self, *};
 
+use super::bounds::Known;
 use super::{Lanes, Made, Selector};
 use crate::x86::lir::V;
 
@@ -16,16 +17,17 @@ impl Selector {
             let between = this.cast(x, dtype);
             this.cast(between, to)
         };
-        let is_512 = self.target.is_512();
+        let (is_512, known) = (self.target.is_512(), self.known(x));
         match (x.dtype, to) {
             (from, _) if from == to => x,
             (Bool, _) => {
                 let (one, zero) = (self.int(to, 1), self.int(to, 0));
                 self.select(x, one, zero)
             }
-            // Eight bits need no rounding.
-            (U8 | I8, BF16) => via(self, F32).retyped(to),
-            (U8 | I8 | I16 | BF16, _) => self.cast(x.retyped(x.dtype.widened()), to),
+            (U8 | I8 | I16 | BF16, _) => {
+                let widened = self.learn(x.retyped(x.dtype.widened()), known);
+                self.cast(widened, to)
+            }
             (F16, _) => {
                 let packed = self.pack(x);
                 let single = self.op(Vcvtph2ps, &[packed]);
@@ -36,16 +38,26 @@ impl Selector {
                 self.compare(Compare::Ne, x, zero)
             }
             (I64, _) if let Some(narrow) = self.narrow(x) => self.cast(narrow, to),
-            (F32, BF16) => self.round_to_bf16(x),
+            (F32, BF16) if known.is_some_and(Known::is_bf16) => x.retyped(to),
+            (F32, BF16) => self.round_to_bf16(x, known.is_none()),
             (F32, F16) => {
                 let packed = self.op_imm(Vcvtps2ph, &[x.v()], 0);
                 self.unpack(F16, packed)
             }
             (_, F16 | BF16) => via(self, F32),
+            (I32, U8 | I8)
+                if let Some(Known::Whole(least, most)) = Known::of(to)
+                    && known.is_some_and(|it| it.is_within(least, most)) =>
+            {
+                x.retyped(to)
+            }
             (I32, U8 | I8 | I16) => self.wrap(x, to),
             (F32 | F64, U8) => via(self, I64),
             (_, U8 | I8 | I16) => via(self, I32),
-            (I32, F32) => Lanes::one(to, self.op(Vcvtdq2ps, &[x.v()])),
+            (I32, F32) => {
+                let converted = Lanes::one(to, self.op(Vcvtdq2ps, &[x.v()]));
+                self.learn(converted, known.or(Some(Known::ShortNan)))
+            }
             (F32, I32) => Lanes::one(to, self.op(Vcvttps2dq, &[x.v()])),
             (F32, I64) => via(self, F64),
             (F32, F64) => Lanes::two(to, self.spread(Vcvtps2pd, x.v())),
@@ -104,13 +116,16 @@ impl Selector {
         Lanes::one(to, self.op_imm(Vpsrad, &[raised], unused))
     }
 
-    fn round_to_bf16(&mut self, x: Lanes) -> Lanes {
+    fn round_to_bf16(&mut self, x: Lanes, may_lose_nans: bool) -> Lanes {
         let bits = x.retyped(I32);
         let high = Lanes::one(I32, self.op_imm(Vpsrld, &[x.v()], 16));
         let odd = self.with_bits(Binary::And, high, 1);
         let biased = self.with_bits(Binary::Add, bits, 0x7fff);
         let rounded = self.binary(Binary::Add, biased, odd);
         let kept = self.with_bits(Binary::And, rounded, 0xffff_0000).retyped(BF16);
+        if !may_lose_nans {
+            return kept;
+        }
         let (is_nan, nan) = (self.compare(Compare::Ne, x, x), self.constant(Element::from_bits(BF16, 0x7fc0)));
         self.select(is_nan, nan, kept)
     }

@@ -5,6 +5,7 @@
 //! bool is a mask: all bits of a lane on AVX2, one bit of a `k` register on AVX-512.
 
 mod arithmetic;
+mod bounds;
 mod convert;
 mod mask;
 mod memory;
@@ -80,11 +81,13 @@ pub(super) struct Selector {
     pub b: Builder,
     target: Target,
     origins: FxHashMap<(Made, V), [V; 2]>,
+    /// By register, and by whether it is read as floats.
+    knowledge: FxHashMap<(V, bool), bounds::Known>,
 }
 
 impl Selector {
     pub fn new(target: Target) -> Self {
-        Self { b: Builder::new(target), target, origins: FxHashMap::default() }
+        Self { b: Builder::new(target), target, origins: FxHashMap::default(), knowledge: FxHashMap::default() }
     }
 
     /// `None` if no instructions compute it.
