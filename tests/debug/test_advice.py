@@ -137,6 +137,40 @@ def test_each_obstacle_has_its_line_its_cause_and_a_remedy(monkeypatch):
     assert str(report).splitlines()[-1].strip() == report.data["advice"][-1]["remedy"]
 
 
+def looping(x):
+    for _ in range(3):
+        print(end="")
+        x = x * 2
+    return x
+
+
+def test_break_that_leaves_a_whole_function_to_eager_has_its_line():
+    (advice,) = firesteel.explain(looping, torch.ones(2)).data["advice"]
+    assert advice["line"] == (__file__, looping.__code__.co_firstlineno + 2) and "print" in advice["remedy"]
+    assert advice["title"] == "graph break that leaves looping to eager"
+
+
+def test_control_flow_is_timed_in_eager_too():
+    report = firesteel.explain(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), torch.ones(2))
+    assert report.data["timing"]["eager"] and not report.data["graph_breaks"]
+
+
+def test_graph_on_wrappers_has_its_backward():
+    x = TwoTensor(torch.randn(8), torch.randn(8)).requires_grad_()
+    programs = firesteel.explain(lambda x: x.sin(), x).data["graphs"][0]["programs"]
+    assert [(program["role"], program["calls"]) for program in programs] == [("forward", 1), ("backward", 1)]
+
+
+def test_every_call_starts_from_the_same_state():
+    position, cache = torch.zeros(1, dtype=torch.long), torch.zeros(1)
+
+    def decode(x):
+        cache.index_copy_(0, position, x)
+        position.add_(1)
+
+    assert firesteel.explain(decode, torch.ones(1)).data["timing"]["eager"] and position == cache == 0
+
+
 def test_library_product_is_rated_by_its_flops():
     x, weight = torch.randn(1, 256, dtype=torch.bfloat16), torch.ones(256, 256, dtype=torch.int8)
 

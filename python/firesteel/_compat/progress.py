@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,10 +23,13 @@ is_profiling = torch._C._autograd._profiler_enabled
 class GraphBreak(NamedTuple):
     reason: str
     line: tuple[str, int] | None
+    skipped: str | None = None
+    """The function, if Dynamo has left all of it to eager."""
 
 
 def _graph_break(reason: Any) -> GraphBreak:
-    stack = reason.user_stack
+    outside_torch = [frame for frame in reason.user_stack if not frame.filename.startswith(torch.__path__[0] + os.sep)]
+    stack = outside_torch or reason.user_stack
     return GraphBreak(str(reason.reason), (stack[-1].filename, stack[-1].lineno) if stack else None)
 
 
@@ -33,20 +38,20 @@ def graph_break_of(module: GraphModule) -> GraphBreak | None:
     return _graph_break(reason) if reason and reason.graph_break else None
 
 
-def graph_break_counts() -> tuple[int, dict[str, int]]:
+def graph_break_mark() -> tuple[int, float]:
     from torch._dynamo import utils
 
-    return len(utils.graph_break_reasons), dict(utils.counters["graph_break"])
+    return len(utils.graph_break_reasons), time.time()
 
 
-def graph_breaks_since(counts: tuple[int, dict[str, int]]) -> list[GraphBreak]:
-    """A break that makes Dynamo skip its whole frame, as one in a loop does, is only counted and has no line."""
+def graph_breaks_since(mark: tuple[int, float]) -> list[GraphBreak]:
+    """One that Dynamo cannot resume after, as in a loop, is known only from its records of the last compiles."""
     from torch._dynamo import utils
 
-    placed = list(dict.fromkeys(map(_graph_break, utils.graph_break_reasons[counts[0] :])))
-    titles = {found.reason.strip().partition("\n")[0] for found in placed}
-    counted = (reason for reason, count in utils.counters["graph_break"].items() if count > counts[1].get(reason, 0))
-    return placed + [GraphBreak(it, None) for it in counted if it.strip().partition("\n")[0] not in titles]
+    failed = (it for it in utils.get_compilation_metrics() if it.fail_reason and (it.start_time or 0) >= mark[1])
+    places = ((it, (it.fail_user_frame_filename, it.fail_user_frame_lineno)) for it in failed)
+    skips = [GraphBreak(str(it.fail_reason), line if all(line) else None, it.co_name) for it, line in places]  # type: ignore[arg-type]
+    return [*map(_graph_break, utils.graph_break_reasons[mark[0] :]), *skips]
 
 
 def guard_failures(code: CodeType | None) -> list[str]:

@@ -2,6 +2,7 @@
 
 use std::mem::take;
 use std::num::NonZeroU32;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
@@ -39,7 +40,8 @@ impl Profile {
     fn add_graph(this: Py<Self>, facts: &Bound<'_, PyAny>) -> PyResult<GraphProfile> {
         let graph = depythonize(facts)?;
         let number = this.get().lock().add_graph(graph);
-        Ok(GraphProfile { profile: this, number, next: Mutex::default(), since: Mutex::new(Instant::now()) })
+        let (next, since, is_in_backward) = (Mutex::default(), Mutex::new(Instant::now()), false.into());
+        Ok(GraphProfile { profile: this, number, next, since, is_in_backward })
     }
 
     fn graph_count(&self) -> usize {
@@ -83,6 +85,8 @@ pub struct GraphProfile {
     next: Mutex<Stages>,
     /// When a recording may have begun.
     since: Mutex<Instant>,
+    /// Whether what is compiled as a forward now is the backward of a graph on wrapper subclasses.
+    is_in_backward: AtomicBool,
 }
 
 /// What has led to a program that is not loaded yet.
@@ -128,6 +132,7 @@ impl GraphProfile {
             return Err(BrokenIr("a program is loaded that was not seen to be compiled".into()).raise());
         };
         let (graph, program) = (layouts.get().graph()?.clone(), program.get().program()?.clone());
+        let role = if self.is_in_backward.load(Ordering::Relaxed) { Some("backward".to_owned()) } else { role };
         let loaded = Loaded { role: role.unwrap_or_else(|| "forward".to_owned()), graph, program, decisions };
         Ok(self.whole().add_program(self.number, loaded))
     }
@@ -145,6 +150,11 @@ impl GraphProfile {
 
     fn calling(&self, may_begin_iteration: bool) {
         self.whole().calling(self.number, may_begin_iteration);
+        *lock(&self.since) = Instant::now();
+    }
+
+    fn set_in_backward(&self, is_in_backward: bool) {
+        self.is_in_backward.store(is_in_backward, Ordering::Relaxed);
         *lock(&self.since) = Instant::now();
     }
 

@@ -14,6 +14,8 @@ const STEPS_OF_A_RUN: f64 = 100.0;
 const LEAST_SHARE_OF_BREAK: f64 = 0.02;
 /// A library's matmul, convolution or attention is worth a word if it loses this share of the step, and half its time.
 const LEAST_SHARE_OF_PRODUCT: f64 = 0.05;
+/// After the slowest, any other library call is worth a word from this share of the kernels' time on.
+const LEAST_SHARE_OF_CALL: f64 = 0.01;
 /// Time outside the kernels is worth a word from this share of the step on.
 const LEAST_SHARE_OF_HOST: f64 = 0.3;
 
@@ -102,13 +104,16 @@ fn graph_breaks(report: &Report) -> Vec<Advice> {
     let between = report.timing.as_ref().and_then(|timing| timing.seconds_between_graphs);
     let advise = |ending: &GraphBreak| Advice {
         kind: Obstacle::GraphBreak,
-        title: "graph break".to_owned(),
+        title: match &ending.skipped {
+            Some(function) => format!("graph break that leaves {} to eager", dynamo::function_name(function)),
+            None => "graph break".to_owned(),
+        },
         line: ending.line.clone(),
-        cause: first_line(&ending.reason),
+        cause: first_line(&dynamo::break_cause(&ending.reason)),
         remedy: dynamo::break_remedy(&ending.reason).to_owned(),
         seconds: between.filter(|&seconds| seconds > 0.0).map(|seconds| seconds / report.graph_breaks.len() as f64),
     };
-    report.graph_breaks.iter().map(advise).collect()
+    report.graph_breaks.iter().filter(|ending| !dynamo::is_in_optimizer(&ending.line)).map(advise).collect()
 }
 
 fn host(report: &Report, seconds: f64) -> Advice {
@@ -129,7 +134,7 @@ fn host(report: &Report, seconds: f64) -> Advice {
     Advice {
         kind: Obstacle::Host,
         title: title.to_owned(),
-        line: report.graphs.first().and_then(|graph| graph.line.clone()),
+        line: None,
         cause: cause.to_owned(),
         remedy: remedy.to_owned(),
         seconds: Some(seconds),
@@ -148,11 +153,12 @@ fn recompiles(report: &Report) -> Vec<Advice> {
     let advise = |graphs: Vec<&GraphReport>| {
         let last = graphs[graphs.len() - 1];
         let reason = &last.recompile_reasons[0];
+        let ending = if last.reached_limit { " and then fell back to eager" } else { "" };
         // Dynamo's own time is known only for all graphs together.
         let dynamo = report.compile_seconds.dynamo * graphs.len() as f64 / report.graphs.len() as f64;
         Advice {
             kind: Obstacle::Recompile,
-            title: format!("{} recompiled {}", last.function, counted(graphs.len(), "time")),
+            title: format!("{} recompiled {}{ending}", last.function, counted(graphs.len(), "time")),
             line: dynamo::line_in(reason).or(last.line.clone()),
             cause: first_line(dynamo::failed_guard(reason)),
             remedy: dynamo::recompile_remedy(reason).to_owned(),
@@ -163,11 +169,12 @@ fn recompiles(report: &Report) -> Vec<Advice> {
 }
 
 fn library_calls(costs: &[Cost], step_seconds: f64) -> Vec<Advice> {
-    let mut found = Vec::new();
+    let (mut found, in_kernels) = (Vec::new(), costs.iter().map(|cost| cost.seconds).sum::<f64>());
     for cost in costs.iter().filter(|cost| cost.step.kind == StepKind::Library) {
         let lost = cost.seconds - cost.least_seconds;
         let remedy = match cost.step.flops {
-            None => "Nothing fuses across it. If other operators give the same result, write it with those",
+            None if !found.is_empty() && cost.seconds < LEAST_SHARE_OF_CALL * in_kernels => continue,
+            None => cost.step.remedy,
             Some(_) if lost < (LEAST_SHARE_OF_PRODUCT * step_seconds).max(cost.seconds / 2.0) => continue,
             Some(_) => "It runs at under half the machine's limit. Try larger sizes, multiples of 16, or another dtype",
         };

@@ -134,9 +134,14 @@ impl Walk<'_> {
             _ => return,
         };
         let timed = self.times.get_mut(&key[..]).filter(|_| is_timed).and_then(VecDeque::pop_front);
+        let mut remedy = "";
         let (kind, why) = match step {
             Step::Call(call) if call.has_regions() => (StepKind::Routine, Some(what_bodies_run(call))),
-            Step::Call(call) | Step::Start { call, .. } => (StepKind::Library, Some(why_library(program, call))),
+            Step::Call(call) | Step::Start { call, .. } => {
+                let why;
+                (why, remedy) = why_library(program, call);
+                (StepKind::Library, Some(why))
+            }
             Step::Routine(_) => {
                 (StepKind::Routine, Some("it stays whole, and runs on firesteel's own routine".to_owned()))
             }
@@ -171,6 +176,7 @@ impl Walk<'_> {
             seconds: None,
             limit: None,
             share_of_limit: None,
+            remedy,
             least_seconds: 0.0,
             is_matmul,
             timed,
@@ -197,13 +203,25 @@ fn what_bodies_run(call: &Call<View>) -> String {
     format!("it runs its bodies inside the program; kernels and routines in them: {ours}; library calls: {library}")
 }
 
-fn why_library(program: &Program, call: &Call<View>) -> String {
+/// Also what the user can do about it.
+fn why_library(program: &Program, call: &Call<View>) -> (String, &'static str) {
     let types = || call.operands().into_iter().chain(call.tensor_results()).map(|view| &program.buffers[view.buffer]);
     let facts = firesteel_ops::facts(call.op);
     let stays_whole = !matches!(facts.workload, Workload::Unknown | Workload::Pooling | Workload::Streaming);
     let reads_data = call.results.iter().any(|result| matches!(result, Outcome::Symbol(_)));
 
-    match types().next().map(|ty| ty.device) {
+    let remedy = if call.op.is_collective() {
+        "Send less, or give the program other work to do before it uses the result"
+    } else if !call.op.is_aten() {
+        "If it is only arithmetic on tensors, call it as a plain function, so that it can be fused"
+    } else if facts.is_random {
+        "It has to give eager's numbers, so only drawing fewer of them is quicker"
+    } else if reads_data {
+        "Keep the number in a tensor, or the size independent of the data"
+    } else {
+        "Nothing fuses across it. If other operators give the same result, write it with those"
+    };
+    let why = match types().next().map(|ty| ty.device) {
         _ if !call.op.is_aten() => "it is a custom operator or a collective, which only PyTorch can run".into(),
         _ if types().any(|ty| ty.opaque) => "kernels cannot read sparse tensors".into(),
         _ if types().any(|ty| ty.dtype.is_foreign()) => {
@@ -227,7 +245,8 @@ fn why_library(program: &Program, call: &Call<View>) -> String {
             "firesteel's rule for this operator does not cover these arguments".into()
         }
         _ => "firesteel has no kernel for this operator".into(),
-    }
+    };
+    (why, remedy)
 }
 
 /// What a program holds, step by step.

@@ -2,25 +2,39 @@
 
 use super::Line;
 
+const BRANCH: &str = "Python branches on a tensor's value; torch.where or torch.cond would stay in the graph";
+
 /// In the place of a reason that is only the name of one of Dynamo's own functions.
 pub fn break_reason(reason: &str) -> String {
     let plain = match reason.trim().split(' ').next() {
         Some("step_unsupported") => "Something in this statement cannot be traced, and Dynamo cannot resume after it",
-        Some("generic_jump") => {
-            "Python branches on a tensor's value; torch.where or torch.cond would stay in the graph"
-        }
+        Some("generic_jump") => BRANCH,
+        _ if reason.starts_with("Data-dependent branching") => BRANCH,
         _ => reason.trim(),
     };
     plain.to_owned()
 }
 
+/// Dynamo records this as it does a graph break that it cannot resume after.
+pub fn is_recompile_limit(reason: &str) -> bool {
+    reason.contains("recompile_limit") || reason.contains("recompile limit")
+}
+
+/// PyTorch's optimizers break the graph on purpose, and their user can do nothing about that.
+pub fn is_in_optimizer(line: &Line) -> bool {
+    line.as_ref().is_some_and(|(file, _)| file.contains("/torch/optim/"))
+}
+
+/// One line of a reason. Dynamo's explanation names what it could not trace, and its title does not.
+pub fn break_cause(reason: &str) -> String {
+    let explanation = reason.lines().find_map(|line| line.trim().strip_prefix("Explanation: "));
+    explanation.or(reason.lines().next()).unwrap_or_default().to_owned()
+}
+
 /// What to do about a graph break, by the words of its reason.
 pub fn break_remedy(reason: &str) -> &'static str {
     let remedies: [(&[&str], _); 5] = [
-        (
-            &["branches on", "data-dependent branch"],
-            "Keep the condition in the graph, or decide it outside the function",
-        ),
+        (&["branches on"], "Keep the condition in the graph, or decide it outside the function"),
         (
             &["item()", "tolist()", "dynamic shape"],
             "Use firesteel.compile, which keeps such numbers and sizes in the graph",
@@ -30,19 +44,21 @@ pub fn break_remedy(reason: &str) -> &'static str {
         (&["disable"], "Call the disabled function before or after the compiled one"),
     ];
     let otherwise = "Move this statement out of the compiled function. With fullgraph=True, Dynamo says more";
-    choose(reason, &remedies).unwrap_or(otherwise)
+    choose(reason, &remedies).or(choose(&break_cause(reason), &remedies)).unwrap_or(otherwise)
 }
 
 /// What to do about a recompile, by the guard that failed.
 pub fn recompile_remedy(reason: &str) -> &'static str {
-    let remedies: [(&[&str], _); 5] = [
+    let otherwise = "Keep this value the same on every call, or use it outside the function";
+    let remedies: [(&[&str], _); 6] = [
         (&["size mismatch", "size()"], "Compile with dynamic=True, or pad the inputs to one size"),
         (&["stride mismatch"], "Pass the tensor in one layout, for example through contiguous()"),
         (&["dtype", "rank mismatch", "dispatch key", "requires_grad"], "Pass the same kind of tensor on every call"),
         (&["global_state", "training"], "Grad mode, autocast, train() and eval() each need their own compile, once"),
+        (&[" == '", "len("], otherwise),
         (&[" == "], "Pass a number that changes as a tensor, or compile with dynamic=True"),
     ];
-    choose(reason, &remedies).unwrap_or("Keep this value the same on every call, or use it outside the function")
+    choose(reason, &remedies).unwrap_or(otherwise)
 }
 
 /// The first remedy one of whose words is in the first line of `reason`.
@@ -56,7 +72,7 @@ fn choose(reason: &str, remedies: &[(&[&str], &'static str)]) -> Option<&'static
 pub fn failed_guard(reason: &str) -> &str {
     let is_number = |text: &str| text.chars().all(|letter| letter.is_ascii_digit() || "/_".contains(letter));
     let guard = reason.split_once(": ").filter(|(number, _)| is_number(number)).map_or(reason, |(_, guard)| guard);
-    guard.split("  # ").next().unwrap_or(guard)
+    guard.split("  # ").next().unwrap_or(guard).trim_end()
 }
 
 /// The last line that a message names, as a traceback does or as our own warnings do.

@@ -100,6 +100,8 @@ impl CompileSeconds {
 pub struct GraphBreak {
     pub reason: String,
     pub line: Line,
+    /// The function, if Dynamo could not resume and has left all of it to eager.
+    pub skipped: Option<String>,
 }
 
 /// One of the graphs that the front end captured.
@@ -112,6 +114,8 @@ pub struct GraphReport {
     /// What ended it, unless the function returned.
     pub graph_break: Option<GraphBreak>,
     pub recompile_reasons: Vec<String>,
+    /// Whether Dynamo has refused to compile its function once more, and runs the further cases in eager.
+    pub reached_limit: bool,
     /// Why it runs eager, if it does.
     pub fallback: Option<String>,
     pub compile_seconds: f64,
@@ -164,6 +168,9 @@ pub struct StepReport {
     /// `memory` or `arithmetic`, whichever it is nearer to. A library's product is always rated by its arithmetic.
     pub limit: Option<String>,
     pub share_of_limit: Option<f64>,
+    /// What its user can do about a library call.
+    #[serde(skip)]
+    remedy: &'static str,
     /// What it would take at the nearer of the two limits.
     #[serde(skip)]
     least_seconds: f64,

@@ -145,7 +145,11 @@ impl Profile {
     /// that a step of training uses twice.
     pub fn calling(&mut self, graph: usize, may_begin: bool) {
         let awaits_backward = !self.current.has_backward && self.past.iter().any(|past| past.has_backward);
-        if may_begin && !self.has_stopped_timing && !awaits_backward && self.current.calls.contains(&graph) {
+        let function = |graph: usize| (&self.graphs[graph].0.function, &self.graphs[graph].0.line);
+        // After a backward, a function comes again also by another of its compiles.
+        let is_same =
+            |&other: &usize| other == graph || self.current.has_backward && function(other) == function(graph);
+        if may_begin && !self.has_stopped_timing && !awaits_backward && self.current.calls.iter().any(is_same) {
             self.begin_iteration();
         }
         if !self.has_stopped_timing && !self.is_paused {
@@ -197,6 +201,11 @@ impl Profile {
         for (number, graph) in report.graphs.iter_mut().enumerate() {
             let calls = iteration.calls.iter().filter(|&&called| called == number).count();
             graph.call_seconds = median(self.call_seconds[number].clone().into()).unwrap_or(0.0) * calls as f64;
+        }
+        for limit in report.graph_breaks.extract_if(.., |found| dynamo::is_recompile_limit(&found.reason)) {
+            let function = limit.skipped.as_deref().map(dynamo::function_name);
+            let last = report.graphs.iter_mut().rfind(|graph| Some(&graph.function) == function.as_ref());
+            last.into_iter().for_each(|graph| graph.reached_limit = true);
         }
         let endings = report.graphs.iter_mut().flat_map(|graph| &mut graph.graph_break);
         endings.chain(&mut report.graph_breaks).for_each(|found| found.reason = dynamo::break_reason(&found.reason));

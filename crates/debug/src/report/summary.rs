@@ -62,7 +62,8 @@ impl Report {
 
     fn memory_summary(&self) -> Vec<String> {
         let mut lines = Vec::new();
-        let values = self.graphs.iter().flat_map(|graph| &graph.saved).filter(|value| !value.is_borrowed);
+        let in_step = self.graphs.iter().filter(|graph| graph.programs.iter().any(|program| program.calls > 0));
+        let values = in_step.flat_map(|graph| &graph.saved).filter(|value| !value.is_borrowed);
         let (saved, recomputed): (Vec<_>, Vec<_>) = values.partition(|value| value.is_saved);
         if !saved.is_empty() || !recomputed.is_empty() {
             let (bytes, tensors) = (size(saved.iter().map(|value| value.bytes).sum()), counted(saved.len(), "tensor"));
@@ -75,13 +76,15 @@ impl Report {
 
     fn advice_summary(&self) -> Vec<String> {
         if self.advice.is_empty() {
-            let all_is_well = "nothing to fix: no graph break, recompile, fallback or slow library call";
+            let all_is_well =
+                "nothing to fix: no avoidable graph break, and no recompile, fallback or slow library call";
             return Vec::from_iter((!self.graphs.is_empty()).then(|| all_is_well.to_owned()));
         }
         let mut lines = vec!["what would help most".to_owned()];
         for (rank, advice) in (1..).zip(&self.advice) {
+            let at = if advice.line.is_some() { format!(" at {}", place(&advice.line)) } else { String::new() };
             let price = advice.price().map(|price| format!(" (about {price})")).unwrap_or_default();
-            lines.push(format!("  {rank}. {} at {}{price}: {}", advice.title, place(&advice.line), advice.cause));
+            lines.push(format!("  {rank}. {}{at}{price}: {}", advice.title, advice.cause));
             lines.push(format!("     {}", advice.remedy));
         }
         lines

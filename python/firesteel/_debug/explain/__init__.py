@@ -34,6 +34,8 @@ __all__ = ["Report", "explain"]
 
 _TIMED_STEPS = 3
 _TIMING_SECONDS = 5.0
+_EAGER_STANCES = ({"stance": "force_eager"}, {"force_backend": "eager"})
+"""The second is for operators such as `cond`, which need Dynamo in eager too."""
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -61,7 +63,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
 
     def step(called: Callable[..., Any], lap: Lap = contextlib.nullcontext) -> None:
         nonlocal needs_backward
-        with undo.afterwards(reach), keeping_random_state(reach):
+        with keeping_random_state(reach):
             (args, kwargs), first_node = pytree.tree_unflatten(_stand_ins(flat), structure), _compat.next_node_number()
             with lap():
                 result = called(*args, **kwargs)
@@ -71,9 +73,19 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
             if needs_backward:
                 _backward(result, first_node, lap)
 
-    def step_under(stance: str, called: Callable[..., Any], lap: Lap) -> None:
-        with torch.compiler.set_stance(stance):
+    def step_under(stance: Mapping[str, Any], called: Callable[..., Any], lap: Lap) -> None:
+        undo.rewind()
+        with torch.compiler.set_stance(**stance):
             step(called, lap)
+
+    def compare_with_eager(compiled: Callable[..., Any]) -> dict[str, Any]:
+        # A forced backend would cost time on each call. This runs what is compiled by now, and compiles no more.
+        ours = functools.partial(step_under, {"stance": "eager_on_recompile"}, compiled)
+        for stance in _EAGER_STANCES:
+            times = compare(session.gpus, firesteel=ours, eager=functools.partial(step_under, stance, original))
+            if times["eager"]["runs"]:
+                break
+        return times
 
     with (
         keeping_attributes(reach),
@@ -87,16 +99,14 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
         deadline = None
         for _ in range(1 + _TIMED_STEPS):
             session.profile.begin_iteration()
-            step(compiled)
+            with undo.afterwards(reach):
+                step(compiled)
             if deadline and time.monotonic() > deadline:
                 break
             deadline = deadline or time.monotonic() + _TIMING_SECONDS
         if session.profile.graph_count():
-            # A forced backend would cost time on each call. This runs what is compiled by now, and compiles no more.
-            ours = functools.partial(step_under, "eager_on_recompile", compiled)
-            eager = functools.partial(step_under, "force_eager", original)
-            with session.paused():
-                session.profile.compared(compare(session.gpus, firesteel=ours, eager=eager))
+            with undo.afterwards(reach), session.paused():
+                session.profile.compared(compare_with_eager(compiled))
         return session.report(str(getattr(original, "__name__", type(original).__name__)))
 
 

@@ -39,6 +39,26 @@ def _noting_fallbacks(graph: _core.GraphProfile) -> Iterator[None]:
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
+def _watching_backward(graph: _core.GraphProfile, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """The backward of a graph on wrapper subclasses is compiled like a forward, when its node first runs."""
+    stack = contextlib.ExitStack()
+
+    def begin(*_: Any) -> None:
+        stack.enter_context(watching(graph))
+        graph.set_in_backward(True)
+        stack.callback(graph.set_in_backward, False)
+
+    def call(*args: Any) -> Any:
+        first, results = _compat.next_node_number(), compiled(*args)
+        for node in {result.grad_fn for result in tensors_in(results)}:
+            if node and _compat.node_number(node) >= first:
+                node.register_prehook(begin)
+                node.register_hook(lambda *_: stack.close())
+        return results
+
+    return call
+
+
 class Session:
     """The backend itself. A copy of a compiled module shares it, and a saved one gets the ordinary backend."""
 
@@ -50,7 +70,7 @@ class Session:
         self.gpus: set[torch.device] = set()
         self._on_arguments, self._finds_iterations = on_arguments, finds_iterations
         self._failures_seen: dict[Any, int] = {}
-        self._breaks_before = _compat.graph_break_counts()
+        self._breaks_mark, self._breaks = _compat.graph_break_mark(), dict[Any, Any]()
         self._dynamo_start = time.perf_counter()
 
     @contextlib.contextmanager
@@ -75,7 +95,11 @@ class Session:
             self.profile.set_paused(False)
             self.is_paused = False
 
+    def _note_breaks(self) -> None:
+        self._breaks |= {it.line or it.reason: it for it in _compat.graph_breaks_since(self._breaks_mark)}
+
     def _dynamo_starts(self, _: Any) -> None:
+        self._note_breaks()
         self._dynamo_start = time.perf_counter()
 
     def _dynamo_ends(self, _: Any) -> None:
@@ -98,6 +122,9 @@ class Session:
         with watching(graph):
             compiled = _backend.compile_graph(module, examples, _backend.settings_for(module, mode, options))
         self._dynamo_start += time.perf_counter() - start
+
+        if any(map(_core.is_wrapper, examples)):
+            compiled = _watching_backward(graph, compiled)
 
         def timed(args: Sequence[Any]) -> Any:
             start = time.perf_counter()
@@ -154,10 +181,11 @@ class Session:
         }
 
     def report(self, title: str) -> Report:
+        self._note_breaks()
         facts = {
             "title": title,
             "versions": {"firesteel": _core.__version__, "torch": str(torch.__version__)},
             "threads": torch.get_num_threads(),
-            "graph_breaks": [found._asdict() for found in _compat.graph_breaks_since(self._breaks_before)],
+            "graph_breaks": [found._asdict() for found in self._breaks.values()],
         }
         return Report(self.profile.report(facts))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -12,25 +13,25 @@ from torch.profiler import ProfilerActivity, profile
 
 from firesteel import _compat
 
-_MOST_ROUNDS = 9
-_PATIENCE_SECONDS = 3.0
+_MOST_RUNS = 9
+_PATIENCE_SECONDS = 2.0
 
 Lap = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 def compare(gpus: Collection[torch.device], **steps: Callable[[Lap], object]) -> dict[str, Any]:
-    """Runs the `steps` in turns. Each does its forward inside one `Lap`, and any backward inside another.
+    """Each of the `steps` does its forward inside one `Lap`, and any backward inside another.
 
     A step that raises is not run again, and keeps the times that it has.
     """
-    watches, deadline = {name: _Stopwatch(gpus) for name in steps}, time.monotonic() + _PATIENCE_SECONDS
-    for done in range(_MOST_ROUNDS):
-        if done < 2 or time.monotonic() < deadline:
-            steps = {name: step for name, step in steps.items() if watches[name].run(step)}
-    # Last, as tracing slows the launches after it. There can be only one profiler at a time.
-    for name, step in steps.items() if gpus and not _compat.is_profiling() else ():
-        with contextlib.suppress(Exception):
-            step(watches[name].traced_lap)
+    watches = {name: _Stopwatch(gpus) for name in steps}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        sound = [name for name, step in steps.items() if watches[name].repeat(step)]
+        # Last, as tracing slows the launches after it. There can be only one profiler at a time.
+        for name in sound if gpus and not _compat.is_profiling() else ():
+            with contextlib.suppress(Exception):
+                steps[name](watches[name].traced_lap)
     return {name: {"runs": watch.runs, "device_work": watch.device_work} for name, watch in watches.items()}
 
 
@@ -40,13 +41,15 @@ class _Stopwatch:
         self.runs: list[list[float]] = []
         self.device_work: list[list[tuple[float, float]]] = []
 
-    def run(self, step: Callable[[Lap], object]) -> bool:
-        self.runs.append([])
-        try:
-            step(self._lap)
-        except Exception:
-            self.runs.pop()
-            return False
+    def repeat(self, step: Callable[[Lap], object]) -> bool:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while len(self.runs) < (_MOST_RUNS if time.monotonic() < deadline else 2):
+            self.runs.append([])
+            try:
+                step(self._lap)
+            except Exception:
+                self.runs.pop()
+                return False
         return True
 
     def _synchronize(self) -> None:

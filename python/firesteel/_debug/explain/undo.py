@@ -58,6 +58,7 @@ class Undo:
         self._tensors: dict[int, _Before] = {}
         self._contents: dict[int, tuple[Tensor, Tensor]] = {}
         self._met: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._written: set[int] = set()
 
     @contextlib.contextmanager
     def afterwards(self, values: Iterable[Any]) -> Iterator[None]:
@@ -66,8 +67,9 @@ class Undo:
             self.note([*values, *self._met.values()])
             yield
         finally:
-            with _compat.without_overrides():
-                self._apply()
+            self.rewind(thoroughly=True)
+            self._tensors.clear()
+            self._contents.clear()
 
     def note(self, values: Iterable[Any]) -> None:
         """Remembers the tensors among `values`, and those of modules and optimizers, unless it has already."""
@@ -93,15 +95,16 @@ class Undo:
                 whole = torch.empty(0, dtype=torch.uint8, device=part.device).set_(part.untyped_storage())
                 self._contents[_compat.storage_id(part)] = whole, whole.clone()
 
-    def _apply(self) -> None:
-        """Version counters go back too, so that a backward which was waiting can still run."""
-        for whole, contents in self._contents.values():
+    def rewind(self, thoroughly: bool = False) -> None:
+        """Unless `thoroughly`, it reads only memory that was written before, and so leaves the caches warm."""
+        for key, (whole, contents) in self._contents.items():
             # Memory that was not written may be impossible to write.
-            if not torch.equal(whole, contents):
+            if (thoroughly or key in self._written) and not torch.equal(whole, contents):
                 whole.copy_(contents)
-        for tensor, version, grad in self._tensors.values():
-            _compat.set_version(tensor, version)
-            if tensor.is_leaf and tensor.grad is not grad:
-                tensor.grad = grad
-        self._tensors.clear()
-        self._contents.clear()
+                self._written.add(key)
+        with _compat.without_overrides():
+            for tensor, version, grad in self._tensors.values():
+                # So a backward that was waiting can still run.
+                _compat.set_version(tensor, version)
+                if tensor.is_leaf and tensor.grad is not grad:
+                    tensor.grad = grad

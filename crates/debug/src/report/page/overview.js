@@ -66,7 +66,7 @@ function drawAdvice() {
     ),
   );
   const nothing = data.graphs.length
-    ? "Nothing to fix: there is no graph break, recompile, fallback or slow library call."
+    ? "Nothing to fix: there is no avoidable graph break, and no recompile, fallback or slow library call."
     : "Nothing was compiled.";
   return card("What would help most", items.length ? null : nothing, html("ol", {}, items));
 }

@@ -139,7 +139,7 @@ function drawMemory() {
   ].filter((it) => it[2]);
   const note =
     "The tensors that the graphs make, gradients included, from operator to operator. Parameters and inputs are left out.";
-  const values = data.graphs.flatMap((graph) => graph.saved);
+  const values = data.graphs.flatMap((graph) => (graph.programs.some((it) => it.calls) ? graph.saved : []));
   const listOf = (title, chosen, explanation) => {
     const alike = grouped(chosen, (value) => [value.op, value.tensor, keyOf(value.line), value.reason].join());
     const columns = [
@@ -193,6 +193,7 @@ function drawCompile() {
   const remarks = (graph) => [
     graph.graph_break && html("div", {}, "Ends in a graph break at ", lineLink(graph.graph_break.line)),
     ...graph.recompile_reasons.map((reason) => html("div", {}, folded(`Recompiled, as a guard failed: ${reason}`))),
+    graph.reached_limit && html("div", {}, "Dynamo has reached its recompile limit, and runs further cases in eager."),
     graph.fallback && html("div", {}, folded(graph.fallback)),
   ];
   const graphColumns = [
