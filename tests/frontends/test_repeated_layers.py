@@ -1,6 +1,7 @@
 """`firesteel.compile` traces one of a model's repeated layers, and stays right for those that differ."""
 
 import copy
+import functools
 import gc
 import pickle
 import random
@@ -30,7 +31,7 @@ SHARED = Shared()
 class Layer(nn.Module):
     def __init__(self, index, hidden=16):
         super().__init__()
-        self.index, self.is_gated, self.scale, self.act = index, False, 0.5, torch.tanh
+        self.index, self.is_gated, self.scale, self.act = index, False, 0.5, functools.partial(torch.mul, other=0.7)
         self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, hidden), nn.Linear(hidden, WIDTH)
 
     def inner(self, x):
@@ -121,6 +122,7 @@ CHANGES = {
     "flag": lambda layers: setattr(layers[3], "is_gated", True),
     "number": lambda layers: setattr(layers[3], "scale", 2.0),
     "function": lambda layers: setattr(layers[3], "act", torch.relu),
+    "keyword": lambda layers: layers[3].act.keywords.update(other=2.0),
     "method": lambda layers: setattr(layers[3], "forward", lambda x: x * 3),
     "hook": lambda layers: layers[3].up.register_forward_hook(lambda _module, _args, y: y * 2),
     "hook on the first": lambda layers: layers[0].register_forward_pre_hook(lambda _module, args: args[0] + 1),
@@ -290,6 +292,36 @@ def test_state_that_changes_on_every_call_stops_compiling(traced):
         check(model, compiled)
         counts.append(len(traced))
     assert counts[-1] == counts[-3]
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("dynamic", "compiles"), [(None, 1), (False, 3)])
+def test_a_padded_batch_is_compiled_for_any_length_at_once(traced, dynamic, compiles):
+    model, table = Stack(), torch.randn(9, WIDTH)
+
+    def run(input_ids, attention_mask):
+        return model(table[input_ids]) * attention_mask[..., None]
+
+    compiled = firesteel.compile(run, dynamic=dynamic, fullgraph=True)
+    for length in 3, 5, 4:
+        check(model, compiled, torch.randint(9, (2, length)), torch.randint(2, (2, length)), function=run)
+    assert len(traced) == compiles
+
+
+def test_a_configuration_that_changes_between_its_lookups():
+    class Configuration:
+        def __getattribute__(self, name):
+            return super().__getattribute__({"alias": "scale"}.get(name, name))
+
+    def run(x, configuration):
+        for step in range(8):
+            x = x * getattr(configuration, "alias", 3.0) + step
+            if step in (3, 6):
+                configuration.scale = step / 4
+        return x
+
+    x = torch.randn(3)
+    torch.testing.assert_close(firesteel.compile(run, fullgraph=True)(x, Configuration()), run(x, Configuration()))
 
 
 def test_a_transformers_decoder_generates_as_in_eager():

@@ -100,6 +100,8 @@ enum Contents {
     Set(Py<PyAny>),
     /// A function without a closure or defaults, by its code and the address of its globals.
     Function(Identity, usize),
+    /// A `functools.partial`, by its function, its arguments and its keywords.
+    Partial(Box<State>),
 }
 
 fn keep(object: &Object<'_>) -> Py<PyAny> {
@@ -163,10 +165,17 @@ fn bare_function<'py>(function: &Object<'py>) -> PyResult<Option<(Object<'py>, u
     Ok(attributes(function)?.is_empty().then_some((code, globals)))
 }
 
+fn partial_fields<'py>(partial: &Object<'py>) -> PyResult<Object<'py>> {
+    let py = partial.py();
+    let [function, args, keywords] = [intern!(py, "func"), intern!(py, "args"), intern!(py, "keywords")];
+    let fields = [partial.getattr(function)?, partial.getattr(args)?, partial.getattr(keywords)?];
+    Ok(PyTuple::new(py, fields)?.into_any())
+}
+
 struct Describer<'py> {
     names: HashSet<String>,
     shared: HashSet<usize>,
-    /// Names the kind of a class's instances: "tensor", "instance", "dict", "sequence", "value" or none.
+    /// Names the kind of a class's instances: "tensor", "instance", "dict", "sequence", "partial", "value" or none.
     kind_of: Object<'py>,
     enclosing: Vec<usize>,
 }
@@ -210,6 +219,7 @@ impl<'py> Describer<'py> {
                 members.iter().all(is_constant).then(|| Contents::Set(copy.unbind()))
             }
             _ if is_shared => None,
+            "partial" => Some(Contents::Partial(Box::new(self.state(&partial_fields(value)?, false)?))),
             "instance" => Some(Contents::Attributes(self.read_among(attributes(value)?.into_iter())?)),
             "tensor" => match TensorType::of(value) {
                 Some(ty) => Some(Contents::Tensor(ty, self.read_among(tensor_attributes(value)?)?)),
@@ -263,6 +273,7 @@ impl Contents {
                 }
                 Ok(true)
             }
+            Self::Partial(fields) => fields.fits(&partial_fields(value)?, found),
             Self::Set(own) => value.eq(own),
             Self::Function(code, globals) => {
                 Ok(bare_function(value)?.is_some_and(|other| code.is(&other.0) && other.1 == *globals))

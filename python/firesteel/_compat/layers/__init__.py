@@ -20,10 +20,12 @@ from torch._dynamo import exc
 from torch._dynamo.code_context import code_context
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import ChainedSource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import TensorVariable, UnspecializedNNModuleVariable, UserMethodVariable
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 
+from firesteel._compat.layers.lookups import Lookups
 from firesteel._compat.layers.observation import Observation
 from firesteel._compat.layers.stamp import Diverged, Stamp
 from firesteel._compat.layers.template import Failures, Template
@@ -32,8 +34,8 @@ from firesteel._compat.progress import is_serving_us
 
 _log = logging.getLogger("firesteel")
 
-# Below these, a guard in Python costs every call more than the compile gains.
-_LEAST_LAYERS, _LEAST_MODULES = 3, 12
+# Below these, a guard in Python costs every call more than the compile gains. A size counts modules and parameters.
+_LEAST_LAYERS, _LEAST_SIZE, _LEAST_TOTAL_SIZE = 3, 3, 30
 # Layers that all differ leave the sharing to the modules inside them.
 _MOST_MISSES = 3
 # State that changes between calls, where Dynamo's own guards would not mind, must not compile for ever.
@@ -58,6 +60,7 @@ class _Layers:
         self._misses: collections.Counter[Hashable] = collections.Counter()
         self._templates: dict[Hashable, list[Template]] = collections.defaultdict(list)
         self._is_stamping = False
+        self._lookups = Lookups(self._observe)
 
     def call(self, call: Call, trace: Callable[[], Any]) -> Any:
         if self.observation or self._is_stamping or not (skeleton := self._repeated_skeleton(call)):
@@ -70,7 +73,17 @@ class _Layers:
                 self._misses[skeleton] = 0
                 return self._stamp(stamp)
         self._misses[skeleton] += 1
-        return trace() if self._misses[skeleton] > _MOST_MISSES else self._observe(call, trace, key)
+        if self._misses[skeleton] > _MOST_MISSES:
+            return trace()
+        observation, result = self._observe(call, trace)
+        try:
+            self._templates[key].append(Template(observation, result))
+        except Declined:
+            _log.debug("%s is no template for other layers", call.layer.source.name, exc_info=True)
+        return result
+
+    def look_up(self, call: Call, trace: Callable[[], Any]) -> Any:
+        return trace() if self.observation else self._lookups.look_up(call, trace)
 
     def _stamp(self, stamp: Stamp) -> Any:
         self._is_stamping = True
@@ -79,20 +92,15 @@ class _Layers:
         finally:
             self._is_stamping = False
 
-    def _observe(self, call: Call, trace: Callable[[], Any], key: Hashable) -> Any:
-        self.observation = observation = Observation(call, self.frame, self._with_holes)
+    def _observe(self, call: Call, trace: Callable[[], Any]) -> tuple[Observation, Any]:
+        self.observation = observation = Observation(call, self.frame, self._with_holes and call.layer is not None)
         try:
             with observation.watching():
-                result = trace()
+                return observation, trace()
         finally:
             self.observation = None
             for variable in observation.changed():
                 self._forget_readers_of(variable, is_in_hole=False)
-        try:
-            self._templates[key].append(Template(observation, result))
-        except Declined:
-            _log.debug("%s is no template for other layers", call.layer.source.name, exc_info=True)
-        return result
 
     def note_write(self, variable: Any, name: str | None) -> None:
         self.frame.note_write(variable)
@@ -102,6 +110,7 @@ class _Layers:
             self._forget_readers_of(variable, is_in_hole=self._is_stamping or bool(self.observation))
 
     def _forget_readers_of(self, variable: Any, is_in_hole: bool) -> None:
+        self._lookups.note_write(variable)
         real = self.frame.value_of(variable)
         for templates in self._templates.values():
             templates[:] = [it for it in templates if not it.may_have_read(variable, real, is_in_hole)]
@@ -121,16 +130,16 @@ class _Layers:
                     self._survey(sibling)
         skeleton, size = self._skeletons[module]
         count = self._counts[skeleton]
-        return skeleton if count >= _LEAST_LAYERS and count * size >= _LEAST_MODULES else None
+        return skeleton if count >= _LEAST_LAYERS and size >= max(_LEAST_SIZE, _LEAST_TOTAL_SIZE / count) else None
 
     def _survey(self, module: torch.nn.Module) -> tuple[int, int]:
-        """A hash that alike modules share, and the number of modules in this one."""
+        """A hash that alike modules share, and this one's size."""
         if module not in self._skeletons:
             self._skeletons[module] = 0, 0
             children = [self._survey(child) for child in module._modules.values() if child is not None]
             shapes = (it.shape for it in module._parameters.values() if type(it) is torch.nn.Parameter)
             skeleton = hash((type(module), *children, *shapes))
-            self._skeletons[module] = skeleton, 1 + sum(size for _, size in children)
+            self._skeletons[module] = skeleton, 1 + len(module._parameters) + sum(size for _, size in children)
             self._counts[skeleton] += 1
         return self._skeletons[module]
 
@@ -151,10 +160,21 @@ class _Sharing:
             self._layers = _Layers(output, self._with_holes)
         return self._layers
 
+    def _applies(self, output: Any) -> bool:
+        is_plain = output.current_tracer is output.root_tracer and not torch._C._are_functorch_transforms_active()
+        return self._is_on and is_plain and not (output.export or output.package) and self._is_ours
+
+    def inline(
+        self, trace: Callable[..., Any], tx: Any, function: Any, args: Any, kwargs: Any, *rest: Any, **options: Any
+    ) -> Any:
+        if len(args) != 2 or kwargs or function.get_name() != "__getattribute__" or not self._applies(tx.output):
+            return trace(tx, function, args, kwargs, *rest, **options)
+        call = Call(tx, None, function.get_code(), args, kwargs)
+        return self._of(tx.output).look_up(call, lambda: trace(tx, function, args, kwargs, *rest, **options))
+
     def _call(self, call: Call, trace: Callable[[], Any]) -> Any:
         output = call.tx.output
-        is_plain = output.current_tracer is output.root_tracer and not torch._C._are_functorch_transforms_active()
-        if not (self._is_on and is_plain and call.layer.source and self._is_ours) or output.export or output.package:
+        if not (call.layer.source and self._applies(output)):
             return trace()
         try:
             return self._of(output).call(call, trace)
@@ -205,6 +225,7 @@ def sharing_layers(code: CodeType) -> Iterator[None]:
     hooks = [
         (UnspecializedNNModuleVariable, "call_function", sharing.call_module),
         (CheckpointHigherOrderVariable, "_call_function", sharing.call_checkpoint),
+        (InstructionTranslatorBase, "inline_user_function_return", sharing.inline),
         (SideEffects, "mutation", sharing.write),
         (SideEffects, "store_attr", sharing.write),
         (TensorVariable, "method_backward", sharing.differentiate),

@@ -96,6 +96,12 @@ class Observation:
         is_hidden = self._pushed_in_holes.isdisjoint(written for written, _ in self._overwritten)
         return is_same and is_hidden and not (self.is_spoiled or self.changed()) and self._state() == self._state_before
 
+    def touched(self) -> dict[int, Any]:
+        """By id, each variable that it may have read."""
+        found: dict[int, Any] = {}
+        VariableTracker.visit(lambda it: found.setdefault(id(it), it), [self.pushed, self.leaves])
+        return found
+
     def changed(self) -> list[Any]:
         """The older variables that it has written to, unless it has put the old value back."""
         return [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -79,9 +80,7 @@ class Template:
     def _find_reads(self) -> None:
         """Which attributes the trace depends on. An index that is only handed to a hole is none of them."""
         seen, nested = self.seen, set()
-        self._touched: dict[int, Any] = {}
-        pushed = [variable.unwrap() for variable in seen.pushed]
-        VariableTracker.visit(lambda it: self._touched.setdefault(id(it), it), [pushed, seen.leaves])
+        self._touched = seen.touched()
         contents = [vars(it).get("items") for it in self._touched.values()]
         VariableTracker.visit(lambda it: nested.add(it.source), contents)
         uses = collections.Counter(it.source for it in seen.pushed)
@@ -238,4 +237,5 @@ _KINDS: dict[type, str] = {
     **dict.fromkeys([dict, collections.OrderedDict], "dict"),
     **dict.fromkeys([tuple, list, torch.Size], "sequence"),
     **dict.fromkeys([torch.device, range, complex], "value"),
+    functools.partial: "partial",
 }
