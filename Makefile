@@ -34,6 +34,7 @@ demo: release
 	$(BIN)/python examples/finetune.py $(ARGS)
 
 bench: release
+	$(INSTALL) --group bench
 	$(BIN)/python bench/page.py $(ARGS)
 
 bench-memory: release

@@ -22,9 +22,13 @@ ON_THE_CPU = {
         f"{STEPS} --backends inductor,firesteel --seconds 1 --json {{scratch}}/steps.json",
         "plot.py {scratch}/steps.json docs/reference/performance.svg",
     ],
+    "engines": ["engines.py"],
     "cold-starts": ["cold_starts.py"],
+    "quick-start": ["quick_start.py"],
     "compile-scaling": ["compile_scaling.py"],
     "kernels": ["kernel_shares.py --seconds 0.3"],
+    "operators": ["operators.py"],
+    "overlap": ["overlap.py"],
     "functorch": ["without_dynamo.py"],
     "memory-budget": ["memory_budget.py --batch 2 --shares 0.5 0.15"],
 }
