@@ -1,4 +1,7 @@
-"""Records the calls of a repeated layer as calls of one region, so that the layer is compiled once."""
+"""Records the calls of a repeated layer as calls of one region, so that the layer is compiled once.
+
+Nobody has asked for these regions, so there is none where a step would be slower for it.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,14 @@ import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from firesteel import _compat
 from firesteel._record.block import Block
 from firesteel._record.nodes import higher_order_name
+from firesteel._record.recorder import Recorder
 from firesteel._record.regions import invoke
 
 
@@ -26,14 +31,22 @@ def sharing_layers(block: Block) -> Callable[..., Any]:
     counts = collections.Counter(forms)
 
     def record(*args: Any) -> Any:
-        values = dict(zip(block.inputs, args, strict=True))
+        values, recorder = dict(zip(block.inputs, args, strict=True)), Recorder.current()
+        assert recorder is not None
         for piece, form in zip(pieces, forms, strict=True):
             operands = [values[node] for node in piece.inputs]
-            results = invoke(piece, form, *operands) if form and counts[form] > 1 else piece(*operands)
+            # Inference does so little in a layer that what is fused across its edges shows.
+            is_shared = form and counts[form] > 1 and recorder.is_followed(operands)
+            results = invoke(piece, form, *operands, accepts=_draws_nothing) if is_shared else piece(*operands)
             values.update(zip(piece.outputs, results, strict=True))
         return map_arg(block.outputs, values.__getitem__)
 
     return record
+
+
+def _draws_nothing(body: Recorder) -> bool:
+    """A dropout in a region is not fused."""
+    return not body.has_effects(0)
 
 
 def _layer_of(node: Node) -> int | None:
@@ -47,9 +60,15 @@ def _piece(nodes: Sequence[Node]) -> Block:
 
 
 def _form(piece: Block) -> Hashable:
-    """Equal for pieces that compute the same from their inputs. None for one that has bodies of its own."""
-    if any(map(higher_order_name, piece.body)):
+    """Equal for pieces that compute the same from their inputs. None for one that is to be inlined."""
+    if any(map(higher_order_name, piece.body)) or any(map(_is_masked_attention, piece.body)):
         return None
     places = {node: (Node, at) for at, node in enumerate([*piece.inputs, *piece.body])}
     calls = ((node.op, node.target, repr(map_arg((node.args, node.kwargs), places.__getitem__))) for node in piece.body)
     return (*calls, *map(places.__getitem__, piece.outputs))
+
+
+def _is_masked_attention(node: Node) -> bool:
+    """What is known of a mask, and what is made of it once for all layers, does not pass into a region."""
+    is_attention = node.target is torch.nn.functional.scaled_dot_product_attention
+    return is_attention and node.kwargs.get("attn_mask", node.args[3] if len(node.args) > 3 else None) is not None

@@ -229,15 +229,18 @@ def _while_loop(proceed: Function, step: Function, carried: Sequence[Any], captu
     return tuple(unpack(results[1:]))
 
 
-def invoke(function: Any, name: Hashable, *operands: Any) -> Any:
-    """A body that is better off among its neighbors, or that a region cannot express, is inlined."""
+def invoke(function: Any, name: Hashable, *operands: Any, accepts: Callable[[Recorder], bool] = bool) -> Any:
+    """A body that is better off among its neighbors, or that a region cannot express, is inlined.
+
+    So is one whose recording `accepts` turns down.
+    """
     recorder, tensors = _current(), tensors_in(operands)
     if recorder.checkpointed or len(set(map(id, tensors))) < len(tensors):
         return function(*operands)
     key = (function.graph, name, Ambient.now(), *(_signature(recorder, operand) for operand in operands))
     if key not in recorder.invoked:
         recorder.invoked[key] = _invoked_body(recorder, function, operands)
-    if (body := recorder.invoked[key]) is None:
+    if (body := recorder.invoked[key]) is None or not accepts(body.recorder):
         return function(*operands)
     results = _emit("firesteel.invoke", operands, [body.recorder], body.tensors, body.recorder.outputs_require_grad())
     pairs = zip(results, body.tensors, strict=True)

@@ -29,7 +29,7 @@ from firesteel._compat.layers.lookups import Lookups
 from firesteel._compat.layers.observation import Observation
 from firesteel._compat.layers.stamp import Diverged, Stamp
 from firesteel._compat.layers.template import Failures, Template
-from firesteel._compat.layers.variables import Call, Declined, Frame, ambient
+from firesteel._compat.layers.variables import Call, Frame, ambient
 from firesteel._compat.progress import is_serving_us
 
 _log = logging.getLogger("firesteel")
@@ -78,7 +78,7 @@ class _Layers:
         observation, result = self._observe(call, trace)
         try:
             self._templates[key].append(Template(observation, result))
-        except Declined:
+        except Exception:  # Mostly `Declined`. Whatever else it is, Dynamo can still trace each layer.
             _log.debug("%s is no template for other layers", call.layer.source.name, exc_info=True)
         return result
 
