@@ -16,6 +16,7 @@ mod layout;
 mod narrowing;
 mod products;
 mod prover;
+mod quantized_products;
 mod routing;
 mod scaled_products;
 mod separate;
@@ -58,6 +59,7 @@ pub fn lower(graph: &Graph, target: &Target) -> Result<prim::Graph, CompileError
                 .or_else(|| complex_products::complex_product(builder, call, results, target))
                 .or_else(|| attention::tiles::live_tiles(builder, call, results))
                 .or_else(|| scaled_products::scaled_product(builder, call, results))
+                .or_else(|| quantized_products::quantized_product(builder, call, results, target))
                 .or_else(|| narrowing::narrowed(builder, call, results));
             match product {
                 Some(product) => Some(vec![Some(product)]),

@@ -121,6 +121,7 @@ pub fn target() -> PyResult<Target> {
     target.gpu.tiles_spelled_attention = false;
     target.gpu.clamps_order_zeros =
         Python::attach(|py| py.import("firesteel._compat")?.getattr("GPU_CLAMPS_ORDER_ZEROS")?.extract())?;
+    target.cpu.int4_block = Python::attach(|py| py.import("firesteel._compat")?.call_method0("int4_block")?.extract())?;
     target.float8_saturates =
         Python::attach(|py| py.import("firesteel._compat")?.call_method0("float8_saturates")?.extract())?;
     target.gpu.is_deterministic =

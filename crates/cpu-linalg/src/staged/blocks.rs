@@ -10,9 +10,9 @@ use std::ops::Range;
 use firesteel_cpu::ThreadPool;
 use firesteel_cpu::scratch::Scratch;
 
+use super::Job;
 use super::prologue::BoundPrologue;
 use super::terms::{Terms, Word, inputs_as_words, weights_as_words};
-use super::{Job, typed};
 use crate::tiling::{TILE_ROWS, for_each_claimed, share, threads_for};
 use crate::x86::prefetch::Prefetcher;
 use crate::x86::tile::{cover, instalments};
@@ -175,7 +175,7 @@ impl<'a, T: Terms> Worker<'a, T> {
                 Matrix::by_rows(first.wrapping_add(lengths[..at].iter().sum()), shapes[at][1])
             });
             let panels = Matrix { row_stride: width as isize, column_stride: words as isize, ..panels };
-            let computed = Matrix { row_stride: computed.row_stride * per_word as isize, ..typed(&computed) };
+            let computed = Matrix { row_stride: computed.row_stride * per_word as isize, ..computed.cast() };
             let (inputs, starts) = (if packs { panels } else { rows }, starts.first);
             let [sums, turned] = if cut.lanes == Lanes::Outputs { [turned.transposed(), sums] } else { [sums, turned] };
             // SAFETY: the caller's promise, and the scratch has room for each of those shapes.

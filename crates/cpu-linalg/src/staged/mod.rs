@@ -96,12 +96,12 @@ impl StagedMultiplier {
         finish: &Finish,
     ) -> Result<(), CpuError> {
         let &Product { batch, rows, columns, depth, addend, result, .. } = product;
-        let (addend, result) = (addend.as_ref().map(typed), typed(&result));
+        let (addend, result) = (addend.as_ref().map(Matrix::cast), result.cast());
         let given = Product { batch, rows, columns, depth, left: result, right: result, addend, result };
         let is_transposed = self.prologue.as_ref().is_some_and(|prologue| prologue.is_left);
         let Product { rows: inputs, columns: outputs, left, right, .. } =
             if is_transposed { product.transposed() } else { *product };
-        let (left, weights, output) = (typed(&left), typed(&right.transposed()), &self.output);
+        let (left, weights, output) = (left.cast(), right.transposed().cast(), &self.output);
         let job = Job::<T> { batch, inputs, outputs, depth, left, weights, given, is_transposed, output, finish };
         // SAFETY: the caller's promise.
         unsafe {
@@ -131,9 +131,4 @@ impl<T: Terms> Job<'_, T> {
         unsafe { self.output.store(sums, &self.given.part(&part)) };
         (self.finish)(&part);
     }
-}
-
-fn typed<T, U>(matrix: &Matrix<T>) -> Matrix<U> {
-    let &Matrix { first, batch_stride, row_stride, column_stride } = matrix;
-    Matrix { first: first.cast(), batch_stride, row_stride, column_stride }
 }

@@ -6,7 +6,7 @@ use firesteel_cpu::Isa;
 use firesteel_ir::DType;
 use half::{bf16, f16};
 
-use super::{Multiply, StagedMultiplier, typed};
+use super::{Multiply, StagedMultiplier};
 use crate::Matrix;
 use crate::x86::vectors::Vector;
 use crate::x86::widths::integers::{Shorts8, SignedQuads8, SignedQuads16, UnsignedQuads8, UnsignedQuads16};
@@ -248,7 +248,7 @@ pub(super) unsafe fn weights_as_words<T: Terms>(
     lies_along_depth: bool,
     room: &Matrix<Word<T>>,
 ) -> Matrix<Word<T>> {
-    let (words, group) = (typed::<_, Word<T>>(from), T::GROUP as isize);
+    let (words, group) = (from.cast::<Word<T>>(), T::GROUP as isize);
     if T::KEEPS_WEIGHTS && T::GROUP == 1 {
         return words;
     }

@@ -154,7 +154,7 @@ fn separates(kernel: &Kernel, address: &Address, axis: Axis) -> bool {
             Some(both) => pending.extend(both),
             None => {
                 let (index, factor) = with_constant(kernel, reg, Binary::Mul).unwrap_or((reg, 1));
-                terms.push((factor, last_index(kernel, index)));
+                terms.push((factor, kernel.table_length(index).map(|length| length as i64 - 1)));
             }
         }
     }
@@ -176,10 +176,4 @@ fn with_constant(kernel: &Kernel, reg: Reg, op: Binary) -> Option<(Reg, i64)> {
         Op::Const(element) => Some((other, element.to_i64())),
         _ => None,
     })
-}
-
-/// The greatest value of an index that was clamped from 0 up, as the fuser does with those read from data.
-fn last_index(kernel: &Kernel, reg: Reg) -> Option<i64> {
-    let (below, _) = with_constant(kernel, reg, Binary::Max).filter(|&(_, first)| first == 0)?;
-    Some(with_constant(kernel, below, Binary::Min)?.1.max(0))
 }
