@@ -1,5 +1,7 @@
 """A user's Triton kernels, as steps of a compiled program. `test_triton_interpreted.py` runs these on the CPU."""
 
+import io
+
 import pytest
 import torch
 from scenarios import as_in_eager, compile_with_firesteel, leaf
@@ -187,3 +189,15 @@ def test_a_view_of_another_width_runs_eager_with_a_warning():
     x, compiled = torch.randn(8), compile_with_firesteel(f, fullgraph=True, options={"fallback": "warn"})
     with pytest.warns(firesteel.FallbackWarning, match=r"(?s)clone the view.*in launch_axpy"):
         torch.testing.assert_close(compiled(x), f(x))
+
+
+def test_a_saved_function_finds_its_kernels_by_name():
+    def f(x):
+        return launch_axpy(x.sin(), x, torch.empty_like(x)).cos()
+
+    x = torch.randn(70)
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        made = torch.compile(f, backend="firesteel", fullgraph=True).aot_compile(((x,), {}))
+    data = type(made).serialize(made).serialized_data
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compiler.load_compiled_function(io.BytesIO(data))(x), (2 * x.sin() + x).cos())

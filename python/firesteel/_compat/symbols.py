@@ -122,9 +122,10 @@ def first_expression(number: Any) -> Any:
     return number.node._expr
 
 
-def hint(number: Any) -> Any:
-    """The value at recording, or None if it depends on data."""
-    return number.node.hint
+def hint(number: Any, otherwise: Any = None) -> Any:
+    """The value at recording, or `otherwise` if it depends on data. A plain number is its own."""
+    value = number.node.hint if isinstance(number, (torch.SymInt, torch.SymFloat, torch.SymBool)) else number
+    return otherwise if value is None else value
 
 
 def gives_its_hint(number: torch.SymInt) -> bool:

@@ -30,7 +30,7 @@ def restore_eager_attention(module: GraphModule) -> None:
         # Without a mask eager does not repeat its keys and values either, which only shows in what it draws.
         rate = call.kwargs.get("dropout_p")
         repeats: list[Any] = [node for node in call.args[1:] if _is_repeat(node)]
-        if len(repeats) == 2 and (_compat.hint(example(rate)) if isinstance(rate, Node) else rate):
+        if len(repeats) == 2 and _compat.hint(example(rate) if isinstance(rate, Node) else rate):
             call.args = call.args[0], *(node.args[0].args[0].args[0] for node in repeats)
             call.update_kwarg("enable_gqa", True)
 

@@ -53,8 +53,8 @@ def _everywhere(function: Callable[..., Tensor], points: Sequence[Tensor], captu
     """A score function or a mask's, at every batch, head, query and key."""
     batches, heads, queries, keys = (positions.shape[0] for positions in points[-4:])
     # With a copy of a small table for each batch and head, its gradient is summed over those last, when it is small.
-    most = _hint(heads) * (_hint(queries) + _hint(keys)) * 4
-    is_copied = [isinstance(it, Tensor) and it.requires_grad and _hint(it.numel()) <= most for it in captured]
+    most = _compat.hint(heads, 0) * (_compat.hint(queries, 0) + _compat.hint(keys, 0)) * 4
+    is_copied = [isinstance(it, Tensor) and it.requires_grad and _compat.hint(it.numel(), 0) <= most for it in captured]
     for axis in reversed(range(4)):
         along = [0] * (len(points) - 4) + [0 if own == axis else None for own in range(4)]
         function = torch.vmap(function, (*along, *(0 if copied and axis < 2 else None for copied in is_copied)))
@@ -62,12 +62,8 @@ def _everywhere(function: Callable[..., Tensor], points: Sequence[Tensor], captu
     return function(*points, *(it.expand(batches, heads, *it.shape) if copied else it for it, copied in pairs))
 
 
-def _hint(size: int) -> int:
-    return size if isinstance(size, int) else _compat.hint(size) or 0
-
-
 def _order(like: Tensor) -> list[int]:
-    return [*sorted(range(3), key=lambda dim: -_hint(like.stride()[dim])), 3]
+    return [*sorted(range(3), key=lambda dim: -_compat.hint(like.stride()[dim], 0)), 3]
 
 
 def _spread(vectors: Tensor, like: Sequence[int]) -> Tensor:

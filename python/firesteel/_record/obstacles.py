@@ -19,6 +19,10 @@ class SourceLine(NamedTuple):
     def __str__(self) -> str:
         return f"{self.file}:{self.line}, in {self.function}: {self.code}"
 
+    def as_stack_trace(self) -> str:
+        """As an FX node holds it."""
+        return '  File "{}", line {}, in {}\n    {}\n'.format(*self)
+
 
 class GraphLine(SourceLine):
     """A line, with the node of Dynamo's graph that stands for it and, before that, the nodes whose bodies hold it."""

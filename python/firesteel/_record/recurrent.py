@@ -101,7 +101,7 @@ def suits(cell: str, *args: Any) -> bool:
         return False
     if sizes is None:
         # A size that depends on data may be 0.
-        if not all(_is_positive(size) for tensor in tensors for size in tensor.shape):
+        if not all(_compat.hint(size) and size > 0 for tensor in tensors for size in tensor.shape):
             return False
     elif not (input.is_cpu and sizes.is_cpu and (sizes.dtype, sizes.dim()) == (torch.int64, 1)):
         return False
@@ -126,10 +126,6 @@ def suits(cell: str, *args: Any) -> bool:
 
 def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) is _compat.FakeTensor and not _compat.is_transformed(tensor) and tensor.layout is torch.strided
-
-
-def _is_positive(size: Any) -> bool:
-    return bool((isinstance(size, int) or _compat.hint(size)) and size > 0)
 
 
 def _has_kernels(input: Tensor) -> bool:

@@ -70,7 +70,7 @@ class _Pickler(pickle.Pickler):
         notes[_compat.RECORDS_GRAD] = notes.get(_compat.RECORDS_GRAD) == id(node.graph)
         notes["example_value"] = self._outline(example(node))
         if line := source_line(node):
-            notes["stack_trace"] = f'File "{line.file}", line {line.line}, in {line.function}\n    {line.code}'
+            notes["stack_trace"] = line.as_stack_trace()
         is_launch = higher_order_name(node) == _compat.TRITON_LAUNCH
         kwargs = _compat.triton_launch_by_name(node.kwargs) if is_launch else node.kwargs
         return _load_node, (node.graph, node.op, node.target, node.args, kwargs, node.name, notes, is_launch)

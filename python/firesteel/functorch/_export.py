@@ -18,6 +18,7 @@ from firesteel import _compat, _core
 from firesteel._compat import FakeTensorMode, pytree
 from firesteel._core import Graph, Node, Operator, Type, Unsupported, describe_named
 from firesteel._options import torch_version
+from firesteel._record.obstacles import SourceLine
 from firesteel._run.operators import callee
 from firesteel._values import SYMBOLIC, leaves, tensors_in
 from firesteel.functorch import _fx
@@ -143,7 +144,7 @@ def _admit(node: Node, ty: Type, result: Any) -> Any:
 def _meta_of(node: Node) -> dict[str, Any]:
     meta: dict[str, Any] = {}
     if node.line:
-        meta["stack_trace"] = '  File "{}", line {}, in {}\n    {}\n'.format(*node.line)
+        meta["stack_trace"] = SourceLine(*node.line).as_stack_trace()
     if node.is_kept:
         meta[_fx.KEPT] = True
     if node.is_checkpointed:

@@ -25,7 +25,6 @@ from firesteel._core import NotPlain, Results, State, Unsupported
 from firesteel._options import Options, check_torch_version
 from firesteel._record.obstacles import Obstacle, SourceLine
 from firesteel._record.recorder import Recorder
-from firesteel._values import SYMBOLIC
 from firesteel.functorch._compilers import Compilers, raising_failures
 from firesteel.functorch._dynamo import Captured, Delegating
 from firesteel.functorch._fakes import QuickFakes, undisturbed
@@ -225,11 +224,9 @@ class _Call:
 
 def _real_like(example: Any) -> Any:
     """A real argument that a fake one stands for. Its memory is never touched."""
-    if isinstance(example, SYMBOLIC):
-        return _compat.hint(example)
     if not isinstance(example, _compat.FakeTensor):
-        return example
-    sizes, strides = (list(map(_real_like, numbers)) for numbers in (example.shape, example.stride()))
+        return _compat.hint(example)
+    sizes, strides = (list(map(_compat.hint, numbers)) for numbers in (example.shape, example.stride()))
     with _compat.without_modes():
         real = torch.empty_strided(sizes, strides, dtype=example.dtype, device=example.device)
     return real.requires_grad_(example.requires_grad)

@@ -98,8 +98,7 @@ def _size_sources(numbers: list[fx.Node], inputs: list[fx.Node]) -> list[fx.Node
 def _bytes(node: fx.Node) -> int | None:
     value = node.meta.get("val")
     if isinstance(value, torch.Tensor):
-        sizes = (_compat.hint(size) if isinstance(size, torch.SymInt) else size for size in value.shape)
-        return math.prod(_GUESS if size is None else int(size) for size in sizes) * value.dtype.itemsize
+        return math.prod(int(_compat.hint(size, _GUESS)) for size in value.shape) * value.dtype.itemsize
     if (meta := node.meta.get("tensor_meta")) and hasattr(meta, "dtype"):
         return int(math.prod(meta.shape) * meta.dtype.itemsize)
     return 0 if isinstance(value, NUMBERS) or node.op == "placeholder" else None
