@@ -150,6 +150,19 @@ def decoding():
     return lambda: firesteel.compile(f, dynamic=False)(x, torch.tensor([2]), *others)
 
 
+def float8():
+    """Scales and casts to each float8 type, with overflows and subnormals, and a transposed copy of one."""
+    dtypes = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
+
+    def f(x, codes):
+        scaled = x * x * x * (x - 1) * 9000
+        narrow = [scaled.to(dtype) for dtype in dtypes]
+        widened = [(codes * 57 + x.abs().mul(120).to(torch.uint8)).view(dtype).float().nan_to_num() for dtype in dtypes]
+        return *narrow, narrow[0].t().contiguous(), *widened
+
+    return lambda: firesteel.compile(f, dynamic=False)(torch.rand(48, 64), torch.ones(48, 64, dtype=torch.uint8))
+
+
 def residual_norm(x, residual, weight):
     return [F.layer_norm(torch.native_dropout(x, 0.1, True)[0] + residual, weight.shape, weight)]
 
@@ -213,6 +226,7 @@ def programs():
     yield "residual_norm_dynamic", train(residual_norm, *leaves((9, 200), (9, 200), 200), dynamic=True)
     yield "padded_product", padded_product()
     yield "decoding", decoding()
+    yield "float8", float8()
     yield "flex_capped", flex(170, 170, (64, 64), torch.bfloat16, lambda s, *_: 3 * torch.tanh(s / 3))
     yield "flex_wide", flex(130, 128, (128, 80), torch.float16, None)
     yield "flex_decoding", flex(3, 600, (32, 32), torch.bfloat16, lambda s, b, h, q, k, it: s * it[h], 2, late=597)

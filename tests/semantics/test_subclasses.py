@@ -226,33 +226,6 @@ def test_an_argument_that_eager_does_not_save_may_be_overwritten():
     check(lambda x, shift: (x + shift).sin().cos(), use)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_vector_times_quantized_weights_is_one_pass_over_the_integers(dtype):
-    def f(x, weight, scale):
-        return x @ weight.t().to(dtype) * scale
-
-    args = torch.randint(-4, 4, (1, 64)).to(dtype), torch.randint(-9, 9, (48, 64), dtype=torch.int8), torch.rand(48)
-    _core._census()
-    torch.testing.assert_close(compiled(f)(*args), f(*args))
-    assert _core._census()[1:] == (1, {})
-
-
-@pytest.mark.parametrize("narrow", [torch.float8_e4m3fn, torch.float8_e5m2])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_round_trip_through_float8_fuses_and_rounds_as_eager(narrow, dtype):
-    def f(x):
-        return x.clamp(-torch.finfo(narrow).max, torch.finfo(narrow).max).to(narrow).t().contiguous().view(-1).float()
-
-    # Every bfloat16, which includes each tie, and the float32 on either side of it.
-    bits = (torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16) + torch.tensor([[-1], [0], [1]], dtype=torch.int32)
-    x = bits.view(torch.float32).to(dtype)
-    _core._census()
-    ours, theirs = compiled(f)(x), f(x)
-    assert _core._census()[2] == {}
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
-    assert (ours.signbit() == theirs.signbit())[~theirs.isnan()].all()
-
-
 def test_overwriting_a_saved_intermediate_is_an_error_only_for_the_results_that_need_it():
     def f(x):
         hidden = x.sin()

@@ -24,7 +24,7 @@ def float8_saturates() -> bool:
 @functools.cache
 @_untraced()
 def int4_block() -> int | None:
-    """How many columns of 4-bit weights are packed together on this processor, if the layout is the one that we read."""
+    """How many columns of 4-bit weights are packed together, if the layout is the one that we read."""
     codes = torch.arange(128 * 8, dtype=torch.int32, device="cpu").square() % 251 % 16
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.view(128, 8), 1).flatten().int()
     for block in 64, 32:

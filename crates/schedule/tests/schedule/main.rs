@@ -3,6 +3,7 @@ mod fusion;
 mod generate;
 mod gpu_fusion;
 mod gpu_products;
+mod quantized;
 mod random;
 mod regions;
 mod structured;
