@@ -11,6 +11,7 @@
 mod aliases;
 mod body;
 mod calls;
+mod corrections;
 mod derivative;
 mod error;
 mod fake;
@@ -28,6 +29,7 @@ mod writes;
 
 pub use body::CallId;
 pub use calls::Admitted;
+pub use corrections::Correction;
 pub use derivative::Underived;
 pub use error::{Error, HostResult, Line, Result};
 pub use fake::{Category, Fake, FakeTensor, History, Type};

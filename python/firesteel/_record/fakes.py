@@ -1,12 +1,13 @@
 """Runs operators on fakes, and gives their results the types of the real ones.
 
-`crates/record/src/probe.rs` says when a real kernel is asked for its layout. A probe draws from no generator of the
-user's.
+In `crates/record`, `corrections.rs` has the dtypes, and `probe.rs` says when a real kernel is asked for its layout. A
+probe draws from no generator of the user's.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from typing import Any, NamedTuple
 
@@ -14,10 +15,9 @@ import torch
 
 from firesteel import _compat
 from firesteel._core import Operator
-from firesteel._values import leaves, tensors_in
+from firesteel._values import leaves
 
 _UPSAMPLE_BACKWARD = re.compile(r"aten\._?upsample_\w+_backward\.default")
-_NORMALIZATION = re.compile(r"aten\._?native_(layer_norm|group_norm|batch_norm(_legit\w*)?)\.(default|no_stats)")
 _UNIQUE_SLICES = {"aten.unique_dim.default", "aten.unique_consecutive.default"}
 
 
@@ -27,25 +27,13 @@ def run_on_fakes(operator: Operator, values: list[Any]) -> Any:
         gradient, _, input_sizes, *_ = values
         layout = _compat.suggested_memory_format(gradient)
         blank = torch.empty(input_sizes, dtype=gradient.dtype, device=gradient.device, memory_format=layout)
-        return _laid_out(operator, values, blank)
+        return _corrected(operator, values, blank)
     if operator.name in _UNIQUE_SLICES and values[operator.names.index("dim")] is not None:
         return _unique_slices(operator, values)
     if operator.name == "aten._unique.default":
         # In torch 2.11 it has no fake kernel, and the real one would run on zeros.
         return _compat.unique_with_counts(*values, False)[:2]
-    result = operator.run(values)
-    if operator.name == "aten._scaled_dot_product_flash_attention_for_cpu.default" and result[0].dtype is torch.float64:
-        # Older fake kernels give the logarithms in single precision.
-        return result[0], torch.empty_like(result[1], dtype=torch.float64)
-    if operator.name == "aten.huber_loss.default" and result.dtype is not values[0].dtype:
-        result = torch.empty_like(result, dtype=values[0].dtype)
-    if _NORMALIZATION.fullmatch(operator.name) and values[0].is_cpu and result[1].element_size() == 2:
-        # Beside float32 parameters the real kernels keep their statistics in float32, and the fake ones round them.
-        kept = torch.float32 if any(tensor.dtype is torch.float32 for tensor in tensors_in(values)) else result[1].dtype
-        result = result[0], *(torch.empty_like(statistic, dtype=kept) for statistic in result[1:3]), *result[3:]
-    if operator.name == "aten.native_group_norm_backward.default" and result[0] is not None:
-        result = torch.empty_like(result[0], dtype=values[1].dtype), *result[1:]
-    result = _laid_out(operator, values, result)
+    result = _corrected(operator, values, operator.run(values))
     return _at_offset_of(values[0], result) if operator.keeps_offset else result
 
 
@@ -55,7 +43,7 @@ def _unique_slices(operator: Operator, values: list[Any]) -> Any:
     dim = values[at] + rank if -rank <= values[at] < 0 else values[at]
     first, *rest = operator.run([*values[:at], dim, *values[at + 1 :]])
     # The real kernel stacks the slices, and then moves their dimension back.
-    return _in_order(first, sorted(range(first.dim()), key=lambda own: own != dim)), *rest
+    return _retyped(first, sorted(range(first.dim()), key=lambda own: own != dim)), *rest
 
 
 def _at_offset_of(operand: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
@@ -67,16 +55,19 @@ def _at_offset_of(operand: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     return result.new_empty(offset + last + 1).as_strided(result.shape, result.stride(), offset)
 
 
-def _laid_out(operator: Operator, values: list[Any], result: Any) -> Any:
-    orders = operator.real_orders(values, leaves(result), _probe, _StandIn)
-    if not any(orders):
+def _corrected(operator: Operator, values: list[Any], result: Any) -> Any:
+    fakes = leaves(result)
+    orders, dtypes = operator.real_orders(values, fakes, _probe, _StandIn), operator.real_dtypes(values, fakes)
+    if not any(orders) and not any(dtypes):
         return result
-    corrected = list(map(_in_order, leaves(result), orders))
-    return type(result)(corrected) if isinstance(result, (list, tuple)) else corrected[0]
+    fakes = list(itertools.starmap(_retyped, itertools.zip_longest(fakes, orders, dtypes)))
+    return type(result)(fakes) if isinstance(result, (list, tuple)) else fakes[0]
 
 
-def _in_order(fake: Any, order: list[int] | None) -> Any:
-    return fake if order is None else torch.empty_permuted(fake.shape, order, dtype=fake.dtype, device=fake.device)
+def _retyped(fake: Any, order: list[int] | None, dtype: torch.dtype | None = None) -> Any:
+    if order is None:
+        return torch.empty_like(fake, dtype=dtype) if dtype else fake
+    return torch.empty_permuted(fake.shape, order, dtype=dtype or fake.dtype, device=fake.device)
 
 
 class _StandIn(NamedTuple):

@@ -6,7 +6,7 @@ use firesteel_driver::lock;
 use firesteel_ir::OpId;
 use firesteel_libtorch::dtype_code;
 use firesteel_record::probe::{self, Layout, Order, StandIn};
-use firesteel_record::{self as record, Parameter, Returned, Schema, Tags, Value};
+use firesteel_record::{self as record, Correction, Parameter, Returned, Schema, Tags, Value};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyInt, PyList, PyString, PyTuple};
 use rustc_hash::FxHashMap;
@@ -264,6 +264,14 @@ impl Operator {
             }
         }
         function.unwrap_or(self.op.bind(py)).call(PyTuple::new(py, positional)?, Some(&keywords))
+    }
+
+    /// As [`Correction::real_dtypes`]. Empty if its fake kernel is right.
+    fn real_dtypes<'py>(&self, values: &Object<'py>, results: &Object<'py>) -> PyResult<Vec<Option<Object<'py>>>> {
+        let Some(correction) = Correction::of(&self.described) else { return Ok(Vec::new()) };
+        let (py, values, results) = (values.py(), values_from_py(values)?, values_from_py(results)?);
+        let real = || correction.real_dtypes(&values, &results).map_err(|it| record::Error::Host(it).raise());
+        each(catch_panic(real)?, |dtype| dtype.map(|dtype| dtype_to_py(py, dtype)).transpose())
     }
 
     /// As [`probe::real_orders`]. `kernel` takes the operator and tuples of values, among which `stand_in` makes each
