@@ -196,6 +196,12 @@ def test_state_that_changes_between_the_layers():
     check(model, function=run)
 
 
+@pytest.mark.parametrize("make", [lambda: (step / 4 for step in range(DEPTH)), lambda: iter(range(DEPTH))])
+def test_layers_that_advance_an_iterator(make):
+    model = Stack(layer_with(lambda self, x, scales: x + self.inner(x) * next(scales)))
+    check(model, function=lambda x: model(x, make()))
+
+
 class Cache:
     def __init__(self):
         self.keys = [None] * DEPTH
@@ -222,6 +228,27 @@ def test_each_layer_updates_its_own_part_of_a_cache(traced, is_uneven):
     assert is_uneven or len(traced) == 3
 
 
+def test_each_layer_is_given_its_own_past(traced):
+    model = Stack(layer_with(lambda self, x, past: (self.inner(x) + past.mean(0), torch.cat([past, x]))))
+
+    def run(x, pasts):
+        x, presents = x * 2, []
+        for layer, past in zip(model.layers, pasts, strict=False):
+            x, present = layer(x, past)
+            presents.append(present)
+        return x, presents
+
+    compiled, pasts = firesteel.compile(run, fullgraph=True), [torch.randn(2, WIDTH) for _ in range(DEPTH)]
+    with torch.no_grad():
+        for _ in range(3):
+            x = torch.randn(1, WIDTH)
+            torch.testing.assert_close(result := compiled(x, pasts), run(x, pasts))
+            pasts = result[1]
+        assert len(traced) == 2
+        pasts[3] = pasts[3][:3].clone()
+        torch.testing.assert_close(compiled(x, pasts), run(x, pasts))
+
+
 def test_dropout_and_running_statistics(traced):
     class Noisy(Layer):
         def __init__(self, index):
@@ -235,13 +262,14 @@ def test_dropout_and_running_statistics(traced):
     assert len(traced) == 1
 
 
-def test_checkpoints(traced):
+@pytest.mark.parametrize("method", [None, "inner"])
+def test_checkpoints(traced, method):
     model = Stack()
 
     def run(x):
         x = x * model.layers[0].norm.weight
         for layer in model.layers:
-            x = checkpoint(layer, x, use_reentrant=False)
+            x = checkpoint(getattr(layer, method) if method else layer, x, use_reentrant=False)
         return x
 
     check(model, function=run)

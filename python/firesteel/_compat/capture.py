@@ -40,7 +40,7 @@ def capturing(function: Callable[..., Any], settings: Mapping[str, object], prep
         finally:
             _request.reset(token)
 
-    skip_code(call.__code__)
+    skip_code(call.__code__)  # type: ignore[attr-defined]
     return call
 
 
@@ -49,6 +49,7 @@ def _enclose_compiles() -> None:
     from torch._dynamo import config, convert_frame
 
     compile_frame = convert_frame._compile
+    compiler: Any = torch.compiler.config
 
     @functools.wraps(compile_frame)
     def enclosed(code: Any, globals: Any, locals: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,7 +63,7 @@ def _enclose_compiles() -> None:
         padded = _padded_batch(locals) if config.automatic_dynamic_shapes else []
         with (
             config.patch({**settings, "recompile_limit": limit}),
-            torch.compiler.config.patch(dynamic_sources=",".join([*padded, torch.compiler.config.dynamic_sources])),
+            compiler.patch(dynamic_sources=",".join([*padded, compiler.dynamic_sources])),
             _without_waste(),
             sharing_layers(code),
         ):

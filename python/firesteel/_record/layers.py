@@ -63,7 +63,7 @@ def _form(piece: Block) -> Hashable:
     """Equal for pieces that compute the same from their inputs. None for one that is to be inlined."""
     if any(map(higher_order_name, piece.body)) or any(map(_is_masked_attention, piece.body)):
         return None
-    places = {node: (Node, at) for at, node in enumerate([*piece.inputs, *piece.body])}
+    places: dict[Node, Any] = {node: (Node, at) for at, node in enumerate([*piece.inputs, *piece.body])}
     calls = ((node.op, node.target, repr(map_arg((node.args, node.kwargs), places.__getitem__))) for node in piece.body)
     return (*calls, *map(places.__getitem__, piece.outputs))
 

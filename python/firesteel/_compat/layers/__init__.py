@@ -21,9 +21,10 @@ from torch._dynamo.code_context import code_context
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.source import ChainedSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
-from torch._dynamo.variables import TensorVariable, UnspecializedNNModuleVariable, UserMethodVariable
+from torch._dynamo.variables import TensorVariable, UnspecializedNNModuleVariable, UserMethodVariable, builder
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
+from torch.fx.experimental.symbolic_shapes import DimDynamic, StatefulSymbolicContext
 
 from firesteel._compat.layers.lookups import Lookups
 from firesteel._compat.layers.observation import Observation
@@ -44,7 +45,8 @@ _MOST_GUARD_FAILURES = 2
 
 def _failed_guards(code: CodeType) -> Failures:
     """`torch.compiler.reset()` forgets them."""
-    failed: Failures = code_context.get_context(code).setdefault("firesteel's failed guards", set())
+    notes: Any = code_context.get_context(code)
+    failed: Failures = notes.setdefault("firesteel's failed guards", set())
     return failed
 
 
@@ -106,8 +108,12 @@ class _Layers:
         self.frame.note_write(variable)
         if self.observation:
             self.observation.note_write(variable, name)
-        if not self.observation or self.observation.is_in_hole:
-            self._forget_readers_of(variable, is_in_hole=self._is_stamping or bool(self.observation))
+        if not self.observation or self.is_in_hole:
+            self._forget_readers_of(variable, self.is_in_hole)
+
+    @property
+    def is_in_hole(self) -> bool:
+        return self.observation.is_in_hole if self.observation else self._is_stamping
 
     def _forget_readers_of(self, variable: Any, is_in_hole: bool) -> None:
         self._lookups.note_write(variable)
@@ -187,7 +193,9 @@ class _Sharing:
 
     def call_checkpoint(self, trace: Callable[..., Any], operator: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         body = args[0].realize() if args else None
-        layer, method = (body.obj, body.get_function()) if type(body) is UserMethodVariable else (body, None)
+        layer, method = body, None
+        if type(body) is UserMethodVariable:
+            layer, method = vars(body).get("im_self", vars(body).get("obj")), body.get_code()
         if not isinstance(layer, UnspecializedNNModuleVariable):
             return trace(operator, tx, args, kwargs)
         call = Call(tx, layer.realize(), (operator.value, method), args[1:], kwargs)
@@ -197,6 +205,16 @@ class _Sharing:
         if self._is_on:
             self._of(effects.output_graph_weakref()).note_write(variable, args[0] if args else None)
         return trace(effects, variable, *args, **kwargs)
+
+    def choose_sizes(self, choose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Equal sizes in holes get one symbol. With one for each layer's cache, no fake operator's result is reused."""
+        context = choose(*args, **kwargs)
+        if not (self._layers and self._layers.is_in_hole and type(context) is StatefulSymbolicContext):
+            return context
+        for dim, constraint in enumerate(context.constraint_sizes):
+            if context.dynamic_sizes[dim] is DimDynamic.DYNAMIC and constraint and constraint.warn_only:
+                context.dynamic_sizes[dim], context.constraint_sizes[dim] = DimDynamic.DUCK, None
+        return context
 
     def differentiate(self, trace: Callable[..., Any], variable: Any, *args: Any, **kwargs: Any) -> Any:
         """Dynamo runs a call of autograd on its fakes, and those of a copied layer have no history."""
@@ -222,10 +240,11 @@ def sharing_layers(code: CodeType) -> Iterator[None]:
         yield
         return
     sharing, handlers = _Sharing(), TorchInGraphFunctionVariable._get_handlers()
-    hooks = [
+    hooks: list[tuple[Any, str, Callable[..., Any]]] = [
         (UnspecializedNNModuleVariable, "call_function", sharing.call_module),
         (CheckpointHigherOrderVariable, "_call_function", sharing.call_checkpoint),
         (InstructionTranslatorBase, "inline_user_function_return", sharing.inline),
+        (builder, "_automatic_dynamic", sharing.choose_sizes),
         (SideEffects, "mutation", sharing.write),
         (SideEffects, "store_attr", sharing.write),
         (TensorVariable, "method_backward", sharing.differentiate),

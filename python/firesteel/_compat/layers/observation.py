@@ -11,6 +11,8 @@ from unittest.mock import patch
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import TensorVariable, UserDefinedObjectVariable
 from torch._dynamo.variables.base import VariableTracker
+from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
+from torch._dynamo.variables.iter import IteratorVariable
 from torch.fx import Node
 
 from firesteel._compat.layers.variables import (
@@ -94,6 +96,10 @@ class Observation:
         types = self._types(self.leaves)
         is_same = types.keys() == self.types.keys() and all(it.is_like(types[node]) for node, it in self.types.items())
         is_hidden = self._pushed_in_holes.isdisjoint(written for written, _ in self._overwritten)
+        # These advance without a write.
+        older = (it.unwrap() for it in self.pushed if it.source or id(it.unwrap()) in self.held)
+        if any(issubclass(type(it), (IteratorVariable, LocalGeneratorObjectVariable)) for it in older):
+            return False
         return is_same and is_hidden and not (self.is_spoiled or self.changed()) and self._state() == self._state_before
 
     def touched(self) -> dict[int, Any]:

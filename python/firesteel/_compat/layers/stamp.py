@@ -63,7 +63,7 @@ class Stamp:
         is_pinned = all(stamp._nodes[node] is node for node in template.pinned)
         return stamp if is_plain and is_pinned and stamp._bind_known_tensors() else None
 
-    def _bind(self, first: Any, given: Any, types: dict[Node, TensorType], *, guarding: bool = False) -> bool:
+    def _bind(self, first: Any, given: Any, types: dict[Node, TensorType]) -> bool:
         """Pairs the template's tensors with those given, one to one. All else must be equal."""
         if first[1] != given[1]:
             return False
@@ -71,16 +71,16 @@ class Stamp:
             if TensorVariable not in (type(old), type(new)):
                 if not are_interchangeable(old, new):
                     return False
-            elif type(old) is not type(new) or not self._bind_tensor(node_of(old), new, types[node_of(old)], guarding):
+            elif type(old) is not type(new) or not self._bind_tensor(node_of(old), new, types[node_of(old)]):
                 return False
         return True
 
-    def _bind_tensor(self, first: Node, variable: Any, expected: TensorType, guarding: bool = False) -> bool:
+    def _bind_tensor(self, first: Node, variable: Any, expected: TensorType) -> bool:
         node = node_of(variable)
         if first in self._nodes or any(node is node_of(it) for it in self._variables.values()):
             return self._nodes.get(first) is node
         try:
-            is_like = expected.is_like(TensorType.of(fake_of(node)), guarding=guarding)
+            is_like = expected.is_like(TensorType.of(fake_of(node)))
         except Declined:
             return False
         self._nodes[first], self._variables[first] = node, variable
@@ -153,7 +153,7 @@ class Stamp:
             results = flatten(tx.inline_user_function_return(hole.function, args, kwargs))
         except (exc.Unsupported, exc.ObservedException) as error:
             raise Diverged from error
-        if not self._bind(hole.results, results, hole.types, guarding=True):
+        if not self._bind(hole.results, results, hole.types):
             raise Diverged
 
     def _built(self, flat: tuple[list[Any], Any]) -> Any:

@@ -124,9 +124,12 @@ class Template:
             else:
                 _require(id(argument.example) in self.held or argument.pass_arg_as_tensor or not argument.is_tensor)
         self.pinned = {node_of(it) for it in seen.leaves if _is_tensor(it) and self._is_pinned(it)}
-        """The tensor arguments that the layer may also have reached by another way."""
+        """The tensor arguments that must be the very same, as one that the layer may also reach by another way."""
 
     def _is_pinned(self, argument: Any) -> bool:
+        # The copies share their bodies, which are rewritten for what is known of an attention mask.
+        if not argument.requires_grad and any(node.op == "get_attr" for node in self.nodes):
+            return True
         real = self.seen.frame.value_of(argument)
         return id(argument) in self.seen.held or (real is not MISSING and (id(real) in self.held or has_notes(real)))
 

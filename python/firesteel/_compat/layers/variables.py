@@ -22,7 +22,7 @@ from torch._dynamo.variables import (
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from firesteel._compat.symbols import with_unknown_history
+from firesteel._compat.symbols import expression, hint, with_unknown_history
 from firesteel._compat.tensors import empty_fake
 
 SCALARS = (bool, int, float, str, type(None))
@@ -150,14 +150,14 @@ class TensorType(NamedTuple):
         kind = fake.dtype, fake.device, fake.requires_grad, fake.is_leaf, is_parameter
         return TensorType(kind, tuple(fake.shape), fake.stride(), fake.storage_offset())
 
-    def is_like(self, other: TensorType, *, guarding: bool = False) -> bool:
-        """With `guarding`, symbols that are equal in this call are held to be equal in all."""
+    def is_like(self, other: TensorType) -> bool:
+        """Symbols that are equal in this call are then guarded to be equal in all."""
         if self.kind != other.kind or len(self.sizes) != len(other.sizes):
             return False
         pairs = zip(
             (*self.sizes, *self.strides, self.offset), (*other.sizes, *other.strides, other.offset), strict=True
         )
-        return all(_expression(a) == _expression(b) or (guarding and bool(a == b)) for a, b in pairs)
+        return all(_are_equal(*pair) for pair in pairs)
 
     def new_fake(self, mode: Any) -> torch.Tensor:
         dtype, device, requires_grad, *_ = self.kind
@@ -165,8 +165,12 @@ class TensorType(NamedTuple):
         return with_unknown_history(fake, mode) if requires_grad else fake
 
 
-def _expression(number: Any) -> Any:
-    return number if isinstance(number, int) else number.node.expr
+def _are_equal(a: Any, b: Any) -> bool:
+    first, second = (it if isinstance(it, int) else expression(it) for it in (a, b))
+    if first == second:
+        return True
+    are_symbolic = all(getattr(it, "free_symbols", None) for it in (first, second))
+    return are_symbolic and hint(a) is not None and hint(a) == hint(b) and bool(a == b)
 
 
 def ambient(tx: Any) -> Hashable:
