@@ -33,18 +33,24 @@ def compiled(function, **options):
     return torch.compile(function, backend="firesteel", fullgraph=True, **options)
 
 
+def foreign(x):
+    """Our kernels take no part in what is done with it."""
+    return (x.abs() * 9).to(torch.uint16)
+
+
 ARGUMENTS = {
     "scalars": lambda x: torch.histc(x, 5, -1, 1.5),
     "a number for a float": lambda x: torch.cdist(x, x, p=1),
-    "several results": lambda x: x.sort(dim=0, descending=True, stable=True),
+    "several results": lambda x: x.kthvalue(2, dim=0, keepdim=True),
     "a string": lambda x: torch.linalg.qr(x, mode="complete"),
     "lists and None": lambda x: torch.fft.rfftn(x, dim=(0, 1)),
     "a dtype and a device": lambda x: torch.randperm(x.shape[0], dtype=torch.int32, device="cpu"),
-    "a list of tensors": lambda x: torch.cat([torch.fft.fft(x), torch.fft.ifft(x)]),
-    "optional tensors": lambda x: torch.fft.fft(x)[:, x[0].argsort()],
-    "a memory format": lambda x: torch.fft.fft(x)[None, None].clone(memory_format=torch.channels_last),
-    "a wrapped number": lambda x: torch.fft.fft(x) * 0.1 + 2j,
-    "a size": lambda x: torch.topk(x, x.shape[1] - 1),
+    "a list of tensors": lambda x: torch.cat([foreign(x), foreign(x + 1)]),
+    "optional tensors": lambda x: foreign(x)[:, x[0].argsort()],
+    "a memory format": lambda x: foreign(x)[None, None].clone(memory_format=torch.channels_last),
+    "a wrapped number": lambda x: foreign(x) * 3,
+    "a complex number": lambda x: torch.fft.fft(x) ** 2j,
+    "a size": lambda x: torch.fft.irfft(torch.fft.fft(x), x.shape[1] + 1),
     "sizes in a list": lambda x: torch.rand(x.shape[0] + 1, 3),
     "a write": lambda x: x.clone().exponential_(2),
 }
@@ -89,7 +95,7 @@ def test_numbers_come_back(python_calls):
 
 FAILURES = {
     "LinAlgError": (lambda x: torch.linalg.cholesky(x), torch.eye(3), -torch.eye(3)),
-    "IndexError": (lambda x: torch.fft.fft(x)[x.long()], torch.ones(3), torch.full((3,), 7.0)),
+    "IndexError": (lambda x: foreign(x)[x.long()], torch.ones(3), torch.full((3,), 7.0)),
     "a draw": (lambda x: torch.multinomial(x, 2), torch.ones(3), -torch.ones(3)),
 }
 
@@ -129,11 +135,11 @@ def test_warnings_reach_python_and_may_be_errors(python_calls):
 
 
 def test_profiler_sees_the_operator():
-    f, x = compiled(lambda x: x.sort().values), torch.randn(5)
+    f, x = compiled(lambda x: x.kthvalue(2).values), torch.randn(5)
     f(x)
     with torch.profiler.profile(record_shapes=True) as profile:
         f(x)
-    assert [[5], [], []] in [event.input_shapes for event in profile.events() if event.name == "aten::sort"]
+    assert [[5], [], [], []] in [event.input_shapes for event in profile.events() if event.name == "aten::kthvalue"]
 
 
 def test_dispatch_mode_sees_the_operator_and_may_raise():
@@ -145,20 +151,20 @@ def test_dispatch_mode_sees_the_operator_and_may_raise():
             return True
 
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if self.is_on and op.overloadpacket is torch.ops.aten.sort:
+            if self.is_on and op.overloadpacket is torch.ops.aten.kthvalue:
                 raise KeyError("refused")
             return op(*args, **(kwargs or {}))
 
-    f, x = compiled(lambda x: x.sort().values), torch.randn(5)
+    f, x = compiled(lambda x: x.kthvalue(2).values), torch.randn(5)
     with Refusing() as mode:
-        torch.testing.assert_close(f(x), x.sort().values)
+        torch.testing.assert_close(f(x), x.kthvalue(2).values)
         mode.is_on = True
         with pytest.raises(KeyError, match="refused"):
             f(x)
 
 
 def test_operands_and_results_are_released():
-    f, x = compiled(lambda x: torch.cat([x, x]).index_select(0, x.real.argsort())), torch.randn(5, dtype=torch.cfloat)
+    f, x = compiled(lambda x: torch.cat([x, x]).index_select(0, x.long().argsort())), foreign(torch.randn(5))
     f(x)
     before = x._use_count(), torch._C._storage_Use_Count(x.untyped_storage()._cdata)
     y = f(x)
@@ -168,7 +174,7 @@ def test_operands_and_results_are_released():
 
 def test_changing_number_for_a_tensor_goes_through_python(python_calls):
     def function(x):
-        return torch.fft.fft(x) * x.shape[0]
+        return foreign(x) * x.shape[0]
 
     f, x = compiled(function, dynamic=True), torch.randn(5)
     f(torch.randn(4))

@@ -33,7 +33,7 @@ def held():
     return _core.memory_statistics()[1]
 
 
-@pytest.mark.parametrize("function", [lambda x: x + 1, lambda x: x @ x, lambda x: x.sort().values])
+@pytest.mark.parametrize("function", [lambda x: x + 1, lambda x: x @ x, lambda x: torch.special.bessel_j0(x)])
 def test_outputs_are_ordinary_tensors(function):
     x = torch.randint(-3, 4, (256, 256)).float()  # so that sums are exact in any order
     expected, f = function(x), compiled(function)
@@ -79,7 +79,7 @@ def test_memory_is_reused_once_its_storage_is_dead():
 
 @pytest.mark.cpu
 def test_only_compiled_calls_use_the_pool():
-    f, x = compiled(lambda x: x.sort().values), torch.zeros(POOLED)
+    f, x = compiled(lambda x: torch.special.bessel_j0(x)), torch.zeros(POOLED)
     f(x)
     before = in_use()
     eager = x + 1

@@ -14,9 +14,8 @@ from firesteel import _core
 
 CASES = {case.name: case for case in load_cases()}
 ASSERT_ON_A_GPU = re.compile(r"errors\..*(out_of_range|outside_the_unit|a_bad_batch)")
-# These have complex numbers, or calls that we decline so that the library refuses them in its own words.
+# These have calls that we decline so that the library refuses them in its own words.
 NOT_FOR_KERNELS = {
-    "aliasing.lazy_conjugate_and_negation_are_honoured",
     "errors.integers_given_to_float_operators",
     "errors.result_that_the_dtype_cannot_hold",
 }

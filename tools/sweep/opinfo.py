@@ -102,11 +102,12 @@ class Sample:
     def alternatives(self, call: int) -> list[Observation]:
         plain = self.observe(self.function(), unchanged)
         # Nothing is more precise than float64, so there the error of float32 is scaled down to stand for its own.
-        is_double = any(isinstance(leaf, Tensor) and leaf.dtype == torch.float64 for leaf in self.leaves)
+        is_double = any(isinstance(leaf, Tensor) and leaf.dtype.to_real() == torch.float64 for leaf in self.leaves)
         region = unchanged if any(map(_is_float, self.leaves)) else _doubles_by_default
         other = self.observe(self.function(), region, torch.float32 if is_double else torch.float64)
         for name, value in plain.values.items():
-            if is_double and value.is_floating_point() and other.values.get(name, value[None]).shape == value.shape:
+            is_inexact = value.is_floating_point() or value.is_complex()
+            if is_double and is_inexact and other.values.get(name, value[None]).shape == value.shape:
                 other.values[name] = value + (other.values[name] - value) * 2.0**-29
         same_draws = other.facts.get("next random number") == plain.facts["next random number"]
         return [other] * same_draws + jittered(lambda region: self.observe(self.function(), region))
@@ -136,6 +137,7 @@ def _spell(value: Any, places: Iterator[int]) -> str:
 def _copy(tensor: Tensor, floats: torch.dtype | None) -> Tensor:
     """The same layout in new memory, since an operator may write to its inputs."""
     dtype = floats if floats and tensor.is_floating_point() else tensor.dtype
+    dtype = floats.to_complex() if floats and tensor.is_complex() else dtype
     if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         copy = tensor.detach().to(dtype, copy=True)
     else:
@@ -180,7 +182,7 @@ class Source:
         self._info, self._label, self._dynamic = database()[name], f"{name} {dtype}", dynamic
         self._device, self._dtype, kind = device, getattr(torch, dtype), torch.device(device).type
         differentiable = self._info.supports_autograd and self._dtype in self._info.supported_backward_dtypes(kind)
-        self._requires_grad = differentiable and self._dtype.is_floating_point
+        self._requires_grad = differentiable and (self._dtype.is_floating_point or self._dtype.is_complex)
         self._is_foreach = name.startswith("_foreach")
         is_supported = self._dtype in self._info.supported_dtypes(kind)
         self._samples = self._shuffled(

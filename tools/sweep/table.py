@@ -59,8 +59,8 @@ def render(reports: dict[tuple[str, str], Report], command: str) -> str:
         *_paragraph(
             f"{len(counted - library)} operators ran native in every case, and {len(counted & library)} more for some "
             "arguments. These counts leave out views and their `_copy` forms, aliases, allocations, in-place and "
-            "`out=` variants, and the `_foreach_` operators. An operator counts once, whatever its overloads. Complex "
-            "and sparse tensors always go to the library. Matrix products, convolutions and attention are listed as "
+            "`out=` variants, and the `_foreach_` operators. An operator counts once, whatever its overloads. Cases "
+            "with complex or sparse tensors do not count. Matrix products, convolutions and attention are listed as "
             "library calls even where firesteel's own routines answer the call."
         ),
         *_section("Native", counted - library),

@@ -1,8 +1,8 @@
 //! Convolutions of volumes as convolutions of images, which our CPU kernels run.
 //!
 //! Each slice of the result is an image of the batch, and the slices under the filter lie side by side as its channels.
-//! That copies the input once for each tap in depth. It pays where eager would copy it once for every tap, or would leave
-//! most lanes empty. Elsewhere oneDNN's kernels are near the peak, and stay.
+//! That copies the input once for each tap in depth. It pays where eager would copy it once for every tap of the
+//! filter, as it does for a single volume of moderate size. Elsewhere it runs oneDNN, which is near the peak.
 
 use firesteel_ir::graph::{Graph, NodeId, Value};
 use firesteel_ir::{Arg, Call, DType, Device, OpId, Size, SourceLoc, TensorType, aten};
@@ -14,7 +14,6 @@ use crate::simplify::{push_copy, simplify};
 
 /// Eager gives one volume to oneDNN only if it has more rows than this, over all channels, or a filter wider than 3.
 const FEWEST_ROWS_FOR_ONEDNN: i64 = 20480;
-const FEW_CHANNELS: i64 = 4;
 /// Our kernels need as many filters, or channels after unfolding.
 const FEWEST_LANES: i64 = 4;
 
@@ -74,7 +73,7 @@ impl<'g> Volume<'g> {
         let is_narrow = self.weight.sizes[3..].iter().any(|taps| taps.hint() <= 3);
         let eager_unfolds = volumes == 1 && is_narrow && channels * depth * height <= FEWEST_ROWS_FOR_ONEDNN;
         let fills_lanes = self.weight.sizes[0].hint().max(channels * self.taps) >= FEWEST_LANES;
-        fills_lanes && (eager_unfolds || channels <= FEW_CHANNELS)
+        fills_lanes && eager_unfolds
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod unstable;
 
+use firesteel_cpu::scratch::reserved;
 use firesteel_cpu::{Isa, ThreadPool};
 use firesteel_ir::DType;
 use firesteel_ir::structured::{Sort, SortKind};
@@ -142,8 +143,8 @@ impl Sorting<'_> {
         let (pieces, kind) = (lines.min(PIECES_OF_A_THREAD * threads), self.kind());
         let keeps_heap = matches!(kind, SortKind::Top | SortKind::UnsortedTop) && self.kept * HEAP_RATIO <= length;
         for_each_claimed(pieces, threads, pool, &|claims| {
-            let (mut words, mut scratch) =
-                (vec![W::default(); if keeps_heap { self.kept } else { length }], Scratch::default());
+            let (mut words, mut scratch) = (Vec::<W>::new(), Scratch::default());
+            at_least(&mut words, if keeps_heap { self.kept } else { length });
             for line in claims.flat_map(|piece| share(lines, 1, piece, pieces)) {
                 let [source, values, positions] = self.offsets(line);
                 let source = self.source.cast::<T>().wrapping_offset(source);
@@ -234,6 +235,16 @@ struct Scratch<W> {
     stops: unstable::Stops,
 }
 
+/// The first `length` of `items`, which lose their contents if they have to grow.
+#[inline(always)]
+fn at_least<T: Clone + Default>(items: &mut Vec<T>, length: usize) -> &mut [T] {
+    if items.len() < length {
+        *items = reserved(length);
+        items.resize(length, T::default());
+    }
+    &mut items[..length]
+}
+
 /// Fills `words` from a line of `length`. If they are fewer, they become its least ones in order, by way of a heap.
 #[inline(always)]
 fn read<W: Word>(words: &mut [W], length: usize, key_at: impl Fn(usize) -> u64) {
@@ -288,8 +299,7 @@ fn stable_sort<W: Word>(words: &mut [W], spare: &mut Vec<W>) {
     for &word in &*words {
         counts[..key_bytes].iter_mut().enumerate().for_each(|(byte, counts)| counts[digit(word, byte)] += 1);
     }
-    spare.resize(words.len(), W::default());
-    let (mut from, mut to, mut is_in_spare) = (words, &mut spare[..], false);
+    let (mut to, mut from, mut is_in_spare) = (at_least(spare, words.len()), words, false);
     for (byte, places) in counts[..key_bytes].iter_mut().enumerate() {
         if places[digit(from[0], byte)] == from.len() {
             continue;

@@ -6,7 +6,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::Word;
+use super::{Word, at_least};
 
 /// A longer range is partitioned, when selecting and when sorting.
 const LONGEST_SELECTED: usize = 3;
@@ -78,10 +78,7 @@ fn partition<W: Word>(words: &mut [W], stops: &mut Stops) -> usize {
     let median = if is_less(high, c) { high } else { above_low };
     words.swap(0, median);
 
-    let [lefts, rights] = stops.each_mut().map(|stops| {
-        stops.resize(stops.len().max(words.len()), 0);
-        &mut stops[..]
-    });
+    let [lefts, rights] = stops.each_mut().map(|stops| at_least(stops, words.len()));
     let (pivot, mut left_count, mut right_count) = (words[0].key(), 0, 0);
     for (at, word) in words.iter().enumerate().skip(1) {
         (lefts[left_count], rights[right_count]) = (at, at);

@@ -16,7 +16,7 @@ const LARGE: i64 = 1 << 21;
 const SHORTEST_ROW: i64 = 128;
 /// From here on, a CPU spends more on masking the loads of unequal pieces than on a launch for each.
 const LARGE_ON_A_CPU: i64 = 1 << 15;
-const SHORTEST_ROW_ON_A_CPU: i64 = 32;
+const SHORTEST_ROW_ON_A_CPU: i64 = 16;
 /// No search visits more nodes than this.
 const REACH: usize = 64;
 

@@ -1,7 +1,7 @@
 //! Launches that a GPU is spared. Sizes are large by their hints, and small when the programs run.
 
 use firesteel_interpreter::{Tensor, evaluate_sizes, prim, program};
-use firesteel_ir::prim::{Builder, Coord, Failure, Graph, Value};
+use firesteel_ir::prim::{Builder, Coord, Failure, Graph, Part, Value};
 use firesteel_ir::program::Step;
 use firesteel_ir::*;
 
@@ -85,4 +85,23 @@ fn one_kernel_norms_a_key_and_stores_it_in_its_cache_whatever_is_checked_later()
     let holds = b.map(ElementOp::Compare(Compare::Eq), &[later, later]);
     b.check(holds, later, Failure { kind: ErrorKind::Index, message: "never".into(), bound: Size::ZERO });
     assert_eq!(launches(&std::mem::take(b).finish(vec![], vec![(0, updated)])), 2);
+}
+
+#[test]
+fn complex_numbers_are_moved_by_parts_within_one_kernel() {
+    let mut b = Builder::default();
+    let [re, im] = [(); 2].map(|()| input(&mut b, DType::F32, &[2.into(), 2.into()]));
+    let z = b.complex(re, im);
+    let transposed = b.permute(z, &[1, 0]);
+    let joined = b.concat(1, &[z, transposed]);
+    let parts = Part::BOTH.map(|part| b.part(joined, part));
+    let difference = b.map(ElementOp::Binary(Binary::Sub), &parts);
+    let program =
+        firesteel_schedule::schedule(&b.finish(vec![difference], Vec::new()), &firesteel_target::Target::PORTABLE)
+            .unwrap();
+    assert_eq!(program.steps.iter().filter(|step| matches!(step, Step::Launch(_))).count(), 1);
+    let inputs =
+        [[10.0, 20.0, 30.0, 40.0], [1.0, 2.0, 3.0, 4.0]].map(|values| Tensor::from_f64(DType::F32, &[2, 2], &values));
+    let results = program::interpret(&program, &inputs, &mut Bindings::default(), &mut subtract).unwrap();
+    assert_eq!(results.outputs[0].to_f64(), [9.0, 18.0, 9.0, 27.0, 27.0, 36.0, 18.0, 36.0]);
 }
