@@ -11,6 +11,6 @@ pytestmark = pytest.mark.cpu
 @pytest.mark.parametrize(("name", "quick"), [("mistral", False), ("t5", True), ("efficientnet", True), ("unet", True)])
 def test_architecture_equals_eager(name, quick):
     with torch._dynamo.config.patch(recompile_limit=64):
-        outcome = try_out(ARCHITECTURES[name].build(), quick, timed=False)
+        outcome = try_out(ARCHITECTURES[name].build(), quick, profiled=False)
     assert outcome.graphs >= 1
     assert outcome.problems == []

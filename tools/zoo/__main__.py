@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-import statistics
 import sys
 import traceback
 from pathlib import Path
@@ -18,49 +17,50 @@ from tools.zoo.trial import LENGTHS, Outcome, try_out
 
 _PAGE = """# Models
 
-`make zoo` writes this page. It builds each architecture with one or two layers and random weights, and compares it with
-eager in training and inference, in float32 and under bfloat16 autocast, on padded batches of lengths {lengths}. Losses,
-gradients and buffers must agree, with dropout on, and no graph may run eager.
+`{command}` writes this page. It builds each architecture with **one or two layers** and random weights, and compares it with
+eager {coverage}. Losses, gradients and buffers must agree, with dropout on, and no graph may run eager.
 
-The figures are for a float32 training step at the first length, on {threads} threads of {processor}, with torch
-{torch}. *Native* is the share of all operator time that our own kernels take; the library operator that takes most
-of the rest follows it. The cold start includes Dynamo.
+*Native* is the share of all operator time that our own kernels take in a float32 training step, on {threads} threads of
+{processor} with torch {torch}. The library operator that takes most of the rest follows it.
+[Performance](performance.md) has the speed of models at their real depth.
 
-| Model | Kind | From | Equals eager | Graphs | Native | Largest library call | Eager ÷ firesteel | Cold start, s |
-|---|---|---|---|---|---|---|---|---|
+| Model | Kind | From | Equals eager | Graphs | Native | Largest library call |
+|---|---|---|---|---|---|---|
 {rows}
 
-The geometric mean of the speed-ups is {mean:.2f}.
-
-The experts' products are inside a custom operator of transformers, which is one library call. In `fcos`, Dynamo leaves
-some convolutions to eager. `detach`, `ones_like`, `arange` and the classifiers' loss run outside the compiled graphs.
+In `fcos`, Dynamo leaves some convolutions to eager. `detach`, `ones_like`, `arange` and the classifiers' loss run outside the
+compiled graphs.
 """
+_COVERAGE = {
+    False: f"in training and inference, in float32 and under bfloat16 autocast, on padded batches of lengths {LENGTHS}",
+    True: "in float32 training. Plain `make zoo` adds inference, bfloat16 autocast and changing lengths",
+}
 
 
 def _row(name: str, outcome: Outcome) -> str:
     architecture, library = ARCHITECTURES[name], outcome.library_seconds
     largest = f"`{max(library, key=library.__getitem__).removeprefix('aten::')}`" if library else ""
     cells = [name, architecture.kind, architecture.source, "NO" if outcome.problems else "yes", str(outcome.graphs)]
-    cells += f"{outcome.native_share:.0%}", largest, f"{outcome.speed_up:.2f}", f"{outcome.cold_seconds:.1f}"
+    cells += f"{outcome.native_share:.0%}", largest
     return f"| {' | '.join(cells)} |"
 
 
-def _page(outcomes: dict[str, Outcome]) -> str:
+def _page(outcomes: dict[str, Outcome], quick: bool) -> str:
     names = (line.partition(":")[2] for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line)
     return _PAGE.format(
-        lengths=", ".join(map(str, LENGTHS)),
+        command="make zoo" + " ARGS=--quick" * quick,
+        coverage=_COVERAGE[quick],
         threads=torch.get_num_threads(),
         processor=next(names, "an unknown processor").strip(),
         torch=torch.__version__,
         rows="\n".join(_row(name, outcomes[name]) for name in ARCHITECTURES if name in outcomes),
-        mean=statistics.geometric_mean(outcome.speed_up for outcome in outcomes.values() if outcome.speed_up > 0),
     )
 
 
-def _attempt(name: str, quick: bool, timed: bool) -> Outcome:
+def _attempt(name: str, quick: bool, profiled: bool) -> Outcome:
     torch.manual_seed(0)
     try:
-        return try_out(ARCHITECTURES[name].build(), quick, timed)
+        return try_out(ARCHITECTURES[name].build(), quick, profiled)
     except Exception:
         return Outcome(problems=[traceback.format_exc(limit=-6)])
 
@@ -104,7 +104,7 @@ def main() -> int:
         if args.resume:
             args.resume.write_text(json.dumps({name: dataclasses.asdict(done) for name, done in outcomes.items()}))
     if args.write:
-        args.write.write_text(_page(outcomes))
+        args.write.write_text(_page(outcomes, args.quick))
     return int(any(outcome.problems for outcome in outcomes.values()))
 
 

@@ -1,12 +1,10 @@
-"""Runs one architecture compiled and in eager, compares the two, and times them."""
+"""Runs one architecture compiled and in eager, compares the two, and profiles the compiled step."""
 
 from __future__ import annotations
 
 import copy
 import itertools
 import math
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +21,6 @@ LENGTHS = (61, 48, 77)
 TOLERANCES = (1e-4, 2**-8)
 NOISE_FACTOR = 4
 _FURTHER_SAMPLES = 3
-_ROUNDS = 7
 
 Results = dict[str, Tensor | None]
 
@@ -32,8 +29,6 @@ Results = dict[str, Tensor | None]
 class Outcome:
     problems: list[str] = field(default_factory=list)
     graphs: int = 0
-    cold_seconds: float = math.nan
-    speed_up: float = math.nan
     native_share: float = math.nan
     library_seconds: dict[str, float] = field(default_factory=dict)
     """What each library operator takes in one step."""
@@ -76,19 +71,19 @@ class Runner:
         return {"loss": loss, **gradients, **buffers}
 
 
-def try_out(subject: Subject, quick: bool = False, timed: bool = True) -> Outcome:
+def try_out(subject: Subject, quick: bool = False, profiled: bool = True) -> Outcome:
     """With `quick`, only float32 training at one length."""
     torch.compiler.reset()
     outcome, ours, eager = Outcome(), Runner(subject, True), Runner(subject, False)
     nudged = Runner(subject, False).nudged(2**-22)
     trials = list(itertools.product((False, True), (True, False), LENGTHS))
     for half, training, length in trials[:1] if quick else trials:
-        graphs, start = _graphs(), time.perf_counter()
+        graphs = _graphs()
         got = ours.results(length, training, half)
         if (half, training, length) == trials[0]:
-            outcome.cold_seconds, outcome.graphs = time.perf_counter() - start, _graphs() - graphs
-            if timed:
-                _time(Runner(subject, False), Runner(subject, True), outcome)
+            outcome.graphs = _graphs() - graphs
+            if profiled:
+                _profile(Runner(subject, True).step(length), outcome)
         want, nearby = eager.results(length, training, half), nudged.results(length, training, False)
         label = f"{'bfloat16' if half else 'float32'} {'training' if training else 'inference'} at {length}"
         problems = dict(_differences(got, want, nearby, TOLERANCES[half]))
@@ -126,13 +121,10 @@ def _differences(got: Results, want: Results, nearby: Results, tolerance: float)
             yield name, str(gap)
 
 
-def _time(eager: Runner, ours: Runner, outcome: Outcome) -> None:
-    steps = [runner.step(LENGTHS[0]) for runner in (eager, ours)]
-    rounds = [[_seconds(step) for step in steps] for _ in range(2 + _ROUNDS)][2:]
-    theirs, own = map(statistics.median, zip(*rounds, strict=True))
-    outcome.speed_up = theirs / own
+def _profile(step: Callable[[], object], outcome: Outcome) -> None:
+    step()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        steps[1]()
+        step()
     native = 0.0
     for event in profile.events() or ():
         if event.name.startswith("firesteel::"):
@@ -148,9 +140,3 @@ def _is_inside_an_operator(event: Any) -> bool:
         if event.name.startswith("aten::"):
             return True
     return False
-
-
-def _seconds(step: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
