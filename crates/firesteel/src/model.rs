@@ -200,7 +200,11 @@ impl Model {
             let types: Vec<_> = given.iter().map(|input| (input.dtype(), input.sizes())).collect();
             let session = Session { threads: &self.threads, generator: Some(&self.generator) };
             let execute = |code: &Executable<Operator>, inputs, bindings: &mut _| {
-                code.run(&session, inputs, bindings).map_err(|error| Failure(Error::running(error)))
+                code.run(&session, inputs, bindings).map_err(|error| match Error::running(error) {
+                    // The runtime has found that a region does not fit its call.
+                    Error::Internal(problem) => Failure(Error::BadFile(format!("the model is invalid: {problem}"))),
+                    other => Failure(other),
+                })
             };
             let outputs = self.runner.run(&self.linker, tensors, &types, execute).map_err(|Failure(error)| error)?;
             self.model.outputs().zip(&outputs).map(|((name, _), it)| Ok((name.into(), Tensor::copy_of(it)?))).collect()

@@ -53,7 +53,9 @@ def decomposing(functions: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
 
 
 def guards_of(mode: FakeTensorMode) -> list[torch.SymBool]:
-    return [shape_env(mode).create_symboolnode(guard.expr) for guard in shape_env(mode).guards]
+    """Every size is traced as at least 2, which is no assumption of the model's."""
+    guards = (guard.expr for guard in shape_env(mode).guards)
+    return [shape_env(mode).create_symboolnode(it) for it in guards if it not in (s >= 2 for s in it.free_symbols)]
 
 
 def symbols_in(sizes: Sequence[Any]) -> list[torch.SymInt]:

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use firesteel_driver::{Arguments, Driver};
+use firesteel_driver::Driver;
 use firesteel_ir::program::Program;
 use firesteel_ir::{Device, OpId};
 use firesteel_model::{Argument, DimRange, Error, Library, Linker, Model, Recorded, Runner, Signature};
@@ -17,9 +17,7 @@ use pyo3::sync::MutexExt;
 use pyo3::types::{PyDict, PyTuple};
 
 use self::tree::Structure;
-use crate::call::arguments::Real;
 use crate::call::link;
-use crate::call::torch::Torch;
 use crate::convert::{Object, Raise, Unsupported, catch_panic, device_from_py, device_to_py};
 use crate::host::{self, TensorRef};
 use crate::record::RecordedTrace;
@@ -208,12 +206,13 @@ impl ExportedModel {
     }
 
     fn run<'py>(&self, py: Python<'py>, inputs: &[Object<'py>]) -> PyResult<Vec<Object<'py>>> {
-        let (model, real) = (&self.model, Real { torch: Torch::get(py)?, args: inputs });
+        let model = &self.model;
         let name = |at: usize| model.inputs().nth(at).map_or("", |(name, _)| name);
         let not_plain = |at: usize| {
             PyTypeError::new_err(format!("{} is a {}, and must be a plain tensor", name(at), inputs[at].get_type()))
         };
-        let tensors = (0..inputs.len()).map(|at| real.tensor(at).ok_or_else(|| not_plain(at)));
+        let layout = |at: usize| TensorRef::of(&inputs[at]).filter(|real| real.is_ordinary())?.layout();
+        let tensors = (0..inputs.len()).map(|at| layout(at).ok_or_else(|| not_plain(at)));
         let tensors = tensors.collect::<PyResult<Vec<_>>>()?;
 
         let mut guard = self.lock(py);

@@ -49,7 +49,7 @@ v6: f32[s0, 4] = firesteel.if [v4], 0, v5, region1, region2
 return v3, v6",
 ];
 
-fn originals() -> Vec<Forged> {
+pub fn originals() -> Vec<Forged> {
     let start =
         "symbol s0: int !least(2) !hint(3); symbol s1: int !least(2) !hint(4); symbol s2: int !least(0) !hint(2)";
     let written =

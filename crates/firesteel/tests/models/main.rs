@@ -2,6 +2,7 @@
 
 mod forge;
 mod fuzz;
+mod gpu;
 mod refusals;
 mod version_1;
 

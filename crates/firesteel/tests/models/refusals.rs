@@ -40,7 +40,7 @@ fn a_file_of_another_kind_or_version_says_so() {
 fn a_file_past_a_limit_is_refused_at_once() {
     assert_refused(load(&[&(1u64 << 40).to_le_bytes()[..], b"{}"].concat()), "the most is 100000000");
     let with = |graph: &str| load(&Forged::of(graph).bytes());
-    assert_refused(with(&format!("v0: f32[{}] = input; return v0", ["1"; 65].join(", "))), "the most is 64");
+    assert_refused(with(&format!("v0: f32[{}] = input; return v0", ["1"; 65].join(", "))), "too many dimensions");
     assert_refused(with("v0: f32[16777216, 16777216] = input; return v0"), "no memory could hold");
     assert_refused(with("v0: f32[65537] = input; v1: f32[] = aten.unbind.int v0, 0; return v1"), "more than 65536");
     let mut empty = Forged::of("v0: f32[] = input; return v0");
@@ -77,7 +77,7 @@ fn what_holds_only_at_some_sizes_is_refused_at_the_others() {
         ("v2: f32[s1] = aten.view.default v0, [s1]", [3, 3], [3, 9], "an index leaves"),
         ("v2: f32[s1] = aten.as_strided.default v0, [s1], [1], 0", [9, 3], [3, 9], "an index leaves"),
         ("v2: f32[s0 - 3] = aten.zeros.default [s0 - 3], f32", [3, 2], [2, 2], "no tensor has the sizes"),
-        ("v2: f32[s0]{s1 - 3} = aten.cumsum.default v0, 0, None", [4, 4], [4, 2], "has the stride"),
+        ("v2: f32[s0]{s1 - 3} = aten.neg.default v0", [4, 4], [4, 2], "has the stride"),
     ] {
         let statements = format!("{statement}; return v2");
         run_at(right, &statements).unwrap();

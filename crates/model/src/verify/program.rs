@@ -82,8 +82,10 @@ impl Checker<'_> {
                 let reach = value(stride)? * (value(kernel.extent(axis))? - 1);
                 (first, last) = (first.saturating_add(reach.min(0)), last.saturating_add(reach.max(0)));
             }
-            let buffer = launch.buffers[*buffer];
-            ensure!(first >= 0 && last < self.span(buffer).into(), "`{name}` leaves {buffer}");
+            // A kernel sees a complex buffer as its parts.
+            let (width, buffer) = (kernel.buffers[*buffer].bytes() as i64, launch.buffers[*buffer]);
+            let length = self.span(buffer) * self.program.buffers[buffer].dtype.bytes() as i64 / width;
+            ensure!(first >= 0 && last < length.into(), "`{name}` leaves {buffer}");
         }
         Ok(())
     }
