@@ -29,6 +29,14 @@ def assert_as_accurate_as_eager(function, *inputs, **options):
     assert all(mine <= 2 * theirs + 2e-7 for theirs, mine in zip(eager, ours, strict=True)), (eager, ours)
 
 
+def test_narrow_layers_on_many_rows(isa):
+    def layers(x, first, second, shift):
+        return torch.addmm(shift, x.t(), ((x @ first).tanh() @ second)).sin()
+
+    x = torch.randn(2501, 3) / 8
+    assert_as_accurate_as_eager(layers, x, torch.randn(3, 100), torch.randn(100, 20) / 10, torch.randn(20))
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_products(isa, dynamic):
     def products(x, weight, bias, stacked):

@@ -7,6 +7,7 @@
 mod abridged;
 mod attention;
 pub mod convolution;
+mod deep;
 mod epilogue;
 mod factor;
 mod formula;

@@ -1,9 +1,9 @@
 //! Matrix products: which method suits a shape, and how it is run on several threads.
 
-use firesteel_cpu::ThreadPool;
+use firesteel_cpu::{Serial, ThreadPool};
 
 use crate::tiling::{FEWEST_ROWS, Rectangle, TILE_ROWS, for_each_claimed, for_each_rectangle, threads_for};
-use crate::{Matrix, Product, gram};
+use crate::{Matrix, Product, Real, deep, gram};
 
 /// With no more rows than this, packing the right matrix costs more than it saves.
 pub(crate) const FEW_ROWS: usize = 2 * TILE_ROWS;
@@ -12,7 +12,7 @@ const FEW_DOZEN_ROWS: usize = 192;
 /// A dot product ends in a sum across its lanes, which takes this many terms for each row to repay.
 const DOT_TERMS_PER_ROW: usize = 16;
 /// A right matrix that spans no more than this stays in the first-level cache wherever it lies.
-const NEAR_BYTES: usize = 20 << 10;
+pub(crate) const NEAR_BYTES: usize = 20 << 10;
 const SHORT_ROW_BYTES: usize = 1 << 10;
 /// The terms and columns of a block of a product that waits for memory.
 pub(crate) const SMALL_BLOCK: [usize; 2] = [128, 256];
@@ -76,7 +76,7 @@ impl Method {
     }
 }
 
-impl<T: Copy> Multiplier<T> {
+impl<T: Real> Multiplier<T> {
     /// # Safety
     /// Every element of the four batches is valid, no two of the result's coincide, and nothing else writes to any
     /// of them, or reads the result, until this returns. The addend may be the result itself.
@@ -99,6 +99,10 @@ impl<T: Copy> Multiplier<T> {
         if product.is_gram() {
             // SAFETY: the caller's promise, for the same elements.
             return unsafe { gram::run(product, pool, finish.unwrap_or(&|_| ()), &|block| self.run(block, pool)) };
+        }
+        if product.is_deep() {
+            // SAFETY: the caller's promise, for the same factors and for sums that are the routine's own.
+            return unsafe { deep::run(product, pool, finish.unwrap_or(&|_| ()), &|step| self.run(step, &Serial)) };
         }
         let turned = product.transposed();
         // A matrix times a few vectors is a few rows times a matrix.
