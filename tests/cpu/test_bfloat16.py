@@ -95,6 +95,14 @@ def test_convolution_and_its_gradients_are_exact(function, channels, weight, opt
     assert_exact(specialize(convolve), exactly, x, weight, signs(output.shape[1]), tangent=signs(*output.shape))
 
 
+def test_a_volume_that_the_library_gets_wrong_in_float32_is_not_widened():
+    def convolve(x, weight):
+        return F.conv3d(x, weight, stride=2, padding=(3, 0, 0))
+
+    x, weight = signs(3, 20, 7, 7, 7), signs(30, 20, 7, 1, 3)
+    assert_exact(specialize(convolve), convolve, x, weight, tangent=signs(3, 30, 4, 4, 3))
+
+
 @pytest.mark.parametrize(("beta", "alpha"), [(0, 77 / 256), (-1223 / 256, 2081 / 1024), (881 / 256, 1)])
 def test_alpha_and_beta_come_before_the_rounding(isa, beta, alpha):
     def scaled(addend, left, right):

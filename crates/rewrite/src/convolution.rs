@@ -50,6 +50,9 @@ pub(crate) struct Convolution<'a> {
     has_bias: bool,
     /// Whether its strides, paddings and dilations are known when compiling.
     is_constant: bool,
+    /// Whether it gives the weight's gradient of a volume whose depth has both a stride and a padding over 1. oneDNN's
+    /// float32 kernel may return garbage for that, where its half-precision one is right.
+    is_unsafe_to_widen: bool,
     has_one_dtype: bool,
     gives_input_gradient: bool,
     gives_bias_gradient: bool,
@@ -76,6 +79,7 @@ impl<'a> Convolution<'a> {
         let tiles_the_image = args.sizes(paddings)?.iter().all(|padding| *padding == 0) && steps.into_iter().all(tiles);
         let result = results.iter().find_map(Outcome::tensor)?;
         let gives = |at: usize| matches!(results.get(at), Some(Outcome::Tensor(_)));
+        let is_long_in_depth = |at| args.ints(at).is_none_or(|steps| steps.first().is_some_and(|&step| step > 1));
         Some(Self {
             weight_at: input_at + 1,
             input,
@@ -86,6 +90,7 @@ impl<'a> Convolution<'a> {
             tiles_the_image,
             has_bias: input_at == 0 && args.given(2),
             is_constant: [strides, paddings, dilations].into_iter().all(|at| args.ints(at).is_some()),
+            is_unsafe_to_widen: input.rank() == 5 && gives(1) && [strides, paddings].into_iter().all(is_long_in_depth),
             has_one_dtype: call.operands().into_iter().all(|operand| type_of(operand).dtype == result.dtype),
             gives_input_gradient: input_at == 1 && gives(0),
             gives_bias_gradient: gives(2),
@@ -164,7 +169,7 @@ impl<'a> Convolution<'a> {
         let library_gains_little = self.is_depthwise() || is_small || self.input.rank() == 4;
         let is_cpu_half = self.input.device == Device::Cpu && matches!(self.input.dtype, DType::BF16 | DType::F16);
         let is_quicker = target.cpu.is_slow(self.input.dtype) || (!target.cpu.library_is_tuned && library_gains_little);
-        is_cpu_half && is_quicker && !self.is_in_pairs(target)
+        is_cpu_half && is_quicker && !self.is_in_pairs(target) && !self.is_unsafe_to_widen
     }
 
     fn is_dense_batch(&self) -> bool {
