@@ -17,8 +17,9 @@ from tools.zoo.trial import LENGTHS, Outcome, try_out
 
 _PAGE = """# Models
 
-`{command}` writes this page. It builds each architecture with **one or two layers** and random weights, and compares it with
-eager {coverage}. Losses, gradients and buffers must agree, with dropout on, and no graph may run eager.
+`{command}` writes this page. It builds each architecture with **one or two layers** and random weights, and compares
+it with eager {coverage}.
+Losses, gradients and buffers must agree, with dropout on, and no graph may run eager.
 
 *Native* is the share of all operator time that our own kernels take in a float32 training step, on {threads} threads of
 {processor} with torch {torch}. The library operator that takes most of the rest follows it.
@@ -28,8 +29,8 @@ eager {coverage}. Losses, gradients and buffers must agree, with dropout on, and
 |---|---|---|---|---|---|---|
 {rows}
 
-In `fcos`, Dynamo leaves some convolutions to eager. `detach`, `ones_like`, `arange` and the classifiers' loss run outside the
-compiled graphs.
+In `fcos`, Dynamo leaves some convolutions to eager. `detach`, `ones_like`, `arange` and the classifiers' loss run outside
+the compiled graphs.
 """
 _COVERAGE = {
     False: f"in training and inference, in float32 and under bfloat16 autocast, on padded batches of lengths {LENGTHS}",
