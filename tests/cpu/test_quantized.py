@@ -132,7 +132,9 @@ def test_int8_matmuls_are_exact(isa, dtype):
         x, weight = quantized(rows, depth)[0].view(dtype), quantized(columns, depth)[0].view(torch.int8)
         x[0], weight[0] = torch.iinfo(dtype).max, -128
         scale, exact = torch.rand(columns), (x.double() @ weight.double().t()).int()
-        torch.testing.assert_close(ours(x, weight, weight.t().contiguous(), scale), (exact * scale, exact), rtol=0, atol=0)
+        torch.testing.assert_close(
+            ours(x, weight, weight.t().contiguous(), scale), (exact * scale, exact), rtol=0, atol=0
+        )
 
 
 def packed_int4(x, q, s, group):
@@ -147,7 +149,7 @@ def scaled_float8(x, q, s):
 
 
 LIBRARY_PRODUCTS = {
-    "int8": lambda x, q, s: (torch._weight_int8pack_mm, (x, q.view(torch.int8), s[:, 0] * 1.3)),
+    "int8": lambda x, q, s: (torch._weight_int8pack_mm, (x, q.view(torch.int8), s[:, 0] * 3)),
     "int4 in groups of 32": lambda x, q, s: packed_int4(x, q, s, 32),
     "int4 in groups of 128": lambda x, q, s: packed_int4(x, q, s, 128),
     "float8": scaled_float8,

@@ -89,9 +89,11 @@ pub(super) unsafe fn multiply<T: Terms>(job: &Job<T>, prologue: Option<&BoundPro
     let cut = Cut::of(job, prologue);
     let unit = if cut.lies_along_depth { UNIT } else { whole_pieces(UNIT, prologue) };
     let threads = threads_for([batch, inputs.max(TILE_ROWS), outputs, depth / T::GROUP], pool);
-    let groups = inputs.div_ceil(MOST_INPUTS);
+    // Threads that the outputs cannot keep busy, as when a line is one piece, take groups of inputs.
+    let most_shares = outputs.div_ceil(unit);
+    let groups = inputs.div_ceil(MOST_INPUTS).max((threads / (batch * most_shares)).min(inputs / UNIT));
     let is_even = (batch * groups).is_multiple_of(threads) || batch * groups >= 8 * threads;
-    let shares = if is_even { 1 } else { threads.min(outputs.div_ceil(unit)) };
+    let shares = if is_even { 1 } else { threads.min(most_shares) };
     for_each_claimed(batch * groups * shares, threads, pool, &|claims| {
         for index in claims {
             let rows = share(inputs, T::Tiles::LANES, index / shares % groups, groups);
@@ -118,9 +120,10 @@ impl Cut {
         let lies_along_depth = prologue.map_or(stored_along_depth, |prologue| prologue.whole.lies_along_depth);
         if !lies_along_depth {
             let is_few = job.inputs <= FEW_INPUTS[1];
-            let (lanes, [strip, words]) =
+            let (lanes, [usual, words]) =
                 if is_few { (Lanes::Outputs, CROSSING_BLOCKS[0]) } else { (Lanes::Inputs, CROSSING_BLOCKS[1]) };
-            let strip = strip.next_multiple_of(whole_pieces(UNIT, prologue)).min(job.outputs);
+            let strip = usual.next_multiple_of(whole_pieces(UNIT, prologue)).min(job.outputs);
+            let words = (words * usual / strip).clamp(UNIT, words);
             return Self { lies_along_depth, lanes, strip, band: strip, layer: words * T::GROUP };
         }
         let takes_dots = job.inputs <= FEW_INPUTS[0] && job.depth >= UNIT * T::GROUP * job.inputs;
