@@ -27,7 +27,8 @@ def mark_float_arguments(module: GraphModule) -> None:
     """Puts back what `unspecialized_float` reads. Dynamo has removed it before `aot_compile` calls the backend."""
     for node in module.graph.find_nodes(op="call_method", target="item"):
         argument, number = node.all_input_nodes[0], node.meta.get("example_value")
-        sources = number.node.shape_env.var_to_sources.get(number.node._expr) if type(number) is torch.SymFloat else ()
+        symbol: Any = number.node if type(number) is torch.SymFloat else None
+        sources = () if symbol is None else symbol.shape_env.var_to_sources.get(symbol._expr)
         if getattr(argument, "_dynamo_source", None) in (sources or ()):
             argument.meta["grapharg"] = types.SimpleNamespace(pass_arg_as_tensor=True)
 
@@ -81,10 +82,10 @@ class SomeWrapper(torch.Tensor):
     __tensor_unflatten__ = None
 
     def __new__(cls) -> SomeWrapper:
-        return torch.Tensor._make_wrapper_subclass(cls, (1,), device="meta")  # type: ignore[return-value]
+        return torch.Tensor._make_wrapper_subclass(cls, (1,), device=torch.device("meta"))
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
 
 

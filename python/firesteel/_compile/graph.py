@@ -77,7 +77,7 @@ def _compile_graph(
     if isinstance(variants, Flattened) or not isinstance(variants, Specialized):
         return variants
     try:
-        compiled = first(module, examples, variants, settings)
+        compiled: Callable[..., Any] | Obstacle = first(module, examples, variants, settings)
     except Exception as error:
         compiled = Obstacle(error)
     if not isinstance(compiled, Obstacle):

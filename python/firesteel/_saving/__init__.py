@@ -46,7 +46,7 @@ class SavedGraph:
         self._compiled = self._compile(examples, functools.partial(compile_symbolic, keep=keep))
         return self
 
-    @_compat.hidden_from_dynamo  # type: ignore[untyped-decorator]
+    @_compat.hidden_from_dynamo
     def __call__(self, *args: Any) -> Any:
         if self._compiled is None:
             self._compiled = self._compile(args, self._compile_kept)

@@ -60,7 +60,7 @@ class _Pickler(pickle.Pickler):
             return _load_operator, home
         if isinstance(value, (types.FunctionType, types.BuiltinFunctionType)) and value is not _load_function:
             module, name = value.__module__, value.__name__
-            if getattr(sys.modules.get(module), name, None) is value and value.__qualname__ != name:
+            if value.__qualname__ != name and getattr(sys.modules.get(module), name, None) is value:
                 return _load_function, (module, name)
         return _compat.reduce_by_value(value)
 
