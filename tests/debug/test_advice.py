@@ -172,15 +172,10 @@ def test_every_call_starts_from_the_same_state():
 
 
 def test_library_product_is_rated_by_its_flops():
-    x, weight = torch.randn(1, 256, dtype=torch.bfloat16), torch.ones(256, 256, dtype=torch.int8)
-
-    def products(x, weight, z):
-        return torch._weight_int8pack_mm(x, weight, x[0]), z @ z[0]
-
-    report = firesteel.explain(products, x, weight, torch.randn(64, 64, dtype=torch.cfloat))
-    steps = [step for step in report.data["graphs"][0]["programs"][0]["steps"] if step["kind"] == "library"]
-    products = [step for step in steps if step["name"].split(".")[1].endswith(("mm", "mv"))]
-    assert products and all(step["flops"] > 0 and step["limit"] == "arithmetic" for step in products)
+    # It uses each number of the matrix only twice, so the memory limit is the nearer one.
+    report = firesteel.explain(torch.mm, torch.ones(2, 256, dtype=torch.long), torch.ones(256, 256, dtype=torch.long))
+    (step,) = report.data["graphs"][0]["programs"][0]["steps"]
+    assert (step["kind"], step["flops"], step["limit"]) == ("library", 2 * 2 * 256 * 256, "arithmetic")
 
 
 def layer(x, w):
@@ -212,3 +207,5 @@ def test_repeated_layers_count_together(wrap):
         str(step["kernel"]) in it["kernels"] for it in (forward, backward) for step in it["steps"] if step["kernel"]
     )
     assert "60 x mm" in str(report)
+    saved = [value for value in report.data["graphs"][0]["saved"] if not value["is_borrowed"]]
+    assert {value["line"] for value in saved} == {(__file__, layer.__code__.co_firstlineno + 2)}

@@ -146,6 +146,28 @@ def test_explained_step_has_its_recomputation_and_not_the_evaluation_after_it(tm
     assert data["compile_seconds"]["dynamo"] > 0 or torch.__version__ < "2.16"
 
 
+RESTLESS = """
+import torch
+
+@torch.compile
+def tagged(x, tag):
+    return x.sin().sum() * len(tag.strip())
+
+with torch._dynamo.config.patch(recompile_limit=3):
+    for step in range(5):
+        tagged(torch.ones(2, requires_grad=True), "a" * step).backward()
+"""
+
+
+def test_recompile_on_every_step_has_its_cause_and_is_no_part_of_one_step(tmp_path):
+    (tmp_path / "train.py").write_text(RESTLESS)
+    assert main(["explain", "-o", "report.json", "train.py"]) == 0
+    data = json.loads((tmp_path / "report.json").read_text())
+    (advice,) = (it for it in data["advice"] if it["kind"] != "host")
+    assert advice["title"] == "tagged recompiled 2 times and then fell back to eager" and "tag ==" in advice["cause"]
+    assert sum(program["calls"] for graph in data["graphs"] for program in graph["programs"]) == 2
+
+
 def test_failing_script_shows_its_own_traceback(tmp_path, capsys):
     (tmp_path / "train.py").write_text("import os; os.chdir('..'); raise KeyError('mine')")
     assert main(["explain", "train.py"]) == 1

@@ -564,10 +564,27 @@ impl Draft {
     }
 }
 
-fn decision(graph: &Graph, value: Value, slot: Option<Slot>, reason: Reason) -> Decision {
-    let call = graph.values[value].node.map(|node| &graph.nodes[node].call);
+fn decision(graph: &Graph, value: Value, slot: Option<Slot>, mut reason: Reason) -> Decision {
+    let mut call = graph.values[value].node.map(|node| &graph.nodes[node].call);
+    if let Some((body, node)) = call.and_then(|call| maker_in_body(call, value)) {
+        call = Some(&body.nodes[node].call);
+        // The body's own cut has chosen it.
+        if reason == Reason::Expensive && firesteel_ops::cost(body, node) != firesteel_ops::Cost::Library {
+            reason = Reason::CheaperToSave;
+        }
+    }
     let (op, loc) = (call.map(|call| call.op), call.map(|call| call.loc.clone()).unwrap_or_default());
     Decision { op, ty: graph.ty(value).clone(), loc, slot, reason }
+}
+
+/// If `call` invokes a body, such as a repeated layer: that body, and the node in it that computes `result`.
+fn maker_in_body(call: &Call<Value>, result: Value) -> Option<(&Graph, NodeId)> {
+    let body: &Graph = call.regions().next().filter(|_| call.op == builtin::invoke)?.get().ok()?;
+    let mut node = body.values[body.outputs[call.tensor_results().position(|&it| it == result)?]].node?;
+    while firesteel_ops::cost(body, node) == firesteel_ops::Cost::View {
+        node = body.values[**body.nodes[node].call.operands().first()?].node?;
+    }
+    Some((body, node))
 }
 
 /// The backward that needs the most. At a higher order, a needed value may get a gradient that it lacks at the first.

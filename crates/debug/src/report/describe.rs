@@ -225,7 +225,7 @@ fn why_library(program: &Program, call: &Call<View>) -> (String, &'static str) {
         _ if !call.op.is_aten() => "it is a custom operator or a collective, which only PyTorch can run".into(),
         _ if types().any(|ty| ty.opaque) => "kernels cannot read sparse tensors".into(),
         _ if types().any(|ty| ty.dtype.is_foreign()) => {
-            "kernels have no arithmetic for complex numbers and rare dtypes".into()
+            "firesteel has no kernel for this operator on complex numbers or rare dtypes".into()
         }
         Some(device) if stays_whole => {
             format!("it stays whole, and PyTorch's kernel is preferred for this dtype and layout on {device}")

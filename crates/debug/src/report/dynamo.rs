@@ -1,6 +1,8 @@
 //! Puts what Dynamo says of a graph in words for its user.
 
-use super::Line;
+use rustc_hash::FxHashMap;
+
+use super::{Line, Report};
 
 const BRANCH: &str = "Python branches on a tensor's value; torch.where or torch.cond would stay in the graph";
 
@@ -15,9 +17,21 @@ pub fn break_reason(reason: &str) -> String {
     plain.to_owned()
 }
 
-/// Dynamo records this as it does a graph break that it cannot resume after.
-pub fn is_recompile_limit(reason: &str) -> bool {
-    reason.contains("recompile_limit") || reason.contains("recompile limit")
+/// Dynamo records its limit of recompiles as a graph break, and does not name the function. That is taken to be the one
+/// which has been compiled most often.
+pub fn move_recompile_limit(report: &mut Report) {
+    let is_limit = |reason: &str| reason.contains("recompile_limit") || reason.contains("recompile limit");
+    if report.graph_breaks.extract_if(.., |found| is_limit(&found.reason)).count() == 0 {
+        return;
+    }
+    let mut compiles = FxHashMap::<_, usize>::default();
+    let counts = report
+        .graphs
+        .iter()
+        .map(|graph| *compiles.entry((&graph.function, &graph.line)).and_modify(|count| *count += 1).or_insert(1));
+    if let Some((_, last)) = counts.zip(0usize..).max() {
+        report.graphs[last].reached_limit = true;
+    }
 }
 
 /// PyTorch's optimizers break the graph on purpose, and their user can do nothing about that.

@@ -202,11 +202,7 @@ impl Profile {
             let calls = iteration.calls.iter().filter(|&&called| called == number).count();
             graph.call_seconds = median(self.call_seconds[number].clone().into()).unwrap_or(0.0) * calls as f64;
         }
-        for limit in report.graph_breaks.extract_if(.., |found| dynamo::is_recompile_limit(&found.reason)) {
-            let function = limit.skipped.as_deref().map(dynamo::function_name);
-            let last = report.graphs.iter_mut().rfind(|graph| Some(&graph.function) == function.as_ref());
-            last.into_iter().for_each(|graph| graph.reached_limit = true);
-        }
+        dynamo::move_recompile_limit(&mut report);
         let endings = report.graphs.iter_mut().flat_map(|graph| &mut graph.graph_break);
         endings.chain(&mut report.graph_breaks).for_each(|found| found.reason = dynamo::break_reason(&found.reason));
         for (number, profiled) in self.programs.iter().enumerate() {

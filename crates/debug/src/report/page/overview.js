@@ -20,7 +20,7 @@ function drawVerdict() {
     null,
     html("p", { class: "verdict" }, capitalized(data.verdict.replace(/(\d)x/, "$1×"))),
     html("table", { "aria-label": "Time of one step" }, rows),
-    data.repayment && html("p", {}, `${capitalized(data.repayment)}.`),
+    data.repayment && html("p", {}, `${capitalized(data.repayment).replace(/ (\w+)$/, "\u00a0$1")}.`),
     sides.map(onDevice),
     scope === "graphs" && html("p", {}, "The times leave out what the script does between its graphs."),
   );
@@ -40,13 +40,14 @@ function pickCost(cost) {
 function drawCosts() {
   const rows = data.costs.map((cost) => {
     const step = stepOf(cost);
-    const name = [link(clipped(step.label, 22), () => pickCost(cost)), cost.count > 1 && ` ×${cost.count}`];
+    const name = link(clipped(step.label.replace(/_backward$/, ""), 20), () => pickCost(cost));
     return html(
       "tr",
       {},
       cell("optional", bar(cost.seconds / data.costs[0].seconds, step.kind)),
       cell("right", percent(cost.seconds / stepSeconds)),
-      cell("right", time(cost.seconds)),
+      cell("right optional", time(cost.seconds)),
+      cell("right", cost.count > 1 && `${cost.count}×`),
       cell("grows", name, html("span", { class: "faint" }, ` ${step.program.side}`)),
       cell("right", lineLink(cost.line)),
     );

@@ -29,7 +29,7 @@ function table(columns, rows, sortedBy) {
 const numbers = (name, by, format) => ({ name, by, isNumber: true, cell: (row) => format(by(row)) });
 
 function stepLink(step) {
-  return link(clipped(step.label, 44), () => {
+  return link(clipped(step.label, 32), () => {
     showGraphs();
     pickStep(step.original, true);
   });
