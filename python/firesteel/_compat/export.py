@@ -54,8 +54,10 @@ def decomposing(functions: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
 
 def guards_of(mode: FakeTensorMode) -> list[torch.SymBool]:
     """Every size is traced as at least 2, which is no assumption of the model's."""
-    guards = (guard.expr for guard in shape_env(mode).guards)
-    return [shape_env(mode).create_symboolnode(it) for it in guards if it not in (s >= 2 for s in it.free_symbols)]
+    environment = shape_env(mode)
+    guards = [environment.replace(guard.expr) for guard in environment.guards]
+    trivial = {form for it in guards for symbol in it.free_symbols for form in (symbol >= 2, (symbol >= 2).reversed)}
+    return [environment.create_symboolnode(it) for it in guards if it not in trivial]
 
 
 def symbols_in(sizes: Sequence[Any]) -> list[torch.SymInt]:
