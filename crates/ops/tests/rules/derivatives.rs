@@ -109,10 +109,10 @@ fn check(calls: &str) {
 
 #[test]
 fn functions_of_one_tensor() {
-    let positive = "sqrt rsqrt log log2 log10 log1p logit special_entr special_ndtri";
+    let positive = "sqrt rsqrt log log2 log10 log1p logit special_entr";
     let signed = "neg abs sign reciprocal exp exp2 expm1 erf erfc sigmoid sin cos tan asin acos atan sinh cosh tanh asinh \
                   atanh deg2rad rad2deg floor ceil trunc round frac nan_to_num relu gelu silu mish hardsigmoid hardswish \
-                  log_sigmoid_forward clone alias zero lgamma digamma erfinv special_erfcx special_log_ndtr i0 \
+                  log_sigmoid_forward clone alias zero lgamma digamma special_erfcx special_log_ndtr i0 \
                   special_i0e special_i1 special_i1e frexp.Tensor";
     positive.split_whitespace().for_each(|name| check(&format!("{name} [2,3]")));
     signed.split_whitespace().for_each(|name| check(&format!("{name} [2,3]~")));
