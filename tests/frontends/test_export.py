@@ -1,4 +1,4 @@
-"""`firesteel.export`, `firesteel.load` and `firesteel-run`, against eager. Bad files are in `crates/firesteel/tests`."""
+"""`firesteel.export`, `firesteel.load` and `firesteel-run` against eager. `crates/firesteel` tests bad files."""
 
 import collections
 import copy
