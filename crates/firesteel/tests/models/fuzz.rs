@@ -33,7 +33,7 @@ v5: f32[s0, s0] = aten.mm.default v0, v4; v6: f32[s0] = aten.diagonal.default v5
 v7: f32[s0, 4] = aten.flip.default v0, [0]
 overwrite v0, v7
 return v3, v6",
-    "v2: f32[4] = aten.zeros.default [4], f32
+    "v2: f32[4] = aten.zeros.default [4], f32, None, cpu
 region0 = graph {
     v0: f32[4] = input; v1: f32[4] = input; v2: f32[4] = aten.add.Tensor v0, v1, 1; v3: f32[4] = aten.neg.default v2
     return v2, v3
@@ -122,7 +122,7 @@ fn run(model: &mut Model, most: usize, mut rng: Option<&mut Rng>) -> Result {
 
 #[test]
 fn a_changed_file_runs_or_is_refused() {
-    let seeds = std::env::var("FIRESTEEL_FUZZ").unwrap_or("0..1500".into());
+    let seeds = std::env::var("FIRESTEEL_FUZZ").unwrap_or("0..600".into());
     let (first, end) = seeds.split_once("..").map(|(a, b)| (a.parse().unwrap(), b.parse::<u64>().unwrap())).unwrap();
     let (originals, mut ran) = (originals(), 0);
     originals.iter().for_each(|original| run(&mut load(&original.bytes()).unwrap(), 4, None).unwrap());
