@@ -56,6 +56,8 @@ sweep: release
 
 zoo: release
 	$(BIN)/python -m tools.zoo --write docs/reference/models.md $(ARGS)
+	cargo build --release -p firesteel-run
+	$(BIN)/python -m tools.zoo --export $(or $(CARGO_TARGET_DIR),target)/release/firesteel-run $(ARGS)
 
 lint: .venv/.dependencies
 	cargo fmt --all --check

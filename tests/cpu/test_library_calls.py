@@ -10,7 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from firesteel import _compat
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors call through Python")
+pytestmark = [
+    pytest.mark.cpu,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors call through Python"),
+]
 
 
 @pytest.fixture

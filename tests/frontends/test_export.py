@@ -124,6 +124,15 @@ class Stateful(nn.Module):
             return self.head(self.total + torch.tensor([1.0, 2.0]).repeat(4))
 
 
+def test_autocast_for_a_gpu_is_refused_and_not_replaced_by_that_of_the_cpu():
+    program = torch.export.export(Stateful(), (torch.tensor([1, 7]), torch.zeros(3)))
+    (region,) = (node for node in program.graph.nodes if "autocast" in str(node.target))
+    region.update_arg(0, "cuda")
+    with pytest.raises(firesteel.Unsupported, match="autocast for cuda"):
+        firesteel.export(program)
+
+
+@pytest.mark.cpu
 @pytest.mark.parametrize("functional", [False, True])
 def test_writes_last_and_tied_weights_are_stored_once(path, functional):
     model, ids = Stateful(), torch.tensor([1, 7])

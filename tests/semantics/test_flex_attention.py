@@ -179,3 +179,13 @@ def test_the_trial_at_first_use_accepts_our_kernels_and_no_others(dtype, monkeyp
     for spoil in (lambda it: it * 1.02), (lambda it: it.index_fill(2, torch.tensor([129]), torch.nan)):
         monkeypatch.setattr(_core, "run_attention", lambda *inputs, spoil=spoil: spoil(ours(*inputs)))
         assert not trials.attention_agrees(device, dtype)
+
+
+def test_a_score_function_may_read_float8():
+    bias, operands = torch.randn(128, 128).to(torch.float8_e4m3fn), torch.randn(3, 1, 2, 128, 16)
+
+    def attend(query, key, value):
+        return firesteel.flex_attention(query, key, value, lambda score, b, h, q, k: score + bias[q, k].float())
+
+    expected = torch.nn.functional.scaled_dot_product_attention(*operands, bias.float())
+    torch.testing.assert_close(firesteel.compile(attend)(*operands), expected, rtol=1e-4, atol=1e-4)

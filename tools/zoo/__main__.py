@@ -29,8 +29,8 @@ Losses, gradients and buffers must agree, with dropout on, and no graph may run 
 |---|---|---|---|---|---|---|
 {rows}
 
-In `fcos`, Dynamo leaves some convolutions to eager. `detach`, `ones_like`, `arange` and the classifiers' loss run outside
-the compiled graphs.
+In `fcos`, Dynamo leaves some convolutions to eager. `detach`, `ones_like`, `arange` and the classifiers' loss run
+outside the compiled graphs.
 """
 _COVERAGE = {
     False: f"in training and inference, in float32 and under bfloat16 autocast, on padded batches of lengths {LENGTHS}",

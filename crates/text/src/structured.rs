@@ -60,7 +60,7 @@ pub fn print_operation(op: &Operation) -> String {
         ],
         Operation::Scan(Scan { fold, dim }) => vec![format!("cumulative {}, {dim}", name_of(fold))],
         &Operation::Sort(Sort { kind, dim, descending }) => {
-            vec![format!("sort {}, {dim}", name_of(&kind)), tag("descending", descending)]
+            vec![format!("sort {}, {dim}", name_of(kind)), tag("descending", descending)]
         }
         Operation::Tiled(Tiled { products, sums, totals, stores, softmax, precise, kernel }) => {
             let body: String = crate::print(kernel).lines().map(|line| format!("  {line}\n")).collect();

@@ -15,8 +15,8 @@ from firesteel._compat.capture import *
 from firesteel._compat.cuda import *
 from firesteel._compat.distributed import *
 from firesteel._compat.dynamo import *
-from firesteel._compat.formats import *
 from firesteel._compat.export import *
+from firesteel._compat.formats import *
 from firesteel._compat.fx import *
 from firesteel._compat.operators import *
 from firesteel._compat.progress import *

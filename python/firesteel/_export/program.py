@@ -28,9 +28,18 @@ if TYPE_CHECKING:
 _CPU = torch.device("cpu")
 RECURRENT_LAYERS = {getattr(aten, cell).input: functools.partial(stack_of_layers, cell) for cell in GATES}
 _STAND_INS: dict[object, Any] = {aten.detach_.default: aten.detach.default, **RECURRENT_LAYERS}
+
+
+def _autocast(device: str, dtype: torch.dtype | None = None, enabled: bool = True, *more: Any) -> torch.autocast:
+    if enabled and device != "cpu":
+        # Each device's autocast has its own lists of operators, and only the CPU's acts on the fakes.
+        raise Unsupported(f"the model cannot be exported: it turns on autocast for {device}. Cast its weights instead")
+    return torch.autocast("cpu", dtype, enabled, *more)
+
+
 _SETTINGS: dict[str, Callable[..., Any]] = {
     "wrap_with_set_grad_enabled": torch.set_grad_enabled,
-    "wrap_with_autocast": lambda _device, *settings: torch.autocast("cpu", *settings),
+    "wrap_with_autocast": _autocast,
 }
 
 

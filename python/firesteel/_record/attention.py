@@ -112,7 +112,7 @@ def _refuse(*_: Any) -> None:
 
 
 def _define(name: str, schema: str, run: Any, types: Any) -> Any:
-    return define(name, schema, run, types, None, _refuse, "CompositeExplicitAutograd")
+    return define(name, schema, run, types, None, _refuse)
 
 
 _SUM = "(Tensor weights, Tensor values, Tensor? live, int[] order)"

@@ -87,13 +87,13 @@ def _derivative(tensors: Sequence[Tensor], counts: Sequence[int], *options: Any)
     """The gradients of the first `counts[-1]` tensors, given the rest as tangents, for the derivative that is one order
     lower. That of order 0 is the layer."""
     # Kernels are called below autograd, and this turns it on again.
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(tensors[0].device.type, enabled=False):
         leaves = [tensor.detach().requires_grad_() for tensor in tensors]
         return _owned(_nested_gradients(leaves, counts, *options))
 
 
 def _forward(*args: Any) -> tuple[Tensor, ...]:
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(args[0].device.type, enabled=False):
         return tuple(_owned(_layer(_filled(args[:_COUNT], args[0]), *args[_COUNT:])))
 
 
@@ -170,7 +170,9 @@ def _differentiate_derivative(ctx: Any, tangents: Sequence[Tensor | None]) -> tu
     return gradients, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-def define(name: str, schema: str, run: Any, types: Any, save: Any, differentiate: Any, key: str = "CPU") -> Any:
+def define(
+    name: str, schema: str, run: Any, types: Any, save: Any, differentiate: Any, key: str = "CompositeExplicitAutograd"
+) -> Any:
     _library.define(name + schema)
     _library.impl(name, run, key)
     operator = getattr(operators, name).default

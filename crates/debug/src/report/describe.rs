@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use cranelift_entity::SecondaryMap;
 use firesteel_autograd::{Decision, Reason};
 use firesteel_ir::graph::Graph;
-use firesteel_ir::program::{Buffer, Program, Step, View};
+use firesteel_ir::program::{Buffer, Factor, Program, Step, View};
 use firesteel_ir::{
     Bindings, BrokenIr, Call, Device, Effect, OpId, Outcome, Region, SourceLoc, TensorType, aten, builtin,
 };
@@ -129,7 +129,18 @@ impl Walk<'_> {
                 self.plan.kernels.insert(number, (frame.body.cloned(), launch.kernel));
                 (launch.name.clone(), Some(number), launch.buffers.clone(), reads, writes, work)
             }
-            Step::Routine(routine) => of_call(&routine.structured.call),
+            Step::Routine(routine) => {
+                let (name, kernel, key, mut reads, writes, mut work) = of_call(&routine.structured.call);
+                if let Some(launch) = &routine.prologue {
+                    // The factor that it computes is never in memory.
+                    let factor = Factor::computed_by(&program.kernels[launch.kernel], launch);
+                    reads.retain(|view| Some(view.buffer) != factor);
+                    reads.extend(launch.buffers.iter().filter(|&&buffer| Some(buffer) != factor).map(whole));
+                    let views = reads.iter().cloned().chain(routine.structured.call.tensor_results().cloned());
+                    work.bytes = views.map(|view| work::bytes(&type_of(program, &view), bindings)).sum();
+                }
+                (name, kernel, key, reads, writes, work)
+            }
             Step::Call(call) | Step::Start { call, .. } => of_call(call),
             _ => return,
         };

@@ -21,7 +21,7 @@ const FUNCTIONS: &str = "
     transpose_copy.int unsqueeze_copy squeeze_copy.dim squeeze_copy.dims split_copy.Tensor split_with_sizes_copy
     alias_copy view_copy.dtype view_as_real_copy view_as_complex_copy _conj_copy _conj_physical complex polar
     add.Tensor sub.Tensor mul.Tensor div.Tensor neg abs angle exp sum sum.dim_IntList where.self constant_pad_nd flip roll
-    index.Tensor index_select gather slice_scatter select_scatter zeros ones full
+    reciprocal pow.Tensor_Scalar index.Tensor index_select gather slice_scatter select_scatter zeros ones full
     sort sort.stable topk kthvalue median median.dim nanmedian nanmedian.dim mode histc
     linspace logspace tril_indices triu_indices hann_window hann_window.periodic hamming_window hamming_window.periodic
     masked_scatter index_reduce scatter_reduce.two repeat_interleave.Tensor

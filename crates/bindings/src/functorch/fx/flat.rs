@@ -10,6 +10,8 @@ use pyo3::prelude::*;
 use super::read::Read;
 use crate::convert::{Object, catch_panic, each};
 
+type SavingFields = (Vec<(Nodes, Nodes)>, Nodes, Nodes);
+
 type Nodes = Vec<Py<PyAny>>;
 
 #[pyclass(frozen, module = "firesteel._core")]
@@ -46,7 +48,7 @@ impl FlatGraph {
         count: usize,
         needs: Vec<(usize, usize, BTreeSet<Storage>)>,
         budget: (Option<u64>, f64),
-    ) -> PyResult<(Vec<(Nodes, Nodes)>, Nodes, Nodes)> {
+    ) -> PyResult<SavingFields> {
         catch_panic(|| {
             let wanted = |start, stop| self.flat.graph.results[start..stop].iter().flatten().copied().collect();
             let needs = needs.into_iter().map(|(start, stop, kept)| Needs { wanted: wanted(start, stop), kept });

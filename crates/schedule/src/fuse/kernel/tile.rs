@@ -164,7 +164,10 @@ impl Writer<'_> {
         if is_everywhere && self.is_read(value) {
             return None;
         }
-        let is_inlined = is_everywhere || self.origins.is_scored(value) || self.origins.formulas.contains(value);
+        // A routine takes no foreign tensor, so what converts one is captured instead.
+        let is_native = graph.nodes[value].prim.operands().iter().all(|&operand| graph.ty(operand).is_native());
+        let is_inlined =
+            self.origins.is_scored(value) || (is_native && (is_everywhere || self.origins.formulas.contains(value)));
         Some(match &graph.nodes[value].prim {
             Prim::Const(element) => self.indexer.draft.constant(*element),
             Prim::Scalar(scalar) => self.indexer.draft.scalar(scalar.clone()),
