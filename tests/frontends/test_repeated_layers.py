@@ -144,6 +144,53 @@ def test_a_layer_that_differs_or_is_changed_after_compiling(change):
     check(model, compiled)
 
 
+@pytest.mark.parametrize("at", [0, 3])
+def test_a_weight_that_is_tied_within_one_layer(at):
+    layer = layer_with(lambda self, x: self.inner(x) + sum(p.square().mean() for p in self.parameters()))
+    model = Stack(functools.partial(layer, hidden=WIDTH))
+    model.layers[at].down.weight = model.layers[at].up.weight
+    check(model)
+
+
+def test_a_part_of_the_first_layer_that_all_get_as_an_argument():
+    model = Stack(layer_with(lambda self, x, norm: norm(self.inner(x))))
+    for layer in model.layers:
+        nn.init.normal_(layer.norm.weight)
+    check(model, function=lambda x: model(x, model.layers[0].norm))
+
+
+def test_a_method_of_an_argument_writes_what_the_layer_then_reads():
+    class Schedule:
+        def __init__(self):
+            self.scale = 1.0
+
+        def step(self, index):
+            if index == 3:
+                self.scale = 5.0
+
+    def forward(self, x, schedule):
+        schedule.step(self.index)
+        return self.inner(x) * schedule.scale
+
+    model = Stack(layer_with(forward))
+    check(model, function=lambda x: model(x, Schedule()))
+
+
+@pytest.mark.parametrize("at", [0, 3])
+def test_an_attribute_that_is_set_on_the_input_of_one_layer(at):
+    model = Stack(layer_with(lambda self, x: self.inner(x) * getattr(x, "scale", 1.0)))
+
+    def run(x):
+        for index, layer in enumerate(model.layers):
+            x = x * 1
+            if index == at:
+                x.scale = 5.0
+            x = layer(x)
+        return x
+
+    check(model, function=run)
+
+
 def test_layers_of_two_kinds_are_traced_once_each(traced):
     model = Stack()
     for layer in model.layers[1::2]:

@@ -379,7 +379,15 @@ def trained(loss):
     return model.state_dict()
 
 
-IN_A_FRESH_PROCESS = """
+# Dynamo guards settings that an earlier test in this process may have touched, so both sides get a fresh one.
+SAVING = """
+import sys, torch, test_saving
+torch._dynamo.config.enable_aot_compile = True
+model, x = test_saving.network()
+torch._dynamo.mark_dynamic(x, 0)
+test_saving.compiled(test_saving.loss_of, model, x).save_compiled_function(sys.argv[1])
+"""
+LOADING = """
 import sys, torch, test_saving
 with open(sys.argv[1], "rb") as file:
     loaded = torch.compiler.load_compiled_function(file)
@@ -390,8 +398,7 @@ assert test_saving._core._census()[0] and not torch._dynamo.utils.counters["stat
 
 @pytest.mark.cpu
 def test_a_module_trains_in_a_fresh_process(tmp_path):
-    model, x = network()
-    torch._dynamo.mark_dynamic(x, 0)
-    compiled(loss_of, model, x).save_compiled_function(path := str(tmp_path / "loss.bin"))
     paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
-    subprocess.run([sys.executable, "-c", IN_A_FRESH_PROCESS, path], check=True, env=os.environ | {"PYTHONPATH": paths})
+    for script in SAVING, LOADING:
+        command = [sys.executable, "-c", script, tmp_path / "loss.bin"]
+        subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": paths})

@@ -58,7 +58,7 @@ def defined_names(source):
 
 def test_every_private_name_of_torch_is_in_one_package():
     sources = {path: path.read_text() for path in PACKAGE.rglob("*.py*") if path.suffix in (".py", ".pyi")}
-    sources = {path: text for path, text in sources.items() if path.parent.name != "_compat"}
+    sources = {path: text for path, text in sources.items() if "_compat" not in path.parts}
     ours = STANDARD.union(*map(defined_names, sources.values()))
     found = [f"{path.name}: {name}" for path, text in sources.items() for name in foreign_private_names(text, ours)]
     lookup = re.compile(r'(?:getattr|setattr|call_method\d?|import|intern!)\((?:py, |[\w.]+\(\), )?"([\w.]+)"')

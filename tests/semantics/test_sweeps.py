@@ -40,7 +40,7 @@ def test_random_programs_match_eager_with_breaks_and_in_other_kinds_of_backward(
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize(("name", "library"), [("tanh", set()), ("softmax", set()), ("sort", {"sort"})])
+@pytest.mark.parametrize(("name", "library"), [("tanh", set()), ("softmax", set()), ("kthvalue", {"kthvalue"})])
 def test_opinfo_samples_match_eager_and_show_their_library_calls(name, library):
     report = operators.sweep(name, "float32", "firesteel", "cpu", count=2)
     assert [verdict.kind for _, verdict in report.verdicts] == [Kind.OK] * 2, report.verdicts

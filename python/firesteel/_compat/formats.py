@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -22,9 +23,14 @@ def float8_saturates() -> bool:
 
 
 @functools.cache
-@_untraced()
 def int4_block() -> int | None:
     """How many columns of 4-bit weights are packed together, if the layout is the one that we read."""
+    # Packing is parallel at any size, which would hang on the main thread of a forked child.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_int4_block).result()
+
+
+def _int4_block() -> int | None:
     codes = torch.arange(128 * 8, dtype=torch.int32, device="cpu").square() % 251 % 16
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.view(128, 8), 1).flatten().int()
     for block in 64, 32:

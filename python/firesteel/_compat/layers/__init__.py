@@ -73,7 +73,10 @@ class _Layers:
         for template in reversed(self._templates[key]):
             if stamp := Stamp.prepare(template, call, self.frame):
                 self._misses[skeleton] = 0
-                return self._stamp(stamp)
+                result = self._stamp(stamp)
+                if template not in self._templates[key]:  # A hole has written to what the rest of the copy reads.
+                    raise Diverged
+                return result
         self._misses[skeleton] += 1
         if self._misses[skeleton] > _MOST_MISSES:
             return trace()

@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 
 from firesteel._compat.capture import LAYER
 from firesteel._compat.layers.observation import Hole, last_node, nodes_after
-from firesteel._compat.layers.template import Failures, Template, has_notes
+from firesteel._compat.layers.template import Failures, Template, has_notes, is_tree
 from firesteel._compat.layers.variables import (
     MISSING,
     Call,
@@ -49,7 +49,7 @@ class Stamp:
     def prepare(template: Template, call: Call, frame: Frame) -> Stamp | None:
         """None unless tracing the call would give the template's nodes. It adds no calls to the graph."""
         parts = template.likeness.parts(call.layer.value)
-        if parts is None:
+        if parts is None or not is_tree(parts):
             return None
         others = {id(part) for part, first in zip(parts, template.parts, strict=True) if part is not first}
         if not (others.isdisjoint(template.shared) and frame.written.keys().isdisjoint(map(id, parts))):
@@ -58,7 +58,10 @@ class Stamp:
         arguments = flatten((tuple(call.args), call.kwargs))
         if not stamp._bind((seen.leaves, seen.nesting), arguments, seen.types):
             return None
-        reals = (frame.value_of(it) for node, it in stamp._variables.items() if stamp._nodes[node] is not node)
+        new = [it for node, it in stamp._variables.items() if stamp._nodes[node] is not node]
+        if any(it in frame.output.side_effects.store_attr_mutations for it in new):
+            return None
+        reals = map(frame.value_of, new)
         is_plain = not any(real is not MISSING and has_notes(real) for real in reals)
         is_pinned = all(stamp._nodes[node] is node for node in template.pinned)
         return stamp if is_plain and is_pinned and stamp._bind_known_tensors() else None

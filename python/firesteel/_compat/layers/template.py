@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import enum
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -106,7 +107,9 @@ class Template:
         self.likeness = Likeness(module, self._names, self.shared, _kind_of)
         self.parts: list[Any] = self.likeness.parts(module) or []
         self._places = {id(part): at for at, part in enumerate(self.parts)}
-        _require(bool(self.parts) and self._places.keys().isdisjoint(frame.written))
+        _require(bool(self.parts) and self._places.keys().isdisjoint(frame.written) and is_tree(self.parts))
+        # A part that is also given to the call has one variable for both, which a copy could not tell apart.
+        _require(all(id(frame.value_of(it)) not in self._places for it in [*seen.leaves, *seen.held.values()]))
 
     def _find_inputs(self) -> None:
         made, seen = set(self.nodes), self.seen
@@ -129,6 +132,8 @@ class Template:
     def _is_pinned(self, argument: Any) -> bool:
         # The copies share their bodies, which are rewritten for what is known of an attention mask.
         if not argument.requires_grad and any(node.op == "get_attr" for node in self.nodes):
+            return True
+        if argument in self.seen.frame.output.side_effects.store_attr_mutations:
             return True
         real = self.seen.frame.value_of(argument)
         return id(argument) in self.seen.held or (real is not MISSING and (id(real) in self.held or has_notes(real)))
@@ -184,6 +189,15 @@ def _guard_builder(likeness: Likeness, sources: list[Source], failed: Failures) 
         builder.add_python_lambda_leaf_guard_to_root([code], [reason], scope)
 
     return LAYERS_MATCH
+
+
+def is_tree(parts: list[Any]) -> bool:
+    """Whether one way leads to each module and tensor of a layer. Dynamo has one variable for all the ways."""
+    ways = collections.Counter([id(parts[0])])
+    for part in parts:
+        inner = vars(part).values() if isinstance(part, torch.nn.Module) else _referents(part)
+        ways.update(id(it.__self__ if inspect.ismethod(it) else it) for it in inner)
+    return all(ways[id(it)] == 1 for it in parts if isinstance(it, (torch.nn.Module, torch.Tensor)))
 
 
 def has_notes(tensor: torch.Tensor) -> bool:
