@@ -126,7 +126,8 @@ def _adapt(node: Node) -> None:
     node.target = _STAND_INS.get(node.target, node.target)
     if setting := _SETTINGS.get(higher_order_name(node)):
         at = next(at for at, arg in enumerate(node.args) if isinstance(arg, Node))
-        body = functools.partial(_under, functools.partial(setting, *node.args[:at]), Block.of(next(bodies(node))))
+        enter = functools.partial(setting, *node.args[:at])
+        body: Any = functools.partial(_under, enter, Block.of(next(bodies(node))))
         node.target, node.args = torch.ops.higher_order.wrap, (body, *node.args[at + 1 :])
 
 

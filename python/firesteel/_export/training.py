@@ -26,7 +26,8 @@ class Training:
         self._program, self._max_grad_norm, self._optimizer = program, max_grad_norm, object.__new__(type(optimizer))
         vars(self._optimizer).update(vars(optimizer), param_groups=[], state=defaultdict(dict))
         for at, group in enumerate(optimizer.param_groups):
-            settings = group | {key: off for key, off in _ONE_BY_ONE.items() if key in group} | {"params": []}
+            settings: dict[str, Any] = group | {key: off for key, off in _ONE_BY_ONE.items() if key in group}
+            settings["params"] = []
             for real in (real for real in group["params"] if real.requires_grad):
                 name, fake = program.find(real) or (None, None)
                 if fake is None:
