@@ -19,7 +19,7 @@ STEPS = "measure.py --steps-only --brief"
 # Each command prints Markdown.
 ON_THE_CPU = {
     "steps": [
-        f"{STEPS} --backends inductor,firesteel --seconds 1 --json {{scratch}}/steps.json",
+        f"{STEPS} --backends inductor,firesteel --seconds 0.7 --jobs 2 --json {{scratch}}/steps.json",
         "plot.py {scratch}/steps.json docs/reference/performance.svg",
     ],
     "engines": ["engines.py"],
