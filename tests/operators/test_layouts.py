@@ -220,3 +220,15 @@ def test_a_convolution_is_probed_at_the_sizes_that_choose_its_kernel():
 
     x, weight = torch.randn(2, 4, 4080), torch.randn(12).as_strided((4, 1, 1), (3, 2, 3))
     assert specialize(spread)(x, weight).stride() == spread(x, weight).stride()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("order", [(1, 0, 2, 3), (0, 2, 3, 1)], ids=["transposed", "channels-last"])
+def test_the_gradient_of_a_roll_has_eagers_strides(order):
+    def f(x):
+        return x.roll(1, 2).permute(order)
+
+    x = torch.randn(2, 3, 4, 5, requires_grad=True)
+    tangent = torch.randn(f(x).shape)
+    ours, eagers = (torch.autograd.grad(g(x), x, tangent)[0] for g in (torch.compile(f, backend="firesteel"), f))
+    assert torch.equal(ours, eagers) and ours.stride() == eagers.stride()

@@ -44,8 +44,7 @@ pub(crate) struct Operator {
     /// Its types and derivative are the same for any dtype, foreign ones included.
     pub any_dtype: bool,
     pub bytes: Bytes,
-    /// Eager's results are contiguous, however its operands are laid out.
-    pub contiguous: bool,
+    pub layout: Layout,
     /// Its rule serves only the calls that the compiler makes. For the user's own, eager's formula gives something else.
     pub differs_from_eager: bool,
 }
@@ -62,6 +61,17 @@ pub(crate) enum Kind {
     Library,
     /// The named operator, applied to each position of the lists among the arguments.
     ForEach(OpId),
+}
+
+/// How eager lays out the results.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Layout {
+    /// Their dimensions lie in the order of the operands'.
+    #[default]
+    Followed,
+    Contiguous,
+    /// Channels-last if the operand is, and otherwise contiguous.
+    Suggested,
 }
 
 /// What a lowering does with float8 and the other foreign types that kernels hold as bytes.
@@ -128,7 +138,12 @@ impl Operator {
     }
 
     pub fn contiguous(&mut self) -> &mut Self {
-        self.contiguous = true;
+        self.layout = Layout::Contiguous;
+        self
+    }
+
+    pub fn suggested_format(&mut self) -> &mut Self {
+        self.layout = Layout::Suggested;
         self
     }
 

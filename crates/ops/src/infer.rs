@@ -8,7 +8,8 @@ use firesteel_ir::{
 };
 
 use crate::args::{Args, Slots, may_match, require};
-use crate::entry::Kind;
+use crate::entry::{Kind, Layout};
+use crate::families::images::{image, is_channels_last};
 use crate::lower::lower_natively;
 use crate::site::Known;
 use crate::table::find;
@@ -107,10 +108,11 @@ pub(crate) fn infer(op: OpId, args: &[Arg<TensorType>]) -> Option<Slots<TensorTy
     let type_of = |value: prim::Value| {
         let ty = trial.builder.ty(value);
         let ty = ty.with_dtype(stand_in.as_ref().map_or(ty.dtype, |stand_in| stand_in.undo(ty.dtype)));
-        match operator.kind {
-            Kind::View | Kind::Identity => ty,
-            _ if operator.contiguous => TensorType { strides: contiguous_strides(&ty.sizes), ..ty },
-            _ => ty.densified(),
+        match (&operator.kind, operator.layout) {
+            (Kind::View | Kind::Identity, _) => ty,
+            (_, Layout::Followed) => ty.densified(),
+            (_, Layout::Contiguous) => TensorType { strides: contiguous_strides(&ty.sizes), ..ty },
+            (_, Layout::Suggested) => image(&ty, is_channels_last(&ty)),
         }
     };
     Some(trial.results.iter().map(|result| result.map(type_of)).collect())

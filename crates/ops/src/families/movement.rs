@@ -123,7 +123,7 @@ fn rearrangements(t: &mut Table) {
             Some(x.view(&split, place).reshape(&sizes))
         })
         .grad(0, |d, g| Some(g.call(aten::channel_shuffle, args![g.size(1).floor_div(&d.size(1)?)])));
-    t.op(aten::roll).lower(roll).grad(0, |d, g| {
+    t.op(aten::roll).suggested_format().lower(roll).grad(0, |d, g| {
         let back: Vec<Size> = d.sizes(1)?.into_iter().map(|shift| -shift).collect();
         Some(g.call(aten::roll, [args![back], d.rest(2)].concat()))
     });
