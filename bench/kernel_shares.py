@@ -7,7 +7,6 @@ memory counts each operand and result once. Operands that stay in the last-level
 
 import argparse
 import functools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from digits import print_table, rounded
+from meters import best_times
 from torch import Tensor, nn
 
 import firesteel
@@ -138,18 +138,6 @@ def memory_bound() -> Iterator[Case]:
     yield Case("row reduction", "sum", lambda x: x.sum(1), random(shape), bytes=size)
     yield Case("row reduction", "softmax", lambda x: x.softmax(1), random(shape), bytes=2 * size)
     yield Case("row reduction", "layer norm", lambda x: F.layer_norm(x, shape[1:]), random(shape), bytes=2 * size)
-
-
-def best_times(steps: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-    best = [float("inf")] * len(steps)
-    end, turns = time.perf_counter() + seconds, 0
-    while turns < 3 or time.perf_counter() < end:
-        turns += 1
-        for at, step in enumerate(steps):
-            start = time.perf_counter()
-            step()
-            best[at] = min(best[at], time.perf_counter() - start)
-    return best
 
 
 def measure(case: Case, seconds: float) -> list[float]:

@@ -4,8 +4,10 @@ import collections
 import ctypes
 import gc
 import importlib
+import math
 import re
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -58,6 +60,18 @@ def timed(step: Step, device: str, repeats: int = 1) -> float:
         step()
     synchronize()
     return (time.perf_counter() - start) / repeats
+
+
+def best_times(steps: Sequence[Callable[[], object]], seconds: float, fewest_turns: int = 3) -> list[float]:
+    """The steps take turns on the CPU for about so long, and the best turn of each counts."""
+    best, end, turns = [math.inf] * len(steps), time.perf_counter() + seconds, 0
+    while turns < fewest_turns or time.perf_counter() < end:
+        turns += 1
+        for at, step in enumerate(steps):
+            start = time.perf_counter()
+            step()
+            best[at] = min(best[at], time.perf_counter() - start)
+    return best
 
 
 def graphs() -> int:

@@ -6,10 +6,8 @@ called in turns, and the best turn of each counts. One that seems slower is time
 
 import argparse
 import functools
-import math
 import statistics
 import sys
-import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +17,7 @@ from typing import Any
 import expressions as catalogue
 import torch
 from digits import print_table, ratio
+from meters import best_times
 from torch import Tensor
 
 import firesteel  # noqa: F401  (registers the backend)
@@ -108,17 +107,6 @@ def step_of(function: Callable[..., Any], operands: Sequence[Tensor], backward: 
     return step
 
 
-def best_times(steps: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-    best, end, turns = [math.inf] * len(steps), time.perf_counter() + seconds, 0
-    while turns < 2 or time.perf_counter() < end:
-        turns += 1
-        for at, step in enumerate(steps):
-            start = time.perf_counter()
-            step()
-            best[at] = min(best[at], time.perf_counter() - start)
-    return best
-
-
 def measure(expression: str, setting: Setting, operands: Sequence[Tensor]) -> Result | None:
     """`None` if eager refuses the case, or there is nothing to time."""
     try:
@@ -132,9 +120,9 @@ def measure(expression: str, setting: Setting, operands: Sequence[Tensor]) -> Re
         step = step_of(compiled, operands, setting.backward)
         assert step is not None
         steps.append(step)
-    eager, ours = best_times(steps, FIRST_LOOK)
+    eager, ours = best_times(steps, FIRST_LOOK, fewest_turns=2)
     if eager / ours < SLOWER:
-        eager, ours = best_times(steps, SECOND_LOOK)
+        eager, ours = best_times(steps, SECOND_LOOK, fewest_turns=2)
     return Result(expression, setting, eager, ours)
 
 
